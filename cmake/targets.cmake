@@ -1,0 +1,21 @@
+# A static library of everything in src/<name>, linked to the remaining arguments.
+function(whelp_room name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${name}/*.cpp)
+  add_library(whelp_${name} STATIC ${sources})
+  target_include_directories(whelp_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(whelp_${name} PUBLIC ${ARGN})
+endfunction()
+
+# A back end: the current folder as the module lib/whelp/<name>.so, which exports its entry point and nothing else.
+function(whelp_backend name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+  add_library(whelp_${name} MODULE ${sources})
+  target_link_libraries(whelp_${name} PRIVATE whelp_device ${ARGN})
+  set_target_properties(whelp_${name} PROPERTIES
+    PREFIX "" OUTPUT_NAME ${name} SUFFIX .so LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/whelp)
+  if(LINUX)
+    target_link_options(whelp_${name} PRIVATE
+      LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/backend.map)
+  endif()
+  add_dependencies(backends whelp_${name})
+endfunction()

@@ -1,0 +1,34 @@
+# Everything that builds, tests and lints whelp. `make build` creates it in .env/.
+name: whelp
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # Build
+  - cmake >=3.28
+  - ninja
+  - ccache
+  - cxx-compiler >=2,<3
+  # Libraries
+  - cli11 >=2.4,<3
+  - fmt >=11,<13
+  - gtest >=1.15,<2
+  - libhwy >=1.2,<2
+  - libutf8proc >=2.9,<3
+  - nlohmann_json >=3.11,<4
+  - onednn >=3.11,<4
+  - tomlplusplus >=3.3,<4
+  - zlib >=1.3,<2
+  # Oracles and peers: tests and benchmarks only
+  - python >=3.12,<3.14
+  - pytorch-cpu >=2.10,<3
+  - transformers >=5,<6
+  - pytest
+  # Lint
+  - clang-tools >=22,<23
+  - mypy
+  - ruff
+  - pip
+  - pip:
+      # For its C++ headers alone.
+      - nvidia-cudnn-frontend ==1.23.0

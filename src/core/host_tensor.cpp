@@ -1,0 +1,74 @@
+#include "core/host_tensor.h"
+
+#include <algorithm>
+#include <type_traits>
+#include <utility>
+
+#include "core/error.h"
+
+namespace whelp {
+namespace {
+
+struct Bf16 {
+  uint16_t bits;
+};
+
+template <typename Visitor>
+void visit_storage(DType dtype, Visitor visitor) {
+  switch (dtype) {
+    case DType::f64: return visitor(double{});
+    case DType::f32: return visitor(float{});
+    case DType::bf16: return visitor(Bf16{});
+    case DType::i32: return visitor(int32_t{});
+  }
+}
+
+template <typename To, typename From>
+To element_cast(From value) {
+  if constexpr (std::is_same_v<To, From>) {
+    return value;
+  } else if constexpr (std::is_same_v<From, Bf16>) {
+    return static_cast<To>(from_bf16(value.bits));
+  } else if constexpr (std::is_same_v<To, Bf16>) {
+    return {to_bf16(static_cast<float>(value))};
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
+}  // namespace
+
+void convert(const void* source, DType source_type, void* target, DType target_type, int64_t count) {
+  visit_storage(source_type, [&]<typename From>(From) {
+    visit_storage(target_type, [&]<typename To>(To) {
+      const auto* first = static_cast<const From*>(source);
+      std::transform(first, first + count, static_cast<To*>(target), [](From x) { return element_cast<To>(x); });
+    });
+  });
+}
+
+HostTensor HostTensor::zeros(TensorType type) {
+  std::vector<std::byte> bytes(type.bytes());
+  return {std::move(type), std::move(bytes)};
+}
+
+HostTensor HostTensor::from(TensorType type, std::span<const double> values) {
+  if (std::ssize(values) != type.elements()) fail("{} values cannot fill {}", values.size(), type);
+  HostTensor tensor = zeros(std::move(type));
+  convert(values.data(), DType::f64, tensor.bytes.data(), tensor.type.dtype, std::ssize(values));
+  return tensor;
+}
+
+HostTensor HostTensor::to(DType dtype) const {
+  HostTensor result = zeros({dtype, type.shape});
+  convert(bytes.data(), type.dtype, result.bytes.data(), dtype, type.elements());
+  return result;
+}
+
+std::vector<double> HostTensor::values() const {
+  std::vector<double> result(type.elements());
+  convert(bytes.data(), type.dtype, result.data(), DType::f64, type.elements());
+  return result;
+}
+
+}  // namespace whelp

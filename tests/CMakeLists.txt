@@ -1,0 +1,22 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_library(whelp_testing INTERFACE)
+target_include_directories(whelp_testing INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(whelp_testing INTERFACE GTest::gtest_main)
+
+# The program <folder>_test, from everything in tests/<folder>.
+function(whelp_test folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${folder}_test ${sources})
+  target_link_libraries(${folder}_test PRIVATE whelp_testing ${ARGN})
+  gtest_discover_tests(${folder}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+endfunction()
+
+foreach(room core graph device formats text data models generate train api)
+  whelp_test(${room} whelp_${room})
+endforeach()
+whelp_test(backends whelp_models whelp_optim)
