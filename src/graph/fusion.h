@@ -1,0 +1,23 @@
+#pragma once
+
+#include <set>
+
+#include "graph/graph.h"
+
+namespace whelp {
+
+/// The rewrites that a device can ask for. They are applied in this order.
+enum class Fusion : uint8_t {
+  residual_norm,       // [dropout →] add → layer_norm
+  matmul_gelu,         // matmul → gelu
+  loss_with_grad,      // cross_entropy and its gradient
+  accumulate,          // anything addable → add: the producer adds to the other term in place
+  matmul_gelu_grad,    // matmul → gelu_grad [→ sum_rows]
+  residual_norm_grad,  // layer_norm_grad → [dropout →] sum_rows
+};
+
+std::set<Fusion> all_fusions();
+
+void fuse(Graph& graph, const std::set<Fusion>& rules);
+
+}  // namespace whelp

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <compare>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/tensor_type.h"
+#include "graph/ops.h"
+
+namespace whelp {
+
+using ValueId = int32_t;
+constexpr ValueId kAbsent = -1;
+
+/// What a variable is for. Variables of one role are allocated side by side.
+enum class Role : uint8_t { weight, working_copy, gradient, optimizer_state, cache };
+
+/// The name of a tensor that outlives a run of a graph. Graphs that use the same name share the tensor.
+struct VariableName {
+  Role role = Role::weight;
+  std::string name;
+
+  auto operator<=>(const VariableName&) const = default;
+};
+
+enum class Origin : uint8_t { node, input, variable };
+
+struct ValueInfo {
+  TensorType type;
+  Origin origin = Origin::node;
+  /// For a value that is stored: the variable in whose memory it is computed.
+  ValueId home = kAbsent;
+  /// Recomputation keeps it and starts from it.
+  bool landmark = false;
+};
+
+struct Node {
+  Operation op;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+  /// For each output: absent, or a value that it is added to, in that value's memory.
+  std::vector<ValueId> addends;
+  bool backward = false;
+
+  /// The inputs and addends that are present.
+  [[nodiscard]] std::vector<ValueId> reads() const;
+};
+
+/// A learned tensor.
+struct Parameter {
+  struct Init {
+    float mean = 0;
+    float deviation = 0;
+  };
+
+  std::string name;
+  /// As it is saved. On a device, rows of zeros may follow.
+  Shape shape;
+  Init init;
+  bool trainable = true;
+  /// What the model computes with: the weight itself, or its working copy in a narrower type.
+  ValueId value = kAbsent;
+};
+
+class Value;
+
+/// A computation as plain data. Nodes run in order, and each value is defined once.
+struct Graph {
+  std::vector<ValueInfo> values;
+  std::vector<Node> nodes;
+  std::map<std::string, ValueId> inputs;
+  std::map<std::string, ValueId> outputs;
+  std::map<VariableName, ValueId> variables;
+  std::vector<Parameter> parameters;
+  /// An input that holds a DropoutKey. While it is absent, dropout does nothing.
+  ValueId dropout_key = kAbsent;
+  uint32_t dropout_sites = 0;
+
+  /// A tensor that the host writes before a run.
+  Value input(const std::string& name, TensorType type);
+  /// Lets the host read a computed value after a run.
+  void output(const std::string& name, Value value);
+  /// Asking again for the same name gives the same value: what the variable held when the run began.
+  Value variable(const VariableName& name, TensorType type);
+  /// Leaves a computed value in a variable, without a copy.
+  void store(Value variable, Value value);
+  /// `type` may have more rows than the parameter's shape.
+  Value parameter(Parameter parameter, TensorType type);
+  /// Declares the input `name` for the DropoutKey.
+  void enable_dropout(const std::string& name);
+
+  /// Appends a node, unchecked: the functions in graph/functions.h are the way to build a graph.
+  void append(Operation operation, const std::vector<Value>& node_inputs, const std::vector<Value>& node_outputs);
+  /// A value for a node to define.
+  Value declare(TensorType type);
+  Value operator[](ValueId id);
+};
+
+/// A handle on a value of a graph that is being built. A default one is absent.
+class Value {
+ public:
+  Value() = default;
+  Value(Graph& graph, ValueId id) : graph_(&graph), id_(id) {}
+
+  explicit operator bool() const { return id_ != kAbsent; }
+  [[nodiscard]] ValueId id() const { return id_; }
+  [[nodiscard]] Graph& graph() const;
+
+  [[nodiscard]] TensorType type() const { return graph().values[id_].type; }
+  [[nodiscard]] DType dtype() const { return type().dtype; }
+  [[nodiscard]] int64_t rows() const { return type().rows(); }
+  [[nodiscard]] int64_t columns() const { return type().columns(); }
+
+ private:
+  Graph* graph_ = nullptr;
+  ValueId id_ = kAbsent;
+};
+
+}  // namespace whelp

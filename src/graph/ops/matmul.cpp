@@ -1,0 +1,43 @@
+#include "graph/ops/rules.h"
+
+namespace whelp {
+
+Value matmul(Value a, Value b, const MatmulOptions& options) {
+  constexpr op::Traits kTraits = op::Matmul::kTraits;
+  require(is_float_matrix(a) && is_float_matrix(b) && a.dtype() == b.dtype(), kTraits, "two matrices of one float type",
+          {a, b});
+  require((options.transpose_a ? a.rows() : a.columns()) == (options.transpose_b ? b.columns() : b.rows()), kTraits,
+          "equal inner sizes", {a, b});
+  const int64_t m = options.transpose_a ? a.columns() : a.rows();
+  const int64_t n = options.transpose_b ? b.rows() : b.columns();
+  const DType dtype = options.wide_result ? wide(a.dtype()) : a.dtype();
+  require(absent_or(options.bias, {dtype, {n}}), kTraits, "a bias like one row of the result", {a, b, options.bias});
+  return emit(op::Matmul{options.transpose_a, options.transpose_b}, {a, b, options.bias}, {dtype, {m, n}});
+}
+
+void gradient_rule(const op::Matmul& product, Backward& node) {
+  using enum op::Matmul::Input;
+  const Value a = node.input(kA);
+  const Value b = node.input(kB);
+  const Value dy = node.dy();
+  const auto give = [&](int side, Value left, bool transpose_left, Value right, bool transpose_right) {
+    if (!node.wants(side)) return;
+    const bool widen = node.gradient_type(side).dtype != dy.dtype();
+    node.give(side, matmul(left, right, {transpose_left, transpose_right, {}, widen}));
+  };
+
+  if (node.wants(kBias)) node.give(kBias, sum_rows(dy));
+  // b, usually the weight, goes first: then a's memory is free sooner, and a's gradient is fresh for the next node.
+  if (product.transpose_b) {
+    give(kB, dy, true, a, product.transpose_a);
+  } else {
+    give(kB, a, !product.transpose_a, dy, false);
+  }
+  if (product.transpose_a) {
+    give(kA, b, product.transpose_b, dy, true);
+  } else {
+    give(kA, dy, false, b, !product.transpose_b);
+  }
+}
+
+}  // namespace whelp

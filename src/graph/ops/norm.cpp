@@ -1,0 +1,32 @@
+#include "graph/ops/rules.h"
+
+namespace whelp {
+
+Value layer_norm(Value x, Value weight, Value bias, float epsilon) {
+  const TensorType row{wide(x.dtype()), {x.columns()}};
+  require(is_float_matrix(x) && absent_or(weight, row) && absent_or(bias, row), op::LayerNorm::kTraits,
+          "a float matrix, and wide vectors as long as its rows", {x, weight, bias});
+  Graph& graph = x.graph();
+  const Value y = graph.declare(x.type());
+  graph.append(op::LayerNorm{epsilon}, {x, weight, bias}, {y, graph.declare({row.dtype, {x.rows(), 2}})});
+  return y;
+}
+
+void gradient_rule(const op::LayerNorm&, Backward& node) {
+  using enum op::LayerNorm::Input;
+  Graph& graph = node.dy().graph();
+  const auto if_wanted = [&](int index) {
+    return node.wants(index) ? graph.declare(node.gradient_type(index)) : Value{};
+  };
+  const Value dx = graph.declare(node.dy().type());
+  const Value dweight = if_wanted(kWeight);
+  const Value dbias = if_wanted(kBias);
+  graph.append(op::LayerNormGrad{},
+               {node.dy(), node.input(kX), node.input(kWeight), node.output(op::LayerNorm::kStatistics)},
+               {dx, dweight, dbias});
+  node.give(kX, dx);
+  node.give(kWeight, dweight);
+  node.give(kBias, dbias);
+}
+
+}  // namespace whelp
