@@ -1,0 +1,1 @@
+whelp_backend(reference)

@@ -1,0 +1,139 @@
+#include "backends/reference/kernels.h"
+#include "backends/reference/softmax.h"
+
+namespace whelp::reference {
+namespace {
+
+/// One head of one token.
+struct Query {
+  int64_t token;
+  int head;
+  int64_t size;
+  /// The head's first column, among the queries, the keys or the values.
+  int64_t column = head * size;
+  double scale = 1 / std::sqrt(static_cast<double>(size));
+
+  /// Its scores against rows `first` … `last` of `keys`, in which the keys start at `key_column`.
+  [[nodiscard]] std::vector<double> scores(const Array& qkv, const Array& keys, int64_t key_column, int64_t first,
+                                           int64_t last) const {
+    std::vector<double> result(last - first + 1);
+    for (int64_t key = first; key <= last; ++key) {
+      for (int64_t d = column; d < column + size; ++d) {
+        result[key - first] += scale * qkv(token, d) * keys(key, key_column + d);
+      }
+    }
+    return result;
+  }
+};
+
+/// The first token that `token` sees.
+int64_t first_key(int64_t token, int64_t length, const Array& positions) {
+  const int64_t t = token % length;
+  return token - (positions ? std::clamp<int64_t>(static_cast<int64_t>(positions[token]), 0, t) : t);
+}
+
+}  // namespace
+
+void run(const op::Attention& attention, const Instruction& call) {
+  using Op = op::Attention;
+  const auto& [heads, length, dropout] = attention;
+  const Array qkv = load(call.inputs[Op::kQkv]);
+  const Array positions = load(call.inputs[Op::kPositions]);
+  Array y(call.outputs[Op::kY]);
+  Array log_sums(call.outputs[Op::kLogSums]);
+  const int64_t width = y.columns;
+
+  for (int64_t token = 0; token < y.rows; ++token) {
+    for (int head = 0; head < heads; ++head) {
+      const Query query{token, head, width / heads};
+      const int64_t first = first_key(token, length, positions);
+      std::vector<double> p = query.scores(qkv, qkv, width, first, token);
+      log_sums(token / length * heads + head, token % length) = softmax(p);
+      for (int64_t key = first; key <= token; ++key) {
+        const double kept = p[key - first] * dropout_factor(dropout, call.inputs[Op::kKey], token, head, key % length);
+        for (int64_t d = query.column; d < query.column + query.size; ++d)
+          y(token, d) += kept * qkv(key, 2 * width + d);
+      }
+    }
+  }
+  store(y, call.outputs[Op::kY]);
+  store(log_sums, call.outputs[Op::kLogSums]);
+}
+
+void run(const op::AttentionGrad& grad, const Instruction& call) {
+  using Op = op::AttentionGrad;
+  const auto& [heads, length, dropout] = grad.attention;
+  const Array qkv = load(call.inputs[Op::kQkv]);
+  const Array positions = load(call.inputs[Op::kPositions]);
+  const Array dy = load(call.inputs[Op::kDy]);
+  Array dqkv(call.outputs[0]);
+  const int64_t width = dy.columns;
+
+  for (int64_t token = 0; token < dy.rows; ++token) {
+    for (int head = 0; head < heads; ++head) {
+      const Query query{token, head, width / heads};
+      const int64_t first = first_key(token, length, positions);
+      std::vector<double> p = query.scores(qkv, qkv, width, first, token);
+      softmax(p);
+
+      std::vector<double> dp(p.size());
+      double mean_dp = 0;
+      for (int64_t key = first; key <= token; ++key) {
+        const double factor = dropout_factor(dropout, call.inputs[Op::kKey], token, head, key % length);
+        for (int64_t d = query.column; d < query.column + query.size; ++d) {
+          dp[key - first] += factor * dy(token, d) * qkv(key, 2 * width + d);
+          dqkv(key, 2 * width + d) += factor * p[key - first] * dy(token, d);
+        }
+        mean_dp += p[key - first] * dp[key - first];
+      }
+      for (int64_t key = first; key <= token; ++key) {
+        const double dscore = query.scale * p[key - first] * (dp[key - first] - mean_dp);
+        for (int64_t d = query.column; d < query.column + query.size; ++d) {
+          dqkv(token, d) += dscore * qkv(key, width + d);
+          dqkv(key, width + d) += dscore * qkv(token, d);
+        }
+      }
+    }
+  }
+  store(dqkv, call.outputs[0]);
+}
+
+void run(const op::CachedAttention& attention, const Instruction& call) {
+  using Op = op::CachedAttention;
+  const Array qkv = load(call.inputs[Op::kQkv]);
+  const Array positions = load(call.inputs[Op::kPositions]);
+  const Array slots = load(call.inputs[Op::kSlots]);
+  Array cache = load(call.inputs[Op::kCache]);
+  Array y(call.outputs[0]);
+  const int64_t width = y.columns;
+  const Shape& shape = call.inputs[Op::kCache].shape;
+  const int64_t capacity = shape[1];
+
+  const auto for_each_token = [&](auto visit) {
+    for (int64_t token = 0; token < y.rows; ++token) {
+      const auto slot = static_cast<int64_t>(slots[token / (y.rows / slots.size())]);
+      const auto position = static_cast<int64_t>(positions[token]);
+      if (slot < 0 || slot >= shape[0] || position < 0 || position >= capacity) continue;
+      visit(token, slot * capacity, slot * capacity + position);
+    }
+  };
+  for_each_token([&](int64_t token, int64_t, int64_t own) {
+    for (int64_t c = 0; c < 2 * width; ++c) cache(own, c) = qkv(token, width + c);
+  });
+  for_each_token([&](int64_t token, int64_t first, int64_t own) {
+    for (int head = 0; head < attention.heads; ++head) {
+      const Query query{token, head, width / attention.heads};
+      std::vector<double> p = query.scores(qkv, cache, 0, first, own);
+      softmax(p);
+      for (int64_t key = first; key <= own; ++key) {
+        for (int64_t d = query.column; d < query.column + query.size; ++d) {
+          y(token, d) += p[key - first] * cache(key, width + d);
+        }
+      }
+    }
+  });
+  store(cache, call.inputs[Op::kCache]);
+  store(y, call.outputs[0]);
+}
+
+}  // namespace whelp::reference

@@ -1,0 +1,50 @@
+#include <limits>
+
+#include "backends/reference/kernels.h"
+#include "core/error.h"
+#include "core/system.h"
+
+namespace whelp::reference {
+namespace {
+
+DeviceInfo describe() {
+  return {.id = "reference",
+          .name = "plain loops in double precision",
+          .memory_bytes = total_host_memory(),
+          .max_buffer_bytes = std::numeric_limits<int64_t>::max(),
+          .precisions = {DType::f32, DType::bf16}};
+}
+
+class ReferenceDevice final : public HostDevice {
+ public:
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  /// None: what a fused operation means is what this back end computes without it.
+  [[nodiscard]] std::set<Fusion> fusions() const override { return {}; }
+
+ protected:
+  Kernel prepare(const Instruction& instruction) override {
+    return std::visit(
+        [&](const auto& kind) -> Kernel {
+          if constexpr (requires { run(kind, instruction); }) {
+            return {[kind](const Instruction& call) { run(kind, call); }};
+          } else {
+            fail("device reference has no operation {}", kind.kTraits.name);
+          }
+        },
+        instruction.op);
+  }
+
+ private:
+  DeviceInfo info_ = describe();
+};
+
+constexpr Backend kBackend{
+    .list = [] { return std::vector{describe()}; },
+    .open = [](int, const DeviceOptions&) -> std::unique_ptr<Device> { return std::make_unique<ReferenceDevice>(); },
+};
+
+}  // namespace
+
+WHELP_BACKEND_ENTRY_POINT { return &kBackend; }
+
+}  // namespace whelp::reference

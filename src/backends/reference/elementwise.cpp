@@ -1,0 +1,56 @@
+#include <cmath>
+#include <numbers>
+
+#include "backends/reference/kernels.h"
+
+namespace whelp::reference {
+namespace {
+
+constexpr double kGeluScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double kGeluCubic = 0.044715;
+
+double gelu_tanh(double x) { return std::tanh(kGeluScale * (x + kGeluCubic * x * x * x)); }
+
+}  // namespace
+
+void run(const op::Add&, const Instruction& call) {
+  Array a = load(call.inputs[0]);
+  const Array b = load(call.inputs[1]);
+  for (int64_t i = 0; i < a.size(); ++i) a[i] += b[i];
+  store(a, call.outputs[0]);
+}
+
+void run(const op::Dropout& dropout, const Instruction& call) {
+  Array x = load(call.inputs[0]);
+  for (int64_t r = 0; r < x.rows; ++r) {
+    for (int64_t c = 0; c < x.columns; ++c) x(r, c) *= dropout_factor(dropout.site, call.inputs[1], r, 0, c);
+  }
+  store(x, call.outputs[0]);
+}
+
+void run(const op::Gelu&, const Instruction& call) {
+  Array x = load(call.inputs[0]);
+  for (double& value : x.values) value *= (1 + gelu_tanh(value)) / 2;
+  store(x, call.outputs[0]);
+}
+
+void run(const op::GeluGrad&, const Instruction& call) {
+  Array dy = load(call.inputs[0]);
+  const Array x = load(call.inputs[1]);
+  for (int64_t i = 0; i < x.size(); ++i) {
+    const double t = gelu_tanh(x[i]);
+    dy[i] *= (1 + t) / 2 + x[i] / 2 * (1 - t * t) * kGeluScale * (1 + 3 * kGeluCubic * x[i] * x[i]);
+  }
+  store(dy, call.outputs[0]);
+}
+
+void run(const op::SumRows&, const Instruction& call) {
+  const Array x = load(call.inputs[0]);
+  Array sums(call.outputs[0]);
+  for (int64_t r = 0; r < x.rows; ++r) {
+    for (int64_t c = 0; c < x.columns; ++c) sums[c] += x(r, c);
+  }
+  store(sums, call.outputs[0]);
+}
+
+}  // namespace whelp::reference

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <vector>
+
+#include "core/host_tensor.h"
+#include "device/host_device.h"
+
+// The oracle: each operation as plain loops over doubles.
+
+namespace whelp::reference {
+
+/// A copy of an operand, seen as a matrix.
+struct Array {
+  explicit Array(const Operand& operand)
+      : rows(operand.rows()), columns(operand.columns()), values(operand ? operand.elements() : 0) {}
+
+  explicit operator bool() const { return !values.empty(); }
+  [[nodiscard]] int64_t size() const { return std::ssize(values); }
+  double& operator[](int64_t index) { return values.at(index); }
+  double operator[](int64_t index) const { return values.at(index); }
+  double& operator()(int64_t row, int64_t column) { return values.at(row * columns + column); }
+  double operator()(int64_t row, int64_t column) const { return values.at(row * columns + column); }
+
+  int64_t rows;
+  int64_t columns;
+  std::vector<double> values;
+};
+
+inline Array load(const Operand& operand) {
+  Array array(operand);
+  convert(host_pointer(operand.address), operand.dtype, array.values.data(), DType::f64, array.size());
+  return array;
+}
+
+/// Does nothing for an absent operand.
+inline void store(const Array& array, const Operand& operand) {
+  if (operand) convert(array.values.data(), DType::f64, host_pointer(operand.address), operand.dtype, array.size());
+}
+
+/// What dropout multiplies an element by.
+inline double dropout_factor(const DropoutSite& site, const Operand& key, int64_t token, int head, int64_t column) {
+  if (!site.active()) return 1;
+  const DropoutRow mask = site.row(*reinterpret_cast<const DropoutKey*>(host_pointer(key.address)), token, head);
+  return mask.keeps(column) ? site.scale() : 0;
+}
+
+void run(const op::Add&, const Instruction& call);
+void run(const op::Dropout& dropout, const Instruction& call);
+void run(const op::Gelu&, const Instruction& call);
+void run(const op::GeluGrad&, const Instruction& call);
+void run(const op::SumRows&, const Instruction& call);
+void run(const op::Matmul& product, const Instruction& call);
+void run(const op::Embedding&, const Instruction& call);
+void run(const op::EmbeddingGrad&, const Instruction& call);
+void run(const op::LayerNorm& norm, const Instruction& call);
+void run(const op::LayerNormGrad&, const Instruction& call);
+void run(const op::Attention& attention, const Instruction& call);
+void run(const op::AttentionGrad& grad, const Instruction& call);
+void run(const op::CachedAttention& attention, const Instruction& call);
+void run(const op::CrossEntropy& loss, const Instruction& call);
+void run(const op::CrossEntropyGrad& loss, const Instruction& call);
+void run(const op::GradientClip& clip, const Instruction& call);
+void run(const op::AdamW& adamw, const Instruction& call);
+
+}  // namespace whelp::reference

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "device/instruction.h"
+#include "graph/fusion.h"
+
+// What a back end implements. A device has one queue: writes, runs and reads take effect in the order of the calls,
+// and only Readback::wait waits for them. A device is used from one thread at a time and outlives all that it makes.
+
+namespace whelp {
+
+struct DeviceInfo {
+  std::string id;    // as --device takes it: "cpu", "cuda:0"
+  std::string name;  // of the hardware
+  int64_t memory_bytes = 0;
+  int64_t max_buffer_bytes = 0;
+  /// The types that models can compute in, fastest first.
+  std::vector<DType> precisions;
+  std::vector<std::string> features;
+};
+
+struct DeviceOptions {
+  /// Kernels are picked by rule and not by timing, and none depends on the order of threads.
+  bool deterministic = false;
+  /// Leaves out the kernels for particular chips.
+  bool portable = false;
+  /// For a CPU; 0 means all its cores.
+  int threads = 0;
+};
+
+/// Which kernel timing chose for each problem. A key names the hardware and the library too.
+using KernelPicks = std::map<std::string, std::string>;
+
+/// Bytes on their way to the host.
+class Readback {
+ public:
+  Readback() = default;
+  Readback(const Readback&) = delete;
+  Readback& operator=(const Readback&) = delete;
+  virtual ~Readback() = default;
+
+  /// Waits for the bytes and hands them over. Call it once.
+  virtual std::vector<std::byte> wait() = 0;
+};
+
+class Program {
+ public:
+  Program() = default;
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  virtual ~Program() = default;
+
+  virtual void run() = 0;
+  /// Runs once, waits, and returns the seconds that each instruction took.
+  virtual std::vector<double> profile() = 0;
+};
+
+class Device {
+ public:
+  Device() = default;
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual const DeviceInfo& info() const = 0;
+  /// What can still be allocated, less what the back end's libraries are going to need.
+  [[nodiscard]] virtual int64_t available_bytes() const = 0;
+  [[nodiscard]] virtual std::set<Fusion> fusions() const = 0;
+
+  /// Every byte of the new buffer is `fill`.
+  virtual std::unique_ptr<Buffer> allocate(int64_t bytes, std::byte fill) = 0;
+  /// `bytes` may be reused as soon as this returns.
+  virtual void write(Address target, std::span<const std::byte> bytes) = 0;
+  virtual std::unique_ptr<Readback> read(Address source, int64_t bytes) = 0;
+
+  /// Asked while planning, so the operands have no addresses yet. An operation that the device lacks is an error.
+  virtual int64_t scratch_bytes(const Instruction& instruction) = 0;
+  virtual std::unique_ptr<Program> compile(std::vector<Instruction> instructions) = 0;
+
+  /// Picks found here are used as they are; new ones are added.
+  KernelPicks& picks() { return picks_; }
+
+ private:
+  KernelPicks picks_;
+};
+
+/// What a back end's module gives: `extern "C" const Backend* whelp_backend_v1()`.
+struct Backend {
+  /// Throws the reason if the back end cannot work on this machine.
+  std::vector<DeviceInfo> (*list)();
+  std::unique_ptr<Device> (*open)(int index, const DeviceOptions& options);
+};
+
+/// The number rises with every change to this interface or to the operations.
+constexpr const char* kBackendEntryPoint = "whelp_backend_v1";
+
+#define WHELP_BACKEND_ENTRY_POINT \
+  extern "C" __attribute__((visibility("default"))) const ::whelp::Backend* whelp_backend_v1()
+
+}  // namespace whelp

@@ -1,0 +1,95 @@
+#include "device/host_device.h"
+
+#include <algorithm>
+#include <chrono>
+#include <new>
+#include <utility>
+
+#include "core/error.h"
+#include "core/system.h"
+#include "graph/memory_planner.h"
+
+namespace whelp {
+namespace {
+
+class HostBuffer final : public Buffer {
+ public:
+  explicit HostBuffer(int64_t bytes) : data_(static_cast<std::byte*>(operator new(bytes, kAlignment, std::nothrow))) {
+    if (data_ == nullptr) fail("out of memory: {} bytes could not be allocated", bytes);
+  }
+  ~HostBuffer() override { operator delete(data_, kAlignment); }
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{kTensorAlignment};
+  std::byte* data_;
+};
+
+class HostReadback final : public Readback {
+ public:
+  explicit HostReadback(std::span<const std::byte> bytes) : bytes_(bytes.begin(), bytes.end()) {}
+  std::vector<std::byte> wait() override { return std::move(bytes_); }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+class HostProgram final : public Program {
+ public:
+  using Step = std::pair<HostDevice::Kernel, Instruction>;
+
+  explicit HostProgram(std::vector<Step> steps) : steps_(std::move(steps)) {}
+
+  void run() override {
+    for (const auto& [kernel, instruction] : steps_) kernel.run(instruction);
+  }
+
+  std::vector<double> profile() override {
+    std::vector<double> seconds;
+    for (const auto& [kernel, instruction] : steps_) {
+      const auto start = std::chrono::steady_clock::now();
+      kernel.run(instruction);
+      seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    }
+    return seconds;
+  }
+
+ private:
+  std::vector<Step> steps_;
+};
+
+}  // namespace
+
+std::byte* host_pointer(Address address) {
+  return address.buffer == nullptr ? nullptr : static_cast<HostBuffer*>(address.buffer)->data() + address.offset;
+}
+
+int64_t HostDevice::available_bytes() const { return available_host_memory() / 10 * 9; }
+
+std::unique_ptr<Buffer> HostDevice::allocate(int64_t bytes, std::byte fill) {
+  auto buffer = std::make_unique<HostBuffer>(bytes);
+  std::fill_n(buffer->data(), bytes, fill);
+  return buffer;
+}
+
+void HostDevice::write(Address target, std::span<const std::byte> bytes) {
+  std::ranges::copy(bytes, host_pointer(target));
+}
+
+std::unique_ptr<Readback> HostDevice::read(Address source, int64_t bytes) {
+  return std::make_unique<HostReadback>(std::span(host_pointer(source), bytes));
+}
+
+int64_t HostDevice::scratch_bytes(const Instruction& instruction) { return prepare(instruction).scratch_bytes; }
+
+std::unique_ptr<Program> HostDevice::compile(std::vector<Instruction> instructions) {
+  std::vector<HostProgram::Step> steps;
+  for (Instruction& instruction : instructions) {
+    Kernel kernel = prepare(instruction);
+    steps.emplace_back(std::move(kernel), std::move(instruction));
+  }
+  return std::make_unique<HostProgram>(std::move(steps));
+}
+
+}  // namespace whelp

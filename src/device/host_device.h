@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+
+#include "device/device.h"
+
+namespace whelp {
+
+/// The common part of back ends that compute in the host's memory, on the calling thread and its helpers.
+class HostDevice : public Device {
+ public:
+  struct Kernel {
+    std::function<void(const Instruction&)> run;
+    int64_t scratch_bytes = 0;
+  };
+
+  [[nodiscard]] int64_t available_bytes() const override;
+  std::unique_ptr<Buffer> allocate(int64_t bytes, std::byte fill) override;
+  void write(Address target, std::span<const std::byte> bytes) override;
+  std::unique_ptr<Readback> read(Address source, int64_t bytes) override;
+  int64_t scratch_bytes(const Instruction& instruction) override;
+  std::unique_ptr<Program> compile(std::vector<Instruction> instructions) override;
+
+ protected:
+  /// It may look at the operands' types, but not at their addresses.
+  virtual Kernel prepare(const Instruction& instruction) = 0;
+};
+
+/// Where an address of a HostDevice is; null for that of an absent operand.
+std::byte* host_pointer(Address address);
+
+}  // namespace whelp

@@ -1,0 +1,99 @@
+#include "device/plan.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "graph/aliasing.h"
+#include "graph/recompute.h"
+#include "graph/uses.h"
+
+namespace whelp {
+
+using Region = Plan::Place::Region;
+
+Plan::Plan(Device& device, Graph source, const PlanOptions& options)
+    : graph(std::move(source)), limits{device.info().max_buffer_bytes, options.isolate} {
+  prune(graph);
+  fuse(graph, device.fusions());
+  if (options.recompute) recompute_between_landmarks(graph);
+
+  const Uses uses(graph);
+  const std::vector<ValueId> owners = find_owners(graph, uses);
+  value_places.resize(graph.values.size());
+  for (const auto& [name, id] : graph.variables) value_places[id] = {Region::variable, id};
+
+  std::vector<int64_t> exchanged;
+  for (const auto* named : {&graph.inputs, &graph.outputs}) {
+    for (const auto& [name, id] : *named) {
+      Place& place = value_places[owners[id]];
+      if (place.region != Region::nowhere) continue;
+      place = {Region::exchange, static_cast<int>(exchanged.size())};
+      exchanged.push_back(graph.values[id].type.bytes());
+    }
+  }
+
+  std::vector<Lifetime> lifetimes;
+  const auto reserve = [&](int64_t bytes, int node_index) {
+    lifetimes.push_back({bytes, node_index, node_index});
+    return Place{Region::workspace, static_cast<int>(lifetimes.size() - 1)};
+  };
+  for (int index = 0; index < uses.end; ++index) {
+    for (const ValueId id : graph.nodes[index].outputs) {
+      if (id == kAbsent) continue;
+      Place& place = value_places[owners[id]];
+      if (place.region == Region::nowhere) place = reserve(graph.values[id].type.bytes(), index);
+      if (place.region == Region::workspace) lifetimes[place.index].last = uses.last(id);
+      value_places[id] = place;
+    }
+    const int64_t scratch = device.scratch_bytes(instruction(index));
+    scratch_places.push_back(scratch > 0 ? reserve(scratch, index) : Place{});
+  }
+  exchange = pack_memory(exchanged, limits);
+  workspace = plan_memory(lifetimes, limits);
+}
+
+Instruction Plan::instruction(size_t node_index) const {
+  const auto operand = [&](ValueId id, bool accumulate) {
+    if (id == kAbsent) return Operand{};
+    return Operand{graph.values[id].type, {}, true, value_places[id].region == Region::workspace, accumulate};
+  };
+  const Node& node = graph.nodes[node_index];
+  Instruction result{.op = node.op};
+  for (const ValueId id : node.inputs) result.inputs.push_back(operand(id, false));
+  for (size_t slot = 0; slot < node.outputs.size(); ++slot) {
+    result.outputs.push_back(operand(node.outputs[slot], node.addends[slot] != kAbsent));
+  }
+  return result;
+}
+
+std::vector<int64_t> shared_workspace_bytes(std::span<const Plan> plans) {
+  std::vector<int64_t> sizes;
+  for (const Plan& plan : plans) {
+    const std::vector<int64_t>& own = plan.workspace.buffer_bytes;
+    sizes.resize(std::max(sizes.size(), own.size()));
+    for (size_t i = 0; i < own.size(); ++i) sizes[i] = std::max(sizes[i], own[i]);
+  }
+  return sizes;
+}
+
+MemoryNeed::MemoryNeed(std::span<const Plan> plans) {
+  std::set<VariableName> counted;
+  for (const Plan& plan : plans) {
+    for (const auto& [name, id] : plan.graph.variables) {
+      if (!counted.insert(name).second) continue;
+      variable_bytes[name.role] += round_up(plan.graph.values[id].type.bytes(), kTensorAlignment);
+    }
+    working_bytes += plan.exchange.total_bytes();
+  }
+  for (const int64_t bytes : shared_workspace_bytes(plans)) working_bytes += bytes;
+}
+
+int64_t MemoryNeed::total_bytes() const {
+  int64_t total = working_bytes;
+  for (const auto& [role, bytes] : variable_bytes) total += bytes;
+  return total;
+}
+
+}  // namespace whelp

@@ -1,0 +1,82 @@
+#include "device/registry.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "core/error.h"
+#include "core/system.h"
+
+namespace whelp {
+namespace {
+
+constexpr std::array<std::string_view, 3> kBackends{"cuda", "cpu", "reference"};
+
+const Backend& load_backend(std::string_view name) {
+  const auto module = executable_path().parent_path().parent_path() / "lib" / "whelp" / fmt::format("{}.so", name);
+  if (!std::filesystem::exists(module)) fail("it was not built: there is no {}", module.string());
+  return *reinterpret_cast<const Backend* (*)()>(load_symbol(module, kBackendEntryPoint))();
+}
+
+BackendStatus survey(std::string_view name) {
+  BackendStatus status{.name = std::string(name)};
+  try {
+    status.devices = load_backend(name).list();
+    if (status.devices.empty()) status.problem = "it found no device";
+  } catch (const Error& error) {
+    status.problem = error.what();
+  }
+  return status;
+}
+
+std::unique_ptr<Device> open_fastest(const DeviceOptions& options) {
+  std::vector<std::string> problems;
+  for (const std::string_view name : kBackends) {
+    if (name == "reference") continue;
+    const BackendStatus status = survey(name);
+    if (!status.devices.empty()) return load_backend(name).open(0, options);
+    problems.push_back(fmt::format("{}: {}", name, status.problem));
+  }
+  fail("no back end works here ({})", fmt::join(problems, "; "));
+}
+
+}  // namespace
+
+std::vector<BackendStatus> survey_backends() {
+  std::vector<BackendStatus> statuses(kBackends.size());
+  std::ranges::transform(kBackends, statuses.begin(), survey);
+  return statuses;
+}
+
+std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options) {
+  if (name == "auto") return open_fastest(options);
+
+  const std::string_view backend = name.substr(0, name.find(':'));
+  int index = 0;
+  bool understood = std::ranges::find(kBackends, backend) != kBackends.end();
+  if (backend.size() < name.size()) {
+    const char* end = name.data() + name.size();
+    const auto parsed = std::from_chars(name.data() + backend.size() + 1, end, index);
+    understood = understood && parsed.ec == std::errc{} && parsed.ptr == end && index >= 0;
+  }
+  if (!understood) refuse("unknown device '{}': use auto, cpu, cuda or cuda:N; `whelp devices` lists them", name);
+
+  const BackendStatus status = survey(backend);
+  if (status.devices.empty()) refuse("device '{}' cannot be used: {}", name, status.problem);
+  if (index >= std::ssize(status.devices)) {
+    refuse("there is no device '{}': the last is {}", name, status.devices.back().id);
+  }
+  return load_backend(backend).open(index, options);
+}
+
+DType choose_precision(const DeviceInfo& device, std::string_view name) {
+  if (name == "auto") return device.precisions.front();
+  for (const DType dtype : device.precisions) {
+    if (format_as(dtype) == name) return dtype;
+  }
+  refuse("device {} has no precision '{}': use auto, {}", device.id, name, fmt::join(device.precisions, " or "));
+}
+
+}  // namespace whelp

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "device/device.h"
+
+namespace whelp {
+
+struct BackendStatus {
+  std::string name;
+  std::vector<DeviceInfo> devices;
+  /// Why there are none.
+  std::string problem;
+};
+
+/// Loads every back end, fastest first, and says what each found.
+std::vector<BackendStatus> survey_backends();
+
+/// Opens "auto", or a back end with an optional index, as in "cuda:1". "auto" takes the first back end that has a
+/// device, and never the reference.
+std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options = {});
+
+/// The type that "auto" or a name such as "bf16" means on a device.
+DType choose_precision(const DeviceInfo& device, std::string_view name);
+
+}  // namespace whelp

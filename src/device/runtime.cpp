@@ -1,0 +1,142 @@
+#include "device/runtime.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+
+namespace whelp {
+namespace {
+
+/// NaN in every float type and −1 as an index, so that reading what was never written shows.
+constexpr std::byte kPoison{0xff};
+
+const DeviceTensor& find_named(const std::map<std::string, DeviceTensor>& tensors, const std::string& name) {
+  const auto found = tensors.find(name);
+  if (found == tensors.end()) fail("the plan has no input or output '{}'", name);
+  return found->second;
+}
+
+Address address_in(std::span<const std::shared_ptr<Buffer>> buffers, const Layout& layout, size_t index) {
+  const Placement& placement = layout.placements[index];
+  return {buffers[placement.buffer].get(), placement.offset};
+}
+
+}  // namespace
+
+void Executable::write(const std::string& input, std::span<const std::byte> bytes) {
+  const DeviceTensor& tensor = find_named(inputs_, input);
+  if (std::ssize(bytes) != tensor.type.bytes()) {
+    fail("input '{}' is {}, but {} bytes were given", input, tensor.type, bytes.size());
+  }
+  device_->write(tensor.address, bytes);
+}
+
+PendingTensor Executable::read(const std::string& output) { return {*device_, find_named(outputs_, output)}; }
+
+std::shared_ptr<Buffer> Runtime::allocate(int64_t bytes, std::byte fill) {
+  std::shared_ptr<Buffer> buffer = device_->allocate(bytes, fill);
+  allocated_bytes_ += bytes;
+  return buffer;
+}
+
+void Runtime::reserve_variables(std::span<const Plan> plans) {
+  std::map<Role, std::map<VariableName, TensorType>> missing;
+  for (const Plan& plan : plans) {
+    for (const auto& [name, id] : plan.graph.variables) {
+      const TensorType& type = plan.graph.values[id].type;
+      const auto known = variables_.find(name);
+      const TensorType& first =
+          known != variables_.end() ? known->second.type : missing[name.role].emplace(name, type).first->second;
+      if (first != type) fail("variable '{}' is {} in one plan and {} in another", name.name, first, type);
+    }
+  }
+  for (const auto& [role, group] : missing) {
+    std::vector<int64_t> sizes;
+    for (const auto& [name, type] : group) sizes.push_back(type.bytes());
+    const Layout layout = pack_memory(sizes, plans.front().limits);
+    for (const int64_t bytes : layout.buffer_bytes) variable_buffers_.push_back(allocate(bytes, std::byte{0}));
+    const auto buffers = std::span(variable_buffers_).last(layout.buffer_bytes.size());
+    size_t index = 0;
+    for (const auto& [name, type] : group) variables_[name] = {type, address_in(buffers, layout, index++)};
+  }
+}
+
+void Runtime::reserve(std::span<const Plan> plans) {
+  reserve_variables(plans);
+  const std::vector<int64_t> sizes = shared_workspace_bytes(plans);
+  workspaces_.resize(std::max(workspaces_.size(), sizes.size()));
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    // Plans that are already loaded keep the smaller buffer.
+    if (workspaces_[i].bytes < sizes[i]) workspaces_[i] = {allocate(sizes[i], kPoison), sizes[i]};
+  }
+}
+
+Executable Runtime::load(const Plan& plan) {
+  reserve({&plan, 1});
+  Executable executable(*device_);
+  std::vector<std::shared_ptr<Buffer>>& buffers = executable.buffers_;
+  for (const int64_t bytes : plan.exchange.buffer_bytes) buffers.push_back(allocate(bytes, kPoison));
+  for (size_t i = 0; i < plan.workspace.buffer_bytes.size(); ++i) buffers.push_back(workspaces_[i].buffer);
+
+  std::map<ValueId, Address> variable_addresses;
+  for (const auto& [name, id] : plan.graph.variables) variable_addresses[id] = variables_.at(name).address;
+  const auto locate = [&](Plan::Place place) -> Address {
+    using enum Plan::Place::Region;
+    switch (place.region) {
+      case variable: return variable_addresses.at(place.index);
+      case exchange: return address_in(buffers, plan.exchange, place.index);
+      case workspace:
+        return address_in(std::span(buffers).subspan(plan.exchange.buffer_bytes.size()), plan.workspace, place.index);
+      case nowhere: break;
+    }
+    return {};
+  };
+  const auto tensor = [&](ValueId id) {
+    return DeviceTensor{plan.graph.values[id].type, locate(plan.value_places[id])};
+  };
+  const auto bind = [&](std::vector<Operand>& operands, const std::vector<ValueId>& ids) {
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (ids[i] != kAbsent) operands[i].address = locate(plan.value_places[ids[i]]);
+    }
+  };
+
+  std::vector<Instruction> instructions;
+  for (size_t index = 0; index < plan.graph.nodes.size(); ++index) {
+    Instruction& instruction = instructions.emplace_back(plan.instruction(index));
+    bind(instruction.inputs, plan.graph.nodes[index].inputs);
+    bind(instruction.outputs, plan.graph.nodes[index].outputs);
+    instruction.scratch = locate(plan.scratch_places[index]);
+  }
+  for (const auto& [name, id] : plan.graph.inputs) executable.inputs_[name] = tensor(id);
+  for (const auto& [name, id] : plan.graph.outputs) executable.outputs_[name] = tensor(id);
+  executable.program_ = device_->compile(std::move(instructions));
+  return executable;
+}
+
+DeviceTensor Runtime::leading_rows(const VariableName& name, const Shape& shape) const {
+  const auto found = variables_.find(name);
+  if (found == variables_.end()) fail("no plan has a variable '{}'", name.name);
+  const TensorType& whole = found->second.type;
+  const TensorType part{whole.dtype, shape};
+  if (shape.empty() || shape.size() != whole.shape.size() || shape[0] > whole.shape[0] ||
+      !std::equal(shape.begin() + 1, shape.end(), whole.shape.begin() + 1)) {
+    fail("variable '{}' is {}, which does not start with {}", name.name, whole, part);
+  }
+  return {part, found->second.address};
+}
+
+void Runtime::write(const VariableName& name, const HostTensor& tensor) {
+  const DeviceTensor target = leading_rows(name, tensor.type.shape);
+  if (tensor.type.dtype == target.type.dtype) {
+    device_->write(target.address, tensor.bytes);
+  } else {
+    device_->write(target.address, tensor.to(target.type.dtype).bytes);
+  }
+}
+
+HostTensor Runtime::read(const VariableName& name, const Shape& shape) const {
+  return PendingTensor(*device_, leading_rows(name, shape)).wait();
+}
+
+}  // namespace whelp

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/host_tensor.h"
+#include "device/device.h"
+#include "device/plan.h"
+
+namespace whelp {
+
+struct DeviceTensor {
+  TensorType type;
+  Address address;
+};
+
+/// A tensor on its way to the host, as it was when it was asked for.
+class PendingTensor {
+ public:
+  PendingTensor(Device& device, const DeviceTensor& tensor)
+      : type_(tensor.type), readback_(device.read(tensor.address, tensor.type.bytes())) {}
+
+  HostTensor wait() && { return {type_, readback_->wait()}; }
+
+ private:
+  TensorType type_;
+  std::unique_ptr<Readback> readback_;
+};
+
+/// A loaded plan. It must not outlive its runtime.
+class Executable {
+ public:
+  /// An input keeps its contents until it is written again.
+  void write(const std::string& input, std::span<const std::byte> bytes);
+  template <typename T>
+  void write(const std::string& input, std::span<const T> elements) {
+    write(input, std::as_bytes(elements));
+  }
+  template <typename T>
+  void write_one(const std::string& input, const T& value) {
+    write(input, std::span(&value, 1));
+  }
+
+  void run() { program_->run(); }
+  /// Runs once, and gives the seconds that each of the plan's nodes took.
+  std::vector<double> profile() { return program_->profile(); }
+
+  PendingTensor read(const std::string& output);
+
+ private:
+  friend class Runtime;
+  explicit Executable(Device& device) : device_(&device) {}
+
+  Device* device_;
+  std::vector<std::shared_ptr<Buffer>> buffers_;
+  std::map<std::string, DeviceTensor> inputs_;
+  std::map<std::string, DeviceTensor> outputs_;
+  std::unique_ptr<Program> program_;
+};
+
+/// The memory that plans share on one device: their variables, by name, and one workspace.
+class Runtime {
+ public:
+  explicit Runtime(Device& device) : device_(&device) {}
+
+  /// Allocates the plans' new variables, as zeros, and a workspace that is large enough for each.
+  void reserve(std::span<const Plan> plans);
+  /// Compiles a plan, reserving it first if need be. Kernels are timed on the weights, so write those beforehand.
+  Executable load(const Plan& plan);
+
+  [[nodiscard]] Device& device() const { return *device_; }
+  [[nodiscard]] const std::map<VariableName, DeviceTensor>& variables() const { return variables_; }
+  /// All that has been allocated so far.
+  [[nodiscard]] int64_t allocated_bytes() const { return allocated_bytes_; }
+
+  /// Converts to the variable's type. `tensor` may lack the variable's last rows, which are padding.
+  void write(const VariableName& name, const HostTensor& tensor);
+  /// Reads as many rows as `shape` has.
+  [[nodiscard]] HostTensor read(const VariableName& name, const Shape& shape) const;
+
+ private:
+  struct Workspace {
+    std::shared_ptr<Buffer> buffer;
+    int64_t bytes = 0;
+  };
+
+  std::shared_ptr<Buffer> allocate(int64_t bytes, std::byte fill);
+  void reserve_variables(std::span<const Plan> plans);
+  [[nodiscard]] DeviceTensor leading_rows(const VariableName& name, const Shape& shape) const;
+
+  Device* device_;
+  std::vector<std::shared_ptr<Buffer>> variable_buffers_;
+  std::map<VariableName, DeviceTensor> variables_;
+  std::vector<Workspace> workspaces_;
+  int64_t allocated_bytes_ = 0;
+};
+
+}  // namespace whelp
