@@ -1,0 +1,28 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "models/scope.h"
+
+namespace whelp {
+
+/// A model without its weights.
+class Architecture {
+ public:
+  Architecture() = default;
+  Architecture(const Architecture&) = delete;
+  Architecture& operator=(const Architecture&) = delete;
+  virtual ~Architecture() = default;
+
+  [[nodiscard]] virtual int64_t vocabulary() const = 0;
+  /// The most tokens that it can see at once.
+  [[nodiscard]] virtual int64_t context() const = 0;
+
+  /// From i32 [tokens] to [tokens, at least vocabulary].
+  [[nodiscard]] virtual Value logits(const Scope& root, Value tokens) const = 0;
+
+  /// Hugging Face's config.json.
+  [[nodiscard]] virtual nlohmann::json config_json() const = 0;
+};
+
+}  // namespace whelp

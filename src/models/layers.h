@@ -1,0 +1,28 @@
+#pragma once
+
+#include "graph/functions.h"
+#include "models/scope.h"
+
+// Operations together with their parameters, which are named as Hugging Face names them.
+
+namespace whelp {
+
+/// x · weight + bias, with the weight stored as [inputs, outputs].
+Value linear(const Scope& scope, Value x, int64_t outputs, float deviation);
+
+Value layer_norm(const Scope& scope, Value x, float epsilon);
+
+/// A table for `embedding` and `output_head`. Rows of zeros pad it to a size that suits matrix units.
+Value embedding_table(const Scope& scope, int64_t entries, int64_t width, float deviation);
+
+/// Logits against each row of a table, padding included, for the tokens that the pass predicts.
+Value output_head(const Scope& scope, Value x, Value table);
+
+struct CausalAttentionOptions {
+  int heads = 1;
+  float dropout = 0;
+};
+/// Attends within the sequence or, when the pass has a cache, to all that came before.
+Value causal_attention(const Scope& scope, Value qkv, const CausalAttentionOptions& options);
+
+}  // namespace whelp

@@ -1,0 +1,47 @@
+#include "models/passes.h"
+
+#include "core/error.h"
+
+namespace whelp {
+namespace {
+
+Value per_token_input(Graph& graph, const char* name, const PassShape& shape) {
+  return graph.input(name, {DType::i32, {shape.sequences * shape.length}});
+}
+
+Pass begin_pass(Graph& graph, const Architecture& model, const PassShape& shape) {
+  if (shape.length > model.context()) {
+    refuse("a context of {} tokens is more than the model's {}", shape.length, model.context());
+  }
+  return {shape.precision, shape.length, per_token_input(graph, port::kPositions, shape), shape.packed};
+}
+
+}  // namespace
+
+Scored add_scoring(Graph& graph, const Architecture& model, const PassShape& shape) {
+  const Pass pass = begin_pass(graph, model, shape);
+  const Value logits = model.logits(Scope(pass), per_token_input(graph, port::kTokens, shape));
+  const Loss loss = cross_entropy(logits, per_token_input(graph, port::kTargets, shape), model.vocabulary());
+  graph.output(port::kLoss, loss.total);
+  return {logits, loss};
+}
+
+Graph evaluation_graph(const Architecture& model, const PassShape& shape) {
+  Graph graph;
+  add_scoring(graph, model, shape);
+  return graph;
+}
+
+Graph decoding_graph(const Architecture& model, const PassShape& shape, int64_t slot_count) {
+  Graph graph;
+  const TensorType per_sequence{DType::i32, {shape.sequences}};
+  Pass pass = begin_pass(graph, model, shape);
+  pass.cache = {slot_count, model.context(), graph.input(port::kSlots, per_sequence)};
+  pass.predicted = graph.input(port::kPredicted, per_sequence);
+  graph.output(port::kLogits, model.logits(Scope(pass), per_token_input(graph, port::kTokens, shape)));
+  return graph;
+}
+
+std::vector<Parameter> parameters_of(const Architecture& model) { return evaluation_graph(model, {}).parameters; }
+
+}  // namespace whelp

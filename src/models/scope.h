@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "graph/graph.h"
+
+namespace whelp {
+
+/// What differs between training, evaluation and decoding. Layers read it, so that models need not.
+struct Pass {
+  struct Cache {
+    int64_t slot_count = 1;
+    int64_t capacity = 1;
+    /// Each sequence's slot, i32 [sequences].
+    Value slots;
+  };
+
+  DType precision = DType::f32;
+  /// Tokens in each sequence.
+  int64_t length = 1;
+  /// i32 [tokens]
+  Value positions;
+  /// Whether a sequence may hold several documents, each with positions from 0.
+  bool packed = false;
+  std::optional<Cache> cache;
+  /// If present, only these tokens get logits.
+  Value predicted;
+};
+
+/// A place in a model's tree of names, as in `scope / "attn"`.
+class Scope {
+ public:
+  explicit Scope(const Pass& pass) : pass_(&pass) {}
+
+  Scope operator/(std::string_view part) const;
+  Scope operator/(int index) const { return *this / std::to_string(index); }
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] const Pass& pass() const { return *pass_; }
+  [[nodiscard]] Graph& graph() const { return pass_->positions.graph(); }
+
+  /// The parameter with this scope's name, in the pass's precision.
+  [[nodiscard]] Value parameter(const Shape& shape, Parameter::Init init) const;
+
+ private:
+  const Pass* pass_;
+  std::string name_;
+};
+
+}  // namespace whelp
