@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+// What the back end asks of the processor and the operating system.
+
+namespace whelp::cpu {
+
+std::string chip_name();
+
+/// As many as OpenMP would use, but no more than the container's share of processor time keeps busy.
+int usable_cores();
+
+/// Whether products are faster in bf16 than in f32.
+bool has_fast_bf16();
+
+/// While it lives, this thread takes denormals as 0. On some chips each would cost a hundred cycles, and the tails of
+/// softmaxes and of AdamW's averages are full of them.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+  ~FlushDenormals();
+
+ private:
+  [[maybe_unused]] uint32_t saved_mode_ = 0;
+};
+
+}  // namespace whelp::cpu

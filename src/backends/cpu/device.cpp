@@ -1,0 +1,70 @@
+#include <limits>
+
+#include "backends/cpu/kernels.h"
+#include "core/error.h"
+#include "core/system.h"
+
+namespace whelp::cpu {
+namespace {
+
+Machine choose_machine(const DeviceOptions& options) {
+  return {.simd = &choose_routines(options.portable),
+          .threads = options.threads > 0 ? options.threads : usable_cores(),
+          .native_bf16 = !options.portable && has_fast_bf16()};
+}
+
+DeviceInfo describe(const Machine& machine) {
+  DeviceInfo info{
+      .id = "cpu",
+      .name = chip_name(),
+      .memory_bytes = total_host_memory(),
+      .max_buffer_bytes = std::numeric_limits<int64_t>::max(),
+      .precisions = {DType::f32, DType::bf16},
+      .features = {machine.simd->target, fmt::format("{} thread{}", machine.threads, machine.threads == 1 ? "" : "s")}};
+  if (machine.native_bf16) {
+    info.precisions = {DType::bf16, DType::f32};
+    info.features.emplace_back("bf16 products");
+  }
+  return info;
+}
+
+class CpuDevice final : public HostDevice {
+ public:
+  explicit CpuDevice(const DeviceOptions& options) : machine_(choose_machine(options)), info_(describe(machine_)) {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] std::set<Fusion> fusions() const override { return all_fusions(); }
+
+ protected:
+  Kernel prepare(const Instruction& instruction) override {
+    if (std::ranges::count(instruction.inputs, DType::f64, &Operand::dtype) > 0) {
+      fail("device cpu has no operation {} in f64", traits(instruction.op).name);
+    }
+    return std::visit(
+        [&](const auto& kind) -> Kernel {
+          if constexpr (requires { cpu::prepare(kind, instruction, machine_); }) {
+            return cpu::prepare(kind, instruction, machine_);
+          } else {
+            fail("device cpu has no operation {}", kind.kTraits.name);
+          }
+        },
+        instruction.op);
+  }
+
+ private:
+  Machine machine_;
+  DeviceInfo info_;
+};
+
+constexpr Backend kBackend{
+    .list = [] { return std::vector{describe(choose_machine({}))}; },
+    .open = [](int, const DeviceOptions& options) -> std::unique_ptr<Device> {
+      return std::make_unique<CpuDevice>(options);
+    },
+};
+
+}  // namespace
+
+WHELP_BACKEND_ENTRY_POINT { return &kBackend; }
+
+}  // namespace whelp::cpu

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "backends/cpu/memory.h"
+
+namespace whelp::cpu {
+
+/// What a device's kernels run on.
+struct Machine {
+  const Routines* simd;
+  int threads;
+  /// Products in bf16 go to oneDNN as they are, instead of being widened.
+  bool native_bf16;
+};
+
+using Kernel = HostDevice::Kernel;
+
+// `plan` is the instruction without its addresses; the kernel is called with them.
+Kernel prepare(const op::Add&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Dropout& dropout, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Gelu&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::GeluGrad&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::SumRows&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Matmul& product, const Instruction& plan, Machine machine);
+Kernel prepare(const op::MatmulGelu& fused, const Instruction& plan, Machine machine);
+Kernel prepare(const op::MatmulGeluGrad& fused, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Embedding&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::EmbeddingGrad&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::LayerNorm& norm, const Instruction& plan, Machine machine);
+Kernel prepare(const op::LayerNormGrad&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ResidualNorm& fused, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ResidualNormGrad& fused, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Attention& attention, const Instruction& plan, Machine machine);
+Kernel prepare(const op::AttentionGrad& grad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::CachedAttention& attention, const Instruction& plan, Machine machine);
+Kernel prepare(const op::CrossEntropy& loss, const Instruction& plan, Machine machine);
+Kernel prepare(const op::CrossEntropyGrad& loss, const Instruction& plan, Machine machine);
+Kernel prepare(const op::CrossEntropyWithGrad& loss, const Instruction& plan, Machine machine);
+Kernel prepare(const op::GradientClip& clip, const Instruction& plan, Machine machine);
+Kernel prepare(const op::AdamW& adamw, const Instruction& plan, Machine machine);
+
+}  // namespace whelp::cpu

@@ -1,0 +1,61 @@
+#include "backends/cpu/simd.h"
+
+// Highway compiles this file once for each target. These few cover the chips in use and keep the build short.
+#define HWY_DISABLED_TARGETS \
+  (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE2 | HWY_NEON | HWY_NEON_WITHOUT_AES | HWY_EMU128 | HWY_SCALAR))
+#define HWY_TARGET_INCLUDE "backends/cpu/simd.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd/elementwise-inl.h"
+#include "backends/cpu/simd/norm-inl.h"
+#include "backends/cpu/simd/optimizer-inl.h"
+#include "backends/cpu/simd/products-inl.h"
+#include "backends/cpu/simd/softmax-inl.h"
+
+namespace whelp::cpu::HWY_NAMESPACE {
+namespace {
+
+template <typename T>
+constexpr RowRoutines kRowRoutines{
+    .widen = widen<T>,
+    .narrow = narrow<T>,
+    .add = add<T>,
+    .add_to = add_to<T>,
+    .dropout = dropout<T>,
+    .gelu = gelu<T>,
+    .gelu_grad = gelu_grad<T>,
+    .normalize = normalize<T>,
+    .normalize_grad = normalize_grad<T>,
+    .exponentiate = exponentiate<T>,
+    .mix_rows = mix_rows<T>,
+    .dot_rows = dot_rows<T>,
+};
+
+const Routines* routines() {
+  static const Routines kRoutines{
+      .target = hwy::TargetName(HWY_TARGET),
+      .f32 = kRowRoutines<float>,
+      .bf16 = kRowRoutines<hwy::bfloat16_t>,
+      .multiply = multiply,
+      .softmax = softmax,
+      .softmax_grad = softmax_grad,
+      .sum_of_squares = sum_of_squares,
+      .adamw = adamw,
+  };
+  return &kRoutines;
+}
+
+}  // namespace
+}  // namespace whelp::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace whelp::cpu {
+
+HWY_EXPORT(routines);
+
+const Routines& choose_routines(bool portable) {
+  return portable ? *HWY_STATIC_DISPATCH(routines)() : *HWY_DYNAMIC_DISPATCH(routines)();
+}
+
+}  // namespace whelp::cpu
+#endif

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/dropout_mask.h"
+#include "core/dtype.h"
+
+// All the vector code, as tables of routines with one table for each instruction set. A routine runs on one thread,
+// computes in f32, and takes any length and any alignment unless it says otherwise.
+
+namespace whelp::cpu {
+
+/// A matrix of f32 whose rows are `stride` elements apart.
+struct Floats {
+  float* data;
+  int64_t stride;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+struct NormStatistics {
+  float mean;
+  float scale;
+};
+
+struct Exponentials {
+  float top;
+  float sum;
+};
+
+/// One row of LayerNormGrad. It adds to dweight and dbias.
+struct NormGradRow {
+  const void* dy;
+  const void* x;
+  const float* weight;  // or null
+  NormStatistics statistics;
+  void* dx;
+  bool add_to_dx;
+  float* dweight;
+  float* dbias;
+};
+
+/// A product of a few rows `a` with a matrix `b` that is read once, in the order in which it is stored.
+struct ThinProduct {
+  Floats a;
+  const void* b;
+  int64_t b_stride;
+  Floats sums;
+  int64_t m, n, k;
+};
+
+/// The routines for one storage type, which every `void*` points to. An output may be one of the inputs.
+struct RowRoutines {
+  void (*widen)(const void* x, float* y, int64_t count);
+  /// y = factor · x
+  void (*narrow)(const float* x, float factor, void* y, int64_t count);
+  void (*add)(const void* a, const void* b, void* y, int64_t count);
+  void (*add_to)(const void* x, float* sums, int64_t count);
+  /// y = dropout(x), plus the residual unless it is null
+  void (*dropout)(const void* x, DropoutRow mask, float scale, const void* residual, void* y, int64_t count);
+  void (*gelu)(const void* x, void* y, int64_t count);
+  void (*gelu_grad)(const void* dy, const void* x, void* dx, int64_t count);
+  /// The weight and the bias may be null.
+  NormStatistics (*normalize)(const void* x, const float* weight, const float* bias, float epsilon, void* y,
+                              int64_t count);
+  void (*normalize_grad)(NormGradRow row, int64_t count);
+  /// y = exp(x − the largest x)
+  Exponentials (*exponentiate)(const void* x, float* y, int64_t count);
+  /// sums += a · b, for b [k, n]
+  void (*mix_rows)(ThinProduct product);
+  /// sums += a · bᵀ, for b [n, k]
+  void (*dot_rows)(ThinProduct product);
+};
+
+/// Attention takes this many queries at a time: two of the widest vectors.
+constexpr int64_t kQueryBlock = 32;
+
+template <typename T>
+using PerQuery = std::array<T, kQueryBlock>;
+
+/// What each query of a block sees. The block's scores are [end − begin, kQueryBlock]: a row for each key and a lane
+/// for each query, so that a softmax never sums across a vector.
+struct QueryBlock {
+  PerQuery<int32_t> first_key;
+  PerQuery<int32_t> end_key;
+  /// The keys that any of the queries sees.
+  int32_t begin;
+  int32_t end;
+  /// Each query's DropoutRow. A threshold of 0 keeps everything.
+  PerQuery<uint32_t> offset;
+  PerQuery<uint32_t> salt;
+  uint32_t threshold;
+  float kept_scale;
+};
+
+/// A product of matrices that are in cache. n is a multiple of kQueryBlock.
+struct SmallProduct {
+  Floats a;
+  bool transpose_a;
+  Floats b;
+  Floats c;
+  int64_t m, n, k;
+  bool accumulate;
+};
+
+/// AdamW's constants for one tensor in one step.
+struct AdamWStep {
+  float gradient_factor;
+  float beta1, one_minus_beta1;
+  float beta2, one_minus_beta2;
+  float rate;     // with m's bias correction
+  float v_scale;  // √v's bias correction
+  float epsilon;
+  float decay;  // the part of each weight that goes
+};
+
+struct Routines {
+  const char* target;
+  RowRoutines f32;
+  RowRoutines bf16;
+
+  void (*multiply)(SmallProduct product);
+  /// Turns scores into exp(score − the query's top score), after dropout. The sums are from before dropout.
+  void (*softmax)(const QueryBlock& block, float* scores, PerQuery<float>& tops, PerQuery<float>& sums);
+  /// Turns scores into the probabilities after dropout, and the gradients of those into the gradients of the scores.
+  void (*softmax_grad)(const QueryBlock& block, const PerQuery<float>& log_sums, float* scores, float* gradients);
+  float (*sum_of_squares)(const float* x, int64_t count);
+  void (*adamw)(AdamWStep step, const float* gradient, float* weight, float* m, float* v, int64_t count);
+
+  [[nodiscard]] const RowRoutines& rows(DType dtype) const { return dtype == DType::bf16 ? bf16 : f32; }
+};
+
+/// Those for the best instruction set that this chip has, or for the one that all chips of its family have.
+const Routines& choose_routines(bool portable);
+
+}  // namespace whelp::cpu

@@ -1,0 +1,87 @@
+// Conversions, sums, dropout and GELU.
+
+#if defined(WHELP_CPU_SIMD_ELEMENTWISE_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
+#ifdef WHELP_CPU_SIMD_ELEMENTWISE_INL_H
+#undef WHELP_CPU_SIMD_ELEMENTWISE_INL_H
+#else
+#define WHELP_CPU_SIMD_ELEMENTWISE_INL_H
+#endif
+
+#include <numbers>
+
+#include "backends/cpu/simd/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace whelp::cpu::HWY_NAMESPACE {
+
+template <typename T>
+HWY_FLATTEN void widen(const void* x, float* y, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR { store(load<T>(x, at), y, at); });
+}
+
+template <typename T>
+HWY_FLATTEN void narrow(const float* x, float factor, void* y, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR { store<T>(hn::Mul(load(x, at), splat(factor)), y, at); });
+}
+
+template <typename T>
+HWY_FLATTEN void add(const void* a, const void* b, void* y, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR { store<T>(hn::Add(load<T>(a, at), load<T>(b, at)), y, at); });
+}
+
+template <typename T>
+HWY_FLATTEN void add_to(const void* x, float* sums, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR { store(hn::Add(load(sums, at), load<T>(x, at)), sums, at); });
+}
+
+template <typename T>
+HWY_FLATTEN void dropout(const void* x, DropoutRow mask, float scale, const void* residual, void* y, int64_t count) {
+  Bits counter = hn::Add(hn::Iota(kU32, 0), hn::Set(kU32, mask.offset));
+  for_each_vector(count, [&](auto at) HWY_ATTR {
+    Vector value = hn::Mul(load<T>(x, at), dropout_factor(counter, hn::Set(kU32, mask.salt), mask.threshold, scale));
+    if (residual != nullptr) value = hn::Add(widened(narrowed<T>(value)), load<T>(residual, at));
+    store<T>(value, y, at);
+    counter = hn::Add(counter, hn::Set(kU32, kLanes));
+  });
+}
+
+/// GELU(x) = x · σ(z), with z = x · (kLinear + kCubic · x²). Going through exp(−|z|) neither overflows nor cancels.
+struct GeluGate {
+  static constexpr float kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  static constexpr float kCubic = kLinear * 0.044715F;
+
+  HWY_INLINE explicit GeluGate(Vector x) {
+    // The gate is exactly 0 or 1 long before this limit, which keeps dz / dx finite.
+    const Vector square = hn::Min(hn::Mul(x, x), splat(1e4F));
+    const Vector odds = exp_bounded(hn::Mul(hn::Abs(x), hn::MulAdd(square, splat(-kCubic), splat(-kLinear))));
+    const Vector larger = hn::Div(splat(1), hn::Add(splat(1), odds));
+    const Vector smaller = hn::Mul(odds, larger);
+    value = hn::IfNegativeThenElse(x, smaller, larger);
+    slope = hn::Mul(hn::Mul(smaller, larger), hn::MulAdd(square, splat(3 * kCubic), splat(kLinear)));
+  }
+
+  Vector value;
+  Vector slope;
+};
+
+template <typename T>
+HWY_FLATTEN void gelu(const void* x, void* y, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR {
+    const Vector value = load<T>(x, at);
+    store<T>(hn::Mul(value, GeluGate(value).value), y, at);
+  });
+}
+
+template <typename T>
+HWY_FLATTEN void gelu_grad(const void* dy, const void* x, void* dx, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR {
+    const Vector value = load<T>(x, at);
+    const GeluGate gate(value);
+    store<T>(hn::Mul(load<T>(dy, at), hn::MulAdd(value, gate.slope, gate.value)), dx, at);
+  });
+}
+
+}  // namespace whelp::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

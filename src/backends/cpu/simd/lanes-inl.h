@@ -1,0 +1,120 @@
+// What the routines are written in: vectors of f32, loops over rows of either storage type, exp and dropout.
+
+#if defined(WHELP_CPU_SIMD_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
+#ifdef WHELP_CPU_SIMD_LANES_INL_H
+#undef WHELP_CPU_SIMD_LANES_INL_H
+#else
+#define WHELP_CPU_SIMD_LANES_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "backends/cpu/simd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace whelp::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr hn::ScalableTag<float> kF32;
+constexpr hn::RebindToSigned<decltype(kF32)> kI32;
+constexpr hn::RebindToUnsigned<decltype(kF32)> kU32;
+constexpr hn::Rebind<hwy::bfloat16_t, decltype(kF32)> kBf16;
+constexpr int64_t kLanes = hn::MaxLanes(kF32);
+
+using Vector = hn::Vec<decltype(kF32)>;
+using Bits = hn::Vec<decltype(kU32)>;
+
+HWY_INLINE Vector splat(float value) { return hn::Set(kF32, value); }
+
+HWY_INLINE Vector widened(Vector value) { return value; }
+HWY_INLINE Vector widened(hn::Vec<decltype(kBf16)> value) { return hn::PromoteTo(kF32, value); }
+
+template <typename T>
+HWY_INLINE auto narrowed(Vector value) {
+  if constexpr (hwy::IsSame<T, float>()) {
+    return value;
+  } else {
+    return hn::DemoteTo(kBf16, value);
+  }
+}
+
+/// A vector's place in a row.
+struct Whole {
+  int64_t index;
+};
+
+/// The place of a row's last elements, too few to fill a vector. The other lanes load as 0.
+struct Tail {
+  int64_t index;
+  size_t count;
+};
+
+template <typename T = float, typename Place>
+HWY_INLINE Vector load(const void* row, Place at) {
+  const hn::Rebind<T, decltype(kF32)> tag;
+  hn::Vec<decltype(tag)> stored;
+  if constexpr (hwy::IsSame<Place, Tail>()) {
+    stored = hn::LoadN(tag, static_cast<const T*>(row) + at.index, at.count);
+  } else {
+    stored = hn::LoadU(tag, static_cast<const T*>(row) + at.index);
+  }
+  return widened(stored);
+}
+
+template <typename T = float, typename Place>
+HWY_INLINE void store(Vector value, void* row, Place at) {
+  const hn::Rebind<T, decltype(kF32)> tag;
+  if constexpr (hwy::IsSame<Place, Tail>()) {
+    hn::StoreN(narrowed<T>(value), tag, static_cast<T*>(row) + at.index, at.count);
+  } else {
+    hn::StoreU(narrowed<T>(value), tag, static_cast<T*>(row) + at.index);
+  }
+}
+
+/// Replaces the lanes past the end of the row.
+HWY_INLINE Vector padded(Vector value, float, Whole) { return value; }
+HWY_INLINE Vector padded(Vector value, float padding, Tail at) {
+  return hn::IfThenElse(hn::FirstN(kF32, at.count), value, splat(padding));
+}
+
+/// Calls visit(place) along a row. Routines that use it are HWY_FLATTEN, so that their lambdas cost nothing.
+template <typename Visitor>
+HWY_INLINE void for_each_vector(int64_t count, Visitor visit) {
+  int64_t index = 0;
+  for (; index + kLanes <= count; index += kLanes) visit(Whole{index});
+  if (index < count) visit(Tail{index, static_cast<size_t>(count - index)});
+}
+
+/// eˣ for x below 88, to 3 units in the last place. NaN stays NaN, and what would be denormal is 0.
+/// Softmax and GELU need no more, and this takes half the instructions of a full exp.
+HWY_INLINE Vector exp_bounded(Vector x) {
+  // Adding 1.5 · 2²³ rounds x / ln 2 to a whole n, and leaves n + 127, the exponent of 2ⁿ, in the lowest bits.
+  const Vector shifter = splat(0x1.8p23F + 127);
+  const Vector shifted = hn::MulAdd(x, splat(1.44269504F), shifter);
+  const Vector n = hn::Sub(shifted, shifter);
+  const Vector power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, shifted)));
+  // ln 2 in two parts, of which the first has so few bits that its product with n is exact.
+  const Vector r = hn::NegMulAdd(n, splat(1.42860682e-6F), hn::NegMulAdd(n, splat(0.693145752F), x));
+  Vector series = hn::MulAdd(r, splat(1.F / 720), splat(1.F / 120));
+  series = hn::MulAdd(series, r, splat(1.F / 24));
+  series = hn::MulAdd(series, r, splat(1.F / 6));
+  series = hn::MulAdd(series, r, splat(1.F / 2));
+  series = hn::MulAdd(series, r, splat(1));
+  series = hn::MulAdd(series, r, splat(1));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, power));
+}
+
+/// `scale` in the lanes where DropoutRow::keeps, and 0 in the others. `counter` is the column plus the row's offset.
+HWY_INLINE Vector dropout_factor(Bits counter, Bits salt, uint32_t threshold, float scale) {
+  Bits x = hn::Mul(hn::Xor(counter, hn::ShiftRight<17>(counter)), hn::Set(kU32, 0xed5ad4bbU));
+  x = hn::Mul(hn::Xor3(x, hn::ShiftRight<11>(x), salt), hn::Set(kU32, 0xac4c1b51U));
+  x = hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), hn::Set(kU32, 0x31848babU));
+  x = hn::Xor(x, hn::ShiftRight<14>(x));
+  return hn::IfThenZeroElse(hn::RebindMask(kF32, hn::Lt(x, hn::Set(kU32, threshold))), splat(scale));
+}
+
+}  // namespace whelp::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
