@@ -1,0 +1,255 @@
+#include "backends/cases.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+namespace whelp::testing {
+namespace {
+
+struct Size {
+  int64_t rows;
+  int64_t columns;
+};
+
+/// One element, odd sizes, whole vectors, more rows than blocks of threads, and rows wider than a warp holds.
+constexpr std::array<Size, 7> kSizes{{{1, 1}, {3, 7}, {37, 131}, {64, 384}, {2501, 72}, {70, 768}, {5, 4104}}};
+
+Value norm_with_weights(Trial& t, Value x) {
+  const Value weight = t.wide_weight({x.columns()}, {1, 0.3});
+  return layer_norm(x, weight, t.wide_weight({x.columns()}));
+}
+
+Value linear(Trial& t, Value x, int64_t outputs) {
+  const Value weight = t.weight({x.columns(), outputs}, {0, 1 / std::sqrt(static_cast<double>(x.columns()))});
+  return matmul(x, weight, {.bias = t.weight({outputs})});
+}
+
+/// Documents of 1 to 45 tokens, the first of which claims to have begun before its sequence.
+std::vector<double> packed_positions(Trial& t, int64_t tokens) {
+  std::vector<double> positions{3};
+  while (std::ssize(positions) < tokens) {
+    const double length = t.draw_integers(1, 1, 45)[0];
+    for (int i = 0; i < length; ++i) positions.push_back(i);
+  }
+  positions.resize(tokens);
+  return positions;
+}
+
+struct OptimizerCase {
+  const char* name;
+  float max_norm;
+  int steps_taken;
+  /// Put in the last place of the last gradient.
+  double stray;
+};
+
+Value optimizer_step(Trial& t, const OptimizerCase& test) {
+  op::AdamW attributes{0.9, 0.999, 1e-8};
+  std::vector<AdamWTensor> tensors;
+  std::vector<Value> gradients;
+  for (const int64_t size : {1, 7, 4096, 100003}) {
+    const TensorType type{DType::f32, {size}};
+    const double moved = test.steps_taken > 0 ? 1 : 0;
+    std::vector<double> gradient = t.draw(size, {0, 0.1});
+    if (size == 100003) gradient.back() = test.stray;
+    AdamWTensor& tensor = tensors.emplace_back();
+    tensor.gradient = gradients.emplace_back(t.variable(type, gradient));
+    tensor.weight = t.variable(type, t.draw(size, {0, 0.05}));
+    tensor.m = t.variable(type, t.draw(size, {0, 0.01 * moved}));
+    tensor.v = t.variable(type, t.draw(size, {1e-3 * moved, 1e-4 * moved}));
+    if (t.rounding() == DType::bf16 && size != 7) tensor.copy = t.variable({DType::bf16, {size}}, t.draw(size, {0, 1}));
+    attributes.weight_decay.push_back(size > 7 ? 0.5F : 0);
+  }
+  const Value verdict = gradient_clip(gradients, test.max_norm);
+  t.observe(verdict);
+  const Value count = t.variable({DType::i32, {1}}, {static_cast<double>(test.steps_taken)});
+  adamw(attributes, verdict, t.input({DType::f32, {1}}, {0.02}), count, tensors);
+  return {};
+}
+
+}  // namespace
+
+Cases row_cases() {
+  Cases cases;
+  for (const auto [rows, columns] : kSizes) {
+    const Shape shape{rows, columns};
+    const auto add = [&](const char* name, const std::function<Value(Trial&)>& build) {
+      cases.push_back({fmt::format("{}_{}x{}", name, rows, columns), build});
+    };
+    add("add", [=](Trial& t) {
+      const Value a = t.computed(shape);
+      return a + t.activation(shape);
+    });
+    add("gelu", [=](Trial& t) { return gelu(t.computed(shape, {0, 2})); });
+    add("dropout", [=](Trial& t) { return dropout(dropout(t.computed(shape), 0.25F), 0.1F); });
+    add("sum_rows", [=](Trial& t) {
+      t.observe(sum_rows(t.activation(shape, {1, 1})));
+      return Value{};
+    });
+    if (columns == 1) continue;  // a norm of one element is a constant
+    add("layer_norm", [=](Trial& t) { return norm_with_weights(t, t.activation(shape, {3, 2})); });
+    add("bare_layer_norm", [=](Trial& t) { return layer_norm(t.activation(shape), {}, {}, 0.1F); });
+    for (const float rate : {0.0F, 0.3F}) {
+      add(rate > 0 ? "residual_dropout_norm" : "residual_norm", [=](Trial& t) {
+        const Value branch = dropout(linear(t, t.activation({rows, 8}), columns), rate);
+        const Value sum = t.activation(shape) + branch;
+        return gelu(sum + gelu(norm_with_weights(t, sum)));
+      });
+    }
+  }
+  cases.push_back({"gelu_of_large_values", [](Trial& t) { return gelu(t.activation({9, 40}, {0, 300})); }});
+  cases.push_back(
+      {"layer_norm_far_from_zero", [](Trial& t) { return norm_with_weights(t, t.activation({6, 96}, {60, 1})); }});
+  return cases;
+}
+
+Cases matmul_cases() {
+  Cases cases;
+  for (const auto [m, n, k] :
+       {std::array<int64_t, 3>{1, 1, 1}, {1, 200, 136}, {3, 5, 7}, {67, 131, 35}, {256, 192, 128}}) {
+    for (const int transposes : {0, 1, 2, 3}) {
+      const bool flip_a = (transposes & 1) != 0;
+      const bool flip_b = (transposes & 2) != 0;
+      const auto name = fmt::format("matmul_{}{}_{}x{}x{}", flip_a ? 't' : 'n', flip_b ? 't' : 'n', m, n, k);
+      cases.push_back({name, [=](Trial& t) {
+                         const Value a = t.activation(flip_a ? Shape{k, m} : Shape{m, k});
+                         const Value b = t.weight(flip_b ? Shape{n, k} : Shape{k, n});
+                         return matmul(a, b, {flip_a, flip_b, flip_a == flip_b ? t.weight({n}) : Value{}});
+                       }});
+    }
+    cases.push_back({fmt::format("mlp_{}x{}x{}", m, n, k),
+                     [=](Trial& t) { return linear(t, gelu(linear(t, t.activation({m, k}), n)), k); }});
+    cases.push_back({fmt::format("mlp_without_bias_{}x{}x{}", m, n, k), [=](Trial& t) {
+                       const Value x = t.activation({m, k}, {0, 0.2});
+                       const Value weight = t.weight({n, k});
+                       return matmul(gelu(matmul(x, weight, {.transpose_b = true})), weight);
+                     }});
+    cases.push_back({fmt::format("mlp_inference_{}x{}x{}", m, n, k), [=](Trial& t) {
+                       const Value x = t.computed({m, k});
+                       t.observe(x + linear(t, gelu(linear(t, x, n)), k));
+                       return Value{};
+                     }});
+  }
+  return cases;
+}
+
+Cases embedding_cases() {
+  Cases cases;
+  for (const auto [entries, width, tokens] :
+       {std::array<int64_t, 3>{1, 1, 1}, {5, 7, 3}, {3, 72, 1500}, {300, 131, 700}, {5000, 520, 97}}) {
+    cases.push_back({fmt::format("embedding_{}x{}_{}", entries, width, tokens), [=](Trial& t) {
+                       const Value table = t.weight({entries, width});
+                       const int64_t stray = tokens > 3 ? 1 : 0;
+                       return embedding(table, t.integers(t.draw_integers(tokens, -stray, entries - 1 + stray)));
+                     }});
+  }
+  cases.push_back({"embedding_of_activations", [](Trial& t) {
+                     const Value table = t.activation({20, 24});
+                     return embedding(table, t.integers({19, 0, 19, 4}));
+                   }});
+  return cases;
+}
+
+Cases attention_cases() {
+  Cases cases;
+  for (const auto [sequences, length, heads, size] : {std::array<int, 4>{1, 1, 1, 8},
+                                                      {2, 5, 3, 7},
+                                                      {3, 64, 2, 32},
+                                                      {2, 131, 2, 64},
+                                                      {2, 256, 3, 64},
+                                                      {1, 70, 2, 40},
+                                                      {1, 96, 1, 128},
+                                                      {1, 33, 1, 256}}) {
+    for (const std::string kind : {"plain", "dropout", "packed"}) {
+      const float rate = kind == "plain" ? 0 : 0.2F;
+      const int64_t tokens = int64_t{sequences} * length;
+      cases.push_back({fmt::format("attention_{}_{}x{}_{}x{}", kind, sequences, length, heads, size),
+                       [=](Trial& t) {
+                         const Value qkv = t.activation({tokens, int64_t{3} * heads * size}, {0, 1.2});
+                         const Value positions = kind == "packed" ? t.integers(packed_positions(t, tokens)) : Value{};
+                         return attention(qkv, {heads, length, rate, positions});
+                       },
+                       kind == "dropout"});
+    }
+  }
+  return cases;
+}
+
+Cases cached_attention_cases() {
+  Cases cases;
+  for (const auto [length, heads, size] : {std::array<int, 3>{1, 3, 64}, {6, 2, 7}, {40, 2, 32}, {2, 1, 256}}) {
+    cases.push_back({fmt::format("cached_attention_{}_{}x{}", length, heads, size), [=](Trial& t) {
+                       constexpr int64_t kCapacity = 300;
+                       const int64_t width = int64_t{heads} * size;
+                       // Fresh, far along, running off the end, and in a slot that does not exist.
+                       std::vector<double> positions;
+                       for (const int start : {0, 141, 297, 5}) {
+                         for (int i = 0; i < length; ++i) positions.push_back(start + i);
+                       }
+                       if (length > 1) positions[length - 1] = -1;
+                       const TensorType type{t.dtype(), {4, kCapacity, 2 * width}};
+                       const Value cache = t.variable(type, t.draw(type.elements(), {0, 1}));
+                       const Value qkv = t.activation({std::ssize(positions), 3 * width});
+                       const Value slots = t.integers({2, 0, 3, 4});
+                       t.observe(cached_attention(qkv, t.integers(positions), slots, cache, heads));
+                       return Value{};
+                     }});
+  }
+  return cases;
+}
+
+Cases loss_cases() {
+  Cases cases;
+  for (const auto [tokens, classes, columns] : {std::array<int64_t, 3>{2, 2, 2},
+                                                {9, 7, 7},
+                                                {1300, 65, 80},
+                                                {11, 1001, 1003},
+                                                {7, 3000, 3072},
+                                                {5, 50257, 50304},
+                                                {3, 151000, 151040}}) {
+    for (const bool training : {true, false}) {
+      const auto name = fmt::format("cross_entropy_{}_{}x{}", training ? "training" : "evaluation", tokens, classes);
+      cases.push_back({name, [=](Trial& t) {
+                         std::vector<double> targets = t.draw_integers(tokens, 0, classes);
+                         targets.front() = static_cast<double>(classes - 1);
+                         targets.back() = -1;
+                         const Value logits = t.computed({tokens, columns}, {training ? -150.0 : 150.0, 3});
+                         const Loss loss = cross_entropy(logits, t.integers(targets), classes);
+                         t.observe(loss.per_token);
+                         if (!training) t.observe(loss.total);
+                         return training ? loss.total : Value{};
+                       }});
+    }
+  }
+  return cases;
+}
+
+Cases optimizer_cases() {
+  Cases cases;
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  for (const OptimizerCase& test : {OptimizerCase{"first_step", 1, 0, 0.5},
+                                    {"clipped", 1, 9, 0.5},
+                                    {"under_the_limit", 1000, 3000, 0.5},
+                                    {"unclipped", 0, 2, 0.5},
+                                    {"infinite", 1, 2, -kInfinity},
+                                    {"nan", 0, 2, NAN},
+                                    {"squares_overflow", 1, 2, 1e25}}) {
+    cases.push_back({fmt::format("adamw_{}", test.name), [=](Trial& t) { return optimizer_step(t, test); }});
+  }
+  return cases;
+}
+
+Cases all_cases() {
+  Cases cases;
+  for (const auto family : {row_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases,
+                            loss_cases, optimizer_cases}) {
+    std::ranges::move(family(), std::back_inserter(cases));
+  }
+  return cases;
+}
+
+}  // namespace whelp::testing

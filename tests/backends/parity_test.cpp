@@ -1,0 +1,63 @@
+#include "backends/cases.h"
+#include "support/on_every_target.h"
+
+namespace whelp::testing {
+namespace {
+
+class Parity : public OnEveryTarget {
+ protected:
+  /// In each precision, fused and not, with gradients written and added to.
+  void check(const Cases& cases) {
+    for (const Case& test : cases) {
+      for (const DType dtype : device().info().precisions) {
+        if (test.has_attention_dropout && uses_vendor_attention(dtype)) continue;  // see attention_dropout_test.cpp
+        for (const bool accumulate : {false, true}) compare(test, dtype, accumulate);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] static bool uses_vendor_attention(DType dtype) {
+    return GetParam().device == "cuda" && !GetParam().options.portable && dtype == DType::bf16;
+  }
+
+  void compare(const Case& test, DType dtype, bool accumulate) {
+    const double tolerance = dtype == DType::bf16 ? 1.5e-2 : 2e-5;
+    Trial trial(test, {dtype, dtype, accumulate});
+    if (accumulate && !trial.graph().outputs.contains("y")) return;
+    const Results expected = Trial(test, {DType::f64, dtype, accumulate}).run(*reference_, false);
+    for (const bool fuse : {true, false}) {
+      SCOPED_TRACE(test.name + ' ' + std::string(format_as(dtype)) + (fuse ? " fused" : "") +
+                   (accumulate ? " added" : ""));
+      Results actual;
+      ASSERT_NO_THROW(actual = trial.run(device(), fuse));
+      for (const auto& [name, values] : expected) EXPECT_LE(relative_error(actual.at(name), values), tolerance) << name;
+    }
+  }
+
+  std::unique_ptr<Device> reference_ = open_device("reference");
+};
+
+TEST_P(Parity, Rows) { check(row_cases()); }
+TEST_P(Parity, Matmul) { check(matmul_cases()); }
+TEST_P(Parity, Embedding) { check(embedding_cases()); }
+TEST_P(Parity, Attention) { check(attention_cases()); }
+TEST_P(Parity, CachedAttention) { check(cached_attention_cases()); }
+TEST_P(Parity, Loss) { check(loss_cases()); }
+TEST_P(Parity, Optimizer) { check(optimizer_cases()); }
+
+WHELP_RUN_ON_EVERY_TARGET(Parity);
+
+TEST(Cases, CoverEveryOperation) {
+  std::set<size_t> seen;
+  for (const Case& test : all_cases()) {
+    Graph graph = Trial(test, {}).graph();
+    for (const Node& node : graph.nodes) seen.insert(node.op.index());
+    fuse(graph, all_fusions());
+    for (const Node& node : graph.nodes) seen.insert(node.op.index());
+  }
+  EXPECT_EQ(seen.size(), std::variant_size_v<Operation>);
+}
+
+}  // namespace
+}  // namespace whelp::testing
