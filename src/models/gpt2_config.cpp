@@ -1,11 +1,140 @@
-#include <nlohmann/json.hpp>
+#include "models/gpt2_config.h"
 
-#include "models/gpt2.h"
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "core/error.h"
+#include "formats/json.h"
 
 namespace whelp {
+namespace {
 
-Gpt2::Gpt2(const Gpt2Config& config) : config_(config) {}
+using nlohmann::json;
 
-nlohmann::json Gpt2::config_json() const { return {}; }
+constexpr int64_t kMaxVocabulary = 1 << 21;
+constexpr int64_t kMaxContext = 1 << 20;
+constexpr int64_t kMaxLayers = 1 << 10;
+constexpr int64_t kMaxWidth = 1 << 16;
+constexpr int64_t kMaxHeadSize = 256;
+
+void check_range(std::string_view name, int64_t value, int64_t most) {
+  if (value < 1 || value > most) refuse("{} must be from 1 to {}, not {}", name, most, value);
+}
+
+void check_sizes(const Gpt2Config& config) {
+  check_range("the vocabulary", config.vocabulary, kMaxVocabulary);
+  check_range("the context", config.context, kMaxContext);
+  check_range("the number of layers", config.layers, kMaxLayers);
+  check_range("the width", config.width, kMaxWidth);
+  check_range("the number of heads", config.heads, config.width);
+  if (config.width % config.heads != 0) {
+    refuse("the width, {}, must be a multiple of the number of heads, {}", config.width, config.heads);
+  }
+  if (config.width / config.heads > kMaxHeadSize) {
+    refuse("a head may be at most {} wide, but a width of {} over {} gives {}; use more heads", kMaxHeadSize,
+           config.width, config.heads, config.width / config.heads);
+  }
+  if (!(config.dropout >= 0 && config.dropout < 1)) {
+    refuse("dropout must be at least 0 and below 1, not {}", config.dropout);
+  }
+  if (!(config.norm_epsilon > 0 && std::isfinite(config.norm_epsilon))) {
+    refuse("the layer norms' epsilon must be above 0, not {}", config.norm_epsilon);
+  }
+}
+
+/// 0.2, and not 0.20000000298023224.
+double shortest(float value) { return json::parse(fmt::format("{}", value)).get<double>(); }
+
+int read_size(const json& file, const char* key, int64_t otherwise) {
+  if (!file.contains(key)) return static_cast<int>(otherwise);
+  const json& value = file[key];
+  if (!value.is_number_integer() || value < 0 || value > std::numeric_limits<int>::max()) {
+    refuse("{} cannot be {}", key, excerpt(value));
+  }
+  return value.get<int>();
+}
+
+float read_fraction(const json& file, const char* key, float otherwise) {
+  if (!file.contains(key)) return otherwise;
+  const json& value = file[key];
+  if (!value.is_number() || value < 0 || value > 1) refuse("{} cannot be {}", key, excerpt(value));
+  return value.get<float>();
+}
+
+/// A setting that is absent has transformers' default, which is what whelp computes.
+void expect(const json& file, const char* key, const std::vector<json>& understood) {
+  if (!file.contains(key) || std::ranges::find(understood, file[key]) != understood.end()) return;
+  refuse("{} is {}, but whelp computes only with {}", key, excerpt(file[key]), excerpt(understood.front()));
+}
+
+Gpt2Config read_settings(const json& file) {
+  constexpr float kDefaultDropout = 0.1F;
+  const Gpt2Config defaults;
+  const Gpt2Config config{.vocabulary = read_size(file, "vocab_size", defaults.vocabulary),
+                          .context = read_size(file, "n_positions", defaults.context),
+                          .layers = read_size(file, "n_layer", defaults.layers),
+                          .heads = read_size(file, "n_head", defaults.heads),
+                          .width = read_size(file, "n_embd", defaults.width),
+                          .dropout = read_fraction(file, "resid_pdrop", kDefaultDropout),
+                          .norm_epsilon = read_fraction(file, "layer_norm_epsilon", defaults.norm_epsilon)};
+  check_sizes(config);
+
+  for (const char* key : {"embd_pdrop", "attn_pdrop"}) {
+    if (const float rate = read_fraction(file, key, kDefaultDropout); rate != config.dropout) {
+      refuse("{} is {} and resid_pdrop is {}, but whelp has one dropout rate; make them equal", key, rate,
+             config.dropout);
+    }
+  }
+  expect(file, "activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
+  expect(file, "n_inner", {4 * config.width, nullptr});
+  expect(file, "scale_attn_weights", {true});
+  expect(file, "scale_attn_by_inverse_layer_idx", {false});
+  expect(file, "add_cross_attention", {false});
+  expect(file, "tie_word_embeddings", {true});
+  expect(file, "is_causal", {true, nullptr});
+  for (const char* key : {"pruned_heads", "quantization_config", "auto_map"}) {
+    expect(file, key, {nullptr, json::object()});
+  }
+  // transformers lets these other names override the sizes.
+  expect(file, "hidden_size", {config.width});
+  expect(file, "max_position_embeddings", {config.context});
+  expect(file, "num_attention_heads", {config.heads});
+  expect(file, "num_hidden_layers", {config.layers});
+  return config;
+}
+
+}  // namespace
+
+Gpt2::Gpt2(const Gpt2Config& config) : config_(config) { check_sizes(config); }
+
+json Gpt2::config_json() const {
+  const double dropout = shortest(config_.dropout);
+  return {{"architectures", json::array({"GPT2LMHeadModel"})},
+          {"model_type", "gpt2"},
+          {"vocab_size", config_.vocabulary},
+          {"n_positions", config_.context},
+          {"n_layer", config_.layers},
+          {"n_head", config_.heads},
+          {"n_embd", config_.width},
+          {"activation_function", "gelu_new"},
+          {"layer_norm_epsilon", shortest(config_.norm_epsilon)},
+          {"resid_pdrop", dropout},
+          {"embd_pdrop", dropout},
+          {"attn_pdrop", dropout},
+          {"tie_word_embeddings", true},
+          {"bos_token_id", nullptr},
+          {"eos_token_id", nullptr}};
+}
+
+Gpt2Config read_gpt2_config(const json& file, std::string_view source) {
+  try {
+    return read_settings(file);
+  } catch (const InputError& error) {
+    refuse("{}: {}", source, error.what());
+  }
+}
 
 }  // namespace whelp

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "whelp/error.h"
+#include "whelp/options.h"
+
+namespace whelp {
+
+struct GenerateOptions {
+  /// UTF-8. An empty one starts a new line.
+  std::string prompt;
+  int64_t max_tokens = 500;
+  /// 0 always takes the likeliest token.
+  double temperature = 0.8;
+  /// Draws among this many of the likeliest tokens; 0 means all.
+  int64_t top_k = 0;
+  /// Draws among the fewest tokens whose probabilities add up to this.
+  double top_p = 1;
+  uint64_t seed = 0;
+  /// The text ends just before the first of these that it holds.
+  std::vector<std::string> stop;
+};
+
+/// Called after each token with the text that has become certain: whole UTF-8 characters, perhaps none. Generation ends
+/// when it returns false.
+using TextCallback = std::function<bool(std::string_view)>;
+
+struct Generation {
+  /// The continuation alone, as valid UTF-8.
+  std::string text;
+  /// Every token that was drawn, those of a stop string too.
+  std::vector<int32_t> ids;
+  double tokens_per_s = 0;
+};
+
+struct EvalOptions {
+  /// Files, folders, or "-" for standard input.
+  std::vector<std::filesystem::path> data;
+  TextOptions text;
+  /// Tokens in each window; 0 means the model's context.
+  int64_t context = 0;
+  /// Windows that are scored at once; 0 picks a number that fits.
+  int64_t batch_size = 0;
+};
+
+struct Evaluation {
+  /// Nats a token.
+  double loss = 0;
+  /// How many were scored: all but the first.
+  int64_t tokens = 0;
+  double bits_per_byte = 0;
+};
+
+/// A trained model on a device, for one thread at a time. Its calls throw InputError and Error.
+class Model {
+ public:
+  /// Opens a folder with config.json, tokenizer.json and model.safetensors. `on_notice` serves later calls too.
+  explicit Model(const std::filesystem::path& folder, const DeviceChoice& device = {}, NoticeCallback on_notice = {});
+  Model(Model&&) noexcept;
+  Model& operator=(Model&&) noexcept;
+  ~Model();
+
+  Generation generate(const GenerateOptions& options, const TextCallback& on_text = {});
+
+  /// Scores a text in consecutive windows.
+  Evaluation eval(const EvalOptions& options);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace whelp

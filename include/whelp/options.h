@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace whelp {
+
+/// Where a model runs, and in which type.
+struct DeviceChoice {
+  /// "auto", "cpu", "cuda" or "cuda:N".
+  std::string device = "auto";
+  /// "auto", "f32" or "bf16".
+  std::string precision = "auto";
+  /// For a CPU; 0 means all its cores.
+  int threads = 0;
+  /// Gives the same bits on every run, at some cost in speed on a GPU.
+  bool deterministic = false;
+  /// Leaves out the kernels for particular chips.
+  bool portable = false;
+};
+
+/// How files become text.
+struct TextOptions {
+  /// "utf-8", "utf-16le", "utf-16be", "windows-1252" or "latin-1". A byte-order mark overrides it; empty means UTF-8.
+  std::string encoding;
+  /// Takes the bytes as they are, with their byte-order marks and line ends.
+  bool raw = false;
+};
+
+/// Hears of what was chosen or changed on the caller's behalf, one line at a time, with no line end. It may be empty.
+using NoticeCallback = std::function<void(std::string_view)>;
+
+}  // namespace whelp

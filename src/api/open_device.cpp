@@ -1,0 +1,25 @@
+#include "api/open_device.h"
+
+#include "core/error.h"
+#include "device/registry.h"
+#include "formats/messages.h"
+
+namespace whelp {
+
+ChosenDevice open_device(const DeviceChoice& choice, const NoticeCallback& on_notice) {
+  constexpr int kMaxThreads = 1024;
+  if (choice.threads < 0 || choice.threads > kMaxThreads) {
+    refuse("--threads must be from 0 (all cores) to {}, not {}", kMaxThreads, choice.threads);
+  }
+  const DeviceOptions options{
+      .deterministic = choice.deterministic, .portable = choice.portable, .threads = choice.threads};
+  std::unique_ptr<Device> device = open_device(choice.device, options);
+  const DeviceInfo& info = device->info();
+  const DType precision = choose_precision(info, choice.precision);
+  if (choice.device == "auto" || choice.precision == "auto") {
+    notify(on_notice, "using {} ({}) in {}", info.id, info.name, precision);
+  }
+  return {std::move(device), precision};
+}
+
+}  // namespace whelp

@@ -1,0 +1,88 @@
+#include "data/batches.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "core/error.h"
+#include "core/random.h"
+
+namespace whelp {
+namespace {
+
+constexpr size_t kBatchesAhead = 4;
+
+/// Fills a sequence from token `first` on, as far as there are targets.
+void fill_window(Batch& batch, int64_t sequence, TokenSpan tokens, int64_t first) {
+  const int64_t count = std::min(batch.length, tokens.size() - 1 - first);
+  for (int64_t i = 0; i < count; ++i) {
+    batch.tokens[sequence * batch.length + i] = tokens[first + i];
+    batch.targets[sequence * batch.length + i] = tokens[first + i + 1];
+  }
+}
+
+}  // namespace
+
+Batch training_batch(TokenSpan tokens, BatchShape shape, uint64_t seed, int64_t step) {
+  const int64_t starts = tokens.size() - shape.length;
+  if (starts < 1) fail("{} tokens cannot fill a window of {} and its last target", tokens.size(), shape.length);
+  Random random = Random(seed).fork("batches").fork(step);
+  Batch batch = Batch::blank(shape.sequences, shape.length);
+  for (int64_t sequence = 0; sequence < shape.sequences; ++sequence) {
+    fill_window(batch, sequence, tokens, random.below(starts));
+  }
+  return batch;
+}
+
+int64_t evaluation_batch_count(TokenSpan tokens, BatchShape shape) {
+  return ceil_div(std::max<int64_t>(tokens.size() - 1, 0), shape.sequences * shape.length);
+}
+
+Batch evaluation_batch(TokenSpan tokens, BatchShape shape, int64_t index) {
+  Batch batch = Batch::blank(shape.sequences, shape.length);
+  for (int64_t sequence = 0; sequence < shape.sequences; ++sequence) {
+    fill_window(batch, sequence, tokens, (index * shape.sequences + sequence) * shape.length);
+  }
+  return batch;
+}
+
+Prefetcher::Prefetcher(std::function<Batch(int64_t)> make, int64_t first_step)
+    : make_(std::move(make)), worker_(&Prefetcher::work, this, first_step) {}
+
+Prefetcher::~Prefetcher() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  worker_.join();
+}
+
+void Prefetcher::work(int64_t step) {
+  try {
+    for (;; ++step) {
+      Batch batch = make_(step);
+      std::unique_lock lock(mutex_);
+      ready_.push_back(std::move(batch));
+      changed_.notify_all();
+      changed_.wait(lock, [&] { return stopping_ || ready_.size() < kBatchesAhead; });
+      if (stopping_) return;
+    }
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    error_ = std::current_exception();
+    changed_.notify_all();
+  }
+}
+
+Batch Prefetcher::next() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return !ready_.empty() || error_; });
+  if (ready_.empty()) std::rethrow_exception(error_);
+  Batch batch = std::move(ready_.front());
+  ready_.pop_front();
+  changed_.notify_all();
+  return batch;
+}
+
+}  // namespace whelp

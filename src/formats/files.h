@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+// What whelp asks of the file system beyond <filesystem>. A file that cannot be read or created is an InputError; a
+// write that fails later, as on a full disk, is an Error.
+
+namespace whelp {
+
+/// An open file of the operating system's.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  [[nodiscard]] int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
+
+/// Reads a file or a pipe to its end. Refuses one of more than `max_bytes`.
+std::string read_file(const std::filesystem::path& path, int64_t max_bytes = kNoLimit);
+std::string read_standard_input(int64_t max_bytes = kNoLimit);
+/// The first `bytes` of a file, or all of a shorter one.
+std::string read_file_start(const std::filesystem::path& path, int64_t bytes);
+
+/// A file that replaces `target` whole or not at all, even if the power fails. Without a commit it leaves nothing.
+class AtomicFile {
+ public:
+  explicit AtomicFile(std::filesystem::path target);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::span<const std::byte> bytes);
+  void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  void commit();
+
+ private:
+  [[noreturn]] void fail_to_write() const;
+
+  std::filesystem::path target_;
+  std::filesystem::path temporary_;
+  Descriptor file_{-1};
+};
+
+/// Through an AtomicFile.
+void write_file(const std::filesystem::path& path, std::string_view contents);
+
+/// Whether this is the name of an AtomicFile that is not committed.
+bool is_temporary(const std::filesystem::path& path);
+/// Removes those that a killed process left directly in a folder. Nobody else may be writing there.
+void remove_temporaries(const std::filesystem::path& folder);
+
+/// A file's bytes, read as they are touched. They stay as they were if the file is replaced or removed.
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+  MappedFile(MappedFile&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  MappedFile& operator=(MappedFile&& other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~MappedFile();
+
+  [[nodiscard]] std::string_view bytes() const { return bytes_; }
+
+ private:
+  std::string_view bytes_;
+};
+
+/// An exclusive advisory lock, which ends with this object or with the process.
+class FileLock {
+ public:
+  /// Locks a folder, or a file that is created if need be. Gives nothing if another holds the lock.
+  static std::optional<FileLock> try_acquire(const std::filesystem::path& path);
+
+ private:
+  explicit FileLock(Descriptor file) : file_(std::move(file)) {}
+
+  Descriptor file_;
+};
+
+}  // namespace whelp

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/host_tensor.h"
+#include "formats/files.h"
+
+namespace whelp {
+
+using Metadata = std::map<std::string, std::string>;
+
+/// A tensor that is fetched only when its turn comes, so that one at a time is in the host's memory.
+struct TensorToWrite {
+  std::string name;
+  TensorType type;
+  std::function<HostTensor()> fetch;
+};
+
+/// Writes atomically. The bytes depend on the tensors and the metadata alone, not on their order. Text must be UTF-8.
+void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors,
+                       const Metadata& metadata = {});
+
+/// A mapped safetensors file whose header has been checked.
+class SafetensorsFile {
+ public:
+  struct Entry {
+    /// As the file spells it: "F32". Types that whelp lacks are refused only when they are read.
+    std::string dtype;
+    Shape shape;
+    std::string_view bytes;
+  };
+
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const Metadata& metadata() const { return metadata_; }
+  [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
+
+  /// Both refuse a tensor that is missing or of a type that whelp lacks.
+  [[nodiscard]] TensorType type(const std::string& name) const;
+  [[nodiscard]] HostTensor read(const std::string& name) const;
+
+ private:
+  std::filesystem::path path_;
+  MappedFile file_;
+  Metadata metadata_;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace whelp

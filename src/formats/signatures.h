@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+namespace whelp {
+
+/// A kind of file that users bring in place of one that whelp reads.
+struct ForeignFormat {
+  /// As in "a PDF file".
+  std::string_view name;
+  std::string_view remedy;
+};
+
+/// Knows Parquet, PDF, Word, archives and Git LFS pointers by their bytes; the first few thousand will do.
+std::optional<ForeignFormat> recognize_format(std::string_view bytes);
+
+bool is_gzip(std::string_view bytes);
+bool is_zip(std::string_view bytes);
+bool is_lfs_pointer(std::string_view bytes);
+
+}  // namespace whelp

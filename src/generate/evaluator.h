@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "device/runtime.h"
+#include "models/passes.h"
+#include "text/tokens.h"
+
+namespace whelp {
+
+Plan plan_evaluation(Device& device, const Architecture& model, const PassShape& shape);
+
+struct Score {
+  /// The mean, in nats a token.
+  double loss = 0;
+  int64_t tokens = 0;
+};
+
+/// Scores every token of a text but the first, in consecutive windows.
+class Evaluator {
+ public:
+  /// `plan` is plan_evaluation's, for the same shape. The runtime already holds the weights.
+  Evaluator(Runtime& runtime, const Plan& plan, const PassShape& shape);
+
+  /// Needs two tokens or more. Asks `cancelled` before each batch, and gives nothing once it says yes.
+  std::optional<Score> evaluate(TokenSpan tokens, const std::function<bool()>& cancelled = {});
+
+ private:
+  PassShape shape_;
+  Executable executable_;
+};
+
+}  // namespace whelp

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "generate/decoder.h"
+#include "text/tokenizer.h"
+#include "whelp/model.h"
+
+namespace whelp {
+
+/// Refuses what Generator::generate would, with no need of a device.
+void check_generation(const GenerateOptions& options, const Tokenizer& tokenizer);
+
+/// Continues prompts. Each call starts afresh, so the weights may change in between.
+class Generator {
+ public:
+  /// `plans` are plan_generation's. The runtime already holds the weights, and the tokenizer outlives this.
+  Generator(Runtime& runtime, std::span<const Plan> plans, const Architecture& model, const Tokenizer& tokenizer);
+
+  Generation generate(const GenerateOptions& options, const TextCallback& on_text = {},
+                      const NoticeCallback& on_notice = {});
+
+ private:
+  const Tokenizer* tokenizer_;
+  int64_t context_;
+  CachedDecoder decoder_;
+};
+
+}  // namespace whelp

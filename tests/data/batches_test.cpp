@@ -1,0 +1,104 @@
+#include "data/batches.h"
+
+#include <set>
+
+#include "data/split.h"
+#include "support/bad_input.h"
+
+namespace whelp {
+namespace {
+
+/// 0, 1, 2, …, so that a token tells its own place.
+TokenArray counting(int32_t count, int64_t vocabulary = 1000) {
+  TokenArray tokens(vocabulary);
+  for (int32_t id = 0; id < count; ++id) tokens.push_back(id);
+  return tokens;
+}
+
+TEST(Split, CutsAtNineTenthsOrAGivenFraction) {
+  for (int32_t count = 0; count < 200; ++count) {
+    const TokenArray tokens = counting(count);
+    const Split split = split_tokens(tokens.span());
+    ASSERT_EQ(split.training.size(), count * 9 / 10);
+    ASSERT_EQ(split.validation.size(), count - count * 9 / 10);
+  }
+  const TokenArray tokens = counting(10);
+  EXPECT_EQ(split_tokens(tokens.span(), 0.3).validation.ids(), (std::vector{7, 8, 9}));
+  for (const double fraction : {0.0, 1.0, -0.5, std::numeric_limits<double>::quiet_NaN()}) {
+    EXPECT_TRUE(refuses([&] { split_tokens(tokens.span(), fraction); }, {"fraction"}));
+  }
+}
+
+TEST(Split, SaysWhichSideIsTooShort) {
+  const TokenArray tokens = counting(100);
+  const Split split = split_tokens(tokens.span());
+  EXPECT_NO_THROW(check_split(split, 9));
+  EXPECT_TRUE(refuses([&] { check_split(split, 10); }, {"validation split has 10 tokens", "at least 11"}));
+  EXPECT_TRUE(refuses([&] { check_split(split, 90); }, {"training split has 90 tokens", "at least 91"}));
+}
+
+TEST(Fingerprint, DependsOnTheIdsAlone) {
+  const TokenArray tokens = counting(50);
+  EXPECT_EQ(fingerprint(tokens.span()), fingerprint(counting(50, 256).span()));
+  EXPECT_EQ(fingerprint(tokens.span()), "0fee3a5e189bf254");  // checkpoints store it, so it must not change
+  std::set<std::string> seen;
+  for (int64_t first = 0; first < 25; ++first) {
+    for (int64_t count = 1; count <= 25; ++count) seen.insert(fingerprint(tokens.span().subspan(first, count)));
+  }
+  EXPECT_EQ(seen.size(), 25 * 25);
+}
+
+TEST(TrainingBatch, DrawsEveryWindowAndNothingElse) {
+  const TokenArray tokens = counting(12);
+  std::set<int32_t> starts;
+  for (int64_t step = 0; step < 500; ++step) {
+    const Batch batch = training_batch(tokens.span(), {3, 4}, 7, step);
+    ASSERT_EQ(batch.scored_tokens(), 12);
+    for (int32_t i = 0; i < 12; ++i) {
+      ASSERT_EQ(batch.positions[i], i % 4);
+      ASSERT_EQ(batch.tokens[i], batch.tokens[i - i % 4] + i % 4);
+      ASSERT_EQ(batch.targets[i], batch.tokens[i] + 1);
+    }
+    starts.insert(batch.tokens[0]);
+  }
+  EXPECT_EQ(starts, (std::set{0, 1, 2, 3, 4, 5, 6, 7}));
+}
+
+TEST(TrainingBatch, DependsOnTheSeedAndTheStepAlone) {
+  const TokenArray tokens = counting(1000);
+  const auto batch = [&](uint64_t seed, int64_t step) {
+    return training_batch(tokens.span(), {4, 2}, seed, step).tokens;
+  };
+  EXPECT_EQ(batch(1, 5), batch(1, 5));
+  EXPECT_NE(batch(1, 5), batch(1, 6));
+  EXPECT_NE(batch(1, 5), batch(2, 5));
+}
+
+TEST(EvaluationBatch, ScoresEveryTokenButTheFirstOnce) {
+  const BatchShape shape{2, 3};
+  for (int32_t count = 1; count < 30; ++count) {
+    const TokenArray tokens = counting(count);
+    int32_t next = 1;
+    for (int64_t index = 0; index < evaluation_batch_count(tokens.span(), shape); ++index) {
+      const Batch batch = evaluation_batch(tokens.span(), shape, index);
+      ASSERT_GT(batch.scored_tokens(), 0);
+      for (size_t i = 0; i < batch.targets.size() && next < count; ++i, ++next) {
+        ASSERT_EQ(batch.tokens[i], next - 1);
+        ASSERT_EQ(batch.targets[i], next);
+      }
+      ASSERT_EQ(batch.scored_tokens(), next - 1 - index * 6);
+    }
+    ASSERT_EQ(next, count);
+  }
+}
+
+TEST(Prefetcher, KeepsTheOrderAndPassesErrorsOn) {
+  const auto make = [](int64_t step) { return step < 40 ? Batch::blank(1, step) : throw Error("no step 40"); };
+  const Prefetcher unused(make, 1);
+  Prefetcher prefetcher(make, 10);
+  for (int64_t step = 10; step < 40; ++step) ASSERT_EQ(prefetcher.next().length, step);
+  EXPECT_TRUE(refuses<Error>([&] { prefetcher.next(); }, {"no step 40"}));
+}
+
+}  // namespace
+}  // namespace whelp

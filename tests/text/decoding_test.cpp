@@ -1,0 +1,112 @@
+#include "text/decoding.h"
+
+#include "support/bad_input.h"
+#include "text/utf8.h"
+
+namespace whelp {
+namespace {
+
+using namespace std::string_literals;
+
+std::string decoded(std::string bytes, const TextOptions& options = {}, bool any_bytes = false) {
+  TextDecoder(options, any_bytes).decode(bytes, "'a.txt'");
+  return bytes;
+}
+
+std::string utf16(std::u16string_view text, bool big_endian) {
+  std::string bytes;
+  for (const char16_t unit : text) {
+    for (const int shift : {big_endian ? 8 : 0, big_endian ? 0 : 8}) bytes += static_cast<char>(unit >> shift);
+  }
+  return bytes;
+}
+
+TEST(Decoding, EveryFormGivesTheCleanText) {
+  const std::string clean = "café 🐕\n\nend\n";
+  for (const bool any_bytes : {false, true}) {
+    EXPECT_EQ(decoded(clean, {}, any_bytes), clean);
+    EXPECT_EQ(decoded("\xef\xbb\xbf" + clean, {}, any_bytes), clean);
+    EXPECT_EQ(decoded("café 🐕\r\n\r\nend\r\n", {}, any_bytes), clean);
+    EXPECT_EQ(decoded("café 🐕\r\rend\r", {}, any_bytes), clean);
+    for (const bool big : {false, true}) {
+      EXPECT_EQ(decoded(utf16(u"\ufeffcafé 🐕\r\n\r\nend\r\n", big), {}, any_bytes), clean);
+      EXPECT_EQ(decoded(utf16(u"café 🐕\n\nend\n", big), {big ? "UTF-16BE" : "utf-16le"}, any_bytes), clean);
+    }
+  }
+}
+
+TEST(Decoding, ConvertsSingleByteEncodings) {
+  EXPECT_EQ(decoded("\x80 \x93\xe9\x94 \x9f\x81", {"windows-1252"}), "€ “é” Ÿ\u0081");
+  EXPECT_EQ(decoded("\x80\xe9", {"latin-1"}), "\u0080é");
+  EXPECT_EQ(decoded("\xef\xbb\xbfé", {"cp1252"}), "é");
+}
+
+TEST(Decoding, RefusesWhatIsNotTextWithItsOffset) {
+  EXPECT_TRUE(refuses([] { decoded("ok\ncaf\xe9!"); }, {"'a.txt'", "0xE9", "offset 6", "line 2", "--encoding"}));
+  for (const char* bytes : {"a\xc0\xaf", "a\xed\xa0\x80", "a\xf4\x90\x80\x80", "a\xe2\x82", "a\x80"}) {
+    EXPECT_TRUE(refuses([&] { decoded(bytes); }, {"offset 1"}));
+  }
+  EXPECT_TRUE(refuses([] { decoded(utf16(u"hi", false)); }, {"zero byte", "--encoding utf-16le"}));
+  EXPECT_TRUE(refuses([] { decoded(utf16(u"hi", true)); }, {"zero byte", "--encoding utf-16be"}));
+  EXPECT_TRUE(refuses([] { decoded("\xff\xfeh\0\x00\xd8"s); }, {"lone surrogate", "offset 4"}));
+  EXPECT_TRUE(refuses([] { decoded("\xff\xfeh\0i"s); }, {"half a character"}));
+  EXPECT_TRUE(refuses([] { decoded("\xff\xfe\0\0h\0\0\0"s); }, {"UTF-32", "iconv"}));
+  EXPECT_TRUE(refuses([] { decoded("", {"koi8-r"}); }, {"'koi8-r'", "windows-1252"}));
+  EXPECT_TRUE(refuses([] { decoded("", {"utf-8", true}); }, {"--raw", "--encoding"}));
+  EXPECT_EQ(decoded("a\0b"s, {"utf-8"}), "a\0b"s);
+}
+
+TEST(Decoding, RawTextAndByteModelsTakeTheBytesAsTheyAre) {
+  EXPECT_EQ(decoded("\xef\xbb\xbfhi\r\n", {.raw = true}), "\xef\xbb\xbfhi\r\n");
+  EXPECT_TRUE(refuses([] { decoded("\xe9", {.raw = true}); }, {"offset 0"}));
+  EXPECT_EQ(decoded("\xff\xfeh\0"s, {.raw = true}, true), "\xff\xfeh\0"s);
+  EXPECT_EQ(decoded("\xe9\r\n\0"s, {}, true), "\xe9\r\n\0"s);
+}
+
+TEST(Decoding, DamageGivesValidTextOrARefusal) {
+  Random random(2);
+  for (const std::string& whole :
+       {"\xef\xbb\xbfé🐕\r\n猫 and more\r\n"s, utf16(u"\ufeffé🐕\r\n猫 and more\r\n", false)}) {
+    for (int round = 0; round < 2000; ++round) {
+      const std::string bytes = mutated(whole, random);
+      try {
+        const std::string text = decoded(bytes);
+        ASSERT_FALSE(find_invalid_utf8(text));
+        ASSERT_EQ(text.find('\r'), std::string::npos);
+      } catch (const InputError&) {
+        ASSERT_EQ(decoded(bytes, {}, true), bytes);
+      }
+    }
+  }
+}
+
+TEST(StreamDecoder, GivesACharacterOnlyWhenItIsWhole) {
+  StreamDecoder decoder;
+  EXPECT_EQ(decoder.push("a\xf0"), "a");
+  EXPECT_EQ(decoder.push("\x9f"), "");
+  EXPECT_EQ(decoder.push("\x90"), "");
+  EXPECT_EQ(decoder.push("\x95"), "🐕");
+  EXPECT_EQ(decoder.push("\xff"), "\ufffd");
+  EXPECT_EQ(decoder.push("\xe2\x82x"), "\ufffdx");
+  EXPECT_EQ(decoder.push("\xed\xa0\x80"), "\ufffd\ufffd\ufffd");
+  EXPECT_EQ(decoder.push("\xe2\x82"), "");
+  EXPECT_EQ(decoder.finish(), "\ufffd");
+}
+
+TEST(StreamDecoder, GivesTheSameValidTextHoweverTheBytesAreCut) {
+  Random random(3);
+  for (int round = 0; round < 2000; ++round) {
+    const std::string bytes = mutated("é🐕猫 \u0800\U00010000\U0010ffff\ud7ff", random);
+    StreamDecoder decoder;
+    std::string at_once = decoder.push(bytes);
+    at_once += decoder.finish();
+    std::string one_by_one;
+    for (const char& byte : bytes) one_by_one += decoder.push({&byte, 1});
+    ASSERT_EQ(one_by_one + decoder.finish(), at_once);
+    ASSERT_FALSE(find_invalid_utf8(at_once));
+    ASSERT_EQ(at_once == bytes, !find_invalid_utf8(bytes));
+  }
+}
+
+}  // namespace
+}  // namespace whelp
