@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+
+namespace whelp::app {
+
+/// Writes to standard output at once; on a terminal, harmlessly. Returns false if the reader has gone.
+bool print_result(std::string_view text);
+/// On one line. NaN becomes null, and invalid UTF-8 becomes U+FFFD.
+void print_json(const nlohmann::ordered_json& object);
+
+// These write a line to standard error, harmlessly, and never fail.
+void print_line(std::string_view text);
+void print_notice(std::string_view text);
+void print_error(std::string_view text);
+
+/// With visible stand-ins for the control characters, other than line ends and tabs, that a terminal would obey.
+std::string harmless(std::string_view text);
+
+/// As in "1,115,394".
+std::string with_commas(int64_t count);
+/// As in "45.2k".
+std::string abbreviated(double amount);
+/// As in "1.25 GiB".
+std::string memory_size(int64_t bytes);
+
+}  // namespace whelp::app

@@ -1,0 +1,32 @@
+#include "device_flags.h"
+
+#include <fmt/format.h>
+
+#include "whelp/error.h"
+
+namespace whelp::app {
+
+std::vector<Flag> with_device_flags(std::vector<Flag> flags) {
+  flags.insert(flags.end(),
+               {{"device", "NAME", "auto, cpu, cuda or cuda:N [auto]", "Device"},
+                {"precision", "NAME", "auto, f32 or bf16 [auto]", "Device"},
+                {"threads", "N", "CPU threads; 0 means all cores", "Device"},
+                {"deterministic", "", "Give the same bits on every run, at some cost in speed on a GPU", "Device"},
+                {"portable", "", "Leave out the kernels for particular chips", "Device"}});
+  return flags;
+}
+
+DeviceChoice device_choice(const Arguments& arguments) {
+  constexpr int64_t kMaxThreads = 1024;
+  const int64_t threads = arguments.integer("threads").value_or(0);
+  if (threads < 0 || threads > kMaxThreads) {
+    throw InputError(fmt::format("--threads takes a whole number from 0 to {}, not {}", kMaxThreads, threads));
+  }
+  return {.device = arguments.text("device").value_or("auto"),
+          .precision = arguments.text("precision").value_or("auto"),
+          .threads = static_cast<int>(threads),
+          .deterministic = arguments.on("deterministic"),
+          .portable = arguments.on("portable")};
+}
+
+}  // namespace whelp::app

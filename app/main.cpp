@@ -1,0 +1,23 @@
+#include <exception>
+#include <new>
+
+#include "commands.h"
+#include "console.h"
+#include "system.h"
+#include "whelp/error.h"
+
+int main(int argc, char** argv) {
+  using namespace whelp::app;
+  handle_signals();
+  try {
+    return run_command_line({train_command(), generate_command(), eval_command(), bench_command(), devices_command()}, {argv + 1, argv + argc});
+  } catch (const whelp::InputError& error) {
+    print_error(error.what());
+    return kBadInput;
+  } catch (const std::bad_alloc&) {
+    print_error("out of memory");
+  } catch (const std::exception& error) {
+    print_error(error.what());
+  }
+  return kFailed;
+}

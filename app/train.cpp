@@ -1,0 +1,170 @@
+#include "whelp/train.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "commands.h"
+#include "console.h"
+#include "progress.h"
+#include "system.h"
+
+namespace whelp::app {
+namespace {
+
+std::string flag_name(std::string setting) {
+  std::ranges::replace(setting, '_', '-');
+  return setting;
+}
+
+std::string placeholder(SettingType type) {
+  switch (type) {
+    case SettingType::integer: return "N";
+    case SettingType::number: return "X";
+    case SettingType::text: return "TEXT";
+    case SettingType::boolean: break;
+  }
+  return "";
+}
+
+SettingValue given_value(const Arguments& arguments, const std::string& flag, SettingType type) {
+  switch (type) {
+    case SettingType::integer: return arguments.integer(flag).value_or(0);
+    case SettingType::number: return arguments.number(flag).value_or(0);
+    case SettingType::text: return arguments.text(flag).value_or("");
+    case SettingType::boolean: break;
+  }
+  return arguments.on(flag);
+}
+
+TrainOptions train_options(const Arguments& arguments) {
+  const std::vector<std::string> data = arguments.list("DATA");
+  TrainOptions options{.data = {data.begin(), data.end()},
+                       .config = arguments.text("config").value_or(""),
+                       .resume = arguments.on("resume")};
+  if (const auto out = arguments.text("out")) options.out = *out;
+  for (const SettingInfo& setting : training_settings()) {
+    const std::string flag = flag_name(setting.name);
+    if (arguments.text(flag)) options.settings[flag] = given_value(arguments, flag, setting.type);
+  }
+  return options;
+}
+
+std::string describe(const TrainPlan& plan) {
+  const std::string accumulation = plan.grad_accum > 1 ? fmt::format("{} x ", plan.grad_accum) : "";
+  return fmt::format(
+      "model   {}, {} parameters\n"
+      "text    {} tokens to train on, {} to validate, {} in the vocabulary\n"
+      "steps   {} of {}{} x {} tokens\n"
+      "memory  {} of {} on {}, in {}",
+      plan.model, with_commas(plan.parameters), with_commas(plan.train_tokens), with_commas(plan.val_tokens),
+      with_commas(plan.vocabulary), with_commas(plan.steps), accumulation, plan.batch_size, plan.context,
+      memory_size(plan.memory.total), memory_size(plan.memory.available), plan.device, plan.precision);
+}
+
+void print_plan(const TrainPlan& plan, bool json) {
+  const TrainMemory& memory = plan.memory;
+  const std::vector<std::pair<std::string, int64_t>> kinds{{"weights", memory.weights},
+                                                           {"gradients", memory.gradients},
+                                                           {"optimizer", memory.optimizer},
+                                                           {"activations", memory.activations}};
+  if (!json) {
+    std::string text = describe(plan) + '\n';
+    for (const auto& [kind, bytes] : kinds) text += fmt::format("        {:<12}{:>12}\n", kind, memory_size(bytes));
+    print_result(text);
+    return;
+  }
+  nlohmann::ordered_json bytes_by_kind{{"total", memory.total}, {"available", memory.available}};
+  for (const auto& [kind, bytes] : kinds) bytes_by_kind[kind] = bytes;
+  print_json({{"model", plan.model},
+              {"device", plan.device},
+              {"precision", plan.precision},
+              {"parameters", plan.parameters},
+              {"vocabulary", plan.vocabulary},
+              {"train_tokens", plan.train_tokens},
+              {"val_tokens", plan.val_tokens},
+              {"steps", plan.steps},
+              {"context", plan.context},
+              {"batch_size", plan.batch_size},
+              {"grad_accum", plan.grad_accum},
+              {"memory_bytes", bytes_by_kind}});
+}
+
+/// Indented, so that a sample cannot pass for one of whelp's own lines.
+std::string set_apart(std::string_view sample) {
+  std::string text = "\n    ";
+  for (const char letter : sample) text += letter == '\n' ? "\n    " : std::string(1, letter);
+  return text + '\n';
+}
+
+TrainResult train_with_display(const TrainOptions& options) {
+  ProgressDisplay display;
+  return train(options,
+               {.on_notice = [&](std::string_view notice) { display.print(fmt::format("note: {}", notice)); },
+                .on_start =
+                    [&](const TrainPlan& plan) {
+                      defer_interrupts();
+                      display.start(plan.steps);
+                      display.print(describe(plan));
+                    },
+                .on_step = [&](const TrainProgress& progress) { display.update(progress); },
+                .on_validation =
+                    [&](const Validation& validation) {
+                      display.print(fmt::format("{}  validation loss {:#.5g}{}", display.label(validation.step),
+                                                validation.loss, validation.best ? "  best" : ""));
+                    },
+                .on_sample =
+                    [&](int64_t step, std::string_view text) {
+                      display.print(fmt::format("{}  sample\n{}", display.label(step), set_apart(text)));
+                    },
+                .should_stop = interrupted});
+}
+
+ExitStatus run_train(const Arguments& arguments) {
+  const TrainOptions options = train_options(arguments);
+  const bool json = arguments.on("json");
+  if (arguments.on("dry-run")) {
+    print_plan(plan_training(options, print_notice), json);
+    return kDone;
+  }
+
+  const TrainResult result = train_with_display(options);
+  if (result.interrupted)
+    print_notice(fmt::format("interrupted and saved after step {}; --resume continues the run", result.steps));
+  if (json) {
+    print_json({{"steps", result.steps},
+                {"train_loss", result.train_loss},
+                {"best_val_loss", result.best_val_loss},
+                {"tokens_per_s", result.tokens_per_s}});
+  } else if (std::isfinite(result.best_val_loss)) {
+    print_result(fmt::format("{} holds the best model: validation loss {:#.5g}, at step {} of {}\n",
+                             options.out.string(), result.best_val_loss, result.best_step, result.steps));
+  }
+  return result.interrupted ? kInterrupted : kDone;
+}
+
+}  // namespace
+
+Command train_command() {
+  std::vector<Flag> flags{
+      {"out", "FOLDER",
+       fmt::format("A new folder for the best model and the run's records [{}]", TrainOptions{}.out.string())},
+      {"config", "FILE", "TOML settings, named as the flags below; flags override it, and it overrides the preset"},
+      {"resume", "", "Continue the run in --out, with its settings and data, or start it if there is none"},
+      {"dry-run", "", "Print the parameters and the memory needed, and write nothing"}};
+  for (const SettingInfo& setting : training_settings()) {
+    flags.push_back({flag_name(setting.name), placeholder(setting.type), setting.help, setting.group});
+  }
+  return {
+      .name = "train",
+      .summary = "Train a model on a text",
+      .positionals = {{"DATA", "Text files, folders, or - for standard input", false, true}},
+      .flags = flags,
+      .examples = {"whelp train shakespeare.txt --model gpt2-char --out run",
+                   "whelp train notes/ --layers 2 --width 64 --epochs 3 --out small", "whelp train --out run --resume"},
+      .run = run_train};
+}
+
+}  // namespace whelp::app

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "whelp/error.h"
+#include "whelp/options.h"
+
+namespace whelp {
+
+enum class SettingType : uint8_t { boolean, integer, number, text };
+
+/// An integer serves as a number too.
+using SettingValue = std::variant<bool, int64_t, double, std::string>;
+/// By name, in which `-` and `_` are alike.
+using SettingValues = std::map<std::string, SettingValue>;
+
+/// One setting of a run: a key of TrainOptions::settings and of TOML files, and a flag of `whelp train`.
+struct SettingInfo {
+  std::string name;
+  SettingType type = SettingType::text;
+  std::string group;
+  std::string help;
+};
+
+std::vector<SettingInfo> training_settings();
+
+struct TrainOptions {
+  /// Files, folders, or "-" for standard input. If empty, those that `config` or the resumed run names.
+  std::vector<std::filesystem::path> data;
+  /// A new or empty folder, for the best model and the records of the run.
+  std::filesystem::path out = "run";
+  /// A TOML file of settings, which override the preset's. It may be empty.
+  std::filesystem::path config;
+  /// These override `config`.
+  SettingValues settings;
+  /// Continues the run in `out`, or starts it if there is none.
+  bool resume = false;
+};
+
+/// Bytes of the device's memory.
+struct TrainMemory {
+  int64_t weights = 0;
+  int64_t gradients = 0;
+  int64_t optimizer = 0;
+  int64_t activations = 0;
+  int64_t total = 0;
+  int64_t available = 0;
+};
+
+/// What a run is going to do.
+struct TrainPlan {
+  std::string model;
+  std::string device;
+  std::string precision;
+  int64_t parameters = 0;
+  int64_t vocabulary = 0;
+  int64_t train_tokens = 0;
+  int64_t val_tokens = 0;
+  int64_t steps = 0;
+  int64_t context = 0;
+  /// These two as they fit in memory.
+  int64_t batch_size = 0;
+  int64_t grad_accum = 0;
+  TrainMemory memory;
+};
+
+struct TrainProgress {
+  /// How many steps are done.
+  int64_t step = 0;
+  /// This step's, in nats a token. It may be NaN.
+  double loss = 0;
+  /// Over the time spent on training steps alone.
+  double tokens_per_s = 0;
+  double seconds_left = 0;
+};
+
+struct Validation {
+  int64_t step = 0;
+  double loss = 0;
+  /// No earlier loss was as low.
+  bool best = false;
+};
+
+/// Each may be empty. All are called on the thread that called train().
+struct TrainCallbacks {
+  NoticeCallback on_notice;
+  /// Just before the first step.
+  std::function<void(const TrainPlan&)> on_start;
+  std::function<void(const TrainProgress&)> on_step;
+  std::function<void(const Validation&)> on_validation;
+  /// The prompt and its continuation.
+  std::function<void(int64_t step, std::string_view text)> on_sample;
+  /// Asked often after on_start. Once it says yes, the run saves a checkpoint and returns.
+  std::function<bool()> should_stop;
+};
+
+struct TrainResult {
+  /// How many are done, those before a resume too.
+  int64_t steps = 0;
+  /// Of the last step that was not skipped; NaN if there was none.
+  double train_loss = 0;
+  /// Of the model in `out`; NaN if there is none yet.
+  double best_val_loss = 0;
+  int64_t best_step = 0;
+  /// 0 if no step was left to do.
+  double tokens_per_s = 0;
+  /// should_stop ended the run early.
+  bool interrupted = false;
+};
+
+/// Refuses bad input with an InputError before it writes anything. Throws an Error if the run diverges or cannot save.
+TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks = {});
+
+/// Reads the data and plans as train() does, but writes nothing and allocates nothing on the device.
+TrainPlan plan_training(const TrainOptions& options, const NoticeCallback& on_notice = {});
+
+}  // namespace whelp

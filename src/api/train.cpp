@@ -1,0 +1,70 @@
+#include "whelp/train.h"
+
+#include <fmt/ranges.h>
+
+#include "api/open_device.h"
+#include "formats/messages.h"
+#include "train/settings_table.h"
+#include "train/trainer.h"
+
+namespace whelp {
+namespace {
+
+DeviceChoice device_choice(const Settings& settings) {
+  return {settings.device, settings.precision, static_cast<int>(settings.threads), settings.deterministic,
+          settings.portable};
+}
+
+/// A job, with the device that it is planned for.
+struct Preparation {
+  Preparation(const TrainOptions& options, const RunFolder& folder, const NoticeCallback& on_notice)
+      : request(options, options.resume ? folder.stored_settings() : std::nullopt),
+        chosen(open_device(device_choice(request.first_settings()), on_notice)),
+        job(request, TrainingData(request.data(), request.first_settings(), folder.path(), on_notice), *chosen.device,
+            chosen.precision, options.resume ? folder.newest_checkpoint(on_notice) : std::nullopt, on_notice) {}
+
+  Request request;
+  ChosenDevice chosen;
+  Job job;
+};
+
+/// The table's help, with the values to choose from and any default that no preset changes.
+std::string full_help(const Setting& setting, const SettingValues& preset) {
+  std::string help(setting.help);
+  if (setting.name == "model") return fmt::format("{}: {}", help, fmt::join(preset_names(), ", "));
+  if (!setting.choices.empty()) help += fmt::format(": {}", fmt::join(setting.choices, ", "));
+  const std::string value = std::visit([](const auto& held) { return fmt::to_string(held); }, setting.get({}));
+  const bool plain = value.empty() || value == "0" || value == "false" || setting.name == "min_lr";
+  return plain || preset.contains(std::string(setting.name)) ? help : fmt::format("{} [{}]", help, value);
+}
+
+}  // namespace
+
+std::vector<SettingInfo> training_settings() {
+  SettingValues in_presets;
+  for (const std::string_view name : preset_names()) in_presets.merge(read_preset(name).values);
+  std::vector<SettingInfo> infos;
+  for (const Setting& setting : settings_table()) {
+    infos.push_back(
+        {std::string(setting.name), setting.type(), std::string(setting.group), full_help(setting, in_presets)});
+  }
+  return infos;
+}
+
+TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks) {
+  RunFolder folder(options.out);
+  folder.claim(options.resume);
+  const Preparation prepared(options, folder, callbacks.on_notice);
+  const Job& job = prepared.job;
+  if (options.resume && !job.checkpoint) notify(callbacks.on_notice, "there is no checkpoint yet: starting at step 0");
+
+  Learner learner(job);
+  folder.begin({values_of(job.settings), prepared.request.data(), job.data.fingerprint()});
+  return Trainer(job, learner, folder, callbacks).run();
+}
+
+TrainPlan plan_training(const TrainOptions& options, const NoticeCallback& on_notice) {
+  return Preparation(options, RunFolder(options.out), on_notice).job.summary();
+}
+
+}  // namespace whelp

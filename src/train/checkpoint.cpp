@@ -1,0 +1,104 @@
+#include "train/checkpoint.h"
+
+#include <charconv>
+
+#include "core/error.h"
+#include "formats/messages.h"
+#include "models/weights.h"
+#include "optim/adamw.h"
+
+namespace whelp {
+namespace {
+
+constexpr int64_t kVersion = 1;
+constexpr const char* kVersionKey = "whelp_checkpoint";
+constexpr std::string_view kPickPrefix = "pick.";
+
+std::string weight_key(const Parameter& parameter) { return "model." + parameter.name; }
+
+/// Calls `visit(key, field)` for each field that is stored as one entry of the metadata.
+template <typename State, typename Visit>
+void for_each_field(State& state, Visit visit) {
+  visit("step", state.step);
+  visit("validated_step", state.validated_step);
+  visit("train_loss", state.train_loss);
+  visit("best_loss", state.best_loss);
+  visit("validations_since_best", state.validations_since_best);
+  visit("skipped_in_a_row", state.skipped_in_a_row);
+  visit("micro_batch", state.micro_batch);
+  visit("fingerprint", state.fingerprint);
+  visit("platform", state.platform);
+}
+
+template <typename T>
+void read_field(const SafetensorsFile& file, const char* key, T& field) {
+  const auto found = file.metadata().find(key);
+  if (found == file.metadata().end()) refuse("{} is not a checkpoint: it has no {}", quote_path(file.path()), key);
+  const std::string& text = found->second;
+  if constexpr (std::is_same_v<T, std::string>) {
+    field = text;
+  } else {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), field);
+    const bool plausible = std::is_floating_point_v<T> || (field >= 0 && field < (int64_t{1} << 40));
+    if (error != std::errc{} || end != text.data() + text.size() || !plausible) {
+      refuse("{} is damaged: its {} is {}", quote_path(file.path()), key, quote(text));
+    }
+  }
+}
+
+}  // namespace
+
+void write_checkpoint(const std::filesystem::path& path, const RunState& state, const Runtime& runtime,
+                      std::span<const Parameter> parameters) {
+  std::vector<TensorToWrite> tensors;
+  const auto add = [&](const std::string& key, const VariableName& name, const Shape& shape) {
+    tensors.push_back({key, {runtime.variables().at(name).type.dtype, shape}, [&runtime, name, shape] {
+                         return runtime.read(name, shape);
+                       }});
+  };
+  for (const Parameter& parameter : parameters)
+    add(weight_key(parameter), {Role::weight, parameter.name}, parameter.shape);
+  for (const auto& [name, shape] : adamw_state(parameters)) add(name.name, name, shape);
+
+  Metadata metadata{{kVersionKey, fmt::to_string(kVersion)}};
+  for_each_field(state, [&](const char* key, const auto& field) { metadata[key] = fmt::to_string(field); });
+  for (const auto& [problem, kernel] : state.picks) metadata[std::string(kPickPrefix) + problem] = kernel;
+  write_safetensors(path, tensors, metadata);
+}
+
+Checkpoint::Checkpoint(const std::filesystem::path& path) : file_(path) {
+  int64_t version = 0;
+  read_field(file_, kVersionKey, version);
+  if (version > kVersion) {
+    throw NewerCheckpoint(fmt::format("{} has version {}, and this whelp reads up to {}: use a newer whelp",
+                                      quote_path(path), version, kVersion));
+  }
+  for_each_field(state_, [&](const char* key, auto& field) { read_field(file_, key, field); });
+  if (state_.micro_batch == 0 || state_.validated_step > state_.step) {
+    refuse("{} is damaged: its counters contradict each other", quote_path(path));
+  }
+  for (const auto& [key, kernel] : file_.metadata()) {
+    if (key.starts_with(kPickPrefix)) state_.picks[key.substr(kPickPrefix.size())] = kernel;
+  }
+}
+
+void Checkpoint::restore(Runtime& runtime, std::span<const Parameter> parameters) const {
+  const std::vector<StateTensor> optimizer_state = adamw_state(parameters);
+  if (file_.entries().size() != parameters.size() + optimizer_state.size()) {
+    refuse("{} is of another model: it has {} tensors, not {}", quote_path(path()), file_.entries().size(),
+           parameters.size() + optimizer_state.size());
+  }
+  const auto read = [&](const std::string& key, const Shape& shape) {
+    if (const TensorType type = file_.type(key); type.shape != shape) {
+      refuse("{} is of another model: '{}' is {}, not {}", quote_path(path()), key, type,
+             TensorType{type.dtype, shape});
+    }
+    return file_.read(key);
+  };
+  for (const Parameter& parameter : parameters) {
+    write_weight(runtime, parameter, read(weight_key(parameter), parameter.shape));
+  }
+  for (const auto& [name, shape] : optimizer_state) runtime.write(name, read(name.name, shape));
+}
+
+}  // namespace whelp

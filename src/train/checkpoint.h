@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+
+#include "device/runtime.h"
+#include "formats/safetensors.h"
+#include "train/run_state.h"
+#include "whelp/error.h"
+
+namespace whelp {
+
+/// A checkpoint that is whole, but from a later whelp.
+class NewerCheckpoint : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// One safetensors file of the weights and the optimizer's state, with `state` in its metadata. It is written
+/// atomically, and holds no time and no path.
+void write_checkpoint(const std::filesystem::path& path, const RunState& state, const Runtime& runtime,
+                      std::span<const Parameter> parameters);
+
+class Checkpoint {
+ public:
+  /// Refuses a damaged file.
+  explicit Checkpoint(const std::filesystem::path& path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
+  [[nodiscard]] const RunState& state() const { return state_; }
+
+  /// The runtime has reserved a training step's plans. Refuses tensors of another model.
+  void restore(Runtime& runtime, std::span<const Parameter> parameters) const;
+
+ private:
+  SafetensorsFile file_;
+  RunState state_;
+};
+
+}  // namespace whelp

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "train/settings.h"
+
+namespace whelp {
+
+/// Every plan of a run, for one way of cutting a step into micro-batches. Validation has the micro-batch's shape.
+class RunPlans {
+ public:
+  RunPlans(Device& device, const Architecture& model, const Settings& settings, DType precision, int64_t micro_batch);
+
+  [[nodiscard]] const StepConfig& config() const { return config_; }
+  /// In a micro-batch.
+  [[nodiscard]] int64_t sequences() const { return config_.micro_batch.sequences; }
+  [[nodiscard]] std::span<const Plan> all() const { return plans_; }
+  [[nodiscard]] std::span<const Plan> step() const { return all().first(step_plans_); }
+  [[nodiscard]] const Plan& evaluation() const { return plans_[step_plans_]; }
+  /// Empty for a run without samples.
+  [[nodiscard]] std::span<const Plan> generation() const { return all().subspan(step_plans_ + 1); }
+
+  /// All but `available`.
+  [[nodiscard]] TrainMemory memory() const;
+
+ private:
+  StepConfig config_;
+  std::vector<Plan> plans_;
+  size_t step_plans_;
+};
+
+/// What the device has free, or `max_memory` if that is less.
+int64_t memory_budget(const Device& device, const Settings& settings);
+
+/// Plans for `micro_batch` sequences at once, or for fewer, with a notice, if those need more than `budget`. A step
+/// keeps its number of sequences. Refuses if even one at a time is too many.
+RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, DType precision,
+                   int64_t micro_batch, int64_t budget, const NoticeCallback& on_notice);
+
+}  // namespace whelp

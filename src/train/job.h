@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "train/checkpoint.h"
+#include "train/fitting.h"
+#include "train/request.h"
+#include "train/training_data.h"
+#include "whelp/model.h"
+
+namespace whelp {
+
+/// A run that has been checked and planned. Making it writes nothing, and allocates nothing on the device.
+struct Job {
+  Job(const Request& request, TrainingData text, Device& target, DType precision, std::optional<Checkpoint> start,
+      const NoticeCallback& on_notice);
+
+  [[nodiscard]] TrainPlan summary() const;
+  /// The checkpoint's, or a new run's, as it is on this device.
+  [[nodiscard]] RunState first_state() const;
+  /// As much of the validation text as `eval_tokens` allows.
+  [[nodiscard]] TokenSpan validation_tokens() const;
+  [[nodiscard]] GenerateOptions sample_options() const;
+
+  Device& device;
+  TrainingData data;
+  Settings settings;
+  std::optional<Checkpoint> checkpoint;
+  std::unique_ptr<Architecture> model;
+  std::vector<Parameter> parameters;
+  int64_t budget;
+  RunPlans plans;
+};
+
+}  // namespace whelp

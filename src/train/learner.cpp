@@ -1,0 +1,34 @@
+#include "train/learner.h"
+
+#include "models/weights.h"
+
+namespace whelp {
+namespace {
+
+Runtime runtime_with_weights(const Job& job) {
+  Runtime runtime(job.device);
+  runtime.reserve(job.plans.all());
+  if (job.checkpoint) {
+    job.checkpoint->restore(runtime, job.parameters);
+  } else {
+    initialize_weights(runtime, job.parameters, job.settings.seed);
+  }
+  return runtime;
+}
+
+}  // namespace
+
+Learner::Learner(const Job& job)
+    : job_(&job), runtime_(runtime_with_weights(job)), step_(runtime_, job.plans.step(), job.plans.config()) {}
+
+Evaluator& Learner::evaluator() {
+  if (!evaluator_) evaluator_.emplace(runtime_, job_->plans.evaluation(), job_->plans.config().micro_batch);
+  return *evaluator_;
+}
+
+Generator& Learner::generator() {
+  if (!generator_) generator_.emplace(runtime_, job_->plans.generation(), *job_->model, job_->data.tokenizer());
+  return *generator_;
+}
+
+}  // namespace whelp

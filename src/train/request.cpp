@@ -1,0 +1,114 @@
+#include "train/request.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "formats/messages.h"
+#include "train/settings_table.h"
+
+namespace whelp {
+namespace {
+
+constexpr std::string_view kSmallPreset = "gpt2-tiny";
+constexpr std::string_view kLargePreset = "gpt2-char";
+/// On fewer, the large preset only learns the text by heart.
+constexpr int64_t kLargePresetTokens = 500'000;
+
+/// Refuses every given setting that changes the result of a stored run.
+void check_same_run(const SettingValues& given, const Settings& stored) {
+  std::vector<std::string> differences;
+  for (const Setting& setting : settings_table()) {
+    const auto found = given.find(std::string(setting.name));
+    if (found == given.end() || setting.on_resume == Setting::OnResume::free) continue;
+    // Files may move; the fingerprint tells whether they are the same.
+    const bool same = setting.name == "val"
+                          ? validation_share(std::get<std::string>(found->second)) == validation_share(stored.val)
+                          : found->second == setting.get(stored);
+    if (same) continue;
+    differences.push_back(fmt::format("{} is {} in the run, not {}", setting.name, describe(setting.get(stored)),
+                                      describe(found->second)));
+  }
+  if (differences.empty()) return;
+  refuse("cannot resume with other settings: {}. Leave them out, or choose another --out",
+         fmt::join(differences, "; "));
+}
+
+int64_t steps_in_epochs(const Settings& settings, int64_t tokens) {
+  const double steps = settings.epochs * static_cast<double>(tokens) / static_cast<double>(settings.tokens_per_step());
+  if (steps > kMaxSteps) refuse("{} epochs are {:.3g} steps, and the limit is {}", settings.epochs, steps, kMaxSteps);
+  return std::max<int64_t>(std::llround(std::ceil(steps)), 1);
+}
+
+}  // namespace
+
+Request::Request(const TrainOptions& options, std::optional<SettingsFile> stored)
+    : stored_(std::move(stored)), data_(options.data) {
+  const SettingsFile config = options.config.empty() ? SettingsFile{} : read_settings_file(options.config);
+  given_ = overlay(config.values, check_settings(options.settings));
+
+  if (stored_) {
+    check_same_run(given_, settings_from(stored_->values));
+    first_settings_ = settings_from(overlay(stored_->values, given_));
+  } else {
+    const auto named = given_.find("model");
+    first_settings_ =
+        preset_settings(named != given_.end() ? std::get<std::string>(named->second) : kSmallPreset, given_);
+  }
+
+  if (!data_.empty()) return;
+  data_ = config.data.empty() && stored_ ? stored_->data : config.data;
+  if (data_.empty()) {
+    refuse("{}name the text to train on: files, folders, or - for standard input",
+           options.resume && !stored_ ? fmt::format("there is no run to resume in {}; ", quote_path(options.out)) : "");
+  }
+  if (std::ranges::count(data_, "-") > 0)
+    refuse("the run's text came from standard input: give it again, with - as DATA");
+}
+
+Settings Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const {
+  const int64_t tokens = data.split().training.size();
+  Settings settings = stored_ || given_.contains("model")
+                          ? first_settings_
+                          : preset_settings(pick_preset(tokens, on_gpu, on_notice), given_);
+  if (settings.epochs > 0) {
+    settings.steps = steps_in_epochs(settings, tokens);
+    settings.epochs = 0;
+  }
+  if (stored_) check_continuation(settings, data, on_notice);
+  check_split(data.split(), settings.context);
+  return settings;
+}
+
+std::string_view Request::pick_preset(int64_t tokens, bool on_gpu, const NoticeCallback& on_notice) const {
+  // Sizes of one's own mean the same model on every machine.
+  if (given_.contains("layers") || given_.contains("heads") || given_.contains("width")) {
+    notify(on_notice, "no --model was named: what is not set comes from {}", kSmallPreset);
+    return kSmallPreset;
+  }
+  const std::string_view preset = on_gpu && tokens >= kLargePresetTokens ? kLargePreset : kSmallPreset;
+  notify(on_notice, "no --model was named: {} suits {} on a {}", preset, counted(tokens, "token"),
+         on_gpu ? "GPU" : "CPU");
+  return preset;
+}
+
+void Request::check_continuation(const Settings& settings, const TrainingData& data,
+                                 const NoticeCallback& on_notice) const {
+  if (data.fingerprint() != stored_->fingerprint) {
+    refuse(
+        "cannot resume with other data: the text is not the one that the run began with. Give that text, or choose "
+        "another --out");
+  }
+  const int64_t planned = settings_from(stored_->values).steps;
+  if (settings.steps < planned) {
+    refuse("cannot resume with fewer steps: steps is {} in the run, not {}", planned, settings.steps);
+  }
+  if (settings.steps > planned) {
+    notify(on_notice, "the run grows from {} to {} steps{}", planned, settings.steps,
+           settings.schedule == "constant" ? "" : ", and from here on the rate follows the longer schedule");
+  }
+}
+
+}  // namespace whelp

@@ -1,0 +1,88 @@
+#include "train/settings.h"
+
+#include <charconv>
+
+#include "core/error.h"
+#include "models/gpt2.h"
+#include "train/settings_file.h"
+#include "train/settings_table.h"
+
+namespace whelp {
+namespace {
+
+/// A step's batch is made whole on the host, at 12 bytes a token.
+constexpr int64_t kMaxTokensPerStep = int64_t{1} << 26;
+
+void check_agreement(const Settings& settings) {
+  if (settings.width % settings.heads != 0) {
+    refuse("width ({}) must be a multiple of heads ({})", settings.width, settings.heads);
+  }
+  if (settings.min_lr > settings.lr && settings.schedule != "constant") {
+    refuse("min_lr ({}) must not be above lr ({})", settings.min_lr, settings.lr);
+  }
+  if (settings.tokens_per_step() > kMaxTokensPerStep) {
+    refuse("batch_size x grad_accum x context is {} tokens a step, and the limit is {}", settings.tokens_per_step(),
+           kMaxTokensPerStep);
+  }
+  if (const auto share = validation_share(settings.val); share && !(*share > 0 && *share < 1)) {
+    refuse("val must be a share above 0 and below 1, or a path, not {}", *share);
+  }
+}
+
+}  // namespace
+
+SettingValues overlay(SettingValues under, const SettingValues& over) {
+  if (over.contains("steps")) under.erase("epochs");
+  if (over.contains("epochs")) under.erase("steps");
+  for (const auto& [name, value] : over) under[name] = value;
+  return under;
+}
+
+Settings settings_from(const SettingValues& values) {
+  Settings settings;
+  for (const Setting& setting : settings_table()) {
+    if (const auto found = values.find(std::string(setting.name)); found != values.end()) {
+      setting.set(settings, found->second);
+    }
+  }
+  if (!values.contains("min_lr")) settings.min_lr = settings.lr / 10;
+  check_agreement(settings);
+  return settings;
+}
+
+Settings preset_settings(std::string_view name, const SettingValues& overrides) {
+  Settings settings = settings_from(overlay(read_preset(name).values, check_settings(overrides)));
+  settings.model = name;
+  return settings;
+}
+
+int64_t preset_vocabulary(std::string_view name) { return read_preset(name).bench_vocabulary; }
+
+std::optional<double> validation_share(std::string_view val) {
+  double share = 0;
+  const auto [end, error] = std::from_chars(val.data(), val.data() + val.size(), share);
+  if (error != std::errc{} || end != val.data() + val.size()) return std::nullopt;
+  return share;
+}
+
+std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary) {
+  return std::make_unique<Gpt2>(Gpt2Config{.vocabulary = vocabulary,
+                                           .context = settings.context,
+                                           .layers = static_cast<int>(settings.layers),
+                                           .heads = static_cast<int>(settings.heads),
+                                           .width = settings.width,
+                                           .dropout = static_cast<float>(settings.dropout)});
+}
+
+StepConfig make_step_config(const Settings& settings, DType precision) {
+  return {.micro_batch = {settings.batch_size, settings.context, precision},
+          .micro_batches = settings.grad_accum,
+          .recompute = settings.recompute,
+          .max_norm = static_cast<float>(settings.clip),
+          .optimizer = {.beta1 = settings.beta1,
+                        .beta2 = settings.beta2,
+                        .weight_decay = static_cast<float>(settings.weight_decay),
+                        .decay_vectors = settings.decay_vectors}};
+}
+
+}  // namespace whelp

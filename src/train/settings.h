@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "models/architecture.h"
+#include "train/step.h"
+#include "whelp/train.h"
+
+namespace whelp {
+
+constexpr int64_t kMaxSteps = 1'000'000'000;
+
+/// Everything that can be set about a run. The table in settings_table.cpp gives each field's meaning and range.
+struct Settings {
+  std::string model;
+  int64_t layers = 1;
+  int64_t heads = 1;
+  int64_t width = 1;
+  int64_t context = 1;
+  double dropout = 0;
+
+  std::string tokenizer = "char";
+  std::string encoding;
+  bool raw = false;
+  std::string val = "0.1";
+
+  int64_t steps = 1;
+  /// 0 when `steps` counts.
+  double epochs = 0;
+  int64_t batch_size = 1;
+  int64_t grad_accum = 1;
+  int64_t seed = 1;
+
+  std::string optimizer = "adamw";
+  double lr = 1e-3;
+  double min_lr = 1e-4;
+  int64_t warmup = 0;
+  std::string schedule = "cosine";
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double weight_decay = 0.1;
+  bool decay_vectors = false;
+  double clip = 1;
+
+  int64_t eval_every = 250;
+  int64_t eval_tokens = 1'000'000;
+  int64_t patience = 0;
+  int64_t save_every = 250;
+  int64_t sample_every = 500;
+  int64_t sample_tokens = 200;
+  std::string sample_prompt;
+
+  std::string device = "auto";
+  std::string precision = "auto";
+  int64_t threads = 0;
+  double max_memory = 0;
+  bool recompute = false;
+  bool deterministic = false;
+  bool portable = false;
+
+  [[nodiscard]] int64_t sequences_per_step() const { return batch_size * grad_accum; }
+  [[nodiscard]] int64_t tokens_per_step() const { return sequences_per_step() * context; }
+};
+
+/// Lays checked values over others. `steps` and `epochs` displace each other.
+SettingValues overlay(SettingValues under, const SettingValues& over);
+
+/// Checked values over the defaults. Refuses values that contradict each other.
+Settings settings_from(const SettingValues& values);
+
+/// A preset's settings, with any others on top. Refuses an unknown preset, listing those that exist.
+Settings preset_settings(std::string_view name, const SettingValues& overrides = {});
+/// The number of tokens with which a preset is timed. On text, a model has its tokenizer's.
+int64_t preset_vocabulary(std::string_view name);
+
+/// The share of the text that `val` holds out, unless it is a path.
+std::optional<double> validation_share(std::string_view val);
+
+std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary);
+StepConfig make_step_config(const Settings& settings, DType precision);
+
+}  // namespace whelp

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "whelp/train.h"
+
+// Presets, --config files and run.toml are one TOML format.
+
+namespace whelp {
+
+struct SettingsFile {
+  /// Checked.
+  SettingValues values;
+  std::vector<std::filesystem::path> data;
+  /// In run.toml: see TrainingData::fingerprint.
+  std::string fingerprint;
+  /// In a preset: see preset_vocabulary.
+  int64_t bench_vocabulary = 0;
+};
+
+/// `source` names the text in a refusal, and comes quoted.
+SettingsFile parse_settings(std::string_view toml, std::string_view source);
+/// Relative paths in it start from its folder.
+SettingsFile read_settings_file(const std::filesystem::path& path);
+
+/// As run.toml, with absolute paths. It names no data if a path is not UTF-8.
+std::string format_settings(const SettingsFile& file);
+
+std::vector<std::string_view> preset_names();
+/// Refuses an unknown name, listing the presets.
+SettingsFile read_preset(std::string_view name);
+
+}  // namespace whelp

@@ -1,0 +1,173 @@
+#include "train/settings_table.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "formats/messages.h"
+#include "text/utf8.h"
+
+namespace whelp {
+namespace {
+
+using Range = Setting::Range;
+
+constexpr Range kCount{1, kMaxSteps};
+constexpr Range kCountOrOff{0, kMaxSteps};
+constexpr Range kShare{.low = 0, .high = 1, .open_high = true};
+/// The device holds these in f32.
+constexpr Range kMagnitude{0, 1e38};
+constexpr Range kPositive{.low = 0, .high = 1e38, .open_low = true};
+
+std::vector<Setting> make_table() {
+  using enum Setting::OnResume;
+  using S = Settings;
+  std::vector<Setting> table;
+  const auto group = [&](std::string_view title, std::initializer_list<Setting> rows) {
+    for (const Setting& row : rows) table.emplace_back(row).group = title;
+  };
+  // clang-format off
+  group("Model", {
+    {"model", &S::model, "The preset, if not the one that suits the device and the text"},
+    {"layers", &S::layers, "Transformer blocks", {1, 256}},
+    {"heads", &S::heads, "Attention heads; they must divide the width", {1, 1024}},
+    {"width", &S::width, "Size of the residual stream", {1, 65536}},
+    {"context", &S::context, "Tokens in a sequence", {1, 1 << 20}},
+    {"dropout", &S::dropout, "Share of the activations that training drops", kShare}});
+  group("Data", {
+    {"tokenizer", &S::tokenizer, "What a token is", {}, fixed, {"char", "byte"}},
+    {"encoding", &S::encoding, "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1", {}, free},
+    {"raw", &S::raw, "Keep byte-order marks and line ends as they are", {}, free},
+    {"val", &S::val, "Validation text: a share of the end of the data, or a file or folder", {1, 4096}}});
+  group("Length", {
+    {"steps", &S::steps, "Updates of the weights", kCount, free},
+    {"epochs", &S::epochs, "In place of steps: draw this many times the training text's tokens", kPositive, free},
+    {"batch_size", &S::batch_size, "Sequences that the device takes at once", {1, 1 << 20}},
+    {"grad_accum", &S::grad_accum, "Batches whose gradients add up to one step", {1, 1 << 16}},
+    {"seed", &S::seed, "Of the first weights, the batches, dropout and the samples", {0, 0x1p63}}});
+  group("Optimizer", {
+    {"optimizer", &S::optimizer, "The update rule", {}, fixed, {"adamw"}},
+    {"lr", &S::lr, "Learning rate after the warm-up", kPositive},
+    {"min_lr", &S::min_lr, "Where the rate's decay ends; by default a tenth of lr", kMagnitude},
+    {"warmup", &S::warmup, "Steps over which the rate rises to lr", kCountOrOff},
+    {"schedule", &S::schedule, "How the rate decays", {}, fixed, {"constant", "cosine", "linear"}},
+    {"beta1", &S::beta1, "Decay of AdamW's mean gradient", kShare},
+    {"beta2", &S::beta2, "Decay of AdamW's mean squared gradient", kShare},
+    {"weight_decay", &S::weight_decay, "Decoupled decay of the matrices", kMagnitude},
+    {"decay_vectors", &S::decay_vectors, "Decay biases and the weights of norms too"},
+    {"clip", &S::clip, "Largest norm of a step's gradient; 0 turns clipping off", kMagnitude}});
+  group("Along the way", {
+    {"eval_every", &S::eval_every, "Steps between validations", kCount},
+    {"eval_tokens", &S::eval_tokens, "Most tokens that a validation scores; 0 means all", {0, 1e15}},
+    {"patience", &S::patience, "Stop after this many validations with no new best; 0 means never", kCountOrOff},
+    {"save_every", &S::save_every, "Steps between checkpoints; 0 saves only at the end", kCountOrOff, free},
+    {"sample_every", &S::sample_every, "Steps between samples; 0 means none", kCountOrOff, free},
+    {"sample_tokens", &S::sample_tokens, "Tokens in a sample", {1, 100'000}, free},
+    {"sample_prompt", &S::sample_prompt, "The text that samples continue", {0, 1000}, free}});
+  group("Device", {
+    {"device", &S::device, "auto, cpu, cuda or cuda:N", {}, free},
+    {"precision", &S::precision, "auto, f32 or bf16", {}, free},
+    {"threads", &S::threads, "CPU threads; 0 means all cores", {0, 1024}, free},
+    {"max_memory", &S::max_memory, "GiB of the device's memory to stay within; 0 means all that is free", {0, 1e6}, free},
+    {"recompute", &S::recompute, "Compute activations again in the backward pass, to save memory", {}, free},
+    {"deterministic", &S::deterministic, "Give the same bits on every run, at some cost in speed on a GPU", {}, free},
+    {"portable", &S::portable, "Leave out the kernels for particular chips", {}, free}});
+  // clang-format on
+  return table;
+}
+
+bool holds(const Range& range, double value) {
+  return (range.open_low ? value > range.low : value >= range.low) &&
+         (range.open_high ? value < range.high : value <= range.high);
+}
+
+/// Completes "must be ".
+std::string expectation(const Setting& setting) {
+  const Range& range = setting.range;
+  switch (setting.type()) {
+    case SettingType::boolean: return "true or false";
+    case SettingType::integer:
+      return range.high > 1e18 ? fmt::format("a whole number from {} up", range.low)
+                               : fmt::format("a whole number from {} to {}", range.low, range.high);
+    case SettingType::number:
+      return fmt::format("a number {} {} and {} {}", range.open_low ? "above" : "of at least", range.low,
+                         range.open_high ? "below" : "at most", range.high);
+    case SettingType::text: break;
+  }
+  if (!setting.choices.empty()) return fmt::format("{}", fmt::join(setting.choices, " or "));
+  return fmt::format("UTF-8 text of {} to {} bytes", range.low, range.high);
+}
+
+/// Widens an integer to a number. `val` is text, since it may be a path, but takes a number too.
+SettingValue coerce(const Setting& setting, SettingValue value) {
+  const bool is_val = setting.name == "val";
+  if (const auto* integer = std::get_if<int64_t>(&value);
+      integer && (is_val || setting.type() == SettingType::number)) {
+    value = static_cast<double>(*integer);
+  }
+  if (const auto* number = std::get_if<double>(&value); number && is_val) value = fmt::to_string(*number);
+  return value;
+}
+
+bool accepts(const Setting& setting, const SettingValue& value) {
+  if (value.index() != setting.field.index()) return false;
+  if (const auto* integer = std::get_if<int64_t>(&value)) return holds(setting.range, static_cast<double>(*integer));
+  if (const auto* number = std::get_if<double>(&value)) return holds(setting.range, *number);
+  if (const auto* text = std::get_if<std::string>(&value)) {
+    if (!setting.choices.empty()) return std::ranges::count(setting.choices, *text) > 0;
+    return holds(setting.range, static_cast<double>(text->size())) && !find_invalid_utf8(*text);
+  }
+  return true;
+}
+
+}  // namespace
+
+SettingValue Setting::get(const Settings& settings) const {
+  return std::visit([&](auto member) { return SettingValue(settings.*member); }, field);
+}
+
+void Setting::set(Settings& settings, const SettingValue& value) const {
+  std::visit([&]<typename T>(T Settings::* member) { settings.*member = std::get<T>(value); }, field);
+}
+
+std::span<const Setting> settings_table() {
+  static const std::vector<Setting> table = make_table();
+  return table;
+}
+
+SettingValues check_settings(const SettingValues& values, std::string_view where) {
+  const std::span<const Setting> table = settings_table();
+  SettingValues checked;
+  for (const auto& [given_name, given_value] : values) {
+    std::string name = given_name;
+    std::ranges::replace(name, '-', '_');
+    const auto setting = std::ranges::find(table, name, &Setting::name);
+    if (setting == table.end()) {
+      refuse("{}there is no setting {}; `whelp train --help` lists them", where, quote(given_name));
+    }
+    const SettingValue value = coerce(*setting, given_value);
+    if (!accepts(*setting, value)) {
+      refuse("{}{} must be {}, not {}", where, given_name, expectation(*setting), describe(value));
+    }
+    if (!checked.emplace(name, value).second) refuse("{}{} is set twice", where, name);
+  }
+  if (checked.contains("steps") && checked.contains("epochs")) refuse("{}set steps or epochs, not both", where);
+  return checked;
+}
+
+SettingValues values_of(const Settings& settings) {
+  SettingValues values;
+  for (const Setting& setting : settings_table()) values.emplace(setting.name, setting.get(settings));
+  values.erase(settings.epochs > 0 ? "steps" : "epochs");
+  return values;
+}
+
+std::string describe(const SettingValue& value) {
+  if (const auto* text = std::get_if<std::string>(&value)) return quote(*text);
+  const std::string text = std::visit([](const auto& other) { return fmt::to_string(other); }, value);
+  const bool looks_whole = text.find_first_not_of("-0123456789") == std::string::npos;
+  return std::holds_alternative<double>(value) && looks_whole ? text + ".0" : text;
+}
+
+}  // namespace whelp

@@ -1,0 +1,192 @@
+#include "train/trainer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "formats/messages.h"
+#include "train/schedule.h"
+
+namespace whelp {
+namespace {
+
+constexpr int64_t kMaxSkippedInARow = 20;
+
+float rate_at(const Settings& settings, int64_t step) { return static_cast<float>(learning_rate(settings, step)); }
+
+std::function<Batch(int64_t)> batch_maker(const Job& job) {
+  return [&job](int64_t step) {
+    const Settings& settings = job.settings;
+    return training_batch(job.data.split().training, {settings.sequences_per_step(), settings.context}, settings.seed,
+                          step);
+  };
+}
+
+}  // namespace
+
+Trainer::Trainer(const Job& job, Learner& learner, const RunFolder& folder, const TrainCallbacks& callbacks)
+    : job_(job),
+      settings_(job.settings),
+      learner_(learner),
+      folder_(folder),
+      callbacks_(callbacks),
+      state_(job.first_state()),
+      metrics_(folder.metrics_path(), state_),
+      best_(folder.path()),
+      batches_(batch_maker(job), state_.step) {}
+
+TrainResult Trainer::run() {
+  if (job_.checkpoint) {
+    if (healthy()) folder_.prune_checkpoints(state_.step);
+    notify(callbacks_.on_notice, "{} step {}", finished() ? "the run has already ended, at" : "resuming after",
+           state_.step);
+  }
+  if (callbacks_.on_start) callbacks_.on_start(job_.summary());
+  try {
+    loop();
+  } catch (const Error& error) {
+    fail("{}. The run stopped at step {}; --resume continues it from its last checkpoint", error.what(), state_.step);
+  }
+  if (diverged()) {
+    fail(
+        "training diverged: at step {}, {}. Checkpoints and the best model from before that are kept. Start a new run "
+        "with a lower --lr (it was {}), a longer --warmup, or --precision f32",
+        state_.step,
+        state_.skipped_in_a_row > 0 ? counted(state_.skipped_in_a_row, "step") + " in a row had no finite gradient"
+                                    : "the validation loss is not finite",
+        settings_.lr);
+  }
+  if (finished() && state_.step < settings_.steps) {
+    notify(callbacks_.on_notice, "stopped early, after {} with no new best (--patience)",
+           counted(state_.validations_since_best, "validation"));
+  }
+  return {state_.step, state_.train_loss, best_.loss(), best_.step(), tokens_per_s_, !finished()};
+}
+
+void Trainer::loop() {
+  while (true) {
+    if (state_.validated_step < state_.step && (due(settings_.eval_every) || state_.step == settings_.steps))
+      validate();
+    if (diverged()) break;
+    if (unsaved_ && healthy() && settings_.sample_every > 0 && (due(settings_.sample_every) || finished())) sample();
+    const bool ending = finished() || stopping();
+    if (unsaved_ && (ending || (due(settings_.save_every) && healthy()))) save();
+    if (ending) return;
+    train_until(next_pause());
+  }
+  draw_chart();
+}
+
+void Trainer::train_until(int64_t end) {
+  const Random dropout = Random(settings_.seed).fork("dropout");
+  Clock::time_point last = Clock::now();
+  const auto count_time = [&] {
+    const Clock::time_point now = Clock::now();
+    training_time_ += now - std::exchange(last, now);
+    tokens_per_s_ = static_cast<double>(queued_steps_ * settings_.tokens_per_step()) / training_time_.count();
+  };
+  const auto collect = [&](PendingStep& pending) {
+    const StepFigures figures = std::move(pending).wait();
+    count_time();
+    record(figures);
+  };
+
+  // A step's figures are read only once the next is queued, so the device always has work.
+  std::optional<PendingStep> previous;
+  for (int64_t step = state_.step; step < end && !diverged() && !stopping(); ++step) {
+    PendingStep queued = learner_.step().run(batches_.next(), rate_at(settings_, step), dropout.fork(step));
+    ++queued_steps_;
+    if (previous) collect(*previous);
+    previous = std::move(queued);
+  }
+  if (previous) collect(*previous);
+}
+
+void Trainer::record(const StepFigures& figures) {
+  const float rate = rate_at(settings_, state_.step);
+  ++state_.step;
+  unsaved_ = true;
+  state_.skipped_in_a_row = figures.skipped ? state_.skipped_in_a_row + 1 : 0;
+  if (!figures.skipped) state_.train_loss = figures.loss;
+  metrics_.add_step(state_.step, figures, rate, tokens_per_s_);
+
+  if (state_.skipped_in_a_row == 1) {
+    notify(callbacks_.on_notice, "step {} is skipped: its gradient is not finite", state_.step);
+  }
+  if (callbacks_.on_step) {
+    const auto seconds_each =
+        std::chrono::duration<double>(Clock::now() - start_).count() / static_cast<double>(queued_steps_);
+    callbacks_.on_step(
+        {state_.step, figures.loss, tokens_per_s_, seconds_each * static_cast<double>(settings_.steps - state_.step)});
+  }
+}
+
+void Trainer::validate() {
+  if (stopping()) return;
+  const std::optional<Score> score =
+      learner_.evaluator().evaluate(job_.validation_tokens(), [&] { return stopping(); });
+  if (!score) return;
+
+  const Validation validation{state_.step, score->loss, improves(score->loss, state_.best_loss)};
+  state_.validated_step = state_.step;
+  state_.validations_since_best = validation.best ? 0 : state_.validations_since_best + 1;
+  if (validation.best) state_.best_loss = validation.loss;
+  validation_is_finite_ = std::isfinite(validation.loss);
+  unsaved_ = true;
+
+  metrics_.add_validation(validation);
+  best_.offer(state_.step, validation.loss, *job_.model, job_.data.tokenizer(), learner_.runtime());
+  draw_chart();
+  if (callbacks_.on_validation) callbacks_.on_validation(validation);
+}
+
+void Trainer::sample() {
+  if (!callbacks_.on_sample || stopping()) return;
+  std::string text = settings_.sample_prompt;
+  try {
+    text += learner_.generator().generate(job_.sample_options(), [&](std::string_view) { return !stopping(); }).text;
+  } catch (const Error& error) {
+    notify(callbacks_.on_notice, "no sample at step {}: {}", state_.step, error.what());
+    return;
+  }
+  if (!stopping()) callbacks_.on_sample(state_.step, text);
+}
+
+void Trainer::save() {
+  metrics_.sync();
+  if (state_.validated_step != state_.step) draw_chart();
+  state_.picks = job_.device.picks();
+  write_checkpoint(folder_.checkpoint_path(state_.step), state_, learner_.runtime(), job_.parameters);
+  if (healthy()) folder_.prune_checkpoints(state_.step);
+  unsaved_ = false;
+}
+
+void Trainer::draw_chart() const {
+  const std::string title =
+      fmt::format("{}, width {}, context {}", counted(settings_.layers, "layer"), settings_.width, settings_.context);
+  write_file(folder_.chart_path(), metrics_.chart().svg("GPT-2: " + title, finished() ? state_.step : settings_.steps));
+}
+
+int64_t Trainer::next_pause() const {
+  int64_t step = settings_.steps;
+  for (const int64_t every : {settings_.eval_every, settings_.save_every, settings_.sample_every}) {
+    if (every > 0) step = std::min(step, (state_.step / every + 1) * every);
+  }
+  return step;
+}
+
+bool Trainer::finished() const {
+  const bool out_of_patience = settings_.patience > 0 && state_.validations_since_best >= settings_.patience;
+  return state_.validated_step == state_.step && (state_.step == settings_.steps || out_of_patience);
+}
+
+bool Trainer::diverged() const {
+  return state_.skipped_in_a_row >= kMaxSkippedInARow || (finished() && !validation_is_finite_);
+}
+
+bool Trainer::stopping() {
+  stopping_ = stopping_ || (callbacks_.should_stop && callbacks_.should_stop());
+  return stopping_;
+}
+
+}  // namespace whelp

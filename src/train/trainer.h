@@ -1,0 +1,61 @@
+#pragma once
+
+#include <chrono>
+
+#include "data/batches.h"
+#include "train/best_model.h"
+#include "train/learner.h"
+#include "train/metrics.h"
+#include "train/run_folder.h"
+
+namespace whelp {
+
+/// The training loop. It writes a step's checkpoint after all else that belongs to that step, so whenever the process
+/// dies, what is missing is what a resumed run does again.
+class Trainer {
+ public:
+  /// The folder has begun. All four outlive this.
+  Trainer(const Job& job, Learner& learner, const RunFolder& folder, const TrainCallbacks& callbacks);
+
+  TrainResult run();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void loop();
+  void train_until(int64_t end);
+  void record(const StepFigures& figures);
+  void validate();
+  void sample();
+  void save();
+  void draw_chart() const;
+
+  [[nodiscard]] bool due(int64_t every) const { return every > 0 && state_.step % every == 0; }
+  [[nodiscard]] int64_t next_pause() const;
+  [[nodiscard]] bool finished() const;
+  [[nodiscard]] bool healthy() const { return state_.skipped_in_a_row == 0 && validation_is_finite_; }
+  [[nodiscard]] bool diverged() const;
+  bool stopping();
+
+  const Job& job_;
+  const Settings& settings_;
+  Learner& learner_;
+  const RunFolder& folder_;
+  const TrainCallbacks& callbacks_;
+
+  RunState state_;
+  MetricsLog metrics_;
+  BestModel best_;
+  Prefetcher batches_;
+  bool unsaved_ = false;
+  bool validation_is_finite_ = true;
+  bool stopping_ = false;
+
+  // Of this process alone.
+  Clock::time_point start_ = Clock::now();
+  std::chrono::duration<double> training_time_{0};
+  int64_t queued_steps_ = 0;
+  double tokens_per_s_ = 0;
+};
+
+}  // namespace whelp

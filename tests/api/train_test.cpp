@@ -1,0 +1,83 @@
+#include "whelp/train.h"
+
+#include <gtest/gtest.h>
+
+#include "formats/files.h"
+#include "support/temp_folder.h"
+#include "whelp/model.h"
+
+namespace whelp {
+namespace {
+
+using namespace std::string_literals;
+
+TrainOptions tiny_run(const TempFolder& folder, const std::string& name, int steps) {
+  std::string text;
+  for (int i = 0; i < 20; ++i) text += "abcde\n";
+  return {.data = {folder.write("text.txt", text)},
+          .out = folder / name,
+          .settings = {{"device", "reference"s},
+                       {"layers", 1},
+                       {"heads", 1},
+                       {"width", 8},
+                       {"context", 4},
+                       {"batch-size", 4},
+                       {"steps", steps},
+                       {"lr", 0.03},
+                       {"warmup", 0},
+                       {"eval_every", 3},
+                       {"sample_every", 4},
+                       {"sample_tokens", 2}}};
+}
+
+TEST(Train, GivesAModelThatGenerates) {
+  const TempFolder folder;
+  const TrainResult result = train(tiny_run(folder, "run", 60));
+  EXPECT_EQ(result.steps, 60);
+  EXPECT_LT(result.best_val_loss, 0.2);
+  Model model(folder / "run", {.device = "reference"});
+  EXPECT_EQ(model.generate({.prompt = "ab", .max_tokens = 7, .temperature = 0}).text, "cde\nabc");
+}
+
+TEST(Train, TellsOfEventsInOrder) {
+  const TempFolder folder;
+  std::string events;
+  train(tiny_run(folder, "run", 5),
+        {.on_start = [&](const TrainPlan& plan) { events += "start" + std::to_string(plan.steps); },
+         .on_step = [&](const TrainProgress& progress) { events += " " + std::to_string(progress.step); },
+         .on_validation = [&](const Validation&) { events += "v"; },
+         .on_sample = [&](int64_t, std::string_view) { events += "s"; }});
+  EXPECT_EQ(events, "start5 1 2 3v 4s 5vs");
+}
+
+TEST(Train, ResumesExactlyWhereverItWasStopped) {
+  const TempFolder folder;
+  const auto options_for = [&](const std::string& name) {
+    TrainOptions options = tiny_run(folder, name, 5);
+    options.settings["dropout"] = 0.2;
+    options.resume = true;
+    return options;
+  };
+  int polls = 0;
+  const auto ignore_sample = [](int64_t, std::string_view) {};
+  const TrainResult whole =
+      train(options_for("whole"), {.on_sample = ignore_sample, .should_stop = [&] { return ++polls < 0; }});
+
+  for (int stop_at = 0; stop_at < polls; ++stop_at) {
+    const TrainOptions options = options_for(std::to_string(stop_at));
+    int asked = 0;
+    const TrainResult first =
+        train(options, {.on_sample = ignore_sample, .should_stop = [&] { return asked++ == stop_at; }});
+    EXPECT_TRUE(first.interrupted || first.steps == 5);
+    const TrainResult second = train(options);
+    EXPECT_FALSE(second.interrupted);
+    EXPECT_EQ(second.train_loss, whole.train_loss);
+    for (const char* file : {"model.safetensors", "checkpoints/step-00000005.safetensors", "loss.svg"}) {
+      EXPECT_EQ(read_file(options.out / file), read_file(folder / "whole" / file))
+          << file << ", stopped at " << stop_at;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace whelp

@@ -1,0 +1,225 @@
+"""`whelp train`: what it learns, writes and refuses."""
+
+import math
+import re
+import tomllib
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+
+def settings_of(run):
+    return tomllib.loads((run.out / "run.toml").read_text(encoding="utf-8"))
+
+
+def test_learns_and_keeps_the_best_model(whelp, new_run, verse, tmp_path):
+    run = new_run(steps=130, eval_every=50, save_every=40)
+    result = whelp.json(*run.args())
+    steps, validations = run.metrics("loss"), run.metrics("val_loss")
+
+    assert list(result) == ["steps", "train_loss", "best_val_loss", "tokens_per_s"]
+    assert [record["step"] for record in steps] == list(range(1, 131))
+    assert [record["step"] for record in validations] == [50, 100, 130]
+    assert result["steps"] == 130
+    assert result["train_loss"] == pytest.approx(steps[-1]["loss"])
+    assert result["best_val_loss"] == pytest.approx(min(record["val_loss"] for record in validations))
+    assert result["tokens_per_s"] > 0
+    text = verse.read_text(encoding="utf-8")
+    assert steps[0]["loss"] == pytest.approx(math.log(len(set(text))), abs=0.1)
+    assert result["best_val_loss"] < steps[0]["loss"] / 2
+
+    assert set(run.files()) == {
+        *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
+        *("run.toml", "metrics.jsonl", "loss.svg"),
+        *("checkpoints/step-00000120.safetensors", "checkpoints/step-00000130.safetensors"),
+    }
+    assert ElementTree.parse(run.out / "loss.svg").getroot().tag.endswith("svg")
+
+    held_out = tmp_path / "held-out.txt"
+    held_out.write_text(text[len(text) * 9 // 10 :], encoding="utf-8")
+    scored = whelp.json("eval", run.out, held_out, "--device", run.settings["device"], "--batch-size", 4)
+    assert scored["loss"] == pytest.approx(result["best_val_loss"], rel=1e-4)
+
+
+def test_flags_override_the_config_which_overrides_the_preset(whelp, verse, tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text('model = "gpt2-char"\nbatch-size = 3\ngrad_accum = 5\ncontext = 8\n')
+    plan = whelp.json("train", verse, "--config", config, "--grad_accum", 2, "--dry-run")
+    assert (plan["steps"], plan["batch_size"], plan["grad_accum"], plan["context"]) == (5000, 3, 2, 8)
+
+
+def test_run_toml_as_config_repeats_the_run(whelp, new_run, tmp_path):
+    first = new_run("first", dropout=0.1, seed=7, sample_prompt='a "b" \\ \n\x1b é')
+    whelp(*first.args())
+    assert settings_of(first)["sample_prompt"] == 'a "b" \\ \n\x1b é'
+    second = new_run("second")
+    whelp("train", "--config", first.out / "run.toml", "--out", second.out)
+    assert second.outcome() == first.outcome()
+
+
+def test_accumulation_changes_nothing_but_rounding(whelp, new_run):
+    whole, parts = new_run("whole", batch_size=4), new_run("parts", batch_size=1, grad_accum=4)
+    for run in (whole, parts):
+        whelp(*run.args(precision="f32", steps=8))
+    for key in ("loss", "grad_norm"):
+        assert [r[key] for r in parts.metrics(key)] == pytest.approx([r[key] for r in whole.metrics(key)], rel=1e-3)
+
+
+def test_epochs_become_steps(whelp, new_run):
+    plan = whelp.json(*new_run().args(steps=None, epochs=2.5, dry_run=True))
+    assert plan["steps"] == math.ceil(2.5 * plan["train_tokens"] / (4 * 16))
+
+
+def test_a_preset_is_chosen_aloud(whelp, verse):
+    done = whelp("train", verse, "--device", "cpu", "--dry-run")
+    assert "gpt2-tiny suits" in done.stderr
+
+
+def test_dry_run_counts_and_writes_nothing(whelp, new_run):
+    run = new_run(precision="f32")
+    plan = whelp.json(*run.args(dry_run=True))
+    width, memory = 32, plan["memory_bytes"]
+    assert plan["parameters"] == (plan["vocabulary"] + 16) * width + 12 * width**2 + 13 * width + 2 * width
+    assert memory["gradients"] == memory["weights"] >= 4 * plan["parameters"]
+    assert memory["optimizer"] >= 2 * memory["weights"]
+    assert memory["total"] == sum(memory[kind] for kind in ("weights", "gradients", "optimizer", "activations"))
+    assert f"{plan['parameters']:,} parameters" in whelp(*run.args(dry_run=True)).stdout
+    assert not run.out.exists()
+
+
+def test_the_micro_batch_shrinks_to_fit(whelp, new_run):
+    roomy = new_run("roomy", batch_size=63, steps=4, precision="f32")
+    tight = new_run("tight", **roomy.settings)
+    most, least = (whelp.json(*roomy.args(batch_size=n, dry_run=True))["memory_bytes"]["total"] for n in (63, 1))
+    budget = (least + (most - least) / 3) / 2**30
+
+    plan = whelp.json(*tight.args(max_memory=budget, dry_run=True))
+    assert plan["memory_bytes"]["total"] <= budget * 2**30
+    assert 1 < plan["batch_size"] < 63 <= plan["batch_size"] * plan["grad_accum"]
+    assert f"{plan['grad_accum']} batches of {plan['batch_size']}" in whelp(*tight.args(max_memory=budget)).stderr
+    whelp(*roomy.args())
+    assert [r["loss"] for r in tight.metrics("loss")] == pytest.approx([r["loss"] for r in roomy.metrics("loss")], 1e-3)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_figures(whelp, new_run):
+    run = new_run()
+    assert re.search(r"needs [\d.]+ MiB \(weights .* has 0.10 MiB", whelp.refusal(*run.args(max_memory=0.0001)))
+    assert not run.out.exists()
+
+
+def test_patience_stops_a_run_that_overfits(whelp, new_run, tmp_path):
+    unlike = tmp_path / "unlike.txt"
+    unlike.write_text("XYZ" * 50)
+    run = new_run(steps=500, eval_every=10, patience=2, val=unlike)
+    result = whelp.json(*run.args())
+    validations = run.metrics("val_loss")
+    assert [record["best"] for record in validations[-3:]] == [True, False, False]
+    assert result["steps"] == validations[-1]["step"] < 500
+    scored = whelp.json("eval", run.out, unlike, "--device", run.settings["device"], "--batch-size", 4)
+    assert scored["loss"] == pytest.approx(validations[-3]["val_loss"], rel=1e-4)
+    assert whelp.json(*run.args(resume=True))["steps"] == result["steps"]
+
+
+def test_eval_tokens_limits_the_validation(whelp, new_run, verse, tmp_path):
+    run = new_run(val=verse, eval_tokens=99)
+    assert "scores the first 99" in whelp(*run.args()).stderr
+    start = tmp_path / "start.txt"
+    start.write_text(verse.read_text(encoding="utf-8")[:100], encoding="utf-8")
+    scored = whelp.json("eval", run.out, start, "--device", run.settings["device"], "--batch-size", 4)
+    assert scored["loss"] == pytest.approx(run.metrics("val_loss")[0]["val_loss"], rel=1e-4)
+
+
+def test_samples_appear_and_do_not_change_the_training(whelp, new_run):
+    quiet, sampled = new_run("quiet"), new_run("sampled", sample_every=8, sample_prompt="the wolf", sample_tokens=30)
+    whelp(*quiet.args())
+    assert re.findall(r"step +(\d+)/20  sample\n\n    the wolf", whelp(*sampled.args()).stderr) == ["8", "16", "20"]
+    assert sampled.metrics() == quiet.metrics()
+
+
+def test_divergence_stops_the_run_and_spares_what_was_good(whelp, new_run):
+    # Decay multiplies the weights by about -1000 each step, so they overflow after a few.
+    run = new_run(steps=200, lr=0.001, weight_decay=1e6, warmup=0, eval_every=1, save_every=1, sample_every=1)
+    done = whelp(*run.args(json=True), status=1)
+    assert done.stdout == ""
+    assert "diverged" in done.stderr
+    assert "--lr" in done.stderr
+
+    steps = run.metrics("skipped")
+    good = [record["step"] for record in steps if not record["skipped"]]
+    assert 20 <= len(steps) - len(good) <= 21
+    assert run.checkpoints()
+    assert all(int(path.stem.removeprefix("step-")) in good for path in run.checkpoints())
+    assert whelp.json("eval", run.out, run.data, "--device", run.settings["device"])["loss"] is not None
+
+
+def test_a_short_run_that_ends_diverged_fails(whelp, new_run):
+    run = new_run(steps=3, lr=1e30, warmup=0)
+    assert "diverged" in whelp(*run.args(), status=1).stderr
+    assert not (run.out / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"steps": 0}, "steps must be a whole number from 1"),
+        ({"steps": 1.5}, "--steps takes a whole number"),
+        ({"steps": 10**30}, "out of range"),
+        ({"lr": "nan"}, "--lr takes a finite number"),
+        ({"lr": -1}, "lr must be a number above 0"),
+        ({"dropout": 1}, "dropout must be"),
+        ({"heads": 5}, "width (32) must be a multiple of heads (5)"),
+        ({"epochs": 1}, "steps or epochs, not both"),
+        ({"optimizer": "sgd"}, "optimizer must be adamw"),
+        ({"model": "openai-community/gpt2"}, "gpt2-124m, gpt2-char, gpt2-tiny"),
+        ({"val": 1}, "val must be a share"),
+        ({"val": "missing.txt"}, "missing.txt"),
+        ({"context": 4000}, "the validation split has"),
+        ({"device": "tpu"}, "unknown device"),
+        ({"precision": "f8"}, "no precision"),
+        ({"encoding": "ebcdic"}, "ebcdic"),
+        ({"config": "missing.toml"}, "missing.toml"),
+        ({"sample_prompt": "ß", "sample_every": 5}, "sample_prompt"),
+        ({"stepz": 1}, "--stepz"),
+    ],
+)
+def test_bad_input_is_refused_and_leaves_no_folder(whelp, new_run, changes, message):
+    run = new_run()
+    assert message in whelp.refusal(*run.args(**changes))
+    assert not run.out.exists()
+
+
+@pytest.mark.parametrize(("name", "message"), [("notes.txt", "is not empty"), ("config.json", "holds a model")])
+@pytest.mark.parametrize("resume", [False, True])
+def test_an_out_that_holds_anything_is_refused(whelp, new_run, name, message, resume):
+    run = new_run()
+    run.out.mkdir()
+    (run.out / name).write_text("mine")
+    assert message in whelp.refusal(*run.args(resume=resume))
+    assert run.files() == {name: b"mine"}
+
+
+def test_an_out_that_holds_a_run_or_is_a_file_is_refused(whelp, new_run):
+    run = new_run()
+    whelp(*run.args())
+    before = run.files()
+    assert "--resume" in whelp.refusal(*run.args())
+    assert "not a folder" in whelp.refusal(*new_run("run/run.toml").args())
+    assert "cannot create" in whelp.refusal(*new_run("run/run.toml/below").args())
+    assert run.files() == before
+
+
+def test_two_processes_cannot_share_an_out(whelp, start, new_run):
+    run = new_run(steps=10**8, eval_every=10**8, save_every=0)
+    first = start(*run.args())
+    run.wait_for_step(1, first)
+    for resume in (False, True):
+        assert "another process" in whelp.refusal(*run.args(resume=resume))
+    assert first.poll() is None
+
+
+def test_the_manual_lists_every_flag(whelp):
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    flags = set(re.findall(r"--[a-z][a-z0-9-]*", whelp("train", "--help").stdout)) - {"--help"}
+    assert len(flags) > 40
+    assert {flag for flag in flags if f"`{flag}" not in manual} == set()
