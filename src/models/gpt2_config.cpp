@@ -34,7 +34,7 @@ void check_sizes(const Gpt2Config& config) {
     refuse("the width, {}, must be a multiple of the number of heads, {}", config.width, config.heads);
   }
   if (config.width / config.heads > kMaxHeadSize) {
-    refuse("a head may be at most {} wide, but a width of {} over {} gives {}; use more heads", kMaxHeadSize,
+    refuse("a head may be at most {} wide, but the width over the heads is {} / {} = {}; use more heads", kMaxHeadSize,
            config.width, config.heads, config.width / config.heads);
   }
   if (!(config.dropout >= 0 && config.dropout < 1)) {

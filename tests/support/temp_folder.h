@@ -32,6 +32,7 @@ class TempFolder {
                               std::string_view contents) const {  // NOLINT(*-nodiscard)
     const std::filesystem::path file = path_ / name;
     std::filesystem::create_directories(file.parent_path());
+    std::filesystem::remove(file);  // ext4 waits for the disk when a file is truncated and written again
     std::ofstream(file, std::ios::binary) << contents;
     return file;
   }
