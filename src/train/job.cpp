@@ -1,7 +1,6 @@
 #include "train/job.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "core/error.h"
 #include "formats/messages.h"
@@ -16,10 +15,8 @@ bool is_gpu(const Device& device) {
 }
 
 std::string describe_platform(const Device& device, DType precision, const Settings& settings) {
-  std::string text = fmt::format("{} in {}", device.info().name, precision);
-  if (!is_gpu(device)) {
-    text += ", " + counted(settings.threads > 0 ? settings.threads : std::thread::hardware_concurrency(), "thread");
-  }
+  std::string text = fmt::format("{}, {}", device.info().name, precision);
+  for (const std::string& feature : device.info().features) text += ", " + feature;
   if (settings.deterministic && is_gpu(device)) text += ", deterministic";
   if (settings.portable) text += ", portable";
   if (settings.recompute) text += ", recomputing";
@@ -39,10 +36,8 @@ void check_checkpoint(const Checkpoint& checkpoint, const RunState& now, int64_t
     refuse("{} is not from the run that run.toml describes: move it away", quote_path(checkpoint.path()));
   }
   if (saved.platform != now.platform || saved.micro_batch != now.micro_batch) {
-    notify(on_notice,
-           "the run was on {} with batches of {} and goes on on {} with batches of {}, so its bits will differ from an "
-           "unbroken run's",
-           quote(saved.platform), saved.micro_batch, quote(now.platform), now.micro_batch);
+    notify(on_notice, "the bits will differ from an unbroken run's: it had batches of {} on {}, and now has {} on {}",
+           saved.micro_batch, quote(saved.platform), now.micro_batch, quote(now.platform));
   }
 }
 

@@ -168,7 +168,7 @@ std::string LossChart::svg(std::string_view title, int64_t steps) const {
   svg += fmt::format("<title>{0}</title>\n<text class=\"title\" x=\"{1}\" y=\"38\">{0}</text>\n", escape_xml(title),
                      kLeft);
   svg += fmt::format("<text x=\"{}\" y=\"61\">Loss in nats a token{}</text>\n", kLeft,
-                     best_ ? fmt::format(" · best validation {:.5g} at step {:.0f}", best_->loss, best_->step) : "");
+                     best_ ? fmt::format(" · best validation {:#.5g} at step {:.0f}", best_->loss, best_->step) : "");
   svg += grid(axes);
   svg += polyline("noise", training_.points(), axes);
   svg += polyline("training", smooth(training_.points()), axes);

@@ -232,6 +232,13 @@ def test_another_device_takes_over_with_a_notice(whelp, new_run):
     assert len(run.metrics("loss")) == 8
 
 
+def test_other_threads_take_over_with_a_notice(whelp, new_run):
+    run = new_run(device="cpu", threads=1)
+    whelp(*run.args())
+    assert "bits will differ" not in whelp(*run.args(resume=True, steps=21)).stderr
+    assert "bits will differ" in whelp(*run.args(resume=True, steps=22, threads=2)).stderr
+
+
 def test_an_out_inside_the_data_is_not_read(whelp, new_run, verse, tmp_path):
     shutil.copy(verse, tmp_path)
     run = new_run(data=tmp_path)

@@ -28,9 +28,9 @@ TEST(LossChart, PlacesPointsAndMarksTheBest) {
   chart.add_validation(0, 4);
   chart.add_validation(50, 2);
   chart.add_validation(100, 3);
-  EXPECT_TRUE(
-      mentions(chart.svg("run", 100), {R"(points="64.0,84.0 456.0,424.0 848.0,254.0 ")", "best validation 2 at step 50",
-                                       R"(class="best" cx="456.0" cy="424.0")", ">2.5<"}));
+  EXPECT_TRUE(mentions(chart.svg("run", 100),
+                       {R"(points="64.0,84.0 456.0,424.0 848.0,254.0 ")", "best validation 2.0000 at step 50",
+                        R"(class="best" cx="456.0" cy="424.0")", ">2.5<"}));
 }
 
 TEST(LossChart, StaysSmallHoweverLongTheRun) {
