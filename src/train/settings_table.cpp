@@ -69,7 +69,7 @@ std::vector<Setting> make_table() {
     {"device", &S::device, "auto, cpu, cuda or cuda:N", {}, free},
     {"precision", &S::precision, "auto, f32 or bf16", {}, free},
     {"threads", &S::threads, "CPU threads; 0 means all cores", {0, 1024}, free},
-    {"max_memory", &S::max_memory, "GiB of the device's memory to stay within; 0 means all that is free", {0, 1e6}, free},
+    {"max_memory", &S::max_memory, "GiB of the device's memory to stay within; 0 means no cap", {0, 1e6}, free},
     {"recompute", &S::recompute, "Compute activations again in the backward pass, to save memory", {}, free},
     {"deterministic", &S::deterministic, "Give the same bits on every run, at some cost in speed on a GPU", {}, free},
     {"portable", &S::portable, "Leave out the kernels for particular chips", {}, free}});
