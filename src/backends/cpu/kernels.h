@@ -20,7 +20,7 @@ Kernel prepare(const op::Dropout& dropout, const Instruction& plan, Machine mach
 Kernel prepare(const op::Gelu&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::GeluGrad&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::SumRows&, const Instruction& plan, Machine machine);
-Kernel prepare(const op::Matmul& product, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Matmul& matmul, const Instruction& plan, Machine machine);
 Kernel prepare(const op::MatmulGelu& fused, const Instruction& plan, Machine machine);
 Kernel prepare(const op::MatmulGeluGrad& fused, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Embedding&, const Instruction& plan, Machine machine);

@@ -1,9 +1,8 @@
-#include "backends/cpu/onednn.h"
-
 #include <array>
 #include <oneapi/dnnl/dnnl.hpp>
 #include <string_view>
 
+#include "backends/cpu/product.h"
 #include "core/error.h"
 
 namespace whelp::cpu {
@@ -68,17 +67,16 @@ bool sgemm(const op::Matmul& product, Floats a, Floats b, Floats c, int64_t m, i
                     b.data, b.stride, accumulate ? 1 : 0, c.data, c.stride) == dnnl_success;
 }
 
-std::optional<Kernel> native_product(const op::Matmul& product, bool biased, int result, const Instruction& plan,
-                                     int threads) try {
+std::optional<Kernel> native_product(const Product& product, const Instruction& plan, int threads) try {
   // A primitive is cut for the number of threads that it is made under.
   const LibraryThreads team(threads);
-  const auto [m, n, k] = ProductSizes(product, plan);
+  const auto [m, n, k] = static_cast<const ProductSizes&>(product);
   const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
 
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   attributes.set_deterministic(true);
-  if (plan.outputs[result].accumulate) {
+  if (plan.outputs[product.result].accumulate) {
     dnnl::post_ops after;
     after.append_sum();
     attributes.set_post_ops(after);
@@ -86,10 +84,10 @@ std::optional<Kernel> native_product(const op::Matmul& product, bool biased, int
   const dnnl::matmul::primitive_desc choice(
       engine, describe(plan.inputs[op::Matmul::kA], m, k, product.transpose_a),
       describe(plan.inputs[op::Matmul::kB], k, n, product.transpose_b),
-      biased ? describe(plan.inputs[op::Matmul::kBias], 1, n) : dnnl::memory::desc(),
-      describe(plan.outputs[result], m, n), attributes, /*allow_empty=*/true);
+      product.biased ? describe(plan.inputs[op::Matmul::kBias], 1, n) : dnnl::memory::desc(),
+      describe(plan.outputs[product.result], m, n), attributes, /*allow_empty=*/true);
   if (!choice || std::string_view(choice.impl_info_str()).starts_with("ref")) return std::nullopt;
-  return Kernel{NativeProduct(engine, choice, biased, result, threads),
+  return Kernel{NativeProduct(engine, choice, product.biased, product.result, threads),
                 static_cast<int64_t>(choice.scratchpad_desc().get_size())};
 } catch (const dnnl::error& error) {
   fail("oneDNN could not prepare a product: {}", error.what());

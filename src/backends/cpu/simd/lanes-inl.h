@@ -86,8 +86,8 @@ HWY_INLINE void for_each_vector(int64_t count, Visitor visit) {
   if (index < count) visit(Tail{index, static_cast<size_t>(count - index)});
 }
 
-/// eˣ for x below 88, to 3 units in the last place. NaN stays NaN, and what would be denormal is 0.
-/// Softmax and GELU need no more, and this takes half the instructions of a full exp.
+/// eˣ for x below 88, with a relative error under 3e-7. NaN stays NaN, and what would be denormal is 0.
+/// Softmax and GELU need no more, which spares the steps that a full exp takes for the ends of its range.
 HWY_INLINE Vector exp_bounded(Vector x) {
   // Adding 1.5 · 2²³ rounds x / ln 2 to a whole n, and leaves n + 127, the exponent of 2ⁿ, in the lowest bits.
   const Vector shifter = splat(0x1.8p23F + 127);
@@ -96,12 +96,11 @@ HWY_INLINE Vector exp_bounded(Vector x) {
   const Vector power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, shifted)));
   // ln 2 in two parts, of which the first has so few bits that its product with n is exact.
   const Vector r = hn::NegMulAdd(n, splat(1.42860682e-6F), hn::NegMulAdd(n, splat(0.693145752F), x));
-  Vector series = hn::MulAdd(r, splat(1.F / 720), splat(1.F / 120));
-  series = hn::MulAdd(series, r, splat(1.F / 24));
-  series = hn::MulAdd(series, r, splat(1.F / 6));
-  series = hn::MulAdd(series, r, splat(1.F / 2));
-  series = hn::MulAdd(series, r, splat(1));
-  series = hn::MulAdd(series, r, splat(1));
+  // Taylor's series, as a tree that is half as deep as Horner's chain.
+  const Vector r2 = hn::Mul(r, r);
+  const Vector middle = hn::MulAdd(r, splat(1.F / 6), splat(1.F / 2));
+  const Vector high = hn::MulAdd(r2, splat(1.F / 720), hn::MulAdd(r, splat(1.F / 120), splat(1.F / 24)));
+  const Vector series = hn::MulAdd(hn::MulAdd(high, r2, middle), r2, hn::Add(r, splat(1)));
   return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, power));
 }
 
