@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "device/instruction.h"
@@ -48,6 +49,15 @@ class Readback {
 
   /// Waits for the bytes and hands them over. Call it once.
   virtual std::vector<std::byte> wait() = 0;
+};
+
+class FinishedReadback final : public Readback {
+ public:
+  explicit FinishedReadback(std::vector<std::byte> bytes) : bytes_(std::move(bytes)) {}
+  std::vector<std::byte> wait() override { return std::move(bytes_); }
+
+ private:
+  std::vector<std::byte> bytes_;
 };
 
 class Program {

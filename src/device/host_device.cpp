@@ -26,15 +26,6 @@ class HostBuffer final : public Buffer {
   std::byte* data_;
 };
 
-class HostReadback final : public Readback {
- public:
-  explicit HostReadback(std::span<const std::byte> bytes) : bytes_(bytes.begin(), bytes.end()) {}
-  std::vector<std::byte> wait() override { return std::move(bytes_); }
-
- private:
-  std::vector<std::byte> bytes_;
-};
-
 class HostProgram final : public Program {
  public:
   using Step = std::pair<HostDevice::Kernel, Instruction>;
@@ -78,7 +69,8 @@ void HostDevice::write(Address target, std::span<const std::byte> bytes) {
 }
 
 std::unique_ptr<Readback> HostDevice::read(Address source, int64_t bytes) {
-  return std::make_unique<HostReadback>(std::span(host_pointer(source), bytes));
+  const std::byte* first = host_pointer(source);
+  return std::make_unique<FinishedReadback>(std::vector(first, first + bytes));
 }
 
 int64_t HostDevice::scratch_bytes(const Instruction& instruction) { return prepare(instruction).scratch_bytes; }

@@ -128,6 +128,7 @@ Cases matmul_cases() {
                        const Value weight = t.weight({n, k});
                        return matmul(gelu(matmul(x, weight, {.transpose_b = true})), weight);
                      }});
+    if (m * k == 1) continue;  // a lone sum may cancel, and then its relative error says nothing
     cases.push_back({fmt::format("mlp_inference_{}x{}x{}", m, n, k), [=](Trial& t) {
                        const Value x = t.computed({m, k});
                        t.observe(x + linear(t, gelu(linear(t, x, n)), k));

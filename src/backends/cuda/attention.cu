@@ -1,0 +1,64 @@
+#include "backends/cuda/cudnn_attention.h"
+#include "backends/cuda/tiled_attention.h"
+#include "backends/cuda/vectors.cuh"
+#include "graph/memory_planner.h"
+
+// Sends attention to cuDNN where it takes it, and else to the tiled kernels.
+
+namespace whelp::cuda {
+namespace {
+
+/// The scratch holds the seed, the offset and the lengths, each aligned, and then cuDNN's workspace.
+int64_t workspace_offset(int64_t sequences) {
+  return 2 * kTensorAlignment + round_up(sequences * size_of(DType::i32), kTensorAlignment);
+}
+
+/// Each step, site and micro-batch gets a seed of its own.
+__global__ void extras_kernel(CudnnAttention::Extras extras, Mask mask, int64_t sequences, int32_t length) {
+  if (thread_in_grid() < sequences) extras.lengths[thread_in_grid()] = length;
+  if (thread_in_grid() > 0 || !mask.site.active()) return;
+  const DropoutRow row = mask.site.row(*mask.key, 0);
+  *extras.seed = static_cast<int64_t>(uint64_t{row.offset} << 32 | row.salt);
+  *extras.offset = 0;
+}
+
+std::optional<int64_t> cudnn_scratch_bytes(Context& context, const op::Attention& attention, const Instruction& call) {
+  const auto bytes = context.options.portable ? std::nullopt : context.cudnn.workspace_bytes(attention, call);
+  return bytes ? std::optional(workspace_offset(call.inputs[0].rows() / attention.length) + *bytes) : std::nullopt;
+}
+
+Launch through_cudnn(Context& context, const op::Attention& attention, const Instruction& call) {
+  const int64_t sequences = call.inputs[0].rows() / attention.length;
+  std::byte* scratch = pointer(call.scratch);
+  const CudnnAttention::Extras extras{
+      reinterpret_cast<int64_t*>(scratch), reinterpret_cast<int64_t*>(scratch + kTensorAlignment),
+      reinterpret_cast<int32_t*>(scratch + 2 * kTensorAlignment), scratch + workspace_offset(sequences)};
+  const Launch fused = context.cudnn.compile(attention, call, extras);
+  if (!attention.dropout.active() && !CudnnAttention::needs_lengths(attention.length)) return fused;
+  const Mask mask{attention.dropout, pointer<DropoutKey>(call.inputs[op::Attention::kKey])};
+  return in_order(
+      {launcher(extras_kernel, threads_for(sequences), extras, mask, sequences, static_cast<int32_t>(attention.length)),
+       fused});
+}
+
+}  // namespace
+
+int64_t scratch_bytes(Context& context, const op::Attention& attention, const Instruction& call) {
+  return cudnn_scratch_bytes(context, attention, call).value_or(0);
+}
+
+Launch compile(Context& context, const op::Attention& attention, const Instruction& call) {
+  return cudnn_scratch_bytes(context, attention, call) ? through_cudnn(context, attention, call)
+                                                       : tiled_attention(attention, call);
+}
+
+int64_t scratch_bytes(Context& context, const op::AttentionGrad& grad, const Instruction& call) {
+  return cudnn_scratch_bytes(context, grad.attention, call).value_or(call.inputs[op::AttentionGrad::kLogSums].bytes());
+}
+
+Launch compile(Context& context, const op::AttentionGrad& grad, const Instruction& call) {
+  return cudnn_scratch_bytes(context, grad.attention, call) ? through_cudnn(context, grad.attention, call)
+                                                            : tiled_attention_grad(grad.attention, call);
+}
+
+}  // namespace whelp::cuda

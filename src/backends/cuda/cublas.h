@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <string>
+#include <vector>
+
+#include "backends/cuda/resources.h"
+
+namespace whelp::cuda {
+
+/// result = epilogue(a · b + bias), for row-major operands.
+struct Product {
+  enum class Epilogue : uint8_t { none, gelu, gelu_grad };
+
+  op::Matmul layout;
+  Operand a, b, bias, result;
+  Epilogue epilogue = Epilogue::none;
+  /// GELU's argument: `gelu` writes it if it is present, and `gelu_grad` reads it.
+  Operand gelu_input;
+  /// Cublas::kWorkspaceBytes of it.
+  Address workspace;
+};
+
+class Cublas {
+ public:
+  /// What NVIDIA recommends for Hopper.
+  static constexpr int64_t kWorkspaceBytes = int64_t{32} << 20;
+
+  Cublas();
+  static std::string version();
+
+  /// Up to `count` ways to compute a product, in the order of the library's guess. There may be none for an epilogue.
+  [[nodiscard]] std::vector<Launch> algorithms(const Product& product, int count) const;
+
+ private:
+  Owner<cublasLtHandle_t, cublasLtDestroy> handle_;
+};
+
+}  // namespace whelp::cuda

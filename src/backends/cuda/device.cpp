@@ -1,0 +1,184 @@
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "backends/cuda/cublas.h"
+#include "backends/cuda/cudnn_attention.h"
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/transfers.h"
+#include "core/error.h"
+
+namespace whelp::cuda {
+namespace {
+
+/// For the kernels that cuBLAS and cuDNN load on first use, and for the graphs.
+constexpr int64_t kReservedBytes = int64_t{512} << 20;
+
+cudaDeviceProp properties_of(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "describing a device");
+  return properties;
+}
+
+DeviceInfo describe(int index, const cudaDeviceProp& properties) {
+  const auto memory = static_cast<int64_t>(properties.totalGlobalMem);
+  return {.id = fmt::format("cuda:{}", index),
+          .name = properties.name,
+          .memory_bytes = memory,
+          .max_buffer_bytes = std::numeric_limits<int64_t>::max(),
+          .precisions = {DType::bf16, DType::f32},
+          .features = {fmt::format("sm_{}{}", properties.major, properties.minor), Cublas::version(),
+                       CudnnAttention::version()}};
+}
+
+/// CUDA's numbers for the GPUs that have bf16.
+std::vector<int> usable_ordinals() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) fail("there is no NVIDIA driver, or it is older than CUDA 13 needs (580)");
+  check(status, "looking for devices");
+  std::vector<int> ordinals;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    if (properties_of(ordinal).major >= 8) ordinals.push_back(ordinal);
+  }
+  if (ordinals.empty() && count > 0) fail("{} is older than sm_80 (Ampere)", properties_of(0).name);
+  return ordinals;
+}
+
+void select(int ordinal) { check(cudaSetDevice(ordinal), "selecting a device"); }
+
+class CudaProgram final : public Program {
+ public:
+  CudaProgram(int ordinal, cudaStream_t stream, std::vector<Launch> launches)
+      : ordinal_(ordinal), stream_(stream), launches_(std::move(launches)), recording_(stream, in_order(launches_)) {}
+
+  void run() override {
+    select(ordinal_);
+    recording_.replay(stream_);
+  }
+
+  std::vector<double> profile() override {
+    select(ordinal_);
+    std::vector<Event> marks;
+    const auto mark = [&] {
+      marks.push_back(make_event(cudaEventDefault));
+      check(cudaEventRecordWithFlags(marks.back().get(), stream_, cudaEventRecordExternal), "marking a time");
+    };
+    const Recording marked(stream_, [&](cudaStream_t stream) {
+      mark();
+      for (const Launch& launch : launches_) {
+        launch(stream);
+        mark();
+      }
+    });
+    marked.replay(stream_);
+    std::vector<double> seconds(launches_.size());
+    for (size_t i = 0; i < seconds.size(); ++i) seconds[i] = seconds_between(marks[i], marks[i + 1]);
+    return seconds;
+  }
+
+ private:
+  int ordinal_;
+  cudaStream_t stream_;
+  std::vector<Launch> launches_;  // they own tables that the recording points to
+  Recording recording_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  /// The device must have been selected.
+  CudaDevice(int index, int ordinal, const cudaDeviceProp& properties, const DeviceOptions& options)
+      : ordinal_(ordinal),
+        info_(describe(index, properties)),
+        cudnn_(options.deterministic),
+        context_{options,
+                 info_.name,
+                 properties.multiProcessorCount,
+                 static_cast<int>(properties.sharedMemPerMultiprocessor),
+                 stream_.get(),
+                 picks(),
+                 cublas_,
+                 cudnn_} {}
+  ~CudaDevice() override { cudaStreamSynchronize(stream_.get()); }
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] std::set<Fusion> fusions() const override { return all_fusions(); }
+
+  [[nodiscard]] int64_t available_bytes() const override {
+    select(ordinal_);
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "measuring free memory");
+    return std::max<int64_t>(static_cast<int64_t>(free) - kReservedBytes, 0);
+  }
+
+  std::unique_ptr<Buffer> allocate(int64_t bytes, std::byte fill) override {
+    select(ordinal_);
+    auto buffer = std::make_unique<CudaBuffer>(bytes);
+    check(cudaMemsetAsync(buffer->memory.get(), std::to_integer<int>(fill), bytes, stream_.get()), "filling a buffer");
+    return buffer;
+  }
+
+  void write(Address target, std::span<const std::byte> bytes) override {
+    select(ordinal_);
+    transfers_.write(pointer(target), bytes);
+  }
+
+  std::unique_ptr<Readback> read(Address source, int64_t bytes) override {
+    select(ordinal_);
+    return transfers_.read(pointer(source), bytes);
+  }
+
+  int64_t scratch_bytes(const Instruction& call) override {
+    select(ordinal_);
+    return std::visit(
+        [&](const auto& kind) -> int64_t {
+          if constexpr (requires { cuda::scratch_bytes(context_, kind, call); }) {
+            return cuda::scratch_bytes(context_, kind, call);
+          }
+          return 0;
+        },
+        call.op);
+  }
+
+  std::unique_ptr<Program> compile(std::vector<Instruction> instructions) override {
+    select(ordinal_);
+    std::vector<Launch> launches;
+    launches.reserve(instructions.size());
+    for (const Instruction& call : instructions) {
+      launches.push_back(std::visit([&](const auto& kind) { return cuda::compile(context_, kind, call); }, call.op));
+    }
+    return std::make_unique<CudaProgram>(ordinal_, stream_.get(), std::move(launches));
+  }
+
+ private:
+  int ordinal_;
+  DeviceInfo info_;
+  Stream stream_ = make_stream();
+  Transfers transfers_{stream_.get()};
+  Cublas cublas_;
+  CudnnAttention cudnn_;
+  Context context_;
+};
+
+std::vector<DeviceInfo> list_devices() {
+  std::vector<DeviceInfo> devices;
+  for (const int ordinal : usable_ordinals()) {
+    devices.push_back(describe(static_cast<int>(devices.size()), properties_of(ordinal)));
+  }
+  return devices;
+}
+
+std::unique_ptr<Device> open(int index, const DeviceOptions& options) {
+  const int ordinal = usable_ordinals().at(index);
+  select(ordinal);
+  return std::make_unique<CudaDevice>(index, ordinal, properties_of(ordinal), options);
+}
+
+constexpr Backend kBackend{list_devices, open};
+
+}  // namespace
+
+WHELP_BACKEND_ENTRY_POINT { return &kBackend; }
+
+}  // namespace whelp::cuda

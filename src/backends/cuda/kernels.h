@@ -1,0 +1,60 @@
+#pragma once
+
+#include "backends/cuda/resources.h"
+#include "device/device.h"
+
+// Each operation has `compile`, and `scratch_bytes` if it needs any.
+
+namespace whelp::cuda {
+
+class Cublas;
+class CudnnAttention;
+
+/// What kernels know of their device.
+struct Context {
+  DeviceOptions options;
+  std::string name;
+  int multiprocessors;
+  int shared_bytes_per_multiprocessor;
+  cudaStream_t stream;
+  KernelPicks& picks;
+  Cublas& cublas;
+  CudnnAttention& cudnn;
+};
+
+Launch compile(Context& context, const op::Add&, const Instruction& call);
+Launch compile(Context& context, const op::Dropout& dropout, const Instruction& call);
+Launch compile(Context& context, const op::Gelu&, const Instruction& call);
+Launch compile(Context& context, const op::GeluGrad&, const Instruction& call);
+Launch compile(Context& context, const op::SumRows&, const Instruction& call);
+Launch compile(Context& context, const op::Matmul& product, const Instruction& call);
+Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction& call);
+Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruction& call);
+Launch compile(Context& context, const op::Embedding&, const Instruction& call);
+Launch compile(Context& context, const op::EmbeddingGrad&, const Instruction& call);
+Launch compile(Context& context, const op::LayerNorm& norm, const Instruction& call);
+Launch compile(Context& context, const op::LayerNormGrad&, const Instruction& call);
+Launch compile(Context& context, const op::ResidualNorm& fused, const Instruction& call);
+Launch compile(Context& context, const op::ResidualNormGrad& fused, const Instruction& call);
+Launch compile(Context& context, const op::Attention& attention, const Instruction& call);
+Launch compile(Context& context, const op::AttentionGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::CachedAttention& attention, const Instruction& call);
+Launch compile(Context& context, const op::CrossEntropy& loss, const Instruction& call);
+Launch compile(Context& context, const op::CrossEntropyGrad& loss, const Instruction& call);
+Launch compile(Context& context, const op::CrossEntropyWithGrad& loss, const Instruction& call);
+Launch compile(Context& context, const op::GradientClip& clip, const Instruction& call);
+Launch compile(Context& context, const op::AdamW& adamw, const Instruction& call);
+
+int64_t scratch_bytes(Context& context, const op::SumRows&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Matmul&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::MatmulGelu&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::MatmulGeluGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::EmbeddingGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LayerNormGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ResidualNormGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Attention& attention, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::AttentionGrad& grad, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::GradientClip&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::AdamW&, const Instruction& call);
+
+}  // namespace whelp::cuda

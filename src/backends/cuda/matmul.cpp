@@ -1,0 +1,104 @@
+#include <algorithm>
+
+#include "backends/cuda/column_sums.h"
+#include "backends/cuda/cublas.h"
+#include "backends/cuda/elementwise.h"
+#include "backends/cuda/tuning.h"
+#include "core/error.h"
+
+// Bound by the matrix units. cuBLASLt's first guess is often not its fastest, and its GELU epilogues sometimes lose to
+// a plain product and a pass of our own, so all of them race.
+
+namespace whelp::cuda {
+namespace {
+
+constexpr int kAlgorithms = 8;
+
+Product plain_product(const op::Matmul& layout, const Instruction& call, const Operand& bias, const Operand& result) {
+  return {.layout = layout,
+          .a = call.inputs[0],
+          .b = call.inputs[1],
+          .bias = bias,
+          .result = result,
+          .workspace = call.scratch};
+}
+
+/// The library's epilogues use a tanh that is good enough for bf16 alone, and need rows of whole vectors.
+bool suits_epilogue(const Operand& result) { return result.dtype == DType::bf16 && result.columns() % 8 == 0; }
+
+void add_candidates(std::vector<Candidate>& candidates, const Context& context, const Product& product,
+                    const Launch& afterwards) {
+  const char* kind = product.epilogue == Product::Epilogue::none ? "plain" : "epilogue";
+  int rank = 0;
+  for (const Launch& launch : context.cublas.algorithms(product, kAlgorithms)) {
+    candidates.push_back({fmt::format("{} {}", kind, rank++), in_order({launch, afterwards})});
+  }
+}
+
+Launch pick_product(Context& context, const op::Matmul& layout, const Instruction& call, const ListCandidates& list) {
+  std::string problem = fmt::format("{}, {} {}{}", Cublas::version(), traits(call.op).name,
+                                    layout.transpose_a ? 't' : 'n', layout.transpose_b ? 't' : 'n');
+  for (const auto* operands : {&call.inputs, &call.outputs}) {
+    for (const Operand& operand : *operands) {
+      problem += operand ? fmt::format(" {}{}", operand.accumulate ? "+" : "", format_as(operand)) : " -";
+    }
+  }
+  return pick_fastest(context, problem, call, list);
+}
+
+}  // namespace
+
+int64_t scratch_bytes(Context&, const op::Matmul&, const Instruction&) { return Cublas::kWorkspaceBytes; }
+
+Launch compile(Context& context, const op::Matmul& product, const Instruction& call) {
+  return pick_product(context, product, call, [&](const Instruction& trial) {
+    std::vector<Candidate> candidates;
+    add_candidates(candidates, context,
+                   plain_product(product, trial, trial.inputs[op::Matmul::kBias], trial.outputs[0]), {});
+    return candidates;
+  });
+}
+
+int64_t scratch_bytes(Context&, const op::MatmulGelu&, const Instruction&) { return Cublas::kWorkspaceBytes; }
+
+Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction& call) {
+  return pick_product(context, fused.matmul, call, [&](const Instruction& trial) {
+    const Operand& y = trial.outputs[op::MatmulGelu::kY];
+    const Operand& saved = trial.outputs[op::MatmulGelu::kProduct];
+    Product product = plain_product(fused.matmul, trial, trial.inputs[op::Matmul::kBias], saved ? saved : y);
+    std::vector<Candidate> candidates;
+    add_candidates(candidates, context, product, apply_gelu(product.result, y));
+    if (suits_epilogue(y)) {
+      product.result = y;
+      product.epilogue = Product::Epilogue::gelu;
+      product.gelu_input = saved;
+      add_candidates(candidates, context, product, {});
+    }
+    return candidates;
+  });
+}
+
+int64_t scratch_bytes(Context& context, const op::MatmulGeluGrad&, const Instruction& call) {
+  return std::max(Cublas::kWorkspaceBytes, column_sums_scratch_bytes(context, call.outputs[0]));
+}
+
+Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruction& call) {
+  using Op = op::MatmulGeluGrad;
+  return pick_product(context, fused.matmul, call, [&](const Instruction& trial) {
+    const Operand& x = trial.inputs[Op::kX];
+    const Operand& dx = trial.outputs[Op::kDx];
+    const Operand& sums = trial.outputs[Op::kSums];
+    Product product = plain_product(fused.matmul, trial, {}, dx);
+    std::vector<Candidate> candidates;
+    add_candidates(candidates, context, product,
+                   sums ? sum_columns_of_gelu_grad(context, dx, x, sums, trial.scratch) : apply_gelu_grad(dx, x, dx));
+    if (suits_epilogue(dx)) {
+      product.epilogue = Product::Epilogue::gelu_grad;
+      product.gelu_input = x;
+      add_candidates(candidates, context, product, sums ? sum_columns(context, dx, sums, trial.scratch) : Launch{});
+    }
+    return candidates;
+  });
+}
+
+}  // namespace whelp::cuda

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <type_traits>
+#include <vector>
+
+#include "device/instruction.h"
+
+// Owners of what the CUDA runtime hands out.
+
+namespace whelp::cuda {
+
+/// Throws an Error that says what failed.
+void check(cudaError_t status, const char* doing);
+
+/// A failed release has no one to report to, and the next checked call fails too.
+template <auto release>
+struct Releaser {
+  void operator()(auto* handle) const { static_cast<void>(release(handle)); }
+};
+template <typename Handle, auto release>
+using Owner = std::unique_ptr<std::remove_pointer_t<Handle>, Releaser<release>>;
+
+using Stream = Owner<cudaStream_t, cudaStreamDestroy>;
+using Event = Owner<cudaEvent_t, cudaEventDestroy>;
+using DeviceMemory = Owner<std::byte*, cudaFree>;
+using PinnedMemory = Owner<std::byte*, cudaFreeHost>;
+
+Stream make_stream();
+Event make_event(unsigned flags);
+DeviceMemory allocate_device(int64_t bytes);
+PinnedMemory allocate_pinned(int64_t bytes);
+double seconds_between(const Event& start, const Event& stop);
+
+struct CudaBuffer final : Buffer {
+  explicit CudaBuffer(int64_t bytes) : memory(allocate_device(bytes)) {}
+  DeviceMemory memory;
+};
+
+/// Null for the address of an absent operand.
+template <typename T = std::byte>
+T* pointer(Address address) {
+  if (address.buffer == nullptr) return nullptr;
+  return reinterpret_cast<T*>(static_cast<CudaBuffer*>(address.buffer)->memory.get() + address.offset);
+}
+template <typename T = std::byte>
+T* pointer(const Operand& operand) {
+  return pointer<T>(operand.address);
+}
+
+/// Queues work on a stream. It is called while the stream is being captured, so its cost on the host is paid once.
+using Launch = std::function<void(cudaStream_t)>;
+
+/// One after another. Empty ones are left out.
+Launch in_order(std::vector<Launch> launches);
+
+/// A CUDA graph of what a launch queues.
+class Recording {
+ public:
+  Recording(cudaStream_t stream, const Launch& launch);
+  void replay(cudaStream_t stream) const;
+
+ private:
+  Owner<cudaGraphExec_t, cudaGraphExecDestroy> graph_;
+};
+
+}  // namespace whelp::cuda

@@ -1,0 +1,340 @@
+#include <cfloat>
+
+#include "backends/cuda/tiled_attention.h"
+#include "backends/cuda/vectors.cuh"
+
+// Bound by f32 arithmetic and by shared memory. A block of 16 × 16 threads owns a tile of tokens of one head, and walks
+// over the tiles that it sees or is seen by, so the scores are never stored. The backward pass has one kernel that owns
+// queries and one that owns keys: that costs the scores twice, but needs no atomics.
+
+namespace whelp::cuda {
+namespace {
+
+constexpr int kSide = 16;
+
+template <typename T>
+struct Arguments {
+  const T* qkv;
+  const int32_t* positions;
+  T* y;
+  float* log_sums;
+  const T* dy;
+  T* dqkv;
+  float* mean_dp;  // like log_sums: each query's Σ p · dp, which is dy · y
+  Mask mask;
+  int heads, length, head_size;
+};
+
+/// What a score needs to know of its query.
+struct Query {
+  int first_key;  // beyond every key, if the query is past the end
+  DropoutRow mask;
+  float log_sum;
+  float mean_dp;
+};
+
+/// A block's view of its head, with heads padded to kDim. A thread holds every 16th row and column of a result.
+template <typename T, int kDim>
+struct Head {
+  static constexpr int kTile = 4096 / kDim;
+  static constexpr int kRows = kTile / kSide;
+  using Tile = float[kTile][kDim + 1];
+  using Scores = float[kRows][kRows];
+  using Sums = float[kRows][kDim / kSide];
+
+  struct Shared {
+    Tile q, k, v;
+    float weights[kTile][kTile + 1];
+    Query queries[kTile];
+    Tile dy;  // last, so that the forward pass can leave it out
+  };
+
+  const Arguments<T>& p;
+  Shared& shared;
+  int tiles = (p.length + kTile - 1) / kTile;
+  int64_t sequence_and_head = blockIdx.x / tiles;
+  int own_first = static_cast<int>(blockIdx.x % tiles) * kTile;
+  int head = static_cast<int>(sequence_and_head % p.heads);
+  int64_t first_token = sequence_and_head / p.heads * p.length;
+  int width = p.heads * p.head_size;
+  float scale = 1 / sqrtf(static_cast<float>(p.head_size));
+
+  __device__ static int row(int i) { return i * kSide + static_cast<int>(threadIdx.y); }
+  __device__ static int column(int j) { return j * kSide + static_cast<int>(threadIdx.x); }
+
+  /// The index of element d of token t, in part `part` of rows that have `parts`.
+  __device__ int64_t at(int t, int d, int part, int parts) const {
+    return ((first_token + t) * parts + part) * width + head * p.head_size + d;
+  }
+
+  __device__ void load_tile(Tile& tile, const T* source, int first, int part, int parts) const {
+    for (int r = threadIdx.y; r < kTile; r += kSide) {
+      for (int d = threadIdx.x; d < kDim; d += kSide) {
+        const bool exists = first + r < p.length && d < p.head_size;
+        tile[r][d] = exists ? static_cast<float>(source[at(first + r, d, part, parts)]) : 0;
+      }
+    }
+  }
+
+  __device__ void store_sums(const Sums& sums, T* target, int part, int parts) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kDim / kSide; ++j) {
+        if (own_first + row(i) >= p.length || column(j) >= p.head_size) continue;
+        target[at(own_first + row(i), column(j), part, parts)] = static_cast<T>(sums[i][j]);
+      }
+    }
+  }
+
+  __device__ void load_queries(int first, bool with_log_sums, bool with_mean_dp) const {
+    load_tile(shared.q, p.qkv, first, 0, 3);
+    const int r = static_cast<int>(threadIdx.y * kSide + threadIdx.x);
+    const int t = first + r;
+    if (r >= kTile) return;
+    Query query{.first_key = p.length + kTile};
+    if (t < p.length) {
+      query.first_key = p.positions != nullptr ? t - min(max(p.positions[first_token + t], 0), t) : 0;
+      if (p.mask.site.active()) query.mask = p.mask.site.row(*p.mask.key, first_token + t, head);
+      if (with_log_sums) query.log_sum = p.log_sums[sequence_and_head * p.length + t];
+      if (with_mean_dp) query.mean_dp = p.mean_dp[sequence_and_head * p.length + t];
+    }
+    shared.queries[r] = query;
+  }
+
+  __device__ void load_keys(int first) const {
+    load_tile(shared.k, p.qkv, first, 1, 3);
+    load_tile(shared.v, p.qkv, first, 2, 3);
+  }
+
+  __device__ float dropout_factor(const Query& query, int key) const {
+    return !p.mask.site.active() || query.mask.keeps(key) ? p.mask.site.scale() : 0;
+  }
+
+  /// a · bᵀ
+  __device__ static void multiply(const Tile& a, const Tile& b, Scores& result) {
+#pragma unroll 8
+    for (int d = 0; d < kDim; ++d) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+        for (int j = 0; j < kRows; ++j) result[i][j] += a[row(i)][d] * b[column(j)][d];
+      }
+    }
+  }
+
+  /// sums += weights · values. A row's weights stay within a half warp.
+  __device__ void mix(const Scores& weights, const Tile& values, Sums& sums) const {
+    __syncwarp();
+    for_each_score([&](int i, int j) { shared.weights[row(i)][column(j)] = weights[i][j]; });
+    __syncwarp();
+#pragma unroll 8
+    for (int k = 0; k < kTile; ++k) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+        for (int j = 0; j < kDim / kSide; ++j) sums[i][j] += shared.weights[row(i)][k] * values[k][column(j)];
+      }
+    }
+  }
+
+  template <typename Visitor>
+  __device__ static void for_each_score(Visitor visit) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kRows; ++j) visit(i, j);
+    }
+  }
+
+  /// Turns q · k into the probability after dropout, and dy · v into the gradient of q · k.
+  __device__ void differentiate(const Query& query, int t, int key, float& score, float& dp) const {
+    const float probability = key >= query.first_key && key <= t ? exp_of(score * scale - query.log_sum) : 0;
+    const float factor = dropout_factor(query, key);
+    score = probability * factor;
+    dp = scale * probability * (dp * factor - query.mean_dp);
+  }
+};
+
+template <typename T, int kDim>
+__device__ Head<T, kDim> own_head(const Arguments<T>& p) {
+  extern __shared__ uint4 shared_words[];
+  return {p, *reinterpret_cast<typename Head<T, kDim>::Shared*>(shared_words)};
+}
+
+template <typename T, int kDim>
+__global__ __launch_bounds__(kSide* kSide) void forward_kernel(const __grid_constant__ Arguments<T> p) {
+  using H = Head<T, kDim>;
+  const H head = own_head<T, kDim>(p);
+  head.load_queries(head.own_first, false, false);
+  typename H::Sums y = {};
+  Floats<H::kRows> top = filled<H::kRows>(-FLT_MAX);
+  Floats<H::kRows> sum = filled<H::kRows>(0);
+
+  for (int first_key = 0; first_key <= head.own_first; first_key += H::kTile) {
+    __syncthreads();
+    head.load_keys(first_key);
+    __syncthreads();
+    typename H::Scores scores = {};
+    H::multiply(head.shared.q, head.shared.k, scores);
+#pragma unroll
+    for (int i = 0; i < H::kRows; ++i) {
+      const Query query = head.shared.queries[H::row(i)];
+      float new_top = top[i];
+#pragma unroll
+      for (int j = 0; j < H::kRows; ++j) {
+        const int key = first_key + H::column(j);
+        const bool seen = key >= query.first_key && key <= head.own_first + H::row(i);
+        scores[i][j] = seen ? scores[i][j] * head.scale : -INFINITY;
+        new_top = fmaxf(new_top, scores[i][j]);
+      }
+      new_top = lanes_max<kSide>(new_top);
+      const float shrink = exp_of(top[i] - new_top);
+      top[i] = new_top;
+      sum[i] *= shrink;
+#pragma unroll
+      for (float& element : y[i]) element *= shrink;
+#pragma unroll
+      for (int j = 0; j < H::kRows; ++j) {
+        const float weight = exp_of(scores[i][j] - new_top);
+        sum[i] += weight;
+        scores[i][j] = weight * head.dropout_factor(query, first_key + H::column(j));
+      }
+    }
+    head.mix(scores, head.shared.v, y);
+  }
+
+#pragma unroll
+  for (int i = 0; i < H::kRows; ++i) {
+    const float total = lanes_sum<kSide>(sum[i]);
+#pragma unroll
+    for (float& element : y[i]) element /= total;
+    const int t = head.own_first + H::row(i);
+    if (threadIdx.x == 0 && t < p.length) p.log_sums[head.sequence_and_head * p.length + t] = top[i] + logf(total);
+  }
+  head.store_sums(y, p.y, 0, 1);
+}
+
+template <typename T, int kDim>
+__global__ __launch_bounds__(kSide* kSide) void query_grad_kernel(const __grid_constant__ Arguments<T> p) {
+  using H = Head<T, kDim>;
+  const H head = own_head<T, kDim>(p);
+  auto& shared = head.shared;
+  head.load_queries(head.own_first, true, false);
+  head.load_tile(shared.dy, p.dy, head.own_first, 0, 1);
+  head.load_tile(shared.v, p.y, head.own_first, 0, 1);
+  __syncthreads();
+  for (int i = 0; i < H::kRows; ++i) {
+    float dot = 0;
+    for (int d = threadIdx.x; d < kDim; d += kSide) dot += shared.dy[H::row(i)][d] * shared.v[H::row(i)][d];
+    dot = lanes_sum<kSide>(dot);
+    const int t = head.own_first + H::row(i);
+    if (threadIdx.x > 0 || t >= p.length) continue;
+    shared.queries[H::row(i)].mean_dp = dot;
+    p.mean_dp[head.sequence_and_head * p.length + t] = dot;
+  }
+
+  typename H::Sums dq = {};
+  for (int first_key = 0; first_key <= head.own_first; first_key += H::kTile) {
+    __syncthreads();
+    head.load_keys(first_key);
+    __syncthreads();
+    typename H::Scores scores = {};
+    typename H::Scores dscores = {};
+    H::multiply(shared.q, shared.k, scores);
+    H::multiply(shared.dy, shared.v, dscores);
+    H::for_each_score([&](int i, int j) {
+      head.differentiate(shared.queries[H::row(i)], head.own_first + H::row(i), first_key + H::column(j), scores[i][j],
+                         dscores[i][j]);
+    });
+    head.mix(dscores, shared.k, dq);
+  }
+  head.store_sums(dq, p.dqkv, 0, 3);
+}
+
+template <typename T, int kDim>
+__global__ __launch_bounds__(kSide* kSide) void key_grad_kernel(const __grid_constant__ Arguments<T> p) {
+  using H = Head<T, kDim>;
+  const H head = own_head<T, kDim>(p);
+  auto& shared = head.shared;
+  head.load_keys(head.own_first);
+  typename H::Sums dk = {};
+  typename H::Sums dv = {};
+  for (int first_query = head.own_first; first_query < p.length; first_query += H::kTile) {
+    __syncthreads();
+    head.load_queries(first_query, true, true);
+    head.load_tile(shared.dy, p.dy, first_query, 0, 1);
+    __syncthreads();
+    typename H::Scores scores = {};
+    typename H::Scores dscores = {};
+    H::multiply(shared.k, shared.q, scores);
+    H::multiply(shared.v, shared.dy, dscores);
+    H::for_each_score([&](int i, int j) {
+      head.differentiate(shared.queries[H::column(j)], first_query + H::column(j), head.own_first + H::row(i),
+                         scores[i][j], dscores[i][j]);
+    });
+    head.mix(scores, shared.dy, dv);
+    head.mix(dscores, shared.q, dk);
+  }
+  head.store_sums(dk, p.dqkv, 1, 3);
+  head.store_sums(dv, p.dqkv, 2, 3);
+}
+
+template <typename T, int kDim>
+Launch launch_kernels(const Arguments<T>& p, int64_t sequences) {
+  using H = Head<T, kDim>;
+  Geometry geometry{static_cast<unsigned>(sequences * p.heads * ceil_div(p.length, H::kTile)), dim3(kSide, kSide),
+                    sizeof(typename H::Shared)};
+  if (p.dqkv != nullptr) {
+    return in_order(
+        {launcher(query_grad_kernel<T, kDim>, geometry, p), launcher(key_grad_kernel<T, kDim>, geometry, p)});
+  }
+  geometry.shared_bytes -= sizeof(typename H::Tile);
+  return launcher(forward_kernel<T, kDim>, geometry, p);
+}
+
+struct Operands {
+  Operand y, log_sums, dy, dqkv;
+};
+
+Launch launch_either(const op::Attention& attention, const Instruction& call, const Operands& operands) {
+  using Op = op::Attention;
+  const Operand& qkv = call.inputs[Op::kQkv];
+  const int head_size = checked_head_size(qkv, attention.heads);
+  return with_type(qkv.dtype, [&]<typename T>() {
+    const Arguments<T> p{pointer<T>(qkv),
+                         pointer<int32_t>(call.inputs[Op::kPositions]),
+                         pointer<T>(operands.y),
+                         pointer<float>(operands.log_sums),
+                         pointer<T>(operands.dy),
+                         pointer<T>(operands.dqkv),
+                         pointer<float>(call.scratch),
+                         {attention.dropout, pointer<DropoutKey>(call.inputs[Op::kKey])},
+                         attention.heads,
+                         static_cast<int>(attention.length),
+                         head_size};
+    const int64_t sequences = qkv.rows() / attention.length;
+    if (head_size <= 64) return launch_kernels<T, 64>(p, sequences);
+    return head_size <= 128 ? launch_kernels<T, 128>(p, sequences) : launch_kernels<T, kMaxHeadSize>(p, sequences);
+  });
+}
+
+}  // namespace
+
+int checked_head_size(const Operand& qkv, int heads) {
+  const int64_t size = qkv.columns() / 3 / heads;
+  if (size > kMaxHeadSize) throw Error("device cuda has no attention for heads of " + std::to_string(size));
+  return static_cast<int>(size);
+}
+
+Launch tiled_attention(const op::Attention& attention, const Instruction& call) {
+  return launch_either(attention, call, {call.outputs[op::Attention::kY], call.outputs[op::Attention::kLogSums]});
+}
+
+Launch tiled_attention_grad(const op::Attention& attention, const Instruction& call) {
+  using Op = op::AttentionGrad;
+  return launch_either(attention, call,
+                       {call.inputs[Op::kY], call.inputs[Op::kLogSums], call.inputs[Op::kDy], call.outputs[0]});
+}
+
+}  // namespace whelp::cuda

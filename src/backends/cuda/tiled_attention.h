@@ -1,0 +1,19 @@
+#pragma once
+
+#include "backends/cuda/kernels.h"
+
+// Attention for whatever cuDNN does not take: any type, any head size up to kMaxHeadSize, packed documents.
+
+namespace whelp::cuda {
+
+constexpr int kMaxHeadSize = 256;
+
+/// Throws if it is above kMaxHeadSize.
+int checked_head_size(const Operand& qkv, int heads);
+
+Launch tiled_attention(const op::Attention& attention, const Instruction& call);
+
+/// The scratch is as large as the log_sums.
+Launch tiled_attention_grad(const op::Attention& attention, const Instruction& call);
+
+}  // namespace whelp::cuda

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cuda/resources.h"
+#include "device/device.h"
+
+namespace whelp::cuda {
+
+/// Copies between the host and the device, in a stream's order. Those of a step go through pinned blocks, so that the
+/// host does not wait. Large ones, which are weights on their way to or from a file, do wait.
+class Transfers {
+ public:
+  struct Block {
+    PinnedMemory memory;
+    size_t capacity;
+    Event copied;
+  };
+
+  explicit Transfers(cudaStream_t stream) : stream_(stream) {}
+
+  void write(std::byte* target, std::span<const std::byte> bytes);
+  std::unique_ptr<Readback> read(const std::byte* source, size_t bytes);
+
+ private:
+  std::shared_ptr<Block> idle_block(size_t bytes);
+
+  cudaStream_t stream_;
+  std::vector<std::shared_ptr<Block>> blocks_;
+};
+
+}  // namespace whelp::cuda
