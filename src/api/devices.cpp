@@ -1,0 +1,20 @@
+#include "whelp/devices.h"
+
+#include "device/registry.h"
+
+namespace whelp {
+
+DeviceList list_devices() {
+  DeviceList list;
+  for (const BackendStatus& backend : survey_backends()) {
+    if (backend.devices.empty()) list.unavailable.push_back({backend.name, backend.problem});
+    for (const DeviceInfo& info : backend.devices) {
+      DeviceDescription description{info.id, info.name, info.memory_bytes, {}, info.features};
+      for (const DType dtype : info.precisions) description.precisions.emplace_back(format_as(dtype));
+      list.devices.push_back(std::move(description));
+    }
+  }
+  return list;
+}
+
+}  // namespace whelp

@@ -1,0 +1,94 @@
+#include "device/cost.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "core/random.h"
+#include "device/runtime.h"
+#include "graph/functions.h"
+
+namespace whelp {
+namespace {
+
+double flops(const op::Matmul& product, const Instruction& call) {
+  const auto [m, n, k] = ProductSizes(product, call);
+  return 2 * static_cast<double>(m * n) * static_cast<double>(k);
+}
+double flops(const op::MatmulGelu& fused, const Instruction& call) { return flops(fused.matmul, call); }
+double flops(const op::MatmulGeluGrad& fused, const Instruction& call) { return flops(fused.matmul, call); }
+
+/// Two products over the unmasked half; the gradient has five.
+double flops(const op::Attention& attention, const Instruction& call) {
+  return 2 * static_cast<double>(call.inputs[0].elements()) / 3 * static_cast<double>(attention.length);
+}
+double flops(const op::AttentionGrad& grad, const Instruction& call) { return 2.5 * flops(grad.attention, call); }
+
+/// What differs from touching each operand once.
+int64_t byte_correction(const op::Embedding&, const Instruction& call) {
+  return std::min<int64_t>(call.outputs[0].bytes() - call.inputs[0].bytes(), 0);
+}
+int64_t byte_correction(const op::EmbeddingGrad&, const Instruction& call) {
+  const Operand& dtable = call.outputs[0];
+  const int64_t touched = call.inputs[0].elements() * size_of(dtable.dtype);
+  return dtable.accumulate ? 2 * std::min<int64_t>(touched - dtable.bytes(), 0) : 0;
+}
+int64_t byte_correction(const op::AdamW&, const Instruction& call) {
+  int64_t written = 0;
+  for (size_t i = op::AdamW::kFirstTensor; i < call.inputs.size(); i += op::AdamW::kInputsPerTensor) {
+    written += 3 * call.inputs[i].bytes();
+  }
+  return written;
+}
+
+/// The best time of combine(a, b), for two random square matrices.
+template <typename Combine>
+double best_seconds(Device& device, const TensorType& type, Combine combine) {
+  Graph graph;
+  const Value a = graph.input("a", type);
+  graph.output("result", combine(a, graph.input("b", type)));
+  Runtime runtime(device);
+  Executable executable = runtime.load(Plan(device, std::move(graph)));
+  HostTensor noise = HostTensor::zeros({DType::f32, type.shape});
+  Random(0).fill_normal(noise.as<float>(), 0, 1);
+  noise = noise.to(type.dtype);
+  for (const char* name : {"a", "b"}) executable.write<std::byte>(name, noise.bytes);
+
+  double best = std::numeric_limits<double>::infinity();
+  for (int run = 0; run < 5; ++run) best = std::min(best, executable.profile().front());
+  return best;
+}
+
+}  // namespace
+
+Cost::Cost(const Instruction& instruction) {
+  int64_t moved = 0;
+  for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
+    for (const Operand& operand : *operands) moved += operand ? operand.bytes() * (operand.accumulate ? 2 : 1) : 0;
+  }
+  std::visit(
+      [&](const auto& kind) {
+        if constexpr (requires { whelp::flops(kind, instruction); }) flops = whelp::flops(kind, instruction);
+        if constexpr (requires { byte_correction(kind, instruction); }) moved += byte_correction(kind, instruction);
+      },
+      instruction.op);
+  bytes = static_cast<double>(moved);
+}
+
+Ceilings::Ceilings(Device& device, DType precision) {
+  constexpr int64_t kLargestSide = 8192;
+  constexpr double kLongEnough = 0.01;
+  double seconds = 0;
+  for (int64_t side = 256; side <= kLargestSide && seconds < kLongEnough; side *= 2) {
+    seconds = best_seconds(device, {precision, {side, side}}, [](Value a, Value b) { return matmul(a, b); });
+    flops_per_second = std::max(flops_per_second, 2 * static_cast<double>(side * side * side) / seconds);
+  }
+  const TensorType large{DType::f32, {kLargestSide, kLargestSide}};
+  bytes_per_second = 3 * static_cast<double>(large.bytes()) / best_seconds(device, large, std::plus{});
+}
+
+double Ceilings::floor_seconds(const Cost& cost) const {
+  return std::max(cost.flops / flops_per_second, cost.bytes / bytes_per_second);
+}
+
+}  // namespace whelp

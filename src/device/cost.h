@@ -1,0 +1,28 @@
+#pragma once
+
+#include "device/device.h"
+
+namespace whelp {
+
+/// The least work that an instruction can be done with.
+struct Cost {
+  explicit Cost(const Instruction& instruction);
+
+  /// Those of products alone.
+  double flops = 0;
+  /// Each operand read or written once.
+  double bytes = 0;
+};
+
+/// The rates that a device reaches on one large product and on one large sum.
+struct Ceilings {
+  Ceilings(Device& device, DType precision);
+
+  /// Nothing can be much faster, unless its operands stay in a cache.
+  [[nodiscard]] double floor_seconds(const Cost& cost) const;
+
+  double flops_per_second = 0;
+  double bytes_per_second = 0;
+};
+
+}  // namespace whelp
