@@ -20,3 +20,6 @@ foreach(room core graph device formats text data models generate train api)
   whelp_test(${room} whelp_${room})
 endforeach()
 whelp_test(backends whelp_models whelp_optim)
+
+add_executable(whelp_probe probe/main.cpp)
+target_link_libraries(whelp_probe PRIVATE whelp_train)

@@ -73,9 +73,9 @@ Value Trial::computed(const Shape& shape, Spread spread) {
 
 void Trial::observe(Value value) { graph_.output("observed" + std::to_string(graph_.outputs.size()), value); }
 
-Results Trial::run(Device& device, bool fuse) {
+Results Trial::run(Device& device, bool fuse, const PlanOptions& planning) {
   GuardedDevice guarded(device, fuse);
-  const Plan plan(guarded, graph_, {.isolate = true});
+  const Plan plan(guarded, graph_, planning);
   Runtime runtime(guarded);
   Executable executable = runtime.load(plan);
   const auto host_tensor = [&](const std::string& name, ValueId id) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/random.h"
-#include "device/device.h"
+#include "device/plan.h"
 #include "graph/functions.h"
 
 namespace whelp::testing {
@@ -71,7 +71,7 @@ class Trial {
 
   /// Every output and variable after a run: "y" and "d" + a source's name among them. Throws if a kernel wrote
   /// past the end of a tensor.
-  Results run(Device& device, bool fuse);
+  Results run(Device& device, bool fuse, const PlanOptions& planning = {.isolate = true});
 
  private:
   [[nodiscard]] std::string next_name() const { return "t" + std::to_string(data_.size()); }

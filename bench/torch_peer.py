@@ -1,0 +1,136 @@
+"""PyTorch at its best on one of whelp's workloads. Prints one JSON object, with the keys of `whelp bench --json`.
+
+A step is forward, backward, global-norm clipping and fused AdamW, with float32 master weights. f32 is true float32,
+without TF32. The time is a median after warm-up.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Workload:
+    vocabulary: int
+    context: int
+    layers: int
+    heads: int
+    width: int
+    dropout: float
+    batch_size: int
+
+
+# The peer gets a padded vocabulary too.
+WORKLOADS = {
+    "gpt2-tiny": Workload(vocabulary=65, context=64, layers=4, heads=4, width=128, dropout=0.0, batch_size=12),
+    "gpt2-char": Workload(vocabulary=65, context=256, layers=6, heads=6, width=384, dropout=0.2, batch_size=64),
+    "gpt2-124m": Workload(vocabulary=50304, context=1024, layers=12, heads=12, width=768, dropout=0.0, batch_size=32),
+}
+
+
+class Gpt2Block(nn.Module):
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        width = sizes.width
+        self.heads, self.dropout = sizes.heads, sizes.dropout
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout, is_causal=True)
+        x = x + functional.dropout(self.out(mixed.transpose(1, 2).flatten(2)), self.dropout)
+        hidden = functional.gelu(self.up(self.norm2(x)), approximate="tanh")
+        return x + functional.dropout(self.down(hidden), self.dropout)
+
+
+class Gpt2(nn.Module):
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(sizes.vocabulary, sizes.width)
+        self.positions = nn.Embedding(sizes.context, sizes.width)
+        self.drop = nn.Dropout(sizes.dropout)
+        self.blocks = nn.Sequential(*(Gpt2Block(sizes) for _ in range(sizes.layers)))
+        self.norm = nn.LayerNorm(sizes.width)
+        for name, parameter in self.named_parameters():
+            if parameter.dim() == 2:
+                residual = name.endswith(("out.weight", "down.weight"))
+                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * sizes.layers) if residual else 0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
+        x = self.drop(self.tokens(ids) + self.positions.weight[: ids.shape[1]])
+        logits = functional.linear(self.norm(self.blocks(x)), self.tokens.weight)
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def make_step(sizes: Workload, batch_size: int, device: str, precision: str, mode: str) -> Callable[[], None]:
+    model = Gpt2(sizes).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    forward = model if mode == "eager" else torch.compile(model, mode=mode)
+    ids, targets = torch.randint(sizes.vocabulary, (2, batch_size, sizes.context), device=device)
+
+    def step() -> None:
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+            loss = forward(ids, targets)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def seconds_per_step(step: Callable[[], None], steps: int, device: str) -> float:
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--mode", choices=("eager", "default", "reduce-overhead", "max-autotune"), default="default")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--precision", choices=("bf16", "f32"), default="bf16")
+    parser.add_argument("--batch-size", type=int)
+    args = parser.parse_args()
+
+    sizes = WORKLOADS[args.workload]
+    batch_size = args.batch_size or sizes.batch_size
+    step = make_step(sizes, batch_size, args.device, args.precision, args.mode)
+    first_step = seconds_per_step(step, 1, args.device)
+    seconds_per_step(step, 3, args.device)
+    if args.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+
+    # As in `whelp bench`: rounds of a quarter of a second, one to warm up and five that count.
+    steps = min(max(int(0.25 / seconds_per_step(step, 2, args.device)), 1), 100)
+    seconds = statistics.median([seconds_per_step(step, steps, args.device) for _ in range(6)][1:])
+    # The other modes' graph pools escape PyTorch's counter.
+    counts_memory = args.device == "cuda" and args.mode in ("eager", "default")
+    figures = {
+        "version": torch.__version__,
+        "step_ms": 1e3 * seconds,
+        "tokens_per_s": batch_size * sizes.context / seconds,
+        "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if counts_memory else None,
+        "first_step_s": first_step,
+    }
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+#include "backends/trial.h"
+#include "support/on_every_target.h"
+
+namespace whelp::testing {
+namespace {
+
+/// A tangle of operations that reuse each other's results and share weights, as no tidy model does.
+Value tangle(Trial& t, uint64_t seed) {
+  Random random(seed);
+  const Shape shape{8, 8};
+  const Value weight = t.weight(shape, {0, 0.35});
+  const Value bias = t.weight({8});
+  std::vector<Value> values{matmul(t.activation(shape), weight, {.bias = bias})};
+  const auto recent = [&] {
+    return values[values.size() - 1 - random.below(std::min<int64_t>(std::ssize(values), 4))];
+  };
+  for (int64_t remaining = 3 + random.below(12); remaining > 0; --remaining) {
+    const Value x = values.back();
+    switch (random.below(8)) {
+      case 0: values.push_back(gelu(x)); break;
+      case 1: values.push_back(dropout(x, 0.1F)); break;
+      case 2: values.push_back(layer_norm(x, {}, {}, 0.1F)); break;
+      case 3: values.push_back(matmul(x, weight, {.bias = bias})); break;
+      case 4: values.push_back(matmul(x, weight, {.transpose_b = true})); break;
+      case 5: values.push_back(x + recent()); break;
+      case 6: values.push_back(recent() + x); break;
+      default: values.push_back(landmark(gelu(x)));
+    }
+    if (random.below(10) == 0) t.observe(recent());
+  }
+  return values.back();
+}
+
+class RandomGraphs : public OnEveryTarget {};
+
+TEST_P(RandomGraphs, FusionRecomputationAndSharedMemoryChangeNothing) {
+  const auto reference = open_device("reference");
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    const Case test{"", [=](Trial& t) { return tangle(t, seed); }};
+    const bool accumulate = seed % 2 == 0;
+    const Results expected = Trial(test, {DType::f64, DType::f32, accumulate}).run(*reference, false);
+    const Results actual =
+        Trial(test, {DType::f32, DType::f32, accumulate}).run(device(), true, {.recompute = seed % 4 < 2});
+    for (const auto& [name, values] : expected) {
+      ASSERT_LE(relative_error(actual.at(name), values), 2e-5) << name << " of graph " << seed;
+    }
+  }
+}
+
+WHELP_RUN_ON_EVERY_TARGET(RandomGraphs);
+
+}  // namespace
+}  // namespace whelp::testing

@@ -1,0 +1,128 @@
+#include <gtest/gtest.h>
+
+#include <functional>
+
+#include "graph/aliasing.h"
+#include "graph/autodiff.h"
+#include "graph/functions.h"
+#include "graph/fusion.h"
+#include "whelp/error.h"
+
+namespace whelp {
+namespace {
+
+class GraphTest : public ::testing::Test {
+ protected:
+  Value input(const Shape& shape, DType dtype = DType::f32) {
+    return graph_.input(std::to_string(graph_.inputs.size()), {dtype, shape});
+  }
+  Value square() { return input({4, 4}); }
+  Value variable() {
+    return graph_.variable({Role::weight, std::to_string(graph_.variables.size())}, {DType::f32, {4, 4}});
+  }
+  void output(Value value) { graph_.output(std::to_string(graph_.outputs.size()), value); }
+  Graph& graph() { return graph_; }
+
+  /// The operations that are left, with a + after one that adds to its output.
+  std::string fused() {
+    prune(graph_);
+    fuse(graph_, all_fusions());
+    std::string names;
+    for (const Node& node : graph_.nodes) {
+      names += (names.empty() ? "" : " ") + std::string(traits(node.op).name);
+      if (!node.addends.empty() && node.addends[0] != kAbsent) names += '+';
+    }
+    return names;
+  }
+
+  static std::string error_of(const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "no error";
+  }
+
+ private:
+  Graph graph_;
+};
+
+TEST_F(GraphTest, ShapeErrorsNameTheOperationAndTheTypes) {
+  const Value a = input({2, 3});
+  EXPECT_EQ(error_of([&] { matmul(a, square()); }),
+            "matmul needs equal inner sizes, but was given f32[2, 3], f32[4, 4]");
+  EXPECT_EQ(error_of([&] { return a + input({2, 3}, DType::bf16); }),
+            "add needs two float tensors of one type, but was given f32[2, 3], bf16[2, 3]");
+  EXPECT_THROW(attention(square(), {.heads = 1}), Error);
+  EXPECT_THROW(cross_entropy(a, input({2}, DType::i32), 4), Error);
+  EXPECT_THROW(layer_norm(a, input({4}), {}), Error);
+  EXPECT_THROW(dropout(a, 1), Error);
+  EXPECT_THROW(gelu({}), Error);
+}
+
+TEST_F(GraphTest, AutodiffSaysWhatItCannotDo) {
+  const Value x = square();
+  const Value unused = square();
+  EXPECT_EQ(error_of([&] { differentiate(sum_rows(x), input({4}), {&x, 1}); }), "sum_rows has no gradient");
+  EXPECT_THROW(differentiate(gelu(x), square(), {&unused, 1}), Error);
+  EXPECT_THROW(differentiate(gelu(x), input({4}), {&x, 1}), Error);
+}
+
+TEST_F(GraphTest, WhatIsNotASourceGetsNoGradient) {
+  const Value trained = variable();
+  const Value hidden = matmul(square(), variable());
+  output(differentiate(matmul(hidden, trained), square(), {&trained, 1})[0]);
+  EXPECT_EQ(fused(), "matmul matmul");
+}
+
+TEST_F(GraphTest, ASharedWeightsGradientsCostNoExtraPass) {
+  const Value table = variable();
+  const Value y = matmul(embedding(table, input({4}, DType::i32)), table, {.transpose_b = true});
+  output(differentiate(y, square(), {&table, 1})[0]);
+  EXPECT_EQ(fused(), "embedding matmul matmul embedding_grad+");
+}
+
+TEST_F(GraphTest, AResidualBranchFusesBothWays) {
+  graph().enable_dropout("key");
+  const std::vector<Value> sources{variable(), input({4})};
+  const Value hidden = gelu(matmul(square(), sources[0]));
+  const Value sum = square() + dropout(matmul(hidden, variable(), {.bias = sources[1]}), 0.1F);
+  const Loss loss = cross_entropy(layer_norm(sum, {}, {}), input({4}, DType::i32), 4);
+  output(loss.total);
+  for (const Value& gradient : differentiate(loss.total, input({1}), sources)) output(gradient);
+  EXPECT_EQ(fused(),
+            "matmul_gelu matmul residual_norm cross_entropy_with_grad residual_norm_grad matmul_gelu_grad matmul");
+}
+
+TEST_F(GraphTest, NothingIsAddedToWhileItIsStillNeeded) {
+  const Value x = square();
+  const Value kept = gelu(x);
+  output(kept + matmul(x, x));
+  output(gelu(kept));
+  output(x + matmul(x, x));
+  const Value weight = variable();
+  output(weight + matmul(x, x));
+  EXPECT_EQ(fused(), "gelu matmul add gelu matmul add matmul add");
+}
+
+TEST_F(GraphTest, AStoreThatWouldDestroyAnOperandIsAnError) {
+  const Value state = variable();
+  graph().store(state, matmul(state, square()));
+  EXPECT_THROW(find_owners(graph(), Uses(graph())), Error);
+}
+
+TEST_F(GraphTest, OnlyDeadIntermediatesAreOverwritten) {
+  const Value x = square();
+  const Value first = gelu(x);
+  const Value second = gelu(first);
+  const Value third = second + first;
+  output(third);
+  const std::vector<ValueId> owners = find_owners(graph(), Uses(graph()));
+  EXPECT_EQ(owners[first.id()], first.id());
+  EXPECT_EQ(owners[second.id()], second.id());
+  EXPECT_EQ(owners[third.id()], second.id());
+}
+
+}  // namespace
+}  // namespace whelp

@@ -1,0 +1,85 @@
+// whelp_probe MODEL BATCHES RESULT DEVICE
+//
+// Shows tests/python/test_pytorch.py what the command line does not. From a model's folder and a safetensors file of
+// "ids", i32 [steps, sequences, length + 1], it writes the first batch's "logits" and "gradient.NAME", and each
+// "weight.NAME" after a step of AdamW on every batch, all in f32.
+
+#include <iostream>
+#include <map>
+#include <span>
+
+#include "device/registry.h"
+#include "models/model_folder.h"
+#include "models/weights.h"
+#include "train/step.h"
+
+namespace whelp {
+namespace {
+
+constexpr float kRate = 1e-3F;
+
+Batch batch_at(const HostTensor& ids, int64_t step) {
+  const int64_t sequences = ids.type.shape[1];
+  const int64_t length = ids.type.shape[2] - 1;
+  Batch batch = Batch::blank(sequences, length);
+  for (int64_t i = 0; i < sequences * length; ++i) {
+    const int64_t at = (step * sequences + i / length) * (length + 1) + i % length;
+    batch.tokens[i] = ids.as<int32_t>()[at];
+    batch.targets[i] = ids.as<int32_t>()[at + 1];
+  }
+  return batch;
+}
+
+HostTensor logits_of(Runtime& runtime, const Architecture& model, const PassShape& shape, const Batch& batch) {
+  Graph graph;
+  graph.output(port::kLogits, add_scoring(graph, model, shape).logits);
+  Executable executable = runtime.load(Plan(runtime.device(), std::move(graph)));
+  executable.write<int32_t>(port::kTokens, batch.tokens);
+  executable.write<int32_t>(port::kPositions, batch.positions);
+  executable.run();
+  return executable.read(port::kLogits).wait();
+}
+
+std::map<std::string, HostTensor> probe(Device& device, const ModelFolder& folder, const HostTensor& ids) {
+  const Architecture& model = folder.architecture();
+  const std::vector<Parameter> parameters = parameters_of(model);
+  const StepConfig config{.micro_batch = {ids.type.shape[1], ids.type.shape[2] - 1}, .optimizer = {.beta2 = 0.99}};
+  const std::vector<Plan> plans = plan_step(device, model, config);
+  Runtime runtime(device);
+  runtime.reserve(plans);
+  folder.load_weights(runtime);
+  TrainingStep step(runtime, plans, config);
+
+  std::map<std::string, HostTensor> results{
+      {"logits", logits_of(runtime, model, config.micro_batch, batch_at(ids, 0))}};
+  step.run(batch_at(ids, 0), kRate, Random(0)).wait();
+  for (const Parameter& parameter : parameters) {
+    results["gradient." + parameter.name] = runtime.read({Role::gradient, parameter.name}, parameter.shape);
+  }
+  for (int64_t index = 1; index < ids.type.shape[0]; ++index) step.run(batch_at(ids, index), kRate, Random(0)).wait();
+  for (const Parameter& parameter : parameters) results["weight." + parameter.name] = read_weight(runtime, parameter);
+  return results;
+}
+
+void run(std::span<char*> arguments) {
+  if (arguments.size() != 5) throw InputError("usage: whelp_probe MODEL BATCHES RESULT DEVICE");
+  const auto results =
+      probe(*open_device(arguments[4]), ModelFolder(arguments[1]), SafetensorsFile(arguments[2]).read("ids"));
+  std::vector<TensorToWrite> tensors;
+  tensors.reserve(results.size());
+  for (const auto& [name, tensor] : results) tensors.push_back({name, tensor.type, [&tensor] { return tensor; }});
+  write_safetensors(arguments[3], tensors);
+}
+
+}  // namespace
+}  // namespace whelp
+
+int main(int argc, char** argv) {
+  try {
+    whelp::run({argv, argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}
