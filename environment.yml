@@ -9,6 +9,7 @@ dependencies:
   - ninja
   - ccache
   - cxx-compiler >=2,<3
+  - binutils
   # Libraries
   - cli11 >=2.4,<3
   - fmt >=11,<13
@@ -25,6 +26,7 @@ dependencies:
   - transformers >=5,<6
   - pytest
   # Lint
+  - clang-22 # for its own headers, which clang-tidy reads
   - clang-tools >=22,<23
   - mypy
   - ruff

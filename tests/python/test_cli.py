@@ -8,6 +8,7 @@ import pty
 import re
 import struct
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -139,7 +140,7 @@ def test_training_outlives_the_reader_of_its_progress(start, new_run):
 
 
 def test_a_result_that_cannot_be_written_is_an_error(start, model):
-    with open("/dev/full", "wb") as full:
+    with Path("/dev/full").open("wb") as full:
         process = start("generate", model, "--max-tokens", 1, stdout=full)
     assert b"standard output" in process.stderr.read()
     assert process.wait() == 1

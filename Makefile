@@ -1,0 +1,59 @@
+# Each target first creates what it lacks: the environment in .env/, then the build in build/.
+
+# auto: a CUDA toolkit that is here, else one installed in .env/ if there is an NVIDIA driver, else none.
+# system, install and off each choose one of these three.
+CUDA ?= auto
+# As in CMAKE_CUDA_ARCHITECTURES. By default those of this machine's GPUs, or "80-real;90" if it has none.
+CUDA_ARCHITECTURES ?=
+export CUDA CUDA_ARCHITECTURES
+
+# What `make demo` trains on: files and folders, as a shell reads them.
+DATA ?= src app include docs
+
+BIN := .env/bin
+SOURCES = $$(find app bench include src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+# Python outside the tests, with or without an extension.
+SCRIPTS = $$(find bench scripts -type f \( -name '*.py' -o ! -name '*.*' -exec grep -q '^.!/.*python' {} \; \) -print)
+
+.PHONY: build demo test sanitize lint format configure environment clean
+.NOTPARALLEL:
+
+build: configure
+	$(BIN)/cmake --build --preset release
+
+demo: configure
+	$(BIN)/cmake --build --preset release --target whelp
+	@run=$$(mktemp -d build/demo-XXXXXX) && set -x && \
+	  build/bin/whelp train $(DATA) --model gpt2-tiny --steps 1200 --sample-every 0 --out "$$run" && \
+	  build/bin/whelp generate "$$run"
+
+test: build
+	$(BIN)/ctest --preset release
+	$(BIN)/python -m pytest
+
+sanitize: environment
+	$(BIN)/cmake --preset sanitize
+	$(BIN)/cmake --build --preset sanitize
+	$(BIN)/ctest --preset sanitize
+	WHELP=build-sanitize/bin/whelp $(BIN)/python -m pytest
+
+lint: configure
+	@$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	@$(BIN)/ruff check . $(SCRIPTS)
+	@$(BIN)/ruff format --check . $(SCRIPTS)
+	@$(BIN)/python -m mypy $(SCRIPTS)
+	@$(BIN)/python scripts/tidy.py
+
+format: environment
+	@$(BIN)/clang-format -i $(SOURCES)
+	@$(BIN)/ruff check --select I --fix . $(SCRIPTS)
+	@$(BIN)/ruff format . $(SCRIPTS)
+
+configure:
+	@scripts/configure
+
+environment:
+	@scripts/environment
+
+clean:
+	rm -rf build build-sanitize
