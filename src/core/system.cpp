@@ -8,14 +8,18 @@
 #include <optional>
 #include <sstream>
 #include <string>
+#include <vector>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
 
 namespace whelp {
 namespace {
 
+namespace fs = std::filesystem;
+
 /// The number after `label` on the first line of a file that starts with it.
-std::optional<int64_t> read_figure(const char* path, std::string_view label = "") {
+std::optional<int64_t> read_figure(const fs::path& path, std::string_view label = "") {
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
     int64_t figure = 0;
@@ -24,11 +28,45 @@ std::optional<int64_t> read_figure(const char* path, std::string_view label = ""
   return std::nullopt;
 }
 
+/// The folders of this process's control group and of those above it, under both versions of the interface. In a
+/// container only the first may exist.
+std::vector<fs::path> group_folders(const fs::path& root, const std::string& controller) {
+  std::vector<fs::path> folders;
+  std::ifstream file(root / "proc/self/cgroup");
+  for (std::string id, controllers, group;
+       std::getline(file, id, ':') && std::getline(file, controllers, ':') && std::getline(file, group);) {
+    if (!controllers.empty() && (',' + controllers + ',').find(',' + controller + ',') == std::string::npos) continue;
+    folders.push_back(root / "sys/fs/cgroup" / (controllers.empty() ? "" : controller));
+    for (const fs::path& name : fs::path(group).relative_path()) folders.push_back(folders.back() / name);
+  }
+  return folders;
+}
+
+/// The page cache does not count: it gives way.
+std::optional<int64_t> free_bytes_in(const fs::path& group) {
+  for (const auto& [file, label] : {std::pair{"memory.max", "anon "}, {"memory.limit_in_bytes", "total_rss "}}) {
+    if (const auto limit = read_figure(group / file)) {
+      return *limit - read_figure(group / "memory.stat", label).value_or(0);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> cores_in(const fs::path& group) {
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
+    quota = read_figure(group / "cpu.cfs_quota_us").value_or(0);
+    period = read_figure(group / "cpu.cfs_period_us").value_or(0);
+  }
+  return quota > 0 && period > 0 ? std::optional(ceil_div(quota, period)) : std::nullopt;
+}
+
 }  // namespace
 
-std::filesystem::path executable_path() { return std::filesystem::read_symlink("/proc/self/exe"); }
+fs::path executable_path() { return fs::read_symlink("/proc/self/exe"); }
 
-void* load_symbol(const std::filesystem::path& library, const char* symbol) {
+void* load_symbol(const fs::path& library, const char* symbol) {
   // Never closed: OpenMP and the CUDA runtime leave threads and exit handlers that point into their libraries.
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* address = handle != nullptr ? dlsym(handle, symbol) : nullptr;
@@ -36,14 +74,22 @@ void* load_symbol(const std::filesystem::path& library, const char* symbol) {
   return address;
 }
 
+GroupLimits group_limits(const fs::path& root) {
+  GroupLimits limits;
+  for (const fs::path& group : group_folders(root, "memory")) {
+    if (const auto bytes = free_bytes_in(group)) limits.free_bytes = std::min(limits.free_bytes, *bytes);
+  }
+  for (const fs::path& group : group_folders(root, "cpu")) {
+    if (const auto cores = cores_in(group)) limits.cores = std::min(limits.cores, *cores);
+  }
+  return limits;
+}
+
 int64_t total_host_memory() { return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE); }
 
 int64_t available_host_memory() {
   const auto kibibytes = read_figure("/proc/meminfo", "MemAvailable:");
-  const int64_t available = kibibytes ? *kibibytes * 1024 : total_host_memory();
-  const auto limit = read_figure("/sys/fs/cgroup/memory.max");
-  if (!limit) return available;
-  return std::min(available, *limit - read_figure("/sys/fs/cgroup/memory.stat", "anon ").value_or(0));
+  return std::min(kibibytes ? *kibibytes * 1024 : total_host_memory(), group_limits().free_bytes);
 }
 
 }  // namespace whelp

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 
 // What whelp asks of the operating system, other than files.
 
@@ -12,8 +13,17 @@ std::filesystem::path executable_path();
 /// Loads a shared library for the rest of the process and returns one of its symbols. Throws the loader's reason.
 void* load_symbol(const std::filesystem::path& library, const char* symbol);
 
+/// What a container, a batch scheduler or a service manager leaves to this process.
+struct GroupLimits {
+  int64_t free_bytes = std::numeric_limits<int64_t>::max();
+  /// As many as its share of processor time keeps busy.
+  int64_t cores = std::numeric_limits<int64_t>::max();
+};
+/// The tightest of its control group and those above it, as the file system at `root` tells them.
+GroupLimits group_limits(const std::filesystem::path& root = "/");
+
 int64_t total_host_memory();
-/// What this process could still allocate without swapping or passing its container's limit.
+/// What this process could still allocate without swapping or passing its group's limit.
 int64_t available_host_memory();
 
 }  // namespace whelp

@@ -6,9 +6,8 @@
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 
-#include "core/arithmetic.h"
+#include "core/system.h"
 
 #ifdef __SSE2__
 #include <pmmintrin.h>
@@ -24,13 +23,7 @@ std::string chip_name() {
   return name.erase(0, name.find_first_not_of(' '));
 }
 
-int usable_cores() {
-  int64_t quota = 0;
-  int64_t period = 0;
-  const bool limited = std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && quota > 0 && period > 0;
-  const int64_t cores = omp_get_max_threads();
-  return static_cast<int>(limited ? std::min(cores, ceil_div(quota, period)) : cores);
-}
+int usable_cores() { return static_cast<int>(std::min<int64_t>(omp_get_max_threads(), group_limits().cores)); }
 
 bool has_fast_bf16() {
   const auto has = [](dnnl_cpu_isa_t isa) { return (dnnl_get_effective_cpu_isa() & isa) == isa; };

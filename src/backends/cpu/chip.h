@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-// What the back end asks of the processor and the operating system.
+// What the back end asks of the processor.
 
 namespace whelp::cpu {
 
