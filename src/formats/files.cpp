@@ -75,6 +75,28 @@ std::string read_whole(int file, int64_t max_bytes, std::string_view name) {
   refuse("{} is too large: at most {} bytes can be read here", name, max_bytes);
 }
 
+bool is_full_disk(int error) { return error == ENOSPC || error == EDQUOT || error == EFBIG; }
+
+[[noreturn]] void fail_to_write(const fs::path& path) {
+  const bool full = is_full_disk(errno);
+  const std::string cause = reason();
+  fail("cannot write {}: {}{}", quote_path(path), cause,
+       full ? "; what was saved before is intact, so make room on the disk and try again" : "");
+}
+
+void write_all(const Descriptor& file, std::span<const std::byte> bytes, const fs::path& path) {
+  while (!bytes.empty()) {
+    const ssize_t count = uninterrupted([&] { return write(file.number(), bytes.data(), bytes.size()); });
+    if (count < 0) fail_to_write(path);
+    bytes = bytes.subspan(count);
+  }
+}
+
+void sync_to_disk(const Descriptor& file, const fs::path& path) {
+  // EINVAL comes from file systems that have no way to sync.
+  if (uninterrupted([&] { return fsync(file.number()); }) != 0 && errno != EINVAL) fail_to_write(path);
+}
+
 }  // namespace
 
 Descriptor::~Descriptor() {
@@ -97,7 +119,7 @@ AtomicFile::AtomicFile(fs::path target) : target_(std::move(target)) {
         target_.parent_path() / fmt::format(".{}.{}{}", target_.filename().string(), attempt, kTemporarySuffix);
     file_ = open_file(temporary_, O_WRONLY | O_CREAT | O_EXCL);
     if (file_.number() >= 0 || errno == EEXIST) continue;
-    if (errno == ENOSPC || errno == EDQUOT) fail_to_write();
+    if (is_full_disk(errno)) fail_to_write(target_);
     const std::string cause = reason();
     refuse("cannot write {}: {}", quote_path(target_), cause);
   }
@@ -107,31 +129,14 @@ AtomicFile::~AtomicFile() {
   if (!temporary_.empty()) unlink(temporary_.c_str());
 }
 
-void AtomicFile::fail_to_write() const {
-  const bool full = errno == ENOSPC || errno == EDQUOT || errno == EFBIG;
-  const std::string cause = reason();
-  fail("cannot write {}: {}{}", quote_path(target_), cause,
-       full ? "; any earlier version of it is intact, so make room on the disk and try again" : "");
-}
-
-void AtomicFile::write(std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = uninterrupted([&] { return ::write(file_.number(), bytes.data(), bytes.size()); });
-    if (count < 0) fail_to_write();
-    bytes = bytes.subspan(count);
-  }
-}
+void AtomicFile::write(std::span<const std::byte> bytes) { write_all(file_, bytes, target_); }
 
 void AtomicFile::commit() {
-  // EINVAL comes from file systems that have no way to sync.
-  const auto sync = [&](const Descriptor& file) {
-    if (uninterrupted([&] { return fsync(file.number()); }) != 0 && errno != EINVAL) fail_to_write();
-  };
-  sync(file_);
-  if (rename(temporary_.c_str(), target_.c_str()) != 0) fail_to_write();
+  sync_to_disk(file_, target_);
+  if (rename(temporary_.c_str(), target_.c_str()) != 0) fail_to_write(target_);
   temporary_.clear();
   const Descriptor folder = open_file(target_.has_parent_path() ? target_.parent_path() : ".", O_RDONLY | O_DIRECTORY);
-  if (folder.number() >= 0) sync(folder);
+  if (folder.number() >= 0) sync_to_disk(folder, target_);
 }
 
 void write_file(const fs::path& path, std::string_view contents) {
@@ -140,15 +145,29 @@ void write_file(const fs::path& path, std::string_view contents) {
   file.commit();
 }
 
-bool is_temporary(const fs::path& path) {
-  const std::string name = path.filename().string();
-  return name.starts_with('.') && name.ends_with(kTemporarySuffix);
+void create_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (!error) return;
+  const std::string message = fmt::format("cannot create the folder {}: {}", quote_path(folder), error.message());
+  if (is_full_disk(error.value())) fail("{}; make room on the disk and try again", message);
+  refuse("{}", message);
 }
+
+LogFile::LogFile(fs::path path, int64_t kept_bytes)
+    : path_(std::move(path)), file_(open_file(path_, O_WRONLY | O_CREAT | O_APPEND)) {
+  if (file_.number() < 0 || ftruncate(file_.number(), kept_bytes) != 0) fail_to_write(path_);
+}
+
+void LogFile::append(std::string_view text) { write_all(file_, std::as_bytes(std::span(text)), path_); }
+
+void LogFile::sync() { sync_to_disk(file_, path_); }
 
 void remove_temporaries(const fs::path& folder) {
   std::error_code ignored;  // leftovers do no harm but take room
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
-    if (is_temporary(entry.path())) fs::remove(entry.path(), ignored);
+    const std::string name = entry.path().filename().string();
+    if (name.starts_with('.') && name.ends_with(kTemporarySuffix)) fs::remove(entry.path(), ignored);
   }
 }
 

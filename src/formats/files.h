@@ -53,8 +53,6 @@ class AtomicFile {
   void commit();
 
  private:
-  [[noreturn]] void fail_to_write() const;
-
   std::filesystem::path target_;
   std::filesystem::path temporary_;
   Descriptor file_{-1};
@@ -63,9 +61,26 @@ class AtomicFile {
 /// Through an AtomicFile.
 void write_file(const std::filesystem::path& path, std::string_view contents);
 
-/// Whether this is the name of an AtomicFile that is not committed.
-bool is_temporary(const std::filesystem::path& path);
-/// Removes those that a killed process left directly in a folder. Nobody else may be writing there.
+/// With those above it. It may exist already.
+void create_folder(const std::filesystem::path& folder);
+
+/// A file that grows at its end. Others can read what is appended at once.
+class LogFile {
+ public:
+  /// Creates the file if need be, and keeps only its first `kept_bytes`.
+  LogFile(std::filesystem::path path, int64_t kept_bytes);
+
+  void append(std::string_view text);
+  /// Waits until all that was appended would survive a power failure.
+  void sync();
+
+ private:
+  std::filesystem::path path_;
+  Descriptor file_;
+};
+
+/// Removes the uncommitted AtomicFiles that a killed process left directly in a folder. Nobody else may be writing
+/// there.
 void remove_temporaries(const std::filesystem::path& folder);
 
 /// A file's bytes, read as they are touched. They stay as they were if the file is replaced or removed.

@@ -60,9 +60,7 @@ bool is_mask(std::string_view key) { return key.ends_with(".attn.bias") || key.e
 
 void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
                        const Runtime& runtime, const Metadata& metadata) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) refuse("cannot create the folder {}: {}", quote_path(folder), error.message());
+  create_folder(folder);
   write_json(folder / kConfigFile, model.config_json());
   save_tokenizer(folder, tokenizer);
 

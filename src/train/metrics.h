@@ -3,7 +3,7 @@
 #include <chrono>
 #include <filesystem>
 
-#include "train/log_file.h"
+#include "formats/files.h"
 #include "train/loss_chart.h"
 #include "train/run_state.h"
 #include "train/step.h"

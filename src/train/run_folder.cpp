@@ -37,8 +37,10 @@ void RunFolder::claim(bool resume) {
     refuse("{} holds a model, which training would overwrite: choose another --out", name);
   }
   for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
-    if (is_temporary(entry.path())) continue;
-    refuse("{} is not empty (it holds {}): choose another --out", name, quote_path(entry.path().filename()));
+    // A fresh volume, a file browser or a killed process leaves these, and a run writes over none of them.
+    const std::string held = entry.path().filename().string();
+    if (held.starts_with('.') || held == "lost+found") continue;
+    refuse("{} is not empty (it holds {}): choose another --out", name, quote_path(held));
   }
 }
 
@@ -83,18 +85,13 @@ std::optional<Checkpoint> RunFolder::newest_checkpoint(const NoticeCallback& on_
 }
 
 void RunFolder::begin(const SettingsFile& settings) {
-  const auto create = [](const fs::path& folder) {
-    std::error_code error;
-    fs::create_directories(folder, error);
-    if (error) refuse("cannot create the folder {}: {}", quote_path(folder), error.message());
-  };
   if (!lock_) {
-    create(path_);
+    create_folder(path_);
     claim(false);  // another process may have made it in the meantime
   }
   remove_temporaries(path_);
   write_file(settings_path(), format_settings(settings));
-  create(checkpoints_folder());
+  create_folder(checkpoints_folder());
   remove_temporaries(checkpoints_folder());
 }
 

@@ -85,6 +85,13 @@ TEST(AtomicFileDeathTest, AKilledWriterLeavesNoLockAndARemovableLeftover) {
   EXPECT_EQ(read_file(folder / "model"), "new");
 }
 
+TEST(LogFile, GrowsFromWhatItKeeps) {
+  const TempFolder folder;
+  LogFile log(folder.write("log", "one\ntw"), 4);
+  log.append("two\n");
+  EXPECT_EQ(read_file(folder / "log"), "one\ntwo\n");
+}
+
 TEST(FileLock, HasOneHolderAtATime) {
   const TempFolder folder;
   for (const auto& path : {folder.path(), folder / "lock"}) {
