@@ -96,6 +96,7 @@ class CorpusReader {
     std::vector<std::string> skipped;
     if (listing.hidden > 0) skipped.push_back(fmt::format("{} hidden", listing.hidden));
     if (binary > 0) skipped.push_back(fmt::format("{} binary", binary));
+    if (listing.runs > 0) skipped.push_back(counted(listing.runs, "training run"));
     if (listing.others > 0) skipped.push_back(fmt::format("{} repeated, broken or special", listing.others));
     notify(on_notice_, "{}: read {}{}{}", quote_path(folder), counted(std::ssize(listing.files) - binary, "file"),
            skipped.empty() ? "" : "; skipped ", fmt::join(skipped, ", "));

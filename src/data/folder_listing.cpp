@@ -31,6 +31,11 @@ fs::path real_path(const fs::path& path) {
   return fs::canonical(path, ignored);
 }
 
+bool is_run(const fs::path& folder) {
+  std::error_code ignored;
+  return fs::exists(folder / "run.toml", ignored) && fs::exists(folder / "metrics.jsonl", ignored);
+}
+
 }  // namespace
 
 FolderListing list_folder(const fs::path& folder, std::span<const fs::path> excluded) {
@@ -53,10 +58,12 @@ FolderListing list_folder(const fs::path& folder, std::span<const fs::path> excl
       ++listing.hidden;
     } else if (!(fs::is_directory(status) || fs::is_regular_file(status)) || !seen.insert(real).second) {
       ++listing.others;
-    } else if (fs::is_directory(status)) {
-      push_entries(path, stack);
-    } else {
+    } else if (fs::is_regular_file(status)) {
       listing.files.push_back(path);
+    } else if (is_run(path)) {
+      ++listing.runs;
+    } else {
+      push_entries(path, stack);
     }
   }
   return listing;

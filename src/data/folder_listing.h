@@ -11,6 +11,8 @@ struct FolderListing {
   std::vector<std::filesystem::path> files;
   /// Files and folders whose names start with a dot.
   int64_t hidden = 0;
+  /// Folders that training wrote.
+  int64_t runs = 0;
   /// Broken links, links to what is listed already, pipes and devices.
   int64_t others = 0;
 };
