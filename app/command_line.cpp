@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <iterator>
 
 #include "commands.h"
 #include "console.h"
@@ -35,13 +36,18 @@ bool takes_value(const std::vector<Command>& commands, std::string_view name) {
   });
 }
 
+/// CLI11 would take a path such as "[2024]" for a list, and drop its brackets.
+std::string as_positional(const std::string& word) {
+  return word.starts_with('[') && word.ends_with(']') ? "./" + word : word;
+}
+
 /// Spells each flag's name with dashes, and gives its value, which stays as typed, a word of its own.
 std::vector<std::string> normalize(const std::vector<Command>& commands, const std::vector<std::string>& words) {
   std::vector<std::string> result;
   auto word = words.begin();
   for (; word != words.end() && *word != "--"; ++word) {
     if (!word->starts_with("--")) {
-      result.push_back(*word);
+      result.push_back(as_positional(*word));
       continue;
     }
     const size_t equals = std::min(word->find('='), word->size());
@@ -56,7 +62,7 @@ std::vector<std::string> normalize(const std::vector<Command>& commands, const s
       if (word + 1 != words.end()) result.push_back(*++word);
     }
   }
-  result.insert(result.end(), word, words.end());
+  std::transform(word, words.end(), std::back_inserter(result), as_positional);
   return result;
 }
 

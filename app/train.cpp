@@ -44,7 +44,11 @@ TrainOptions train_options(const Arguments& arguments) {
   TrainOptions options{.data = {data.begin(), data.end()},
                        .config = arguments.text("config").value_or(""),
                        .resume = arguments.on("resume")};
-  if (const auto out = arguments.text("out")) options.out = *out;
+  if (const auto out = arguments.text("out")) {
+    // As when an empty variable leaves `--out --resume`.
+    if (out->starts_with("--")) throw InputError(fmt::format("--out takes a folder, not the flag {:?}", *out));
+    options.out = *out;
+  }
   for (const SettingInfo& setting : training_settings()) {
     const std::string flag = flag_name(setting.name);
     if (arguments.text(flag)) options.settings[flag] = given_value(arguments, flag, setting.type);

@@ -52,6 +52,7 @@ def test_version_and_help(whelp):
         (("train",), "name the text"),
         (("train", "text", "--steps"), "--steps"),
         (("train", "text", "--resume=maybe"), "--resume"),
+        (("train", "text", "--out", "--resume"), "--out takes a folder"),
         (("generate",), "MODEL"),
         (("generate", "no such folder"), "no such folder"),
         (("generate", "model", "--seed", "-1"), "--seed"),
@@ -91,6 +92,11 @@ def test_eval(whelp, model, verse):
     bits = result["loss"] * result["tokens"] / math.log(2)
     assert result["bits_per_byte"] == pytest.approx(bits / verse.stat().st_size, rel=1e-3)
     assert f"{result['loss']:.4f}" in whelp("eval", model, "-", input=verse.read_text(encoding="utf-8")).stdout
+
+
+def test_a_path_in_brackets_is_no_list(whelp, model, tmp_path):
+    (tmp_path / "[a,b]").write_text("the wolf")
+    assert whelp.json("eval", model, "[a,b]", cwd=tmp_path)["tokens"] == 7
 
 
 def test_any_bytes_stay_harmless(whelp, start, new_run, tmp_path):
