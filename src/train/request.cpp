@@ -58,14 +58,21 @@ Request::Request(const TrainOptions& options, std::optional<SettingsFile> stored
         preset_settings(named != given_.end() ? std::get<std::string>(named->second) : kSmallPreset, given_);
   }
 
-  if (!data_.empty()) return;
-  data_ = config.data.empty() && stored_ ? stored_->data : config.data;
+  if (data_.empty()) data_ = config.data;
+  if (data_.empty() && stored_) {
+    data_ = stored_->data;
+    if (std::ranges::count(data_, "-") > 0) {
+      refuse("the run's text came from standard input: give it again, with - as DATA");
+    }
+  }
   if (data_.empty()) {
     refuse("{}name the text to train on: files, folders, or - for standard input",
            options.resume && !stored_ ? fmt::format("there is no run to resume in {}; ", quote_path(options.out)) : "");
   }
-  if (std::ranges::count(data_, "-") > 0)
-    refuse("the run's text came from standard input: give it again, with - as DATA");
+  if (first_settings_.val != "-") return;
+  if (!given_.contains("val"))
+    refuse("the run's validation text came from standard input: give it again, with --val -");
+  if (std::ranges::count(data_, "-") > 0) refuse("standard input (-) can be read only once: as DATA or as --val");
 }
 
 Settings Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const {
@@ -79,6 +86,10 @@ Settings Request::settle(const TrainingData& data, bool on_gpu, const NoticeCall
   }
   if (stored_) check_continuation(settings, data, on_notice);
   check_split(data.split(), settings.context);
+  if (settings.steps < settings.warmup) {
+    notify(on_notice, "the run ends within its warm-up of {} steps, so the rate never reaches --lr; lower --warmup",
+           settings.warmup);
+  }
   return settings;
 }
 

@@ -18,7 +18,7 @@ void check_agreement(const Settings& settings) {
     refuse("width ({}) must be a multiple of heads ({})", settings.width, settings.heads);
   }
   if (settings.min_lr > settings.lr && settings.schedule != "constant") {
-    refuse("min_lr ({}) must not be above lr ({})", settings.min_lr, settings.lr);
+    refuse("min_lr ({}) must not be above lr ({}): lower --min-lr too", settings.min_lr, settings.lr);
   }
   if (settings.tokens_per_step() > kMaxTokensPerStep) {
     refuse("batch_size x grad_accum x context is {} tokens a step, and the limit is {}", settings.tokens_per_step(),

@@ -60,7 +60,7 @@ std::vector<Setting> make_table() {
   group("Along the way", {
     {"eval_every", &S::eval_every, "Steps between validations", kCount},
     {"eval_tokens", &S::eval_tokens, "Most tokens that a validation scores; 0 means all", {0, 1e15}},
-    {"patience", &S::patience, "Stop after this many validations with no new best; 0 means never", kCountOrOff},
+    {"patience", &S::patience, "Stop after this many validations with no new best; 0 means never", kCountOrOff, free},
     {"save_every", &S::save_every, "Steps between checkpoints; 0 saves only at the end", kCountOrOff, free},
     {"sample_every", &S::sample_every, "Steps between samples; 0 means none", kCountOrOff, free},
     {"sample_tokens", &S::sample_tokens, "Tokens in a sample", {1, 100'000}, free},

@@ -40,6 +40,10 @@ TrainResult Trainer::run() {
     if (healthy()) folder_.prune_checkpoints(state_.step);
     notify(callbacks_.on_notice, "{} step {}", finished() ? "the run has already ended, at" : "resuming after",
            state_.step);
+    if (std::isfinite(state_.best_loss) && std::isnan(best_.loss())) {
+      notify(callbacks_.on_notice, "{} is missing or damaged: {}", quote_path(folder_.path() / kWeightsFile),
+             finished() ? "train for more --steps to write it again" : "the next validation writes it again");
+    }
   }
   if (callbacks_.on_start) callbacks_.on_start(job_.summary());
   try {
@@ -48,13 +52,13 @@ TrainResult Trainer::run() {
     fail("{}. The run stopped at step {}; --resume continues it from its last checkpoint", error.what(), state_.step);
   }
   if (diverged()) {
-    fail(
-        "training diverged: at step {}, {}. Checkpoints and the best model from before that are kept. Start a new run "
-        "with a lower --lr (it was {}), a longer --warmup, or --precision f32",
-        state_.step,
-        state_.skipped_in_a_row > 0 ? counted(state_.skipped_in_a_row, "step") + " in a row had no finite gradient"
-                                    : "the validation loss is not finite",
-        settings_.lr);
+    fail("training diverged: at step {}, {}. {}. Start a new run with a lower --lr (it was {}){}", state_.step,
+         state_.skipped_in_a_row > 0 ? counted(state_.skipped_in_a_row, "step") + " in a row had no finite gradient"
+                                     : "the validation loss is not finite",
+         best_.step() > 0 ? fmt::format("The best model, from step {}, is kept", best_.step()) : "No model was saved",
+         settings_.lr,
+         job_.plans.config().micro_batch.precision == DType::f32 ? " or a longer --warmup"
+                                                                 : ", a longer --warmup, or --precision f32");
   }
   if (finished() && state_.step < settings_.steps) {
     notify(callbacks_.on_notice, "stopped early, after {} with no new best (--patience)",

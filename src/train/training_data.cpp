@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 
 #include "data/corpus.h"
+#include "formats/messages.h"
 
 namespace whelp {
 namespace {
@@ -15,6 +17,14 @@ std::string vocabulary_fingerprint(const Tokenizer& tokenizer) {
     for (const char byte : tokenizer.bytes(id)) spelling.push_back(static_cast<uint8_t>(byte));
   }
   return fingerprint(spelling.span());
+}
+
+/// Whether `path` is `place` or lies below it.
+bool is_within(const std::filesystem::path& path, const std::filesystem::path& place) {
+  std::error_code ignored;
+  const std::filesystem::path inner = std::filesystem::canonical(path, ignored);
+  const std::filesystem::path outer = std::filesystem::canonical(place, ignored);
+  return !outer.empty() && std::ranges::mismatch(inner, outer).in2 == outer.end();
 }
 
 }  // namespace
@@ -30,6 +40,11 @@ TrainingData::TrainingData(std::span<const std::filesystem::path> paths, const S
   if (!share) {
     separate = read_corpus({&val, 1}, options, on_notice);
     options.excluded.push_back(val);
+    if (const auto both = std::ranges::find_if(paths, [&](const auto& path) { return is_within(path, val); });
+        both != paths.end()) {
+      notify(on_notice, "{} is both trained and validated on, so the validation loss will be too low",
+             quote_path(*both));
+    }
   }
   const Corpus corpus = read_corpus(paths, options, on_notice);
 

@@ -15,6 +15,8 @@ STORED = Path(__file__).parents[1] / "stored"
 # Saving often puts most moments of a run inside some write.
 BUSY = {"steps": 150, "dropout": 0.1, "grad_accum": 2, "eval_every": 7, "save_every": 3}
 BUSY |= {"eval_tokens": 500, "sample_every": 40, "sample_tokens": 5}
+# On CUDA, these sizes take attention through cuDNN.
+BUSY |= {"context": 64, "width": 32, "heads": 2, "batch_size": 2}
 
 
 @pytest.fixture
@@ -239,11 +241,14 @@ def test_other_threads_take_over_with_a_notice(whelp, new_run):
     assert "bits will differ" in whelp(*run.args(resume=True, steps=22, threads=2)).stderr
 
 
-def test_an_out_inside_the_data_is_not_read(whelp, new_run, verse, tmp_path):
+def test_runs_inside_the_data_are_not_read(whelp, new_run, verse, tmp_path):
     shutil.copy(verse, tmp_path)
-    run = new_run(data=tmp_path)
-    whelp(*run.args())
-    assert whelp.json(*run.args(resume=True, steps=21))["steps"] == 21
+    first, second = new_run("first", data=tmp_path), new_run("second", data=tmp_path)
+    whelp(*first.args())
+    assert "read 1 file; skipped 1 training run" in whelp(*second.args()).stderr
+    assert second.outcome() == first.outcome()
+    assert whelp.json(*first.args(resume=True, steps=21))["steps"] == 21
+    assert whelp.json("eval", first.out, tmp_path)["tokens"] == len(verse.read_text(encoding="utf-8")) - 1
 
 
 def test_standard_input_must_be_given_again(whelp, new_run, verse):
@@ -251,6 +256,32 @@ def test_standard_input_must_be_given_again(whelp, new_run, verse):
     whelp(*run.args(), input=text)
     assert "standard input" in whelp.refusal("train", "--out", run.out, "--resume")
     assert whelp.json(*run.args(resume=True, steps=21), input=text)["steps"] == 21
+
+
+def test_validation_text_from_standard_input_must_be_given_again(whelp, new_run, verse):
+    run, text = new_run(val="-"), verse.read_text(encoding="utf-8")
+    whelp(*run.args(), input=text)
+    assert "--val -" in whelp.refusal("train", "--out", run.out, "--resume")
+    assert whelp.json(*run.args(resume=True, steps=21), input=text)["steps"] == 21
+
+
+def test_more_patience_continues_a_run_that_stopped_early(whelp, new_run, tmp_path):
+    unlike = tmp_path / "unlike.txt"
+    unlike.write_text("XYZ" * 50)
+    settings = {"steps": 500, "eval_every": 10, "val": unlike}
+    whole, run = new_run("whole", patience=3, **settings), new_run(patience=1, **settings)
+    assert whelp.json(*run.args())["steps"] < whelp.json(*whole.args())["steps"]
+    whelp(*run.args(resume=True, patience=3))
+    assert run.outcome() == whole.outcome()
+
+
+def test_a_best_model_that_is_gone_is_missed_aloud(whelp, new_run):
+    run = new_run()
+    whelp(*run.args())
+    (run.out / "model.safetensors").unlink()
+    assert "is missing or damaged" in whelp(*run.args(resume=True)).stderr
+    assert "is missing or damaged" in whelp(*run.args(resume=True, steps=21)).stderr
+    assert "is missing or damaged" not in whelp(*run.args(resume=True, steps=21)).stderr
 
 
 def test_nothing_to_resume_and_no_data(whelp, tmp_path):

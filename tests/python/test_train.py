@@ -155,7 +155,10 @@ def test_divergence_stops_the_run_and_spares_what_was_good(whelp, new_run):
 
 def test_a_short_run_that_ends_diverged_fails(whelp, new_run):
     run = new_run(steps=3, lr=1e30, warmup=0)
-    assert "diverged" in whelp(*run.args(), status=1).stderr
+    message = whelp(*run.args(precision="f32"), status=1).stderr
+    assert "diverged" in message
+    assert "No model was saved" in message
+    assert "--precision" not in message
     assert not (run.out / "model.safetensors").exists()
 
 
@@ -197,6 +200,40 @@ def test_an_out_that_holds_anything_is_refused(whelp, new_run, name, message, re
     (run.out / name).write_text("mine")
     assert message in whelp.refusal(*run.args(resume=resume))
     assert run.files() == {name: b"mine"}
+
+
+def test_a_fresh_volume_serves_as_out(whelp, new_run):
+    run = new_run()
+    (run.out / "lost+found").mkdir(parents=True)
+    (run.out / ".gitkeep").write_text("mine")
+    whelp(*run.args())
+    assert run.files()[".gitkeep"] == b"mine"
+
+
+def test_validating_on_training_text_is_told(whelp, new_run, verse, tmp_path):
+    def notices(data, val):
+        return whelp(*new_run(data=data, val=val).args(dry_run=True)).stderr
+
+    for name in ("plays", "plays-2"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.txt").write_bytes(verse.read_bytes())
+    assert "both trained and validated" in notices(verse, verse)
+    assert "both trained and validated" in notices(tmp_path / "plays" / "a.txt", tmp_path / "plays")
+    assert "both trained and validated" not in notices(tmp_path / "plays-2", tmp_path / "plays")
+    assert "both trained and validated" not in notices(tmp_path, tmp_path / "plays")
+
+
+def test_standard_input_is_read_once_and_a_config_may_name_it(whelp, new_run, verse, tmp_path):
+    text = verse.read_text(encoding="utf-8")
+    assert "only once" in whelp.refusal(*new_run(data="-", val="-").args(), input=text)
+    (tmp_path / "config.toml").write_text('data = "-"')
+    plan = whelp.json("train", "--config", tmp_path / "config.toml", "--dry-run", input=text)
+    assert plan["train_tokens"] + plan["val_tokens"] == len(text)
+
+
+def test_a_run_shorter_than_its_warm_up_is_told(whelp, new_run):
+    assert "never reaches --lr" in whelp(*new_run().args(warmup=21, dry_run=True)).stderr
+    assert "never reaches --lr" not in whelp(*new_run().args(warmup=20, dry_run=True)).stderr
 
 
 def test_an_out_that_holds_a_run_or_is_a_file_is_refused(whelp, new_run):
