@@ -106,6 +106,7 @@ SafetensorsFile::Entry read_entry(std::string_view name, const json& info, std::
 void check_tiling(const std::map<std::string, SafetensorsFile::Entry>& entries, std::string_view data,
                   std::string_view source) {
   std::vector<std::tuple<size_t, size_t, std::string_view>> places;
+  places.reserve(entries.size());
   for (const auto& [name, entry] : entries)
     places.emplace_back(entry.bytes.data() - data.data(), entry.bytes.size(), name);
   std::ranges::sort(places);

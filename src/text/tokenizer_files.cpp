@@ -20,6 +20,7 @@ constexpr const char* kTokenizerFile = "tokenizer.json";
 
 std::string kind_of(const json& part) { return excerpt(part.contains("type") ? member(part, "type") : part); }
 
+// NOLINTNEXTLINE(readability-container-size-empty): to JSON, no string is empty()
 bool is_unset(const json& value) { return value.empty() || value == false || value == ""; }
 
 /// transformers saves a template that adds nothing.

@@ -22,7 +22,7 @@ inline ::testing::AssertionResult mentions(std::string_view message, std::initia
 
 /// Whether `call` throws a `Thrown` whose message has all these parts.
 template <typename Thrown = InputError, typename Call>
-::testing::AssertionResult refuses(Call call, std::initializer_list<std::string_view> parts) {
+::testing::AssertionResult refuses(const Call& call, std::initializer_list<std::string_view> parts) {
   try {
     call();
   } catch (const Thrown& error) {

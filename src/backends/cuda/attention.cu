@@ -33,7 +33,7 @@ Launch through_cudnn(Context& context, const op::Attention& attention, const Ins
   const CudnnAttention::Extras extras{
       reinterpret_cast<int64_t*>(scratch), reinterpret_cast<int64_t*>(scratch + kTensorAlignment),
       reinterpret_cast<int32_t*>(scratch + 2 * kTensorAlignment), scratch + workspace_offset(sequences)};
-  const Launch fused = context.cudnn.compile(attention, call, extras);
+  Launch fused = context.cudnn.compile(attention, call, extras);
   if (!attention.dropout.active() && !CudnnAttention::needs_lengths(attention.length)) return fused;
   const Mask mask{attention.dropout, pointer<DropoutKey>(call.inputs[op::Attention::kKey])};
   return in_order(

@@ -61,7 +61,7 @@ __device__ Floats<N> without_padding(const Vector<T, N>& logits, int column, int
 /// written once: between the two passes a row waits in shared memory, as far as it fits.
 template <typename T, int N>
 __global__ __launch_bounds__(kMaxThreads, 2) void loss_kernel(const Arguments<T> p) {
-  extern __shared__ uint4 shared_words[];
+  extern __shared__ uint4 shared_words[];  // NOLINT(*-non-const-global-variables): each block has its own
   T* stash = reinterpret_cast<T*>(shared_words);
   const int64_t start = int64_t{blockIdx.x} * p.columns;
   const T* logits = p.logits + start;
@@ -135,7 +135,7 @@ struct Results {
 Launch cross_entropy(const Context& context, int64_t classes, const Instruction& call, const Results& results) {
   using Op = op::CrossEntropyWithGrad;
   const Operand& logits = call.inputs[Op::kLogits];
-  const Launch rows = with_vectors(logits.dtype, logits.columns(), [&]<typename T, int N>() {
+  Launch rows = with_vectors(logits.dtype, logits.columns(), [&]<typename T, int N>() {
     // Two blocks share a multiprocessor, so that one computes while the other moves data.
     const int64_t room = (context.shared_bytes_per_multiprocessor / 2 - 2048) / 1024 * 1024 / sizeof(T);
     const int64_t stashed = results.dlogits ? std::min(logits.columns(), room) : 0;

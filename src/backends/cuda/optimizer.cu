@@ -44,10 +44,10 @@ __global__ void squares_kernel(const GradientPiece* pieces, float* partial_sums)
   const GradientPiece piece = pieces[blockIdx.x];
   float sum = 0;
   for_each_element(piece.count, [&](auto length, int at) {
-    constexpr int N = decltype(length)::value;
-    const Floats<N> g = load<N>(piece.gradient + at);
+    constexpr int kLength = decltype(length)::value;
+    const Floats<kLength> g = load<kLength>(piece.gradient + at);
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum += g[i] * g[i];
+    for (int i = 0; i < kLength; ++i) sum += g[i] * g[i];
   });
   sum = block_sum(sum);
   if (threadIdx.x == 0) partial_sums[blockIdx.x] = sum;
@@ -94,13 +94,13 @@ __global__ void adamw_kernel(const UpdatePiece* pieces, const Coefficients* coef
   const UpdatePiece piece = pieces[blockIdx.x];
   const float kept = 1 - c.rate * piece.weight_decay;
   for_each_element(piece.count, [&](auto length, int at) {
-    constexpr int N = decltype(length)::value;
-    const Floats<N> gradient = load<N>(piece.gradient + at);
-    Floats<N> weight = load<N>(piece.weight + at);
-    Floats<N> m = load<N>(piece.m + at);
-    Floats<N> v = load<N>(piece.v + at);
+    constexpr int kLength = decltype(length)::value;
+    const Floats<kLength> gradient = load<kLength>(piece.gradient + at);
+    Floats<kLength> weight = load<kLength>(piece.weight + at);
+    Floats<kLength> m = load<kLength>(piece.m + at);
+    Floats<kLength> v = load<kLength>(piece.v + at);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < kLength; ++i) {
       const float g = c.clip * gradient[i];
       m[i] = c.beta1 * m[i] + c.rest1 * g;
       v[i] = c.beta2 * v[i] + c.rest2 * g * g;

@@ -158,7 +158,7 @@ struct Head {
 
 template <typename T, int kDim>
 __device__ Head<T, kDim> own_head(const Arguments<T>& p) {
-  extern __shared__ uint4 shared_words[];
+  extern __shared__ uint4 shared_words[];  // NOLINT(*-non-const-global-variables): each block has its own
   return {p, *reinterpret_cast<typename Head<T, kDim>::Shared*>(shared_words)};
 }
 
