@@ -5,6 +5,10 @@
 #include <algorithm>
 #include <ranges>
 
+// toml++ asserts things that a damaged file makes false, such as that a key follows '[', though it goes on to report
+// them as errors. Under NDEBUG it would even let the compiler assume them.
+#undef NDEBUG
+#define TOML_ASSERT(condition) static_assert(true)
 #define TOML_ENABLE_FORMATTERS 0
 #define TOML_MAX_NESTED_VALUES 8
 #include <toml++/toml.h>
