@@ -5,7 +5,6 @@ left out of the hash, so a fresh clone gains from it too.
 """
 
 import argparse
-import functools
 import hashlib
 import json
 import os
@@ -34,7 +33,7 @@ class Unit:
         folders = [Path(flag.removeprefix("-I")) for flag in self.flags if flag.startswith("-I")]
         files = [self.source]
         for file in files:
-            for name in map(os.fsdecode, INCLUDE.findall(contents(file))):
+            for name in map(os.fsdecode, INCLUDE.findall(file.read_bytes())):
                 paths = (folder / name for folder in (file.parent, *folders))
                 header = next((path.resolve() for path in paths if path.is_file()), None)
                 if header and header not in files:
@@ -44,13 +43,8 @@ class Unit:
     def key(self, tool: bytes) -> str:
         words = [*self.flags, str(self.source)]
         command = "\0".join(words).replace(str(ROOT), "").replace(str(ENVIRONMENT.resolve()), "/.env")
-        parts = [tool, command.encode(), *map(contents, self.files())]
+        parts = [tool, command.encode(), *(file.read_bytes() for file in self.files())]
         return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
-
-
-@functools.cache
-def contents(path: Path) -> bytes:
-    return path.read_bytes()
 
 
 def output_of(*command: str | Path) -> str:
@@ -89,13 +83,14 @@ def read_units() -> list[Unit]:
     return [Unit(Path(entry["file"]).resolve(), (*clang_flags(entry["command"]), *common)) for entry in entries]
 
 
-def check(unit: Unit, key: str) -> bool:
+def check(unit: Unit, tool: bytes) -> bool:
+    key = unit.key(tool)
     command = [str(CLANG_TIDY), "--quiet", str(unit.source), "--", *unit.flags]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
-    if done.returncode == 0:
-        (PASSES / key).touch()
-    else:
+    if done.returncode != 0:
         print(f"{unit.source.relative_to(ROOT)}:\n{done.stdout}", flush=True)
+    elif unit.key(tool) == key:  # not edited meanwhile
+        (PASSES / key).touch()
     return done.returncode == 0
 
 
@@ -107,14 +102,14 @@ def main() -> int:
 
     # The rest of the version text names the processor.
     version = re.findall(r"version \S+", output_of(CLANG_TIDY, "--version"))
-    tool = str(version).encode() + contents(ROOT / ".clang-tidy")
+    tool = str(version).encode() + (ROOT / ".clang-tidy").read_bytes()
     units = [unit for unit in read_units() if any(unit.source.is_relative_to(path.resolve()) for path in options.paths)]
-    pending = {unit: key for unit in units if not (PASSES / (key := unit.key(tool))).exists()}
+    pending = [unit for unit in units if not (PASSES / unit.key(tool)).exists()]
     print(f"clang-tidy: {len(pending)} files to read, {len(units) - len(pending)} unchanged", flush=True)
 
     PASSES.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(options.jobs) as pool:
-        failures = list(pool.map(check, pending, pending.values())).count(False)
+        failures = list(pool.map(lambda unit: check(unit, tool), pending)).count(False)
     print(f"clang-tidy: {len(units) - failures} passed, {failures} failed")
     return 1 if failures else 0
 
