@@ -20,6 +20,11 @@ dependencies:
   - onednn >=3.11,<4
   - tomlplusplus >=3.3,<4
   - zlib >=1.3,<2
+  - wgpu-native >=27,<28
+  - webgpu-headers 0.0.0.2024.11.12.* # the edition that wgpu-native 27 implements
+  - libvulkan-headers
+  - libvulkan-loader
+  - mesa-lavapipe # a GPU in software, for the tests
   # Oracles and peers: tests and benchmarks only
   - python >=3.12,<3.14
   - pytorch-cpu >=2.10,<3

@@ -12,13 +12,10 @@ namespace whelp::app {
 namespace {
 
 nlohmann::ordered_json as_json(const BenchResult& result) {
-  nlohmann::ordered_json object{{"device", result.device},
-                                {"precision", result.precision},
-                                {"batch_size", result.batch_size},
-                                {"step_ms", result.step_ms},
-                                {"tokens_per_s", result.tokens_per_s},
-                                {"peak_gib", result.peak_gib},
-                                {"first_step_s", result.first_step_s}};
+  nlohmann::ordered_json object{{"device", result.device},       {"hardware", result.hardware},
+                                {"precision", result.precision}, {"batch_size", result.batch_size},
+                                {"step_ms", result.step_ms},     {"tokens_per_s", result.tokens_per_s},
+                                {"peak_gib", result.peak_gib},   {"first_step_s", result.first_step_s}};
   for (const auto& [operation, calls, ms, floor_ms] : result.profile) {
     object["profile"].push_back({{"operation", operation}, {"calls", calls}, {"ms", ms}, {"floor_ms", floor_ms}});
   }

@@ -21,5 +21,10 @@ foreach(room core graph device formats text data models generate train api)
 endforeach()
 whelp_test(backends whelp_models whelp_optim)
 
+add_library(whelp_lose_device MODULE probe/lose_device.cpp)
+target_include_directories(whelp_lose_device SYSTEM PRIVATE ${WGPU_INCLUDE_DIR})
+target_link_libraries(whelp_lose_device PRIVATE ${WGPU_LIBRARY} ${CMAKE_DL_LIBS})
+set_target_properties(whelp_lose_device PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
 add_executable(whelp_probe probe/main.cpp)
 target_link_libraries(whelp_probe PRIVATE whelp_train)

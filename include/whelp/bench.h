@@ -29,7 +29,9 @@ struct OperationTime {
 };
 
 struct BenchResult {
+  /// Its id, and the name of its hardware.
   std::string device;
+  std::string hardware;
   std::string precision;
   int64_t batch_size = 0;
   /// The median of five rounds, after one to warm up.

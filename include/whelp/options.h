@@ -8,7 +8,7 @@ namespace whelp {
 
 /// Where a model runs, and in which type.
 struct DeviceChoice {
-  /// "auto", "cpu", "cuda" or "cuda:N".
+  /// "auto", "cpu", "cuda" or "webgpu", the last two with an optional index as in "cuda:1"; or the slow "reference".
   std::string device = "auto";
   /// "auto", "f32" or "bf16".
   std::string precision = "auto";
@@ -16,7 +16,7 @@ struct DeviceChoice {
   int threads = 0;
   /// Gives the same bits on every run, at some cost in speed on a GPU.
   bool deterministic = false;
-  /// Leaves out the kernels for particular chips.
+  /// Leaves out the kernels for particular chips and, on WebGPU, every optional feature and raised limit.
   bool portable = false;
 };
 

@@ -108,7 +108,7 @@ BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) 
   const Settings settings = preset_settings(options.workload, overrides);
   const auto model = make_architecture(settings, preset_vocabulary(options.workload));
 
-  const auto [device, precision] = open_device(options.device, on_notice);
+  const auto [device, precision, cache] = open_device(options.device, on_notice);
   const StepConfig config = make_step_config(settings, precision);
   const std::vector<Plan> plans = plan_step(*device, *model, config);
   if (const int64_t need = MemoryNeed(plans).total_bytes(); need > device->available_bytes()) {
@@ -117,7 +117,7 @@ BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) 
            static_cast<double>(device->available_bytes()) / kGibibyte);
   }
 
-  BenchResult result{device->info().name, std::string(format_as(precision)), settings.batch_size};
+  BenchResult result{device->info().id, device->info().name, std::string(format_as(precision)), settings.batch_size};
   std::vector<double> seconds;
   {
     Runtime runtime(*device);

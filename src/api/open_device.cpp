@@ -1,6 +1,7 @@
 #include "api/open_device.h"
 
 #include "core/error.h"
+#include "core/system.h"
 #include "device/registry.h"
 #include "formats/messages.h"
 
@@ -17,9 +18,12 @@ ChosenDevice open_device(const DeviceChoice& choice, const NoticeCallback& on_no
   const DeviceInfo& info = device->info();
   const DType precision = choose_precision(info, choice.precision);
   if (choice.device == "auto" || choice.precision == "auto") {
-    notify(on_notice, "using {} ({}) in {}", info.id, info.name, precision);
+    const bool fell_back = choice.device == "auto" && info.id == "cpu";
+    notify(on_notice, "using {} ({}) in {}{}", info.id, info.name, precision,
+           fell_back ? ": no GPU can be used, and `whelp devices` says why" : "");
   }
-  return {std::move(device), precision};
+  auto cache = std::make_unique<TuningCache>(device->tuning(), cache_folder());
+  return {std::move(device), precision, std::move(cache)};
 }
 
 }  // namespace whelp

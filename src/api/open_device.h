@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "api/tuning_cache.h"
 #include "device/device.h"
 #include "whelp/options.h"
 
@@ -10,6 +11,7 @@ namespace whelp {
 struct ChosenDevice {
   std::unique_ptr<Device> device;
   DType precision = DType::f32;
+  std::unique_ptr<TuningCache> cache;
 };
 
 /// Says what was chosen, if the device or the precision was "auto".

@@ -40,14 +40,17 @@ struct DropoutSite {
   [[nodiscard]] constexpr bool active() const { return rate > 0; }
   /// What kept values are multiplied by.
   [[nodiscard]] constexpr float scale() const { return 1 / (1 - rate); }
+  [[nodiscard]] constexpr uint32_t threshold() const { return static_cast<uint32_t>(rate * 0x1p32F); }
+  /// That of its first head.
+  [[nodiscard]] constexpr uint32_t stream() const { return index << 12; }
 
   /// The mask of a token of the micro-batch. Attention has one for each head, whose columns are the keys.
   [[nodiscard]] constexpr DropoutRow row(const DropoutKey& key, int64_t token, int head = 0) const {
-    const uint32_t stream = (index << 12) + static_cast<uint32_t>(head);
-    const uint32_t a = scramble(stream, key.low, key.high);
-    const uint32_t b = scramble(stream, key.high, ~key.low);
+    const uint32_t own = stream() + static_cast<uint32_t>(head);
+    const uint32_t a = scramble(own, key.low, key.high);
+    const uint32_t b = scramble(own, key.high, ~key.low);
     const uint32_t counter = key.first_token + static_cast<uint32_t>(token);
-    return {scramble(counter, a, b), scramble(counter, b, ~a), static_cast<uint32_t>(rate * 0x1p32F)};
+    return {scramble(counter, a, b), scramble(counter, b, ~a), threshold()};
   }
 };
 

@@ -4,6 +4,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csetjmp>
+#include <csignal>
+#include <cstdlib>
 #include <fstream>
 #include <optional>
 #include <sstream>
@@ -72,6 +75,34 @@ void* load_symbol(const fs::path& library, const char* symbol) {
   void* address = handle != nullptr ? dlsym(handle, symbol) : nullptr;
   if (address == nullptr) fail("{}", dlerror());  // NOLINT(concurrency-mt-unsafe): its state is per thread
   return address;
+}
+
+bool survives(const std::function<void()>& call) {
+  thread_local sigjmp_buf* escape = nullptr;
+  static const auto next_handler = std::signal(SIGABRT, SIG_DFL);
+  [[maybe_unused]] static const auto installed = std::signal(SIGABRT, [](int number) {
+    if (escape != nullptr) siglongjmp(*escape, 1);
+    static_cast<void>(std::signal(number, next_handler));
+    static_cast<void>(std::raise(number));
+  });
+  sigjmp_buf here;
+  if (sigsetjmp(here, 1) != 0) {
+    escape = nullptr;
+    return false;
+  }
+  escape = &here;
+  call();
+  escape = nullptr;
+  return true;
+}
+
+fs::path cache_folder() {
+  // NOLINTBEGIN(concurrency-mt-unsafe): whelp never changes the environment
+  const char* chosen = std::getenv("XDG_CACHE_HOME");
+  const char* home = std::getenv("HOME");
+  // NOLINTEND(concurrency-mt-unsafe)
+  if (chosen != nullptr && *chosen != '\0') return chosen;
+  return home != nullptr && *home != '\0' ? fs::path(home) / ".cache" : fs::path();
 }
 
 GroupLimits group_limits(const fs::path& root) {

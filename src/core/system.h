@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <limits>
 
 // What whelp asks of the operating system, other than files.
@@ -12,6 +13,13 @@ std::filesystem::path executable_path();
 
 /// Loads a shared library for the rest of the process and returns one of its symbols. Throws the loader's reason.
 void* load_symbol(const std::filesystem::path& library, const char* symbol);
+
+/// Calls into a library that reports a failure by aborting, and returns false if it did. That call's stack is not
+/// unwound, so `call` must own nothing, and the object that failed must not be used again.
+bool survives(const std::function<void()>& call);
+
+/// Where programs keep what they can make again. It may not exist yet, and is empty if the user has no home.
+std::filesystem::path cache_folder();
 
 /// What a container, a batch scheduler or a service manager leaves to this process.
 struct GroupLimits {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <limits>
 #include <map>
 #include <memory>
 #include <set>
@@ -21,16 +23,20 @@ struct DeviceInfo {
   std::string id;    // as --device takes it: "cpu", "cuda:0"
   std::string name;  // of the hardware
   int64_t memory_bytes = 0;
-  int64_t max_buffer_bytes = 0;
   /// The types that models can compute in, fastest first.
   std::vector<DType> precisions;
   std::vector<std::string> features;
+  int64_t max_buffer_bytes = std::numeric_limits<int64_t>::max();
+  /// The most that a kernel can see of a buffer at once. Larger tensors reach the device in pieces.
+  int64_t max_tensor_bytes = std::numeric_limits<int64_t>::max();
+  /// A check or an emulation, which "auto" never takes.
+  bool is_slow = false;
 };
 
 struct DeviceOptions {
   /// Kernels are picked by rule and not by timing, and none depends on the order of threads.
   bool deterministic = false;
-  /// Leaves out the kernels for particular chips.
+  /// Leaves out the kernels for particular chips and, on WebGPU, every optional feature and raised limit.
   bool portable = false;
   /// For a CPU; 0 means all its cores.
   int threads = 0;
@@ -38,6 +44,17 @@ struct DeviceOptions {
 
 /// Which kernel timing chose for each problem. A key names the hardware and the library too.
 using KernelPicks = std::map<std::string, std::string>;
+
+/// A device's memory of what timing chose.
+struct Tuning {
+  /// What this run has used, or must use in order to continue a checkpoint.
+  KernelPicks picks;
+  /// From other runs.
+  KernelPicks cached;
+
+  /// The index in `names` of the pick for a problem. Only if none is known does it call `race`, which gives an index.
+  size_t pick(const std::string& problem, std::span<const std::string> names, const std::function<size_t()>& race);
+};
 
 /// Bytes on their way to the host.
 class Readback {
@@ -94,16 +111,15 @@ class Device {
   virtual int64_t scratch_bytes(const Instruction& instruction) = 0;
   virtual std::unique_ptr<Program> compile(std::vector<Instruction> instructions) = 0;
 
-  /// Picks found here are used as they are; new ones are added.
-  KernelPicks& picks() { return picks_; }
+  Tuning& tuning() { return tuning_; }
 
  private:
-  KernelPicks picks_;
+  Tuning tuning_;
 };
 
 /// What a back end's module gives: `extern "C" const Backend* whelp_backend_v1()`.
 struct Backend {
-  /// Throws the reason if the back end cannot work on this machine.
+  /// The fastest first. Throws the reason if the back end cannot work on this machine.
   std::vector<DeviceInfo> (*list)();
   std::unique_ptr<Device> (*open)(int index, const DeviceOptions& options);
 };

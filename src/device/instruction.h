@@ -23,9 +23,18 @@ struct Address {
   int64_t offset = 0;
 };
 
+/// A tensor on a device. One that is larger than DeviceInfo::max_tensor_bytes lies in several pieces.
+struct DeviceTensor : TensorType {
+  /// Of each piece but the last; see graph/pieces.h.
+  int64_t piece_bytes = 0;
+  std::vector<Address> pieces;
+
+  /// For a device whose tensors are never cut. An absent operand's is null.
+  [[nodiscard]] Address address() const { return pieces.empty() ? Address{} : pieces.front(); }
+};
+
 /// An input or output of an instruction.
-struct Operand : TensorType {
-  Address address;
+struct Operand : DeviceTensor {
   bool present = false;
   /// Nothing in it matters before the program runs, so a back end may time kernels on it while it compiles.
   bool transient = false;
@@ -43,6 +52,14 @@ struct Instruction {
   /// As many bytes as Device::scratch_bytes asked for, with no particular contents.
   Address scratch;
 };
+
+/// A LayerNorm instruction's operands in the places of a ResidualNorm's, for back ends that have one kernel for both.
+inline Instruction as_residual_norm(const Instruction& call) {
+  using Op = op::LayerNorm;
+  return {.op = op::ResidualNorm{std::get<Op>(call.op)},
+          .inputs = {call.inputs[Op::kX], {}, call.inputs[Op::kWeight], call.inputs[Op::kBias], {}},
+          .outputs = {{}, call.outputs[Op::kY], call.outputs[Op::kStatistics]}};
+}
 
 /// The sizes of a product [m, k] · [k, n] whose operands are the instruction's first two inputs and first output.
 struct ProductSizes {

@@ -1,11 +1,13 @@
 #include "device/plan.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <utility>
 
 #include "core/arithmetic.h"
 #include "graph/aliasing.h"
+#include "graph/pieces.h"
 #include "graph/recompute.h"
 #include "graph/uses.h"
 
@@ -21,43 +23,55 @@ Plan::Plan(Device& device, Graph source, const PlanOptions& options)
 
   const Uses uses(graph);
   const std::vector<ValueId> owners = find_owners(graph, uses);
+  const std::vector<int64_t> piece_bytes = piece_bytes_of(graph, device.info().max_tensor_bytes);
+  const auto pieces_of = [&](ValueId id) { return cut_into_pieces(graph.values[id].type.bytes(), piece_bytes[id]); };
   value_places.resize(graph.values.size());
-  for (const auto& [name, id] : graph.variables) value_places[id] = {Region::variable, id};
+  for (const auto& [name, id] : graph.variables) value_places[id] = {Region::variable, id, piece_bytes[id]};
 
   std::vector<int64_t> exchanged;
   for (const auto* named : {&graph.inputs, &graph.outputs}) {
     for (const auto& [name, id] : *named) {
       Place& place = value_places[owners[id]];
       if (place.region != Region::nowhere) continue;
-      place = {Region::exchange, static_cast<int>(exchanged.size())};
-      exchanged.push_back(graph.values[id].type.bytes());
+      place = {Region::exchange, static_cast<int>(exchanged.size()), piece_bytes[id]};
+      std::ranges::copy(pieces_of(id), std::back_inserter(exchanged));
     }
   }
 
+  std::vector<int> last_uses(graph.values.size());
+  for (ValueId id = 0; id < std::ssize(owners); ++id) {
+    last_uses[owners[id]] = std::max(last_uses[owners[id]], uses.last(id));
+  }
   std::vector<Lifetime> lifetimes;
-  const auto reserve = [&](int64_t bytes, int node_index) {
-    lifetimes.push_back({bytes, node_index, node_index});
-    return Place{Region::workspace, static_cast<int>(lifetimes.size() - 1)};
+  const auto reserve = [&](const std::vector<int64_t>& pieces, int first, int last) {
+    const Place place{Region::workspace, static_cast<int>(lifetimes.size()), pieces.front()};
+    for (const int64_t bytes : pieces) lifetimes.push_back({bytes, first, last});
+    return place;
   };
   for (int index = 0; index < uses.end; ++index) {
     for (const ValueId id : graph.nodes[index].outputs) {
       if (id == kAbsent) continue;
       Place& place = value_places[owners[id]];
-      if (place.region == Region::nowhere) place = reserve(graph.values[id].type.bytes(), index);
-      if (place.region == Region::workspace) lifetimes[place.index].last = uses.last(id);
+      if (place.region == Region::nowhere) place = reserve(pieces_of(id), index, last_uses[owners[id]]);
       value_places[id] = place;
     }
     const int64_t scratch = device.scratch_bytes(instruction(index));
-    scratch_places.push_back(scratch > 0 ? reserve(scratch, index) : Place{});
+    scratch_places.push_back(scratch > 0 ? reserve({scratch}, index, index) : Place{});
   }
   exchange = pack_memory(exchanged, limits);
   workspace = plan_memory(lifetimes, limits);
 }
 
+DeviceTensor Plan::tensor(ValueId id) const {
+  const TensorType& type = graph.values[id].type;
+  const int64_t piece_bytes = value_places[id].piece_bytes;
+  return {type, piece_bytes, std::vector<Address>(ceil_div(type.bytes(), piece_bytes))};
+}
+
 Instruction Plan::instruction(size_t node_index) const {
   const auto operand = [&](ValueId id, bool accumulate) {
     if (id == kAbsent) return Operand{};
-    return Operand{graph.values[id].type, {}, true, value_places[id].region == Region::workspace, accumulate};
+    return Operand{tensor(id), true, value_places[id].region == Region::workspace, accumulate};
   };
   const Node& node = graph.nodes[node_index];
   Instruction result{.op = node.op};

@@ -22,13 +22,15 @@ struct Plan {
   struct Place {
     enum class Region : uint8_t { nowhere, variable, exchange, workspace };
     Region region = Region::nowhere;
-    /// The variable's value, or an index among the region's placements.
+    /// The variable's value, or the index of the first piece among the region's placements.
     int index = 0;
+    int64_t piece_bytes = 0;
   };
 
   Plan(Device& device, Graph source, const PlanOptions& options = {});
 
-  /// A node's instruction, without addresses.
+  /// These two have no addresses yet.
+  [[nodiscard]] DeviceTensor tensor(ValueId id) const;
   [[nodiscard]] Instruction instruction(size_t node_index) const;
 
   Graph graph;

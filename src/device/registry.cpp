@@ -12,7 +12,7 @@
 namespace whelp {
 namespace {
 
-constexpr std::array<std::string_view, 3> kBackends{"cuda", "cpu", "reference"};
+constexpr std::array<std::string_view, 4> kBackends{"cuda", "webgpu", "cpu", "reference"};
 
 const Backend& load_backend(std::string_view name) {
   const auto module = executable_path().parent_path().parent_path() / "lib" / "whelp" / fmt::format("{}.so", name);
@@ -34,10 +34,9 @@ BackendStatus survey(std::string_view name) {
 std::unique_ptr<Device> open_fastest(const DeviceOptions& options) {
   std::vector<std::string> problems;
   for (const std::string_view name : kBackends) {
-    if (name == "reference") continue;
     const BackendStatus status = survey(name);
-    if (!status.devices.empty()) return load_backend(name).open(0, options);
-    problems.push_back(fmt::format("{}: {}", name, status.problem));
+    if (!status.devices.empty() && !status.devices.front().is_slow) return load_backend(name).open(0, options);
+    if (status.devices.empty()) problems.push_back(fmt::format("{}: {}", name, status.problem));
   }
   fail("no back end works here ({})", fmt::join(problems, "; "));
 }
@@ -61,7 +60,8 @@ std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& 
     const auto parsed = std::from_chars(name.data() + backend.size() + 1, end, index);
     understood = understood && parsed.ec == std::errc{} && parsed.ptr == end && index >= 0;
   }
-  if (!understood) refuse("unknown device '{}': use auto, cpu, cuda or cuda:N; `whelp devices` lists them", name);
+  if (!understood)
+    refuse("unknown device '{}': use auto, cpu, cuda[:N] or webgpu[:N]; `whelp devices` lists them", name);
 
   const BackendStatus status = survey(backend);
   if (status.devices.empty()) refuse("device '{}' cannot be used: {}", name, status.problem);

@@ -19,7 +19,7 @@ struct BackendStatus {
 std::vector<BackendStatus> survey_backends();
 
 /// Opens "auto", or a back end with an optional index, as in "cuda:1". "auto" takes the first back end that has a
-/// device, and never the reference.
+/// device that is not slow.
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options = {});
 
 /// The type that "auto" or a name such as "bf16" means on a device.

@@ -1,9 +1,11 @@
 #include "device/runtime.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "core/error.h"
+#include "graph/pieces.h"
 
 namespace whelp {
 namespace {
@@ -17,19 +19,46 @@ const DeviceTensor& find_named(const std::map<std::string, DeviceTensor>& tensor
   return found->second;
 }
 
-Address address_in(std::span<const std::shared_ptr<Buffer>> buffers, const Layout& layout, size_t index) {
-  const Placement& placement = layout.placements[index];
-  return {buffers[placement.buffer].get(), placement.offset};
+/// Gives a tensor's pieces the placements of a layout from `first` on.
+void place(DeviceTensor& tensor, std::span<const std::shared_ptr<Buffer>> buffers, const Layout& layout, size_t first) {
+  for (Address& piece : tensor.pieces) {
+    const Placement& placement = layout.placements[first++];
+    piece = {buffers[placement.buffer].get(), placement.offset};
+  }
+}
+
+void write_pieces(Device& device, const DeviceTensor& tensor, std::span<const std::byte> bytes) {
+  auto piece = tensor.pieces.begin();
+  for (const int64_t size : cut_into_pieces(std::ssize(bytes), tensor.piece_bytes)) {
+    device.write(*piece++, bytes.first(size));
+    bytes = bytes.subspan(size);
+  }
 }
 
 }  // namespace
 
+PendingTensor::PendingTensor(Device& device, const DeviceTensor& tensor) : type_(tensor) {
+  for (const int64_t size : cut_into_pieces(tensor.bytes(), tensor.piece_bytes)) {
+    pieces_.push_back(device.read(tensor.pieces[pieces_.size()], size));
+  }
+}
+
+HostTensor PendingTensor::wait() && {
+  HostTensor tensor{type_, pieces_.front()->wait()};
+  tensor.bytes.reserve(type_.bytes());
+  for (const auto& piece : std::span(pieces_).subspan(1)) {
+    const std::vector<std::byte> bytes = piece->wait();
+    tensor.bytes.insert(tensor.bytes.end(), bytes.begin(), bytes.end());
+  }
+  return tensor;
+}
+
 void Executable::write(const std::string& input, std::span<const std::byte> bytes) {
   const DeviceTensor& tensor = find_named(inputs_, input);
-  if (std::ssize(bytes) != tensor.type.bytes()) {
-    fail("input '{}' is {}, but {} bytes were given", input, tensor.type, bytes.size());
+  if (std::ssize(bytes) != tensor.bytes()) {
+    fail("input '{}' is {}, but {} bytes were given", input, format_as(tensor), bytes.size());
   }
-  device_->write(tensor.address, bytes);
+  write_pieces(*device_, tensor, bytes);
 }
 
 PendingTensor Executable::read(const std::string& output) { return {*device_, find_named(outputs_, output)}; }
@@ -41,24 +70,29 @@ std::shared_ptr<Buffer> Runtime::allocate(int64_t bytes, std::byte fill) {
 }
 
 void Runtime::reserve_variables(std::span<const Plan> plans) {
-  std::map<Role, std::map<VariableName, TensorType>> missing;
+  std::map<Role, std::map<VariableName, DeviceTensor>> missing;
   for (const Plan& plan : plans) {
     for (const auto& [name, id] : plan.graph.variables) {
       const TensorType& type = plan.graph.values[id].type;
       const auto known = variables_.find(name);
       const TensorType& first =
-          known != variables_.end() ? known->second.type : missing[name.role].emplace(name, type).first->second;
+          known != variables_.end() ? known->second : missing[name.role].emplace(name, plan.tensor(id)).first->second;
       if (first != type) fail("variable '{}' is {} in one plan and {} in another", name.name, first, type);
     }
   }
-  for (const auto& [role, group] : missing) {
+  for (auto& [role, group] : missing) {
     std::vector<int64_t> sizes;
-    for (const auto& [name, type] : group) sizes.push_back(type.bytes());
+    for (const auto& [name, tensor] : group) {
+      std::ranges::copy(cut_into_pieces(tensor.bytes(), tensor.piece_bytes), std::back_inserter(sizes));
+    }
     const Layout layout = pack_memory(sizes, plans.front().limits);
     for (const int64_t bytes : layout.buffer_bytes) variable_buffers_.push_back(allocate(bytes, std::byte{0}));
-    const auto buffers = std::span(variable_buffers_).last(layout.buffer_bytes.size());
     size_t index = 0;
-    for (const auto& [name, type] : group) variables_[name] = {type, address_in(buffers, layout, index++)};
+    for (auto& [name, tensor] : group) {
+      place(tensor, std::span(variable_buffers_).last(layout.buffer_bytes.size()), layout, index);
+      index += tensor.pieces.size();
+    }
+    variables_.merge(group);
   }
 }
 
@@ -79,25 +113,21 @@ Executable Runtime::load(const Plan& plan) {
   for (const int64_t bytes : plan.exchange.buffer_bytes) buffers.push_back(allocate(bytes, kPoison));
   for (size_t i = 0; i < plan.workspace.buffer_bytes.size(); ++i) buffers.push_back(workspaces_[i].buffer);
 
-  std::map<ValueId, Address> variable_addresses;
-  for (const auto& [name, id] : plan.graph.variables) variable_addresses[id] = variables_.at(name).address;
-  const auto locate = [&](Plan::Place place) -> Address {
+  std::map<ValueId, const DeviceTensor*> variables;
+  for (const auto& [name, id] : plan.graph.variables) variables[id] = &variables_.at(name);
+  const auto located = [&](DeviceTensor tensor, const Plan::Place& where) {
     using enum Plan::Place::Region;
-    switch (place.region) {
-      case variable: return variable_addresses.at(place.index);
-      case exchange: return address_in(buffers, plan.exchange, place.index);
-      case workspace:
-        return address_in(std::span(buffers).subspan(plan.exchange.buffer_bytes.size()), plan.workspace, place.index);
-      case nowhere: break;
+    if (where.region == variable) return *variables.at(where.index);
+    if (where.region == exchange) place(tensor, buffers, plan.exchange, where.index);
+    if (where.region == workspace) {
+      place(tensor, std::span(buffers).subspan(plan.exchange.buffer_bytes.size()), plan.workspace, where.index);
     }
-    return {};
+    return tensor;
   };
-  const auto tensor = [&](ValueId id) {
-    return DeviceTensor{plan.graph.values[id].type, locate(plan.value_places[id])};
-  };
+  const auto tensor = [&](ValueId id) { return located(plan.tensor(id), plan.value_places[id]); };
   const auto bind = [&](std::vector<Operand>& operands, const std::vector<ValueId>& ids) {
     for (size_t i = 0; i < ids.size(); ++i) {
-      if (ids[i] != kAbsent) operands[i].address = locate(plan.value_places[ids[i]]);
+      if (ids[i] != kAbsent) operands[i].pieces = tensor(ids[i]).pieces;
     }
   };
 
@@ -106,7 +136,7 @@ Executable Runtime::load(const Plan& plan) {
     Instruction& instruction = instructions.emplace_back(plan.instruction(index));
     bind(instruction.inputs, plan.graph.nodes[index].inputs);
     bind(instruction.outputs, plan.graph.nodes[index].outputs);
-    instruction.scratch = locate(plan.scratch_places[index]);
+    instruction.scratch = located({.pieces = {Address{}}}, plan.scratch_places[index]).address();
   }
   for (const auto& [name, id] : plan.graph.inputs) executable.inputs_[name] = tensor(id);
   for (const auto& [name, id] : plan.graph.outputs) executable.outputs_[name] = tensor(id);
@@ -117,21 +147,21 @@ Executable Runtime::load(const Plan& plan) {
 DeviceTensor Runtime::leading_rows(const VariableName& name, const Shape& shape) const {
   const auto found = variables_.find(name);
   if (found == variables_.end()) fail("no plan has a variable '{}'", name.name);
-  const TensorType& whole = found->second.type;
+  const TensorType& whole = found->second;
   const TensorType part{whole.dtype, shape};
   if (shape.empty() || shape.size() != whole.shape.size() || shape[0] > whole.shape[0] ||
       !std::equal(shape.begin() + 1, shape.end(), whole.shape.begin() + 1)) {
     fail("variable '{}' is {}, which does not start with {}", name.name, whole, part);
   }
-  return {part, found->second.address};
+  return {part, found->second.piece_bytes, found->second.pieces};
 }
 
 void Runtime::write(const VariableName& name, const HostTensor& tensor) {
   const DeviceTensor target = leading_rows(name, tensor.type.shape);
-  if (tensor.type.dtype == target.type.dtype) {
-    device_->write(target.address, tensor.bytes);
+  if (tensor.type.dtype == target.dtype) {
+    write_pieces(*device_, target, tensor.bytes);
   } else {
-    device_->write(target.address, tensor.to(target.type.dtype).bytes);
+    write_pieces(*device_, target, tensor.to(target.dtype).bytes);
   }
 }
 

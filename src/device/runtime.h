@@ -12,22 +12,16 @@
 
 namespace whelp {
 
-struct DeviceTensor {
-  TensorType type;
-  Address address;
-};
-
 /// A tensor on its way to the host, as it was when it was asked for.
 class PendingTensor {
  public:
-  PendingTensor(Device& device, const DeviceTensor& tensor)
-      : type_(tensor.type), readback_(device.read(tensor.address, tensor.type.bytes())) {}
+  PendingTensor(Device& device, const DeviceTensor& tensor);
 
-  HostTensor wait() && { return {type_, readback_->wait()}; }
+  HostTensor wait() &&;
 
  private:
   TensorType type_;
-  std::unique_ptr<Readback> readback_;
+  std::vector<std::unique_ptr<Readback>> pieces_;
 };
 
 /// A loaded plan. It must not outlive its runtime.

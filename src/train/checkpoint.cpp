@@ -52,7 +52,7 @@ void write_checkpoint(const std::filesystem::path& path, const RunState& state, 
                       std::span<const Parameter> parameters) {
   std::vector<TensorToWrite> tensors;
   const auto add = [&](const std::string& key, const VariableName& name, const Shape& shape) {
-    tensors.push_back({key, {runtime.variables().at(name).type.dtype, shape}, [&runtime, name, shape] {
+    tensors.push_back({key, {runtime.variables().at(name).dtype, shape}, [&runtime, name, shape] {
                          return runtime.read(name, shape);
                        }});
   };

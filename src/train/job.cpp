@@ -25,7 +25,7 @@ std::string describe_platform(const Device& device, DType precision, const Setti
 
 /// A resumed run keeps its kernels and its micro-batch, since others round differently.
 int64_t adopt_choices(const Checkpoint& checkpoint, Device& device, const Settings& settings) {
-  for (const auto& [problem, kernel] : checkpoint.state().picks) device.picks()[problem] = kernel;
+  for (const auto& [problem, kernel] : checkpoint.state().picks) device.tuning().picks[problem] = kernel;
   return std::min(checkpoint.state().micro_batch, settings.batch_size);
 }
 

@@ -66,7 +66,7 @@ std::vector<Setting> make_table() {
     {"sample_tokens", &S::sample_tokens, "Tokens in a sample", {1, 100'000}, free},
     {"sample_prompt", &S::sample_prompt, "The text that samples continue", {0, 1000}, free}});
   group("Device", {
-    {"device", &S::device, "auto, cpu, cuda or cuda:N", {}, free},
+    {"device", &S::device, "auto, cpu, cuda[:N], webgpu[:N] or reference", {}, free},
     {"precision", &S::precision, "auto, f32 or bf16", {}, free},
     {"threads", &S::threads, "CPU threads; 0 means all cores", {0, 1024}, free},
     {"max_memory", &S::max_memory, "GiB of the device's memory to stay within; 0 means no cap", {0, 1e6}, free},

@@ -159,7 +159,7 @@ void Trainer::sample() {
 void Trainer::save() {
   metrics_.sync();
   if (state_.validated_step != state_.step) draw_chart();
-  state_.picks = job_.device.picks();
+  state_.picks = job_.device.tuning().picks;
   write_checkpoint(folder_.checkpoint_path(state_.step), state_, learner_.runtime(), job_.parameters);
   if (healthy()) folder_.prune_checkpoints(state_.step);
   unsaved_ = false;

@@ -13,12 +13,21 @@ constexpr int64_t kTokens = kSequences * kLength;
 constexpr float kRate = 0.25F;
 constexpr size_t kVisible = kSequences * kLength * (kLength + 1) / 2;
 
+Value two_sites(Trial& t) {
+  const Value qkv = t.activation({kTokens, 3 * kLength});
+  t.observe(attention(qkv, {1, kLength, kRate}));
+  return attention(qkv, {1, kLength, kRate});
+}
+
 class AttentionDropout : public OnEveryTarget {
  protected:
   void SetUp() override {
     OnEveryTarget::SetUp();
-    std::vector<double>& qkv = trial_.data(trial_.sources()[0]);
-    std::vector<double>& dy = trial_.data("seed");
+    if (IsSkipped()) return;
+    const DType dtype = device().info().precisions.front();
+    trial_ = std::make_unique<Trial>(Case{"", two_sites}, Trial::Options{dtype, dtype});
+    std::vector<double>& qkv = trial_->data(trial_->sources()[0]);
+    std::vector<double>& dy = trial_->data("seed");
     std::ranges::fill(qkv, 0);
     std::ranges::fill(dy, 0);
     for (int64_t token = 0; token < kTokens; ++token) {
@@ -28,19 +37,13 @@ class AttentionDropout : public OnEveryTarget {
   }
 
   Results run(const std::vector<double>& key) {
-    trial_.data("key") = key;
-    return trial_.run(device(), true);
+    trial_->data("key") = key;
+    return trial_->run(device(), true);
   }
-  [[nodiscard]] std::string gradient_name() const { return "d" + trial_.sources()[0]; }
+  [[nodiscard]] std::string gradient_name() const { return "d" + trial_->sources()[0]; }
 
  private:
-  Trial trial_{{"",
-                [](Trial& t) {
-                  const Value qkv = t.activation({kTokens, 3 * kLength});
-                  t.observe(attention(qkv, {1, kLength, kRate}));
-                  return attention(qkv, {1, kLength, kRate});
-                }},
-               {DType::bf16, DType::bf16}};
+  std::unique_ptr<Trial> trial_;
 };
 
 double share_that_differs(const std::vector<double>& a, const std::vector<double>& b) {

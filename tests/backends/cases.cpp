@@ -16,7 +16,8 @@ struct Size {
 };
 
 /// One element, odd sizes, whole vectors, more rows than blocks of threads, and rows wider than a warp holds.
-constexpr std::array<Size, 7> kSizes{{{1, 1}, {3, 7}, {37, 131}, {64, 384}, {2501, 72}, {70, 768}, {5, 4104}}};
+constexpr std::array<Size, 8> kSizes{
+    {{1, 1}, {3, 7}, {37, 131}, {64, 384}, {2501, 72}, {70, 768}, {5, 4104}, {3, 1031}}};
 
 Value norm_with_weights(Trial& t, Value x) {
   const Value weight = t.wide_weight({x.columns()}, {1, 0.3});
@@ -101,6 +102,8 @@ Cases row_cases() {
       });
     }
   }
+  // More workgroups than one dimension of a WebGPU grid holds.
+  cases.push_back({"layer_norm_70001x4", [](Trial& t) { return norm_with_weights(t, t.activation({70001, 4})); }});
   cases.push_back({"gelu_of_large_values", [](Trial& t) { return gelu(t.activation({9, 40}, {0, 300})); }});
   cases.push_back(
       {"layer_norm_far_from_zero", [](Trial& t) { return norm_with_weights(t, t.activation({6, 96}, {60, 1})); }});
@@ -110,7 +113,7 @@ Cases row_cases() {
 Cases matmul_cases() {
   Cases cases;
   for (const auto [m, n, k] :
-       {std::array<int64_t, 3>{1, 1, 1}, {1, 200, 136}, {3, 5, 7}, {67, 131, 35}, {256, 192, 128}}) {
+       {std::array<int64_t, 3>{1, 1, 1}, {1, 200, 136}, {3, 5, 7}, {67, 131, 35}, {256, 192, 128}, {12, 20, 1100}}) {
     for (const int transposes : {0, 1, 2, 3}) {
       const bool flip_a = (transposes & 1) != 0;
       const bool flip_b = (transposes & 2) != 0;

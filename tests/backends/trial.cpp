@@ -74,7 +74,8 @@ Value Trial::computed(const Shape& shape, Spread spread) {
 void Trial::observe(Value value) { graph_.output("observed" + std::to_string(graph_.outputs.size()), value); }
 
 Results Trial::run(Device& device, bool fuse, const PlanOptions& planning) {
-  GuardedDevice guarded(device, fuse);
+  GuardedDevice guarded(device);
+  if (!fuse) guarded.taken.clear();
   const Plan plan(guarded, graph_, planning);
   Runtime runtime(guarded);
   Executable executable = runtime.load(plan);

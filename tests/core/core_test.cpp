@@ -7,6 +7,7 @@
 #include "core/dropout_mask.h"
 #include "core/host_tensor.h"
 #include "core/random.h"
+#include "core/system.h"
 
 namespace whelp {
 namespace {
@@ -46,6 +47,13 @@ TEST(Random, NormalValuesHaveTheirMoments) {
   EXPECT_NEAR(moment(1), 0, 0.01);
   EXPECT_NEAR(moment(2), 1, 0.01);
   EXPECT_NEAR(moment(4), 3, 0.06);
+}
+
+TEST(System, SurvivesAnAbortOnlyWhereAskedTo) {
+  EXPECT_TRUE(survives([] {}));
+  EXPECT_FALSE(survives([] { std::abort(); }));
+  EXPECT_FALSE(survives([] { std::abort(); }));
+  EXPECT_DEATH(std::abort(), "");
 }
 
 TEST(DropoutMask, KeepsItsShareAndNeighboursAreIndependent) {

@@ -49,6 +49,15 @@ class Whelp:
         return subprocess.Popen(self.command(*args), **options)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the tests' kernel picks out of the user's cache, but lets Mesa keep its compiled shaders there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MESA_SHADER_CACHE_DIR", os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def whelp():
     program = Path(os.environ.get("WHELP", REPOSITORY / "build" / "bin" / "whelp")).resolve()
@@ -72,7 +81,7 @@ class Run:
     def __init__(self, data, out, settings):
         self.data, self.out = data, out
         self.settings = {**TINY, "sample_every": 0, "device": DEVICE, **settings}
-        self.settings.setdefault("deterministic", self.settings["device"].startswith("cuda"))
+        self.settings.setdefault("deterministic", self.settings["device"].startswith(("cuda", "webgpu")))
 
     def args(self, **changes):
         """The whole command. A setting that is None or False is left out."""

@@ -13,9 +13,10 @@ SMALL = ("gpt2-tiny", "--device", "cpu", "--batch-size", "1")
 def test_devices_lists_the_cpu_and_explains_the_rest(whelp):
     found = whelp.json("devices")
     backends = {device["id"].partition(":")[0] for device in found["devices"]}
-    assert {"cpu", "reference"} <= backends
+    assert {"cpu", "reference", "webgpu"} <= backends
     assert ("cuda" in backends) != bool(found["unavailable"].get("cuda"))
     assert found["devices"][0]["id"] != "reference"
+    assert "software" not in found["devices"][0]["features"]
     assert whelp("devices").stdout.startswith(found["devices"][0]["id"])
 
 

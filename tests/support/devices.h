@@ -38,7 +38,9 @@ inline std::vector<Target> tuned_targets() {
           {"cpu_portable", "cpu", {.portable = true, .threads = 3}},
           {"cuda", "cuda", {}},
           {"cuda_deterministic", "cuda", {.deterministic = true}},
-          {"cuda_portable", "cuda", {.portable = true}}};
+          {"cuda_portable", "cuda", {.portable = true}},
+          {"webgpu", "webgpu", {}},
+          {"webgpu_portable", "webgpu", {.deterministic = true, .portable = true}}};
 }
 
 /// ‖actual − expected‖ / ‖expected‖. An expected infinity or NaN must be there; any other gives a NaN or infinity.

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "models/gpt2.h"
-#include "models/weights.h"
 #include "support/on_every_target.h"
+#include "train/trainee.h"
 
 namespace whelp::testing {
 namespace {
@@ -22,41 +21,6 @@ Batch ragged_batch(int64_t sequences, uint64_t seed) {
   return batch;
 }
 
-class Trainee {
- public:
-  Trainee(Device& device, const StepConfig& config, const Gpt2Config& sizes = kModel)
-      : model_(sizes),
-        plans_(plan_step(device, model_, config)),
-        runtime_(device),
-        step_(initialized(), plans_, config) {}
-
-  StepFigures step(const Batch& batch) { return step_.run(batch, 3e-3F, Random(++steps_)).wait(); }
-
-  /// Every variable of a role, padding included, end to end.
-  [[nodiscard]] std::vector<double> all(Role role) const {
-    std::vector<double> values;
-    for (const auto& [name, tensor] : runtime_.variables()) {
-      if (name.role == role) std::ranges::copy(runtime_.read(name, tensor.type.shape).values(), back_inserter(values));
-    }
-    return values;
-  }
-  Runtime& runtime() { return runtime_; }
-  [[nodiscard]] MemoryNeed need() const { return MemoryNeed(plans_); }
-
- private:
-  Runtime& initialized() {
-    runtime_.reserve(plans_);
-    initialize_weights(runtime_, parameters_of(model_), 3);
-    return runtime_;
-  }
-
-  Gpt2 model_;
-  std::vector<Plan> plans_;
-  Runtime runtime_;
-  TrainingStep step_;
-  uint64_t steps_ = 0;
-};
-
 StepConfig cut(int64_t sequences, int64_t micro_batches, DType precision = DType::f32) {
   return {.micro_batch = {sequences, kModel.context, precision}, .micro_batches = micro_batches};
 }
@@ -65,8 +29,8 @@ class Step : public OnEveryTarget {};
 
 TEST_P(Step, FollowsTheReferenceWithDropout) {
   const auto reference = open_device("reference");
-  Trainee expected(*reference, cut(3, 1));
-  Trainee actual(device(), cut(3, 1));
+  Trainee expected(*reference, cut(3, 1), kModel);
+  Trainee actual(device(), cut(3, 1), kModel);
   for (int step = 0; step < 3; ++step) {
     const StepFigures wanted = expected.step(ragged_batch(3, step));
     const StepFigures figures = actual.step(ragged_batch(3, step));
@@ -78,6 +42,7 @@ TEST_P(Step, FollowsTheReferenceWithDropout) {
 }
 
 TEST_P(Step, Bf16StaysNearF32) {
+  if (std::ranges::count(device().info().precisions, DType::bf16) == 0) GTEST_SKIP() << "this device has no bf16";
   Gpt2Config sizes = kModel;
   sizes.dropout = 0;
   Trainee exact(device(), cut(3, 1), sizes);
@@ -87,10 +52,10 @@ TEST_P(Step, Bf16StaysNearF32) {
 }
 
 TEST_P(Step, HowABatchIsCutChangesOnlyRounding) {
-  Trainee whole(device(), cut(5, 1));
+  Trainee whole(device(), cut(5, 1), kModel);
   const double loss = whole.step(ragged_batch(5, 0)).loss;
   for (const auto& [sequences, micro_batches] : {std::pair{1, 5}, {2, 3}}) {
-    Trainee parts(device(), cut(sequences, micro_batches));
+    Trainee parts(device(), cut(sequences, micro_batches), kModel);
     EXPECT_NEAR(parts.step(ragged_batch(5, 0)).loss, loss, 1e-5);
     EXPECT_LE(relative_error(parts.all(Role::gradient), whole.all(Role::gradient)), 1e-5);
     EXPECT_LE(relative_error(parts.all(Role::weight), whole.all(Role::weight)), 1e-4);
@@ -102,9 +67,9 @@ TEST_P(Step, RecomputationSavesMemoryAndKeepsEveryBit) {
     // Only there does a vendor's attention add in the order of its threads.
     if (precision == DType::bf16 && GetParam().label == "cuda") continue;
     StepConfig config = cut(4, 2, precision);
-    Trainee keeping(device(), config);
+    Trainee keeping(device(), config, kModel);
     config.recompute = true;
-    Trainee recomputing(device(), config);
+    Trainee recomputing(device(), config, kModel);
     for (int step = 0; step < 2; ++step) {
       EXPECT_EQ(recomputing.step(ragged_batch(5, step)).loss, keeping.step(ragged_batch(5, step)).loss);
     }
@@ -115,7 +80,7 @@ TEST_P(Step, RecomputationSavesMemoryAndKeepsEveryBit) {
 
 TEST_P(Step, LearnsInEveryPrecisionAndLeavesPaddingZero) {
   for (const DType precision : device().info().precisions) {
-    Trainee trainee(device(), cut(4, 1, precision));
+    Trainee trainee(device(), cut(4, 1, precision), kModel);
     const double first = trainee.step(ragged_batch(4, 0)).loss;
     double last = first;
     for (int step = 1; step < 40; ++step) last = trainee.step(ragged_batch(4, step)).loss;
@@ -129,7 +94,7 @@ TEST_P(Step, LearnsInEveryPrecisionAndLeavesPaddingZero) {
 }
 
 TEST_P(Step, AStepThatIsNotFiniteChangesNothing) {
-  Trainee trainee(device(), cut(2, 1));
+  Trainee trainee(device(), cut(2, 1), kModel);
   EXPECT_FALSE(trainee.step(ragged_batch(2, 0)).skipped);
   trainee.runtime().write({Role::weight, "transformer.h.1.mlp.c_fc.bias"},
                           HostTensor::from({DType::f32, {1}}, std::vector<double>{INFINITY}));
@@ -141,7 +106,7 @@ TEST_P(Step, AStepThatIsNotFiniteChangesNothing) {
 }
 
 TEST_P(Step, NeedsTheMemoryThatWasPlanned) {
-  Trainee trainee(device(), cut(2, 3));
+  Trainee trainee(device(), cut(2, 3), kModel);
   trainee.step(ragged_batch(5, 0));
   EXPECT_LE(trainee.runtime().allocated_bytes(), trainee.need().total_bytes());
   EXPECT_GT(trainee.runtime().allocated_bytes(), trainee.need().total_bytes() - 4 * kTensorAlignment);

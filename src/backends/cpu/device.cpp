@@ -1,5 +1,3 @@
-#include <limits>
-
 #include "backends/cpu/kernels.h"
 #include "core/error.h"
 #include "core/system.h"
@@ -18,7 +16,6 @@ DeviceInfo describe(const Machine& machine) {
       .id = "cpu",
       .name = chip_name(),
       .memory_bytes = total_host_memory(),
-      .max_buffer_bytes = std::numeric_limits<int64_t>::max(),
       .precisions = {DType::f32, DType::bf16},
       .features = {machine.simd->target, fmt::format("{} thread{}", machine.threads, machine.threads == 1 ? "" : "s")}};
   if (machine.native_bf16) {

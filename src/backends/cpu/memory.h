@@ -13,7 +13,7 @@ namespace whelp::cpu {
 /// Null for an absent operand.
 template <typename T>
 T* data(const Operand& operand) {
-  return reinterpret_cast<T*>(host_pointer(operand.address));
+  return reinterpret_cast<T*>(host_pointer(operand.address()));
 }
 
 /// An operand of either storage type.

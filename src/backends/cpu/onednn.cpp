@@ -38,10 +38,10 @@ class NativeProduct {
       handle.set_data_handle(host_pointer(address));
       arguments.at(count++) = {role, handle.get()};
     };
-    bind(DNNL_ARG_SRC, a_, call.inputs[op::Matmul::kA].address);
-    bind(DNNL_ARG_WEIGHTS, b_, call.inputs[op::Matmul::kB].address);
-    bind(DNNL_ARG_DST, c_, call.outputs[result_].address);
-    if (bias_) bind(DNNL_ARG_BIAS, bias_, call.inputs[op::Matmul::kBias].address);
+    bind(DNNL_ARG_SRC, a_, call.inputs[op::Matmul::kA].address());
+    bind(DNNL_ARG_WEIGHTS, b_, call.inputs[op::Matmul::kB].address());
+    bind(DNNL_ARG_DST, c_, call.outputs[result_].address());
+    if (bias_) bind(DNNL_ARG_BIAS, bias_, call.inputs[op::Matmul::kBias].address());
     if (scratch_) bind(DNNL_ARG_SCRATCHPAD, scratch_, call.scratch);
 
     const LibraryThreads team(threads_);

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "backends/cuda/cublas.h"
@@ -25,7 +24,6 @@ DeviceInfo describe(int index, const cudaDeviceProp& properties) {
   return {.id = fmt::format("cuda:{}", index),
           .name = properties.name,
           .memory_bytes = memory,
-          .max_buffer_bytes = std::numeric_limits<int64_t>::max(),
           .precisions = {DType::bf16, DType::f32},
           .features = {fmt::format("sm_{}{}", properties.major, properties.minor), Cublas::version(),
                        CudnnAttention::version()}};
@@ -96,7 +94,7 @@ class CudaDevice final : public Device {
                  properties.multiProcessorCount,
                  static_cast<int>(properties.sharedMemPerMultiprocessor),
                  stream_.get(),
-                 picks(),
+                 tuning(),
                  cublas_,
                  cudnn_} {}
   ~CudaDevice() override { cudaStreamSynchronize(stream_.get()); }

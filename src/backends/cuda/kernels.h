@@ -17,7 +17,7 @@ struct Context {
   int multiprocessors;
   int shared_bytes_per_multiprocessor;
   cudaStream_t stream;
-  KernelPicks& picks;
+  Tuning& tuning;
   Cublas& cublas;
   CudnnAttention& cudnn;
 };

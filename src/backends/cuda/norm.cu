@@ -236,9 +236,7 @@ int64_t backward_scratch_bytes(const Context& context, const Operand& x) {
 Launch compile(Context&, const op::ResidualNorm& fused, const Instruction& call) { return forward(fused, call); }
 
 Launch compile(Context&, const op::LayerNorm& norm, const Instruction& call) {
-  using Op = op::LayerNorm;
-  return forward({norm}, {.inputs = {call.inputs[Op::kX], {}, call.inputs[Op::kWeight], call.inputs[Op::kBias], {}},
-                          .outputs = {{}, call.outputs[Op::kY], call.outputs[Op::kStatistics]}});
+  return forward({norm}, as_residual_norm(call));
 }
 
 int64_t scratch_bytes(Context& context, const op::ResidualNormGrad&, const Instruction& call) {

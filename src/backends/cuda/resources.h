@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
-#include <type_traits>
 #include <vector>
 
+#include "core/owner.h"
 #include "device/instruction.h"
 
 // Owners of what the CUDA runtime hands out.
@@ -16,14 +16,6 @@ namespace whelp::cuda {
 
 /// Throws an Error that says what failed.
 void check(cudaError_t status, const char* doing);
-
-/// A failed release has no one to report to, and the next checked call fails too.
-template <auto release>
-struct Releaser {
-  void operator()(auto* handle) const { static_cast<void>(release(handle)); }
-};
-template <typename Handle, auto release>
-using Owner = std::unique_ptr<std::remove_pointer_t<Handle>, Releaser<release>>;
 
 using Stream = Owner<cudaStream_t, cudaStreamDestroy>;
 using Event = Owner<cudaEvent_t, cudaEventDestroy>;
@@ -49,7 +41,7 @@ T* pointer(Address address) {
 }
 template <typename T = std::byte>
 T* pointer(const Operand& operand) {
-  return pointer<T>(operand.address);
+  return pointer<T>(operand.address());
 }
 
 /// Queues work on a stream. It is called while the stream is being captured, so its cost on the host is paid once.

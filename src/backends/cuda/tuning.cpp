@@ -56,18 +56,17 @@ size_t race(cudaStream_t stream, const std::vector<Candidate>& candidates) {
   return std::ranges::min_element(totals) - totals.begin();
 }
 
-std::string fastest_name(const Context& context, Instruction trial, const ListCandidates& list) {
+size_t fastest_index(const Context& context, Instruction trial, const ListCandidates& list) {
   std::vector<std::unique_ptr<CudaBuffer>> stand_ins;
   for (Operand& output : trial.outputs) {
     if (!output || output.transient) continue;
-    output.address = {stand_ins.emplace_back(std::make_unique<CudaBuffer>(output.bytes())).get(), 0};
+    output.pieces = {{stand_ins.emplace_back(std::make_unique<CudaBuffer>(output.bytes())).get(), 0}};
     fill_with_noise(output)(context.stream);
   }
   for (const Operand& input : trial.inputs) {
     if (input && input.transient && is_float(input.dtype)) fill_with_noise(input)(context.stream);
   }
-  const std::vector<Candidate> candidates = list(trial);
-  return candidates[race(context.stream, candidates)].name;
+  return race(context.stream, list(trial));
 }
 
 }  // namespace
@@ -77,10 +76,10 @@ Launch pick_fastest(Context& context, const std::string& problem, const Instruct
   if (candidates.empty()) fail("device cuda has no kernel for {}", problem);
   if (context.options.deterministic || candidates.size() == 1) return candidates.front().launch;
 
-  std::string& pick = context.picks[context.name + ", " + problem];
-  if (std::ranges::find(candidates, pick, &Candidate::name) == candidates.end())
-    pick = fastest_name(context, call, list);
-  return std::ranges::find(candidates, pick, &Candidate::name)->launch;
+  std::vector<std::string> names(candidates.size());
+  std::ranges::transform(candidates, names.begin(), &Candidate::name);
+  const auto race_now = [&] { return fastest_index(context, call, list); };
+  return candidates[context.tuning.pick(context.name + ", " + problem, names, race_now)].launch;
 }
 
 }  // namespace whelp::cuda

@@ -1,4 +1,3 @@
-#include <limits>
 
 #include "backends/reference/kernels.h"
 #include "core/error.h"
@@ -11,8 +10,8 @@ DeviceInfo describe() {
   return {.id = "reference",
           .name = "plain loops in double precision",
           .memory_bytes = total_host_memory(),
-          .max_buffer_bytes = std::numeric_limits<int64_t>::max(),
-          .precisions = {DType::f32, DType::bf16}};
+          .precisions = {DType::f32, DType::bf16},
+          .is_slow = true};
 }
 
 class ReferenceDevice final : public HostDevice {

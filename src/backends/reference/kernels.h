@@ -28,19 +28,19 @@ struct Array {
 
 inline Array load(const Operand& operand) {
   Array array(operand);
-  convert(host_pointer(operand.address), operand.dtype, array.values.data(), DType::f64, array.size());
+  convert(host_pointer(operand.address()), operand.dtype, array.values.data(), DType::f64, array.size());
   return array;
 }
 
 /// Does nothing for an absent operand.
 inline void store(const Array& array, const Operand& operand) {
-  if (operand) convert(array.values.data(), DType::f64, host_pointer(operand.address), operand.dtype, array.size());
+  if (operand) convert(array.values.data(), DType::f64, host_pointer(operand.address()), operand.dtype, array.size());
 }
 
 /// What dropout multiplies an element by.
 inline double dropout_factor(const DropoutSite& site, const Operand& key, int64_t token, int head, int64_t column) {
   if (!site.active()) return 1;
-  const DropoutRow mask = site.row(*reinterpret_cast<const DropoutKey*>(host_pointer(key.address)), token, head);
+  const DropoutRow mask = site.row(*reinterpret_cast<const DropoutKey*>(host_pointer(key.address())), token, head);
   return mask.keeps(column) ? site.scale() : 0;
 }
 

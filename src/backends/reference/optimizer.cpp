@@ -20,7 +20,7 @@ void run(const op::GradientClip& clip, const Instruction& call) {
 
 void run(const op::AdamW& adamw, const Instruction& call) {
   using Op = op::AdamW;
-  const auto verdict = *reinterpret_cast<const op::ClipVerdict*>(host_pointer(call.inputs[Op::kVerdict].address));
+  const auto verdict = *reinterpret_cast<const op::ClipVerdict*>(host_pointer(call.inputs[Op::kVerdict].address()));
   if (verdict.found_inf != 0) return;
   const double rate = load(call.inputs[Op::kRate])[0];
   Array count = load(call.inputs[Op::kCount]);

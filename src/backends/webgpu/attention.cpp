@@ -1,0 +1,113 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backends/webgpu/lowering.h"
+#include "backends/webgpu/program.h"
+#include "core/arithmetic.h"
+#include "core/error.h"
+#include "graph/pieces.h"
+
+namespace whelp::webgpu {
+namespace {
+
+/// Tokens in a tile, and columns of a head that are staged at a time; as in shaders/attention_tiles.wgsl.
+constexpr int64_t kTile = 32;
+constexpr int64_t kMaxHeadSize = 256;
+
+int64_t head_size_of(const Operand& qkv, int heads) {
+  const int64_t size = qkv.columns() / 3 / heads;
+  if (size > kMaxHeadSize) fail("device webgpu has no attention for heads of {}", size);
+  return size;
+}
+
+/// Of the most costly kernel: four products over half the scores.
+int64_t flops_per_token(const op::Attention& attention, const Operand& qkv) {
+  return 4 * attention.length * qkv.columns() / 3;
+}
+
+/// Runs of whole sequences. The first operand is qkv.
+std::vector<Run> sequence_runs(const op::Attention& attention, std::initializer_list<const Operand*> operands) {
+  const Operand& qkv = **operands.begin();
+  const int64_t unit = std::lcm(attention.length, kPieceRows);
+  const int64_t most_tokens = static_cast<int64_t>(kFlopsPerSubmission) / flops_per_token(attention, qkv);
+  std::vector<Run> result = runs(qkv.rows(), operands, std::max(most_tokens / unit * unit, unit));
+  if (std::ranges::any_of(result, [&](const Run& tokens) { return tokens.count % attention.length != 0; })) {
+    refuse("attention over {} does not fit this GPU's bindings: lower --batch-size, or make --context a multiple of {}",
+           format_as(qkv), kPieceRows);
+  }
+  return result;
+}
+
+Kernel tiled_kernel(const char* shader, const op::Attention& attention, const Instruction& call, const Run& tokens) {
+  using Op = op::Attention;
+  const Operand& qkv = call.inputs[Op::kQkv];
+  const int64_t head_size = head_size_of(qkv, attention.heads);
+  const int64_t chunks = head_size > kTile ? 2 : 1;  // more would spill registers
+  Kernel kernel{.shader = shader,
+                .constants = {{"WIDE", lanes_for(head_size) > 1}, {"CHUNKS", chunks}},
+                .buffers = {{"qkv", tokens.of(qkv)}, {"positions", tokens.of(call.inputs[Op::kPositions])}},
+                .parameters = {{"heads", attention.heads},
+                               {"length", attention.length},
+                               {"head_size", head_size},
+                               {"scale", 1 / std::sqrt(head_size)}},
+                .workgroups = tokens.count / attention.length * attention.heads * ceil_div(attention.length, kTile) *
+                              ceil_div(head_size, chunks * kTile),
+                .flops = static_cast<double>(tokens.count * flops_per_token(attention, qkv))};
+  add_dropout(kernel, attention.dropout, call.inputs[Op::kKey], tokens);
+  return kernel;
+}
+
+}  // namespace
+
+void lower(Lowering& out, const op::Attention& attention, const Instruction& call) {
+  using Op = op::Attention;
+  const Operand& y = call.outputs[Op::kY];
+  for (const Run& tokens : sequence_runs(attention, {&call.inputs[Op::kQkv], &y})) {
+    Kernel& kernel = out.kernels.emplace_back(tiled_kernel("attention", attention, call, tokens));
+    kernel.buffers.insert({{"y", tokens.of(y)}, {"log_sums", tokens.of(call.outputs[Op::kLogSums])}});
+  }
+}
+
+void lower(Lowering& out, const op::AttentionGrad& grad, const Instruction& call) {
+  using Op = op::AttentionGrad;
+  const Operand& y = call.inputs[Op::kY];
+  const Operand& dy = call.inputs[Op::kDy];
+  const Operand& dqkv = call.outputs[0];
+  for (const Run& tokens : sequence_runs(grad.attention, {&call.inputs[Op::kQkv], &y, &dy, &dqkv})) {
+    for (const char* shader : {"attention_query_grad", "attention_key_grad"}) {
+      Kernel& kernel = out.kernels.emplace_back(tiled_kernel(shader, grad.attention, call, tokens));
+      kernel.buffers.insert({{"y", tokens.of(y)},
+                             {"log_sums", tokens.of(call.inputs[Op::kLogSums])},
+                             {"dy", tokens.of(dy)},
+                             {"dqkv", tokens.of(dqkv)},
+                             {"mean_dps", out.scratch(tokens.count * grad.attention.heads)}});
+    }
+  }
+}
+
+void lower(Lowering& out, const op::CachedAttention& attention, const Instruction& call) {
+  using Op = op::CachedAttention;
+  const Operand& qkv = call.inputs[Op::kQkv];
+  const Operand& cache = call.inputs[Op::kCache];
+  const int64_t head_size = head_size_of(qkv, attention.heads);
+  Kernel kernel{.shader = "cached_attention",
+                .constants = {{"APPEND", true}},
+                .buffers = {{"qkv", whole(qkv)},
+                            {"positions", whole(call.inputs[Op::kPositions])},
+                            {"slots", whole(call.inputs[Op::kSlots])},
+                            {"cache", whole(cache)},
+                            {"y", whole(call.outputs[0])}},
+                .parameters = {{"heads", attention.heads},
+                               {"head_size", head_size},
+                               {"scale", 1 / std::sqrt(head_size)},
+                               {"length", qkv.rows() / call.inputs[Op::kSlots].elements()},
+                               {"slot_count", cache.shape[0]},
+                               {"capacity", cache.shape[1]}},
+                .workgroups = qkv.rows() * attention.heads};
+  out.kernels.push_back(kernel);
+  kernel.constants.clear();
+  out.kernels.push_back(kernel);
+}
+
+}  // namespace whelp::webgpu

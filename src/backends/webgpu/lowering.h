@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <limits>
+
+#include "backends/webgpu/kernel.h"
+#include "backends/webgpu/tiles.h"
+
+// Each operation has `lower`, which turns an instruction into kernels. It runs while planning too, without addresses,
+// to learn how much scratch it takes.
+
+namespace whelp::webgpu {
+
+constexpr int64_t kFloatBytes = 4;
+
+struct Lowering {
+  Limits limits;
+  /// The tile for large products.
+  std::function<Tile()> tile;
+  Address scratch_address;
+
+  std::vector<Kernel> kernels;
+  int64_t scratch_bytes = 0;
+
+  /// The start of the scratch, so each request overlays the one before.
+  Slice scratch(int64_t floats);
+};
+
+/// Some of the `total` rows, tokens or elements that an instruction's operands each have an equal share of bytes for.
+struct Run {
+  int64_t first;
+  int64_t count;
+  int64_t total;
+
+  /// An operand's share. It is empty for an absent operand.
+  [[nodiscard]] Slice of(const Operand& operand) const;
+};
+
+/// Cuts `total` into the longest runs, up to `longest`, that lie within one piece of every operand. Null is skipped.
+std::vector<Run> runs(int64_t total, std::initializer_list<const Operand*> operands,
+                      int64_t longest = std::numeric_limits<int64_t>::max());
+
+/// An operand that must be in one piece.
+Slice whole(const Operand& operand);
+
+/// Shaders move four floats at a time where rows allow; see shaders/vector.wgsl.
+constexpr int64_t lanes_for(int64_t row_length) { return row_length % 4 == 0 ? 4 : 1; }
+
+/// A kernel that gives each row of a run a workgroup, and knows the row's length in `vectors`.
+Kernel row_kernel(std::string shader, const Run& rows, int64_t columns);
+
+/// Sets every 32-bit word.
+Kernel fill(Slice target, uint32_t word);
+
+/// Gives shaders/dropout.wgsl its arguments, for a run of tokens.
+void add_dropout(Kernel& kernel, const DropoutSite& site, const Operand& key, const Run& tokens);
+
+void lower(Lowering& out, const op::Add&, const Instruction& call);
+void lower(Lowering& out, const op::Dropout& dropout, const Instruction& call);
+void lower(Lowering& out, const op::Gelu&, const Instruction& call);
+void lower(Lowering& out, const op::GeluGrad&, const Instruction& call);
+void lower(Lowering& out, const op::SumRows&, const Instruction& call);
+void lower(Lowering& out, const op::Matmul& product, const Instruction& call);
+void lower(Lowering& out, const op::MatmulGelu& fused, const Instruction& call);
+void lower(Lowering& out, const op::MatmulGeluGrad& fused, const Instruction& call);
+void lower(Lowering& out, const op::Embedding&, const Instruction& call);
+void lower(Lowering& out, const op::EmbeddingGrad&, const Instruction& call);
+void lower(Lowering& out, const op::LayerNorm& norm, const Instruction& call);
+void lower(Lowering& out, const op::LayerNormGrad&, const Instruction& call);
+void lower(Lowering& out, const op::ResidualNorm& fused, const Instruction& call);
+void lower(Lowering& out, const op::Attention& attention, const Instruction& call);
+void lower(Lowering& out, const op::AttentionGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::CachedAttention& attention, const Instruction& call);
+void lower(Lowering& out, const op::CrossEntropy& loss, const Instruction& call);
+void lower(Lowering& out, const op::CrossEntropyGrad& loss, const Instruction& call);
+void lower(Lowering& out, const op::CrossEntropyWithGrad& loss, const Instruction& call);
+void lower(Lowering& out, const op::GradientClip& clip, const Instruction& call);
+void lower(Lowering& out, const op::AdamW& adamw, const Instruction& call);
+
+}  // namespace whelp::webgpu

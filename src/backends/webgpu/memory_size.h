@@ -1,0 +1,12 @@
+#pragma once
+
+#include <optional>
+
+#include "backends/webgpu/gpu.h"
+
+namespace whelp::webgpu {
+
+/// The size of a discrete GPU's own memory. WebGPU does not tell, so this asks Vulkan, and knows nothing without it.
+std::optional<int64_t> dedicated_memory(const Adapter& adapter);
+
+}  // namespace whelp::webgpu

@@ -1,0 +1,27 @@
+// From the partial sums of squares to a ClipVerdict. One workgroup; bound by latency.
+
+#include reduce
+#include finite
+#read squares: u32
+#write verdict: u32
+#parameter count: u32
+#parameter max_norm: f32
+
+const THREADS = 256u;
+
+fn run(group: u32, thread: u32) {
+  var own = vec2f();
+  for (var i = thread; i < p.count; i += THREADS) {
+    own += select(vec2f(0.0, 1.0), vec2f(bitcast<f32>(squares[i]), 0.0), is_finite(squares[i]));
+  }
+  let sums = workgroup_sums(own, thread);
+  if thread > 0u {
+    return;
+  }
+  let found_inf = sums.y > 0.0 || !is_finite(bitcast<u32>(sums.x));
+  let norm = sqrt(sums.x);
+  let clips = p.max_norm > 0.0 && !found_inf && norm > p.max_norm;
+  verdict[0] = bitcast<u32>(select(1.0, p.max_norm / (norm + 1e-6), clips));
+  verdict[1] = select(bitcast<u32>(norm), INFINITY_BITS, found_inf);
+  verdict[2] = bitcast<u32>(f32(found_inf));
+}

@@ -1,0 +1,31 @@
+// A thread for each Vector. Bound by memory.
+
+#include vector
+#include gelu
+#include dropout
+#read a: Vector
+#read b: Vector
+#write result: Vector
+#parameter count: u32
+#parameter vectors: u32
+
+const THREADS = 256u;
+
+fn run(group: u32, thread: u32) {
+  let at = group * THREADS + thread;
+  if at >= p.count {
+    return;
+  }
+#if ADD
+  result[at] = a[at] + b[at];
+#end
+#if GELU
+  result[at] = gelu(a[at]);
+#end
+#if GELU_GRAD
+  result[at] = a[at] * gelu_slope(b[at]);
+#end
+#if DROPOUT
+  result[at] = a[at] * narrow(dropout_factors(dropout_rows(vec4u(at / p.vectors), 0u), columns_of(at % p.vectors)));
+#end
+}

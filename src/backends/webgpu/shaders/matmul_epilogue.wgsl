@@ -1,0 +1,49 @@
+// What both product shaders share: their operands, and what happens to a sum on its way to memory. Starts and strides
+// count floats.
+
+#include vector
+#include gelu
+#read a: Vector
+#read b: Vector
+#read bias: Vector
+#write result: Vector
+#parameter m: u32
+#parameter n: u32
+#parameter k: u32
+#parameter a_start: u32
+#parameter a_stride: u32
+#parameter b_start: u32
+#parameter b_stride: u32
+#parameter bias_start: u32
+#parameter result_start: u32
+#parameter result_stride: u32
+#if gelu_input
+#parameter gelu_input_start: u32
+#if GELU
+#write gelu_input: Vector
+#else
+#read gelu_input: Vector
+#end
+#end
+
+fn finish(row: u32, column: u32, sum: Vector) {
+  let offset = row * p.result_stride + column;
+  let at = (p.result_start + offset) / LANES;
+  var value = sum;
+#if ACCUMULATE
+  value += result[at];
+#end
+#if bias
+  value += bias[(p.bias_start + column) / LANES];
+#end
+#if GELU
+#if gelu_input
+  gelu_input[(p.gelu_input_start + offset) / LANES] = value;
+#end
+  value = gelu(value);
+#end
+#if GELU_GRAD
+  value *= gelu_slope(gelu_input[(p.gelu_input_start + offset) / LANES]);
+#end
+  result[at] = value;
+}

@@ -1,0 +1,39 @@
+// The gradient of LayerNorm's input. A workgroup for each row; bound by memory.
+
+#include vector
+#include reduce
+#read dy: Vector
+#read x: Vector
+#read weight: Vector
+#read statistics: vec2f
+#write dx: Vector
+#parameter vectors: u32
+
+fn dnormal(start: u32, n: u32) -> Vector {
+#if weight
+  return dy[start + n] * weight[n];
+#else
+  return dy[start + n];
+#end
+}
+
+fn run(row: u32, thread: u32) {
+  let start = row * p.vectors;
+  let mean = statistics[row].x;
+  let scale = statistics[row].y;
+  var own = vec2f();
+  for (var n = thread; n < p.vectors; n += THREADS) {
+    let gradient = dnormal(start, n);
+    own += vec2f(total(gradient), total(gradient * (x[start + n] - mean) * scale));
+  }
+  // Of dnormal, on the ones and on the normalised row.
+  let projections = workgroup_sums(own, thread) / f32(p.vectors * LANES);
+
+  for (var n = thread; n < p.vectors; n += THREADS) {
+    var value = scale * (dnormal(start, n) - projections.x - (x[start + n] - mean) * scale * projections.y);
+#if ACCUMULATE
+    value += dx[start + n];
+#end
+    dx[start + n] = value;
+  }
+}

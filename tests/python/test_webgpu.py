@@ -1,0 +1,68 @@
+"""Every command works through WebGPU, and gives what the CPU gives. Without a GPU, lavapipe stands in."""
+
+import itertools
+import os
+import shutil
+
+import pytest
+
+# The preset's sizes, on a batch that a GPU in software finishes in seconds.
+GPT2_TINY = {"model": "gpt2-tiny", "dropout": 0.2, "steps": 20, "precision": "f32", "eval_tokens": 128}
+GPT2_TINY |= {"layers": None, "heads": None, "width": None, "context": None, "lr": None, "batch_size": 1}
+SMALL = {"precision": "f32", "dropout": 0.1, "steps": 6, "save_every": 3, "eval_tokens": 200}
+
+
+def losses(run):
+    return [record["loss"] for record in run.metrics("loss")]
+
+
+def test_twenty_steps_with_dropout_follow_the_cpu_and_repeat_exactly(whelp, new_run):
+    cpu = new_run("cpu", **GPT2_TINY, device="cpu")
+    first, second = (new_run(name, **GPT2_TINY, device="webgpu", deterministic=True) for name in ("first", "second"))
+    for run in (cpu, first, second):
+        whelp(*run.args())
+    assert len(losses(first)) == 20
+    assert losses(first) == pytest.approx(losses(cpu), abs=1e-3)
+    assert first.outcome() == second.outcome()
+
+
+def test_a_checkpoint_of_any_back_end_resumes_on_any_other(whelp, new_run):
+    devices = sorted({device["id"].partition(":")[0] for device in whelp.json("devices")["devices"]})
+    runs = {device: new_run(device, **SMALL, device=device, deterministic=True) for device in devices}
+    for run in runs.values():
+        whelp(*run.args())
+    for source, target in itertools.permutations(devices, 2):
+        moved = new_run(f"{source}-{target}")
+        shutil.copytree(runs[source].out, moved.out)
+        moved.checkpoints()[-1].unlink()
+        assert "resuming after step 3" in whelp("train", "--out", moved.out, "--resume", "--device", target).stderr
+        assert losses(moved) == pytest.approx(losses(runs[source]), abs=1e-4), (source, target)
+
+
+@pytest.mark.parametrize("limits", [[], ["--portable"]])
+def test_generate_and_eval_match_the_cpu(whelp, new_run, verse, limits):
+    run = new_run(device="cpu", precision="f32", steps=200)
+    whelp(*run.args())
+    cpu, gpu = ["--device", "cpu", "--precision", "f32"], ["--device", "webgpu", *limits]
+    greedy = ["generate", run.out, "--prompt", "the wolf ", "--temperature", "0", "--max-tokens", "30"]
+    assert whelp.json(*greedy, *gpu)["ids"] == whelp.json(*greedy, *cpu)["ids"]
+    text = verse.read_text(encoding="utf-8")[:500]
+    on_gpu, on_cpu = (whelp.json("eval", run.out, "-", *device, input=text)["loss"] for device in (gpu, cpu))
+    assert on_gpu == pytest.approx(on_cpu, rel=1e-5)
+
+
+def test_a_precision_that_it_lacks_is_refused_by_name(whelp):
+    assert "bf16" in whelp.refusal("bench", "gpt2-tiny", "--device", "webgpu", "--precision", "bf16")
+
+
+def test_a_lost_device_is_an_error_and_the_run_resumes(whelp, new_run):
+    whole, run = (new_run(name, **SMALL | {"steps": 12}, device="webgpu") for name in ("whole", "run"))
+    whelp(*whole.args())
+    sabotage = {
+        "LD_PRELOAD": str(whelp.program.with_name("whelp_lose_device.so")),
+        "ASAN_OPTIONS": "verify_asan_link_order=0:detect_leaks=0",
+        "WHELP_TEST_LOSE_WHEN": str(run.out / "checkpoints" / "step-00000003.safetensors"),
+    }
+    assert "was lost while" in whelp(*run.args(), status=1, env=os.environ | sabotage).stderr
+    whelp(*run.args(resume=True))
+    assert run.outcome() == whole.outcome()

@@ -1,0 +1,73 @@
+#include <gtest/gtest.h>
+
+#include "support/devices.h"
+#include "support/forwarding_device.h"
+#include "train/trainee.h"
+
+// WebGPU takes large tensors in pieces, and must still train as the CPU does.
+
+namespace whelp::testing {
+namespace {
+
+Batch random_batch(const PassShape& shape, int64_t vocabulary, uint64_t seed) {
+  Random random(seed);
+  Batch batch = Batch::blank(shape.sequences, shape.length);
+  for (auto* ids : {&batch.tokens, &batch.targets}) {
+    std::ranges::generate(*ids, [&] { return static_cast<int32_t>(random.below(vocabulary)); });
+  }
+  return batch;
+}
+
+void expect_steps_like_the_cpus(Device& device, const Gpt2Config& sizes, const StepConfig& config) {
+  const auto cpu = open_device("cpu");
+  Trainee expected(*cpu, config, sizes);
+  Trainee actual(device, config, sizes);
+  EXPECT_GT(actual.runtime().variables().at({Role::weight, "transformer.wte.weight"}).pieces.size(), 1U);
+  for (int step = 0; step < 2; ++step) {
+    const PassShape whole{config.micro_batch.sequences * config.micro_batches, sizes.context};
+    const Batch batch = random_batch(whole, sizes.vocabulary, step);
+    const StepFigures wanted = expected.step(batch);
+    const StepFigures figures = actual.step(batch);
+    EXPECT_NEAR(figures.loss, wanted.loss, 1e-5 * wanted.loss);
+    EXPECT_NEAR(figures.gradient_norm, wanted.gradient_norm, 1e-4 * wanted.gradient_norm);
+    EXPECT_LE(relative_error(actual.all(Role::gradient), expected.all(Role::gradient)), 1e-4);
+  }
+  EXPECT_LE(relative_error(actual.all(Role::weight), expected.all(Role::weight)), 1e-4);
+}
+
+class SmallBindings : public ::testing::Test {
+ protected:
+  SmallBindings() {
+    device_.claimed.max_tensor_bytes = 160 << 10;
+    device_.claimed.max_buffer_bytes = 320 << 10;
+  }
+  Device& device() { return device_; }
+
+ private:
+  std::unique_ptr<Device> gpu_ = open_device("webgpu", {.deterministic = true, .portable = true});
+  ForwardingDevice device_{*gpu_};
+};
+
+TEST_F(SmallBindings, EveryKindOfTensorIsCut) {
+  const Gpt2Config sizes{.vocabulary = 500, .context = 32, .layers = 1, .heads = 4, .width = 128, .dropout = 0.1F};
+  expect_steps_like_the_cpus(device(), sizes, {.micro_batch = {11, 32}});
+  expect_steps_like_the_cpus(device(), sizes, {.micro_batch = {11, 32}, .micro_batches = 2, .recompute = true});
+}
+
+TEST_F(SmallBindings, ASequenceThatWouldBeCutIsRefusedWhilePlanning) {
+  const Gpt2 model({.vocabulary = 50, .context = 35, .layers = 1, .heads = 4, .width = 128});
+  EXPECT_THROW(plan_step(device(), model, {.micro_batch = {4, 35}}), InputError);
+  EXPECT_NO_THROW(plan_step(device(), model, {.micro_batch = {3, 35}}));
+}
+
+TEST(DefaultLimits, Gpt2sEmbeddingTrains) {
+  const auto gpu = open_device("webgpu", {.deterministic = true, .portable = true});
+  if (gpu->info().is_slow && std::getenv("WHELP_TEST_HUGE") == nullptr) {  // NOLINT(concurrency-mt-unsafe)
+    GTEST_SKIP() << "it takes minutes on a GPU in software: set WHELP_TEST_HUGE=1";
+  }
+  EXPECT_EQ(gpu->info().max_tensor_bytes, 128 << 20);
+  expect_steps_like_the_cpus(*gpu, {.layers = 1}, {.micro_batch = {1, 1024}});
+}
+
+}  // namespace
+}  // namespace whelp::testing

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <algorithm>
+
+#include "models/gpt2.h"
+#include "models/weights.h"
+#include "train/step.h"
+
+namespace whelp::testing {
+
+/// A fresh GPT-2 in training, always from the same weights.
+class Trainee {
+ public:
+  Trainee(Device& device, const StepConfig& config, const Gpt2Config& sizes)
+      : model_(sizes),
+        plans_(plan_step(device, model_, config)),
+        runtime_(device),
+        step_(initialized(), plans_, config) {}
+
+  StepFigures step(const Batch& batch) { return step_.run(batch, 3e-3F, Random(++steps_)).wait(); }
+
+  /// Every variable of a role, padding included, end to end.
+  [[nodiscard]] std::vector<double> all(Role role) const {
+    std::vector<double> values;
+    for (const auto& [name, tensor] : runtime_.variables()) {
+      if (name.role == role) std::ranges::copy(runtime_.read(name, tensor.shape).values(), back_inserter(values));
+    }
+    return values;
+  }
+  Runtime& runtime() { return runtime_; }
+  [[nodiscard]] MemoryNeed need() const { return MemoryNeed(plans_); }
+
+ private:
+  Runtime& initialized() {
+    runtime_.reserve(plans_);
+    initialize_weights(runtime_, parameters_of(model_), 3);
+    return runtime_;
+  }
+
+  Gpt2 model_;
+  std::vector<Plan> plans_;
+  Runtime runtime_;
+  TrainingStep step_;
+  uint64_t steps_ = 0;
+};
+
+}  // namespace whelp::testing
