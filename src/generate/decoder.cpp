@@ -34,7 +34,7 @@ HostTensor CachedDecoder::feed(std::span<const int32_t> tokens) {
   Executable& executable = tokens.size() == 1 ? step_ : prefill_;
   const int64_t length = tokens.size() == 1 ? 1 : chunk_length(context_);
   while (!tokens.empty()) {
-    const int64_t count = std::min(length, std::ssize(tokens));
+    const int64_t count = std::min<int64_t>(length, std::ssize(tokens));
     run(executable, length, tokens.first(count));
     tokens = tokens.subspan(count);
   }

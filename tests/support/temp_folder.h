@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>  // mkdtemp, on macOS
+
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
