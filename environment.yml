@@ -1,4 +1,5 @@
-# Everything that builds, tests and lints whelp. `make build` creates it in .env/.
+# What builds, tests and lints whelp on any system. `make build` creates it in .env/.
+# A package that belongs to Linux goes in environment-linux.yml.
 name: whelp
 channels:
   - conda-forge
@@ -9,7 +10,6 @@ dependencies:
   - ninja
   - ccache
   - cxx-compiler >=2,<3
-  - binutils
   # Libraries
   - cli11 >=2.4,<3
   - fmt >=11,<13
@@ -23,19 +23,11 @@ dependencies:
   - wgpu-native >=27,<28
   - webgpu-headers 0.0.0.2024.11.12.* # the edition that wgpu-native 27 implements
   - libvulkan-headers
-  - libvulkan-loader
-  - mesa-lavapipe # a GPU in software, for the tests
   # Oracles and peers: tests and benchmarks only
   - python >=3.12,<3.14
   - pytorch-cpu >=2.10,<3
   - transformers >=5,<6
   - pytest
   # Lint
-  - clang-22 # for its own headers, which clang-tidy reads
-  - clang-tools >=22,<23
   - mypy
   - ruff
-  - pip
-  - pip:
-      # For its C++ headers alone.
-      - nvidia-cudnn-frontend ==1.23.0

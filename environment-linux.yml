@@ -1,0 +1,16 @@
+# What `make build` adds to .env/ on Linux. It is a file of its own because conda knows no selectors.
+name: whelp
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - binutils
+  - libvulkan-loader
+  - mesa-lavapipe # a GPU in software, for the tests
+  # Lint. On macOS the compiler is a Clang of another version, which these could clash with.
+  - clang-22 # for its own headers, which clang-tidy reads
+  - clang-tools >=22,<23
+  - pip
+  - pip:
+      # For its C++ headers alone.
+      - nvidia-cudnn-frontend ==1.23.0
