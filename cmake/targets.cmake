@@ -1,3 +1,8 @@
+if(APPLE)
+  # The program runs on the environment's libc++, so what the system's own lacks (from_chars for floats) is there.
+  add_compile_definitions(_LIBCPP_DISABLE_AVAILABILITY)
+endif()
+
 # A static library of everything in src/<name>, linked to the remaining arguments.
 function(whelp_room name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${name}/*.cpp)
@@ -6,13 +11,15 @@ function(whelp_room name)
   target_link_libraries(whelp_${name} PUBLIC ${ARGN})
 endfunction()
 
-# A back end: the current folder as the module lib/whelp/<name>.so, which exports its entry point and nothing else.
+# A back end: the current folder as the module lib/whelp/<name>.so.
 function(whelp_backend name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
   add_library(whelp_${name} MODULE ${sources})
   target_link_libraries(whelp_${name} PRIVATE whelp_device ${ARGN})
   set_target_properties(whelp_${name} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} SUFFIX .so LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/whelp)
+  # On Linux it exports its entry point and nothing else. On macOS it must export the types of its exceptions too:
+  # libc++ compares them by address, so the program could not catch a hidden one.
   if(LINUX)
     target_link_options(whelp_${name} PRIVATE
       LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/backend.map)

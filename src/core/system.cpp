@@ -3,6 +3,11 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#ifdef __APPLE__
+#include <mach-o/dyld.h>
+#include <mach/mach.h>
+#endif
+
 #include <algorithm>
 #include <csetjmp>
 #include <csignal>
@@ -65,9 +70,42 @@ std::optional<int64_t> cores_in(const fs::path& group) {
   return quota > 0 && period > 0 ? std::optional(ceil_div(quota, period)) : std::nullopt;
 }
 
+#ifdef __APPLE__
+constexpr const char* kCacheInHome = "Library/Caches";
+
+fs::path link_to_executable() {
+  uint32_t size = 0;
+  _NSGetExecutablePath(nullptr, &size);
+  std::vector<char> path(size);
+  _NSGetExecutablePath(path.data(), &size);
+  return path.data();
+}
+
+std::optional<int64_t> unclaimed_memory() {
+  static const mach_port_t kHost = mach_host_self();
+  vm_statistics64_data_t pages{};
+  mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
+  if (host_statistics64(kHost, HOST_VM_INFO64, reinterpret_cast<host_info64_t>(&pages), &count) != KERN_SUCCESS) {
+    return std::nullopt;
+  }
+  const int64_t claimed =
+      int64_t{pages.internal_page_count} - pages.purgeable_count + pages.wire_count + pages.compressor_page_count;
+  return total_host_memory() - claimed * sysconf(_SC_PAGESIZE);
+}
+#else
+constexpr const char* kCacheInHome = ".cache";
+
+fs::path link_to_executable() { return fs::read_symlink("/proc/self/exe"); }
+
+std::optional<int64_t> unclaimed_memory() {
+  const auto kibibytes = read_figure("/proc/meminfo", "MemAvailable:");
+  return kibibytes ? std::optional(*kibibytes * 1024) : std::nullopt;
+}
+#endif
+
 }  // namespace
 
-fs::path executable_path() { return fs::read_symlink("/proc/self/exe"); }
+fs::path executable_path() { return fs::weakly_canonical(link_to_executable()); }
 
 void* load_symbol(const fs::path& library, const char* symbol) {
   // Never closed: OpenMP and the CUDA runtime leave threads and exit handlers that point into their libraries.
@@ -102,7 +140,7 @@ fs::path cache_folder() {
   const char* home = std::getenv("HOME");
   // NOLINTEND(concurrency-mt-unsafe)
   if (chosen != nullptr && *chosen != '\0') return chosen;
-  return home != nullptr && *home != '\0' ? fs::path(home) / ".cache" : fs::path();
+  return home != nullptr && *home != '\0' ? fs::path(home) / kCacheInHome : fs::path();
 }
 
 GroupLimits group_limits(const fs::path& root) {
@@ -119,8 +157,7 @@ GroupLimits group_limits(const fs::path& root) {
 int64_t total_host_memory() { return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE); }
 
 int64_t available_host_memory() {
-  const auto kibibytes = read_figure("/proc/meminfo", "MemAvailable:");
-  return std::min(kibibytes ? *kibibytes * 1024 : total_host_memory(), group_limits().free_bytes);
+  return std::min(unclaimed_memory().value_or(total_host_memory()), group_limits().free_bytes);
 }
 
 }  // namespace whelp

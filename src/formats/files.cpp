@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstdio>
 #include <system_error>
 
 #include "core/error.h"
@@ -93,8 +94,14 @@ void write_all(const Descriptor& file, std::span<const std::byte> bytes, const f
 }
 
 void sync_to_disk(const Descriptor& file, const fs::path& path) {
-  // EINVAL comes from file systems that have no way to sync.
-  if (uninterrupted([&] { return fsync(file.number()); }) != 0 && errno != EINVAL) fail_to_write(path);
+#ifdef __APPLE__
+  // There, fsync stops at the drive's cache. Not every file system offers more.
+  if (uninterrupted([&] { return fcntl(file.number(), F_FULLFSYNC); }) == 0) return;
+#endif
+  // These two come from file systems that have no way to sync.
+  if (uninterrupted([&] { return fsync(file.number()); }) != 0 && errno != EINVAL && errno != ENOTSUP) {
+    fail_to_write(path);
+  }
 }
 
 }  // namespace

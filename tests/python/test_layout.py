@@ -1,4 +1,7 @@
-"""Who may include whom. The rooms, and what each stands on, are read from CMakeLists.txt."""
+"""Who may include whom, and who may know the system or the chip.
+
+The rooms, and what each stands on, are read from CMakeLists.txt.
+"""
 
 import re
 from pathlib import Path
@@ -8,6 +11,22 @@ import pytest
 REPOSITORY = Path(__file__).resolve().parents[2]
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 PUBLIC = "include/whelp"
+
+# Outside the tests, all that a port to another system or chip has to change.
+SYSTEM_FILES = {"app/system.cpp", "src/backends/cpu/chip.cpp", "src/core/system.cpp", "src/formats/files.cpp"}
+# The C++ library, whose headers have no extension, and the libraries that are the same everywhere. Signals are not.
+PORTABLE_HEADER = re.compile(
+    r"(?!csignal|csetjmp)[a-z_]+"
+    r"|(CLI|cub|fmt|hwy|nlohmann|oneapi|toml\+\+|vulkan)/.+"
+    r"|(cublas\w*|cuda\w*|cudnn\w*|nvrtc|omp|utf8proc|webgpu|wgpu|zlib)\.h"
+)
+# What needs no header of its own: the macros that name a target, and what standard headers let through on POSIX.
+SYSTEM_WORD = re.compile(
+    r"\b(?:__(?:APPLE|linux|unix|GLIBC|x86_64|i386|aarch64|arm|ARM|SSE|AVX)\w*|_WIN(?:32|64)|_M_(?:X64|ARM64)"
+    r"|_mm\d*_\w+|__builtin_(?:cpu|ia32)_\w+|asm|__asm__|ssize_t"
+    r"|fileno|fdopen|popen|(?:un)?setenv|mk[ds]temp|realpath|posix_\w+|pthread_\w+|(?:localtime|gmtime|strerror)_r)\b"
+    r'|"/(?:proc|sys|dev)/'
+)
 
 
 def read_rooms():
@@ -41,17 +60,26 @@ def may_include(source, header):
     return there in ROOMS.get(here, ())
 
 
+def sources(*tops):
+    paths = (path for top in tops for path in sorted((REPOSITORY / top).rglob("*")))
+    return [path for path in paths if path.suffix in (".cpp", ".h", ".cu", ".cuh")]
+
+
 def includes():
     """Every (source, header) within the repository, as the compiler would find it."""
-    for top in ("app", "bench", "include", "src", "tests"):
-        for source in sorted((REPOSITORY / top).rglob("*")):
-            if source.suffix not in (".cpp", ".h", ".cu", ".cuh"):
-                continue
-            folders = [source.parent, *(REPOSITORY / folder for folder in ("src", "include", "tests"))]
-            for name in INCLUDE.findall(source.read_text(encoding="utf-8")):
-                header = next(((folder / name).resolve() for folder in folders if (folder / name).is_file()), None)
-                if header:
-                    yield source.relative_to(REPOSITORY).as_posix(), header.relative_to(REPOSITORY).as_posix()
+    for source in sources("app", "bench", "include", "src", "tests"):
+        folders = [source.parent, *(REPOSITORY / folder for folder in ("src", "include", "tests"))]
+        for name in INCLUDE.findall(source.read_text(encoding="utf-8")):
+            header = next(((folder / name).resolve() for folder in folders if (folder / name).is_file()), None)
+            if header:
+                yield source.relative_to(REPOSITORY).as_posix(), header.relative_to(REPOSITORY).as_posix()
+
+
+def system_ties(text):
+    """The headers and words that tie a source to one system or chip."""
+    code = re.sub(r"//.*", "", text)
+    headers = re.findall(r"^\s*#\s*include\s*<([^>]+)>", code, re.MULTILINE)
+    return [header for header in headers if not PORTABLE_HEADER.fullmatch(header)] + SYSTEM_WORD.findall(code)
 
 
 def test_every_folder_of_src_is_a_room_or_holds_the_back_ends():
@@ -81,3 +109,28 @@ def test_every_include_is_allowed():
 )
 def test_the_rules_forbid(source, header):
     assert not may_include(source, header)
+
+
+def test_only_the_system_files_know_the_system_or_the_chip():
+    # Kernels are left out: their assembly is the GPU's.
+    host = [path for path in sources("app", "bench", "include", "src") if path.suffix in (".cpp", ".h")]
+    ties = {path.relative_to(REPOSITORY).as_posix(): system_ties(path.read_text(encoding="utf-8")) for path in host}
+    assert {name: found for name, found in ties.items() if found and name not in SYSTEM_FILES} == {}
+    assert all(ties[name] for name in SYSTEM_FILES)
+
+
+@pytest.mark.parametrize(
+    ("line", "ties"),
+    [
+        ("#include <unistd.h>", ["unistd.h"]),
+        ("#include <sys/mman.h>", ["sys/mman.h"]),
+        ("#include <immintrin.h>", ["immintrin.h"]),
+        ("#include <csignal>", ["csignal"]),
+        ("#if defined(_WIN32) || defined(__aarch64__)", ["_WIN32", "__aarch64__"]),
+        ("popen(command, mode);", ["popen"]),
+        ('read_file("/proc/cpuinfo");', ['"/proc/']),
+        ("#include <vector>  // not popen", []),
+    ],
+)
+def test_ties_to_a_system_are_seen(line, ties):
+    assert system_ties(line) == ties

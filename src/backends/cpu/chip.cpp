@@ -9,7 +9,7 @@
 
 #include "core/system.h"
 
-#ifdef __SSE2__
+#ifdef __x86_64__
 #include <pmmintrin.h>
 #endif
 
@@ -25,6 +25,7 @@ std::string chip_name() {
 
 int usable_cores() { return static_cast<int>(std::min<int64_t>(omp_get_max_threads(), group_limits().cores)); }
 
+#ifdef __x86_64__
 bool has_fast_bf16() {
   const auto has = [](dnnl_cpu_isa_t isa) { return (dnnl_get_effective_cpu_isa() & isa) == isa; };
   // Without AMX, Intel's chips do no more in a cycle with bf16 than with f32.
@@ -32,12 +33,34 @@ bool has_fast_bf16() {
          (has(dnnl_cpu_isa_avx512_core_bf16) && chip_name().find("AMD") != std::string::npos);
 }
 
-#ifdef __SSE2__
 FlushDenormals::FlushDenormals() : saved_mode_(_mm_getcsr()) {
   _mm_setcsr(saved_mode_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
 }
 FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_mode_); }
+#elif defined(__aarch64__)
+namespace {
+
+constexpr uint64_t kFlushToZero = uint64_t{1} << 24;
+
+uint64_t float_mode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+
+void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+
+}  // namespace
+
+bool has_fast_bf16() { return false; }
+
+FlushDenormals::FlushDenormals() : saved_mode_(static_cast<uint32_t>(float_mode())) {
+  set_float_mode(saved_mode_ | kFlushToZero);
+}
+FlushDenormals::~FlushDenormals() { set_float_mode(saved_mode_); }
 #else
+bool has_fast_bf16() { return false; }
+
 FlushDenormals::FlushDenormals() = default;
 FlushDenormals::~FlushDenormals() = default;
 #endif
