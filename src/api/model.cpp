@@ -65,16 +65,24 @@ class Model::Impl {
   }
 
  private:
+  /// Halves the sequences until the device takes the plan and has room for it, or one is left.
+  Plan largest_evaluation(PassShape& shape) const {
+    for (;; shape.sequences = ceil_div(shape.sequences, 2)) {
+      try {
+        Plan plan = plan_evaluation(runtime_.device(), folder_.architecture(), shape);
+        if (shape.sequences == 1 || extra_bytes({&plan, 1}) <= runtime_.device().available_bytes()) return plan;
+      } catch (const Error&) {
+        if (shape.sequences == 1) throw;
+      }
+    }
+  }
+
   Evaluator make_evaluator(int64_t context, int64_t windows, int64_t batch_size) {
     const int64_t wanted = std::min(windows, batch_size > 0 ? batch_size : kUsualBatchTokens / context);
     PassShape shape{std::clamp<int64_t>(wanted, 1, kMaxBatchTokens / context), context, chosen_.precision};
-    Plan plan = plan_evaluation(runtime_.device(), folder_.architecture(), shape);
-    while (shape.sequences > 1 && extra_bytes({&plan, 1}) > runtime_.device().available_bytes()) {
-      shape.sequences = ceil_div(shape.sequences, 2);
-      plan = plan_evaluation(runtime_.device(), folder_.architecture(), shape);
-    }
+    const Plan plan = largest_evaluation(shape);
     if (batch_size > 0 && shape.sequences < wanted) {
-      notify(on_notice_, "a batch of {} does not fit in memory: scoring {} at a time", batch_size, shape.sequences);
+      notify(on_notice_, "a batch of {} does not fit the device: scoring {} at a time", batch_size, shape.sequences);
     }
     reserve({&plan, 1});
     return {runtime_, plan, shape};
@@ -91,8 +99,8 @@ class Model::Impl {
   void reserve(std::span<const Plan> plans) {
     const Device& device = runtime_.device();
     if (const int64_t bytes = extra_bytes(plans); bytes > device.available_bytes()) {
-      refuse("the model needs {} MiB, but {} has {} MiB free; use another device, or --precision bf16", bytes >> 20,
-             device.info().id, device.available_bytes() >> 20);
+      refuse("the model needs {} MiB, but {} has {} MiB free; use another device, or a narrower --precision",
+             bytes >> 20, device.info().id, device.available_bytes() >> 20);
     }
     runtime_.reserve(plans);
     if (!has_weights_) folder_.load_weights(runtime_);

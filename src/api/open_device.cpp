@@ -14,13 +14,13 @@ ChosenDevice open_device(const DeviceChoice& choice, const NoticeCallback& on_no
   }
   const DeviceOptions options{
       .deterministic = choice.deterministic, .portable = choice.portable, .threads = choice.threads};
-  std::unique_ptr<Device> device = open_device(choice.device, options);
+  std::unique_ptr<Device> device = open_device(choice.device, options, choice.precision);
   const DeviceInfo& info = device->info();
   const DType precision = choose_precision(info, choice.precision);
   if (choice.device == "auto" || choice.precision == "auto") {
     const bool fell_back = choice.device == "auto" && info.id == "cpu";
     notify(on_notice, "using {} ({}) in {}{}", info.id, info.name, precision,
-           fell_back ? ": no GPU can be used, and `whelp devices` says why" : "");
+           fell_back ? ": no GPU will do (see `whelp devices`)" : "");
   }
   auto cache = std::make_unique<TuningCache>(device->tuning(), cache_folder());
   return {std::move(device), precision, std::move(cache)};

@@ -124,7 +124,7 @@ struct Backend {
   std::unique_ptr<Device> (*open)(int index, const DeviceOptions& options);
 };
 
-/// The number rises with every change to this interface or to the operations.
+/// The number rises with every release that changes this interface or the operations.
 constexpr const char* kBackendEntryPoint = "whelp_backend_v1";
 
 #define WHELP_BACKEND_ENTRY_POINT \

@@ -31,12 +31,25 @@ BackendStatus survey(std::string_view name) {
   return status;
 }
 
-std::unique_ptr<Device> open_fastest(const DeviceOptions& options) {
+bool offers(const DeviceInfo& device, std::string_view precision) {
+  return std::ranges::any_of(device.precisions, [&](DType dtype) { return format_as(dtype) == precision; });
+}
+
+std::unique_ptr<Device> open_fastest(const DeviceOptions& options, std::string_view precision) {
   std::vector<std::string> problems;
   for (const std::string_view name : kBackends) {
-    const BackendStatus status = survey(name);
-    if (!status.devices.empty() && !status.devices.front().is_slow) return load_backend(name).open(0, options);
-    if (status.devices.empty()) problems.push_back(fmt::format("{}: {}", name, status.problem));
+    BackendStatus status = survey(name);
+    if (!status.devices.empty()) {
+      const DeviceInfo& first = status.devices.front();
+      // The CPU is the last resort, and is left to refuse the precision by name.
+      if (first.is_slow || (precision != "auto" && !offers(first, precision) && name != "cpu")) continue;
+      try {
+        return load_backend(name).open(0, options);
+      } catch (const Error& error) {
+        status.problem = error.what();
+      }
+    }
+    problems.push_back(fmt::format("{}: {}", name, status.problem));
   }
   fail("no back end works here ({})", fmt::join(problems, "; "));
 }
@@ -49,8 +62,8 @@ std::vector<BackendStatus> survey_backends() {
   return statuses;
 }
 
-std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options) {
-  if (name == "auto") return open_fastest(options);
+std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options, std::string_view precision) {
+  if (name == "auto") return open_fastest(options, precision);
 
   const std::string_view backend = name.substr(0, name.find(':'));
   int index = 0;

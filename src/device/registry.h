@@ -19,8 +19,9 @@ struct BackendStatus {
 std::vector<BackendStatus> survey_backends();
 
 /// Opens "auto", or a back end with an optional index, as in "cuda:1". "auto" takes the first back end that has a
-/// device that is not slow.
-std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options = {});
+/// device that opens, is not slow, and has the precision.
+std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options = {},
+                                    std::string_view precision = "auto");
 
 /// The type that "auto" or a name such as "bf16" means on a device.
 DType choose_precision(const DeviceInfo& device, std::string_view name);

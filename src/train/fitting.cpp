@@ -58,19 +58,22 @@ int64_t memory_budget(const Device& device, const Settings& settings) {
 RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, DType precision,
                    int64_t micro_batch, int64_t budget, const NoticeCallback& on_notice) {
   const int64_t per_step = settings.sequences_per_step();
+  std::string obstacle;
   // Plans for fewer sequences where a single tensor would be too large for the device.
   const auto plan_at_most = [&](int64_t sequences) {
-    for (;; sequences = ceil_div(sequences, 4)) {
+    for (;; sequences = ceil_div(sequences, 2)) {
       try {
         return RunPlans(device, model, settings, precision, sequences);
       } catch (const Error& error) {
         if (sequences == 1) refuse("the model cannot run on {}: {}", device.info().id, error.what());
+        obstacle = fmt::format("{} ({})", device.info().id, error.what());
       }
     }
   };
 
   RunPlans plans = plan_at_most(micro_batch);
   if (plans.memory().total > budget) {
+    obstacle.clear();
     RunPlans least = plans.sequences() == 1 ? plans : plan_at_most(1);
     const int64_t least_bytes = least.memory().total;
     if (least_bytes > budget) refuse_to_fit(least.memory(), budget, device, settings);
@@ -85,8 +88,9 @@ RunPlans fit_plans(Device& device, const Architecture& model, const Settings& se
     }
   }
   if (plans.sequences() < micro_batch) {
-    notify(on_notice, "batches of {} do not fit in {} of memory: each step takes its {} sequences in {} batches of {}",
-           micro_batch, size_text(budget), per_step, plans.config().micro_batches, plans.sequences());
+    notify(on_notice, "batches of {} do not fit {}: each step takes its {} sequences in {} batches of {}", micro_batch,
+           obstacle.empty() ? fmt::format("in {} of memory", size_text(budget)) : obstacle, per_step,
+           plans.config().micro_batches, plans.sequences());
   }
   return plans;
 }

@@ -39,6 +39,10 @@ TEST(WebGpu, AnInvalidCallIsAnErrorAndTheDeviceLivesOn) {
   EXPECT_EQ(device->read({buffer.get(), 0}, 8)->wait(), std::vector(8, std::byte{7}));
 }
 
+TEST(WebGpu, CanBeOpenedAgainAndAgain) {
+  for (int i = 0; i < 15; ++i) ASSERT_EQ(open_device("webgpu")->info().id, "webgpu:0");
+}
+
 TEST(WebGpu, RefusesATypeThatItLacks) {
   EXPECT_THROW(Trial({"", large_product}, {DType::bf16, DType::bf16}).run(*open_device("webgpu"), true), Error);
 }

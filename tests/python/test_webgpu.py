@@ -1,6 +1,7 @@
 """Every command works through WebGPU, and gives what the CPU gives. Without a GPU, lavapipe stands in."""
 
 import itertools
+import json
 import os
 import shutil
 
@@ -66,3 +67,11 @@ def test_a_lost_device_is_an_error_and_the_run_resumes(whelp, new_run):
     assert "was lost while" in whelp(*run.args(), status=1, env=os.environ | sabotage).stderr
     whelp(*run.args(resume=True))
     assert run.outcome() == whole.outcome()
+
+
+def test_a_batch_whose_sequences_a_binding_would_cut_shrinks(whelp, new_run):
+    run = new_run(device="webgpu", portable=True, width=2048, heads=16, context=1023, batch_size=8)
+    done = whelp(*run.args(dry_run=True, json=True))
+    assert "multiple of 64" in done.stderr
+    plan = json.loads(done.stdout)
+    assert (plan["batch_size"], plan["grad_accum"]) == (4, 2)

@@ -17,7 +17,6 @@
 namespace whelp::webgpu {
 namespace {
 
-using InstanceOwner = Owner<WGPUInstance, wgpuInstanceRelease>;
 using AdapterOwner = Owner<WGPUAdapter, wgpuAdapterRelease>;
 using BufferOwner = Owner<WGPUBuffer, wgpuBufferRelease>;
 using EncoderOwner = Owner<WGPUCommandEncoder, wgpuCommandEncoderRelease>;
@@ -55,25 +54,31 @@ Adapter describe(WGPUAdapter handle) {
   return adapter;
 }
 
-struct Adapters {
-  Adapters() {
+/// One for the life of the process. Releasing the last instance unloads the drivers, and NVIDIA's cannot be loaded
+/// again more than a few times.
+WGPUInstance instance() {
+  static WGPUInstanceImpl* const handle = [] {
     // Left to itself, wgpu falls back to OpenGL without a word.
     const WGPUInstanceExtras extras{.chain = {.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras)},
                                     .backends = WGPUInstanceBackend_Primary};
     const WGPUInstanceDescriptor descriptor{.nextInChain = &extras.chain};
-    instance.reset(wgpuCreateInstance(&descriptor));
-    if (!instance) fail("WebGPU did not start");
-    std::vector<WGPUAdapter> handles(wgpuInstanceEnumerateAdapters(instance.get(), nullptr, nullptr));
-    if (handles.empty()) fail("there is no Vulkan, Metal or Direct3D 12 driver");
-    wgpuInstanceEnumerateAdapters(instance.get(), nullptr, handles.data());
-    for (WGPUAdapter handle : handles) found.emplace_back(Adapter{}, AdapterOwner(handle));
-    for (auto& [adapter, handle] : found) adapter = describe(handle.get());
-    std::ranges::stable_sort(found, {}, [](const auto& entry) { return entry.first.kind; });
-  }
+    return wgpuCreateInstance(&descriptor);
+  }();
+  if (handle == nullptr) fail("WebGPU did not start");
+  return handle;
+}
 
-  InstanceOwner instance;
+std::vector<std::pair<Adapter, AdapterOwner>> find_adapters() {
+  std::vector<WGPUAdapter> handles(wgpuInstanceEnumerateAdapters(instance(), nullptr, nullptr));
+  if (handles.empty()) fail("there is no Vulkan, Metal or Direct3D 12 driver");
+  wgpuInstanceEnumerateAdapters(instance(), nullptr, handles.data());
   std::vector<std::pair<Adapter, AdapterOwner>> found;
-};
+  found.reserve(handles.size());
+  for (WGPUAdapter handle : handles) found.emplace_back(Adapter{}, AdapterOwner(handle));
+  for (auto& [adapter, handle] : found) adapter = describe(handle.get());
+  std::ranges::stable_sort(found, {}, [](const auto& entry) { return entry.first.kind; });
+  return found;
+}
 
 struct Pipeline {
   Owner<WGPUBindGroupLayout, wgpuBindGroupLayoutRelease> layout;
@@ -92,7 +97,7 @@ struct Dispatch {
 struct Gpu::State {
   /// Throws what the callbacks have reported. Only a lost device stays wrong.
   void check(std::string_view doing) {
-    if (lost) fail("{} was lost while {}: its driver may have reset it", adapter.name, doing);
+    if (lost) fail("{} was lost while {}: its driver reset it, or it ran out of memory", adapter.name, doing);
     if (const auto error = std::exchange(first_error, std::nullopt)) {
       if (error->first == WGPUErrorType_OutOfMemory) {
         fail("{} ran out of memory while {}: lower --batch-size, or set --max-memory", adapter.name, doing);
@@ -136,7 +141,6 @@ struct Gpu::State {
   std::optional<std::pair<WGPUErrorType, std::string>> first_error;
   bool lost = false;
   int64_t allocated_bytes = 0;
-  Adapters adapters;
   Adapter adapter;
   Limits limits;
   Owner<WGPUDevice, wgpuDeviceRelease> device;
@@ -251,12 +255,13 @@ const Pipeline& Gpu::State::pipeline_for(const Job& job) {
 
 std::vector<Adapter> list_adapters() {
   std::vector<Adapter> adapters;
-  for (const Adapters all; const auto& [adapter, handle] : all.found) adapters.push_back(adapter);
+  for (const auto& [adapter, handle] : find_adapters()) adapters.push_back(adapter);
   return adapters;
 }
 
 Gpu::Gpu(int adapter_index, bool minimal) : state_(std::make_unique<State>()) {
-  const auto& [adapter, handle] = state_->adapters.found.at(adapter_index);
+  const auto adapters = find_adapters();
+  const auto& [adapter, handle] = adapters.at(adapter_index);
   state_->adapter = adapter;
   state_->limits = minimal ? Limits{} : adapter.limits;
   const WGPULimits limits = required_limits(state_->limits);

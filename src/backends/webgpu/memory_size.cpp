@@ -11,6 +11,7 @@ namespace whelp::webgpu {
 namespace {
 
 constexpr const char* kLoader = "libvulkan.so.1";
+constexpr int64_t kSmallCard = int64_t{4} << 30;
 
 template <typename Function>
 Function vulkan(const char* name) {
@@ -52,9 +53,9 @@ std::optional<int64_t> largest_local_heap(const Adapter& adapter) {
 std::optional<int64_t> dedicated_memory(const Adapter& adapter) {
   if (adapter.kind != Adapter::Kind::discrete) return std::nullopt;
   try {
-    return largest_local_heap(adapter);
+    return largest_local_heap(adapter).value_or(kSmallCard);
   } catch (const Error&) {
-    return std::nullopt;
+    return kSmallCard;
   }
 }
 

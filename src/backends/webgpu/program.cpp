@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 namespace whelp::webgpu {
 namespace {
@@ -31,13 +32,11 @@ WebGpuProgram::WebGpuProgram(Gpu& gpu, std::vector<std::vector<Kernel>> instruct
 }
 
 void WebGpuProgram::submit(size_t first, size_t end) {
-  double work = 0;
-  for (size_t next = first; next < end;) {
-    work += work_[next++];
-    if (work < kFlopsPerSubmission && next < end) continue;
+  while (first < end) {
+    size_t next = first + 1;
+    for (double work = work_[first]; next < end && work + work_[next] <= kFlopsPerSubmission;) work += work_[next++];
     gpu_.submit(std::span(dispatches_).subspan(first, next - first));
     first = next;
-    work = 0;
   }
 }
 
