@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cctype>
-#include <iterator>
 #include <sstream>
 
 #include "core/arithmetic.h"
@@ -14,10 +13,9 @@ namespace {
 
 constexpr int64_t kMaxWorkgroupsPerDimension = 65535;
 
-constexpr std::pair<std::string_view, std::string_view> kShaders[] = {
-    // NOLINT(modernize-avoid-c-arrays)
+constexpr auto kShaders = std::to_array<std::pair<std::string_view, std::string_view>>({
 #include "shaders.inc"
-};
+});
 
 /// Replaces `from` wherever it is not the end of a longer name.
 std::string replaced(std::string text, const std::string& from, const std::string& to) {
@@ -60,8 +58,8 @@ class Assembler {
 
   // NOLINTBEGIN(misc-no-recursion): as deep as the embedded files nest
   void include(const std::string& name) {
-    const auto* file = std::ranges::find(kShaders, name, [](const auto& entry) { return entry.first; });
-    if (file == std::end(kShaders)) fail("there is no shader '{}'", name);
+    const auto file = std::ranges::find(kShaders, name, [](const auto& entry) { return entry.first; });
+    if (file == kShaders.end()) fail("there is no shader '{}'", name);
     expand(std::string(file->second));
   }
 
