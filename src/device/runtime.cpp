@@ -37,7 +37,7 @@ void write_pieces(Device& device, const DeviceTensor& tensor, std::span<const st
 
 }  // namespace
 
-PendingTensor::PendingTensor(Device& device, const DeviceTensor& tensor) : type_(tensor) {
+PendingTensor::PendingTensor(Device& device, const DeviceTensor& tensor) : type_{tensor.dtype, tensor.shape} {
   for (const int64_t size : cut_into_pieces(tensor.bytes(), tensor.piece_bytes)) {
     pieces_.push_back(device.read(tensor.pieces[pieces_.size()], size));
   }

@@ -33,7 +33,7 @@ std::string text_of(WGPUStringView text) {
 }
 
 Adapter describe(WGPUAdapter handle) {
-  WGPUAdapterInfo info{};
+  WGPUAdapterInfo info{.adapterType = WGPUAdapterType_Unknown};
   WGPULimits limits{};
   if (wgpuAdapterGetInfo(handle, &info) != WGPUStatus_Success) fail("WebGPU cannot describe an adapter");
   Adapter adapter{text_of(info.device),   "Vulkan",      text_of(info.description),
