@@ -31,6 +31,7 @@ test: build
 	$(BIN)/ctest --preset release
 	$(BIN)/python -m pytest
 
+sanitize: export LSAN_OPTIONS = suppressions='$(CURDIR)/tests/leaks.supp':print_suppressions=0
 sanitize: environment
 	$(BIN)/cmake --preset sanitize
 	$(BIN)/cmake --build --preset sanitize
