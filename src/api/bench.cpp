@@ -65,7 +65,7 @@ class RandomTraining {
 /// The operation and the sizes that tell its uses apart.
 std::string label_of(const Instruction& call) {
   const std::string_view name = traits(call.op).name;
-  if (std::holds_alternative<op::GradientClip>(call.op) || call.outputs.empty()) return std::string(name);
+  if (traits(call.op).mutates || std::holds_alternative<op::GradientClip>(call.op)) return std::string(name);
   const TensorType& first = call.inputs[0];
   const TensorType& result = call.outputs[0];
   return first == result ? fmt::format("{} {}", name, first) : fmt::format("{} {} -> {}", name, first, result);
@@ -138,7 +138,7 @@ BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) 
     if (options.profile) seconds = node_seconds(step);
   }
   // With the model gone, there is room to measure the ceilings.
-  if (options.profile) result.profile = summarize(plans.front(), seconds, Ceilings(*device, precision));
+  if (options.profile) result.profile = summarize(plans.front(), seconds, Ceilings(*device, precision.dtype));
   return result;
 }
 

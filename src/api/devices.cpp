@@ -11,7 +11,7 @@ DeviceList list_devices() {
     if (backend.devices.empty()) list.unavailable.push_back({backend.name, backend.problem});
     for (const DeviceInfo& info : backend.devices) {
       DeviceDescription description{info.id, info.name, info.memory_bytes, {}, info.features};
-      for (const DType dtype : info.precisions) description.precisions.emplace_back(format_as(dtype));
+      for (const Precision precision : precisions_of(info)) description.precisions.emplace_back(format_as(precision));
       (info.is_slow ? slow : list.devices).push_back(std::move(description));
     }
   }

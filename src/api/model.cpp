@@ -30,12 +30,15 @@ class Model::Impl {
       : on_notice_(std::move(on_notice)),
         folder_(folder),
         chosen_(open_device(choice, on_notice_)),
-        runtime_(*chosen_.device) {}
+        runtime_(*chosen_.device) {
+    if (chosen_.precision.fp8) notify(on_notice_, "fp8 is for training steps: the model runs in bf16");
+  }
 
   Generation generate(const GenerateOptions& options, const TextCallback& on_text) {
     check_generation(options, folder_.tokenizer());
     if (!generator_) {
-      const std::vector<Plan> plans = plan_generation(runtime_.device(), folder_.architecture(), chosen_.precision);
+      const std::vector<Plan> plans =
+          plan_generation(runtime_.device(), folder_.architecture(), chosen_.precision.dtype);
       reserve(plans);
       generator_.emplace(runtime_, plans, folder_.architecture(), folder_.tokenizer());
     }
@@ -79,7 +82,7 @@ class Model::Impl {
 
   Evaluator make_evaluator(int64_t context, int64_t windows, int64_t batch_size) {
     const int64_t wanted = std::min(windows, batch_size > 0 ? batch_size : kUsualBatchTokens / context);
-    PassShape shape{std::clamp<int64_t>(wanted, 1, kMaxBatchTokens / context), context, chosen_.precision};
+    PassShape shape{std::clamp<int64_t>(wanted, 1, kMaxBatchTokens / context), context, chosen_.precision.dtype};
     const Plan plan = largest_evaluation(shape);
     if (batch_size > 0 && shape.sequences < wanted) {
       notify(on_notice_, "a batch of {} does not fit the device: scoring {} at a time", batch_size, shape.sequences);

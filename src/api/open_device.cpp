@@ -16,7 +16,7 @@ ChosenDevice open_device(const DeviceChoice& choice, const NoticeCallback& on_no
       .deterministic = choice.deterministic, .portable = choice.portable, .threads = choice.threads};
   std::unique_ptr<Device> device = open_device(choice.device, options, choice.precision);
   const DeviceInfo& info = device->info();
-  const DType precision = choose_precision(info, choice.precision);
+  const Precision precision = choose_precision(info, choice.precision);
   if (choice.device == "auto" || choice.precision == "auto") {
     const bool fell_back = choice.device == "auto" && info.id == "cpu";
     notify(on_notice, "using {} ({}) in {}{}", info.id, info.name, precision,

@@ -10,7 +10,7 @@ namespace whelp {
 
 struct ChosenDevice {
   std::unique_ptr<Device> device;
-  DType precision = DType::f32;
+  Precision precision;
   std::unique_ptr<TuningCache> cache;
 };
 

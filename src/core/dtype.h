@@ -1,24 +1,30 @@
 #pragma once
 
-#include <bit>
 #include <cstdint>
 #include <string_view>
 
 namespace whelp {
 
-enum class DType : uint8_t { f64, f32, bf16, i32 };
+enum class DType : uint8_t { f64, f32, f16, bf16, e4m3, e5m2, i32, i8 };
 
 constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
     case DType::f64: return 8;
+    case DType::f16:
     case DType::bf16: return 2;
+    case DType::e4m3:
+    case DType::e5m2:
+    case DType::i8: return 1;
     case DType::f32:
     case DType::i32: break;
   }
   return 4;
 }
 
-constexpr bool is_float(DType dtype) { return dtype != DType::i32; }
+/// These two hold codes, which mean nothing without a scale.
+constexpr bool is_fp8(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; }
+
+constexpr bool is_float(DType dtype) { return dtype != DType::i32 && size_of(dtype) > 1; }
 
 /// The type of the sums, statistics and master weights that go with values of `dtype`.
 constexpr DType wide(DType dtype) { return dtype == DType::f64 ? DType::f64 : DType::f32; }
@@ -28,19 +34,24 @@ constexpr std::string_view format_as(DType dtype) {
   switch (dtype) {
     case DType::f64: return "f64";
     case DType::f32: return "f32";
+    case DType::f16: return "f16";
     case DType::bf16: return "bf16";
+    case DType::e4m3: return "e4m3";
+    case DType::e5m2: return "e5m2";
+    case DType::i8: return "i8";
     case DType::i32: break;
   }
   return "i32";
 }
 
-/// Rounds to the nearest bfloat16, ties to even. NaN stays NaN.
-constexpr uint16_t to_bf16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  if ((bits & 0x7fffffffU) > 0x7f800000U) return static_cast<uint16_t>((bits >> 16) | 0x40U);
-  return static_cast<uint16_t>((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
-}
+/// What --precision chooses.
+struct Precision {
+  /// Of activations and of the weights' working copies.
+  DType dtype = DType::f32;
+  /// In training, the products with hidden matrices are in fp8.
+  bool fp8 = false;
+};
 
-constexpr float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+constexpr std::string_view format_as(Precision precision) { return precision.fp8 ? "fp8" : format_as(precision.dtype); }
 
 }  // namespace whelp

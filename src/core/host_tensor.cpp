@@ -5,21 +5,22 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/small_floats.h"
 
 namespace whelp {
 namespace {
-
-struct Bf16 {
-  uint16_t bits;
-};
 
 template <typename Visitor>
 void visit_storage(DType dtype, Visitor visitor) {
   switch (dtype) {
     case DType::f64: return visitor(double{});
     case DType::f32: return visitor(float{});
+    case DType::f16: return visitor(F16{});
     case DType::bf16: return visitor(Bf16{});
+    case DType::e4m3: return visitor(E4m3{});
+    case DType::e5m2: return visitor(E5m2{});
     case DType::i32: return visitor(int32_t{});
+    case DType::i8: return visitor(int8_t{});
   }
 }
 
@@ -27,10 +28,10 @@ template <typename To, typename From>
 To element_cast(From value) {
   if constexpr (std::is_same_v<To, From>) {
     return value;
-  } else if constexpr (std::is_same_v<From, Bf16>) {
-    return static_cast<To>(from_bf16(value.bits));
-  } else if constexpr (std::is_same_v<To, Bf16>) {
-    return {to_bf16(static_cast<float>(value))};
+  } else if constexpr (std::is_class_v<From>) {
+    return element_cast<To>(value.value());
+  } else if constexpr (std::is_class_v<To>) {
+    return To::from(static_cast<float>(value));
   } else {
     return static_cast<To>(value);
   }

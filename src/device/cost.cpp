@@ -17,6 +17,12 @@ double flops(const op::Matmul& product, const Instruction& call) {
 }
 double flops(const op::MatmulGelu& fused, const Instruction& call) { return flops(fused.matmul, call); }
 double flops(const op::MatmulGeluGrad& fused, const Instruction& call) { return flops(fused.matmul, call); }
+double flops(const op::BatchedMatmul& product, const Instruction& call) {
+  const int64_t k = call.inputs[0].shape[product.layout.transpose_a ? 1 : 2];
+  return 2 * static_cast<double>(call.outputs[0].elements()) * static_cast<double>(k);
+}
+/// Matrix units do two of these in the time of one in bf16.
+double flops(const op::Fp8Matmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
 
 /// Two products over the unmasked half; the gradient has five.
 double flops(const op::Attention& attention, const Instruction& call) {
@@ -33,10 +39,12 @@ int64_t byte_correction(const op::EmbeddingGrad&, const Instruction& call) {
   const int64_t touched = call.inputs[0].elements() * size_of(dtable.dtype);
   return dtable.accumulate ? 2 * std::min<int64_t>(touched - dtable.bytes(), 0) : 0;
 }
-int64_t byte_correction(const op::AdamW&, const Instruction& call) {
+int64_t byte_correction(const op::Update& update, const Instruction& call) {
   int64_t written = 0;
-  for (size_t i = op::AdamW::kFirstTensor; i < call.inputs.size(); i += op::AdamW::kInputsPerTensor) {
-    written += 3 * call.inputs[i].bytes();
+  for (size_t index = 0; index < update.weight_decay.size(); ++index) {
+    for (const int input : {op::Update::kWeight, op::Update::kM, op::Update::kV}) {
+      if (const Operand& tensor = updated_tensor(call, index)[input]) written += tensor.bytes();
+    }
   }
   return written;
 }

@@ -8,7 +8,7 @@ namespace whelp {
 struct Cost {
   explicit Cost(const Instruction& instruction);
 
-  /// Those of products alone.
+  /// Those of products alone. One in fp8 counts half.
   double flops = 0;
   /// Each operand read or written once.
   double bytes = 0;

@@ -25,6 +25,8 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   /// The types that models can compute in, fastest first.
   std::vector<DType> precisions;
+  /// It has the operations of graph/ops/fp8.h, and bf16.
+  bool has_fp8 = false;
   std::vector<std::string> features;
   int64_t max_buffer_bytes = std::numeric_limits<int64_t>::max();
   /// The most that a kernel can see of a buffer at once. Larger tensors reach the device in pieces.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/tensor_type.h"
@@ -59,6 +60,12 @@ inline Instruction as_residual_norm(const Instruction& call) {
   return {.op = op::ResidualNorm{std::get<Op>(call.op)},
           .inputs = {call.inputs[Op::kX], {}, call.inputs[Op::kWeight], call.inputs[Op::kBias], {}},
           .outputs = {{}, call.outputs[Op::kY], call.outputs[Op::kStatistics]}};
+}
+
+/// The operands of one of an optimizer's tensors, to be indexed by op::Update::TensorInput.
+inline std::span<const Operand> updated_tensor(const Instruction& call, size_t index) {
+  using Op = op::Update;
+  return std::span(call.inputs).subspan(Op::kFirstTensor + index * Op::kInputsPerTensor, Op::kInputsPerTensor);
 }
 
 /// The sizes of a product [m, k] · [k, n] whose operands are the instruction's first two inputs and first output.

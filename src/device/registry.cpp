@@ -32,7 +32,7 @@ BackendStatus survey(std::string_view name) {
 }
 
 bool offers(const DeviceInfo& device, std::string_view precision) {
-  return std::ranges::any_of(device.precisions, [&](DType dtype) { return format_as(dtype) == precision; });
+  return std::ranges::any_of(precisions_of(device), [&](Precision own) { return format_as(own) == precision; });
 }
 
 std::unique_ptr<Device> open_fastest(const DeviceOptions& options, std::string_view precision) {
@@ -84,12 +84,21 @@ std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& 
   return load_backend(backend).open(index, options);
 }
 
-DType choose_precision(const DeviceInfo& device, std::string_view name) {
-  if (name == "auto") return device.precisions.front();
-  for (const DType dtype : device.precisions) {
-    if (format_as(dtype) == name) return dtype;
+std::vector<Precision> precisions_of(const DeviceInfo& device) {
+  std::vector<Precision> offered;
+  offered.reserve(device.precisions.size() + 1);
+  for (const DType dtype : device.precisions) offered.push_back({dtype});
+  if (device.has_fp8) offered.push_back({DType::bf16, true});
+  return offered;
+}
+
+Precision choose_precision(const DeviceInfo& device, std::string_view name) {
+  const std::vector<Precision> offered = precisions_of(device);
+  for (const Precision precision : offered) {
+    if (name == "auto" || format_as(precision) == name) return precision;
   }
-  refuse("device {} has no precision '{}': use auto, {}", device.id, name, fmt::join(device.precisions, " or "));
+  refuse("device {} ({}) has no precision '{}'{}: use auto, {}", device.id, device.name, name,
+         name == "fp8" ? ", which needs CUDA and sm_89 (Ada) or later" : "", fmt::join(offered, " or "));
 }
 
 }  // namespace whelp

@@ -23,7 +23,10 @@ std::vector<BackendStatus> survey_backends();
 std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& options = {},
                                     std::string_view precision = "auto");
 
-/// The type that "auto" or a name such as "bf16" means on a device.
-DType choose_precision(const DeviceInfo& device, std::string_view name);
+/// All that a device offers, starting with what "auto" means.
+std::vector<Precision> precisions_of(const DeviceInfo& device);
+
+/// What "auto" or a name such as "bf16" means on a device.
+Precision choose_precision(const DeviceInfo& device, std::string_view name);
 
 }  // namespace whelp

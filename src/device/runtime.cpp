@@ -71,7 +71,12 @@ std::shared_ptr<Buffer> Runtime::allocate(int64_t bytes, std::byte fill) {
 
 void Runtime::reserve_variables(std::span<const Plan> plans) {
   std::map<Role, std::map<VariableName, DeviceTensor>> missing;
+  std::map<VariableName, HostTensor> initial_values;
   for (const Plan& plan : plans) {
+    for (const auto& [name, shape, initial] : plan.graph.states) {
+      if (!states_.emplace(name, shape).second || initial.empty()) continue;
+      initial_values[name] = HostTensor::from({DType::f64, {std::ssize(initial)}}, initial);
+    }
     for (const auto& [name, id] : plan.graph.variables) {
       const TensorType& type = plan.graph.values[id].type;
       const auto known = variables_.find(name);
@@ -94,6 +99,7 @@ void Runtime::reserve_variables(std::span<const Plan> plans) {
     }
     variables_.merge(group);
   }
+  for (const auto& [name, tensor] : initial_values) write(name, tensor);
 }
 
 void Runtime::reserve(std::span<const Plan> plans) {

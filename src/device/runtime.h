@@ -60,13 +60,16 @@ class Runtime {
  public:
   explicit Runtime(Device& device) : device_(&device) {}
 
-  /// Allocates the plans' new variables, as zeros, and a workspace that is large enough for each.
+  /// Allocates the plans' new variables, as zeros or as their StateTensor says, and a workspace that is large enough
+  /// for each.
   void reserve(std::span<const Plan> plans);
   /// Compiles a plan, reserving it first if need be. Kernels are timed on the weights, so write those beforehand.
   Executable load(const Plan& plan);
 
   [[nodiscard]] Device& device() const { return *device_; }
   [[nodiscard]] const std::map<VariableName, DeviceTensor>& variables() const { return variables_; }
+  /// The variables that are StateTensors, with the shapes in which they are saved.
+  [[nodiscard]] const std::map<VariableName, Shape>& states() const { return states_; }
   /// All that has been allocated so far.
   [[nodiscard]] int64_t allocated_bytes() const { return allocated_bytes_; }
 
@@ -88,6 +91,7 @@ class Runtime {
   Device* device_;
   std::vector<std::shared_ptr<Buffer>> variable_buffers_;
   std::map<VariableName, DeviceTensor> variables_;
+  std::map<VariableName, Shape> states_;
   std::vector<Workspace> workspaces_;
   int64_t allocated_bytes_ = 0;
 };

@@ -31,8 +31,8 @@ struct NamedType {
   std::string_view name;
   DType dtype;
 };
-constexpr std::array<NamedType, 4> kTypes{
-    {{"F64", DType::f64}, {"F32", DType::f32}, {"BF16", DType::bf16}, {"I32", DType::i32}}};
+constexpr std::array<NamedType, 5> kTypes{
+    {{"F64", DType::f64}, {"F32", DType::f32}, {"F16", DType::f16}, {"BF16", DType::bf16}, {"I32", DType::i32}}};
 
 std::optional<DType> dtype_named(std::string_view name) {
   const auto* found = std::ranges::find(kTypes, name, &NamedType::name);
@@ -186,7 +186,7 @@ TensorType SafetensorsFile::type(const std::string& name) const {
   if (found == entries_.end()) refuse("{} has no tensor {}", quote_path(path_), quote(name));
   const std::optional<DType> dtype = dtype_named(found->second.dtype);
   if (!dtype) {
-    refuse("tensor {} in {} has the type {}, which whelp does not read; save it as F32 or BF16", quote(name),
+    refuse("tensor {} in {} has the type {}, which whelp does not read; save it as F32, F16 or BF16", quote(name),
            quote_path(path_), quote(found->second.dtype));
   }
   return {*dtype, found->second.shape};

@@ -9,6 +9,7 @@
 namespace whelp {
 
 Value operator+(Value a, Value b);
+Value operator*(Value a, Value b);
 Value gelu(Value x);
 /// The identity, unless the graph has dropout enabled and the rate is positive.
 Value dropout(Value x, float rate);
@@ -22,6 +23,8 @@ struct MatmulOptions {
   bool wide_result = false;
 };
 Value matmul(Value a, Value b, const MatmulOptions& options = {});
+
+Value batched_matmul(Value a, Value b, const op::BatchedMatmul& product = {}, Value addend = {});
 
 Value embedding(Value table, Value ids);
 
@@ -44,13 +47,32 @@ struct Loss {
 };
 Loss cross_entropy(Value logits, Value targets, int64_t classes);
 
-/// Gives a ClipVerdict.
-Value gradient_clip(std::span<const Value> gradients, float max_norm);
-
-struct AdamWTensor {
-  Value weight, gradient, m, v, copy;
+struct Verdict {
+  Value factor, norm, found_inf;
 };
-void adamw(const op::AdamW& attributes, Value verdict, Value rate, Value count, std::span<const AdamWTensor> tensors);
+/// Without gradients, it needs a loss scale.
+Verdict gradient_clip(std::span<const Value> gradients, double max_norm, Value loss_scale = {});
+void scale_in_place(Value factor, std::span<const Value> variables);
+void update_loss_scale(const op::UpdateLossScale& policy, Value found_inf, Value scale, Value tracker);
+
+/// The inputs of op::Update.
+struct UpdateInputs {
+  struct Tensor {
+    Value weight, gradient, m, v, copy;
+  };
+
+  Verdict verdict;
+  Value rate;
+  Value count;
+  std::vector<Tensor> tensors;
+};
+void update(const op::AdamW& adamw, const UpdateInputs& inputs);
+void update(const op::Sgd& sgd, const UpdateInputs& inputs);
+void update(const op::Adagrad& adagrad, const UpdateInputs& inputs);
+void update(const op::Lamb& lamb, const UpdateInputs& inputs);
+/// These two each take what they need of `inputs`.
+Value muon_directions(const op::MuonDirections& muon, const UpdateInputs& inputs, DType dtype);
+void muon_step(const op::MuonStep& muon, const UpdateInputs& inputs, Value directions);
 
 /// Marks a value, such as a block's output, that recomputation keeps.
 Value landmark(Value x);

@@ -14,6 +14,7 @@ enum class Fusion : uint8_t {
   accumulate,          // anything addable → add: the producer adds to the other term in place
   matmul_gelu_grad,    // matmul → gelu_grad [→ sum_rows]
   residual_norm_grad,  // layer_norm_grad → [dropout →] sum_rows
+  to_fp8,              // a fused norm, gelu or gelu_grad → to_fp8, with a sum_rows of the same value
 };
 
 std::set<Fusion> all_fusions();

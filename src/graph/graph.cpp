@@ -71,6 +71,13 @@ Value Graph::parameter(Parameter parameter, TensorType type) {
   return value;
 }
 
+Value Graph::state(StateTensor state, TensorType type) {
+  const bool known = variables.contains(state.name);
+  const Value value = variable(state.name, std::move(type));
+  if (!known) states.push_back(std::move(state));
+  return value;
+}
+
 void Graph::enable_dropout(const std::string& name) {
   dropout_key = input(name, {DType::i32, {sizeof(DropoutKey) / sizeof(int32_t)}}).id();
 }

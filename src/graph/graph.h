@@ -13,8 +13,9 @@ namespace whelp {
 using ValueId = int32_t;
 constexpr ValueId kAbsent = -1;
 
-/// What a variable is for. Variables of one role are allocated side by side.
-enum class Role : uint8_t { weight, working_copy, gradient, optimizer_state, cache };
+/// What a variable is for. Variables of one role are allocated side by side. `scaling` is what one precision needs and
+/// another does not: the loss scale, and the scales of fp8.
+enum class Role : uint8_t { weight, working_copy, gradient, optimizer_state, scaling, cache };
 
 /// The name of a tensor that outlives a run of a graph. Graphs that use the same name share the tensor.
 struct VariableName {
@@ -47,6 +48,18 @@ struct Node {
   [[nodiscard]] std::vector<ValueId> reads() const;
 };
 
+/// A variable other than a weight that a checkpoint holds.
+struct StateTensor {
+  VariableName name;
+  /// As it is saved. On a device, rows of zeros may follow.
+  Shape shape;
+  /// Its first elements at the start of a run. The others are 0.
+  std::vector<double> initial;
+};
+
+/// How a hidden matrix, or a stack of them, is stored. Embeddings, the output head and vectors are `none`.
+enum class HiddenLayout : uint8_t { none, inputs_by_outputs, outputs_by_inputs };
+
 /// A learned tensor.
 struct Parameter {
   struct Init {
@@ -58,6 +71,7 @@ struct Parameter {
   /// As it is saved. On a device, rows of zeros may follow.
   Shape shape;
   Init init;
+  HiddenLayout hidden = HiddenLayout::none;
   bool trainable = true;
   /// What the model computes with: the weight itself, or its working copy in a narrower type.
   ValueId value = kAbsent;
@@ -73,6 +87,7 @@ struct Graph {
   std::map<std::string, ValueId> outputs;
   std::map<VariableName, ValueId> variables;
   std::vector<Parameter> parameters;
+  std::vector<StateTensor> states;
   /// An input that holds a DropoutKey. While it is absent, dropout does nothing.
   ValueId dropout_key = kAbsent;
   uint32_t dropout_sites = 0;
@@ -87,6 +102,8 @@ struct Graph {
   void store(Value variable, Value value);
   /// `type` may have more rows than the parameter's shape.
   Value parameter(Parameter parameter, TensorType type);
+  /// Likewise.
+  Value state(StateTensor state, TensorType type);
   /// Declares the input `name` for the DropoutKey.
   void enable_dropout(const std::string& name);
 

@@ -1,32 +1,27 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 #include <variant>
-#include <vector>
 
 #include "core/dropout_mask.h"
+#include "graph/ops/fp8.h"
+#include "graph/ops/optimizer.h"
+#include "graph/ops/traits.h"
 
 // Every operation, as plain data: its attributes, and the order of its inputs and outputs. A `?` marks those that may
 // be absent. Activations are matrices with a row for each token. "wide" is f32, or f64 in a graph of f64.
-// Shape rules and gradient rules are in graph/ops/.
+// Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers and of fp8.
 
 namespace whelp::op {
-
-/// What the passes need to know of an operation.
-struct Traits {
-  std::string_view name;
-  /// The first output may be written over this input, when nothing reads it later.
-  int reuses_input = -1;
-  /// A bit for each output that kernels can add to instead of writing.
-  unsigned addable_outputs = 0;
-  /// It changes variables among its inputs, so it is never dropped, moved or run twice.
-  bool mutates = false;
-};
 
 /// a, b → a + b
 struct Add {
   static constexpr Traits kTraits{.name = "add", .reuses_input = 0};
+};
+
+/// a, b → a · b, element by element
+struct Multiply {
+  static constexpr Traits kTraits{.name = "multiply", .reuses_input = 0};
 };
 
 /// x, key → x with each element dropped or scaled. It is its own gradient.
@@ -56,6 +51,15 @@ struct Matmul {
   enum Input : uint8_t { kA, kB, kBias };
   bool transpose_a = false;
   bool transpose_b = false;
+};
+
+/// a [batch, m, k], b [batch, k, n], addend? [batch, m, n] → factor · a · b + addend_factor · addend, all of one type
+struct BatchedMatmul {
+  static constexpr Traits kTraits{.name = "batched_matmul"};
+  enum Input : uint8_t { kA, kB, kAddend };
+  Matmul layout;
+  float factor = 1;
+  float addend_factor = 1;
 };
 
 /// table [entries, width], ids i32 [tokens] → [tokens, width]. An id outside the table gives zeros.
@@ -134,32 +138,6 @@ struct CrossEntropyGrad {
   int64_t classes = 0;
 };
 
-/// f32 gradients… → f32 [3], a ClipVerdict. The gradients are left as they are: the optimizer applies the factor.
-struct GradientClip {
-  static constexpr Traits kTraits{.name = "gradient_clip"};
-  float max_norm = 0;  // 0 turns clipping off
-};
-
-struct ClipVerdict {
-  float factor;     // max_norm / (norm + 1e-6) if the norm is finite and above max_norm, else 1
-  float norm;       // over all the tensors; +inf when found_inf
-  float found_inf;  // 1 if an element is not finite or the sum of squares overflows f32, else 0
-};
-
-/// verdict, rate f32 [1], count i32 [1], then for each tensor: weight, gradient, m, v (all f32), copy? → nothing
-///
-/// Unless the verdict found an infinity, it adds 1 to the count, updates weight, m and v from factor · gradient, and
-/// rounds the new weight into the copy.
-struct AdamW {
-  static constexpr Traits kTraits{.name = "adamw", .mutates = true};
-  enum Input : uint8_t { kVerdict, kRate, kCount, kFirstTensor };
-  enum TensorInput : uint8_t { kWeight, kGradient, kM, kV, kCopy, kInputsPerTensor };
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double epsilon = 1e-8;
-  std::vector<float> weight_decay;  // for each tensor
-};
-
 // Fused operations. Only the rules in graph/fusion.cpp make them, and only for a device that takes them. Each means
 // exactly the operations that it replaces.
 
@@ -205,15 +183,51 @@ struct CrossEntropyWithGrad {
   int64_t classes = 0;
 };
 
+/// ToFp8's inputs, gelu_input? → its outputs for f(x), sums? = sum_rows(f(x))
+struct MapToFp8 {
+  static constexpr Traits kTraits{.name = "map_to_fp8", .addable_outputs = 0b100};
+  enum Input : uint8_t { kX, kScaling, kGeluInput };
+  enum Output : uint8_t { kCodes, kTransposed, kSums };
+  /// f(x) is x, gelu(x), or gelu_grad(x, gelu_input).
+  enum class Function : uint8_t { identity, gelu, gelu_grad };
+  Function function = Function::identity;
+};
+
+/// ResidualNorm's inputs, scaling → its outputs without y, then ToFp8's for y. The codes are present.
+struct ResidualNormToFp8 {
+  static constexpr Traits kTraits{.name = "residual_norm_to_fp8", .reuses_input = 0};
+  enum Input : uint8_t { kScaling = ResidualNorm::kKey + 1 };
+  enum Output : uint8_t { kCodes = ResidualNorm::kStatistics + 1, kTransposed };
+  ResidualNorm norm;
+};
+
+/// ResidualNormGrad's inputs, scaling → its outputs without dbranch, then ToFp8's for dropout(dx). The codes are
+/// present.
+struct ResidualNormGradToFp8 {
+  static constexpr Traits kTraits{.name = "residual_norm_grad_to_fp8", .addable_outputs = 0b10111};
+  enum Input : uint8_t { kScaling = ResidualNormGrad::kKey + 1 };
+  enum Output : uint8_t { kCodes = ResidualNormGrad::kBranchSums + 1, kTransposed };
+  ResidualNormGrad grad;
+};
+
 }  // namespace whelp::op
 
 namespace whelp {
 
-using Operation =
-    std::variant<op::Add, op::Dropout, op::Gelu, op::GeluGrad, op::SumRows, op::Matmul, op::Embedding,
-                 op::EmbeddingGrad, op::LayerNorm, op::LayerNormGrad, op::Attention, op::AttentionGrad,
-                 op::CachedAttention, op::CrossEntropy, op::CrossEntropyGrad, op::GradientClip, op::AdamW,
-                 op::ResidualNorm, op::ResidualNormGrad, op::MatmulGelu, op::MatmulGeluGrad, op::CrossEntropyWithGrad>;
+// clang-format off
+using Operation = std::variant<
+    op::Add, op::Multiply, op::Dropout, op::Gelu, op::GeluGrad, op::SumRows, op::Matmul, op::BatchedMatmul,
+    op::Embedding, op::EmbeddingGrad, op::LayerNorm, op::LayerNormGrad, op::Attention, op::AttentionGrad,
+    op::CachedAttention, op::CrossEntropy, op::CrossEntropyGrad,
+
+    op::GradientClip, op::ScaleInPlace, op::UpdateLossScale, op::AdamW, op::Sgd, op::Adagrad, op::Lamb,
+    op::MuonDirections, op::MuonStep,
+
+    op::ToFp8, op::Fp8Matmul, op::AdvanceFp8Scalings,
+
+    op::ResidualNorm, op::ResidualNormGrad, op::MatmulGelu, op::MatmulGeluGrad, op::CrossEntropyWithGrad,
+    op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8>;
+// clang-format on
 
 inline const op::Traits& traits(const Operation& operation) {
   return std::visit([](const auto& kind) -> const op::Traits& { return kind.kTraits; }, operation);

@@ -5,7 +5,8 @@
 namespace whelp {
 
 Value linear(const Scope& scope, Value x, int64_t outputs, float deviation) {
-  const Value weight = (scope / "weight").parameter({x.columns(), outputs}, {.deviation = deviation});
+  const Value weight =
+      (scope / "weight").parameter({x.columns(), outputs}, {.deviation = deviation}, HiddenLayout::inputs_by_outputs);
   return matmul(x, weight, {.bias = (scope / "bias").parameter({outputs}, {})});
 }
 

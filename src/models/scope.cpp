@@ -9,8 +9,8 @@ Scope Scope::operator/(std::string_view part) const {
   return inner;
 }
 
-Value Scope::parameter(const Shape& shape, Parameter::Init init) const {
-  return graph().parameter({name_, shape, init}, {pass_->precision, shape});
+Value Scope::parameter(const Shape& shape, Parameter::Init init, HiddenLayout hidden) const {
+  return graph().parameter({name_, shape, init, hidden}, {pass_->precision, shape});
 }
 
 }  // namespace whelp

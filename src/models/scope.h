@@ -42,7 +42,8 @@ class Scope {
   [[nodiscard]] Graph& graph() const { return pass_->positions.graph(); }
 
   /// The parameter with this scope's name, in the pass's precision.
-  [[nodiscard]] Value parameter(const Shape& shape, Parameter::Init init) const;
+  [[nodiscard]] Value parameter(const Shape& shape, Parameter::Init init,
+                                HiddenLayout hidden = HiddenLayout::none) const;
 
  private:
   const Pass* pass_;

@@ -1,11 +1,11 @@
 #include "train/checkpoint.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "core/error.h"
 #include "formats/messages.h"
 #include "models/weights.h"
-#include "optim/adamw.h"
 
 namespace whelp {
 namespace {
@@ -13,7 +13,11 @@ namespace {
 constexpr int64_t kVersion = 1;
 constexpr const char* kVersionKey = "whelp_checkpoint";
 constexpr std::string_view kPickPrefix = "pick.";
+constexpr std::string_view kScalingPrefix = "scaling.";
 
+std::string state_key(const VariableName& name) {
+  return name.role == Role::scaling ? std::string(kScalingPrefix) + name.name : name.name;
+}
 std::string weight_key(const Parameter& parameter) { return "model." + parameter.name; }
 
 /// Calls `visit(key, field)` for each field that is stored as one entry of the metadata.
@@ -58,7 +62,7 @@ void write_checkpoint(const std::filesystem::path& path, const RunState& state, 
   };
   for (const Parameter& parameter : parameters)
     add(weight_key(parameter), {Role::weight, parameter.name}, parameter.shape);
-  for (const auto& [name, shape] : adamw_state(parameters)) add(name.name, name, shape);
+  for (const auto& [name, shape] : runtime.states()) add(state_key(name), name, shape);
 
   Metadata metadata{{kVersionKey, fmt::to_string(kVersion)}};
   for_each_field(state, [&](const char* key, const auto& field) { metadata[key] = fmt::to_string(field); });
@@ -83,11 +87,13 @@ Checkpoint::Checkpoint(const std::filesystem::path& path) : file_(path) {
 }
 
 void Checkpoint::restore(Runtime& runtime, std::span<const Parameter> parameters) const {
-  const std::vector<StateTensor> optimizer_state = adamw_state(parameters);
-  if (file_.entries().size() != parameters.size() + optimizer_state.size()) {
-    refuse("{} is of another model: it has {} tensors, not {}", quote_path(path()), file_.entries().size(),
-           parameters.size() + optimizer_state.size());
-  }
+  // Scalings belong to a precision, which a resumed run may change.
+  const auto saved = std::ranges::count_if(file_.entries(),
+                                           [](const auto& entry) { return !entry.first.starts_with(kScalingPrefix); });
+  const auto needed = std::ssize(parameters) + std::ranges::count_if(runtime.states(), [](const auto& state) {
+                        return state.first.role != Role::scaling;
+                      });
+  if (saved != needed) refuse("{} is of another model: it has {} tensors, not {}", quote_path(path()), saved, needed);
   const auto read = [&](const std::string& key, const Shape& shape) {
     if (const TensorType type = file_.type(key); type.shape != shape) {
       refuse("{} is of another model: '{}' is {}, not {}", quote_path(path()), key, type,
@@ -98,7 +104,10 @@ void Checkpoint::restore(Runtime& runtime, std::span<const Parameter> parameters
   for (const Parameter& parameter : parameters) {
     write_weight(runtime, parameter, read(weight_key(parameter), parameter.shape));
   }
-  for (const auto& [name, shape] : optimizer_state) runtime.write(name, read(name.name, shape));
+  for (const auto& [name, shape] : runtime.states()) {
+    const std::string key = state_key(name);
+    if (name.role != Role::scaling || file_.entries().contains(key)) runtime.write(name, read(key, shape));
+  }
 }
 
 }  // namespace whelp

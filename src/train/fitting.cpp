@@ -29,7 +29,7 @@ std::string size_text(int64_t bytes) {
 
 }  // namespace
 
-RunPlans::RunPlans(Device& device, const Architecture& model, const Settings& settings, DType precision,
+RunPlans::RunPlans(Device& device, const Architecture& model, const Settings& settings, Precision precision,
                    int64_t micro_batch)
     : config_(make_step_config(settings, precision)) {
   config_.micro_batch.sequences = micro_batch;
@@ -38,14 +38,14 @@ RunPlans::RunPlans(Device& device, const Architecture& model, const Settings& se
   step_plans_ = plans_.size();
   plans_.push_back(plan_evaluation(device, model, config_.micro_batch));
   if (settings.sample_every > 0)
-    std::ranges::move(plan_generation(device, model, precision), std::back_inserter(plans_));
+    std::ranges::move(plan_generation(device, model, precision.dtype), std::back_inserter(plans_));
 }
 
 TrainMemory RunPlans::memory() const {
   MemoryNeed need(plans_);
   return {.weights = need.variable_bytes[Role::weight] + need.variable_bytes[Role::working_copy],
           .gradients = need.variable_bytes[Role::gradient],
-          .optimizer = need.variable_bytes[Role::optimizer_state],
+          .optimizer = need.variable_bytes[Role::optimizer_state] + need.variable_bytes[Role::scaling],
           .activations = need.working_bytes + need.variable_bytes[Role::cache],
           .total = need.total_bytes()};
 }
@@ -55,7 +55,7 @@ int64_t memory_budget(const Device& device, const Settings& settings) {
   return settings.max_memory > 0 ? std::min(available, static_cast<int64_t>(settings.max_memory * 0x1p30)) : available;
 }
 
-RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, DType precision,
+RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, Precision precision,
                    int64_t micro_batch, int64_t budget, const NoticeCallback& on_notice) {
   const int64_t per_step = settings.sequences_per_step();
   std::string obstacle;

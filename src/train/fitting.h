@@ -10,7 +10,8 @@ namespace whelp {
 /// Every plan of a run, for one way of cutting a step into micro-batches. Validation has the micro-batch's shape.
 class RunPlans {
  public:
-  RunPlans(Device& device, const Architecture& model, const Settings& settings, DType precision, int64_t micro_batch);
+  RunPlans(Device& device, const Architecture& model, const Settings& settings, Precision precision,
+           int64_t micro_batch);
 
   [[nodiscard]] const StepConfig& config() const { return config_; }
   /// In a micro-batch.
@@ -35,7 +36,7 @@ int64_t memory_budget(const Device& device, const Settings& settings);
 
 /// Plans for `micro_batch` sequences at once, or for fewer, with a notice, if those need more than `budget`. A step
 /// keeps its number of sequences. Refuses if even one at a time is too many.
-RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, DType precision,
+RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, Precision precision,
                    int64_t micro_batch, int64_t budget, const NoticeCallback& on_notice);
 
 }  // namespace whelp

@@ -14,7 +14,7 @@ bool is_gpu(const Device& device) {
   return !device.info().id.starts_with("cpu") && !device.info().id.starts_with("reference");
 }
 
-std::string describe_platform(const Device& device, DType precision, const Settings& settings) {
+std::string describe_platform(const Device& device, Precision precision, const Settings& settings) {
   std::string text = fmt::format("{}, {}", device.info().name, precision);
   for (const std::string& feature : device.info().features) text += ", " + feature;
   if (settings.deterministic && is_gpu(device)) text += ", deterministic";
@@ -43,8 +43,8 @@ void check_checkpoint(const Checkpoint& checkpoint, const RunState& now, int64_t
 
 }  // namespace
 
-Job::Job(const Request& request, TrainingData text, Device& target, DType precision, std::optional<Checkpoint> start,
-         const NoticeCallback& on_notice)
+Job::Job(const Request& request, TrainingData text, Device& target, Precision precision,
+         std::optional<Checkpoint> start, const NoticeCallback& on_notice)
     : device(target),
       data(std::move(text)),
       settings(request.settle(data, is_gpu(device), on_notice)),
@@ -75,7 +75,7 @@ TrainPlan Job::summary() const {
   memory.available = budget;
   return {.model = settings.model,
           .device = device.info().id,
-          .precision = fmt::to_string(config.micro_batch.precision),
+          .precision = fmt::to_string(config.precision()),
           .parameters = count_elements(parameters),
           .vocabulary = model->vocabulary(),
           .train_tokens = data.split().training.size(),
@@ -92,7 +92,7 @@ RunState Job::first_state() const {
   RunState state = checkpoint ? checkpoint->state() : RunState{};
   state.micro_batch = shape.sequences;
   state.fingerprint = data.fingerprint();
-  state.platform = describe_platform(device, shape.precision, settings);
+  state.platform = describe_platform(device, plans.config().precision(), settings);
   return state;
 }
 

@@ -13,7 +13,7 @@ namespace whelp {
 
 /// A run that has been checked and planned. Making it writes nothing, and allocates nothing on the device.
 struct Job {
-  Job(const Request& request, TrainingData text, Device& target, DType precision, std::optional<Checkpoint> start,
+  Job(const Request& request, TrainingData text, Device& target, Precision precision, std::optional<Checkpoint> start,
       const NoticeCallback& on_notice);
 
   [[nodiscard]] TrainPlan summary() const;

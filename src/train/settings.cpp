@@ -74,15 +74,15 @@ std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_
                                            .dropout = static_cast<float>(settings.dropout)});
 }
 
-StepConfig make_step_config(const Settings& settings, DType precision) {
-  return {.micro_batch = {settings.batch_size, settings.context, precision},
+StepConfig make_step_config(const Settings& settings, Precision precision) {
+  return {.micro_batch = {settings.batch_size, settings.context, precision.dtype},
           .micro_batches = settings.grad_accum,
           .recompute = settings.recompute,
-          .max_norm = static_cast<float>(settings.clip),
-          .optimizer = {.beta1 = settings.beta1,
-                        .beta2 = settings.beta2,
-                        .weight_decay = static_cast<float>(settings.weight_decay),
-                        .decay_vectors = settings.decay_vectors}};
+          .fp8 = precision.fp8,
+          .max_norm = settings.clip,
+          .rule = AdamWRule{.beta1 = settings.beta1, .beta2 = settings.beta2},
+          .weight_decay = static_cast<float>(settings.weight_decay),
+          .decay_vectors = settings.decay_vectors};
 }
 
 }  // namespace whelp

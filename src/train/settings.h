@@ -82,6 +82,6 @@ int64_t preset_vocabulary(std::string_view name);
 std::optional<double> validation_share(std::string_view val);
 
 std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary);
-StepConfig make_step_config(const Settings& settings, DType precision);
+StepConfig make_step_config(const Settings& settings, Precision precision);
 
 }  // namespace whelp

@@ -1,11 +1,14 @@
 #include "train/step.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cmath>
+#include <cstddef>
 #include <utility>
 
 #include "core/error.h"
 #include "graph/autodiff.h"
+#include "graph/fp8_products.h"
+#include "optim/optimizer.h"
 
 namespace whelp {
 namespace {
@@ -13,60 +16,102 @@ namespace {
 constexpr const char* kDropoutKey = "dropout_key";
 constexpr const char* kTokenWeight = "token_weight";
 constexpr const char* kRate = "rate";
-constexpr const char* kVerdict = "verdict";
+constexpr const char* kNorm = "norm";
+
+/// With no history a gradient's codes are all 0, so each pass finds the scales of one more link of a block's chain of
+/// products.
+constexpr int kFp8CalibrationPasses = 4;
+
+VariableName loss_scale_name() { return {Role::scaling, "loss_scale"}; }
+
+/// Absent unless the step is in f16.
+Value loss_scale(Graph& graph, const StepConfig& config) {
+  if (config.micro_batch.precision != DType::f16) return {};
+  return graph.state({loss_scale_name(), {1}, {config.loss_scaling.initial_scale}}, {DType::f32, {1}});
+}
+
+struct Gradient {
+  Parameter parameter;
+  Value value;
+};
 
 /// Each trainable parameter, with the variable that holds its gradient.
-std::vector<Update> gradient_variables(Graph& graph) {
-  std::vector<Update> updates;
+std::vector<Gradient> gradient_variables(Graph& graph) {
+  std::vector<Gradient> gradients;
   for (const Parameter& parameter : graph.parameters) {
     if (!parameter.trainable) continue;
     const TensorType type{DType::f32, graph[parameter.value].type().shape};
-    updates.push_back({parameter, graph.variable({Role::gradient, parameter.name}, type)});
+    gradients.push_back({parameter, graph.variable({Role::gradient, parameter.name}, type)});
   }
-  return updates;
+  return gradients;
 }
 
 /// Appends forward and backward, and returns the gradients that they leave in the variables.
-std::vector<Update> add_gradients(Graph& graph, const Architecture& model, const PassShape& shape, bool accumulate) {
+std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, const StepConfig& config,
+                                    bool accumulate) {
   graph.enable_dropout(kDropoutKey);
-  const Value loss = add_scoring(graph, model, shape).loss.total;
-  std::vector<Update> updates = gradient_variables(graph);
+  Value seed = graph.input(kTokenWeight, {DType::f32, {1}});
+  if (const Value scale = loss_scale(graph, config)) seed = seed * scale;
+  const Value loss = add_scoring(graph, model, config.micro_batch).loss.total;
+
+  std::vector<Gradient> gradients = gradient_variables(graph);
   std::vector<Value> sources;
   std::vector<Value> sums_so_far;
-  for (const auto& [parameter, variable] : updates) {
+  for (const auto& [parameter, variable] : gradients) {
     sources.push_back(graph[parameter.value]);
     if (accumulate) sums_so_far.push_back(variable);
   }
-  const std::vector<Value> gradients =
-      differentiate(loss, graph.input(kTokenWeight, loss.type()), sources, sums_so_far);
-  for (size_t i = 0; i < updates.size(); ++i) {
-    graph.store(updates[i].gradient, gradients[i]);
-    updates[i].gradient = gradients[i];
-  }
-  return updates;
+  const std::vector<Value> values = differentiate(loss, seed, sources, sums_so_far);
+  for (size_t i = 0; i < gradients.size(); ++i) graph.store(std::exchange(gradients[i].value, values[i]), values[i]);
+  if (config.fp8) use_fp8_products(graph, !accumulate);
+  return gradients;
 }
 
-void add_update(Graph& graph, std::span<const Update> updates, const StepConfig& config) {
-  std::vector<Value> gradients(updates.size());
-  std::ranges::transform(updates, gradients.begin(), &Update::gradient);
-  const Value verdict = gradient_clip(gradients, config.max_norm);
-  graph.output(kVerdict, verdict);
-  add_adamw(updates, verdict, graph.input(kRate, {DType::f32, {1}}), config.optimizer);
+void add_update(Graph& graph, std::span<const Gradient> gradients, const StepConfig& config, const DeviceInfo& device) {
+  std::vector<Value> values;
+  std::vector<Optimized> tensors;
+  for (const auto& [parameter, gradient] : gradients) {
+    const Value used = graph[parameter.value];
+    const Value weight = graph.variable({Role::weight, parameter.name}, gradient.type());
+    const bool decays = parameter.shape.size() > 1 || config.decay_vectors;
+    values.push_back(gradient);
+    tensors.push_back({parameter.name, parameter.shape, weight, gradient, used.id() == weight.id() ? Value{} : used,
+                       decays ? config.weight_decay : 0, parameter.hidden});
+  }
+  const Value scale = loss_scale(graph, config);
+  const Verdict verdict = gradient_clip(values, config.max_norm, scale);
+  graph.output(kNorm, verdict.norm);
+  add_optimizer_step(config.rule, {tensors, verdict, graph.input(kRate, {DType::f32, {1}}), device.precisions.front(),
+                                   device.max_tensor_bytes});
+  if (!scale) return;
+  const Value tracker = graph.state({{Role::scaling, "steps_without_overflow"}, {1}}, {DType::i32, {1}});
+  update_loss_scale({config.loss_scaling.growth_interval, static_cast<float>(config.loss_scaling.backoff)},
+                    verdict.found_inf, scale, tracker);
+}
+
+/// Whether the runtime has fp8 scalings that no step has used yet.
+bool lacks_fp8_scales(const Runtime& runtime) {
+  const Shape scaling{sizeof(op::Fp8Scaling) / sizeof(float)};
+  for (const auto& [name, shape] : runtime.states()) {
+    if (name.role != Role::scaling || shape != scaling) continue;
+    return runtime.read(name, shape).values()[offsetof(op::Fp8Scaling, history) / sizeof(float)] == 0;
+  }
+  return false;
 }
 
 }  // namespace
 
 std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config) {
-  std::vector<Graph> graphs(config.micro_batches == 1 ? 1 : 3);
-  std::vector<Update> updates = add_gradients(graphs[0], model, config.micro_batch, false);
+  std::vector<Graph> graphs(config.micro_batches > 1 ? 3 : 1 + static_cast<int>(config.fp8));
+  std::vector<Gradient> gradients = add_gradients(graphs[0], model, config, false);
+  if (config.micro_batches > 1) add_gradients(graphs[1], model, config, true);
   if (graphs.size() > 1) {
-    add_gradients(graphs[1], model, config.micro_batch, true);
     for (const Parameter& parameter : graphs[0].parameters) {
-      graphs[2].parameter(parameter, graphs[0][parameter.value].type());
+      graphs.back().parameter(parameter, graphs[0][parameter.value].type());
     }
-    updates = gradient_variables(graphs[2]);
+    gradients = gradient_variables(graphs.back());
   }
-  add_update(graphs.back(), updates, config);
+  add_update(graphs.back(), gradients, config, device.info());
 
   std::vector<Plan> plans;
   plans.reserve(graphs.size());
@@ -74,20 +119,21 @@ std::vector<Plan> plan_step(Device& device, const Architecture& model, const Ste
   return plans;
 }
 
-PendingStep::PendingStep(std::vector<PendingTensor> losses, PendingTensor verdict, int64_t scored_tokens)
-    : losses_(std::move(losses)), verdict_(std::move(verdict)), scored_tokens_(scored_tokens) {}
-
 StepFigures PendingStep::wait() && {
-  double total = 0;
-  for (PendingTensor& loss : losses_) total += std::move(loss).wait().values()[0];
-  op::ClipVerdict verdict{};
-  std::memcpy(&verdict, std::move(verdict_).wait().bytes.data(), sizeof verdict);
-  return {total / static_cast<double>(scored_tokens_), verdict.norm, verdict.found_inf != 0};
+  const auto number = [](PendingTensor& tensor) { return std::move(tensor).wait().values()[0]; };
+  StepFigures figures{.loss_scale = loss_scale ? static_cast<float>(number(*loss_scale)) : 0};
+  for (PendingTensor& loss : losses) figures.loss += number(loss);
+  figures.loss /= static_cast<double>(scored_tokens);
+  figures.gradient_norm = number(norm);
+  figures.skipped = std::isinf(figures.gradient_norm);
+  return figures;
 }
 
-TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config) : config_(config) {
+TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config)
+    : runtime_(&runtime), config_(config) {
   runtime.reserve(plans);
   for (const Plan& plan : plans) executables_.push_back(runtime.load(plan));
+  lacks_fp8_scales_ = lacks_fp8_scales(runtime);
 }
 
 PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
@@ -99,7 +145,22 @@ PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
   const int64_t scored_tokens = std::max<int64_t>(batch.scored_tokens(), 1);
   const uint64_t key = dropout.bits();
 
+  if (std::exchange(lacks_fp8_scales_, false)) {
+    for (int pass = 0; pass < kFp8CalibrationPasses; ++pass) run_micro_batches(batch, scored_tokens, key);
+  }
+
+  std::optional<PendingTensor> scale;
+  if (const auto found = runtime_->variables().find(loss_scale_name()); found != runtime_->variables().end()) {
+    scale.emplace(runtime_->device(), found->second);
+  }
   executables_.back().write_one(kRate, rate);
+  std::vector<PendingTensor> losses = run_micro_batches(batch, scored_tokens, key);
+  if (executables_.size() > 1) executables_.back().run();
+  return {scored_tokens, std::move(scale), std::move(losses), executables_.back().read(kNorm)};
+}
+
+std::vector<PendingTensor> TrainingStep::run_micro_batches(const Batch& batch, int64_t scored_tokens, uint64_t key) {
+  const int64_t sequences = config_.micro_batch.sequences;
   std::vector<PendingTensor> losses;
   for (int64_t first = 0; first < batch.sequences(); first += sequences) {
     Executable& executable = executables_[first == 0 ? 0 : 1];
@@ -113,8 +174,7 @@ PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
     executable.run();
     losses.push_back(executable.read(port::kLoss));
   }
-  if (executables_.size() > 1) executables_.back().run();
-  return {std::move(losses), executables_.back().read(kVerdict), scored_tokens};
+  return losses;
 }
 
 }  // namespace whelp

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 
 namespace whelp::testing {
 namespace {
@@ -40,38 +39,6 @@ std::vector<double> packed_positions(Trial& t, int64_t tokens) {
   return positions;
 }
 
-struct OptimizerCase {
-  const char* name;
-  float max_norm;
-  int steps_taken;
-  /// Put in the last place of the last gradient.
-  double stray;
-};
-
-Value optimizer_step(Trial& t, const OptimizerCase& test) {
-  op::AdamW attributes{0.9, 0.999, 1e-8};
-  std::vector<AdamWTensor> tensors;
-  std::vector<Value> gradients;
-  for (const int64_t size : {1, 7, 4096, 100003}) {
-    const TensorType type{DType::f32, {size}};
-    const double moved = test.steps_taken > 0 ? 1 : 0;
-    std::vector<double> gradient = t.draw(size, {0, 0.1});
-    if (size == 100003) gradient.back() = test.stray;
-    AdamWTensor& tensor = tensors.emplace_back();
-    tensor.gradient = gradients.emplace_back(t.variable(type, gradient));
-    tensor.weight = t.variable(type, t.draw(size, {0, 0.05}));
-    tensor.m = t.variable(type, t.draw(size, {0, 0.01 * moved}));
-    tensor.v = t.variable(type, t.draw(size, {1e-3 * moved, 1e-4 * moved}));
-    if (t.rounding() == DType::bf16 && size != 7) tensor.copy = t.variable({DType::bf16, {size}}, t.draw(size, {0, 1}));
-    attributes.weight_decay.push_back(size > 7 ? 0.5F : 0);
-  }
-  const Value verdict = gradient_clip(gradients, test.max_norm);
-  t.observe(verdict);
-  const Value count = t.variable({DType::i32, {1}}, {static_cast<double>(test.steps_taken)});
-  adamw(attributes, verdict, t.input({DType::f32, {1}}, {0.02}), count, tensors);
-  return {};
-}
-
 }  // namespace
 
 Cases row_cases() {
@@ -84,6 +51,10 @@ Cases row_cases() {
     add("add", [=](Trial& t) {
       const Value a = t.computed(shape);
       return a + t.activation(shape);
+    });
+    add("multiply", [=](Trial& t) {
+      const Value a = t.computed(shape);
+      return a * t.activation(shape);
     });
     add("gelu", [=](Trial& t) { return gelu(t.computed(shape, {0, 2})); });
     add("dropout", [=](Trial& t) { return dropout(dropout(t.computed(shape), 0.25F), 0.1F); });
@@ -122,6 +93,13 @@ Cases matmul_cases() {
                          const Value a = t.activation(flip_a ? Shape{k, m} : Shape{m, k});
                          const Value b = t.weight(flip_b ? Shape{n, k} : Shape{k, n});
                          return matmul(a, b, {flip_a, flip_b, flip_a == flip_b ? t.weight({n}) : Value{}});
+                       }});
+      cases.push_back({"batched_" + name, [=](Trial& t) {
+                         const Value a = t.activation(flip_a ? Shape{3, k, m} : Shape{3, m, k});
+                         const Value b = t.activation(flip_b ? Shape{3, n, k} : Shape{3, k, n});
+                         const Value addend = flip_a == flip_b ? t.activation({3, m, n}, {0, 3}) : Value{};
+                         t.observe(batched_matmul(a, b, {{flip_a, flip_b}, 0.5F, -2}, addend));
+                         return Value{};
                        }});
     }
     cases.push_back({fmt::format("mlp_{}x{}x{}", m, n, k),
@@ -232,25 +210,10 @@ Cases loss_cases() {
   return cases;
 }
 
-Cases optimizer_cases() {
-  Cases cases;
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  for (const OptimizerCase& test : {OptimizerCase{"first_step", 1, 0, 0.5},
-                                    {"clipped", 1, 9, 0.5},
-                                    {"under_the_limit", 1000, 3000, 0.5},
-                                    {"unclipped", 0, 2, 0.5},
-                                    {"infinite", 1, 2, -kInfinity},
-                                    {"nan", 0, 2, NAN},
-                                    {"squares_overflow", 1, 2, 1e25}}) {
-    cases.push_back({fmt::format("adamw_{}", test.name), [=](Trial& t) { return optimizer_step(t, test); }});
-  }
-  return cases;
-}
-
 Cases all_cases() {
   Cases cases;
   for (const auto family : {row_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases,
-                            loss_cases, optimizer_cases}) {
+                            loss_cases, clip_cases, optimizer_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }
   return cases;

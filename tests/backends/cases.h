@@ -12,6 +12,7 @@ Cases embedding_cases();
 Cases attention_cases();
 Cases cached_attention_cases();
 Cases loss_cases();
+Cases clip_cases();
 Cases optimizer_cases();
 Cases all_cases();
 

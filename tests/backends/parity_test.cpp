@@ -18,11 +18,12 @@ class Parity : public OnEveryTarget {
 
  private:
   [[nodiscard]] static bool uses_vendor_attention(DType dtype) {
-    return GetParam().device == "cuda" && !GetParam().options.portable && dtype == DType::bf16;
+    return GetParam().device == "cuda" && !GetParam().options.portable && dtype != DType::f32;
   }
 
   void compare(const Case& test, DType dtype, bool accumulate) {
-    const double tolerance = dtype == DType::bf16 ? 1.5e-2 : 2e-5;
+    // f16 has three more bits than bf16.
+    const double tolerance = dtype == DType::f32 ? 2e-5 : 1.5e-2 / (dtype == DType::f16 ? 8 : 1);
     Trial trial(test, {dtype, dtype, accumulate});
     if (accumulate && !trial.graph().outputs.contains("y")) return;
     const Results expected = Trial(test, {DType::f64, dtype, accumulate}).run(*reference_, false);
@@ -44,6 +45,7 @@ TEST_P(Parity, Embedding) { check(embedding_cases()); }
 TEST_P(Parity, Attention) { check(attention_cases()); }
 TEST_P(Parity, CachedAttention) { check(cached_attention_cases()); }
 TEST_P(Parity, Loss) { check(loss_cases()); }
+TEST_P(Parity, Clip) { check(clip_cases()); }
 TEST_P(Parity, Optimizer) { check(optimizer_cases()); }
 
 WHELP_RUN_ON_EVERY_TARGET(Parity);

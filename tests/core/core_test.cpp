@@ -7,18 +7,19 @@
 #include "core/dropout_mask.h"
 #include "core/host_tensor.h"
 #include "core/random.h"
+#include "core/small_floats.h"
 #include "core/system.h"
 
 namespace whelp {
 namespace {
 
 TEST(Bf16, RoundsToNearestEvenAndKeepsWhatIsNotFinite) {
-  EXPECT_EQ(from_bf16(to_bf16(1 + 0x1p-8F)), 1);
-  EXPECT_EQ(from_bf16(to_bf16(1 + 3 * 0x1p-8F)), 1 + 0x1p-6F);
-  EXPECT_EQ(from_bf16(to_bf16(1 + 0x1.01p-8F)), 1 + 0x1p-7F);
-  EXPECT_EQ(from_bf16(to_bf16(-INFINITY)), -INFINITY);
-  EXPECT_TRUE(std::isnan(from_bf16(to_bf16(std::bit_cast<float>(0x7f800001U)))));
-  EXPECT_TRUE(std::isnan(from_bf16(to_bf16(std::bit_cast<float>(0xffffffffU)))));
+  EXPECT_EQ(Bf16::from(1 + 0x1p-8F).value(), 1);
+  EXPECT_EQ(Bf16::from(1 + 3 * 0x1p-8F).value(), 1 + 0x1p-6F);
+  EXPECT_EQ(Bf16::from(1 + 0x1.01p-8F).value(), 1 + 0x1p-7F);
+  EXPECT_EQ(Bf16::from(-INFINITY).value(), -INFINITY);
+  EXPECT_TRUE(std::isnan(Bf16::from(std::bit_cast<float>(0x7f800001U)).value()));
+  EXPECT_TRUE(std::isnan(Bf16::from(std::bit_cast<float>(0xffffffffU)).value()));
 }
 
 TEST(HostTensor, ConvertsBetweenTypes) {

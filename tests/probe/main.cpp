@@ -43,7 +43,7 @@ HostTensor logits_of(Runtime& runtime, const Architecture& model, const PassShap
 std::map<std::string, HostTensor> probe(Device& device, const ModelFolder& folder, const HostTensor& ids) {
   const Architecture& model = folder.architecture();
   const std::vector<Parameter> parameters = parameters_of(model);
-  const StepConfig config{.micro_batch = {ids.type.shape[1], ids.type.shape[2] - 1}, .optimizer = {.beta2 = 0.99}};
+  const StepConfig config{.micro_batch = {ids.type.shape[1], ids.type.shape[2] - 1}, .rule = AdamWRule{.beta2 = 0.99}};
   const std::vector<Plan> plans = plan_step(device, model, config);
   Runtime runtime(device);
   runtime.reserve(plans);

@@ -144,7 +144,15 @@ class CudaDevice final : public Device {
     std::vector<Launch> launches;
     launches.reserve(instructions.size());
     for (const Instruction& call : instructions) {
-      launches.push_back(std::visit([&](const auto& kind) { return cuda::compile(context_, kind, call); }, call.op));
+      launches.push_back(std::visit(
+          [&](const auto& kind) -> Launch {
+            if constexpr (requires { cuda::compile(context_, kind, call); }) {
+              return cuda::compile(context_, kind, call);
+            } else {
+              fail("device cuda has no operation {}", kind.kTraits.name);
+            }
+          },
+          call.op));
     }
     return std::make_unique<CudaProgram>(ordinal_, stream_.get(), std::move(launches));
   }

@@ -10,7 +10,8 @@ DeviceInfo describe() {
   return {.id = "reference",
           .name = "plain loops in double precision",
           .memory_bytes = total_host_memory(),
-          .precisions = {DType::f32, DType::bf16},
+          .precisions = {DType::f32, DType::bf16, DType::f16},
+          .has_fp8 = true,
           .is_slow = true};
 }
 

@@ -20,6 +20,13 @@ void run(const op::Add&, const Instruction& call) {
   store(a, call.outputs[0]);
 }
 
+void run(const op::Multiply&, const Instruction& call) {
+  Array a = load(call.inputs[0]);
+  const Array b = load(call.inputs[1]);
+  for (int64_t i = 0; i < a.size(); ++i) a[i] *= b[i];
+  store(a, call.outputs[0]);
+}
+
 void run(const op::Dropout& dropout, const Instruction& call) {
   Array x = load(call.inputs[0]);
   for (int64_t r = 0; r < x.rows; ++r) {

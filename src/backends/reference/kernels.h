@@ -45,11 +45,13 @@ inline double dropout_factor(const DropoutSite& site, const Operand& key, int64_
 }
 
 void run(const op::Add&, const Instruction& call);
+void run(const op::Multiply&, const Instruction& call);
 void run(const op::Dropout& dropout, const Instruction& call);
 void run(const op::Gelu&, const Instruction& call);
 void run(const op::GeluGrad&, const Instruction& call);
 void run(const op::SumRows&, const Instruction& call);
 void run(const op::Matmul& product, const Instruction& call);
+void run(const op::BatchedMatmul& product, const Instruction& call);
 void run(const op::Embedding&, const Instruction& call);
 void run(const op::EmbeddingGrad&, const Instruction& call);
 void run(const op::LayerNorm& norm, const Instruction& call);
@@ -60,6 +62,16 @@ void run(const op::CachedAttention& attention, const Instruction& call);
 void run(const op::CrossEntropy& loss, const Instruction& call);
 void run(const op::CrossEntropyGrad& loss, const Instruction& call);
 void run(const op::GradientClip& clip, const Instruction& call);
+void run(const op::ScaleInPlace&, const Instruction& call);
+void run(const op::UpdateLossScale& policy, const Instruction& call);
 void run(const op::AdamW& adamw, const Instruction& call);
+void run(const op::Sgd& sgd, const Instruction& call);
+void run(const op::Adagrad& adagrad, const Instruction& call);
+void run(const op::Lamb& lamb, const Instruction& call);
+void run(const op::MuonDirections& muon, const Instruction& call);
+void run(const op::MuonStep& muon, const Instruction& call);
+void run(const op::ToFp8&, const Instruction& call);
+void run(const op::Fp8Matmul&, const Instruction& call);
+void run(const op::AdvanceFp8Scalings& advance, const Instruction& call);
 
 }  // namespace whelp::reference

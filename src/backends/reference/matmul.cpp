@@ -20,4 +20,27 @@ void run(const op::Matmul& product, const Instruction& call) {
   store(y, call.outputs[0]);
 }
 
+void run(const op::BatchedMatmul& product, const Instruction& call) {
+  using Op = op::BatchedMatmul;
+  const Array a = load(call.inputs[Op::kA]);
+  const Array b = load(call.inputs[Op::kB]);
+  const Array addend = load(call.inputs[Op::kAddend]);
+  const auto [transpose_a, transpose_b] = product.layout;
+  const int64_t m = call.outputs[0].shape[1];
+  const int64_t k = call.inputs[Op::kA].shape[transpose_a ? 1 : 2];
+  Array y(call.outputs[0]);
+  for (int64_t row = 0; row < y.rows; ++row) {
+    const int64_t batch = row / m;
+    for (int64_t j = 0; j < y.columns; ++j) {
+      double sum = 0;
+      for (int64_t l = 0; l < k; ++l) {
+        sum += (transpose_a ? a(batch * k + l, row % m) : a(row, l)) *
+               (transpose_b ? b(batch * y.columns + j, l) : b(batch * k + l, j));
+      }
+      y(row, j) = product.factor * sum + (addend ? product.addend_factor * addend(row, j) : 0);
+    }
+  }
+  store(y, call.outputs[0]);
+}
+
 }  // namespace whelp::reference

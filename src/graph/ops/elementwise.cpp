@@ -12,6 +12,17 @@ void gradient_rule(const op::Add&, Backward& node) {
   node.give(1, node.dy());
 }
 
+Value operator*(Value a, Value b) {
+  require(is_float(a.dtype()) && a.type() == b.type(), op::Multiply::kTraits, "two float tensors of one type", {a, b});
+  return emit(op::Multiply{}, {a, b}, a.type());
+}
+
+void gradient_rule(const op::Multiply&, Backward& node) {
+  for (const int side : {0, 1}) {
+    if (node.wants(side)) node.give(side, node.dy() * node.input(1 - side));
+  }
+}
+
 Value dropout(Value x, float rate) {
   require(is_float_matrix(x), op::Dropout::kTraits, "a float matrix", {x});
   Graph& graph = x.graph();

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "graph/ops/rules.h"
 
 namespace whelp {
@@ -38,6 +40,20 @@ void gradient_rule(const op::Matmul& product, Backward& node) {
   } else {
     give(kA, dy, false, b, !product.transpose_b);
   }
+}
+
+Value batched_matmul(Value a, Value b, const op::BatchedMatmul& product, Value addend) {
+  constexpr op::Traits kTraits = op::BatchedMatmul::kTraits;
+  Shape left = a.type().shape;
+  Shape right = b.type().shape;
+  require(is_float(a.dtype()) && a.dtype() == b.dtype() && left.size() == 3 && right.size() == 3 && left[0] == right[0],
+          kTraits, "two batches of as many matrices, of one float type", {a, b});
+  if (product.layout.transpose_a) std::swap(left[1], left[2]);
+  if (product.layout.transpose_b) std::swap(right[1], right[2]);
+  require(left[2] == right[1], kTraits, "equal inner sizes", {a, b});
+  const TensorType result{a.dtype(), {left[0], left[1], right[2]}};
+  require(absent_or(addend, result), kTraits, "an addend like the result", {a, b, addend});
+  return emit(product, {a, b, addend}, result);
 }
 
 }  // namespace whelp

@@ -1,44 +1,143 @@
+#include <algorithm>
+
 #include "core/error.h"
 #include "graph/ops/rules.h"
 
 namespace whelp {
 namespace {
 
-TensorType verdict_type() { return {DType::f32, {sizeof(op::ClipVerdict) / sizeof(float)}}; }
+using Tensor = UpdateInputs::Tensor;
+
+TensorType scalar(DType dtype) { return {dtype, {1}}; }
 
 bool is_variable(Value value) { return value.graph().values[value.id()].origin == Origin::variable; }
 
-}  // namespace
+/// Which inputs an optimizer takes. A copy goes with a weight.
+struct Takes {
+  bool count = false;
+  bool weight = true;
+  bool gradient = true;
+  bool m = false;
+  bool v = false;
+};
 
-Value gradient_clip(std::span<const Value> gradients, float max_norm) {
-  if (gradients.empty()) fail("gradient_clip needs at least one gradient");
-  if (!(max_norm >= 0)) fail("gradient_clip needs a max_norm of 0 or more, but was given {}", max_norm);
-  for (const Value& gradient : gradients) {
-    require(gradient.dtype() == DType::f32, op::GradientClip::kTraits, "f32 gradients", {gradient});
-  }
-  return emit(op::GradientClip{max_norm}, {gradients.begin(), gradients.end()}, verdict_type());
+void check_tensor(const op::Traits& kind, const Tensor& tensor, Takes takes, const TensorType& type) {
+  const auto& [weight, gradient, m, v, copy] = tensor;
+  const auto is_state = [&](Value value) { return value && value.type() == type && is_variable(value); };
+  require((!takes.weight || is_state(weight)) && (!takes.m || is_state(m)) && (!takes.v || is_state(v)) &&
+              gradient.type() == type,
+          kind, "an f32 gradient, and f32 variables of its shape to update", {weight, gradient, m, v});
+  require(!copy || (size_of(copy.dtype()) == 2 && copy.type().shape == type.shape && is_variable(copy)), kind,
+          "a 16-bit variable like the weight as its copy", {weight, copy});
 }
 
-void adamw(const op::AdamW& attributes, Value verdict, Value rate, Value count, std::span<const AdamWTensor> tensors) {
-  constexpr op::Traits kTraits = op::AdamW::kTraits;
-  if (tensors.empty() || attributes.weight_decay.size() != tensors.size()) {
-    fail("adamw needs a weight decay for each of one or more tensors");
+template <typename Kind>
+std::vector<Value> checked_inputs(const Kind& operation, const UpdateInputs& given, Takes takes,
+                                  Value directions = {}) {
+  const auto& [verdict, rate, count, tensors] = given;
+  if (tensors.empty() || operation.weight_decay.size() != tensors.size()) {
+    fail("{} needs a weight decay for each of one or more tensors", Kind::kTraits.name);
   }
-  require(verdict.type() == verdict_type() && rate.type() == TensorType{DType::f32, {1}} &&
-              count.type() == TensorType{DType::i32, {1}} && is_variable(count),
-          kTraits, "a clip verdict, an f32 rate and an i32 variable for the count", {verdict, rate, count});
+  require(verdict.factor.type() == scalar(DType::f32) && rate.type() == scalar(DType::f32) &&
+              (!takes.count || (count.type() == scalar(DType::i32) && is_variable(count))),
+          Kind::kTraits, "an f32 factor and rate, and an i32 variable for the count", {verdict.factor, rate, count});
 
-  std::vector<Value> inputs{verdict, rate, count};
-  for (const auto& [weight, gradient, m, v, copy] : tensors) {
-    const TensorType type{DType::f32, weight.type().shape};
-    require(weight.type() == type && gradient.type() == type && m.type() == type && v.type() == type &&
-                absent_or(copy, {DType::bf16, type.shape}),
-            kTraits, "f32 tensors of one shape, and a copy in bf16", {weight, gradient, m, v, copy});
-    require(is_variable(weight) && is_variable(m) && is_variable(v) && (!copy || is_variable(copy)), kTraits,
-            "variables to update", {weight, m, v, copy});
-    inputs.insert(inputs.end(), {weight, gradient, m, v, copy});
+  const auto only_if = [](bool taken, Value value) { return taken ? value : Value{}; };
+  std::vector<Value> inputs{verdict.factor, verdict.found_inf, rate, only_if(takes.count, count), directions};
+  Value first_copy;
+  for (const Tensor& tensor : tensors) {
+    check_tensor(Kind::kTraits, tensor, takes, {DType::f32, tensor.gradient.type().shape});
+    if (!first_copy) first_copy = tensor.copy;
+    require(!tensor.copy || tensor.copy.dtype() == first_copy.dtype(), Kind::kTraits, "copies of one type",
+            {first_copy, tensor.copy});
+    inputs.insert(inputs.end(),
+                  {only_if(takes.weight, tensor.weight), only_if(takes.gradient, tensor.gradient),
+                   only_if(takes.m, tensor.m), only_if(takes.v, tensor.v), only_if(takes.weight, tensor.copy)});
   }
-  verdict.graph().append(attributes, inputs, {});
+  return inputs;
+}
+
+template <typename Kind>
+void append_update(const Kind& operation, const UpdateInputs& inputs, Takes takes, Value directions = {}) {
+  inputs.rate.graph().append(operation, checked_inputs(operation, inputs, takes, directions), {});
+}
+
+/// [matrices, rows, columns]
+Shape stacked_shape(const op::Traits& kind, const std::vector<Tensor>& tensors) {
+  Shape stack;
+  for (const Tensor& tensor : tensors) {
+    const Shape shape = tensor.gradient.type().shape;
+    require(shape.size() >= 2, kind, "matrices", {tensor.gradient});
+    if (stack.empty()) stack = {0, shape[shape.size() - 2], shape.back()};
+    require(std::equal(shape.end() - 2, shape.end(), stack.begin() + 1), kind, "matrices of one shape",
+            {tensors.front().gradient, tensor.gradient});
+    stack[0] += tensor.gradient.rows() / stack[1];
+  }
+  return stack;
+}
+
+}  // namespace
+
+Verdict gradient_clip(std::span<const Value> gradients, double max_norm, Value loss_scale) {
+  constexpr op::Traits kTraits = op::GradientClip::kTraits;
+  if (!(max_norm >= 0)) fail("gradient_clip needs a max_norm of 0 or more, but was given {}", max_norm);
+  require(absent_or(loss_scale, scalar(DType::f32)), kTraits, "one f32 as the loss scale", {loss_scale});
+  std::vector<Value> inputs{loss_scale};
+  DType dtype = DType::f32;
+  for (const Value& gradient : gradients) {
+    require(is_float(gradient.dtype()), kTraits, "float gradients", {gradient});
+    if (gradient.dtype() == DType::f64) dtype = DType::f64;
+    inputs.push_back(gradient);
+  }
+  Graph& graph = inputs.back().graph();
+  const Verdict verdict{graph.declare(scalar(dtype)), graph.declare(scalar(dtype)), graph.declare(scalar(DType::f32))};
+  graph.append(op::GradientClip{max_norm}, inputs, {verdict.factor, verdict.norm, verdict.found_inf});
+  return verdict;
+}
+
+void scale_in_place(Value factor, std::span<const Value> variables) {
+  constexpr op::Traits kTraits = op::ScaleInPlace::kTraits;
+  require(factor.type() == scalar(wide(factor.dtype())), kTraits, "one f32 or f64 as the factor", {factor});
+  std::vector<Value> inputs{factor};
+  for (const Value& variable : variables) {
+    require(is_float(variable.dtype()) && is_variable(variable), kTraits, "float variables", {variable});
+    inputs.push_back(variable);
+  }
+  if (!variables.empty()) factor.graph().append(op::ScaleInPlace{}, inputs, {});
+}
+
+void update_loss_scale(const op::UpdateLossScale& policy, Value found_inf, Value scale, Value tracker) {
+  require(found_inf.type() == scalar(DType::f32) && scale.type() == scalar(DType::f32) &&
+              tracker.type() == scalar(DType::i32) && is_variable(scale) && is_variable(tracker),
+          op::UpdateLossScale::kTraits, "an f32 flag, an f32 variable and an i32 variable",
+          {found_inf, scale, tracker});
+  scale.graph().append(policy, {found_inf, scale, tracker}, {});
+}
+
+void update(const op::AdamW& adamw, const UpdateInputs& inputs) {
+  append_update(adamw, inputs, {.count = true, .m = true, .v = true});
+}
+
+void update(const op::Sgd& sgd, const UpdateInputs& inputs) {
+  append_update(sgd, inputs, {.count = true, .m = sgd.rule.momentum != 0});
+}
+
+void update(const op::Adagrad& adagrad, const UpdateInputs& inputs) { append_update(adagrad, inputs, {.v = true}); }
+
+void update(const op::Lamb& lamb, const UpdateInputs& inputs) {
+  append_update(lamb, inputs, {.count = true, .m = true, .v = true});
+}
+
+Value muon_directions(const op::MuonDirections& muon, const UpdateInputs& inputs, DType dtype) {
+  const std::vector<Value> checked = checked_inputs(muon, inputs, {.weight = false, .m = true});
+  return emit(muon, checked, {dtype, stacked_shape(op::MuonDirections::kTraits, inputs.tensors)});
+}
+
+void muon_step(const op::MuonStep& muon, const UpdateInputs& inputs, Value directions) {
+  constexpr op::Traits kTraits = op::MuonStep::kTraits;
+  require(directions.type().shape == stacked_shape(kTraits, inputs.tensors), kTraits, "a direction for each matrix",
+          {directions});
+  append_update(muon, inputs, {.gradient = false}, directions);
 }
 
 }  // namespace whelp

@@ -46,6 +46,7 @@ class Backward {
 };
 
 void gradient_rule(const op::Add&, Backward& node);
+void gradient_rule(const op::Multiply&, Backward& node);
 void gradient_rule(const op::Dropout& dropout, Backward& node);
 void gradient_rule(const op::Gelu&, Backward& node);
 void gradient_rule(const op::Matmul& product, Backward& node);

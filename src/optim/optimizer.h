@@ -1,0 +1,42 @@
+#pragma once
+
+#include <limits>
+#include <span>
+#include <string>
+
+#include "graph/functions.h"
+#include "whelp/update_rules.h"
+
+// Each optimizer appends one step to a graph, and keeps its state in variables named after itself and the tensor.
+
+namespace whelp {
+
+/// A tensor to update.
+struct Optimized {
+  std::string name;
+  /// As its state is saved. On a device, rows of zeros may follow.
+  Shape shape;
+  /// f32 variable, f32 value, and a 16-bit variable or nothing.
+  Value weight, gradient, copy;
+  float weight_decay = 0;
+  HiddenLayout hidden = HiddenLayout::none;
+};
+
+/// What one step of any rule works from.
+struct OptimizerStep {
+  std::span<const Optimized> tensors;
+  Verdict verdict;
+  /// f32 [1]
+  Value rate;
+  /// For Muon's products: the device's fastest, f32 or bf16.
+  DType product_type = DType::f32;
+  /// The most that the device takes in one tensor.
+  int64_t max_tensor_bytes = std::numeric_limits<int64_t>::max();
+};
+
+/// Refuses options that are out of range or contradict each other.
+void check_rule(const UpdateRule& rule);
+
+void add_optimizer_step(const UpdateRule& rule, const OptimizerStep& step);
+
+}  // namespace whelp
