@@ -85,6 +85,7 @@ void lower(Lowering& out, const op::GradientClip& clip, const Instruction& call)
   std::vector<Item> items;
   int64_t workgroups = 0;
   for (const Operand& gradient : call.inputs) {
+    if (!gradient) continue;
     for (const Run& run : runs(gradient.elements(), {&gradient})) {
       items.push_back({{run.of(gradient)}});
       workgroups += ceil_div(run.count, kElementsPerWorkgroup);
@@ -99,7 +100,10 @@ void lower(Lowering& out, const op::GradientClip& clip, const Instruction& call)
     done += kernel.workgroups;
   }
   out.kernels.push_back({.shader = "clip_verdict",
-                         .buffers = {{"squares", squares}, {"verdict", whole(call.outputs[0])}},
+                         .buffers = {{"squares", squares},
+                                     {"factor", whole(call.outputs[0])},
+                                     {"norm", whole(call.outputs[1])},
+                                     {"found_inf", whole(call.outputs[2])}},
                          .parameters = {{"count", workgroups}, {"max_norm", clip.max_norm}}});
 }
 
@@ -114,23 +118,27 @@ void lower(Lowering& out, const op::AdamW& adamw, const Instruction& call) {
       items.push_back({{run.of(weight), run.of(gradient), run.of(m), run.of(v)}, adamw.weight_decay[index]});
     }
   }
-  const Slice verdict = whole(call.inputs[Op::kVerdict]);
+  const Slice verdict = out.scratch(2);
   const Slice rate = whole(call.inputs[Op::kRate]);
   const Slice count = whole(call.inputs[Op::kCount]);
-  out.kernels.push_back({.shader = "count_step", .buffers = {{"verdict", verdict}, {"count", count}}});
+  out.kernels.push_back({.shader = "count_step",
+                         .buffers = {{"verdict", verdict},
+                                     {"count", count},
+                                     {"factor", whole(call.inputs[Op::kFactor])},
+                                     {"found_inf", whole(call.inputs[Op::kFoundInf])}}});
 
   // A beta of 0 has no logarithm, but this one's powers are as good as 0.
   const auto logarithm = [](double beta) { return std::log(std::max(beta, 1e-20)); };
   for (const Group& group : gather(items, out.limits, {verdict, rate, count})) {
     Kernel& kernel = out.kernels.emplace_back(kernel_for("adamw", group, {"weight", "gradient", "m", "v"}));
     kernel.buffers.insert({{"verdict", verdict}, {"rate", rate}, {"count", count}});
-    kernel.parameters = {{"beta1", adamw.beta1},
-                         {"beta2", adamw.beta2},
-                         {"rest1", 1 - adamw.beta1},
-                         {"rest2", 1 - adamw.beta2},
-                         {"log_beta1", logarithm(adamw.beta1)},
-                         {"log_beta2", logarithm(adamw.beta2)},
-                         {"epsilon", adamw.epsilon}};
+    kernel.parameters = {{"beta1", adamw.rule.beta1},
+                         {"beta2", adamw.rule.beta2},
+                         {"rest1", 1 - adamw.rule.beta1},
+                         {"rest2", 1 - adamw.rule.beta2},
+                         {"log_beta1", logarithm(adamw.rule.beta1)},
+                         {"log_beta2", logarithm(adamw.rule.beta2)},
+                         {"epsilon", adamw.rule.epsilon}};
   }
 }
 

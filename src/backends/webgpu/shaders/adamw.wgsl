@@ -32,7 +32,7 @@ fn correction(log_beta: f32) -> f32 {
 }
 
 fn run(group: u32, thread: u32) {
-  if verdict[2] != 0.0 {
+  if verdict[1] != 0.0 {
     return;
   }
   let row = 6u * group;

@@ -3,7 +3,9 @@
 #include reduce
 #include finite
 #read squares: u32
-#write verdict: u32
+#write factor: u32
+#write norm: u32
+#write found_inf: u32
 #parameter count: u32
 #parameter max_norm: f32
 
@@ -18,10 +20,10 @@ fn run(group: u32, thread: u32) {
   if thread > 0u {
     return;
   }
-  let found_inf = sums.y > 0.0 || !is_finite(bitcast<u32>(sums.x));
-  let norm = sqrt(sums.x);
-  let clips = p.max_norm > 0.0 && !found_inf && norm > p.max_norm;
-  verdict[0] = bitcast<u32>(select(1.0, p.max_norm / (norm + 1e-6), clips));
-  verdict[1] = select(bitcast<u32>(norm), INFINITY_BITS, found_inf);
-  verdict[2] = bitcast<u32>(f32(found_inf));
+  let overflowed = sums.y > 0.0 || !is_finite(bitcast<u32>(sums.x));
+  let size = sqrt(sums.x);
+  let clips = p.max_norm > 0.0 && !overflowed && size > p.max_norm;
+  factor[0] = bitcast<u32>(select(1.0, p.max_norm / (size + 1e-6), clips));
+  norm[0] = select(bitcast<u32>(size), INFINITY_BITS, overflowed);
+  found_inf[0] = bitcast<u32>(f32(overflowed));
 }
