@@ -27,6 +27,8 @@ void place(DeviceTensor& tensor, std::span<const std::shared_ptr<Buffer>> buffer
   }
 }
 
+}  // namespace
+
 void write_pieces(Device& device, const DeviceTensor& tensor, std::span<const std::byte> bytes) {
   auto piece = tensor.pieces.begin();
   for (const int64_t size : cut_into_pieces(std::ssize(bytes), tensor.piece_bytes)) {
@@ -34,8 +36,6 @@ void write_pieces(Device& device, const DeviceTensor& tensor, std::span<const st
     bytes = bytes.subspan(size);
   }
 }
-
-}  // namespace
 
 PendingTensor::PendingTensor(Device& device, const DeviceTensor& tensor) : type_{tensor.dtype, tensor.shape} {
   for (const int64_t size : cut_into_pieces(tensor.bytes(), tensor.piece_bytes)) {
@@ -67,6 +67,10 @@ std::shared_ptr<Buffer> Runtime::allocate(int64_t bytes, std::byte fill) {
   std::shared_ptr<Buffer> buffer = device_->allocate(bytes, fill);
   allocated_bytes_ += bytes;
   return buffer;
+}
+
+void Runtime::adopt(const VariableName& name, DeviceTensor tensor) {
+  if (!variables_.emplace(name, std::move(tensor)).second) fail("there is already a variable '{}'", name.name);
 }
 
 void Runtime::reserve_variables(std::span<const Plan> plans) {

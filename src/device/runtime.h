@@ -24,6 +24,9 @@ class PendingTensor {
   std::vector<std::unique_ptr<Readback>> pieces_;
 };
 
+/// Writes over the start of a tensor, or all of it.
+void write_pieces(Device& device, const DeviceTensor& tensor, std::span<const std::byte> bytes);
+
 /// A loaded plan. It must not outlive its runtime.
 class Executable {
  public:
@@ -60,6 +63,8 @@ class Runtime {
  public:
   explicit Runtime(Device& device) : device_(&device) {}
 
+  /// Makes a variable of memory that the caller owns and keeps. It must be cut into pieces as a variable is.
+  void adopt(const VariableName& name, DeviceTensor tensor);
   /// Allocates the plans' new variables, as zeros or as their StateTensor says, and a workspace that is large enough
   /// for each.
   void reserve(std::span<const Plan> plans);
