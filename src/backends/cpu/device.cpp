@@ -25,6 +25,20 @@ DeviceInfo describe(const Machine& machine) {
   return info;
 }
 
+/// Clipping takes any float, and an optimizer's copies may be f16. All else is in f32 or bf16.
+void check_types(const Instruction& instruction) {
+  std::visit(
+      [&]<typename Kind>(const Kind&) {
+        if (std::is_same_v<Kind, op::GradientClip> || std::is_same_v<Kind, op::ScaleInPlace>) return;
+        for (const Operand& input : instruction.inputs) {
+          if (input.dtype == DType::f64 || (input.dtype == DType::f16 && !std::is_base_of_v<op::Update, Kind>)) {
+            fail("device cpu has no operation {} in {}", Kind::kTraits.name, input.dtype);
+          }
+        }
+      },
+      instruction.op);
+}
+
 class CpuDevice final : public HostDevice {
  public:
   explicit CpuDevice(const DeviceOptions& options) : machine_(choose_machine(options)), info_(describe(machine_)) {}
@@ -34,9 +48,7 @@ class CpuDevice final : public HostDevice {
 
  protected:
   Kernel prepare(const Instruction& instruction) override {
-    if (std::ranges::count(instruction.inputs, DType::f64, &Operand::dtype) > 0) {
-      fail("device cpu has no operation {} in f64", traits(instruction.op).name);
-    }
+    check_types(instruction);
     return std::visit(
         [&](const auto& kind) -> Kernel {
           if constexpr (requires { cpu::prepare(kind, instruction, machine_); }) {

@@ -23,6 +23,10 @@ Kernel prepare(const op::Add&, const Instruction& plan, Machine machine) {
   return binary(machine.simd->rows(plan.outputs[0].dtype).add, plan, machine);
 }
 
+Kernel prepare(const op::Multiply&, const Instruction& plan, Machine machine) {
+  return binary(machine.simd->rows(plan.outputs[0].dtype).multiply_elements, plan, machine);
+}
+
 Kernel prepare(const op::GeluGrad&, const Instruction& plan, Machine machine) {
   return binary(machine.simd->rows(plan.outputs[0].dtype).gelu_grad, plan, machine);
 }

@@ -16,11 +16,13 @@ using Kernel = HostDevice::Kernel;
 
 // `plan` is the instruction without its addresses; the kernel is called with them.
 Kernel prepare(const op::Add&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Multiply&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Dropout& dropout, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Gelu&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::GeluGrad&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::SumRows&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Matmul& matmul, const Instruction& plan, Machine machine);
+Kernel prepare(const op::BatchedMatmul& batched, const Instruction& plan, Machine machine);
 Kernel prepare(const op::MatmulGelu& fused, const Instruction& plan, Machine machine);
 Kernel prepare(const op::MatmulGeluGrad& fused, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Embedding&, const Instruction& plan, Machine machine);
@@ -36,6 +38,13 @@ Kernel prepare(const op::CrossEntropy& loss, const Instruction& plan, Machine ma
 Kernel prepare(const op::CrossEntropyGrad& loss, const Instruction& plan, Machine machine);
 Kernel prepare(const op::CrossEntropyWithGrad& loss, const Instruction& plan, Machine machine);
 Kernel prepare(const op::GradientClip& clip, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ScaleInPlace&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::UpdateLossScale& policy, const Instruction& plan, Machine machine);
 Kernel prepare(const op::AdamW& adamw, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Sgd& sgd, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Adagrad& adagrad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Lamb& lamb, const Instruction& plan, Machine machine);
+Kernel prepare(const op::MuonDirections& muon, const Instruction& plan, Machine machine);
+Kernel prepare(const op::MuonStep& muon, const Instruction& plan, Machine machine);
 
 }  // namespace whelp::cpu

@@ -1,102 +1,181 @@
 #include <cmath>
-#include <limits>
-#include <span>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/tensor_list.h"
 
-// Memory bounds both. Threads share the elements of all the tensors as if they were one.
+// Memory bounds every rule. A piece of the weights is rounded into the copy while it is still in cache.
 
 namespace whelp::cpu {
 namespace {
 
-/// Many tensors, end to end.
-class Concatenation {
- public:
-  void append(const Operand& tensor) { starts_.push_back(size() + tensor.elements()); }
-  [[nodiscard]] int64_t size() const { return starts_.back(); }
+using Op = op::Update;
 
-  /// Calls visit(tensor's index, some of its elements) over a range of the whole. The pieces are short enough to be
-  /// summed in f32 and to stay in cache.
-  template <typename Visitor>
-  void for_each_piece(Range range, Visitor visit) const {
-    for (size_t index = 0; index + 1 < starts_.size(); ++index) {
-      const int64_t start = starts_[index];
-      const Range overlap{std::max(range.begin, start) - start, std::min(range.end, starts_[index + 1]) - start};
-      overlap.for_each_piece(4096, [&](Range piece) { visit(index, piece); });
-    }
+/// About how many arrays a rule goes through.
+constexpr int64_t kWorkPerElement = 4;
+
+TensorList weights_of(const op::Update& update, const Instruction& plan, Machine machine) {
+  std::vector<int64_t> sizes(update.weight_decay.size());
+  for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = updated_tensor(plan, i)[Op::kWeight].elements();
+  return {sizes, machine.threads, kWorkPerElement};
+}
+
+bool is_skipped(const Instruction& call) { return *data<float>(call.inputs[Op::kFoundInf]) != 0; }
+
+int32_t count_step(const Instruction& call) { return ++*data<int32_t>(call.inputs[Op::kCount]); }
+
+UpdateRow row_of(const op::Update& update, const Instruction& call, size_t index, Range piece) {
+  const auto tensor = updated_tensor(call, index);
+  const auto at = [&](Op::TensorInput input) {
+    return tensor[input] ? data<float>(tensor[input]) + piece.begin : nullptr;
+  };
+  return {.gradient = at(Op::kGradient),
+          .weight = at(Op::kWeight),
+          .m = at(Op::kM),
+          .v = at(Op::kV),
+          .count = piece.size(),
+          .gradient_factor = *data<float>(call.inputs[Op::kFactor]),
+          .rate = *data<float>(call.inputs[Op::kRate]) * update.rate_factor,
+          .decay = update.weight_decay[index]};
+}
+
+/// The pass that changes the weights.
+class WeightPass {
+ public:
+  WeightPass(const op::Update& update, const Instruction& plan, Machine machine)
+      : update_(update), weights_(weights_of(update, plan, machine)), simd_(machine.simd) {}
+
+  [[nodiscard]] const TensorList& weights() const { return weights_; }
+
+  /// Calls rule(row, tensor's index, the row's place among the elements of all the tensors).
+  template <typename Rule>
+  void run(const Instruction& call, Rule rule) const {
+    weights_.for_each_piece([&](int, size_t index, Range piece) {
+      const UpdateRow row = row_of(update_, call, index, piece);
+      rule(row, index, weights_.start(index) + piece.begin);
+      if (const Operand& copy = updated_tensor(call, index)[Op::kCopy]) {
+        simd_->narrow(copy.dtype)(row.weight, 1, Matrix(copy).element(piece.begin), row.count);
+      }
+    });
   }
 
  private:
-  std::vector<int64_t> starts_{0};
+  op::Update update_;
+  TensorList weights_;
+  const Routines* simd_;
 };
 
-op::ClipVerdict judge(double squares, float max_norm) {
-  if (!(squares <= std::numeric_limits<float>::max())) return {1, std::numeric_limits<float>::infinity(), 1};
-  const double norm = std::sqrt(squares);
-  const double factor = max_norm > 0 && norm > max_norm ? max_norm / (norm + 1e-6) : 1;
-  return {static_cast<float>(factor), static_cast<float>(norm), 0};
+Averaging averaging(double keep, double take) { return {static_cast<float>(keep), static_cast<float>(take)}; }
+
+AdamMoments moments_at(int32_t count, const AdamWRule& rule) {
+  const double m_scale = 1 / (1 - std::pow(rule.beta1, count));
+  const double v_scale = 1 / std::sqrt(1 - std::pow(rule.beta2, count));
+  return {.m = averaging(rule.beta1, 1 - rule.beta1),
+          .v = averaging(rule.beta2, 1 - rule.beta2),
+          .m_scale = static_cast<float>(m_scale),
+          .v_scale = static_cast<float>(v_scale),
+          .epsilon = static_cast<float>(rule.raw_epsilon ? rule.epsilon * v_scale : rule.epsilon)};
 }
 
-std::span<const Operand> tensor_inputs(const Instruction& call, size_t index) {
-  return std::span(call.inputs).subspan(op::AdamW::kFirstTensor + index * op::AdamW::kInputsPerTensor);
+float lamb_trust(double weight_squares, double update_squares) {
+  if (weight_squares == 0 || update_squares == 0) return 1;
+  return static_cast<float>(std::min<double>(std::sqrt(weight_squares / update_squares), op::Lamb::kMaxTrust));
 }
 
 }  // namespace
 
-Kernel prepare(const op::GradientClip& clip, const Instruction& plan, Machine machine) {
-  Concatenation gradients;
-  for (const Operand& gradient : plan.inputs) gradients.append(gradient);
-  const Split split(machine.threads, gradients.size(), 1, kLineFloats);
+Kernel prepare(const op::AdamW& adamw, const Instruction& plan, Machine machine) {
+  return {[=, pass = WeightPass(adamw, plan, machine)](const Instruction& call) {
+    if (is_skipped(call)) return;
+    const AdamMoments moments = moments_at(count_step(call), adamw.rule);
+    pass.run(call, [&](const UpdateRow& row, size_t, int64_t) { machine.simd->adamw(moments, row); });
+  }};
+}
+
+Kernel prepare(const op::Sgd& sgd, const Instruction& plan, Machine machine) {
+  return {[=, pass = WeightPass(sgd, plan, machine)](const Instruction& call) {
+    if (is_skipped(call)) return;
+    const Momentum momentum{.m = averaging(sgd.rule.momentum, 1 - sgd.rule.dampening),
+                            .nesterov = sgd.rule.nesterov,
+                            .is_first = count_step(call) == 1};
+    pass.run(call, [&](const UpdateRow& row, size_t, int64_t) { machine.simd->sgd(momentum, row); });
+  }};
+}
+
+Kernel prepare(const op::Adagrad& adagrad, const Instruction& plan, Machine machine) {
+  const auto epsilon = static_cast<float>(adagrad.rule.epsilon);
+  return {[=, pass = WeightPass(adagrad, plan, machine)](const Instruction& call) {
+    if (is_skipped(call)) return;
+    pass.run(call, [&](const UpdateRow& row, size_t, int64_t) { machine.simd->adagrad(epsilon, row); });
+  }};
+}
+
+Kernel prepare(const op::Lamb& lamb, const Instruction& plan, Machine machine) {
+  const WeightPass pass(lamb, plan, machine);
   Scratch scratch;
-  const Scratch::Arrays partial = scratch.reserve<double>(split.parts(), 1);
+  const PartSums sums(scratch, pass.weights().parts(), 2 * pass.weights().size());
 
   const auto run = [=](const Instruction& call) {
-    split.run([&](int part, Range own) {
-      double squares = 0;
-      gradients.for_each_piece(own, [&](size_t index, Range piece) {
-        squares += machine.simd->sum_of_squares(data<float>(call.inputs[index]) + piece.begin, piece.size());
-      });
-      *partial.of<double>(call, part) = squares;
+    if (is_skipped(call)) return;
+    const AdamMoments moments = moments_at(count_step(call), {lamb.rule.beta1, lamb.rule.beta2, lamb.rule.epsilon});
+    sums.clear(call);
+    pass.weights().for_each_piece([&](int part, size_t index, Range piece) {
+      const LambSquares squares = machine.simd->lamb_moments(moments, row_of(lamb, call, index, piece));
+      sums.of(call, part)[2 * index] += squares.weight;
+      sums.of(call, part)[2 * index + 1] += squares.update;
     });
-    double squares = 0;
-    for (int part = 0; part < split.parts(); ++part) squares += *partial.of<double>(call, part);
-    *data<op::ClipVerdict>(call.outputs[0]) = judge(squares, clip.max_norm);
+    const double* squares = sums.totals(call);
+    pass.run(call, [&](UpdateRow row, size_t index, int64_t) {
+      row.rate *= lamb_trust(squares[2 * index], squares[2 * index + 1]);
+      machine.simd->lamb_weights(moments, row);
+    });
   };
   return {run, scratch.bytes()};
 }
 
-Kernel prepare(const op::AdamW& adamw, const Instruction& plan, Machine machine) {
-  using Op = op::AdamW;
-  Concatenation weights;
-  for (size_t i = 0; i < adamw.weight_decay.size(); ++i) weights.append(tensor_inputs(plan, i)[Op::kWeight]);
-  const Split split(machine.threads, weights.size(), 4, kLineFloats);
+Kernel prepare(const op::MuonDirections& muon, const Instruction& plan, Machine machine) {
+  struct Place {
+    size_t tensor;
+    int64_t first;
+  };
+  const int64_t size = plan.outputs[0].elements() / plan.outputs[0].shape[0];
+  std::vector<Place> places;
+  for (size_t tensor = 0; tensor < muon.weight_decay.size(); ++tensor) {
+    const int64_t elements = updated_tensor(plan, tensor)[Op::kGradient].elements();
+    for (int64_t first = 0; first < elements; first += size) places.push_back({tensor, first});
+  }
+  const TensorList matrices(std::vector(places.size(), size), machine.threads, kWorkPerElement);
+  const Momentum momentum{averaging(muon.momentum, 1 - muon.momentum), muon.nesterov};
+  const auto write_direction = machine.simd->rows(plan.outputs[0].dtype).muon_direction;
+  Scratch scratch;
+  const PartSums sums(scratch, matrices.parts(), matrices.size());
 
-  return {[=](const Instruction& call) {
-    const op::ClipVerdict verdict = *data<op::ClipVerdict>(call.inputs[Op::kVerdict]);
-    if (verdict.found_inf != 0) return;
-    const float rate = *data<float>(call.inputs[Op::kRate]);
-    const int32_t count = ++*data<int32_t>(call.inputs[Op::kCount]);
-    const AdamWStep common{.gradient_factor = verdict.factor,
-                           .beta1 = static_cast<float>(adamw.beta1),
-                           .one_minus_beta1 = static_cast<float>(1 - adamw.beta1),
-                           .beta2 = static_cast<float>(adamw.beta2),
-                           .one_minus_beta2 = static_cast<float>(1 - adamw.beta2),
-                           .rate = static_cast<float>(rate / (1 - std::pow(adamw.beta1, count))),
-                           .v_scale = static_cast<float>(1 / std::sqrt(1 - std::pow(adamw.beta2, count))),
-                           .epsilon = static_cast<float>(adamw.epsilon)};
-
-    split.run([&](int, Range own) {
-      weights.for_each_piece(own, [&](size_t index, Range piece) {
-        const auto tensor = tensor_inputs(call, index);
-        const auto at = [&](Op::TensorInput input) { return data<float>(tensor[input]) + piece.begin; };
-        AdamWStep step = common;
-        step.decay = rate * adamw.weight_decay[index];
-        machine.simd->adamw(step, at(Op::kGradient), at(Op::kWeight), at(Op::kM), at(Op::kV), piece.size());
-        if (const Matrix copy(tensor[Op::kCopy]); copy) {
-          machine.simd->bf16.narrow(at(Op::kWeight), 1, copy.element(piece.begin), piece.size());
-        }
-      });
+  const auto run = [=](const Instruction& call) {
+    const Matrix directions(call.outputs[0]);
+    if (is_skipped(call)) return directions.zero(0, 0, call.outputs[0].elements());
+    const auto row = [&](size_t matrix, Range piece) {
+      const auto [tensor, first] = places[matrix];
+      return row_of(muon, call, tensor, {first + piece.begin, first + piece.end});
+    };
+    sums.clear(call);
+    matrices.for_each_piece([&](int part, size_t matrix, Range piece) {
+      sums.of(call, part)[matrix] += machine.simd->muon_momentum(momentum, row(matrix, piece));
     });
+    const double* squares = sums.totals(call);
+    matrices.for_each_piece([&](int, size_t matrix, Range piece) {
+      const double norm = std::max<double>(std::sqrt(squares[matrix]), op::MuonDirections::kEpsilon);
+      write_direction(momentum, row(matrix, piece), static_cast<float>(1 / norm),
+                      directions.element(matrices.start(matrix) + piece.begin));
+    });
+  };
+  return {run, scratch.bytes()};
+}
+
+Kernel prepare(const op::MuonStep& muon, const Instruction& plan, Machine machine) {
+  const auto descend = machine.simd->rows(plan.inputs[Op::kDirections].dtype).descend;
+  return {[descend, gain = muon.gain, pass = WeightPass(muon, plan, machine)](const Instruction& call) {
+    if (is_skipped(call)) return;
+    const Matrix directions(call.inputs[Op::kDirections]);
+    pass.run(call, [&](const UpdateRow& row, size_t, int64_t place) { descend(directions.element(place), gain, row); });
   }};
 }
 

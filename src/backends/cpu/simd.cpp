@@ -6,6 +6,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/simd.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/simd/clip-inl.h"
 #include "backends/cpu/simd/elementwise-inl.h"
 #include "backends/cpu/simd/norm-inl.h"
 #include "backends/cpu/simd/optimizer-inl.h"
@@ -20,6 +21,8 @@ constexpr RowRoutines kRowRoutines{
     .widen = widen<T>,
     .narrow = narrow<T>,
     .add = add<T>,
+    .multiply_elements = multiply_elements<T>,
+    .blend = blend<T>,
     .add_to = add_to<T>,
     .dropout = dropout<T>,
     .gelu = gelu<T>,
@@ -29,6 +32,8 @@ constexpr RowRoutines kRowRoutines{
     .exponentiate = exponentiate<T>,
     .mix_rows = mix_rows<T>,
     .dot_rows = dot_rows<T>,
+    .muon_direction = muon_direction<T>,
+    .descend = descend<T>,
 };
 
 const Routines* routines() {
@@ -39,8 +44,17 @@ const Routines* routines() {
       .multiply = multiply,
       .softmax = softmax,
       .softmax_grad = softmax_grad,
-      .sum_of_squares = sum_of_squares,
+      .widen_f16 = widen_f16,
+      .narrow_f16 = narrow_f16,
+      .measure = measure,
+      .squares_f64 = squares_f64,
+      .scale_f64 = scale_f64,
       .adamw = adamw,
+      .sgd = sgd,
+      .adagrad = adagrad,
+      .lamb_moments = lamb_moments,
+      .lamb_weights = lamb_weights,
+      .muon_momentum = muon_momentum,
   };
   return &kRoutines;
 }

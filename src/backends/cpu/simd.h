@@ -50,12 +50,57 @@ struct ThinProduct {
   int64_t m, n, k;
 };
 
+/// A NaN shows in the sum, but may not in the largest.
+struct Magnitudes {
+  double squares;
+  double largest;
+};
+
+/// Some elements of one of an optimizer's tensors, and what every rule needs for them. What a rule lacks is null.
+struct UpdateRow {
+  const float* gradient;
+  float* weight;
+  float* m;
+  float* v;
+  int64_t count;
+  float gradient_factor;
+  float rate;
+  float decay;
+};
+
+/// average ← keep · average + take · x. Each is rounded on its own, since 1 − keep would lose the digits of take.
+struct Averaging {
+  float keep;
+  float take;
+};
+
+/// The direction is m_scale · m / (v_scale · √v + epsilon).
+struct AdamMoments {
+  Averaging m, v;
+  float m_scale, v_scale, epsilon;
+};
+
+struct Momentum {
+  Averaging m;
+  bool nesterov;
+  /// SGD's first step, whose m is the gradient itself.
+  bool is_first = false;
+};
+
+struct LambSquares {
+  float weight;
+  float update;
+};
+
 /// The routines for one storage type, which every `void*` points to. An output may be one of the inputs.
 struct RowRoutines {
   void (*widen)(const void* x, float* y, int64_t count);
   /// y = factor · x
   void (*narrow)(const float* x, float factor, void* y, int64_t count);
   void (*add)(const void* a, const void* b, void* y, int64_t count);
+  void (*multiply_elements)(const void* a, const void* b, void* y, int64_t count);
+  /// y = factor · x, plus addend_factor · addend unless that is null
+  void (*blend)(const float* x, float factor, const void* addend, float addend_factor, void* y, int64_t count);
   void (*add_to)(const void* x, float* sums, int64_t count);
   /// y = dropout(x), plus the residual unless it is null
   void (*dropout)(const void* x, DropoutRow mask, float scale, const void* residual, void* y, int64_t count);
@@ -71,6 +116,10 @@ struct RowRoutines {
   void (*mix_rows)(ThinProduct product);
   /// sums += a · bᵀ, for b [n, k]
   void (*dot_rows)(ThinProduct product);
+  /// y = factor · the direction, from the m that muon_momentum left
+  void (*muon_direction)(Momentum momentum, UpdateRow row, float factor, void* y);
+  /// weight −= rate · (gain · direction + decay · weight)
+  void (*descend)(const void* direction, float gain, UpdateRow row);
 };
 
 /// Attention takes this many queries at a time: two of the widest vectors.
@@ -104,17 +153,6 @@ struct SmallProduct {
   bool accumulate;
 };
 
-/// AdamW's constants for one tensor in one step.
-struct AdamWStep {
-  float gradient_factor;
-  float beta1, one_minus_beta1;
-  float beta2, one_minus_beta2;
-  float rate;     // with m's bias correction
-  float v_scale;  // √v's bias correction
-  float epsilon;
-  float decay;  // the part of each weight that goes
-};
-
 struct Routines {
   const char* target;
   RowRoutines f32;
@@ -125,10 +163,27 @@ struct Routines {
   void (*softmax)(const QueryBlock& block, float* scores, PerQuery<float>& tops, PerQuery<float>& sums);
   /// Turns scores into the probabilities after dropout, and the gradients of those into the gradients of the scores.
   void (*softmax_grad)(const QueryBlock& block, const PerQuery<float>& log_sums, float* scores, float* gradients);
-  float (*sum_of_squares)(const float* x, int64_t count);
-  void (*adamw)(AdamWStep step, const float* gradient, float* weight, float* m, float* v, int64_t count);
+
+  // Only clipping and the optimizers' copies are ever in f16, and only clipping in f64.
+  void (*widen_f16)(const void* x, float* y, int64_t count);
+  void (*narrow_f16)(const float* x, float factor, void* y, int64_t count);
+  Magnitudes (*measure)(const float* x, int64_t count);
+  /// The sum of (factor · x)²
+  double (*squares_f64)(const double* x, double factor, int64_t count);
+  void (*scale_f64)(double* x, double factor, int64_t count);
+
+  void (*adamw)(AdamMoments moments, UpdateRow row);
+  void (*sgd)(Momentum momentum, UpdateRow row);
+  void (*adagrad)(float epsilon, UpdateRow row);
+  /// Updates m and v. The row's weights must then be as they were until lamb_weights.
+  LambSquares (*lamb_moments)(AdamMoments moments, UpdateRow row);
+  void (*lamb_weights)(AdamMoments moments, UpdateRow row);
+  /// Updates m, and returns the sum of the squares of the direction.
+  double (*muon_momentum)(Momentum momentum, UpdateRow row);
 
   [[nodiscard]] const RowRoutines& rows(DType dtype) const { return dtype == DType::bf16 ? bf16 : f32; }
+  [[nodiscard]] auto widen(DType dtype) const { return dtype == DType::f16 ? widen_f16 : rows(dtype).widen; }
+  [[nodiscard]] auto narrow(DType dtype) const { return dtype == DType::f16 ? narrow_f16 : rows(dtype).narrow; }
 };
 
 /// Those for the best instruction set that this chip has, or for the one that all chips of its family have.

@@ -10,6 +10,7 @@
 #include <numbers>
 
 #include "backends/cpu/simd/lanes-inl.h"
+#include "core/small_floats.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {
@@ -24,9 +25,35 @@ HWY_FLATTEN void narrow(const float* x, float factor, void* y, int64_t count) {
   for_each_vector(count, [&](auto at) HWY_ATTR { store<T>(hn::Mul(load(x, at), splat(factor)), y, at); });
 }
 
+/// Elsewhere Highway emulates f16, and promises nothing for infinities and NaN.
+constexpr bool kConvertsF16 = (HWY_TARGET & (HWY_AVX3 | HWY_AVX2 | HWY_ALL_NEON)) != 0;
+
+inline void widen_f16(const void* x, float* y, int64_t count) {
+  if constexpr (kConvertsF16) return widen<hwy::float16_t>(x, y, count);
+  for (int64_t i = 0; i < count; ++i) y[i] = static_cast<const F16*>(x)[i].value();
+}
+
+inline void narrow_f16(const float* x, float factor, void* y, int64_t count) {
+  if constexpr (kConvertsF16) return narrow<hwy::float16_t>(x, factor, y, count);
+  for (int64_t i = 0; i < count; ++i) static_cast<F16*>(y)[i] = F16::from(x[i] * factor);
+}
+
 template <typename T>
 HWY_FLATTEN void add(const void* a, const void* b, void* y, int64_t count) {
   for_each_vector(count, [&](auto at) HWY_ATTR { store<T>(hn::Add(load<T>(a, at), load<T>(b, at)), y, at); });
+}
+
+template <typename T>
+HWY_FLATTEN void multiply_elements(const void* a, const void* b, void* y, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR { store<T>(hn::Mul(load<T>(a, at), load<T>(b, at)), y, at); });
+}
+
+template <typename T>
+HWY_FLATTEN void blend(const float* x, float factor, const void* addend, float addend_factor, void* y, int64_t count) {
+  if (addend == nullptr) return narrow<T>(x, factor, y, count);
+  for_each_vector(count, [&](auto at) HWY_ATTR {
+    store<T>(hn::MulAdd(load(x, at), splat(factor), hn::Mul(load<T>(addend, at), splat(addend_factor))), y, at);
+  });
 }
 
 template <typename T>

@@ -19,7 +19,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 constexpr hn::ScalableTag<float> kF32;
 constexpr hn::RebindToSigned<decltype(kF32)> kI32;
 constexpr hn::RebindToUnsigned<decltype(kF32)> kU32;
-constexpr hn::Rebind<hwy::bfloat16_t, decltype(kF32)> kBf16;
+constexpr hn::ScalableTag<double> kF64;
 constexpr int64_t kLanes = hn::MaxLanes(kF32);
 
 using Vector = hn::Vec<decltype(kF32)>;
@@ -28,14 +28,17 @@ using Bits = hn::Vec<decltype(kU32)>;
 HWY_INLINE Vector splat(float value) { return hn::Set(kF32, value); }
 
 HWY_INLINE Vector widened(Vector value) { return value; }
-HWY_INLINE Vector widened(hn::Vec<decltype(kBf16)> value) { return hn::PromoteTo(kF32, value); }
+template <typename Narrow>
+HWY_INLINE Vector widened(Narrow value) {
+  return hn::PromoteTo(kF32, value);
+}
 
 template <typename T>
 HWY_INLINE auto narrowed(Vector value) {
   if constexpr (hwy::IsSame<T, float>()) {
     return value;
   } else {
-    return hn::DemoteTo(kBf16, value);
+    return hn::DemoteTo(hn::Rebind<T, decltype(kF32)>(), value);
   }
 }
 
@@ -85,6 +88,21 @@ HWY_INLINE void for_each_vector(int64_t count, Visitor visit) {
   for (; index + kLanes <= count; index += kLanes) visit(Whole{index});
   if (index < count) visit(Tail{index, static_cast<size_t>(count - index)});
 }
+
+/// A sum of squares in f64, where that of any finite f32 neither overflows nor vanishes.
+struct WideSquares {
+  HWY_INLINE WideSquares() : lower(hn::Zero(kF64)), upper(hn::Zero(kF64)) {}
+
+  HWY_INLINE void add(Vector x) {
+    const auto low = hn::PromoteLowerTo(kF64, x);
+    const auto high = hn::PromoteUpperTo(kF64, x);
+    lower = hn::MulAdd(low, low, lower);
+    upper = hn::MulAdd(high, high, upper);
+  }
+  [[nodiscard]] HWY_INLINE double total() const { return hn::ReduceSum(kF64, hn::Add(lower, upper)); }
+
+  hn::Vec<decltype(kF64)> lower, upper;
+};
 
 /// eˣ for x below 88, with a relative error under 3e-7. NaN stays NaN, and what would be denormal is 0.
 /// Softmax and GELU need no more, which spares the steps that a full exp takes for the ends of its range.

@@ -1,4 +1,4 @@
-// The gradients' norm and AdamW.
+// The update rules.
 
 #if defined(WHELP_CPU_SIMD_OPTIMIZER_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
 #ifdef WHELP_CPU_SIMD_OPTIMIZER_INL_H
@@ -12,30 +12,116 @@
 HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {
 
-HWY_FLATTEN inline float sum_of_squares(const float* x, int64_t count) {
-  // Two sums in turn, so that each addition need not wait for the last.
-  Vector sum = splat(0);
-  Vector other = splat(0);
-  for_each_vector(count, [&](auto at) HWY_ATTR {
-    const Vector value = load(x, at);
-    const Vector next = hn::MulAdd(value, value, other);
-    other = sum;
-    sum = next;
-  });
-  return hn::ReduceSum(kF32, hn::Add(sum, other));
+template <typename Place>
+HWY_INLINE Vector gradient(const UpdateRow& row, Place at) {
+  return hn::Mul(load(row.gradient, at), splat(row.gradient_factor));
 }
 
-HWY_FLATTEN inline void adamw(AdamWStep step, const float* gradient, float* weight, float* m, float* v, int64_t count) {
-  for_each_vector(count, [&](auto at) HWY_ATTR {
-    const Vector g = hn::Mul(load(gradient, at), splat(step.gradient_factor));
-    const Vector new_m = hn::MulAdd(g, splat(step.one_minus_beta1), hn::Mul(load(m, at), splat(step.beta1)));
-    const Vector new_v =
-        hn::MulAdd(hn::Mul(g, splat(step.one_minus_beta2)), g, hn::Mul(load(v, at), splat(step.beta2)));
-    const Vector direction = hn::Div(new_m, hn::MulAdd(hn::Sqrt(new_v), splat(step.v_scale), splat(step.epsilon)));
-    const Vector old = load(weight, at);
-    store(hn::Sub(old, hn::MulAdd(direction, splat(step.rate), hn::Mul(old, splat(step.decay)))), weight, at);
-    store(new_m, m, at);
-    store(new_v, v, at);
+HWY_INLINE Vector averaged(Averaging averaging, Vector average, Vector x) {
+  return hn::MulAdd(x, splat(averaging.take), hn::Mul(average, splat(averaging.keep)));
+}
+
+/// x + decay · weight
+HWY_INLINE Vector with_decay(Vector x, const UpdateRow& row, Vector weight) {
+  return hn::MulAdd(weight, splat(row.decay), x);
+}
+
+template <typename Place>
+HWY_INLINE void store_step(Vector weight, Vector direction, const UpdateRow& row, Place at) {
+  store(hn::NegMulAdd(direction, splat(row.rate), weight), row.weight, at);
+}
+
+HWY_INLINE Vector adam_direction(const AdamMoments& moments, Vector m, Vector v) {
+  return hn::Div(hn::Mul(m, splat(moments.m_scale)),
+                 hn::MulAdd(hn::Sqrt(v), splat(moments.v_scale), splat(moments.epsilon)));
+}
+
+/// Updates m and v, and returns the direction.
+template <typename Place>
+HWY_INLINE Vector advance(const AdamMoments& moments, const UpdateRow& row, Place at) {
+  const Vector g = gradient(row, at);
+  const Vector m = averaged(moments.m, load(row.m, at), g);
+  const Vector v = averaged(moments.v, load(row.v, at), hn::Mul(g, g));
+  store(m, row.m, at);
+  store(v, row.v, at);
+  return adam_direction(moments, m, v);
+}
+
+HWY_FLATTEN inline void adamw(AdamMoments moments, UpdateRow row) {
+  for_each_vector(row.count, [&](auto at) HWY_ATTR {
+    const Vector weight = load(row.weight, at);
+    store_step(weight, with_decay(advance(moments, row, at), row, weight), row, at);
+  });
+}
+
+HWY_FLATTEN inline void sgd(Momentum momentum, UpdateRow row) {
+  const Averaging averaging = momentum.is_first ? Averaging{0, 1} : momentum.m;
+  for_each_vector(row.count, [&](auto at) HWY_ATTR {
+    const Vector weight = load(row.weight, at);
+    const Vector g = with_decay(gradient(row, at), row, weight);
+    Vector direction = g;
+    if (row.m != nullptr) {
+      const Vector m = averaged(averaging, load(row.m, at), g);
+      store(m, row.m, at);
+      direction = momentum.nesterov ? averaged(momentum.m, m, g) : m;
+    }
+    store_step(weight, direction, row, at);
+  });
+}
+
+HWY_FLATTEN inline void adagrad(float epsilon, UpdateRow row) {
+  for_each_vector(row.count, [&](auto at) HWY_ATTR {
+    const Vector weight = load(row.weight, at);
+    const Vector g = with_decay(gradient(row, at), row, weight);
+    const Vector v = hn::MulAdd(g, g, load(row.v, at));
+    store(v, row.v, at);
+    store_step(weight, hn::Div(g, hn::Add(hn::Sqrt(v), splat(epsilon))), row, at);
+  });
+}
+
+HWY_FLATTEN inline LambSquares lamb_moments(AdamMoments moments, UpdateRow row) {
+  Vector weights = splat(0);
+  Vector updates = splat(0);
+  for_each_vector(row.count, [&](auto at) HWY_ATTR {
+    const Vector weight = load(row.weight, at);
+    const Vector update = with_decay(advance(moments, row, at), row, weight);
+    weights = hn::MulAdd(weight, weight, weights);
+    updates = hn::MulAdd(update, update, updates);
+  });
+  return {hn::ReduceSum(kF32, weights), hn::ReduceSum(kF32, updates)};
+}
+
+HWY_FLATTEN inline void lamb_weights(AdamMoments moments, UpdateRow row) {
+  for_each_vector(row.count, [&](auto at) HWY_ATTR {
+    const Vector weight = load(row.weight, at);
+    store_step(weight, with_decay(adam_direction(moments, load(row.m, at), load(row.v, at)), row, weight), row, at);
+  });
+}
+
+HWY_FLATTEN inline double muon_momentum(Momentum momentum, UpdateRow row) {
+  WideSquares squares;
+  for_each_vector(row.count, [&](auto at) HWY_ATTR {
+    const Vector g = gradient(row, at);
+    const Vector m = averaged(momentum.m, load(row.m, at), g);
+    store(m, row.m, at);
+    squares.add(momentum.nesterov ? averaged(momentum.m, m, g) : m);
+  });
+  return squares.total();
+}
+
+template <typename T>
+HWY_FLATTEN void muon_direction(Momentum momentum, UpdateRow row, float factor, void* y) {
+  for_each_vector(row.count, [&](auto at) HWY_ATTR {
+    const Vector m = load(row.m, at);
+    store<T>(hn::Mul(momentum.nesterov ? averaged(momentum.m, m, gradient(row, at)) : m, splat(factor)), y, at);
+  });
+}
+
+template <typename T>
+HWY_FLATTEN void descend(const void* direction, float gain, UpdateRow row) {
+  for_each_vector(row.count, [&](auto at) HWY_ATTR {
+    const Vector weight = load(row.weight, at);
+    store_step(weight, with_decay(hn::Mul(load<T>(direction, at), splat(gain)), row, weight), row, at);
   });
 }
 
