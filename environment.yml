@@ -28,6 +28,10 @@ dependencies:
   - pytorch-cpu >=2.10,<3
   - transformers >=5,<6
   - pytest
+  - pip
   # Lint
   - mypy
   - ruff
+  # The oracle for event files. conda-forge's build needs an older protobuf, which would hold PyTorch back.
+  - pip:
+      - tensorboard >=2.20,<3
