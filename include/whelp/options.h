@@ -10,7 +10,7 @@ namespace whelp {
 struct DeviceChoice {
   /// "auto", "cpu", "cuda" or "webgpu", the last two with an optional index as in "cuda:1"; or the slow "reference".
   std::string device = "auto";
-  /// "auto", "f32" or "bf16".
+  /// "auto", "f32", "bf16", "f16" or "fp8". A device refuses one that it lacks.
   std::string precision = "auto";
   /// For a CPU; 0 means all its cores.
   int threads = 0;

@@ -2,8 +2,11 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "api/open_device.h"
 #include "formats/messages.h"
+#include "train/optimizer_settings.h"
 #include "train/settings_table.h"
 #include "train/trainer.h"
 
@@ -28,12 +31,38 @@ struct Preparation {
   Job job;
 };
 
+std::string as_text(const SettingValue& value) {
+  return std::visit([](const auto& held) { return fmt::to_string(held); }, value);
+}
+
+/// As in "adamw, lamb: 0.1; sgd: 0". It is empty for a setting that is not the optimizer's.
+std::string optimizers_defaults(const std::string& setting, const SettingValues& preset) {
+  using Group = std::pair<std::string, std::string>;  // a default, and the optimizers that have it
+  std::vector<Group> groups;
+  for (const OptimizerChoice& optimizer : optimizer_choices()) {
+    const auto own = optimizer.defaults.find(setting);
+    if (own == optimizer.defaults.end()) continue;
+    const std::string value = preset_for(optimizer, preset).contains(setting) ? "the preset's" : as_text(own->second);
+    if (const auto group = std::ranges::find(groups, value, &Group::first); group != groups.end()) {
+      group->second += fmt::format(", {}", optimizer.name);
+    } else {
+      groups.emplace_back(value, optimizer.name);
+    }
+  }
+  std::string text;
+  for (const auto& [value, names] : groups) text += fmt::format("{}{}: {}", text.empty() ? "" : "; ", names, value);
+  return text;
+}
+
 /// The table's help, with the values to choose from and any default that no preset changes.
 std::string full_help(const Setting& setting, const SettingValues& preset) {
   std::string help(setting.help);
   if (setting.name == "model") return fmt::format("{}: {}", help, fmt::join(preset_names(), ", "));
   if (!setting.choices.empty()) help += fmt::format(": {}", fmt::join(setting.choices, ", "));
-  const std::string value = std::visit([](const auto& held) { return fmt::to_string(held); }, setting.get({}));
+  if (const std::string defaults = optimizers_defaults(std::string(setting.name), preset); !defaults.empty()) {
+    return fmt::format("{} [{}]", help, defaults);
+  }
+  const std::string value = as_text(setting.get({}));
   const bool plain = value.empty() || value == "0" || value == "false" || setting.name == "min_lr";
   return plain || preset.contains(std::string(setting.name)) ? help : fmt::format("{} [{}]", help, value);
 }

@@ -63,6 +63,11 @@ Job::Job(const Request& request, TrainingData text, Device& target, Precision pr
     }
   }
   if (checkpoint) check_checkpoint(*checkpoint, first_state(), settings.steps, on_notice);
+  const LossScaling usual;
+  if (precision.dtype != DType::f16 &&
+      (settings.loss_scale != usual.initial_scale || settings.loss_scale_interval != usual.growth_interval)) {
+    notify(on_notice, "--loss-scale and --loss-scale-interval do nothing in {}: only f16 scales its loss", precision);
+  }
   if (const int64_t held_out = data.split().validation.size(); validation_tokens().size() < held_out) {
     notify(on_notice, "validation scores the first {} of its {} tokens; --eval-tokens 0 scores them all",
            settings.eval_tokens, held_out);

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "formats/messages.h"
+#include "train/optimizer_settings.h"
 #include "train/settings_table.h"
 
 namespace whelp {
@@ -23,6 +24,7 @@ void check_same_run(const SettingValues& given, const Settings& stored) {
   for (const Setting& setting : settings_table()) {
     const auto found = given.find(std::string(setting.name));
     if (found == given.end() || setting.on_resume == Setting::OnResume::free) continue;
+    if (lacks(optimizer_choice(stored.optimizer), found->first)) continue;  // settings_from refuses it
     // Files may move; the fingerprint tells whether they are the same.
     const bool same = setting.name == "val"
                           ? validation_share(std::get<std::string>(found->second)) == validation_share(stored.val)

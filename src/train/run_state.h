@@ -19,6 +19,7 @@ struct RunState {
   double train_loss = kNoLoss;
   double best_loss = kNoLoss;
   int64_t validations_since_best = 0;
+  /// Without the overflows that a lower loss scale may cure.
   int64_t skipped_in_a_row = 0;
 
   /// Sequences that the device takes at once.

@@ -4,6 +4,8 @@
 
 #include "core/error.h"
 #include "models/gpt2.h"
+#include "optim/optimizer.h"
+#include "train/optimizer_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"
 
@@ -12,6 +14,8 @@ namespace {
 
 /// A step's batch is made whole on the host, at 12 bytes a token.
 constexpr int64_t kMaxTokensPerStep = int64_t{1} << 26;
+
+UpdateRule update_rule(const Settings& settings) { return optimizer_choice(settings.optimizer).rule(settings); }
 
 void check_agreement(const Settings& settings) {
   if (settings.width % settings.heads != 0) {
@@ -27,6 +31,7 @@ void check_agreement(const Settings& settings) {
   if (const auto share = validation_share(settings.val); share && !(*share > 0 && *share < 1)) {
     refuse("val must be a share above 0 and below 1, or a path, not {}", *share);
   }
+  check_rule(update_rule(settings));
 }
 
 }  // namespace
@@ -38,7 +43,10 @@ SettingValues overlay(SettingValues under, const SettingValues& over) {
   return under;
 }
 
-Settings settings_from(const SettingValues& values) {
+Settings settings_from(const SettingValues& given) {
+  const OptimizerChoice& optimizer = optimizer_in(given);
+  check_options(optimizer, given);
+  const SettingValues values = overlay(optimizer.defaults, given);
   Settings settings;
   for (const Setting& setting : settings_table()) {
     if (const auto found = values.find(std::string(setting.name)); found != values.end()) {
@@ -51,7 +59,9 @@ Settings settings_from(const SettingValues& values) {
 }
 
 Settings preset_settings(std::string_view name, const SettingValues& overrides) {
-  Settings settings = settings_from(overlay(read_preset(name).values, check_settings(overrides)));
+  const SettingValues preset = read_preset(name).values;
+  const SettingValues given = check_settings(overrides);
+  Settings settings = settings_from(overlay(preset_for(optimizer_in(overlay(preset, given)), preset), given));
   settings.model = name;
   return settings;
 }
@@ -80,9 +90,10 @@ StepConfig make_step_config(const Settings& settings, Precision precision) {
           .recompute = settings.recompute,
           .fp8 = precision.fp8,
           .max_norm = settings.clip,
-          .rule = AdamWRule{.beta1 = settings.beta1, .beta2 = settings.beta2},
+          .rule = update_rule(settings),
           .weight_decay = static_cast<float>(settings.weight_decay),
-          .decay_vectors = settings.decay_vectors};
+          .decay_vectors = settings.decay_vectors,
+          .loss_scaling = {settings.loss_scale, static_cast<int>(settings.loss_scale_interval)}};
 }
 
 }  // namespace whelp

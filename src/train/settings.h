@@ -41,11 +41,20 @@ struct Settings {
   double min_lr = 1e-4;
   int64_t warmup = 0;
   std::string schedule = "cosine";
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double weight_decay = 0.1;
+  double weight_decay = 0;
   bool decay_vectors = false;
   double clip = 1;
+
+  // The defaults of these, of the rate and of the decay are in optimizer_settings.cpp.
+  double beta1 = 0;
+  double beta2 = 0;
+  double epsilon = 0;
+  bool raw_epsilon = false;
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+  int64_t ns_steps = 0;
+  double adamw_lr = 0;
 
   int64_t eval_every = 250;
   int64_t eval_tokens = 1'000'000;
@@ -57,6 +66,8 @@ struct Settings {
 
   std::string device = "auto";
   std::string precision = "auto";
+  double loss_scale = LossScaling{}.initial_scale;
+  int64_t loss_scale_interval = LossScaling{}.growth_interval;
   int64_t threads = 0;
   double max_memory = 0;
   bool recompute = false;
@@ -70,8 +81,8 @@ struct Settings {
 /// Lays checked values over others. `steps` and `epochs` displace each other.
 SettingValues overlay(SettingValues under, const SettingValues& over);
 
-/// Checked values over the defaults. Refuses values that contradict each other.
-Settings settings_from(const SettingValues& values);
+/// Checked values over the defaults, some of which are the optimizer's. Refuses values that contradict each other.
+Settings settings_from(const SettingValues& given);
 
 /// A preset's settings, with any others on top. Refuses an unknown preset, listing those that exist.
 Settings preset_settings(std::string_view name, const SettingValues& overrides = {});

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "formats/messages.h"
 #include "text/utf8.h"
+#include "train/optimizer_settings.h"
 
 namespace whelp {
 namespace {
@@ -19,6 +20,12 @@ constexpr Range kShare{.low = 0, .high = 1, .open_high = true};
 /// The device holds these in f32.
 constexpr Range kMagnitude{0, 1e38};
 constexpr Range kPositive{.low = 0, .high = 1e38, .open_low = true};
+
+std::vector<std::string_view> optimizer_names() {
+  std::vector<std::string_view> names;
+  for (const OptimizerChoice& choice : optimizer_choices()) names.push_back(choice.name);
+  return names;
+}
 
 std::vector<Setting> make_table() {
   using enum Setting::OnResume;
@@ -47,16 +54,23 @@ std::vector<Setting> make_table() {
     {"grad_accum", &S::grad_accum, "Batches whose gradients add up to one step", {1, 1 << 16}},
     {"seed", &S::seed, "Of the first weights, the batches, dropout and the samples", {0, 0x1p63}}});
   group("Optimizer", {
-    {"optimizer", &S::optimizer, "The update rule", {}, fixed, {"adamw"}},
+    {"optimizer", &S::optimizer, "The update rule", {}, fixed, optimizer_names()},
     {"lr", &S::lr, "Learning rate after the warm-up", kPositive},
     {"min_lr", &S::min_lr, "Where the rate's decay ends; by default a tenth of lr", kMagnitude},
     {"warmup", &S::warmup, "Steps over which the rate rises to lr", kCountOrOff},
     {"schedule", &S::schedule, "How the rate decays", {}, fixed, {"constant", "cosine", "linear"}},
-    {"beta1", &S::beta1, "Decay of AdamW's mean gradient", kShare},
-    {"beta2", &S::beta2, "Decay of AdamW's mean squared gradient", kShare},
-    {"weight_decay", &S::weight_decay, "Decoupled decay of the matrices", kMagnitude},
+    {"weight_decay", &S::weight_decay, "Decay of the matrices", kMagnitude},
     {"decay_vectors", &S::decay_vectors, "Decay biases and the weights of norms too"},
-    {"clip", &S::clip, "Largest norm of a step's gradient; 0 turns clipping off", kMagnitude}});
+    {"clip", &S::clip, "Largest norm of a step's gradient; 0 turns clipping off", kMagnitude},
+    {"beta1", &S::beta1, "Decay of the mean gradient", kShare},
+    {"beta2", &S::beta2, "Decay of the mean squared gradient", kShare},
+    {"epsilon", &S::epsilon, "Added to the root that divides the gradient", {1e-30, 1e30}},
+    {"raw_epsilon", &S::raw_epsilon, "Add epsilon before the root's bias is corrected"},
+    {"momentum", &S::momentum, "Share of the last direction that is kept", kShare},
+    {"dampening", &S::dampening, "Share of a gradient that the momentum leaves out", kShare},
+    {"nesterov", &S::nesterov, "Look ahead along the momentum; --nesterov=false turns it off"},
+    {"ns_steps", &S::ns_steps, "Newton-Schulz iterations", {1, 99}},
+    {"adamw_lr", &S::adamw_lr, "In place of lr for embeddings and vectors, which AdamW updates", kMagnitude}});
   group("Along the way", {
     {"eval_every", &S::eval_every, "Steps between validations", kCount},
     {"eval_tokens", &S::eval_tokens, "Most tokens that a validation scores; 0 means all", {0, 1e15}},
@@ -67,7 +81,9 @@ std::vector<Setting> make_table() {
     {"sample_prompt", &S::sample_prompt, "The text that samples continue", {0, 1000}, free}});
   group("Device", {
     {"device", &S::device, "auto, cpu, cuda[:N], webgpu[:N] or reference", {}, free},
-    {"precision", &S::precision, "auto, f32 or bf16", {}, free},
+    {"precision", &S::precision, "auto, f32, bf16, f16 or fp8", {}, free},
+    {"loss_scale", &S::loss_scale, "In f16: the first loss scale, which an overflow halves", {1, 0x1p24}, free},
+    {"loss_scale_interval", &S::loss_scale_interval, "In f16: steps with no overflow that double it", kCount, free},
     {"threads", &S::threads, "CPU threads; 0 means all cores", {0, 1024}, free},
     {"max_memory", &S::max_memory, "GiB of the device's memory to stay within; 0 means no cap", {0, 1e6}, free},
     {"recompute", &S::recompute, "Compute activations again in the backward pass, to save memory", {}, free},
@@ -159,6 +175,7 @@ SettingValues check_settings(const SettingValues& values, std::string_view where
 SettingValues values_of(const Settings& settings) {
   SettingValues values;
   for (const Setting& setting : settings_table()) values.emplace(setting.name, setting.get(settings));
+  std::erase_if(values, [&](const auto& entry) { return lacks(optimizer_choice(settings.optimizer), entry.first); });
   values.erase(settings.epochs > 0 ? "steps" : "epochs");
   return values;
 }

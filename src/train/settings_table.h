@@ -43,7 +43,7 @@ std::span<const Setting> settings_table();
 /// message starts with `where`.
 SettingValues check_settings(const SettingValues& values, std::string_view where = "");
 
-/// Every setting's value.
+/// The value of every setting but those of other optimizers.
 SettingValues values_of(const Settings& settings);
 
 /// For a message.

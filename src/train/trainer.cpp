@@ -14,6 +14,20 @@ constexpr int64_t kMaxSkippedInARow = 20;
 
 float rate_at(const Settings& settings, int64_t step) { return static_cast<float>(learning_rate(settings, step)); }
 
+/// A loss scale grows until the gradients overflow, so that such a step says nothing about the run's health.
+bool is_routine_overflow(const StepFigures& figures) {
+  return figures.skipped && figures.loss_scale > 1 && std::isfinite(figures.loss);
+}
+
+/// Completes "Start a new run with a lower --lr".
+std::string other_remedies(const Job& job) {
+  const Precision precision = job.plans.config().precision();
+  if (precision.dtype == DType::f32) return " or a longer --warmup";
+  const bool has_bf16 = std::ranges::count(job.device.info().precisions, DType::bf16) > 0;
+  const bool bf16_is_safer = precision.fp8 || precision.dtype == DType::f16;
+  return fmt::format(", a longer --warmup, or --precision {}", has_bf16 && bf16_is_safer ? DType::bf16 : DType::f32);
+}
+
 std::function<Batch(int64_t)> batch_maker(const Job& job) {
   return [&job](int64_t step) {
     const Settings& settings = job.settings;
@@ -56,9 +70,11 @@ TrainResult Trainer::run() {
          state_.skipped_in_a_row > 0 ? counted(state_.skipped_in_a_row, "step") + " in a row had no finite gradient"
                                      : "the validation loss is not finite",
          best_.step() > 0 ? fmt::format("The best model, from step {}, is kept", best_.step()) : "No model was saved",
-         settings_.lr,
-         job_.plans.config().micro_batch.precision == DType::f32 ? " or a longer --warmup"
-                                                                 : ", a longer --warmup, or --precision f32");
+         settings_.lr, other_remedies(job_));
+  }
+  if (const int64_t skipped = metrics_.skipped_steps(); skipped > 0) {
+    notify(callbacks_.on_notice, "skipped {} of {}, for a gradient that was not finite", skipped,
+           counted(state_.step, "step"));
   }
   if (finished() && state_.step < settings_.steps) {
     notify(callbacks_.on_notice, "stopped early, after {} with no new best (--patience)",
@@ -110,11 +126,12 @@ void Trainer::record(const StepFigures& figures) {
   const float rate = rate_at(settings_, state_.step);
   ++state_.step;
   unsaved_ = true;
-  state_.skipped_in_a_row = figures.skipped ? state_.skipped_in_a_row + 1 : 0;
-  if (!figures.skipped) state_.train_loss = figures.loss;
   metrics_.add_step(state_.step, figures, rate, tokens_per_s_);
 
-  if (state_.skipped_in_a_row == 1) {
+  if (!figures.skipped) {
+    state_.train_loss = figures.loss;
+    state_.skipped_in_a_row = 0;
+  } else if (!is_routine_overflow(figures) && ++state_.skipped_in_a_row == 1) {
     notify(callbacks_.on_notice, "step {} is skipped: its gradient is not finite", state_.step);
   }
   if (callbacks_.on_step) {

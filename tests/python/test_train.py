@@ -29,9 +29,10 @@ def test_learns_and_keeps_the_best_model(whelp, new_run, verse, tmp_path):
     assert steps[0]["loss"] == pytest.approx(math.log(len(set(text))), abs=0.1)
     assert result["best_val_loss"] < steps[0]["loss"] / 2
 
+    (events,) = run.out.glob("events.out.tfevents.*.whelp")
     assert set(run.files()) == {
         *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
-        *("run.toml", "metrics.jsonl", "loss.svg"),
+        *("run.toml", "metrics.jsonl", "loss.svg", events.name),
         *("checkpoints/step-00000120.safetensors", "checkpoints/step-00000130.safetensors"),
     }
     assert ElementTree.parse(run.out / "loss.svg").getroot().tag.endswith("svg")
@@ -173,7 +174,12 @@ def test_a_short_run_that_ends_diverged_fails(whelp, new_run):
         ({"dropout": 1}, "dropout must be"),
         ({"heads": 5}, "width (32) must be a multiple of heads (5)"),
         ({"epochs": 1}, "steps or epochs, not both"),
-        ({"optimizer": "sgd"}, "optimizer must be adamw"),
+        ({"optimizer": "adam"}, "optimizer must be adamw or sgd or adagrad or lamb or muon"),
+        ({"optimizer": "sgd", "nesterov": True, "dampening": 0.1}, "nesterov needs a momentum above 0 and no damp"),
+        ({"optimizer": "muon", "ns_steps": 0}, "ns-steps must be a whole number from 1 to 99"),
+        ({"epsilon": 0}, "epsilon must be"),
+        ({"loss_scale": 0.5}, "loss-scale must be a number of at least 1 and at most 16777216"),
+        ({"loss_scale_interval": 0}, "loss-scale-interval must be"),
         ({"model": "openai-community/gpt2"}, "gpt2-124m, gpt2-char, gpt2-tiny"),
         ({"val": 1}, "val must be a share"),
         ({"val": "missing.txt"}, "missing.txt"),

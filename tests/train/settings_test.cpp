@@ -5,6 +5,7 @@
 #include "models/weights.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
+#include "train/optimizer_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"
 
@@ -31,19 +32,64 @@ TEST(Presets, BecomeAStep) {
   const Settings settings = preset_settings("gpt2-char", {{"grad-accum", 3}, {"clip", 2}, {"decay_vectors", true}});
   EXPECT_EQ(settings.dropout, 0.2);
   EXPECT_DOUBLE_EQ(settings.min_lr, 1e-4);
-  const StepConfig config = make_step_config(settings, DType::bf16);
+  const StepConfig config = make_step_config(settings, {DType::bf16});
   EXPECT_EQ(config.micro_batch.sequences, 64);
   EXPECT_EQ(config.micro_batch.length, 256);
   EXPECT_EQ(config.micro_batch.precision, DType::bf16);
   EXPECT_EQ(config.micro_batches, 3);
   EXPECT_EQ(config.max_norm, 2);
-  EXPECT_EQ(config.optimizer.beta2, 0.99);
-  EXPECT_TRUE(config.optimizer.decay_vectors);
+  EXPECT_EQ(std::get<AdamWRule>(config.rule).beta2, 0.99);
+  EXPECT_TRUE(config.decay_vectors);
 }
 
 TEST(Settings, DefaultsAreInTheirOwnRanges) {
-  const SettingValues defaults = values_of(preset_settings("gpt2-tiny"));
-  EXPECT_EQ(check_settings(defaults), defaults);
+  for (const OptimizerChoice& optimizer : optimizer_choices()) {
+    EXPECT_EQ(check_settings(optimizer.defaults), optimizer.defaults);
+    const SettingValues values = values_of(preset_settings("gpt2-tiny", {{"optimizer", std::string(optimizer.name)}}));
+    EXPECT_EQ(check_settings(values), values);
+    EXPECT_EQ(values_of(settings_from(values)), values);
+  }
+}
+
+template <typename Rule>
+Rule rule_of(const std::string& optimizer, SettingValues values) {
+  values["optimizer"] = optimizer;
+  return std::get<Rule>(make_step_config(preset_settings("gpt2-124m", values), {}).rule);
+}
+
+TEST(Optimizers, TakeTheirOptions) {
+  const auto adamw = rule_of<AdamWRule>("adamw", {{"beta1", 0.5}, {"epsilon", 0.25}, {"raw_epsilon", true}});
+  EXPECT_EQ(std::tuple(adamw.beta1, adamw.beta2, adamw.epsilon, adamw.raw_epsilon), std::tuple(0.5, 0.95, 0.25, true));
+  const auto sgd = rule_of<SgdRule>("sgd", {{"momentum", 0.5}, {"dampening", 0.25}});
+  EXPECT_EQ(std::tuple(sgd.momentum, sgd.dampening, sgd.nesterov), std::tuple(0.5, 0.25, false));
+  EXPECT_TRUE(rule_of<SgdRule>("sgd", {{"nesterov", true}}).nesterov);
+  EXPECT_EQ(rule_of<AdagradRule>("adagrad", {}).epsilon, 1e-10);
+  const auto lamb = rule_of<LambRule>("lamb", {{"beta1", 0.5}});
+  EXPECT_EQ(std::tuple(lamb.beta1, lamb.beta2, lamb.epsilon), std::tuple(0.5, 0.95, 1e-6));
+  const auto muon = rule_of<MuonRule>("muon", {{"lr", 0.5}, {"adamw_lr", 0.125}, {"ns_steps", 3}, {"nesterov", false}});
+  EXPECT_EQ(std::tuple(muon.momentum, muon.nesterov, muon.iterations, muon.adamw_rate_factor, muon.adamw.beta2),
+            std::tuple(0.95, false, 3, 0.25, 0.95));
+}
+
+TEST(Optimizers, InheritFromAPresetOnlyWhatSuitsThem) {
+  const SettingValues preset{{"lr", 0.5},    {"min_lr", 0.25}, {"weight_decay", 2.0},
+                             {"beta2", 0.5}, {"epsilon", 1.0}, {"warmup", 7}};
+  EXPECT_EQ(preset_for(optimizer_choice("adamw"), preset), preset);
+  EXPECT_EQ(preset_for(optimizer_choice("adagrad"), preset), (SettingValues{{"warmup", 7}}));
+  EXPECT_EQ(preset_for(optimizer_choice("lamb"), preset), (SettingValues{{"beta2", 0.5}, {"warmup", 7}}));
+  EXPECT_EQ(preset_for(optimizer_choice("muon"), preset),
+            (SettingValues{{"adamw_lr", 0.5}, {"beta2", 0.5}, {"warmup", 7}}));
+
+  const Settings sgd = preset_settings("gpt2-124m", {{"optimizer", "sgd"s}});
+  EXPECT_EQ(sgd.lr, std::get<double>(optimizer_choice("sgd").defaults.at("lr")));
+  EXPECT_EQ(sgd.min_lr, sgd.lr / 10);
+  EXPECT_EQ(sgd.weight_decay, 0);
+}
+
+TEST(Settings, SetTheLossScaling) {
+  const Settings settings = preset_settings("gpt2-tiny", {{"loss_scale", 8}, {"loss_scale_interval", 3}});
+  const LossScaling scaling = make_step_config(settings, {DType::f16}).loss_scaling;
+  EXPECT_EQ(std::tuple(scaling.initial_scale, scaling.growth_interval, scaling.backoff), std::tuple(8.0, 3, 0.5));
 }
 
 TEST(Settings, StepsAndEpochsDisplaceEachOther) {
@@ -57,6 +103,8 @@ TEST(Settings, RefuseContradictions) {
   EXPECT_TRUE(refuses(with({{"batch_size", 1 << 20}, {"grad_accum", 1 << 16}}), {"tokens a step"}));
   EXPECT_TRUE(refuses(with({{"val", std::nan("")}}), {"val must be"}));
   EXPECT_TRUE(refuses(with({{"sample_prompt", "\xff"s}}), {"sample_prompt", "UTF-8"}));
+  EXPECT_TRUE(refuses(with({{"momentum", 0.5}}), {"adamw has no momentum", "sgd or muon"}));
+  EXPECT_TRUE(refuses(with({{"optimizer", "sgd"s}, {"nesterov", true}, {"momentum", 0}}), {"nesterov needs"}));
 }
 
 TEST(SettingsFile, RefusesByNameAndLine) {
