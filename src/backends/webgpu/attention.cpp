@@ -33,7 +33,7 @@ std::vector<Run> sequence_runs(const op::Attention& attention, std::initializer_
   const int64_t most_tokens = static_cast<int64_t>(kFlopsPerSubmission) / flops_per_token(attention, qkv);
   std::vector<Run> result = runs(qkv.rows(), operands, std::max(most_tokens / unit * unit, unit));
   if (std::ranges::any_of(result, [&](const Run& tokens) { return tokens.count % attention.length != 0; })) {
-    if (attention.length * qkv.columns() * kFloatBytes > qkv.piece_bytes) {
+    if (attention.length * qkv.columns() * size_of(qkv.dtype) > qkv.piece_bytes) {
       refuse("a sequence of {} tokens is too long for this GPU's bindings: lower --context", attention.length);
     }
     refuse(

@@ -16,11 +16,11 @@ int64_t column_tiles(int64_t columns) { return ceil_div(columns / lanes_for(colu
 
 /// `sums` has a row for each group of rows.
 Kernel group_sums(Slice values, Slice sums, int64_t columns, bool accumulate) {
-  const int64_t groups = sums.bytes / kFloatBytes / columns;
+  const int64_t groups = sums.elements() / columns;
   return {.shader = "column_sums",
           .constants = {{"WIDE", lanes_for(columns) > 1}, {"ACCUMULATE", accumulate}},
           .buffers = {{"values", values}, {"sums", sums}},
-          .parameters = {{"rows", values.bytes / kFloatBytes / columns},
+          .parameters = {{"rows", values.elements() / columns},
                          {"vectors", columns / lanes_for(columns)},
                          {"groups", groups}},
           .workgroups = groups * column_tiles(columns)};
@@ -29,7 +29,7 @@ Kernel group_sums(Slice values, Slice sums, int64_t columns, bool accumulate) {
 }  // namespace
 
 Kernel add_parts(Slice parts, Slice sums, bool accumulate) {
-  return group_sums(parts, sums, sums.bytes / kFloatBytes, accumulate);
+  return group_sums(parts, sums, sums.elements(), accumulate);
 }
 
 void sum_columns(Lowering& out, const Operand& values, const Operand& sums, const NormalFactor& factor) {

@@ -4,6 +4,7 @@
 #include "backends/webgpu/lowering.h"
 #include "backends/webgpu/memory_size.h"
 #include "backends/webgpu/program.h"
+#include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/system.h"
 
@@ -21,7 +22,10 @@ DeviceInfo describe(int index, const Adapter& adapter, const Limits& limits, std
                   .max_tensor_bytes = limits.binding_bytes,
                   .is_slow = is_software};
   if (limits.subgroups) info.features.emplace_back("subgroups");
-  if (adapter.f16) info.features.emplace_back("f16");
+  if (limits.f16) {
+    info.precisions.push_back(DType::f16);
+    info.features.emplace_back("f16");
+  }
   if (is_software) info.features.emplace_back("software");
   return info;
 }
@@ -58,7 +62,15 @@ class WebGpuDevice final : public Device {
     return buffer;
   }
 
-  void write(Address target, std::span<const std::byte> bytes) override { gpu_.write(target, bytes); }
+  void write(Address target, std::span<const std::byte> bytes) override {
+    const int64_t size = std::ssize(bytes);
+    const int64_t head = std::min(round_up(target.offset, kWordBytes) - target.offset, size);
+    const int64_t tail = head + (size - head) / kWordBytes * kWordBytes;
+    if (head > 0) write_within_word(target, bytes.first(head));
+    if (tail > head) gpu_.write({target.buffer, target.offset + head}, bytes.subspan(head, tail - head));
+    if (size > tail) write_within_word({target.buffer, target.offset + tail}, bytes.subspan(tail));
+  }
+
   std::unique_ptr<Readback> read(Address source, int64_t bytes) override { return gpu_.read(source, bytes); }
 
   int64_t scratch_bytes(const Instruction& call) override { return lowered(call, default_tile).scratch_bytes; }
@@ -72,10 +84,28 @@ class WebGpuDevice final : public Device {
   }
 
  private:
+  /// WebGPU copies only whole words, and a tensor in f16 may end within one.
+  void write_within_word(Address target, std::span<const std::byte> bytes) {
+    uint32_t mask = 0;
+    uint32_t bits = 0;
+    for (int64_t shift = target.offset % kWordBytes * 8; const std::byte byte : bytes) {
+      mask |= 0xffU << shift;
+      bits |= std::to_integer<uint32_t>(byte) << shift;
+      shift += 8;
+    }
+    const Kernel splice{
+        .shader = "splice",
+        .buffers = {{"words", Slice{target, std::ssize(bytes)}.aligned()}},
+        .parameters = {{"at", target.offset % kTensorAlignment / kWordBytes}, {"mask", mask}, {"bits", bits}}};
+    WebGpuProgram(gpu_, {{splice}}).run();
+  }
+
   [[nodiscard]] Lowering lowered(const Instruction& call, std::function<Tile()> tile) const {
-    for (const Operand& operand : call.inputs) {
-      if (size_of(operand.dtype) != kFloatBytes)
+    for (const auto* operands : {&call.inputs, &call.outputs}) {
+      for (const Operand& operand : *operands) {
+        if (size_of(operand.dtype) == kFloatBytes || (operand.dtype == DType::f16 && gpu_.limits().f16)) continue;
         fail("device webgpu has no {} in {}", traits(call.op).name, operand.dtype);
+      }
     }
     Lowering out{gpu_.limits(), std::move(tile), call.scratch};
     std::visit(

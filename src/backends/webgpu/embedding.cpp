@@ -2,6 +2,7 @@
 
 #include "backends/webgpu/column_sums.h"
 #include "core/arithmetic.h"
+#include "graph/pieces.h"
 
 namespace whelp::webgpu {
 namespace {
@@ -39,20 +40,26 @@ void lower(Lowering& out, const op::EmbeddingGrad&, const Instruction& call) {
   const Operand& ids = call.inputs[1];
   const Operand& dtable = call.outputs[0];
   const int64_t width = dy.columns();
-  for (const Run& entries : runs(dtable.rows(), {&dtable})) {
-    if (!dtable.accumulate) out.kernels.push_back(fill(entries.of(dtable), 0));
+  // Sums are kept in f32, so those of a table in f16 are made in the scratch, where they take twice the room.
+  const bool is_half = dtable.dtype == DType::f16;
+  const int64_t most_entries = out.limits.binding_bytes / (width * kFloatBytes) / kPieceRows * kPieceRows;
+  for (const Run& entries :
+       runs(dtable.rows(), {&dtable}, is_half ? std::max(most_entries, kPieceRows) : dtable.rows())) {
+    if (!dtable.accumulate && !is_half) out.kernels.push_back(fill(entries.of(dtable), 0));
     const int64_t owners = ceil_div(entries.count, kEntriesPerWorkgroup) * ceil_div(width / lanes_for(width), kThreads);
     for (const Run& tokens : runs(dy.rows(), {&dy, &ids})) {
       // A small table has too few owners to fill a GPU, so parts of the tokens each get a table of their own.
       const int64_t parts = std::max<int64_t>(std::min(512 / owners, tokens.count / 256), 1);
-      const Slice sums = parts > 1 ? out.scratch(parts * entries.count * width) : entries.of(dtable);
+      const bool in_scratch = parts > 1 || is_half;
+      const bool accumulate = !is_half || dtable.accumulate || tokens.first > 0;
+      const Slice sums = in_scratch ? out.scratch(parts * entries.count * width) : entries.of(dtable);
       Kernel kernel = table_kernel("embedding_grad", entries, tokens, width);
       kernel.buffers = {{"dy", tokens.of(dy)}, {"ids", tokens.of(ids)}, {"sums", sums}};
       kernel.parameters["parts"] = parts;
       kernel.workgroups = owners * parts;
-      if (parts > 1) out.kernels.push_back(fill(sums, 0));
+      if (in_scratch) out.kernels.push_back(fill(sums, 0));
       out.kernels.push_back(kernel);
-      if (parts > 1) out.kernels.push_back(add_parts(sums, entries.of(dtable), true));
+      if (in_scratch) out.kernels.push_back(add_parts(sums, entries.of(dtable), accumulate));
     }
   }
 }

@@ -12,7 +12,6 @@
 #include "core/error.h"
 #include "core/owner.h"
 #include "core/system.h"
-#include "graph/memory_planner.h"
 
 namespace whelp::webgpu {
 namespace {
@@ -47,10 +46,9 @@ Adapter describe(WGPUAdapter handle) {
 
   if (wgpuAdapterGetLimits(handle, &limits) != WGPUStatus_Success) fail("WebGPU cannot tell an adapter's limits");
   const auto buffer_bytes = static_cast<int64_t>(std::min<uint64_t>(limits.maxBufferSize, kLargestBuffer));
-  adapter.limits = {buffer_bytes,
-                    static_cast<int64_t>(std::min<uint64_t>(limits.maxStorageBufferBindingSize, buffer_bytes)),
-                    wgpuAdapterHasFeature(handle, kSubgroups) != 0};
-  adapter.f16 = wgpuAdapterHasFeature(handle, WGPUFeatureName_ShaderF16) != 0;
+  adapter.limits = {
+      buffer_bytes, static_cast<int64_t>(std::min<uint64_t>(limits.maxStorageBufferBindingSize, buffer_bytes)),
+      wgpuAdapterHasFeature(handle, kSubgroups) != 0, wgpuAdapterHasFeature(handle, WGPUFeatureName_ShaderF16) != 0};
   return adapter;
 }
 
@@ -114,7 +112,7 @@ struct Gpu::State {
   }
 
   BufferOwner create_buffer(int64_t bytes, WGPUBufferUsage usage) {
-    const WGPUBufferDescriptor descriptor{.usage = usage, .size = static_cast<uint64_t>(round_up(bytes, 4))};
+    const WGPUBufferDescriptor descriptor{.usage = usage, .size = static_cast<uint64_t>(round_up(bytes, kWordBytes))};
     BufferOwner buffer(wgpuDeviceCreateBuffer(device.get(), &descriptor));
     check(fmt::format("allocating {} bytes", bytes));
     return buffer;
@@ -172,10 +170,12 @@ class MappedReadback final : public Readback {
  public:
   MappedReadback(Gpu::State& gpu, Address source, int64_t bytes)
       : gpu_(gpu),
+        skipped_(source.offset % kWordBytes),
         bytes_(bytes),
-        staging_(gpu.create_buffer(bytes, WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst)) {
+        staging_(gpu.create_buffer(staged_bytes(), WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst)) {
     const EncoderOwner encoder = gpu.begin();
-    wgpuCommandEncoderCopyBufferToBuffer(encoder.get(), GpuBuffer::at(source), source.offset, staging_.get(), 0, bytes);
+    wgpuCommandEncoderCopyBufferToBuffer(encoder.get(), GpuBuffer::at(source), source.offset - skipped_, staging_.get(),
+                                         0, staged_bytes());
     submission_ = gpu.submit(encoder);
 
     // The callback may come after this object is gone, so it holds the status too.
@@ -183,7 +183,7 @@ class MappedReadback final : public Readback {
       **std::unique_ptr<Status>(static_cast<Status*>(shared)) = status;
     };
     wgpuBufferMapAsync(
-        staging_.get(), WGPUMapMode_Read, 0, bytes,
+        staging_.get(), WGPUMapMode_Read, 0, staged_bytes(),
         {.mode = WGPUCallbackMode_AllowProcessEvents, .callback = on_mapped, .userdata1 = new Status(status_)});
   }
 
@@ -192,15 +192,18 @@ class MappedReadback final : public Readback {
     gpu_.check("reading a tensor");
     if (*status_ != WGPUMapAsyncStatus_Success) fail("WebGPU failed while reading a tensor from {}", gpu_.adapter.name);
     const void* mapped = nullptr;
-    gpu_.guard("reading a tensor", [&] { mapped = wgpuBufferGetConstMappedRange(staging_.get(), 0, bytes_); });
-    const auto* first = static_cast<const std::byte*>(mapped);
+    gpu_.guard("reading a tensor", [&] { mapped = wgpuBufferGetConstMappedRange(staging_.get(), 0, staged_bytes()); });
+    const auto* first = static_cast<const std::byte*>(mapped) + skipped_;
     return {first, first + bytes_};
   }
 
  private:
   using Status = std::shared_ptr<std::optional<WGPUMapAsyncStatus>>;
 
+  [[nodiscard]] int64_t staged_bytes() const { return round_up(skipped_ + bytes_, kWordBytes); }
+
   Gpu::State& gpu_;
+  int64_t skipped_;
   int64_t bytes_;
   BufferOwner staging_;
   WGPUSubmissionIndex submission_ = 0;
@@ -279,9 +282,12 @@ Gpu::Gpu(int adapter_index, bool minimal) : state_(std::make_unique<State>()) {
     if (status != WGPURequestDeviceStatus_Success)
       static_cast<State*>(state)->first_error = {WGPUErrorType_Unknown, text_of(message)};
   };
+  std::vector<WGPUFeatureName> features;
+  if (state_->limits.subgroups) features.push_back(kSubgroups);
+  if (state_->limits.f16) features.push_back(WGPUFeatureName_ShaderF16);
   const WGPUDeviceDescriptor descriptor{
-      .requiredFeatureCount = state_->limits.subgroups ? 1U : 0U,
-      .requiredFeatures = &kSubgroups,
+      .requiredFeatureCount = features.size(),
+      .requiredFeatures = features.data(),
       .requiredLimits = &limits,
       .deviceLostCallbackInfo = {.mode = WGPUCallbackMode_AllowSpontaneous,
                                  .callback = on_lost,
@@ -336,7 +342,7 @@ std::shared_ptr<const Dispatch> Gpu::prepare(const Job& job) {
   };
   add_entry(uniforms.get(), 0, padded_bytes);
   for (const auto& [slice, writable] : job.bindings)
-    add_entry(GpuBuffer::at(slice.address), slice.address.offset, slice.bytes);
+    add_entry(GpuBuffer::at(slice.address), slice.address.offset, round_up(slice.bytes, kWordBytes));
   const WGPUBindGroupDescriptor descriptor{
       .layout = pipeline.layout.get(), .entryCount = entries.size(), .entries = entries.data()};
   Owner<WGPUBindGroup, wgpuBindGroupRelease> bindings(wgpuDeviceCreateBindGroup(state_->device.get(), &descriptor));

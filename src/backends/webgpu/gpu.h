@@ -7,15 +7,20 @@
 #include <vector>
 
 #include "device/device.h"
+#include "graph/memory_planner.h"
 
 // All that whelp asks of WebGPU. Only gpu.cpp calls its C API.
 
 namespace whelp::webgpu {
 
+/// Copies and bindings come in whole words.
+constexpr int64_t kWordBytes = 4;
+
 struct Limits {
   int64_t buffer_bytes = int64_t{256} << 20;
   int64_t binding_bytes = int64_t{128} << 20;
   bool subgroups = false;
+  bool f16 = false;
 };
 
 struct Adapter {
@@ -28,16 +33,22 @@ struct Adapter {
   uint32_t vendor_id = 0;
   uint32_t device_id = 0;
   Limits limits;
-  bool f16 = false;
 };
 
 /// A range of a buffer, for a shader to see.
 struct Slice {
   Address address;
   int64_t bytes = 0;
+  DType dtype = DType::f32;
 
   explicit operator bool() const { return bytes > 0; }
   [[nodiscard]] int64_t end() const { return address.offset + bytes; }
+  [[nodiscard]] int64_t elements() const { return bytes / size_of(dtype); }
+  /// Widened at the front, to where a binding may start.
+  [[nodiscard]] Slice aligned() const {
+    const int64_t before = address.offset % kTensorAlignment;
+    return {{address.buffer, address.offset - before}, bytes + before, dtype};
+  }
   bool operator==(const Slice& other) const {
     return address.buffer == other.address.buffer && address.offset == other.address.offset && bytes == other.bytes;
   }
@@ -80,6 +91,7 @@ class Gpu {
 
   /// Full of zeros.
   std::unique_ptr<Buffer> create_buffer(int64_t bytes);
+  /// Of whole words.
   void write(Address target, std::span<const std::byte> bytes);
   std::unique_ptr<Readback> read(Address source, int64_t bytes);
 

@@ -36,12 +36,15 @@ class Assembler {
     kernel_.parameters["workgroups"] = kernel_.workgroups;
     kernel_.constants["SUBGROUPS"] = limits.subgroups;
     std::erase_if(kernel_.buffers, [](const auto& entry) { return !entry.second; });
+    kernel_.constants["HALF"] =
+        std::ranges::any_of(kernel_.buffers, [](const auto& entry) { return entry.second.dtype == DType::f16; });
   }
 
   Job run() && {
     include("main");
     include(kernel_.shader);
-    std::string head = "struct Parameters {\n" + fields_ + "}\n@group(0) @binding(0) var<uniform> p: Parameters;\n";
+    std::string head = constant("HALF") != 0 ? "enable f16;\n" : "";
+    head += "struct Parameters {\n" + fields_ + "}\n@group(0) @binding(0) var<uniform> p: Parameters;\n";
     for (const auto& [name, value] : kernel_.constants) head += fmt::format("const {} = {}u;\n", name, constant(name));
     for (const Array& array : arrays_) head += declare(array);
     job_.source = head + body_;
@@ -76,7 +79,7 @@ class Assembler {
         include(name);
       } else if (directive == "#read" || directive == "#write") {
         const auto buffer = kernel_.buffers.find(name);
-        if (buffer != kernel_.buffers.end()) arrays_.push_back({name, argument, buffer->second, directive == "#write"});
+        if (buffer != kernel_.buffers.end()) add_array({name, argument, buffer->second, directive == "#write"});
       } else if (directive == "#parameter") {
         add_parameter(name, argument);
       } else if (directive == "#if") {
@@ -123,6 +126,27 @@ class Assembler {
     fields_ += fmt::format("  {}: {},\n", name, type);
     job_.uniforms.push_back(type == "f32" ? std::bit_cast<uint32_t>(static_cast<float>(found->second.value))
                                           : static_cast<uint32_t>(found->second.value));
+  }
+
+  void add_array(const Array& array) {
+    Array& added = arrays_.emplace_back(array);
+    if (array.type != "Vector") return;
+    const bool is_half = array.slice.dtype == DType::f16;
+    if (is_half) added.type = "StoredVector";
+
+    // Runs start at multiples of 64 rows, which in f16 may be between the places where a binding can.
+    std::string element = array.name + "[at]";
+    added.slice = array.slice.aligned();
+    if (const int64_t skipped = added.slice.elements() - array.slice.elements(); skipped > 0) {
+      kernel_.parameters[array.name + "_skipped"] = skipped;
+      add_parameter(array.name + "_skipped", "u32");
+      element = fmt::format("{0}[at + p.{0}_skipped / LANES]", array.name);
+    }
+    body_ += fmt::format("fn stored_{}(at: u32) -> {} {{ return {}; }}\n", array.name, added.type, element);
+    body_ += fmt::format("fn load_{}(at: u32) -> Vector {{ return Vector({}); }}\n", array.name, element);
+    if (!array.written) return;
+    body_ += fmt::format("fn store_{}(at: u32, value: Vector) {{ {} = {}; }}\n", array.name, element,
+                         is_half ? "to_half(value)" : "value");
   }
 
   std::string declare(const Array& array) {

@@ -21,7 +21,7 @@ Slice Run::of(const Operand& operand) const {
     fail("device webgpu cannot bind all of {} at once", format_as(operand));
   }
   const Address piece = operand.pieces[first * share / operand.piece_bytes];
-  return {{piece.buffer, piece.offset + within}, count * share};
+  return {{piece.buffer, piece.offset + within}, count * share, operand.dtype};
 }
 
 std::vector<Run> runs(int64_t total, std::initializer_list<const Operand*> operands, int64_t longest) {
@@ -49,7 +49,7 @@ Kernel row_kernel(std::string shader, const Run& rows, int64_t columns) {
 }
 
 Kernel fill(Slice target, uint32_t word) {
-  const int64_t count = target.bytes / kFloatBytes;
+  const int64_t count = ceil_div(target.bytes, kWordBytes);
   return {.shader = "fill",
           .buffers = {{"words", target}},
           .parameters = {{"count", count}, {"word", word}},

@@ -50,18 +50,20 @@ constexpr int64_t lanes_for(int64_t row_length) { return row_length % 4 == 0 ? 4
 /// A kernel that gives each row of a run a workgroup, and knows the row's length in `vectors`.
 Kernel row_kernel(std::string shader, const Run& rows, int64_t columns);
 
-/// Sets every 32-bit word.
+/// Sets every word that the target touches.
 Kernel fill(Slice target, uint32_t word);
 
 /// Gives shaders/dropout.wgsl its arguments, for a run of tokens.
 void add_dropout(Kernel& kernel, const DropoutSite& site, const Operand& key, const Run& tokens);
 
 void lower(Lowering& out, const op::Add&, const Instruction& call);
+void lower(Lowering& out, const op::Multiply&, const Instruction& call);
 void lower(Lowering& out, const op::Dropout& dropout, const Instruction& call);
 void lower(Lowering& out, const op::Gelu&, const Instruction& call);
 void lower(Lowering& out, const op::GeluGrad&, const Instruction& call);
 void lower(Lowering& out, const op::SumRows&, const Instruction& call);
 void lower(Lowering& out, const op::Matmul& product, const Instruction& call);
+void lower(Lowering& out, const op::BatchedMatmul& product, const Instruction& call);
 void lower(Lowering& out, const op::MatmulGelu& fused, const Instruction& call);
 void lower(Lowering& out, const op::MatmulGeluGrad& fused, const Instruction& call);
 void lower(Lowering& out, const op::Embedding&, const Instruction& call);
@@ -76,6 +78,13 @@ void lower(Lowering& out, const op::CrossEntropy& loss, const Instruction& call)
 void lower(Lowering& out, const op::CrossEntropyGrad& loss, const Instruction& call);
 void lower(Lowering& out, const op::CrossEntropyWithGrad& loss, const Instruction& call);
 void lower(Lowering& out, const op::GradientClip& clip, const Instruction& call);
+void lower(Lowering& out, const op::ScaleInPlace&, const Instruction& call);
+void lower(Lowering& out, const op::UpdateLossScale& policy, const Instruction& call);
 void lower(Lowering& out, const op::AdamW& adamw, const Instruction& call);
+void lower(Lowering& out, const op::Sgd& sgd, const Instruction& call);
+void lower(Lowering& out, const op::Adagrad& adagrad, const Instruction& call);
+void lower(Lowering& out, const op::Lamb& lamb, const Instruction& call);
+void lower(Lowering& out, const op::MuonDirections& muon, const Instruction& call);
+void lower(Lowering& out, const op::MuonStep& muon, const Instruction& call);
 
 }  // namespace whelp::webgpu

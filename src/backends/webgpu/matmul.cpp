@@ -7,7 +7,7 @@
 namespace whelp::webgpu {
 namespace {
 
-/// About as many outputs as keep a large GPU busy. A product with fewer splits its sum into batches.
+/// About as many outputs as keep a large GPU busy. A product with fewer splits its sum.
 constexpr int64_t kOutputsToFill = int64_t{1} << 23;
 constexpr int64_t kShortestSplit = 512;
 /// Below this many, small tiles do better.
@@ -22,6 +22,10 @@ struct Product {
   /// Null, "GELU" or "GELU_GRAD".
   const char* epilogue = nullptr;
   Operand gelu_input;
+  /// For a BatchedMatmul: its factors, and which of its matrices to multiply. Several must lie in one piece.
+  const op::BatchedMatmul* batched = nullptr;
+  Operand addend;
+  Run matrices{0, 1, 1};
 };
 
 /// The part of a product that one kernel does.
@@ -30,17 +34,19 @@ struct Block {
 };
 
 /// Binds the piece of a matrix in which a block starts, with the block's `_start` and the matrix's `_stride`.
-void bind_block(Kernel& kernel, const std::string& name, const Operand& matrix, const Run& rows, const Run& columns) {
+void bind_block(Kernel& kernel, const std::string& name, const Operand& matrix, int64_t row, int64_t column) {
   if (!matrix) return;
-  const int64_t piece_rows = matrix.piece_bytes / kFloatBytes / matrix.columns();
-  const int64_t first_row = rows.first / piece_rows * piece_rows;
+  const int64_t piece_rows = matrix.piece_bytes / size_of(matrix.dtype) / matrix.columns();
+  const int64_t first_row = row / piece_rows * piece_rows;
   kernel.buffers[name] = Run{first_row, std::min(piece_rows, matrix.rows() - first_row), matrix.rows()}.of(matrix);
-  kernel.parameters[name + "_start"] = (rows.first - first_row) * matrix.columns() + columns.first;
+  kernel.parameters[name + "_start"] = (row - first_row) * matrix.columns() + column;
   kernel.parameters[name + "_stride"] = matrix.columns();
 }
 
-int64_t batches_for(const Product& product, const Block& block) {
-  if (product.bias || product.epilogue != nullptr || block.m.total == 1 || block.n.count < block.n.total) return 1;
+int64_t splits_for(const Product& product, const Block& block) {
+  if (product.batched != nullptr || product.bias || product.epilogue != nullptr || block.m.total == 1 ||
+      block.n.count < block.n.total)
+    return 1;
   return std::max<int64_t>(std::min(kOutputsToFill / (block.m.count * block.n.count), block.k.count / kShortestSplit),
                            1);
 }
@@ -56,7 +62,6 @@ void cut_into_tiles(Kernel& kernel, const Lowering& out, const Block& block, int
                            {"BLOCKS_N", tile.own_columns / 4},
                            {"THREADS", threads},
                            {"FETCHES", ceil_div(tile.rows + tile.columns, threads)}});
-  kernel.parameters["k_per_batch"] = round_up(ceil_div(block.k.count, batches), 16);
   kernel.workgroups = ceil_div(block.m.count, tile.rows) * ceil_div(block.n.count, tile.columns) * batches;
 }
 
@@ -64,42 +69,70 @@ void lower_block(Lowering& out, const Product& product, const Block& block) {
   const auto& [m, n, k] = block;
   const auto [flip_a, flip_b] = product.layout;
   const bool accumulate = product.result.accumulate || k.first > 0;
-  const int64_t batches = batches_for(product, block);
-  Kernel kernel{.shader = m.total == 1 ? "matmul_row" : "matmul",
-                .constants = {{"FLIP_A", flip_a}, {"FLIP_B", flip_b}, {"ACCUMULATE", accumulate && batches == 1}},
-                .parameters = {{"m", m.count}, {"n", n.count}, {"k", k.count}, {"bias_start", n.first}},
-                .workgroups = ceil_div(n.count, 16),
-                .flops = 2 * static_cast<double>(m.count * n.count) * static_cast<double>(k.count)};
-  bind_block(kernel, "a", product.a, flip_a ? k : m, flip_a ? m : k);
-  bind_block(kernel, "b", product.b, flip_b ? n : k, flip_b ? k : n);
-  bind_block(kernel, "result", product.result, m, n);
+  const int64_t splits = splits_for(product, block);
+  const bool is_row = m.total == 1 && product.batched == nullptr;
+  Kernel kernel{
+      .shader = is_row ? "matmul_row" : "matmul",
+      .constants = {{"FLIP_A", flip_a}, {"FLIP_B", flip_b}, {"ACCUMULATE", accumulate && splits == 1}},
+      .parameters = {{"m", m.count}, {"n", n.count}, {"k", k.count}, {"bias_start", n.first}},
+      .workgroups = ceil_div(n.count, 16),
+      .flops = 2 * static_cast<double>(m.count * n.count) * static_cast<double>(k.count * product.matrices.count)};
+  const auto bind = [&](const char* name, const Operand& matrix, const Run& rows, const Run& columns) {
+    bind_block(kernel, name, matrix, product.matrices.first * rows.total + rows.first, columns.first);
+  };
+  bind("a", product.a, flip_a ? k : m, flip_a ? m : k);
+  bind("b", product.b, flip_b ? n : k, flip_b ? k : n);
+  bind("result", product.result, m, n);
   if (k.first + k.count == k.total) {
     kernel.buffers["bias"] = whole(product.bias);
-    bind_block(kernel, "gelu_input", product.gelu_input, m, n);
+    bind("gelu_input", product.gelu_input, m, n);
+    bind("addend", product.addend, m, n);
     if (product.epilogue != nullptr) kernel.constants[product.epilogue] = true;
   }
-  if (m.total > 1) {
-    kernel.constants["WIDE"] = lanes_for(product.a.columns() | product.b.columns() | n.total) > 1;
-    cut_into_tiles(kernel, out, block, batches);
+  if (product.batched != nullptr) {
+    kernel.constants["BATCHED"] = true;
+    kernel.parameters.insert({{"factor", product.batched->factor}, {"addend_factor", product.batched->addend_factor}});
   }
-  if (batches == 1) {
+  if (!is_row) {
+    kernel.constants["WIDE"] = lanes_for(product.a.columns() | product.b.columns() | n.total) > 1;
+    kernel.parameters["k_per_batch"] = round_up(ceil_div(k.count, splits), 16);
+    cut_into_tiles(kernel, out, block, splits * product.matrices.count);
+  }
+  if (splits == 1) {
     out.kernels.push_back(kernel);
     return;
   }
-  const Slice parts = out.scratch(batches * m.count * n.count);
+  const Slice parts = out.scratch(splits * m.count * n.count);
   kernel.buffers["result"] = parts;
   kernel.parameters["result_start"] = 0;
   out.kernels.insert(out.kernels.end(), {kernel, add_parts(parts, m.of(product.result), accumulate)});
 }
 
+/// Like `runs`, for the rows of the first of some stacked matrices.
+std::vector<Run> runs_within(const Run& matrices, int64_t rows, std::initializer_list<const Operand*> operands,
+                             int64_t longest = std::numeric_limits<int64_t>::max()) {
+  const int64_t start = matrices.first * rows;
+  std::vector<Run> result;
+  for (const Run& run : runs(matrices.total * rows, operands)) {
+    const int64_t end = std::min(run.first + run.count - start, rows);
+    for (int64_t first = std::max<int64_t>(run.first - start, 0); first < end; first += result.back().count) {
+      result.push_back({first, std::min(end - first, longest), rows});
+    }
+  }
+  return result;
+}
+
 /// Cuts the product wherever an operand's piece ends, and so that no kernel runs for too long.
 void lower_product(Lowering& out, const Product& product, const ProductSizes& sizes) {
   const auto [flip_a, flip_b] = product.layout;
-  for (const Run& n : runs(sizes.n, {flip_b ? &product.b : nullptr})) {
-    for (const Run& k : runs(sizes.k, {flip_a ? &product.a : nullptr, flip_b ? nullptr : &product.b})) {
+  for (const Run& n : runs_within(product.matrices, sizes.n, {flip_b ? &product.b : nullptr})) {
+    for (const Run& k :
+         runs_within(product.matrices, sizes.k, {flip_a ? &product.a : nullptr, flip_b ? nullptr : &product.b})) {
       const int64_t most_rows = static_cast<int64_t>(kFlopsPerSubmission) / (2 * n.count * k.count);
-      for (const Run& m : runs(sizes.m, {&product.result, &product.gelu_input, flip_a ? nullptr : &product.a},
-                               std::max<int64_t>(most_rows / 128 * 128, 128))) {
+      for (const Run& m :
+           runs_within(product.matrices, sizes.m,
+                       {&product.result, &product.gelu_input, &product.addend, flip_a ? nullptr : &product.a},
+                       std::max<int64_t>(most_rows / 128 * 128, 128))) {
         lower_block(out, product, {m, n, k});
       }
     }
@@ -111,6 +144,29 @@ void lower_product(Lowering& out, const Product& product, const ProductSizes& si
 void lower(Lowering& out, const op::Matmul& product, const Instruction& call) {
   lower_product(out, {product, call.inputs[0], call.inputs[1], call.outputs[0], call.inputs[op::Matmul::kBias]},
                 {product, call});
+}
+
+void lower(Lowering& out, const op::BatchedMatmul& product, const Instruction& call) {
+  using Op = op::BatchedMatmul;
+  const Operand& a = call.inputs[Op::kA];
+  const Operand& b = call.inputs[Op::kB];
+  const Operand& result = call.outputs[0];
+  ProductSizes sizes(product.layout, call);
+  sizes.m = result.shape[1];
+  sizes.k = a.shape[product.layout.transpose_a ? 1 : 2];
+  const bool is_cut = std::max({a.pieces.size(), b.pieces.size(), result.pieces.size()}) > 1;
+  const int64_t most = static_cast<int64_t>(kFlopsPerSubmission) / (2 * sizes.m * sizes.n * sizes.k);
+  for (const Run& matrices : runs(result.shape[0], {}, is_cut ? 1 : std::max<int64_t>(most, 1))) {
+    lower_product(out,
+                  {.layout = product.layout,
+                   .a = a,
+                   .b = b,
+                   .result = result,
+                   .batched = &product,
+                   .addend = call.inputs[Op::kAddend],
+                   .matrices = matrices},
+                  sizes);
+  }
 }
 
 void lower(Lowering& out, const op::MatmulGelu& fused, const Instruction& call) {

@@ -1,145 +1,120 @@
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <tuple>
 
-#include "backends/webgpu/lowering.h"
-#include "core/arithmetic.h"
-
-// A shader can bind only a few ranges, so tensors that lie side by side, as variables do, are bound together through
-// windows that span them all. A table then tells each workgroup its place in each window.
+#include "backends/webgpu/windows.h"
 
 namespace whelp::webgpu {
 namespace {
 
-constexpr int64_t kElementsPerWorkgroup = 4096;
+using Op = op::Update;
+using Parameters = decltype(Kernel::parameters);
 
-/// The same elements of the tensors that go together.
-struct Item {
-  std::vector<Slice> slices;
-  float weight_decay = 0;
+/// The floats at the start of the scratch; see shaders/update_scratch.wgsl.
+constexpr int64_t kCoefficients = 8;
+
+/// A part for each tensor, or with directions for each matrix.
+Worklist work_of(const op::Update& update, const Instruction& call, const Operand& directions) {
+  Worklist work({"weight", "gradient", "m", "v", "copy", "directions"});
+  int64_t done = 0;
+  for (size_t index = 0; index < update.weight_decay.size(); ++index) {
+    const auto operands = updated_tensor(call, index);
+    const int64_t elements = operands[operands[Op::kWeight] ? Op::kWeight : Op::kGradient].elements();
+    const int64_t part = directions ? directions.elements() / directions.shape[0] : elements;
+    for (int64_t first = 0; first < elements; first += part, done += part) {
+      std::vector<Worklist::Cursor> cursors;
+      for (const Operand& operand : operands) cursors.push_back({operand, first});
+      cursors.push_back({directions, done});
+      work.add(cursors, part, update.weight_decay[index]);
+    }
+  }
+  return work;
+}
+
+/// The kernels of one optimizer. The first gathers the step's numbers in the scratch, so that the others need only one
+/// binding for them all.
+class Step {
+ public:
+  Step(Lowering& out, const op::Update& update, const Instruction& call, const AdamWRule& moments = {},
+       const Operand& directions = {})
+      : out_(out),
+        work_(work_of(update, call, directions)),
+        scratch_(out.scratch(kCoefficients + 2 * (work_.parts() + work_.workgroups()))) {
+    // A beta of 0 has no logarithm, but this one's powers are as good as 0.
+    const auto logarithm = [](double beta) { return std::log(std::max(beta, 1e-20)); };
+    out.kernels.push_back({.shader = "begin_update",
+                           .buffers = {{"factor", whole(call.inputs[Op::kFactor])},
+                                       {"found_inf", whole(call.inputs[Op::kFoundInf])},
+                                       {"rate", whole(call.inputs[Op::kRate])},
+                                       {"count", whole(call.inputs[Op::kCount])},
+                                       {"scratch", scratch_}},
+                           .parameters = {{"rate_factor", update.rate_factor},
+                                          {"log_beta1", logarithm(moments.beta1)},
+                                          {"log_beta2", logarithm(moments.beta2)},
+                                          {"epsilon", moments.epsilon},
+                                          {"raw_epsilon", moments.raw_epsilon}}});
+  }
+
+  void one_pass(const char* shader, const Parameters& parameters) {
+    work_.lower(out_, {.shader = shader, .buffers = {{"scratch", scratch_}}, .parameters = parameters});
+  }
+
+  /// The shader runs with MEASURE, and then again once its sums of squares have become each part's norms.
+  void two_passes(const char* shader, Parameters parameters) {
+    parameters["parts"] = work_.parts();
+    const decltype(Kernel::buffers) buffers{{"scratch", scratch_}};
+    work_.lower(out_, {shader, {{"MEASURE", true}}, buffers, parameters});
+    out_.kernels.push_back({.shader = "part_norms",
+                            .buffers = buffers,
+                            .parameters = parameters,
+                            .workgroups = work_.parts(),
+                            .table = work_.part_starts()});
+    one_pass(shader, parameters);
+  }
+
+ private:
+  Lowering& out_;
+  Worklist work_;
+  Slice scratch_;
 };
 
-struct Group {
-  std::vector<Slice> windows;
-  std::vector<Item> items;
-};
-
-bool overlap(const Slice& a, const Slice& b) {
-  return a.address.buffer == b.address.buffer && a.address.offset < b.end() && b.address.offset < a.end();
-}
-
-/// Widens the windows over an item, unless one would pass a limit, or meet another or a range that is bound beside
-/// them.
-bool try_to_add(Group& group, const Item& item, const Limits& limits, std::vector<Slice> bound) {
-  std::vector<Slice> windows = group.windows;
-  for (size_t i = 0; i < windows.size(); ++i) {
-    Slice& window = windows[i];
-    const Slice& slice = item.slices[i];
-    const int64_t end = std::max(window.end(), slice.end());
-    window.address.offset = std::min(window.address.offset, slice.address.offset);
-    window.bytes = end - window.address.offset;
-    if (slice.address.buffer != window.address.buffer || window.bytes > limits.binding_bytes ||
-        std::ranges::any_of(bound, [&](const Slice& other) { return overlap(window, other); })) {
-      return false;
-    }
-    bound.push_back(window);
-  }
-  group.windows = windows;
-  group.items.push_back(item);
-  return true;
-}
-
-std::vector<Group> gather(const std::vector<Item>& items, const Limits& limits, const std::vector<Slice>& bound) {
-  std::vector<Group> groups;
-  for (const Item& item : items) {
-    if (std::ranges::none_of(groups, [&](Group& group) { return try_to_add(group, item, limits, bound); })) {
-      groups.push_back({item.slices, {item}});
-    }
-  }
-  return groups;
-}
-
-/// Appends a workgroup's row of the table: its count, its weight decay, and its start in each window.
-void add_rows(Kernel& kernel, const Group& group, const Item& item) {
-  const int64_t count = item.slices[0].bytes / kFloatBytes;
-  for (int64_t first = 0; first < count; first += kElementsPerWorkgroup, ++kernel.workgroups) {
-    kernel.table.push_back(std::min(kElementsPerWorkgroup, count - first));
-    kernel.table.push_back(std::bit_cast<uint32_t>(item.weight_decay));
-    for (size_t i = 0; i < item.slices.size(); ++i) {
-      kernel.table.push_back((item.slices[i].address.offset - group.windows[i].address.offset) / kFloatBytes + first);
-    }
-  }
-}
-
-Kernel kernel_for(const char* shader, const Group& group, const std::vector<std::string>& window_names) {
-  Kernel kernel{.shader = shader, .workgroups = 0};
-  for (size_t i = 0; i < window_names.size(); ++i) kernel.buffers[window_names[i]] = group.windows[i];
-  for (const Item& item : group.items) add_rows(kernel, group, item);
-  return kernel;
+/// For shaders/moments.wgsl.
+Parameters decay_rates(const AdamWRule& rule) {
+  return {{"beta1", rule.beta1}, {"beta2", rule.beta2}, {"rest1", 1 - rule.beta1}, {"rest2", 1 - rule.beta2}};
 }
 
 }  // namespace
 
-void lower(Lowering& out, const op::GradientClip& clip, const Instruction& call) {
-  std::vector<Item> items;
-  int64_t workgroups = 0;
-  for (const Operand& gradient : call.inputs) {
-    if (!gradient) continue;
-    for (const Run& run : runs(gradient.elements(), {&gradient})) {
-      items.push_back({{run.of(gradient)}});
-      workgroups += ceil_div(run.count, kElementsPerWorkgroup);
-    }
-  }
-  const Slice squares = out.scratch(workgroups);
-  int64_t done = 0;
-  for (const Group& group : gather(items, out.limits, {squares})) {
-    Kernel& kernel = out.kernels.emplace_back(kernel_for("squares", group, {"gradient"}));
-    kernel.buffers["squares"] = squares;
-    kernel.parameters["first_square"] = done;
-    done += kernel.workgroups;
-  }
-  out.kernels.push_back({.shader = "clip_verdict",
-                         .buffers = {{"squares", squares},
-                                     {"factor", whole(call.outputs[0])},
-                                     {"norm", whole(call.outputs[1])},
-                                     {"found_inf", whole(call.outputs[2])}},
-                         .parameters = {{"count", workgroups}, {"max_norm", clip.max_norm}}});
+void lower(Lowering& out, const op::AdamW& adamw, const Instruction& call) {
+  Step(out, adamw, call, adamw.rule).one_pass("adamw", decay_rates(adamw.rule));
 }
 
-void lower(Lowering& out, const op::AdamW& adamw, const Instruction& call) {
-  using Op = op::AdamW;
-  std::vector<Item> items;
-  for (size_t index = 0; index < adamw.weight_decay.size(); ++index) {
-    const auto tensor = std::span(call.inputs).subspan(Op::kFirstTensor + index * Op::kInputsPerTensor);
-    const auto [weight, gradient, m, v] =
-        std::tie(tensor[Op::kWeight], tensor[Op::kGradient], tensor[Op::kM], tensor[Op::kV]);
-    for (const Run& run : runs(weight.elements(), {&weight, &gradient, &m, &v})) {
-      items.push_back({{run.of(weight), run.of(gradient), run.of(m), run.of(v)}, adamw.weight_decay[index]});
-    }
-  }
-  const Slice verdict = out.scratch(2);
-  const Slice rate = whole(call.inputs[Op::kRate]);
-  const Slice count = whole(call.inputs[Op::kCount]);
-  out.kernels.push_back({.shader = "count_step",
-                         .buffers = {{"verdict", verdict},
-                                     {"count", count},
-                                     {"factor", whole(call.inputs[Op::kFactor])},
-                                     {"found_inf", whole(call.inputs[Op::kFoundInf])}}});
+void lower(Lowering& out, const op::Sgd& sgd, const Instruction& call) {
+  const SgdRule& rule = sgd.rule;
+  Step(out, sgd, call)
+      .one_pass("sgd", {{"momentum", rule.momentum}, {"undampened", 1 - rule.dampening}, {"nesterov", rule.nesterov}});
+}
 
-  // A beta of 0 has no logarithm, but this one's powers are as good as 0.
-  const auto logarithm = [](double beta) { return std::log(std::max(beta, 1e-20)); };
-  for (const Group& group : gather(items, out.limits, {verdict, rate, count})) {
-    Kernel& kernel = out.kernels.emplace_back(kernel_for("adamw", group, {"weight", "gradient", "m", "v"}));
-    kernel.buffers.insert({{"verdict", verdict}, {"rate", rate}, {"count", count}});
-    kernel.parameters = {{"beta1", adamw.rule.beta1},
-                         {"beta2", adamw.rule.beta2},
-                         {"rest1", 1 - adamw.rule.beta1},
-                         {"rest2", 1 - adamw.rule.beta2},
-                         {"log_beta1", logarithm(adamw.rule.beta1)},
-                         {"log_beta2", logarithm(adamw.rule.beta2)},
-                         {"epsilon", adamw.rule.epsilon}};
-  }
+void lower(Lowering& out, const op::Adagrad& adagrad, const Instruction& call) {
+  Step(out, adagrad, call).one_pass("adagrad", {{"epsilon", adagrad.rule.epsilon}});
+}
+
+void lower(Lowering& out, const op::Lamb& lamb, const Instruction& call) {
+  const AdamWRule moments{lamb.rule.beta1, lamb.rule.beta2, lamb.rule.epsilon};
+  Parameters parameters = decay_rates(moments);
+  parameters["max_trust"] = op::Lamb::kMaxTrust;
+  Step(out, lamb, call, moments).two_passes("lamb", parameters);
+}
+
+void lower(Lowering& out, const op::MuonDirections& muon, const Instruction& call) {
+  Step(out, muon, call, {}, call.outputs[0])
+      .two_passes("muon_directions", {{"momentum", muon.momentum},
+                                      {"rest", 1 - muon.momentum},
+                                      {"nesterov", muon.nesterov},
+                                      {"epsilon", op::MuonDirections::kEpsilon}});
+}
+
+void lower(Lowering& out, const op::MuonStep& muon, const Instruction& call) {
+  Step(out, muon, call, {}, call.inputs[Op::kDirections]).one_pass("muon_step", {{"gain", muon.gain}});
 }
 
 }  // namespace whelp::webgpu

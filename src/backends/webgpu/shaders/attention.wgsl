@@ -4,8 +4,8 @@
 #write y: Vector
 #write log_sums: f32
 
-fn element(source: u32, at: u32) -> Vector { return qkv[at]; }
-fn put(at: u32, value: Vector) { y[at] = value; }
+fn element(source: u32, at: u32) -> StoredVector { return stored_qkv(at); }
+fn put(at: u32, value: Vector) { store_y(at, value); }
 
 fn scale_rows(sums: Sums, factors: vec4f) -> Sums {
   var result = sums;

@@ -8,17 +8,17 @@
 #write dqkv: Vector
 #write mean_dps: f32
 
-fn element(source: u32, at: u32) -> Vector {
+fn element(source: u32, at: u32) -> StoredVector {
   if source == Y {
-    return y[at];
+    return stored_y(at);
   }
   if source == DY {
-    return dy[at];
+    return stored_dy(at);
   }
-  return qkv[at];
+  return stored_qkv(at);
 }
 
-fn put(at: u32, value: Vector) { dqkv[at] = value; }
+fn put(at: u32, value: Vector) { store_dqkv(at, value); }
 
 // Both have a row for each key and a column for each query.
 struct Gradients {

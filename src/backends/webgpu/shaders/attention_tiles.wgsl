@@ -61,8 +61,8 @@ fn index_of(source: u32, t: u32, column: u32) -> u32 {
 }
 
 // Each shader defines `element(source, at)` and `put(at, value)` for the tensors that it has.
-fn fetch_quad(source: u32, t: u32, column: u32) -> vec4f {
-  var quad = vec4f();
+fn fetch_quad(source: u32, t: u32, column: u32) -> vec4<Stored> {
+  var quad = vec4<Stored>();
 #if WIDE
   if t < p.length && column < p.head_size {
     quad = element(source, index_of(source, t, column));
@@ -75,12 +75,13 @@ fn fetch_quad(source: u32, t: u32, column: u32) -> vec4f {
   return quad;
 }
 
+// Converted only once all four loads are on their way.
 fn fetch(source: u32, first: u32, chunk: u32) -> mat4x4f {
-  return mat4x4f(
+  return mat4x4f(mat4x4<Stored>(
 #for i 4
     fetch_quad(source, first + own_row + EIGHTHS[{i}], chunk * TILE + 4u * own_column),
 #end
-  );
+  ));
 }
 
 fn store_quad(source: u32, t: u32, column: u32, quad: vec4f) {

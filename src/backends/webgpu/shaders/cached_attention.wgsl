@@ -1,12 +1,13 @@
 // A workgroup for each token and head. With APPEND it stores the keys and values; without, it attends. For that each
 // thread scores one key of a batch, and then mixes the batch's values in its own columns. Bound by the latency of memory.
 
+#include vector
 #include reduce
-#read qkv: f32
+#read qkv: Vector
 #read positions: u32
 #read slots: u32
-#write cache: f32
-#write y: f32
+#write cache: Vector
+#write y: Vector
 #parameter heads: u32
 #parameter head_size: u32
 #parameter scale: f32
@@ -29,8 +30,8 @@ fn run(group: u32, thread: u32) {
 
 #if APPEND
   for (var d = thread; d < p.head_size && !is_padding; d += THREADS) {
-    cache[keys + 2u * positions[token] * width + d] = qkv[query + width + d];
-    cache[keys + (2u * positions[token] + 1u) * width + d] = qkv[query + 2u * width + d];
+    store_cache(keys + 2u * positions[token] * width + d, load_qkv(query + width + d));
+    store_cache(keys + (2u * positions[token] + 1u) * width + d, load_qkv(query + 2u * width + d));
   }
 #else
   if thread == 0u {
@@ -45,7 +46,7 @@ fn run(group: u32, thread: u32) {
     let key = min(first + thread, count - 1u);
     var score = 0.0;
     for (var d = 0u; d < p.head_size; d++) {
-      score = fma(qkv[query + d], cache[keys + 2u * key * width + d], score);
+      score = fma(load_qkv(query + d), load_cache(keys + 2u * key * width + d), score);
     }
     score *= p.scale;
     let new_top = max(top, workgroup_max(score, thread));
@@ -57,14 +58,14 @@ fn run(group: u32, thread: u32) {
     for (var other = 0u; other < min(THREADS, count - first); other++) {
 #for i 4
       if columns[{i}] < p.head_size {
-        mixed[{i}] += weights[other] * cache[keys + (2u * (first + other) + 1u) * width + columns[{i}]];
+        mixed[{i}] += weights[other] * load_cache(keys + (2u * (first + other) + 1u) * width + columns[{i}]);
       }
 #end
     }
   }
 #for i 4
   if columns[{i}] < p.head_size {
-    y[group * p.head_size + columns[{i}]] = select(mixed[{i}] / sum, 0.0, is_padding);
+    store_y(group * p.head_size + columns[{i}], select(mixed[{i}] / sum, 0.0, is_padding));
   }
 #end
 #end

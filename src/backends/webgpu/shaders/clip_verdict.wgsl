@@ -1,11 +1,12 @@
-// From the partial sums of squares to a ClipVerdict. One workgroup; bound by latency.
+// From the partial sums of squares to GradientClip's outputs. One workgroup; bound by latency.
 
 #include reduce
 #include finite
+#include unscale
 #read squares: u32
-#write factor: u32
+#write factor: f32
 #write norm: u32
-#write found_inf: u32
+#write found_inf: f32
 #parameter count: u32
 #parameter max_norm: f32
 
@@ -23,7 +24,7 @@ fn run(group: u32, thread: u32) {
   let overflowed = sums.y > 0.0 || !is_finite(bitcast<u32>(sums.x));
   let size = sqrt(sums.x);
   let clips = p.max_norm > 0.0 && !overflowed && size > p.max_norm;
-  factor[0] = bitcast<u32>(select(1.0, p.max_norm / (size + 1e-6), clips));
+  factor[0] = select(1.0, p.max_norm / (size + 1e-6), clips) * unscale_factor();
   norm[0] = select(bitcast<u32>(size), INFINITY_BITS, overflowed);
-  found_inf[0] = bitcast<u32>(f32(overflowed));
+  found_inf[0] = f32(overflowed);
 }

@@ -22,9 +22,9 @@ fn run(group: u32, thread: u32) {
   for (var row = row_group * SIDE + thread / SIDE; row < p.rows && column < p.vectors; row += p.groups * SIDE) {
     let at = row * p.vectors + column;
 #if x
-    sum += values[at] * (x[at] - statistics[row].x) * statistics[row].y;
+    sum += load_values(at) * (load_x(at) - statistics[row].x) * statistics[row].y;
 #else
-    sum += values[at];
+    sum += load_values(at);
 #end
   }
   of_threads[thread] = sum;
@@ -36,7 +36,7 @@ fn run(group: u32, thread: u32) {
     sum += of_threads[other];
   }
 #if ACCUMULATE
-  sum += sums[row_group * p.vectors + column];
+  sum += load_sums(row_group * p.vectors + column);
 #end
-  sums[row_group * p.vectors + column] = sum;
+  store_sums(row_group * p.vectors + column, sum);
 }

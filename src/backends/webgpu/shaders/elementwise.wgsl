@@ -17,15 +17,18 @@ fn run(group: u32, thread: u32) {
     return;
   }
 #if ADD
-  result[at] = a[at] + b[at];
+  store_result(at, load_a(at) + load_b(at));
+#end
+#if MULTIPLY
+  store_result(at, load_a(at) * load_b(at));
 #end
 #if GELU
-  result[at] = gelu(a[at]);
+  store_result(at, gelu(load_a(at)));
 #end
 #if GELU_GRAD
-  result[at] = a[at] * gelu_slope(b[at]);
+  store_result(at, load_a(at) * gelu_slope(load_b(at)));
 #end
 #if DROPOUT
-  result[at] = a[at] * narrow(dropout_factors(dropout_rows(vec4u(at / p.vectors), 0u), columns_of(at % p.vectors)));
+  store_result(at, load_a(at) * narrow(dropout_factors(dropout_rows(vec4u(at / p.vectors), 0u), columns_of(at % p.vectors))));
 #end
 }

@@ -19,8 +19,8 @@ fn run(group: u32, thread: u32) {
   }
   let entry = ids[at / p.vectors] - p.first_id;
   if entry < p.entries {
-    y[at] = entries[entry * p.vectors + at % p.vectors];
+    store_y(at, load_entries(entry * p.vectors + at % p.vectors));
   } else if p.first_id == 0u {
-    y[at] = Vector();
+    store_y(at, Vector());
   }
 }

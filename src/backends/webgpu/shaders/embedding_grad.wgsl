@@ -41,7 +41,7 @@ fn run(group: u32, thread: u32) {
     for (var word = 0u; word < THREADS && column < p.vectors; word++) {
       for (var left = found[word]; left != 0u; left &= left - 1u) {
         let token = first + 32u * word + firstTrailingBit(left);
-        sums[(part * p.entries + ids[token] - p.first_id) * p.vectors + column] += dy[token * p.vectors + column];
+        sums[(part * p.entries + ids[token] - p.first_id) * p.vectors + column] += load_dy(token * p.vectors + column);
       }
     }
   }

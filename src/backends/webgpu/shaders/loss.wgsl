@@ -14,7 +14,7 @@
 // `yes` in the lanes where `condition` holds.
 fn either(no: f32, yes: Vector, condition: vec4<bool>) -> Vector { return narrow(select(vec4f(no), vec4f(yes), condition)); }
 
-fn logit(start: u32, n: u32) -> Vector { return either(LOWEST, logits[start + n], columns_of(n) < vec4u(p.classes)); }
+fn logit(start: u32, n: u32) -> Vector { return either(LOWEST, load_logits(start + n), columns_of(n) < vec4u(p.classes)); }
 
 fn run(token: u32, thread: u32) {
   let start = token * p.vectors;
@@ -42,7 +42,7 @@ fn run(token: u32, thread: u32) {
 #if dlogits
   for (var n = thread; n < p.vectors; n += THREADS) {
     let gradient = exp(logit(start, n) - top) / sums.x - either(0.0, Vector(1.0), columns_of(n) == label);
-    dlogits[start + n] = select(Vector(), dtotal[0] * gradient, is_scored);
+    store_dlogits(start + n, select(Vector(), dtotal[0] * gradient, is_scored));
   }
 #end
 }

@@ -1,7 +1,7 @@
 // A workgroup computes TILE_M × TILE_N sums, and each thread keeps BLOCKS_M × BLOCKS_N blocks of them in registers.
 // Bound by f32 arithmetic: DEPTH terms of both operands at a time wait in workgroup memory, as quads along m and n,
-// while the next ones are already on their way from memory. Each batch takes the next k_per_batch terms, and writes its
-// own m rows of the result.
+// while the next ones are already on their way from memory. Each batch takes the next k_per_batch terms, or if
+// BATCHED the next pair of matrices, and writes its own m rows of the result.
 
 #include blocks
 #include matmul_epilogue
@@ -37,17 +37,17 @@ fn place_of(block: u32) -> Place {
   return Place(in_b, false, select(index % QUADS_M, index % QUADS_N, in_b), select(index / QUADS_M, index / QUADS_N, in_b));
 }
 
-fn element(in_b: bool, at: u32) -> Vector {
+fn element(in_b: bool, at: u32) -> StoredVector {
   if in_b {
-    return b[at];
+    return stored_b(at);
   }
-  return a[at];
+  return stored_a(at);
 }
 
-// Four floats of a stored row, and zeros from `end` on. Both are (row, column).
-fn fetch_quad(in_b: bool, first: vec2u, end: vec2u) -> vec4f {
-  let at = select(p.a_start, p.b_start, in_b) + first.x * select(p.a_stride, p.b_stride, in_b) + first.y;
-  var quad = vec4f();
+// Four elements of a stored row, and zeros from `end` on. Both are (row, column).
+fn fetch_quad(in_b: bool, starts: vec2u, first: vec2u, end: vec2u) -> vec4<Stored> {
+  let at = select(starts.x, starts.y, in_b) + first.x * select(p.a_stride, p.b_stride, in_b) + first.y;
+  var quad = vec4<Stored>();
 #if WIDE
   if all(first < end) {
     quad = element(in_b, at / 4u);
@@ -62,15 +62,16 @@ fn fetch_quad(in_b: bool, first: vec2u, end: vec2u) -> vec4f {
   return quad;
 }
 
-fn fetch(block: u32, corner: vec2u, k: u32, k_end: u32) -> mat4x4f {
+// A block stays as it was stored until it is staged: to convert it here would be to wait for it.
+fn fetch(block: u32, starts: vec2u, corner: vec2u, k: u32, k_end: u32) -> mat4x4<Stored> {
   let place = place_of(block);
   let across = vec2u(select(corner.x, corner.y, place.in_b) + 4u * place.quad, k + 4u * place.k_block);
   let limits = vec2u(select(p.m, p.n, place.in_b), select(0u, k_end, block < TILE_M + TILE_N));
   let first = select(across.yx, across, place.runs_along_k);
   let end = select(limits.yx, limits, place.runs_along_k);
-  return mat4x4f(
+  return mat4x4<Stored>(
 #for row 4
-    fetch_quad(place.in_b, first + vec2u({row}u, 0u), end),
+    fetch_quad(place.in_b, starts, first + vec2u({row}u, 0u), end),
 #end
   );
 }
@@ -107,7 +108,13 @@ fn run(group: u32, thread: u32) {
   let tiles = vec2u(ceil_div(p.m, TILE_M), ceil_div(p.n, TILE_N));
   let corner = vec2u(group / tiles.y % tiles.x * TILE_M, group % tiles.y * TILE_N);
   let batch = group / (tiles.x * tiles.y);
+#if BATCHED
+  let starts = vec2u(p.a_start, p.b_start) + batch * p.k * vec2u(p.m, p.n);
+  let k_first = 0u;
+#else
+  let starts = vec2u(p.a_start, p.b_start);
   let k_first = batch * p.k_per_batch;
+#end
   let k_end = min(k_first + p.k_per_batch, p.k);
   let own = vec2u(thread / THREADS_N, thread % THREADS_N);
 
@@ -117,17 +124,17 @@ fn run(group: u32, thread: u32) {
 #end
 #end
 #for f FETCHES
-  var next_{f} = fetch(thread + {f}u * THREADS, corner, k_first, k_end);
+  var next_{f} = fetch(thread + {f}u * THREADS, starts, corner, k_first, k_end);
 #end
 
   for (var k = k_first; k < k_end; k += DEPTH) {
     workgroupBarrier();
 #for f FETCHES
-    stage(thread + {f}u * THREADS, next_{f});
+    stage(thread + {f}u * THREADS, mat4x4f(next_{f}));
 #end
     workgroupBarrier();
 #for f FETCHES
-    next_{f} = fetch(thread + {f}u * THREADS, corner, k + DEPTH, k_end);
+    next_{f} = fetch(thread + {f}u * THREADS, starts, corner, k + DEPTH, k_end);
 #end
     for (var k_block = 0u; k_block < DEPTH / 4u; k_block++) {
 #for term 4

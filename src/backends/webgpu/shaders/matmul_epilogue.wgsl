@@ -1,5 +1,5 @@
 // What both product shaders share: their operands, and what happens to a sum on its way to memory. Starts and strides
-// count floats.
+// count elements.
 
 #include vector
 #include gelu
@@ -17,6 +17,14 @@
 #parameter bias_start: u32
 #parameter result_start: u32
 #parameter result_stride: u32
+#if BATCHED
+#read addend: Vector
+#parameter factor: f32
+#end
+#if addend
+#parameter addend_start: u32
+#parameter addend_factor: f32
+#end
 #if gelu_input
 #parameter gelu_input_start: u32
 #if GELU
@@ -30,20 +38,26 @@ fn finish(row: u32, column: u32, sum: Vector) {
   let offset = row * p.result_stride + column;
   let at = (p.result_start + offset) / LANES;
   var value = sum;
+#if BATCHED
+  value *= p.factor;
+#end
+#if addend
+  value += p.addend_factor * load_addend((p.addend_start + offset) / LANES);
+#end
 #if ACCUMULATE
-  value += result[at];
+  value += load_result(at);
 #end
 #if bias
-  value += bias[(p.bias_start + column) / LANES];
+  value += load_bias((p.bias_start + column) / LANES);
 #end
 #if GELU
 #if gelu_input
-  gelu_input[(p.gelu_input_start + offset) / LANES] = value;
+  store_gelu_input((p.gelu_input_start + offset) / LANES, value);
 #end
   value = gelu(value);
 #end
 #if GELU_GRAD
-  value *= gelu_slope(gelu_input[(p.gelu_input_start + offset) / LANES]);
+  value *= gelu_slope(load_gelu_input((p.gelu_input_start + offset) / LANES));
 #end
-  result[at] = value;
+  store_result(at, value);
 }

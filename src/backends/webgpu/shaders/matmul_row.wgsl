@@ -21,7 +21,7 @@ fn run(group: u32, thread: u32) {
   let column = group * SIDE + own;
   var sum = 0.0;
   for (var k = share; k < p.k && column < p.n; k += SIDE) {
-    sum = fma(a[p.a_start + k], b[p.b_start + column * steps.x + k * steps.y], sum);
+    sum = fma(load_a(p.a_start + k), load_b(p.b_start + column * steps.x + k * steps.y), sum);
   }
   shares[own][share] = sum;
   workgroupBarrier();

@@ -16,9 +16,9 @@
 
 fn input(at: u32) -> Vector {
 #if residual
-  return sum[at];
+  return load_sum(at);
 #else
-  return x[at];
+  return load_x(at);
 #end
 }
 
@@ -29,7 +29,7 @@ fn run(row: u32, thread: u32) {
   var own = Vector();
   for (var n = thread; n < p.vectors; n += THREADS) {
 #if residual
-    sum[start + n] = residual[start + n] + x[start + n] * narrow(dropout_factors(mask, columns_of(n)));
+    store_sum(start + n, load_residual(start + n) + load_x(start + n) * narrow(dropout_factors(mask, columns_of(n))));
 #end
     own += input(start + n);
   }
@@ -50,7 +50,7 @@ fn run(row: u32, thread: u32) {
 #if bias
     value += bias[n];
 #end
-    y[start + n] = value;
+    store_y(start + n, value);
   }
   if thread == 0u {
     statistics[row] = vec2f(mean, scale);

@@ -11,9 +11,9 @@
 
 fn dnormal(start: u32, n: u32) -> Vector {
 #if weight
-  return dy[start + n] * weight[n];
+  return load_dy(start + n) * weight[n];
 #else
-  return dy[start + n];
+  return load_dy(start + n);
 #end
 }
 
@@ -24,16 +24,16 @@ fn run(row: u32, thread: u32) {
   var own = vec2f();
   for (var n = thread; n < p.vectors; n += THREADS) {
     let gradient = dnormal(start, n);
-    own += vec2f(total(gradient), total(gradient * (x[start + n] - mean) * scale));
+    own += vec2f(total(gradient), total(gradient * (load_x(start + n) - mean) * scale));
   }
   // Of dnormal, on the ones and on the normalised row.
   let projections = workgroup_sums(own, thread) / f32(p.vectors * LANES);
 
   for (var n = thread; n < p.vectors; n += THREADS) {
-    var value = scale * (dnormal(start, n) - projections.x - (x[start + n] - mean) * scale * projections.y);
+    var value = scale * (dnormal(start, n) - projections.x - (load_x(start + n) - mean) * scale * projections.y);
 #if ACCUMULATE
-    value += dx[start + n];
+    value += load_dx(start + n);
 #end
-    dx[start + n] = value;
+    store_dx(start + n, value);
   }
 }

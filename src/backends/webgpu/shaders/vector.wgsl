@@ -1,13 +1,23 @@
-// Rows move as Vectors: four floats where their length allows (WIDE), else one.
+// Rows move as Vectors: four floats where their length allows (WIDE), else one. Arithmetic is always in f32, and
+// Stored is the type that activations have in memory.
+
+#if HALF
+alias Stored = f16;
+#include half
+#else
+alias Stored = f32;
+#end
 
 #if WIDE
 alias Vector = vec4f;
+alias StoredVector = vec4<Stored>;
 const LANES = 4u;
 fn narrow(four: vec4f) -> Vector { return four; }
 fn total(v: Vector) -> f32 { return (v.x + v.y) + (v.z + v.w); }
 fn largest(v: Vector) -> f32 { return max(max(v.x, v.y), max(v.z, v.w)); }
 #else
 alias Vector = f32;
+alias StoredVector = Stored;
 const LANES = 1u;
 fn narrow(four: vec4f) -> Vector { return four.x; }
 fn total(v: Vector) -> f32 { return v; }

@@ -1,0 +1,13 @@
+#include update
+#read directions: Vector
+#parameter gain: f32
+
+fn run(group: u32, thread: u32) {
+  let share = table[group];
+  let count = elements_to_update(share);
+  let rate = scratch[RATE];
+  for (var i = thread; i < count; i += THREADS) {
+    let at = place_of(share, i);
+    set_weight(at, weight[at.weight] * (1.0 - rate * share.weight_decay) - rate * p.gain * load_directions(at.direction));
+  }
+}
