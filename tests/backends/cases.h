@@ -14,6 +14,12 @@ Cases cached_attention_cases();
 Cases loss_cases();
 Cases clip_cases();
 Cases optimizer_cases();
+/// All of those above.
 Cases all_cases();
+
+/// Lone products, whose casts see the very same numbers on every device.
+Cases fp8_product_cases();
+/// Chains, in which other roundings flip some codes.
+Cases fp8_block_cases();
 
 }  // namespace whelp::testing

@@ -4,6 +4,20 @@
 namespace whelp::testing {
 namespace {
 
+constexpr double kBf16Tolerance = 1.5e-2;
+
+/// How far the reference itself moves when it rounds to bf16 between its operations, for the worst tensor. In fp8 that
+/// is several percent: a flipped code of e5m2 is off by a quarter, and flips more codes further on.
+double cost_of_bf16(const Case& test) {
+  const auto reference = open_device("reference");
+  const Results rounded = Trial(test, {DType::bf16, DType::bf16}).run(*reference, false);
+  double worst = 0;
+  for (const auto& [name, values] : Trial(test, {DType::f64, DType::bf16}).run(*reference, false)) {
+    worst = std::max(worst, relative_error(rounded.at(name), values));
+  }
+  return worst;
+}
+
 class Parity : public OnEveryTarget {
  protected:
   /// In each precision, fused and not, with gradients written and added to.
@@ -11,9 +25,14 @@ class Parity : public OnEveryTarget {
     for (const Case& test : cases) {
       for (const DType dtype : device().info().precisions) {
         if (test.has_attention_dropout && uses_vendor_attention(dtype)) continue;  // see attention_dropout_test.cpp
-        for (const bool accumulate : {false, true}) compare(test, dtype, accumulate);
+        // f16 has three more bits than bf16.
+        compare(test, dtype, dtype == DType::f32 ? 2e-5 : kBf16Tolerance / (dtype == DType::f16 ? 8 : 1));
       }
     }
+  }
+
+  void compare(const Case& test, DType dtype, double tolerance) {
+    for (const bool accumulate : {false, true}) compare(test, dtype, tolerance, accumulate);
   }
 
  private:
@@ -21,9 +40,7 @@ class Parity : public OnEveryTarget {
     return GetParam().device == "cuda" && !GetParam().options.portable && dtype != DType::f32;
   }
 
-  void compare(const Case& test, DType dtype, bool accumulate) {
-    // f16 has three more bits than bf16.
-    const double tolerance = dtype == DType::f32 ? 2e-5 : 1.5e-2 / (dtype == DType::f16 ? 8 : 1);
+  void compare(const Case& test, DType dtype, double tolerance, bool accumulate) {
     Trial trial(test, {dtype, dtype, accumulate});
     if (accumulate && !trial.graph().outputs.contains("y")) return;
     const Results expected = Trial(test, {DType::f64, dtype, accumulate}).run(*reference_, false);
@@ -48,11 +65,20 @@ TEST_P(Parity, Loss) { check(loss_cases()); }
 TEST_P(Parity, Clip) { check(clip_cases()); }
 TEST_P(Parity, Optimizer) { check(optimizer_cases()); }
 
+TEST_P(Parity, Fp8) {
+  if (!device().info().has_fp8) GTEST_SKIP() << "this device has no fp8";
+  // What is left is one rounding to bf16.
+  for (const Case& test : fp8_product_cases()) compare(test, DType::bf16, 3e-3);
+  for (const Case& test : fp8_block_cases()) compare(test, DType::bf16, 1.5 * cost_of_bf16(test));
+}
+
 WHELP_RUN_ON_EVERY_TARGET(Parity);
 
 TEST(Cases, CoverEveryOperation) {
   std::set<size_t> seen;
-  for (const Case& test : all_cases()) {
+  Cases cases = all_cases();
+  std::ranges::move(fp8_block_cases(), std::back_inserter(cases));
+  for (const Case& test : cases) {
     Graph graph = Trial(test, {}).graph();
     for (const Node& node : graph.nodes) seen.insert(node.op.index());
     fuse(graph, all_fusions());

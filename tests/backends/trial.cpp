@@ -5,6 +5,7 @@
 #include "backends/guarded_device.h"
 #include "device/runtime.h"
 #include "graph/autodiff.h"
+#include "graph/fp8_products.h"
 #include "whelp/error.h"
 
 namespace whelp::testing {
@@ -13,6 +14,13 @@ Trial::Trial(const Case& test, const Options& options) : options_(options) {
   graph_.enable_dropout("key");
   data_["key"] = {123456789, -987654321, 40};
   if (const Value y = test.build(*this)) add_gradients(y);
+
+  use_fp8_products(graph_, true);
+  for (const StateTensor& scaling : graph_.states) {
+    // A stale scale, the last step's peak, and a history whose largest entry is about to leave it.
+    std::vector<double>& values = data_[scaling.name.name] = {64, 5};
+    for (int age = 0; age < 16; ++age) values.push_back(age < 15 ? 1 + age : 1000);
+  }
 }
 
 void Trial::add_gradients(Value y) {
@@ -65,6 +73,13 @@ Value Trial::source(const TensorType& type, Spread spread, bool is_variable) {
 Value Trial::activation(const Shape& shape, Spread spread) { return source({dtype(), shape}, spread, false); }
 Value Trial::weight(const Shape& shape, Spread spread) { return source({dtype(), shape}, spread, true); }
 Value Trial::wide_weight(const Shape& shape, Spread spread) { return source({wide(dtype()), shape}, spread, true); }
+
+Value Trial::hidden_weight(const Shape& shape, Spread spread) {
+  const Value matrix = weight(shape, spread);
+  graph_.parameters.push_back(
+      {.name = source_names_.back(), .shape = shape, .hidden = HiddenLayout::inputs_by_outputs, .value = matrix.id()});
+  return matrix;
+}
 
 Value Trial::computed(const Shape& shape, Spread spread) {
   const Value x = activation(shape, spread);

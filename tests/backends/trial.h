@@ -49,6 +49,8 @@ class Trial {
   Value activation(const Shape& shape, Spread spread = {0, 1});
   Value weight(const Shape& shape, Spread spread = {0, 1});
   Value wide_weight(const Shape& shape, Spread spread = {0, 1});
+  /// Its products are in fp8.
+  Value hidden_weight(const Shape& shape, Spread spread);
   /// An intermediate value, which an operation may overwrite.
   Value computed(const Shape& shape, Spread spread = {0, 1});
 

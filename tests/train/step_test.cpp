@@ -65,7 +65,7 @@ TEST_P(Step, HowABatchIsCutChangesOnlyRounding) {
 TEST_P(Step, RecomputationSavesMemoryAndKeepsEveryBit) {
   for (const DType precision : device().info().precisions) {
     // Only there does a vendor's attention add in the order of its threads.
-    if (precision == DType::bf16 && GetParam().label == "cuda") continue;
+    if (precision != DType::f32 && GetParam().label == "cuda") continue;
     StepConfig config = cut(4, 2, precision);
     Trainee keeping(device(), config, kModel);
     config.recompute = true;

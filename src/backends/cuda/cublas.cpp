@@ -13,13 +13,32 @@ void check(cublasStatus_t status, const char* doing) {
 
 using MatrixLayout = Owner<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 
+cudaDataType_t type_of(DType dtype) {
+  switch (dtype) {
+    case DType::f32: return CUDA_R_32F;
+    case DType::f16: return CUDA_R_16F;
+    case DType::bf16: return CUDA_R_16BF;
+    case DType::e4m3: return CUDA_R_8F_E4M3;
+    case DType::e5m2: return CUDA_R_8F_E5M2;
+    default: fail("device cuda has no product in {}", dtype);
+  }
+}
+
 MatrixLayout layout_of(const Operand& matrix) {
-  if (matrix.dtype == DType::f64) fail("device cuda does not compute in f64");
-  cublasLtMatrixLayout_t layout = nullptr;
-  check(cublasLtMatrixLayoutCreate(&layout, matrix.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, matrix.columns(),
-                                   matrix.rows(), matrix.columns()),
+  const auto batch = static_cast<int32_t>(matrix.shape.size() == 3 ? matrix.shape[0] : 1);
+  cublasLtMatrixLayout_t created = nullptr;
+  check(cublasLtMatrixLayoutCreate(&created, type_of(matrix.dtype), matrix.columns(), matrix.rows() / batch,
+                                   matrix.columns()),
         "describing a matrix");
-  return MatrixLayout(layout);
+  MatrixLayout layout(created);
+  const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+    check(cublasLtMatrixLayoutSetAttribute(created, attribute, &value, sizeof value), "describing a batch");
+  };
+  if (batch > 1) {
+    set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+    set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.elements() / batch);
+  }
+  return layout;
 }
 
 cublasLtEpilogue_t epilogue_of(const Product& product) {
@@ -44,6 +63,11 @@ struct Description {
     set(CUBLASLT_MATMUL_DESC_TRANSB, product.layout.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(product));
     if (product.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointer(product.bias));
+    if (product.a_scaling) {
+      static_assert(offsetof(op::Fp8Scaling, scale) == 0);
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, pointer(product.b_scaling));
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, pointer(product.a_scaling));
+    }
     if (product.gelu_input) {
       set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, pointer(product.gelu_input));
       set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, product.gelu_input.columns());
@@ -68,8 +92,8 @@ Owner<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference_fo
     check(cublasLtMatmulPreferenceSetAttribute(created, attribute, &value, sizeof value), "stating preferences");
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{Cublas::kWorkspaceBytes});
-  // The parts of a split sum must not be rounded to bf16.
-  if (product.result.dtype == DType::bf16) {
+  // The parts of a split sum must not be rounded to 16 bits.
+  if (product.result.dtype != DType::f32) {
     set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   }
   return preference;
@@ -103,11 +127,11 @@ std::vector<Launch> Cublas::algorithms(const Product& product, int count) const 
   for (const cublasLtMatmulHeuristicResult_t& guess : guesses) {
     if (guess.state != CUBLAS_STATUS_SUCCESS) continue;
     launches.emplace_back([handle = handle_.get(), shared, product, algorithm = guess.algo](cudaStream_t stream) {
-      const float alpha = 1;
-      const float beta = product.result.accumulate ? 1 : 0;
+      const float beta = product.addend || product.result.accumulate ? product.addend_factor : 0;
       std::byte* result = pointer(product.result);
-      check(cublasLtMatmul(handle, shared->operation.get(), &alpha, pointer(product.b), shared->b.get(),
-                           pointer(product.a), shared->a.get(), &beta, result, shared->result.get(), result,
+      check(cublasLtMatmul(handle, shared->operation.get(), &product.factor, pointer(product.b), shared->b.get(),
+                           pointer(product.a), shared->a.get(), &beta,
+                           product.addend ? pointer(product.addend) : result, shared->result.get(), result,
                            shared->result.get(), &algorithm, pointer(product.workspace), kWorkspaceBytes, stream),
             "launching a product");
     });

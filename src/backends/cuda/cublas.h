@@ -9,7 +9,7 @@
 
 namespace whelp::cuda {
 
-/// result = epilogue(a · b + bias), for row-major operands.
+/// result = epilogue(factor · a · b + addend_factor · addend + bias), for row-major matrices or batches of them.
 struct Product {
   enum class Epilogue : uint8_t { none, gelu, gelu_grad };
 
@@ -18,6 +18,12 @@ struct Product {
   Epilogue epilogue = Epilogue::none;
   /// GELU's argument: `gelu` writes it if it is present, and `gelu_grad` reads it.
   Operand gelu_input;
+  float factor = 1;
+  /// Absent where the result accumulates: then it is its own addend.
+  Operand addend;
+  float addend_factor = 1;
+  /// The op::Fp8Scalings of sides in fp8.
+  Operand a_scaling, b_scaling;
   /// Cublas::kWorkspaceBytes of it.
   Address workspace;
 };

@@ -31,6 +31,7 @@ struct Problem {
         heads(attention.heads),
         length(attention.length),
         head_size(call.inputs[0].columns() / 3 / heads),
+        dtype(call.inputs[0].dtype),
         dropout(attention.dropout.rate),
         backward(std::holds_alternative<op::AttentionGrad>(call.op)) {}
 
@@ -47,13 +48,14 @@ struct Problem {
   }
 
   int64_t sequences, heads, length, head_size;
+  DType dtype;
   float dropout;
   bool backward;
 };
 
 FusedGraph describe(const Problem& problem, bool deterministic) {
   auto graph = std::make_shared<fe::graph::Graph>();
-  graph->set_io_data_type(fe::DataType_t::BFLOAT16)
+  graph->set_io_data_type(problem.dtype == DType::f16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
       .set_intermediate_data_type(fe::DataType_t::FLOAT)
       .set_compute_data_type(fe::DataType_t::FLOAT);
   const auto input = [&](Uid uid, int64_t parts) {
@@ -134,8 +136,8 @@ std::string CudnnAttention::version() {
 std::optional<int64_t> CudnnAttention::workspace_bytes(const op::Attention& attention, const Instruction& call) {
   const Problem problem(attention, call);
   // Below 64 tokens, compiling a kernel does not pay.
-  if (call.inputs[op::Attention::kQkv].dtype != DType::bf16 || call.inputs[op::Attention::kPositions] ||
-      problem.head_size % 8 != 0 || problem.length < 64) {
+  if (size_of(problem.dtype) != 2 || call.inputs[op::Attention::kPositions] || problem.head_size % 8 != 0 ||
+      problem.length < 64) {
     return std::nullopt;
   }
   Problem opposite = problem;

@@ -24,7 +24,8 @@ DeviceInfo describe(int index, const cudaDeviceProp& properties) {
   return {.id = fmt::format("cuda:{}", index),
           .name = properties.name,
           .memory_bytes = memory,
-          .precisions = {DType::bf16, DType::f32},
+          .precisions = {DType::bf16, DType::f32, DType::f16},
+          .has_fp8 = properties.major * 10 + properties.minor >= 89,
           .features = {fmt::format("sm_{}{}", properties.major, properties.minor), Cublas::version(),
                        CudnnAttention::version()}};
 }

@@ -10,6 +10,9 @@ namespace {
 struct Sum {
   __device__ float operator()(float a, float b) const { return a + b; }
 };
+struct Times {
+  __device__ float operator()(float a, float b) const { return a * b; }
+};
 struct Gelu {
   __device__ float operator()(float x, float) const { return gelu(x); }
 };
@@ -49,6 +52,12 @@ __global__ void noise_kernel(T* target, int64_t count) {
   if (at < count) target[at] = static_cast<float>(static_cast<int32_t>(scramble(at, 1, 2))) * 0x1p-31F;
 }
 
+/// The bit that stays 0 is in the exponent of both formats, so every code is finite.
+__global__ void noise_codes_kernel(uint8_t* target, int64_t count) {
+  const int64_t at = thread_in_grid();
+  if (at < count) target[at] = scramble(at, 1, 2) & 0xdfU;
+}
+
 }  // namespace
 
 Launch apply_gelu(const Operand& x, const Operand& y) { return map<Gelu>(x, x, y); }
@@ -56,6 +65,9 @@ Launch apply_gelu(const Operand& x, const Operand& y) { return map<Gelu>(x, x, y
 Launch apply_gelu_grad(const Operand& dy, const Operand& x, const Operand& dx) { return map<GeluGrad>(dy, x, dx); }
 
 Launch fill_with_noise(const Operand& target) {
+  if (is_fp8(target.dtype)) {
+    return launcher(noise_codes_kernel, threads_for(target.elements()), pointer<uint8_t>(target), target.elements());
+  }
   return with_type(target.dtype, [&]<typename T>() {
     return launcher(noise_kernel<T>, threads_for(target.elements()), pointer<T>(target), target.elements());
   });
@@ -63,6 +75,10 @@ Launch fill_with_noise(const Operand& target) {
 
 Launch compile(Context&, const op::Add&, const Instruction& call) {
   return map<Sum>(call.inputs[0], call.inputs[1], call.outputs[0]);
+}
+
+Launch compile(Context&, const op::Multiply&, const Instruction& call) {
+  return map<Times>(call.inputs[0], call.inputs[1], call.outputs[0]);
 }
 
 Launch compile(Context&, const op::Gelu&, const Instruction& call) {

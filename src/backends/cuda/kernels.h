@@ -23,11 +23,13 @@ struct Context {
 };
 
 Launch compile(Context& context, const op::Add&, const Instruction& call);
+Launch compile(Context& context, const op::Multiply&, const Instruction& call);
 Launch compile(Context& context, const op::Dropout& dropout, const Instruction& call);
 Launch compile(Context& context, const op::Gelu&, const Instruction& call);
 Launch compile(Context& context, const op::GeluGrad&, const Instruction& call);
 Launch compile(Context& context, const op::SumRows&, const Instruction& call);
 Launch compile(Context& context, const op::Matmul& product, const Instruction& call);
+Launch compile(Context& context, const op::BatchedMatmul& product, const Instruction& call);
 Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction& call);
 Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruction& call);
 Launch compile(Context& context, const op::Embedding&, const Instruction& call);
@@ -43,7 +45,20 @@ Launch compile(Context& context, const op::CrossEntropy& loss, const Instruction
 Launch compile(Context& context, const op::CrossEntropyGrad& loss, const Instruction& call);
 Launch compile(Context& context, const op::CrossEntropyWithGrad& loss, const Instruction& call);
 Launch compile(Context& context, const op::GradientClip& clip, const Instruction& call);
+Launch compile(Context& context, const op::ScaleInPlace&, const Instruction& call);
+Launch compile(Context& context, const op::UpdateLossScale& policy, const Instruction& call);
 Launch compile(Context& context, const op::AdamW& adamw, const Instruction& call);
+Launch compile(Context& context, const op::Sgd& sgd, const Instruction& call);
+Launch compile(Context& context, const op::Adagrad& adagrad, const Instruction& call);
+Launch compile(Context& context, const op::Lamb& lamb, const Instruction& call);
+Launch compile(Context& context, const op::MuonDirections& muon, const Instruction& call);
+Launch compile(Context& context, const op::MuonStep& muon, const Instruction& call);
+Launch compile(Context& context, const op::ToFp8&, const Instruction& call);
+Launch compile(Context& context, const op::MapToFp8& map, const Instruction& call);
+Launch compile(Context& context, const op::ResidualNormToFp8& fused, const Instruction& call);
+Launch compile(Context& context, const op::ResidualNormGradToFp8& fused, const Instruction& call);
+Launch compile(Context& context, const op::Fp8Matmul&, const Instruction& call);
+Launch compile(Context& context, const op::AdvanceFp8Scalings& advance, const Instruction& call);
 
 int64_t scratch_bytes(Context& context, const op::SumRows&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::Matmul&, const Instruction& call);
@@ -55,6 +70,10 @@ int64_t scratch_bytes(Context& context, const op::ResidualNormGrad&, const Instr
 int64_t scratch_bytes(Context& context, const op::Attention& attention, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::AttentionGrad& grad, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::GradientClip&, const Instruction& call);
-int64_t scratch_bytes(Context& context, const op::AdamW&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Update& update, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::BatchedMatmul&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Fp8Matmul&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::MapToFp8&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ResidualNormGradToFp8&, const Instruction& call);
 
 }  // namespace whelp::cuda

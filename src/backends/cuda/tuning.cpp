@@ -64,7 +64,8 @@ size_t fastest_index(const Context& context, Instruction trial, const ListCandid
     fill_with_noise(output)(context.stream);
   }
   for (const Operand& input : trial.inputs) {
-    if (input && input.transient && is_float(input.dtype)) fill_with_noise(input)(context.stream);
+    if (input && input.transient && (is_float(input.dtype) || is_fp8(input.dtype)))
+      fill_with_noise(input)(context.stream);
   }
   return race(context.stream, list(trial));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 #include <string>
 
@@ -13,6 +14,7 @@
 namespace whelp::cuda {
 
 using bf16 = __nv_bfloat16;
+using f16 = __half;
 
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
@@ -37,6 +39,11 @@ __device__ Vector<To, N> cast(const Vector<From, N>& from) {
     for (int i = 0; i < N; i += 2) {
       reinterpret_cast<__nv_bfloat162&>(to[i]) = __floats2bfloat162_rn(from[i], from[i + 1]);
     }
+  } else if constexpr (std::is_same_v<To, f16> && std::is_same_v<From, float> && N % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) reinterpret_cast<__half2&>(to[i]) = __floats2half2_rn(from[i], from[i + 1]);
+  } else if constexpr (sizeof(From) == 2 && std::is_same_v<To, double>) {
+    to = cast<double>(cast<float>(from));
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i) to[i] = static_cast<To>(from[i]);
@@ -114,7 +121,8 @@ __device__ float lanes_max(float value) {
   return value;
 }
 
-/// For a one-dimensional block of whole warps, in a fixed order. Every thread gets the sum. Call it once in a kernel.
+/// For a one-dimensional block of whole warps, in a fixed order. Every thread gets the sum. A second call needs a
+/// barrier before it.
 template <typename T>
 __device__ T block_sum(T value) {
   __shared__ T of_warps[kWarp];
@@ -170,6 +178,7 @@ Launch launcher(void (*kernel)(Parameters...), const Geometry& geometry, Argumen
 template <typename Make>
 Launch with_type(DType dtype, Make make) {
   if (dtype == DType::bf16) return make.template operator()<bf16>();
+  if (dtype == DType::f16) return make.template operator()<f16>();
   if (dtype == DType::f32) return make.template operator()<float>();
   throw Error("device cuda does not compute in " + std::string(format_as(dtype)));
 }
