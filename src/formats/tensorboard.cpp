@@ -68,7 +68,13 @@ std::string checked(std::string_view bytes) {
 fs::path make_room(const fs::path& folder, double time) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename().string();
-    if (name.starts_with(kNamePrefix) && name.ends_with(kNameSuffix)) fs::remove(entry.path());
+    if (!name.starts_with(kNamePrefix) || !name.ends_with(kNameSuffix)) continue;
+    // The last one is only emptied: TensorBoard's reader in Python never gets past a file that vanishes under it.
+    if (fs::is_empty(entry.path())) {
+      fs::remove(entry.path());
+    } else {
+      write_file(entry.path(), "");
+    }
   }
   return folder / fmt::format("{}{:.3f}{}", kNamePrefix, time, kNameSuffix);
 }

@@ -6,6 +6,7 @@ import time
 import pytest
 
 pytest.importorskip("tensorboard")
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
@@ -48,9 +49,19 @@ def test_each_step_shows_once_after_a_kill(whelp, start, new_run):
     events.write_bytes(events.read_bytes()[:-7])
 
     whelp(*run.args(resume=True))
-    assert len(list(run.out.glob("*tfevents*"))) == 1
     assert [event.step for event in scalars_of(run)["loss"]] == list(range(1, 1201))
     check_against_metrics(run)
+
+
+def test_a_tensorboard_that_is_running_follows_each_resume(whelp, new_run):
+    run = new_run(steps=10, save_every=4)
+    whelp(*run.args())
+    reader = plugin_event_accumulator.EventAccumulator(str(run.out)).Reload()
+    for steps in (13, 14, 19):
+        run.checkpoints()[-1].unlink()
+        whelp(*run.args(resume=True, steps=steps))
+        assert [event.step for event in reader.Reload().Tensors("loss")] == list(range(1, steps + 1))
+    assert len(list(run.out.glob("*tfevents*"))) == 2
 
 
 def test_the_event_files_of_other_programs_stay(whelp, new_run):
