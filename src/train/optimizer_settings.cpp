@@ -19,7 +19,7 @@ std::vector<OptimizerChoice> make_choices() {
      [](const Settings& s) -> UpdateRule { return adamw_rule(s); }},
     // These two add the decay to the gradient, which 0.1 times the weights would drown.
     {"sgd",
-     {{"lr", 0.1}, {"weight_decay", 0.0}, {"momentum", 0.9}, {"dampening", 0.0}, {"nesterov", false}},
+     {{"lr", 0.3}, {"weight_decay", 0.0}, {"momentum", 0.9}, {"dampening", 0.0}, {"nesterov", false}},
      [](const Settings& s) -> UpdateRule { return SgdRule{s.momentum, s.dampening, s.nesterov}; }},
     {"adagrad",
      {{"lr", 0.01}, {"weight_decay", 0.0}, {"epsilon", 1e-10}},
@@ -28,7 +28,7 @@ std::vector<OptimizerChoice> make_choices() {
      {{"lr", 0.01}, {"weight_decay", 0.1}, {"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-6}},
      [](const Settings& s) -> UpdateRule { return LambRule{s.beta1, s.beta2, s.epsilon}; }},
     {"muon",
-     {{"lr", 0.01}, {"weight_decay", 0.1}, {"momentum", 0.95}, {"nesterov", true}, {"ns_steps", int64_t{5}},
+     {{"lr", 0.02}, {"weight_decay", 0.1}, {"momentum", 0.95}, {"nesterov", true}, {"ns_steps", int64_t{5}},
       {"adamw_lr", 1e-3}, {"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}, {"raw_epsilon", false}},
      [](const Settings& s) -> UpdateRule {
        return MuonRule{s.momentum, s.nesterov, static_cast<int>(s.ns_steps), adamw_rule(s), s.adamw_lr / s.lr};
