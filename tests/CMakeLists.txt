@@ -28,3 +28,6 @@ set_target_properties(whelp_lose_device PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRE
 
 add_executable(whelp_probe probe/main.cpp)
 target_link_libraries(whelp_probe PRIVATE whelp_train)
+
+add_executable(whelp_optimizer_probe probe/optimizers.cpp)
+target_link_libraries(whelp_optimizer_probe PRIVATE whelp_api)

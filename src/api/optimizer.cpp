@@ -1,0 +1,180 @@
+#include "whelp/optimizer.h"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+#include <utility>
+
+#include "api/loss_scaling.h"
+#include "api/tensor_call.h"
+#include "core/error.h"
+#include "formats/messages.h"
+#include "optim/optimizer.h"
+
+namespace whelp {
+namespace {
+
+constexpr std::string_view kFunction = "Optimizer";
+constexpr const char* kRate = "rate";
+constexpr const char* kLossScale = "loss_scale";
+
+/// The arguments of a step: these for each tensor, and then the caller's loss scale.
+enum Argument : uint8_t { kWeight, kGradient, kCopy, kArgumentsPerTensor };
+
+float checked_factor(std::string_view name, double value) {
+  if (!(value >= 0 && value <= std::numeric_limits<float>::max())) {
+    refuse("{}: {} must be 0 or more, and finite in f32, not {}", kFunction, name, value);
+  }
+  return static_cast<float>(value);
+}
+
+std::vector<LearnedTensor> with_names(std::vector<LearnedTensor> tensors) {
+  std::set<std::string> taken;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    std::string& name = tensors[i].name;
+    if (name.empty()) name = std::to_string(i);
+    if (!taken.insert(name).second) refuse("{}: two tensors are named {}: give each its own", kFunction, quote(name));
+  }
+  return tensors;
+}
+
+void add_tensor(TensorCall& call, const LearnedTensor& tensor) {
+  const auto add = [&](const char* role, const Tensor& part, std::initializer_list<DType> types) {
+    const std::string name = fmt::format("the {} of {}", role, quote(tensor.name));
+    call.add(part, name, types);
+    if (part.shape() != tensor.weight.shape()) {
+      refuse("{}: {} is {}, and must have the shape of its weight, {}", kFunction, name, Internals::type_of(part),
+             Internals::type_of(tensor.weight));
+    }
+  };
+  add("weight", tensor.weight, {DType::f32});
+  add("gradient", tensor.gradient, {DType::f32});
+  if (tensor.copy) {
+    add("copy", tensor.copy, {DType::f16, DType::bf16});
+  } else {
+    call.skip();
+  }
+}
+
+TensorCall call_on(const std::vector<LearnedTensor>& tensors, const OptimizerOptions& options) {
+  TensorCall call(kFunction);
+  const LearnedTensor* first_with_copy = nullptr;
+  for (const LearnedTensor& tensor : tensors) {
+    add_tensor(call, tensor);
+    if (!tensor.copy) continue;
+    if (first_with_copy == nullptr) first_with_copy = &tensor;
+    if (tensor.copy.type() != first_with_copy->copy.type()) {
+      refuse("{}: the copies of {} and {} must both be f16, or both bf16", kFunction, quote(first_with_copy->name),
+             quote(tensor.name));
+    }
+  }
+  if (std::ranges::none_of(tensors, [](const LearnedTensor& tensor) { return tensor.weight.elements() > 0; })) {
+    refuse("{} needs at least one weight that has elements", kFunction);
+  }
+  if (const auto* scale = std::get_if<Tensor>(&options.loss_scale)) {
+    call.add_number(*scale, kLossScale, DType::f32);
+  } else {
+    call.skip();
+  }
+  return call;
+}
+
+HiddenLayout layout_for_muon(const LearnedTensor& tensor, const DeviceInfo& device) {
+  if (tensor.hidden == HiddenMatrix::no) return HiddenLayout::none;
+  const TensorType& type = Internals::type_of(tensor.weight);
+  if (type.shape.size() < 2) {
+    refuse("{}: {} is {}, so it cannot be a hidden matrix", kFunction, quote(tensor.name), type);
+  }
+  if (type.bytes() > device.max_tensor_bytes) {
+    refuse("{}: {} is {}, but Muon's hidden matrices may have {} MiB at most on {}", kFunction, quote(tensor.name),
+           type, device.max_tensor_bytes >> 20, device.id);
+  }
+  return tensor.hidden == HiddenMatrix::inputs_by_outputs ? HiddenLayout::inputs_by_outputs
+                                                          : HiddenLayout::outputs_by_inputs;
+}
+
+Value dynamic_loss_scale(Graph& graph, const LossScaling& scaling) {
+  constexpr op::UpdateLossScale kBounds;
+  if (!(scaling.initial_scale >= kBounds.lowest && scaling.initial_scale <= kBounds.highest)) {
+    refuse("{}: initial_scale must be from 1 to 2^24, not {}", kFunction, scaling.initial_scale);
+  }
+  return graph.state({{Role::scaling, kLossScale}, {1}, {scaling.initial_scale}}, {DType::f32, {1}});
+}
+
+/// Gives the norm and found_inf.
+std::vector<Value> add_update(Graph& graph, std::span<const Value> arguments, std::span<const LearnedTensor> tensors,
+                              const OptimizerOptions& options, const ChosenDevice& chosen) {
+  const DeviceInfo& device = chosen.device->info();
+  std::vector<Value> gradients;
+  std::vector<Optimized> optimized;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const LearnedTensor& tensor = tensors[i];
+    const std::span own = arguments.subspan(i * kArgumentsPerTensor);
+    const float decay = checked_factor("the weight_decay of " + quote(tensor.name), tensor.weight_decay);
+    if (!own[kWeight]) continue;
+    gradients.push_back(own[kGradient]);
+    optimized.push_back(
+        {tensor.name, tensor.weight.shape(), own[kWeight], own[kGradient], own[kCopy], decay,
+         std::holds_alternative<MuonRule>(options.rule) ? layout_for_muon(tensor, device) : HiddenLayout::none});
+  }
+
+  const auto* scaling = std::get_if<LossScaling>(&options.loss_scale);
+  const Value scale = scaling != nullptr ? dynamic_loss_scale(graph, *scaling) : arguments.back();
+  const Verdict verdict = gradient_clip(gradients, checked_max_norm(kFunction, options.max_norm), scale);
+  const DType product_type = chosen.precision.dtype == DType::f32 ? DType::f32 : device.precisions.front();
+  add_optimizer_step(
+      options.rule, {optimized, verdict, graph.input(kRate, {DType::f32, {1}}), product_type, device.max_tensor_bytes});
+  if (scaling != nullptr) {
+    update_loss_scale(checked_scaling_policy(kFunction, scaling->growth_interval, scaling->backoff), verdict.found_inf,
+                      scale, graph.state({{Role::scaling, "steps_without_overflow"}, {1}}, {DType::i32, {1}}));
+  }
+  return {verdict.norm, verdict.found_inf};
+}
+
+}  // namespace
+
+struct Optimizer::Impl {
+  Impl(std::vector<LearnedTensor> named, const OptimizerOptions& options)
+      : tensors(std::move(named)), program(compile(options)) {
+    const DeviceHandle& device = tensors.front().weight.device();
+    check = {Internals::tensor(device, program.results()[0]), Internals::tensor(device, program.results()[1])};
+    for (const auto& [name, storage] : program.states()) state[name] = Internals::tensor(device, storage);
+    if (const auto* given = std::get_if<Tensor>(&options.loss_scale)) loss_scale = *given;
+    if (state.contains(kLossScale)) loss_scale = state[kLossScale];
+  }
+
+  [[nodiscard]] TensorProgram compile(const OptimizerOptions& options) const {
+    const TensorCall call = call_on(tensors, options);
+    const ChosenDevice& chosen = Internals::of(call.device());
+    return {*chosen.device, kFunction, call.arguments(), [&](Graph& graph, std::span<const Value> arguments) {
+              return add_update(graph, arguments, tensors, options, chosen);
+            }};
+  }
+
+  // The handles come first, so that the program goes before its tensors and its device do.
+  std::vector<LearnedTensor> tensors;
+  Tensor loss_scale;
+  GradientCheck check;
+  std::map<std::string, Tensor> state;
+  TensorProgram program;
+};
+
+Optimizer::Optimizer(const std::vector<LearnedTensor>& tensors, const OptimizerOptions& options)
+    : impl_(std::make_unique<Impl>(with_names(tensors), options)) {}
+Optimizer::Optimizer(Optimizer&&) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::~Optimizer() = default;
+
+GradientCheck Optimizer::step(double rate) {
+  Executable& executable = impl_->program.executable();
+  executable.write_one(kRate, checked_factor("the rate", rate));
+  executable.run();
+  return impl_->check;
+}
+
+const Tensor& Optimizer::loss_scale() const { return impl_->loss_scale; }
+const std::map<std::string, Tensor>& Optimizer::state() const { return impl_->state; }
+
+TensorProgram& Internals::program_of(Optimizer& optimizer) { return optimizer.impl_->program; }
+
+}  // namespace whelp

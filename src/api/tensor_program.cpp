@@ -1,0 +1,94 @@
+#include "api/tensor_program.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+
+namespace whelp {
+namespace {
+
+VariableName numbered(std::string_view kind, size_t index) { return {Role::weight, fmt::format("{} {}", kind, index)}; }
+
+/// By owner and not by address: a weak pointer keeps its owner's identity from being used again.
+bool same_owner(const std::weak_ptr<const Storage>& a, const std::shared_ptr<const Storage>& b) {
+  return !a.owner_before(b) && !b.owner_before(a);
+}
+
+}  // namespace
+
+TensorProgram::TensorProgram(Device& device, std::string_view function, const Storages& arguments,
+                             const GraphBuilder& build)
+    : runtime_(device), plan_(make_plan(function, arguments, build)), executable_(runtime_.load(plan_)) {}
+
+Plan TensorProgram::make_plan(std::string_view function, const Storages& arguments, const GraphBuilder& build) {
+  Graph graph;
+  std::vector<Value> values(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!arguments[i] || arguments[i]->placed.pieces.empty()) continue;
+    values[i] = graph.variable(numbered("argument", i), arguments[i]->placed);
+    runtime_.adopt(numbered("argument", i), arguments[i]->placed);
+  }
+  allocate_results(graph, build(graph, values));
+  allocate_states(graph);
+  try {
+    return {runtime_.device(), std::move(graph)};
+  } catch (const Error& lack) {
+    refuse("{} cannot work on these tensors: {}", function, lack.what());
+  }
+}
+
+void TensorProgram::allocate_results(Graph& graph, std::span<const Value> values) {
+  std::vector<TensorType> types(values.size());
+  std::ranges::transform(values, types.begin(), &Value::type);
+  results_ = allocate_storage(runtime_.device(), types);
+  for (size_t i = 0; i < values.size(); ++i) {
+    graph.store(graph.variable(numbered("result", i), results_[i]->placed), values[i]);
+    runtime_.adopt(numbered("result", i), results_[i]->placed);
+  }
+}
+
+void TensorProgram::allocate_states(const Graph& graph) {
+  // In the order of their names, each kind of moment lies together.
+  std::vector<StateTensor> states = graph.states;
+  std::ranges::sort(states, {}, &StateTensor::name);
+  std::vector<TensorType> types(states.size());
+  std::ranges::transform(states, types.begin(), [&](const StateTensor& state) {
+    return TensorType{graph.values[graph.variables.at(state.name)].type.dtype, state.shape};
+  });
+  const Storages storages = allocate_storage(runtime_.device(), types);
+  for (size_t i = 0; i < states.size(); ++i) {
+    runtime_.adopt(states[i].name, storages[i]->placed);
+    states_[states[i].name.name] = storages[i];
+  }
+}
+
+bool ProgramCache::Entry::serves(const std::string& wanted_call, const Storages& wanted_arguments) const {
+  return std::equal(arguments.begin(), arguments.end(), wanted_arguments.begin(), wanted_arguments.end(), same_owner) &&
+         call == wanted_call &&
+         std::ranges::all_of(program->results(), [](const auto& result) { return result.use_count() == 1; });
+}
+
+bool ProgramCache::Entry::is_stale() const {
+  return std::ranges::any_of(arguments, [](const auto& held) { return held.expired() && !same_owner(held, nullptr); });
+}
+
+TensorProgram& ProgramCache::find(const std::string& call, const Storages& arguments, const GraphBuilder& build) {
+  const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) { return entry.serves(call, arguments); });
+  if (found != entries_.end()) {
+    entries_.splice(entries_.begin(), entries_, found);
+  } else {
+    auto program = std::make_unique<TensorProgram>(*device_, call, arguments, build);
+    if (entries_.size() == kCapacity) entries_.pop_back();
+    entries_.push_front({call, {arguments.begin(), arguments.end()}, std::move(program)});
+  }
+  return *entries_.front().program;
+}
+
+void ProgramCache::drop_stale() {
+  // A program takes its results with it, and those may be the arguments of another.
+  while (entries_.remove_if([](const Entry& entry) { return entry.is_stale(); }) > 0) {
+  }
+}
+
+}  // namespace whelp
