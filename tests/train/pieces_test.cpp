@@ -35,6 +35,27 @@ void expect_steps_like_the_cpus(Device& device, const Gpt2Config& sizes, const S
   EXPECT_LE(relative_error(actual.all(Role::weight), expected.all(Role::weight)), 1e-4);
 }
 
+/// As far as rounding to f16 allows.
+void expect_f16_steps_like_f32(Device& device, const Gpt2Config& sizes, StepConfig config, int steps) {
+  const auto cpu = open_device("cpu");
+  Trainee expected(*cpu, config, sizes);
+  config.micro_batch.precision = DType::f16;
+  config.loss_scaling.initial_scale = 1024;
+  Trainee actual(device, config, sizes);
+  for (int step = 0; step < steps; ++step) {
+    const PassShape whole{config.micro_batch.sequences * config.micro_batches, sizes.context};
+    const Batch batch = random_batch(whole, sizes.vocabulary, step % 2);
+    const StepFigures wanted = expected.step(batch);
+    const StepFigures figures = actual.step(batch);
+    EXPECT_NEAR(figures.loss, wanted.loss, 1e-3 * wanted.loss) << step;
+    EXPECT_NEAR(figures.gradient_norm, wanted.gradient_norm, 1e-2 * wanted.gradient_norm) << step;
+    if (step > 0) continue;
+    std::vector<double> gradients = actual.all(Role::gradient);
+    for (double& gradient : gradients) gradient /= figures.loss_scale;
+    EXPECT_LE(relative_error(gradients, expected.all(Role::gradient)), 2e-3);
+  }
+}
+
 class SmallBindings : public ::testing::Test {
  protected:
   SmallBindings() {
@@ -58,6 +79,39 @@ TEST_F(SmallBindings, ASequenceThatWouldBeCutIsRefusedWhilePlanning) {
   const Gpt2 model({.vocabulary = 50, .context = 35, .layers = 1, .heads = 4, .width = 128});
   EXPECT_THROW(plan_step(device(), model, {.micro_batch = {4, 35}}), InputError);
   EXPECT_NO_THROW(plan_step(device(), model, {.micro_batch = {3, 35}}));
+}
+
+TEST_F(SmallBindings, EveryOptimizerTakesPieces) {
+  const Gpt2Config sizes{.vocabulary = 500, .context = 32, .layers = 1, .heads = 4, .width = 128, .dropout = 0.1F};
+  for (const UpdateRule& rule : std::vector<UpdateRule>{SgdRule{0.9}, AdagradRule{1e-4}, LambRule{}, MuonRule{}}) {
+    SCOPED_TRACE(rule.index());
+    expect_steps_like_the_cpus(device(), sizes, {.micro_batch = {2, 32}, .rule = rule});
+  }
+}
+
+class WebGpuInF16 : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (gpu_->info().precisions.back() != DType::f16) GTEST_SKIP() << "this adapter has no f16";
+  }
+  Device& device() { return *gpu_; }
+
+ private:
+  std::unique_ptr<Device> gpu_ = open_device("webgpu", {.deterministic = true});
+};
+
+TEST_F(WebGpuInF16, TwentyStepsFollowF32) {
+  const Gpt2Config sizes{.vocabulary = 50, .context = 32, .layers = 2, .heads = 2, .width = 32, .dropout = 0.1F};
+  expect_f16_steps_like_f32(device(), sizes, {.micro_batch = {4, 32}}, 20);
+}
+
+/// qkv is cut after 192 rows, and as many rows of an odd width end where no binding can start.
+TEST_F(WebGpuInF16, TensorsOfAnOddWidthAreCut) {
+  ForwardingDevice small(device());
+  small.claimed.max_tensor_bytes = 88 << 10;
+  small.claimed.max_buffer_bytes = 176 << 10;
+  const Gpt2Config sizes{.vocabulary = 600, .context = 32, .layers = 1, .heads = 3, .width = 75, .dropout = 0.1F};
+  expect_f16_steps_like_f32(small, sizes, {.micro_batch = {19, 32}, .micro_batches = 2}, 2);
 }
 
 TEST(DefaultLimits, Gpt2sEmbeddingTrains) {
