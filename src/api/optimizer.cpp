@@ -121,7 +121,7 @@ std::vector<Value> add_update(Graph& graph, std::span<const Value> arguments, st
   const auto* scaling = std::get_if<LossScaling>(&options.loss_scale);
   const Value scale = scaling != nullptr ? dynamic_loss_scale(graph, *scaling) : arguments.back();
   const Verdict verdict = gradient_clip(gradients, checked_max_norm(kFunction, options.max_norm), scale);
-  const DType product_type = chosen.precision.dtype == DType::f32 ? DType::f32 : device.precisions.front();
+  const DType product_type = chosen.precision.dtype == DType::f16 ? device.precisions.front() : chosen.precision.dtype;
   add_optimizer_step(
       options.rule, {optimized, verdict, graph.input(kRate, {DType::f32, {1}}), product_type, device.max_tensor_bytes});
   if (scaling != nullptr) {

@@ -1,4 +1,4 @@
-// whelp_optimizer_probe JOB DATA RESULT DEVICE
+// whelp_optimizer_probe JOB DATA RESULT DEVICE PRECISION
 //
 // Runs the public Optimizer for tests/python/test_optimizers.py. JOB is JSON: the "tensors" (name, shape, hidden), the
 // "rates" of the steps, and the "runs", each a rule with its options. DATA is raw f32: the tensors' first weights, and
@@ -65,14 +65,14 @@ void save(std::ostream& result, const Tensor& tensor) {
 }
 
 void run_all(std::span<char*> arguments) {
-  if (arguments.size() != 5) throw InputError("usage: whelp_optimizer_probe JOB DATA RESULT DEVICE");
+  if (arguments.size() != 6) throw InputError("usage: whelp_optimizer_probe JOB DATA RESULT DEVICE PRECISION");
   const json job = json::parse(std::ifstream(arguments[1]));
   std::ifstream data(arguments[2], std::ios::binary);
   std::ofstream result(arguments[3], std::ios::binary);
   data.exceptions(std::ios::failbit);
   result.exceptions(std::ios::failbit | std::ios::badbit);
 
-  const DeviceHandle device({.device = arguments[4]});
+  const DeviceHandle device({.device = arguments[4], .precision = arguments[5]});
   std::vector<LearnedTensor> tensors = make_tensors(device, job.at("tensors"));
   for (const json& run : job.at("runs")) {
     data.seekg(0);

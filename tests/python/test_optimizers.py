@@ -15,7 +15,10 @@ import torch
 
 STEPS = 50
 RATES = [0.02 * (1 - step / 100) for step in range(STEPS)]
-DEVICES = ["reference", "cpu", "webgpu", *(["cuda"] if os.environ.get("WHELP_TEST_DEVICE") == "cuda" else [])]
+# With the precision of Muon's products.
+DEVICES = ["reference f32", "reference bf16", "cpu f32", "cpu bf16", "webgpu f32"]
+if os.environ.get("WHELP_TEST_DEVICE") == "cuda":
+    DEVICES += ["cuda f32", "cuda bf16"]
 
 # name: (shape, how Muon sees it, the deviation of the first weights)
 TENSORS = {
@@ -151,25 +154,31 @@ def actual_weights(request, whelp, tmp_path_factory):
     job.write_text(json.dumps({"tensors": tensors, "rates": RATES, "runs": RUNS}))
     data.write_bytes(torch.cat([FIRST, GRADIENTS.flatten()]).numpy().tobytes())
     probe = whelp.program.with_name("whelp_optimizer_probe")
-    subprocess.run([probe, job, data, result, request.param], check=True, timeout=600)
+    subprocess.run([probe, job, data, result, *request.param.split()], check=True, timeout=600)
     return torch.frombuffer(bytearray(result.read_bytes()), dtype=torch.float32).view(len(RUNS), STEPS, -1)
 
 
-def largest_error(actual, expected):
+def weight_error(actual, expected):
     """The relative L2 error of the worst step."""
     return ((actual - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)).max().item()
 
 
+def update_error(actual, expected, first):
+    """The relative L2 error of all the steps' updates together.
+
+    PyTorch's Muon works in bf16, whose rounding alone puts one step of a small matrix up to 2.5% off.
+    """
+    ours, theirs = (history.diff(dim=0, prepend=first[None]) for history in (actual, expected))
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
 @pytest.mark.parametrize("index", range(len(RUNS)), ids=lambda i: " ".join(f"{k}={v}" for k, v in RUNS[i].items()))
 def test_fifty_steps_match(actual_weights, index):
-    actual, expected = actual_weights[index].double(), expected_weights(index).double()
-    weights = by_name(actual), by_name(expected)
-    updates = [by_name(history.diff(dim=0, prepend=FIRST[None].double())) for history in (actual, expected)]
-    errors, too_large = {}, {}
-    for name in TENSORS:
-        (ours, theirs), tolerance = (updates, 0.03) if is_muons(RUNS[index], name) else (weights, 1e-5)
-        errors[name] = largest_error(ours[name], theirs[name])
-        if not errors[name] <= tolerance:
-            too_large[name] = errors[name]
-    print(f"the largest error is {max(errors.values()):.1e}")
-    assert too_large == {}
+    actual, expected, first = (by_name(x.double()) for x in (actual_weights[index], expected_weights(index), FIRST))
+    hidden = [name for name in TENSORS if is_muons(RUNS[index], name)]
+    update_errors = {name: update_error(actual[name], expected[name], first[name]) for name in hidden}
+    weight_errors = {name: weight_error(actual[name], expected[name]) for name in TENSORS if name not in hidden}
+    for kind, errors, tolerance in (("weights", weight_errors, 1e-5), ("Muon's updates", update_errors, 0.03)):
+        if errors:
+            print(f"the largest error in {kind} is {max(errors.values()):.1e}")
+        assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
