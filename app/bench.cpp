@@ -16,6 +16,10 @@ nlohmann::ordered_json as_json(const BenchResult& result) {
                                 {"precision", result.precision}, {"batch_size", result.batch_size},
                                 {"step_ms", result.step_ms},     {"tokens_per_s", result.tokens_per_s},
                                 {"peak_gib", result.peak_gib},   {"first_step_s", result.first_step_s}};
+  if (result.batch_size == 0) {
+    object.erase("batch_size");
+    object.erase("tokens_per_s");
+  }
   for (const auto& [operation, calls, ms, floor_ms] : result.profile) {
     object["profile"].push_back({{"operation", operation}, {"calls", calls}, {"ms", ms}, {"floor_ms", floor_ms}});
   }
@@ -42,15 +46,18 @@ ExitStatus run_bench(const Arguments& arguments) {
                                     .device = device_choice(arguments),
                                     .batch_size = arguments.integer("batch-size").value_or(0),
                                     .recompute = arguments.on("recompute"),
-                                    .profile = arguments.on("profile")},
+                                    .profile = arguments.on("profile"),
+                                    .optimizer = arguments.text("optimizer").value_or("")},
                                    print_notice);
   if (json) {
     print_json(as_json(result));
     return kDone;
   }
-  print_result(fmt::format(
-      "step        {:.3f} ms\nspeed       {} tokens/s\nmemory      {:.2f} GiB\nfirst step  {:.2f} s\n", result.step_ms,
-      with_commas(static_cast<int64_t>(result.tokens_per_s)), result.peak_gib, result.first_step_s));
+  print_result(fmt::format("step        {:.3f} ms\n", result.step_ms));
+  if (result.batch_size != 0) {
+    print_result(fmt::format("speed       {} tokens/s\n", with_commas(static_cast<int64_t>(result.tokens_per_s))));
+  }
+  print_result(fmt::format("memory      {:.2f} GiB\nfirst step  {:.2f} s\n", result.peak_gib, result.first_step_s));
   if (!result.profile.empty()) print_result(as_table(result.profile));
   return kDone;
 }
@@ -59,14 +66,15 @@ ExitStatus run_bench(const Arguments& arguments) {
 
 Command bench_command() {
   return {.name = "bench",
-          .summary = "Time a preset's training step on random tokens",
-          .positionals = {{"WORKLOAD", "A preset, such as gpt2-char"}},
+          .summary = "Time a preset's training step on random tokens, or the optimizer alone",
+          .positionals = {{"WORKLOAD", "A preset, such as gpt2-char; or optimizer"}},
           .flags = with_device_flags({
               {"batch-size", "N", "Sequences in a step; by default the preset's"},
+              {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},
               {"recompute", "", "Save memory by computing each block again in the backward pass"},
               {"profile", "", "Show each operation's time beside its floor"},
           }),
-          .examples = {"whelp bench gpt2-124m --profile"},
+          .examples = {"whelp bench gpt2-124m --profile", "whelp bench optimizer"},
           .run = run_bench};
 }
 

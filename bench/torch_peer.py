@@ -1,7 +1,8 @@
 """PyTorch at its best on one of whelp's workloads. Prints one JSON object, with the keys of `whelp bench --json`.
 
 A step is forward, backward, global-norm clipping and fused AdamW, with float32 master weights. f32 is true float32,
-without TF32. The time is a median after warm-up.
+without TF32. The workload `optimizer` is unscaling, clipping and fused AdamW alone, on gpt2-124m's parameters. The time
+is a median after warm-up.
 """
 
 import argparse
@@ -91,6 +92,24 @@ def make_step(sizes: Workload, batch_size: int, device: str, precision: str, mod
     return step
 
 
+def make_optimizer_step(device: str) -> Callable[[], None]:
+    parameters = list(Gpt2(WORKLOADS["gpt2-124m"]).to(device).parameters())
+    gradients = [torch.randn_like(parameter) for parameter in parameters]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    optimizer = torch.optim.AdamW(parameters, fused=True)
+    # The gradients are unscaled in place at every step, so any other scale would soon make them vanish.
+    found_inf, inverse_scale = torch.zeros(1, device=device), torch.ones(1, device=device)
+
+    def step() -> None:
+        # This is the kernel of GradScaler.unscale_, without its Python.
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, inverse_scale)
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+
+    return step
+
+
 def seconds_per_step(step: Callable[[], None], steps: int, device: str) -> float:
     start = time.perf_counter()
     for _ in range(steps):
@@ -102,16 +121,19 @@ def seconds_per_step(step: Callable[[], None], steps: int, device: str) -> float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=[*WORKLOADS, "optimizer"])
     parser.add_argument("--mode", choices=("eager", "default", "reduce-overhead", "max-autotune"), default="default")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--precision", choices=("bf16", "f32"), default="bf16")
     parser.add_argument("--batch-size", type=int)
     args = parser.parse_args()
 
-    sizes = WORKLOADS[args.workload]
-    batch_size = args.batch_size or sizes.batch_size
-    step = make_step(sizes, batch_size, args.device, args.precision, args.mode)
+    if args.workload == "optimizer":
+        step, tokens = make_optimizer_step(args.device), 0
+    else:
+        sizes = WORKLOADS[args.workload]
+        batch_size = args.batch_size or sizes.batch_size
+        step, tokens = make_step(sizes, batch_size, args.device, args.precision, args.mode), batch_size * sizes.context
     first_step = seconds_per_step(step, 1, args.device)
     seconds_per_step(step, 3, args.device)
     if args.device == "cuda":
@@ -125,11 +147,10 @@ def main() -> None:
     figures = {
         "version": torch.__version__,
         "step_ms": 1e3 * seconds,
-        "tokens_per_s": batch_size * sizes.context / seconds,
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if counts_memory else None,
         "first_step_s": first_step,
     }
-    print(json.dumps(figures))
+    print(json.dumps(figures | ({"tokens_per_s": tokens / seconds} if tokens else {})))
 
 
 if __name__ == "__main__":

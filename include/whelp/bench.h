@@ -10,13 +10,15 @@
 namespace whelp {
 
 struct BenchOptions {
-  /// A preset's name.
+  /// A preset's name, or "optimizer".
   std::string workload;
   DeviceChoice device;
   /// 0 means the preset's.
   int64_t batch_size = 0;
   bool recompute = false;
   bool profile = false;
+  /// As train() takes it; empty means the preset's.
+  std::string optimizer;
 };
 
 /// The calls of one operation at one size, summed over a step.
@@ -33,8 +35,9 @@ struct BenchResult {
   std::string device;
   std::string hardware;
   std::string precision;
+  /// This and tokens_per_s are 0 for the workload "optimizer".
   int64_t batch_size = 0;
-  /// The median of five rounds, after one to warm up.
+  /// The median of five rounds, after one to warm up. A round in which a step overflowed is run again.
   double step_ms = 0;
   double tokens_per_s = 0;
   /// All the tensors and workspaces on the device.
@@ -46,6 +49,8 @@ struct BenchResult {
 };
 
 /// Times the very step that train() runs (forward, backward, clipping and the optimizer), on random tokens.
+/// The workload "optimizer" is an Optimizer's step alone, on gpt2-124m's parameters: unscaling, clipping, the update
+/// and, in a 16-bit precision, the copy of the weights.
 BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice = {});
 
 }  // namespace whelp

@@ -1,12 +1,14 @@
 """The shape of what `bench`, `devices` and bench/compare report. No test here asserts a speed."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+COMPARE = Path(__file__).resolve().parents[2] / "bench" / "compare"
 SMALL = ("gpt2-tiny", "--device", "cpu", "--batch-size", "1")
 
 
@@ -33,11 +35,41 @@ def test_bench_refuses_by_name(whelp):
     assert "gpt2-char" in whelp.refusal("bench", "gpt3")
     assert "GiB" in whelp.refusal("bench", "gpt2-124m", "--device", "cpu", "--batch-size", "60000")
     assert "tpu" in whelp.refusal("bench", "gpt2-tiny", "--device", "tpu")
+    assert "--batch-size" in whelp.refusal("bench", "optimizer", "--batch-size", "2")
+    assert "lamb" in whelp.refusal("bench", *SMALL, "--optimizer", "lion")
+
+
+def test_bench_takes_another_optimizer(whelp):
+    operations = {
+        row["operation"] for row in whelp.json("bench", *SMALL, "--optimizer", "lamb", "--profile")["profile"]
+    }
+    assert {"lamb", "adamw"} & operations == {"lamb"}
 
 
 def test_compare_divides_the_peers_time_by_ours(whelp):
-    script = Path(__file__).resolve().parents[2] / "bench" / "compare"
     options = ["--rounds", "1", "--whelp", whelp.program, "--python", sys.executable, "--json"]
-    done = subprocess.run([sys.executable, script, *SMALL, *options], capture_output=True, check=True)
+    done = subprocess.run([sys.executable, COMPARE, *SMALL, *options], capture_output=True, check=True)
     (result,) = json.loads(done.stdout)["results"]
     assert result["ratio"] == pytest.approx(result["peer"]["step_ms"] / result["whelp"]["step_ms"])
+
+
+def test_bench_optimizer_updates_all_of_gpt2_124m(whelp):
+    figures = whelp.json("bench", "optimizer", "--device", "cpu", "--precision", "f32", "--profile")
+    assert list(figures) == ["device", "hardware", "precision", "step_ms", "peak_gib", "first_step_s", "profile"]
+    assert figures["peak_gib"] * 2**30 == pytest.approx(16 * 124.4e6, rel=0.002)
+    calls = {row["operation"]: row["calls"] for row in figures["profile"]}
+    assert calls == {"gradient_clip": 1, "adamw": 1, "update_loss_scale": 1}
+
+
+def test_compare_says_when_the_precisions_differ():
+    report = runpy.run_path(str(COMPARE))["report"]
+    side = {"step_ms": 1, "step_ms_range": [1, 1], "peak_gib": 1, "first_step_s": 1}
+    peer = side | {"version": "2", "mode": "eager", "credit": 1, "precision": "bf16"}
+
+    def text(workload, precision):
+        ours = side | {"hardware": "GPU", "precision": precision}
+        return report({"workload": workload, "ratio": 1, "whelp": ours, "peer": peer})
+
+    assert "whelp runs in fp8, and PyTorch in bf16" in text("gpt2-char", "fp8")
+    assert "PyTorch in" not in text("gpt2-char", "bf16")
+    assert "16-bit copy" in text("optimizer", "bf16")

@@ -1,0 +1,68 @@
+#include "api/timing.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <utility>
+
+namespace whelp {
+namespace {
+
+constexpr int kRounds = 5;
+constexpr double kSecondsPerRound = 0.25;
+
+double median(std::array<double, kRounds> values) {
+  std::ranges::sort(values);
+  return values[kRounds / 2];
+}
+
+/// The operation and the sizes that tell its uses apart.
+std::string label_of(const Instruction& call) {
+  const std::string_view name = traits(call.op).name;
+  const auto output = std::ranges::find(call.outputs, true, &Operand::present);
+  if (output == call.outputs.end() || std::holds_alternative<op::GradientClip>(call.op)) return std::string(name);
+  const TensorType& first = call.inputs[0];
+  const TensorType& result = *output;
+  if (first == result || std::holds_alternative<op::MuonDirections>(call.op)) return fmt::format("{} {}", name, result);
+  return fmt::format("{} {} -> {}", name, first, result);
+}
+
+}  // namespace
+
+double median_step_seconds(const std::function<double(int)>& seconds_per_step) {
+  const int steps = static_cast<int>(std::clamp(kSecondsPerRound / seconds_per_step(2), 1.0, 100.0));
+  seconds_per_step(steps);
+  std::array<double, kRounds> rounds{};
+  for (double& round : rounds) round = seconds_per_step(steps);
+  return median(rounds);
+}
+
+std::vector<TimedCall> time_calls(const Plan& plan, const std::function<std::vector<double>()>& profile) {
+  std::array<std::vector<double>, kRounds> runs;
+  std::ranges::generate(runs, profile);
+  std::vector<TimedCall> calls;
+  for (size_t node = 0; node < plan.graph.nodes.size(); ++node) {
+    std::array<double, kRounds> times{};
+    std::ranges::transform(runs, times.begin(), [&](const std::vector<double>& run) { return run[node]; });
+    calls.push_back({plan.instruction(node), median(times)});
+  }
+  return calls;
+}
+
+std::vector<OperationTime> summarize(std::span<const TimedCall> calls, const Ceilings& ceilings) {
+  std::map<std::string, OperationTime> by_label;
+  for (const auto& [call, seconds] : calls) {
+    const std::string label = label_of(call);
+    OperationTime& row = by_label[label];
+    row = {label, row.calls + 1, row.ms + 1e3 * seconds, row.floor_ms + 1e3 * ceilings.floor_seconds(Cost(call))};
+  }
+  std::vector<OperationTime> rows;
+  rows.reserve(by_label.size());
+  for (auto& [label, row] : by_label) rows.push_back(std::move(row));
+  std::ranges::sort(rows, std::greater{}, &OperationTime::ms);
+  return rows;
+}
+
+}  // namespace whelp
