@@ -108,7 +108,7 @@ class Run:
 
     def outcome(self):
         """What must not depend on where a run was broken off."""
-        files = {name: data for name, data in self.files().items() if not name.endswith(".safetensors")}
+        files = {name: data for name, data in self.files().items() if not name.endswith((".safetensors", ".whelp"))}
         weights = [self.out / "model.safetensors", self.checkpoints()[-1]]
         return {**files, "metrics.jsonl": self.metrics(), **{path.name: path.read_bytes() for path in weights}}
 
