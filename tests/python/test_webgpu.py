@@ -27,6 +27,17 @@ def test_twenty_steps_with_dropout_follow_the_cpu_and_repeat_exactly(whelp, new_
     assert first.outcome() == second.outcome()
 
 
+def test_f16_trains_like_f32_where_the_adapter_has_it(whelp, new_run):
+    adapter = next(device for device in whelp.json("devices")["devices"] if device["id"] == "webgpu:0")
+    if "f16" not in adapter["precisions"]:
+        pytest.skip("this adapter has no f16")
+    full, half = (new_run(name, **SMALL | {"precision": name}, device="webgpu") for name in ("f32", "f16"))
+    for run in (full, half):
+        whelp(*run.args())
+    assert losses(half) == pytest.approx(losses(full), rel=1e-3)
+    assert losses(half) != losses(full)
+
+
 def test_a_checkpoint_of_any_back_end_resumes_on_any_other(whelp, new_run):
     devices = sorted({device["id"].partition(":")[0] for device in whelp.json("devices")["devices"]})
     runs = {device: new_run(device, **SMALL, device=device, deterministic=True) for device in devices}
@@ -54,6 +65,7 @@ def test_generate_and_eval_match_the_cpu(whelp, new_run, verse, limits):
 
 def test_a_precision_that_it_lacks_is_refused_by_name(whelp):
     assert "bf16" in whelp.refusal("bench", "gpt2-tiny", "--device", "webgpu", "--precision", "bf16")
+    assert "f16" in whelp.refusal("bench", "gpt2-tiny", "--device", "webgpu", "--portable", "--precision", "f16")
 
 
 def test_a_lost_device_is_an_error_and_the_run_resumes(whelp, new_run):
