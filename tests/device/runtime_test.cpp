@@ -53,7 +53,7 @@ TEST(Registry, RefusesDevicesAndPrecisionsThatDoNotExist) {
     EXPECT_THROW(open_device(name), InputError) << name;
   }
   EXPECT_NE(open_device("auto")->info().id, "reference");
-  EXPECT_EQ(choose_precision(open_device("cpu:0")->info(), "bf16"), DType::bf16);
+  EXPECT_EQ(choose_precision(open_device("cpu:0")->info(), "bf16").dtype, DType::bf16);
   EXPECT_THROW(choose_precision(open_device("cpu")->info(), "fp8"), InputError);
 }
 
