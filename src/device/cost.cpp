@@ -23,6 +23,23 @@ double flops(const op::BatchedMatmul& product, const Instruction& call) {
 }
 /// Matrix units do two of these in the time of one in bf16.
 double flops(const op::Fp8Matmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
+double flops(const op::IntegerMatmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
+double flops(const op::HeadProduct& product, const Instruction& call) {
+  const Operand& neurons = product.result == op::HeadProduct::Result::neurons ? call.outputs[0] : call.inputs[0];
+  return 2 * static_cast<double>(neurons.elements()) * static_cast<double>(call.inputs[1].columns());
+}
+
+/// The unmasked half of the scores, and the product with a state. The keys' gradient takes both halves.
+double flops(const op::LinearAttention& attention, const Instruction& call) {
+  const int64_t state_terms = call.inputs[op::LinearAttention::kState] ? 2 * call.inputs[1].columns() : 0;
+  return static_cast<double>(call.inputs[0].elements()) * static_cast<double>(attention.length + state_terms);
+}
+double flops(const op::LinearAttentionGrad& grad, const Instruction& call) {
+  return flops(grad.attention, call) + static_cast<double>(call.inputs[0].elements() * grad.attention.length);
+}
+double flops(const op::KeyValueSums&, const Instruction& call) {
+  return 2 * static_cast<double>(call.inputs[0].elements()) * static_cast<double>(call.inputs[1].columns());
+}
 
 /// Two products over the unmasked half; the gradient has five.
 double flops(const op::Attention& attention, const Instruction& call) {

@@ -8,7 +8,7 @@ namespace whelp {
 struct Cost {
   explicit Cost(const Instruction& instruction);
 
-  /// Those of products alone. One in fp8 counts half.
+  /// Those of products alone. One in 8 bits counts half.
   double flops = 0;
   /// Each operand read or written once.
   double bytes = 0;

@@ -10,6 +10,9 @@ namespace whelp {
 
 Value operator+(Value a, Value b);
 Value operator*(Value a, Value b);
+/// The identity, if x has that type.
+Value cast(Value x, DType dtype);
+Value rearrange(Value x, const std::vector<op::Rearrange::Axis>& axes, const Shape& shape);
 Value gelu(Value x);
 /// The identity, unless the graph has dropout enabled and the rate is positive.
 Value dropout(Value x, float rate);
@@ -71,7 +74,7 @@ void update(const op::Sgd& sgd, const UpdateInputs& inputs);
 void update(const op::Adagrad& adagrad, const UpdateInputs& inputs);
 void update(const op::Lamb& lamb, const UpdateInputs& inputs);
 /// These two each take what they need of `inputs`.
-Value muon_directions(const op::MuonDirections& muon, const UpdateInputs& inputs, DType dtype);
+Value muon_directions(const op::MuonDirections& muon, const UpdateInputs& inputs, DType dtype, int64_t matrix_rows);
 void muon_step(const op::MuonStep& muon, const UpdateInputs& inputs, Value directions);
 
 /// Marks a value, such as a block's output, that recomputation keeps.

@@ -60,6 +60,14 @@ struct StateTensor {
 /// How a hidden matrix, or a stack of them, is stored. Embeddings, the output head and vectors are `none`.
 enum class HiddenLayout : uint8_t { none, inputs_by_outputs, outputs_by_inputs };
 
+/// How a matrix, and what it is multiplied by, are rounded in its products; see graph/low_bit_products.h.
+struct Quantization {
+  WeightFormat weights = WeightFormat::floats;
+  CodeRange inputs;
+  /// The input's gradient uses the float weights, and not their codes.
+  bool master_gradient = false;
+};
+
 /// A learned tensor.
 struct Parameter {
   struct Init {
@@ -68,13 +76,19 @@ struct Parameter {
   };
 
   std::string name;
-  /// As it is saved. On a device, rows of zeros may follow.
+  /// On a device, rows of zeros may follow.
   Shape shape;
   Init init;
   HiddenLayout hidden = HiddenLayout::none;
+  /// If not empty, its shape in a model's files, which hold it transposed: [columns, rows], or [matrices, columns,
+  /// rows] for as many matrices one below the other.
+  Shape transposed_as;
+  Quantization quantization;
   bool trainable = true;
   /// What the model computes with: the weight itself, or its working copy in a narrower type.
   ValueId value = kAbsent;
+
+  [[nodiscard]] int64_t matrices() const { return transposed_as.size() == 3 ? transposed_as[0] : 1; }
 };
 
 class Value;

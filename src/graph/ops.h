@@ -1,16 +1,19 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <variant>
 
 #include "core/dropout_mask.h"
 #include "graph/ops/fp8.h"
+#include "graph/ops/low_bit.h"
+#include "graph/ops/neurons.h"
 #include "graph/ops/optimizer.h"
 #include "graph/ops/traits.h"
 
 // Every operation, as plain data: its attributes, and the order of its inputs and outputs. A `?` marks those that may
 // be absent. Activations are matrices with a row for each token. "wide" is f32, or f64 in a graph of f64.
-// Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers and of fp8.
+// Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers, fp8, BDH and low bits.
 
 namespace whelp::op {
 
@@ -22,6 +25,24 @@ struct Add {
 /// a, b → a · b, element by element
 struct Multiply {
   static constexpr Traits kTraits{.name = "multiply", .reuses_input = 0};
+};
+
+/// x → x in another float type
+struct Cast {
+  static constexpr Traits kTraits{.name = "cast"};
+};
+
+/// x → some of its elements in another order, with zeros between them. It takes any type, and has no gradient.
+struct Rearrange {
+  static constexpr Traits kTraits{.name = "rearrange"};
+  /// Of the result. A step along it moves `stride` elements in x, and what lies past the first `taken` is 0.
+  struct Axis {
+    int64_t size = 1;
+    int64_t stride = 0;
+    int64_t taken = size;
+  };
+  /// Outermost first.
+  std::array<Axis, 4> axes;
 };
 
 /// x, key → x with each element dropped or scaled. It is its own gradient.
@@ -218,12 +239,18 @@ namespace whelp {
 using Operation = std::variant<
     op::Add, op::Multiply, op::Dropout, op::Gelu, op::GeluGrad, op::SumRows, op::Matmul, op::BatchedMatmul,
     op::Embedding, op::EmbeddingGrad, op::LayerNorm, op::LayerNormGrad, op::Attention, op::AttentionGrad,
-    op::CachedAttention, op::CrossEntropy, op::CrossEntropyGrad,
+    op::CachedAttention, op::CrossEntropy, op::CrossEntropyGrad, op::Cast, op::Rearrange,
 
     op::GradientClip, op::ScaleInPlace, op::UpdateLossScale, op::AdamW, op::Sgd, op::Adagrad, op::Lamb,
     op::MuonDirections, op::MuonStep,
 
     op::ToFp8, op::Fp8Matmul, op::AdvanceFp8Scalings,
+
+    op::HeadProduct, op::ReluRotate, op::ReluRotateGrad, op::ReluGate, op::ReluGateGrad, op::LinearAttention,
+    op::LinearAttentionGrad, op::KeyValueSums, op::ForgetState, op::PackState, op::UnpackState, op::RecurrentStep,
+    op::NeuronDots, op::NeuronSum,
+
+    op::Quantize, op::QuantizeWeights, op::Dequantize, op::UnpackCodes, op::IntegerMatmul,
 
     op::ResidualNorm, op::ResidualNormGrad, op::MatmulGelu, op::MatmulGeluGrad, op::CrossEntropyWithGrad,
     op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8>;

@@ -17,6 +17,8 @@ class Architecture {
   [[nodiscard]] virtual int64_t vocabulary() const = 0;
   /// The most tokens that it can see at once.
   [[nodiscard]] virtual int64_t context() const = 0;
+  /// It decodes from a state of a fixed size, and can go on past its context.
+  [[nodiscard]] virtual bool is_recurrent() const { return false; }
 
   /// From i32 [tokens] to [tokens, at least vocabulary].
   [[nodiscard]] virtual Value logits(const Scope& root, Value tokens) const = 0;

@@ -3,11 +3,22 @@
 #include "core/arithmetic.h"
 
 namespace whelp {
+namespace {
+
+Value padded_table(const Scope& scope, const Parameter& table) {
+  const int64_t entries = table.shape[0];
+  return scope.graph().parameter(
+      table, {scope.pass().precision, {round_up(entries, entries > 1024 ? 128 : 16), table.shape[1]}});
+}
+
+}  // namespace
 
 Value linear(const Scope& scope, Value x, int64_t outputs, float deviation) {
-  const Value weight =
-      (scope / "weight").parameter({x.columns(), outputs}, {.deviation = deviation}, HiddenLayout::inputs_by_outputs);
-  return matmul(x, weight, {.bias = (scope / "bias").parameter({outputs}, {})});
+  const Value weight = (scope / "weight")
+                           .parameter({.shape = {x.columns(), outputs},
+                                       .init = {.deviation = deviation},
+                                       .hidden = HiddenLayout::inputs_by_outputs});
+  return matmul(x, weight, {.bias = (scope / "bias").parameter({.shape = {outputs}})});
 }
 
 Value layer_norm(const Scope& scope, Value x, float epsilon) {
@@ -19,9 +30,14 @@ Value layer_norm(const Scope& scope, Value x, float epsilon) {
 }
 
 Value embedding_table(const Scope& scope, int64_t entries, int64_t width, float deviation) {
-  const int64_t padded = round_up(entries, entries > 1024 ? 128 : 16);
-  return scope.graph().parameter({(scope / "weight").name(), {entries, width}, {.deviation = deviation}},
-                                 {scope.pass().precision, {padded, width}});
+  return padded_table(scope, {(scope / "weight").name(), {entries, width}, {.deviation = deviation}});
+}
+
+Value transposed_table(const Scope& scope, int64_t entries, int64_t width, float deviation) {
+  return padded_table(scope, {.name = scope.name(),
+                              .shape = {entries, width},
+                              .init = {.deviation = deviation},
+                              .transposed_as = {width, entries}});
 }
 
 Value output_head(const Scope& scope, Value x, Value table) {

@@ -14,6 +14,8 @@ Value layer_norm(const Scope& scope, Value x, float epsilon);
 
 /// A table for `embedding` and `output_head`. Rows of zeros pad it to a size that suits matrix units.
 Value embedding_table(const Scope& scope, int64_t entries, int64_t width, float deviation);
+/// Likewise, but files hold it as [width, entries], under the scope's own name.
+Value transposed_table(const Scope& scope, int64_t entries, int64_t width, float deviation);
 
 /// Logits against each row of a table, padding included, for the tokens that the pass predicts.
 Value output_head(const Scope& scope, Value x, Value table);

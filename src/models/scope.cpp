@@ -1,5 +1,9 @@
 #include "models/scope.h"
 
+#include <fmt/format.h>
+
+#include <utility>
+
 namespace whelp {
 
 Scope Scope::operator/(std::string_view part) const {
@@ -9,8 +13,14 @@ Scope Scope::operator/(std::string_view part) const {
   return inner;
 }
 
-Value Scope::parameter(const Shape& shape, Parameter::Init init, HiddenLayout hidden) const {
-  return graph().parameter({name_, shape, init, hidden}, {pass_->precision, shape});
+Value Scope::parameter(Parameter parameter) const {
+  parameter.name = name_;
+  const TensorType type{pass_->precision, parameter.shape};
+  return graph().parameter(std::move(parameter), type);
+}
+
+void Scope::measure(std::string_view what, Value sum) const {
+  graph().output(fmt::format("{}{}/{}", kMeasurePrefix, what, name_), sum);
 }
 
 }  // namespace whelp

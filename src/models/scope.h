@@ -17,6 +17,15 @@ struct Pass {
     Value slots;
   };
 
+  /// A recurrent model's state carries over from one run to the next, for each sequence that does not start at 0.
+  struct Recurrence {
+    bool packed = false;
+    /// One token of each sequence, which reads only the rows of the neurons that fire. It never starts a sequence.
+    bool sparse = false;
+    /// For both at once: the tokens since the state was last packed, i32 [sequences].
+    Value recent_count;
+  };
+
   DType precision = DType::f32;
   /// Tokens in each sequence.
   int64_t length = 1;
@@ -25,9 +34,15 @@ struct Pass {
   /// Whether a sequence may hold several documents, each with positions from 0.
   bool packed = false;
   std::optional<Cache> cache;
+  std::optional<Recurrence> recurrence;
+  /// Layers report what they measure.
+  bool measures = false;
   /// If present, only these tokens get logits.
   Value predicted;
 };
+
+/// Outputs whose names start with this are what Scope::measure reports.
+constexpr std::string_view kMeasurePrefix = "measure:";
 
 /// A place in a model's tree of names, as in `scope / "attn"`.
 class Scope {
@@ -42,8 +57,10 @@ class Scope {
   [[nodiscard]] Graph& graph() const { return pass_->positions.graph(); }
 
   /// The parameter with this scope's name, in the pass's precision.
-  [[nodiscard]] Value parameter(const Shape& shape, Parameter::Init init,
-                                HiddenLayout hidden = HiddenLayout::none) const;
+  [[nodiscard]] Value parameter(Parameter parameter) const;
+
+  /// Reports f32 [1], a sum over the tokens, as "<what>/<this scope's name>".
+  void measure(std::string_view what, Value sum) const;
 
  private:
   const Pass* pass_;

@@ -29,11 +29,14 @@ Value newton_schulz(Value x, int iterations) {
 /// The step's tensors have one shape and layout.
 void add_stack(const MuonRule& rule, const OptimizerStep& step) {
   const UpdateInputs inputs = inputs_with_state(step, {.optimizer = "muon", .m = "m"});
-  const Value directions = muon_directions({decays_of(step), rule.momentum, rule.nesterov}, inputs, step.product_type);
+  const Optimized& first = step.tensors[0];
+  const int64_t rows = first.shape.at(first.shape.size() - 2) / first.matrices;
+  const Value directions =
+      muon_directions({decays_of(step), rule.momentum, rule.nesterov}, inputs, step.product_type, rows);
 
   const Shape shape = directions.type().shape;
   const double tallness = static_cast<double>(shape[1]) / static_cast<double>(shape[2]);
-  const double widening = step.tensors[0].hidden == HiddenLayout::outputs_by_inputs ? tallness : 1 / tallness;
+  const double widening = first.hidden == HiddenLayout::outputs_by_inputs ? tallness : 1 / tallness;
   const auto gain = static_cast<float>(std::sqrt(std::max(1.0, widening)));
   muon_step({decays_of(step), gain}, inputs, newton_schulz(directions, rule.iterations));
 }
@@ -41,10 +44,11 @@ void add_stack(const MuonRule& rule, const OptimizerStep& step) {
 }  // namespace
 
 void add_step(const MuonRule& rule, const OptimizerStep& step) {
-  std::map<std::tuple<Shape, HiddenLayout>, std::vector<Optimized>> alike;
+  std::map<std::tuple<Shape, HiddenLayout, int64_t>, std::vector<Optimized>> alike;
   std::vector<Optimized> others;
   for (const Optimized& tensor : step.tensors) {
-    (tensor.hidden == HiddenLayout::none ? others : alike[{tensor.shape, tensor.hidden}]).push_back(tensor);
+    (tensor.hidden == HiddenLayout::none ? others : alike[{tensor.shape, tensor.hidden, tensor.matrices}])
+        .push_back(tensor);
   }
   OptimizerStep part = step;
   for (const auto& [kind, tensors] : alike) {

@@ -20,6 +20,8 @@ struct Optimized {
   Value weight, gradient, copy;
   float weight_decay = 0;
   HiddenLayout hidden = HiddenLayout::none;
+  /// Of a matrix that is several, one below the other. A tensor of more dimensions says so by its shape.
+  int64_t matrices = 1;
 };
 
 /// What one step of any rule works from.

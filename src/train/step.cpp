@@ -52,7 +52,7 @@ std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, con
   graph.enable_dropout(kDropoutKey);
   Value seed = graph.input(kTokenWeight, {DType::f32, {1}});
   if (const Value scale = loss_scale(graph, config)) seed = seed * scale;
-  const Value loss = add_scoring(graph, model, config.micro_batch).loss.total;
+  const Value loss = add_scoring(graph, model, config.micro_batch, true).loss.total;
 
   std::vector<Gradient> gradients = gradient_variables(graph);
   std::vector<Value> sources;
@@ -63,6 +63,7 @@ std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, con
   }
   const std::vector<Value> values = differentiate(loss, seed, sources, sums_so_far);
   for (size_t i = 0; i < gradients.size(); ++i) graph.store(std::exchange(gradients[i].value, values[i]), values[i]);
+  use_low_bit_products(graph, CodeSource::weights);
   if (config.fp8) use_fp8_products(graph, !accumulate);
   return gradients;
 }
@@ -76,7 +77,7 @@ void add_update(Graph& graph, std::span<const Gradient> gradients, const StepCon
     const bool decays = parameter.shape.size() > 1 || config.decay_vectors;
     values.push_back(gradient);
     tensors.push_back({parameter.name, parameter.shape, weight, gradient, used.id() == weight.id() ? Value{} : used,
-                       decays ? config.weight_decay : 0, parameter.hidden});
+                       decays ? config.weight_decay : 0, parameter.hidden, parameter.matrices()});
   }
   const Value scale = loss_scale(graph, config);
   const Verdict verdict = gradient_clip(values, config.max_norm, scale);

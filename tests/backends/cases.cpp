@@ -213,7 +213,7 @@ Cases loss_cases() {
 Cases all_cases() {
   Cases cases;
   for (const auto family : {row_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases,
-                            loss_cases, clip_cases, optimizer_cases}) {
+                            loss_cases, clip_cases, optimizer_cases, neuron_cases, code_cases, scaled_code_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }
   return cases;

@@ -14,6 +14,10 @@ Cases cached_attention_cases();
 Cases loss_cases();
 Cases clip_cases();
 Cases optimizer_cases();
+Cases neuron_cases();
+/// Their integer results must be exact.
+Cases code_cases();
+Cases scaled_code_cases();
 /// All of those above.
 Cases all_cases();
 

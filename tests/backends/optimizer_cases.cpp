@@ -84,7 +84,7 @@ void add_muon(Cases& cases, int64_t rows, int64_t columns, bool nesterov) {
                        const UpdateInputs inputs =
                            update_inputs(t, situation, {{rows, columns}, {3, rows, columns}, {rows, columns}});
                        const DType dtype = t.dtype() == DType::f16 ? DType::f32 : t.dtype();
-                       const Value directions = muon_directions({common, 0.9, nesterov}, inputs, dtype);
+                       const Value directions = muon_directions({common, 0.9, nesterov}, inputs, dtype, rows);
                        t.observe(directions);
                        muon_step({common, 20}, inputs, directions);
                        return Value{};

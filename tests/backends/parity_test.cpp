@@ -49,7 +49,12 @@ class Parity : public OnEveryTarget {
                    (accumulate ? " added" : ""));
       Results actual;
       ASSERT_NO_THROW(actual = trial.run(device(), fuse));
-      for (const auto& [name, values] : expected) EXPECT_LE(relative_error(actual.at(name), values), tolerance) << name;
+      for (const auto& [name, values] : expected) {
+        const auto output = trial.graph().outputs.find(name);
+        const bool is_exact =
+            output != trial.graph().outputs.end() && !is_float(trial.graph().values[output->second].type.dtype);
+        EXPECT_LE(relative_error(actual.at(name), values), is_exact ? 0 : tolerance) << name;
+      }
     }
   }
 
@@ -64,6 +69,9 @@ TEST_P(Parity, CachedAttention) { check(cached_attention_cases()); }
 TEST_P(Parity, Loss) { check(loss_cases()); }
 TEST_P(Parity, Clip) { check(clip_cases()); }
 TEST_P(Parity, Optimizer) { check(optimizer_cases()); }
+TEST_P(Parity, Neurons) { check(neuron_cases()); }
+TEST_P(Parity, Codes) { check(code_cases()); }
+TEST_P(Parity, ScaledCodes) { check(scaled_code_cases()); }
 
 TEST_P(Parity, Fp8) {
   if (!device().info().has_fp8) GTEST_SKIP() << "this device has no fp8";

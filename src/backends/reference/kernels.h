@@ -13,6 +13,7 @@ namespace whelp::reference {
 struct Array {
   explicit Array(const Operand& operand)
       : rows(operand.rows()), columns(operand.columns()), values(operand ? operand.elements() : 0) {}
+  Array(int64_t row_count, int64_t column_count) : rows(row_count), columns(column_count), values(rows * columns) {}
 
   explicit operator bool() const { return !values.empty(); }
   [[nodiscard]] int64_t size() const { return std::ssize(values); }
@@ -44,6 +45,12 @@ inline double dropout_factor(const DropoutSite& site, const Operand& key, int64_
   return mask.keeps(column) ? site.scale() : 0;
 }
 
+float largest_magnitude(std::span<const double> values);
+/// 1 without scales.
+double scale_of_row(const Array& scales, int64_t row, int64_t rows);
+/// Floats for 0 bits, and else the codes of packed rows.
+Array load_matrix(const Operand& matrix, int bits, int64_t columns);
+
 void run(const op::Add&, const Instruction& call);
 void run(const op::Multiply&, const Instruction& call);
 void run(const op::Dropout& dropout, const Instruction& call);
@@ -73,5 +80,26 @@ void run(const op::MuonStep& muon, const Instruction& call);
 void run(const op::ToFp8&, const Instruction& call);
 void run(const op::Fp8Matmul&, const Instruction& call);
 void run(const op::AdvanceFp8Scalings& advance, const Instruction& call);
+void run(const op::Cast&, const Instruction& call);
+void run(const op::Rearrange& rearrange, const Instruction& call);
+void run(const op::HeadProduct& product, const Instruction& call);
+void run(const op::ReluRotate& rotation, const Instruction& call);
+void run(const op::ReluRotateGrad& grad, const Instruction& call);
+void run(const op::ReluGate& gate, const Instruction& call);
+void run(const op::ReluGateGrad& grad, const Instruction& call);
+void run(const op::NeuronDots& dots, const Instruction& call);
+void run(const op::NeuronSum& sum, const Instruction& call);
+void run(const op::LinearAttention& attention, const Instruction& call);
+void run(const op::LinearAttentionGrad& grad, const Instruction& call);
+void run(const op::KeyValueSums& sums, const Instruction& call);
+void run(const op::ForgetState& forget, const Instruction& call);
+void run(const op::PackState& pack, const Instruction& call);
+void run(const op::UnpackState& unpack, const Instruction& call);
+void run(const op::RecurrentStep& step, const Instruction& call);
+void run(const op::Quantize& quantize, const Instruction& call);
+void run(const op::QuantizeWeights& quantize, const Instruction& call);
+void run(const op::Dequantize& dequantize, const Instruction& call);
+void run(const op::UnpackCodes& unpack, const Instruction& call);
+void run(const op::IntegerMatmul& product, const Instruction& call);
 
 }  // namespace whelp::reference

@@ -43,8 +43,8 @@ Value cached_attention(Value qkv, Value positions, Value slots, Value cache, int
   require(positions.type() == TensorType{DType::i32, {qkv.rows()}} &&
               slots.type() == TensorType{DType::i32, {slots.columns()}} && qkv.rows() % slots.columns() == 0,
           kTraits, "an i32 position for each token and an i32 slot for each sequence", {qkv, positions, slots});
-  require(cache.graph().values[cache.id()].origin == Origin::variable && cache.type().shape.size() == 3 &&
-              cache.dtype() == qkv.dtype() && cache.columns() == 2 * mixed.columns(),
+  require(is_variable(cache) && cache.type().shape.size() == 3 && cache.dtype() == qkv.dtype() &&
+              cache.columns() == 2 * mixed.columns(),
           kTraits, "a variable [slots, capacity, 2 * width] as its cache", {qkv, cache});
   return emit(op::CachedAttention{heads}, {qkv, positions, slots, cache}, mixed);
 }

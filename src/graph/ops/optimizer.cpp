@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "core/error.h"
 #include "graph/ops/rules.h"
 
@@ -9,8 +7,6 @@ namespace {
 using Tensor = UpdateInputs::Tensor;
 
 TensorType scalar(DType dtype) { return {dtype, {1}}; }
-
-bool is_variable(Value value) { return value.graph().values[value.id()].origin == Origin::variable; }
 
 /// Which inputs an optimizer takes. A copy goes with a weight.
 struct Takes {
@@ -63,15 +59,12 @@ void append_update(const Kind& operation, const UpdateInputs& inputs, Takes take
 }
 
 /// [matrices, rows, columns]
-Shape stacked_shape(const op::Traits& kind, const std::vector<Tensor>& tensors) {
-  Shape stack;
+Shape stacked_shape(const op::Traits& kind, const std::vector<Tensor>& tensors, int64_t rows) {
+  Shape stack{0, rows, tensors.at(0).gradient.columns()};
   for (const Tensor& tensor : tensors) {
-    const Shape shape = tensor.gradient.type().shape;
-    require(shape.size() >= 2, kind, "matrices", {tensor.gradient});
-    if (stack.empty()) stack = {0, shape[shape.size() - 2], shape.back()};
-    require(std::equal(shape.end() - 2, shape.end(), stack.begin() + 1), kind, "matrices of one shape",
-            {tensors.front().gradient, tensor.gradient});
-    stack[0] += tensor.gradient.rows() / stack[1];
+    require(rows > 0 && tensor.gradient.rows() % rows == 0 && tensor.gradient.columns() == stack[2], kind,
+            "whole matrices of one shape", {tensors.front().gradient, tensor.gradient});
+    stack[0] += tensor.gradient.rows() / rows;
   }
   return stack;
 }
@@ -128,15 +121,15 @@ void update(const op::Lamb& lamb, const UpdateInputs& inputs) {
   append_update(lamb, inputs, {.count = true, .m = true, .v = true});
 }
 
-Value muon_directions(const op::MuonDirections& muon, const UpdateInputs& inputs, DType dtype) {
+Value muon_directions(const op::MuonDirections& muon, const UpdateInputs& inputs, DType dtype, int64_t matrix_rows) {
   const std::vector<Value> checked = checked_inputs(muon, inputs, {.weight = false, .m = true});
-  return emit(muon, checked, {dtype, stacked_shape(op::MuonDirections::kTraits, inputs.tensors)});
+  return emit(muon, checked, {dtype, stacked_shape(op::MuonDirections::kTraits, inputs.tensors, matrix_rows)});
 }
 
 void muon_step(const op::MuonStep& muon, const UpdateInputs& inputs, Value directions) {
   constexpr op::Traits kTraits = op::MuonStep::kTraits;
-  require(directions.type().shape == stacked_shape(kTraits, inputs.tensors), kTraits, "a direction for each matrix",
-          {directions});
+  require(directions.type().shape == stacked_shape(kTraits, inputs.tensors, directions.type().shape.at(1)), kTraits,
+          "a direction for each matrix", {directions});
   append_update(muon, inputs, {.gradient = false}, directions);
 }
 

@@ -20,6 +20,8 @@ void require(bool holds, const op::Traits& operation, std::string_view needs, st
 
 bool is_float_matrix(Value value) { return is_float(value.dtype()) && value.type().shape.size() == 2; }
 
+bool is_variable(Value value) { return value.graph().values[value.id()].origin == Origin::variable; }
+
 bool absent_or(Value value, const TensorType& type) { return !value || value.type() == type; }
 
 Value emit(Operation operation, const std::vector<Value>& inputs, TensorType result) {

@@ -14,6 +14,7 @@ namespace whelp {
 void require(bool holds, const op::Traits& operation, std::string_view needs, std::initializer_list<Value> given);
 
 bool is_float_matrix(Value value);
+bool is_variable(Value value);
 /// True also for an absent value.
 bool absent_or(Value value, const TensorType& type);
 
@@ -47,6 +48,7 @@ class Backward {
 
 void gradient_rule(const op::Add&, Backward& node);
 void gradient_rule(const op::Multiply&, Backward& node);
+void gradient_rule(const op::Cast&, Backward& node);
 void gradient_rule(const op::Dropout& dropout, Backward& node);
 void gradient_rule(const op::Gelu&, Backward& node);
 void gradient_rule(const op::Matmul& product, Backward& node);
@@ -54,5 +56,9 @@ void gradient_rule(const op::Embedding&, Backward& node);
 void gradient_rule(const op::LayerNorm&, Backward& node);
 void gradient_rule(const op::Attention& attention, Backward& node);
 void gradient_rule(const op::CrossEntropy& loss, Backward& node);
+void gradient_rule(const op::HeadProduct& product, Backward& node);
+void gradient_rule(const op::ReluRotate& rotation, Backward& node);
+void gradient_rule(const op::ReluGate& gate, Backward& node);
+void gradient_rule(const op::LinearAttention& attention, Backward& node);
 
 }  // namespace whelp

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+// The definition of every integer code. It is in f32, so that all devices round alike.
+
+namespace whelp {
+
+constexpr float kLeastScale = 1e-8F;
+
+/// The codes of activations: from −qmax, or from 0, to qmax.
+struct CodeRange {
+  int qmax = 127;
+  bool positive_only = false;
+
+  [[nodiscard]] constexpr int lowest() const { return positive_only ? 0 : -qmax; }
+  /// Codes that do not fit an i8 are stored less this.
+  [[nodiscard]] constexpr int offset() const { return qmax > 127 ? 128 : 0; }
+  [[nodiscard]] constexpr float scale_for(float largest_magnitude) const {
+    const float scale = largest_magnitude / static_cast<float>(qmax);
+    return scale < kLeastScale ? kLeastScale : scale;
+  }
+  auto operator<=>(const CodeRange&) const = default;
+};
+
+/// Halves round away from zero. A scale that is not positive gives 0, and so does a NaN.
+inline int code_of(float x, float scale, CodeRange range) {
+  const float steps = std::round(x / scale);
+  if (!(scale > 0) || std::isnan(steps)) return 0;
+  return static_cast<int>(std::clamp(steps, static_cast<float>(range.lowest()), static_cast<float>(range.qmax)));
+}
+
+enum class WeightFormat : uint8_t { floats, int8, ternary, binary };
+
+constexpr int bits_of(WeightFormat format) {
+  return format == WeightFormat::int8 ? 8 : format == WeightFormat::ternary ? 2 : 1;
+}
+
+/// Of a matrix, from the largest and the mean of its magnitudes.
+constexpr float weight_scale(WeightFormat format, float largest, float mean) {
+  return format == WeightFormat::int8 ? CodeRange{}.scale_for(largest) : CodeRange{1}.scale_for(mean);
+}
+
+inline int weight_code(WeightFormat format, float weight, float scale) {
+  if (format == WeightFormat::binary) return weight < 0 ? -1 : 1;
+  return code_of(weight, scale, {format == WeightFormat::int8 ? 127 : 1});
+}
+
+/// A packed row is whole 32-bit words, filled up with bits of 0.
+constexpr int64_t packed_row_bytes(int64_t columns, int bits) { return (columns * bits + 31) / 32 * 4; }
+
+/// A row's first code is in the lowest bits of its first byte. 8 bits hold the code itself, 2 bits the code + 1, and 1
+/// bit is set for 1 and clear for −1.
+constexpr int packed_code(const uint8_t* row, int64_t column, int bits) {
+  const int field = row[column * bits / 8] >> (column * bits % 8) & ((1 << bits) - 1);
+  return bits == 8 ? static_cast<int8_t>(field) : bits == 2 ? field - 1 : 2 * field - 1;
+}
+
+/// The row's bits start as 0.
+constexpr void pack_code(uint8_t* row, int64_t column, int bits, int code) {
+  const int field = bits == 8 ? code & 0xff : bits == 2 ? code + 1 : (code + 1) / 2;
+  row[column * bits / 8] |= static_cast<uint8_t>(field << (column * bits % 8));
+}
+
+}  // namespace whelp

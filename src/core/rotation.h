@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+#include <vector>
+
+namespace whelp {
+
+/// How far each of a head's pairs turns from one position to the next, in 2^-64 of a turn. Multiplying by a position
+/// wraps around, which reduces the angle exactly however far the position is; the top 32 bits are then enough.
+inline std::vector<uint64_t> turns_per_position(int64_t pairs, double base) {
+  std::vector<uint64_t> turns(pairs);
+  for (int64_t j = 0; j < pairs; ++j) {
+    const double radians = std::pow(base, -static_cast<double>(j) / static_cast<double>(pairs));
+    turns[j] = static_cast<uint64_t>(radians / (2 * std::numbers::pi) * 0x1p64);
+  }
+  return turns;
+}
+
+}  // namespace whelp
