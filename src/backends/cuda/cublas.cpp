@@ -1,6 +1,9 @@
 #include "backends/cuda/cublas.h"
 
+#include <numeric>
+
 #include "core/error.h"
+#include "graph/memory_planner.h"
 
 // cuBLAS is column-major, and a row-major matrix is its own transpose there. So it is asked for resultᵀ = bᵀ · aᵀ.
 
@@ -24,19 +27,18 @@ cudaDataType_t type_of(DType dtype) {
   }
 }
 
-MatrixLayout layout_of(const Operand& matrix) {
-  const auto batch = static_cast<int32_t>(matrix.shape.size() == 3 ? matrix.shape[0] : 1);
+MatrixLayout layout_of(const Matrices& matrices) {
   cublasLtMatrixLayout_t created = nullptr;
-  check(cublasLtMatrixLayoutCreate(&created, type_of(matrix.dtype), matrix.columns(), matrix.rows() / batch,
-                                   matrix.columns()),
+  check(cublasLtMatrixLayoutCreate(&created, type_of(matrices.dtype), matrices.width, matrices.height,
+                                   matrices.row_stride),
         "describing a matrix");
   MatrixLayout layout(created);
   const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
     check(cublasLtMatrixLayoutSetAttribute(created, attribute, &value, sizeof value), "describing a batch");
   };
-  if (batch > 1) {
-    set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
-    set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.elements() / batch);
+  if (matrices.count > 1) {
+    set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(matrices.count));
+    set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.batch_stride);
   }
   return layout;
 }
@@ -92,6 +94,14 @@ Owner<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference_fo
     check(cublasLtMatmulPreferenceSetAttribute(created, attribute, &value, sizeof value), "stating preferences");
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{Cublas::kWorkspaceBytes});
+  const auto alignment = [&](const Matrices& matrices) {
+    const int64_t step = product.repeats > 1 ? matrices.repeat_stride * size_of(matrices.dtype) : 0;
+    return static_cast<uint32_t>(std::gcd(step, kTensorAlignment));
+  };
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(product.b));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(product.a));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(product.result));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(product.result));
   // The parts of a split sum must not be rounded to 16 bits.
   if (product.result.dtype != DType::f32) {
     set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
@@ -128,12 +138,17 @@ std::vector<Launch> Cublas::algorithms(const Product& product, int count) const 
     if (guess.state != CUBLAS_STATUS_SUCCESS) continue;
     launches.emplace_back([handle = handle_.get(), shared, product, algorithm = guess.algo](cudaStream_t stream) {
       const float beta = product.addend || product.result.accumulate ? product.addend_factor : 0;
-      std::byte* result = pointer(product.result);
-      check(cublasLtMatmul(handle, shared->operation.get(), &product.factor, pointer(product.b), shared->b.get(),
-                           pointer(product.a), shared->a.get(), &beta,
-                           product.addend ? pointer(product.addend) : result, shared->result.get(), result,
-                           shared->result.get(), &algorithm, pointer(product.workspace), kWorkspaceBytes, stream),
-            "launching a product");
+      for (int64_t repeat = 0; repeat < product.repeats; ++repeat) {
+        const auto start = [&](const Matrices& side) {
+          return pointer(side) + repeat * side.repeat_stride * size_of(side.dtype);
+        };
+        std::byte* result = start(product.result);
+        check(cublasLtMatmul(handle, shared->operation.get(), &product.factor, start(product.b), shared->b.get(),
+                             start(product.a), shared->a.get(), &beta,
+                             product.addend ? pointer(product.addend) : result, shared->result.get(), result,
+                             shared->result.get(), &algorithm, pointer(product.workspace), kWorkspaceBytes, stream),
+              "launching a product");
+      }
     });
   }
   return launches;

@@ -9,12 +9,32 @@
 
 namespace whelp::cuda {
 
-/// result = epilogue(factor · a · b + addend_factor · addend + bias), for row-major matrices or batches of them.
+/// A batch of row-major matrices in a tensor. Strides count elements.
+struct Matrices : Operand {
+  /// The whole tensor, which is a batch if it has three dimensions.
+  Matrices(const Operand& tensor)  // NOLINT(google-explicit-constructor)
+      : Operand(tensor),
+        count(shape.size() == 3 ? shape[0] : 1),
+        height(rows() / count),
+        width(columns()),
+        row_stride(width),
+        batch_stride(height * width) {}
+
+  int64_t count, height, width, row_stride, batch_stride;
+  /// See Product::repeats.
+  int64_t repeat_stride = 0;
+};
+
+/// result = epilogue(factor · a · b + addend_factor · addend + bias)
 struct Product {
   enum class Epilogue : uint8_t { none, gelu, gelu_grad };
 
   op::Matmul layout;
-  Operand a, b, bias, result;
+  Matrices a, b;
+  Operand bias;
+  Matrices result;
+  /// Launches, each a repeat_stride further into a, b and the result.
+  int64_t repeats = 1;
   Epilogue epilogue = Epilogue::none;
   /// GELU's argument: `gelu` writes it if it is present, and `gelu_grad` reads it.
   Operand gelu_input;

@@ -24,8 +24,7 @@ struct Fp8Target {
 /// One thread's part of a cast.
 class Fp8Encoder {
  public:
-  __device__ explicit Fp8Encoder(const Fp8Target& target)
-      : target_(target), per_scale_(1 / target.scaling->scale) {}
+  __device__ explicit Fp8Encoder(const Fp8Target& target) : target_(target), per_scale_(1 / target.scaling->scale) {}
 
   __device__ uint2 encode(const Floats<8>& values) {
     Vector<uint16_t, 4> pairs;

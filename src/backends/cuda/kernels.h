@@ -59,6 +59,27 @@ Launch compile(Context& context, const op::ResidualNormToFp8& fused, const Instr
 Launch compile(Context& context, const op::ResidualNormGradToFp8& fused, const Instruction& call);
 Launch compile(Context& context, const op::Fp8Matmul&, const Instruction& call);
 Launch compile(Context& context, const op::AdvanceFp8Scalings& advance, const Instruction& call);
+Launch compile(Context& context, const op::Cast&, const Instruction& call);
+Launch compile(Context& context, const op::Rearrange& rearrange, const Instruction& call);
+Launch compile(Context& context, const op::HeadProduct& product, const Instruction& call);
+Launch compile(Context& context, const op::ReluRotate& rotation, const Instruction& call);
+Launch compile(Context& context, const op::ReluRotateGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::ReluGate& gate, const Instruction& call);
+Launch compile(Context& context, const op::ReluGateGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::NeuronDots& dots, const Instruction& call);
+Launch compile(Context& context, const op::NeuronSum& sum, const Instruction& call);
+Launch compile(Context& context, const op::LinearAttention& attention, const Instruction& call);
+Launch compile(Context& context, const op::LinearAttentionGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::KeyValueSums& sums, const Instruction& call);
+Launch compile(Context& context, const op::ForgetState& forget, const Instruction& call);
+Launch compile(Context& context, const op::PackState& pack, const Instruction& call);
+Launch compile(Context& context, const op::UnpackState& unpack, const Instruction& call);
+Launch compile(Context& context, const op::RecurrentStep& step, const Instruction& call);
+Launch compile(Context& context, const op::Quantize& quantize, const Instruction& call);
+Launch compile(Context& context, const op::QuantizeWeights& quantize, const Instruction& call);
+Launch compile(Context& context, const op::Dequantize& dequantize, const Instruction& call);
+Launch compile(Context& context, const op::UnpackCodes& unpack, const Instruction& call);
+Launch compile(Context& context, const op::IntegerMatmul& product, const Instruction& call);
 
 int64_t scratch_bytes(Context& context, const op::SumRows&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::Matmul&, const Instruction& call);
@@ -75,5 +96,12 @@ int64_t scratch_bytes(Context& context, const op::BatchedMatmul&, const Instruct
 int64_t scratch_bytes(Context& context, const op::Fp8Matmul&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::MapToFp8&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::ResidualNormGradToFp8&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::HeadProduct&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LinearAttention&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LinearAttentionGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::KeyValueSums&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::RecurrentStep& step, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::NeuronSum&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::QuantizeWeights&, const Instruction& call);
 
 }  // namespace whelp::cuda

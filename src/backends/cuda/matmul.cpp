@@ -35,12 +35,6 @@ void add_candidates(std::vector<Candidate>& candidates, const Context& context, 
   }
 }
 
-std::vector<Candidate> candidates_for(const Context& context, const Product& product) {
-  std::vector<Candidate> candidates;
-  add_candidates(candidates, context, product, {});
-  return candidates;
-}
-
 Launch pick_product(Context& context, const op::Matmul& layout, const Instruction& call, const ListCandidates& list) {
   std::string problem = fmt::format("{}, {} {}{}", Cublas::version(), traits(call.op).name,
                                     layout.transpose_a ? 't' : 'n', layout.transpose_b ? 't' : 'n');
@@ -54,11 +48,18 @@ Launch pick_product(Context& context, const op::Matmul& layout, const Instructio
 
 }  // namespace
 
+std::vector<Candidate> product_candidates(const Context& context, const Product& product) {
+  std::vector<Candidate> candidates;
+  add_candidates(candidates, context, product, {});
+  return candidates;
+}
+
 int64_t scratch_bytes(Context&, const op::Matmul&, const Instruction&) { return Cublas::kWorkspaceBytes; }
 
 Launch compile(Context& context, const op::Matmul& product, const Instruction& call) {
   return pick_product(context, product, call, [&](const Instruction& trial) {
-    return candidates_for(context, plain_product(product, trial, trial.inputs[op::Matmul::kBias], trial.outputs[0]));
+    return product_candidates(context,
+                              plain_product(product, trial, trial.inputs[op::Matmul::kBias], trial.outputs[0]));
   });
 }
 
@@ -70,7 +71,7 @@ Launch compile(Context& context, const op::BatchedMatmul& batched, const Instruc
     product.factor = batched.factor;
     product.addend = trial.inputs[op::BatchedMatmul::kAddend];
     product.addend_factor = batched.addend_factor;
-    return candidates_for(context, product);
+    return product_candidates(context, product);
   });
 }
 
@@ -83,7 +84,7 @@ Launch compile(Context& context, const op::Fp8Matmul&, const Instruction& call) 
     Product product = plain_product(kLayout, trial, trial.inputs[Op::kBias], trial.outputs[0]);
     product.a_scaling = trial.inputs[Op::kAScaling];
     product.b_scaling = trial.inputs[Op::kBScaling];
-    return candidates_for(context, product);
+    return product_candidates(context, product);
   });
 }
 

@@ -41,18 +41,24 @@ __device__ void for_each_element(Extent extent, Visitor visit) {
   }
 }
 
-/// A launch with a block for each row of a table, which it owns. It is empty if the table is.
+/// A launch whose first argument is a table, which it owns.
 template <typename Row, typename... Parameters, typename... Arguments>
-Launch over_table(const Context& context, void (*kernel)(const Row*, Parameters...), int threads,
+Launch with_table(const Context& context, void (*kernel)(const Row*, Parameters...), const Geometry& geometry,
                   const std::vector<Row>& rows, Arguments... arguments) {
-  if (rows.empty()) return {};
   const size_t bytes = std::span(rows).size_bytes();
   const std::shared_ptr<std::byte> table = allocate_device(static_cast<int64_t>(bytes));
   check(cudaMemcpyAsync(table.get(), rows.data(), bytes, cudaMemcpyHostToDevice, context.stream), "copying a table");
   check(cudaStreamSynchronize(context.stream), "copying a table");
-  const Launch launch = launcher(kernel, {static_cast<unsigned>(rows.size()), static_cast<unsigned>(threads)},
-                                 reinterpret_cast<const Row*>(table.get()), arguments...);
+  const Launch launch = launcher(kernel, geometry, reinterpret_cast<const Row*>(table.get()), arguments...);
   return [table, launch](cudaStream_t stream) { launch(stream); };
+}
+
+/// With a block for each row. It is empty if the table is.
+template <typename Row, typename... Parameters, typename... Arguments>
+Launch over_table(const Context& context, void (*kernel)(const Row*, Parameters...), unsigned threads,
+                  const std::vector<Row>& rows, Arguments... arguments) {
+  if (rows.empty()) return {};
+  return with_table(context, kernel, {static_cast<unsigned>(rows.size()), threads}, rows, arguments...);
 }
 
 }  // namespace whelp::cuda

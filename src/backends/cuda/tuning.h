@@ -9,6 +9,11 @@ struct Candidate {
   Launch launch;
 };
 
+struct Product;
+
+/// The ways that cuBLASLt has.
+std::vector<Candidate> product_candidates(const Context& context, const Product& product);
+
 /// Lists the ways to run an instruction, the safest guess first. The names depend on types, never on addresses.
 using ListCandidates = std::function<std::vector<Candidate>(const Instruction&)>;
 

@@ -53,9 +53,10 @@ __device__ Vector<To, N> cast(const Vector<From, N>& from) {
 
 /// The type in which a Vector moves. Copied as a struct, it would go element by element.
 template <size_t kBytes>
-using Word =
-    std::conditional_t<kBytes >= 16, uint4,
-                       std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+using Word = std::conditional_t<
+    kBytes >= 16, uint4,
+    std::conditional_t<kBytes == 8, uint2,
+                       std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
 
 template <typename T, int N>
 __device__ void copy_words(void* target, const void* source) {

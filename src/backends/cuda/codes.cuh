@@ -1,0 +1,37 @@
+#pragma once
+
+#include "backends/cuda/vectors.cuh"
+
+namespace whelp::cuda {
+
+/// code_of() in core/low_bit.h, for many values with one scale. A true division takes a slow path for each 0.
+class Coder {
+ public:
+  __device__ Coder(float scale, CodeRange range) : scale_(scale), inverse_(scale > 0 ? 1 / scale : 0), range_(range) {}
+
+  __device__ int operator()(float x) const {
+    float steps = x * inverse_;
+    if (fabsf(steps) < 1024) steps = fmaf(fmaf(-steps, scale_, x), inverse_, steps);
+    // With the float just below a half, what is just below a half does not round up.
+    return min(max(__float2int_rz(steps + copysignf(0.49999997F, steps)), range_.lowest()), range_.qmax);
+  }
+
+ private:
+  float scale_, inverse_;
+  CodeRange range_;
+};
+
+/// A vector of scales that is shared out evenly among some rows. Without one, each is 1.
+struct RowScales {
+  RowScales(const Operand& operand, int64_t rows)
+      : scales(pointer<float>(operand)), rows_each(operand ? rows / operand.elements() : 1) {}
+
+  __device__ float operator[](int64_t row) const {
+    return scales == nullptr ? 1 : scales[rows_each == 1 ? row : row / rows_each];
+  }
+
+  const float* scales;
+  int64_t rows_each;
+};
+
+}  // namespace whelp::cuda
