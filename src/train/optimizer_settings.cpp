@@ -22,7 +22,7 @@ std::vector<OptimizerChoice> make_choices() {
      {{"lr", 0.3}, {"weight_decay", 0.0}, {"momentum", 0.9}, {"dampening", 0.0}, {"nesterov", false}},
      [](const Settings& s) -> UpdateRule { return SgdRule{s.momentum, s.dampening, s.nesterov}; }},
     {"adagrad",
-     {{"lr", 0.01}, {"weight_decay", 0.0}, {"epsilon", 1e-10}},
+     {{"lr", 0.03}, {"weight_decay", 0.0}, {"epsilon", 1e-10}},
      [](const Settings& s) -> UpdateRule { return AdagradRule{s.epsilon}; }},
     {"lamb",
      {{"lr", 0.01}, {"weight_decay", 0.1}, {"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-6}},
