@@ -47,7 +47,8 @@ ExitStatus run_bench(const Arguments& arguments) {
                                     .batch_size = arguments.integer("batch-size").value_or(0),
                                     .recompute = arguments.on("recompute"),
                                     .profile = arguments.on("profile"),
-                                    .optimizer = arguments.text("optimizer").value_or("")},
+                                    .optimizer = arguments.text("optimizer").value_or(""),
+                                    .quant = arguments.text("quant").value_or("")},
                                    print_notice);
   if (json) {
     print_json(as_json(result));
@@ -65,17 +66,19 @@ ExitStatus run_bench(const Arguments& arguments) {
 }  // namespace
 
 Command bench_command() {
-  return {.name = "bench",
-          .summary = "Time a preset's training step on random tokens, or the optimizer alone",
-          .positionals = {{"WORKLOAD", "A preset, such as gpt2-char; or optimizer"}},
-          .flags = with_device_flags({
-              {"batch-size", "N", "Sequences in a step; by default the preset's"},
-              {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},
-              {"recompute", "", "Save memory by computing each block again in the backward pass"},
-              {"profile", "", "Show each operation's time beside its floor"},
-          }),
-          .examples = {"whelp bench gpt2-124m --profile", "whelp bench optimizer"},
-          .run = run_bench};
+  return {
+      .name = "bench",
+      .summary = "Time a preset's training step on random tokens, or the optimizer alone",
+      .positionals = {{"WORKLOAD", "A preset, such as gpt2-char or bdh-tiny; or optimizer"}},
+      .flags = with_device_flags({
+          {"batch-size", "N", "Sequences in a step; by default the preset's"},
+          {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},
+          {"quant", "FORMAT", "For BDH: train for int8, ternary or binary weights"},
+          {"recompute", "", "Save memory by computing each block again in the backward pass"},
+          {"profile", "", "Show each operation's time beside its floor"},
+      }),
+      .examples = {"whelp bench gpt2-124m --profile", "whelp bench bdh-25m --quant ternary", "whelp bench optimizer"},
+      .run = run_bench};
 }
 
 }  // namespace whelp::app

@@ -58,13 +58,15 @@ TrainOptions train_options(const Arguments& arguments) {
 
 std::string describe(const TrainPlan& plan) {
   const std::string accumulation = plan.grad_accum > 1 ? fmt::format("{} x ", plan.grad_accum) : "";
+  const std::string quant = plan.quant.empty() ? "" : ", " + plan.quant;
+  const std::string chunks = plan.chunk > 0 ? fmt::format(", in chunks of {}", plan.chunk) : "";
   return fmt::format(
-      "model   {}, {} parameters\n"
+      "model   {}, {} parameters{}\n"
       "text    {} tokens to train on, {} to validate, {} in the vocabulary\n"
-      "steps   {} of {}{} x {} tokens\n"
+      "steps   {} of {}{} x {} tokens{}\n"
       "memory  {} of {} on {}, in {}",
-      plan.model, with_commas(plan.parameters), with_commas(plan.train_tokens), with_commas(plan.val_tokens),
-      with_commas(plan.vocabulary), with_commas(plan.steps), accumulation, plan.batch_size, plan.context,
+      plan.model, with_commas(plan.parameters), quant, with_commas(plan.train_tokens), with_commas(plan.val_tokens),
+      with_commas(plan.vocabulary), with_commas(plan.steps), accumulation, plan.batch_size, plan.context, chunks,
       memory_size(plan.memory.total), memory_size(plan.memory.available), plan.device, plan.precision);
 }
 
@@ -82,18 +84,14 @@ void print_plan(const TrainPlan& plan, bool json) {
   }
   nlohmann::ordered_json bytes_by_kind{{"total", memory.total}, {"available", memory.available}};
   for (const auto& [kind, bytes] : kinds) bytes_by_kind[kind] = bytes;
-  print_json({{"model", plan.model},
-              {"device", plan.device},
-              {"precision", plan.precision},
-              {"parameters", plan.parameters},
-              {"vocabulary", plan.vocabulary},
-              {"train_tokens", plan.train_tokens},
-              {"val_tokens", plan.val_tokens},
-              {"steps", plan.steps},
-              {"context", plan.context},
-              {"batch_size", plan.batch_size},
-              {"grad_accum", plan.grad_accum},
-              {"memory_bytes", bytes_by_kind}});
+  nlohmann::ordered_json object{
+      {"model", plan.model},           {"device", plan.device},         {"precision", plan.precision},
+      {"parameters", plan.parameters}, {"vocabulary", plan.vocabulary}, {"train_tokens", plan.train_tokens},
+      {"val_tokens", plan.val_tokens}, {"steps", plan.steps},           {"context", plan.context},
+      {"batch_size", plan.batch_size}, {"grad_accum", plan.grad_accum}, {"memory_bytes", bytes_by_kind}};
+  if (!plan.quant.empty()) object["quant"] = plan.quant;
+  if (plan.chunk > 0) object["chunk"] = plan.chunk;
+  print_json(object);
 }
 
 /// Indented, so that a sample cannot pass for one of whelp's own lines.

@@ -19,6 +19,8 @@ struct BenchOptions {
   bool profile = false;
   /// As train() takes it; empty means the preset's.
   std::string optimizer;
+  /// For BDH: "int8", "ternary" or "binary"; empty means floats.
+  std::string quant;
 };
 
 /// The calls of one operation at one size, summed over a step.

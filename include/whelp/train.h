@@ -59,12 +59,16 @@ struct TrainPlan {
   std::string model;
   std::string device;
   std::string precision;
+  /// The low-bit formats in words; empty for a float model.
+  std::string quant;
   int64_t parameters = 0;
   int64_t vocabulary = 0;
   int64_t train_tokens = 0;
   int64_t val_tokens = 0;
   int64_t steps = 0;
   int64_t context = 0;
+  /// The tokens of a sequence that are taken at once, if a state is carried; otherwise 0.
+  int64_t chunk = 0;
   /// These two as they fit in memory.
   int64_t batch_size = 0;
   int64_t grad_accum = 0;

@@ -10,7 +10,7 @@
 #include "api/timing.h"
 #include "core/error.h"
 #include "models/weights.h"
-#include "train/settings.h"
+#include "train/architecture_settings.h"
 
 namespace whelp {
 namespace {
@@ -108,9 +108,10 @@ BenchResult bench_training(const Settings& settings, const BenchOptions& options
 }  // namespace
 
 BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) {
-  SettingValues overrides{{"recompute", options.recompute}};
+  SettingValues overrides{{"recompute", options.recompute}, {"precision", options.device.precision}};
   if (options.batch_size != 0) overrides["batch_size"] = options.batch_size;
   if (!options.optimizer.empty()) overrides["optimizer"] = options.optimizer;
+  if (!options.quant.empty()) overrides["quant"] = options.quant;
   if (options.workload == "optimizer") {
     return bench_optimizer(preset_settings("gpt2-124m", overrides), options, on_notice);
   }

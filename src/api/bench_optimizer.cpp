@@ -6,6 +6,7 @@
 #include "api/timing.h"
 #include "core/error.h"
 #include "core/random.h"
+#include "train/architecture_settings.h"
 
 namespace whelp {
 namespace {

@@ -23,4 +23,14 @@ Batch Batch::slice(int64_t first, int64_t count) const {
   return part;
 }
 
+Batch Batch::chunk(int64_t first, int64_t count) const {
+  Batch part = blank(sequences(), count);
+  for (const auto field : {&Batch::tokens, &Batch::positions, &Batch::targets}) {
+    for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
+      std::copy_n((this->*field).begin() + sequence * length + first, count, (part.*field).begin() + sequence * count);
+    }
+  }
+  return part;
+}
+
 }  // namespace whelp

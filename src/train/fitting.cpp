@@ -21,10 +21,14 @@ std::string size_text(int64_t bytes) {
                                 const Settings& settings) {
   refuse(
       "the model does not fit in memory: even one sequence at a time needs {} (weights {}, gradients {}, optimizer {}, "
-      "activations {}), and {} has {}{}; use a smaller model or --context{}",
+      "activations {}), and {} has {}{}; use a smaller model or {}{}",
       size_text(need.total), size_text(need.weights), size_text(need.gradients), size_text(need.optimizer),
       size_text(need.activations), device.info().id, size_text(budget),
-      settings.max_memory > 0 ? " within --max-memory" : " free", settings.recompute ? "" : ", or --recompute");
+      settings.max_memory > 0 ? " within --max-memory" : " free",
+      settings.carry_state ? "--chunk"
+      : settings.is_bdh()  ? "--context, or --carry-state"
+                           : "--context",
+      settings.recompute ? "" : ", or --recompute");
 }
 
 }  // namespace

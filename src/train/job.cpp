@@ -6,6 +6,7 @@
 #include "formats/messages.h"
 #include "generate/generator.h"
 #include "models/weights.h"
+#include "train/architecture_settings.h"
 
 namespace whelp {
 namespace {
@@ -81,12 +82,14 @@ TrainPlan Job::summary() const {
   return {.model = settings.model,
           .device = device.info().id,
           .precision = fmt::to_string(config.precision()),
+          .quant = describe_low_bits(settings),
           .parameters = count_elements(parameters),
           .vocabulary = model->vocabulary(),
           .train_tokens = data.split().training.size(),
           .val_tokens = data.split().validation.size(),
           .steps = settings.steps,
           .context = settings.context,
+          .chunk = settings.chunk,
           .batch_size = config.micro_batch.sequences,
           .grad_accum = config.micro_batches,
           .memory = memory};

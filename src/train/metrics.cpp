@@ -11,7 +11,8 @@ namespace whelp {
 namespace {
 
 constexpr int kVersion = 1;
-constexpr size_t kMaxLineBytes = 4096;
+/// Room for a measure of each of 256 layers.
+constexpr size_t kMaxLineBytes = 16384;
 
 /// The shortest text that reads back as the same f32, so that a chart drawn from the file is the same chart.
 std::string to_json(float value) { return std::isfinite(value) ? fmt::to_string(value) : "null"; }
@@ -103,6 +104,7 @@ void MetricsLog::add_step(int64_t step, const StepFigures& figures, float rate, 
                            {"grad_norm", static_cast<float>(figures.gradient_norm)},
                            {"skipped", figures.skipped}};
   if (figures.loss_scale > 0) line.push_back({"loss_scale", figures.loss_scale});
+  for (const auto& [name, mean] : figures.measures) line.push_back({name, static_cast<float>(mean)});
   line.push_back({"tokens_per_s", static_cast<float>(std::round(tokens_per_s))});
   append(step, line);
 }

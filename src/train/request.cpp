@@ -13,8 +13,15 @@
 namespace whelp {
 namespace {
 
-constexpr std::string_view kSmallPreset = "gpt2-tiny";
-constexpr std::string_view kLargePreset = "gpt2-char";
+struct DefaultPresets {
+  std::string_view small, large;
+};
+
+DefaultPresets default_presets(const SettingValues& given) {
+  if (architecture_in(given) == "bdh") return {"bdh-tiny", "bdh-25m"};
+  return {"gpt2-tiny", "gpt2-char"};
+}
+
 /// On fewer, the large preset only learns the text by heart.
 constexpr int64_t kLargePresetTokens = 500'000;
 
@@ -56,8 +63,8 @@ Request::Request(const TrainOptions& options, std::optional<SettingsFile> stored
     first_settings_ = settings_from(overlay(stored_->values, given_));
   } else {
     const auto named = given_.find("model");
-    first_settings_ =
-        preset_settings(named != given_.end() ? std::get<std::string>(named->second) : kSmallPreset, given_);
+    first_settings_ = preset_settings(
+        named != given_.end() ? std::get<std::string>(named->second) : default_presets(given_).small, given_);
   }
 
   if (data_.empty()) data_ = config.data;
@@ -88,6 +95,10 @@ Settings Request::settle(const TrainingData& data, bool on_gpu, const NoticeCall
   }
   if (stored_) check_continuation(settings, data, on_notice);
   check_split(data.split(), settings.context);
+  if (settings.chunk == settings.context) {
+    notify(on_notice, "a context of {} is one chunk, so no state is carried; raise --context, or lower --chunk",
+           settings.context);
+  }
   if (settings.steps < settings.warmup) {
     notify(on_notice, "the run ends within its warm-up of {} steps, so the rate never reaches --lr; lower --warmup",
            settings.warmup);
@@ -96,12 +107,13 @@ Settings Request::settle(const TrainingData& data, bool on_gpu, const NoticeCall
 }
 
 std::string_view Request::pick_preset(int64_t tokens, bool on_gpu, const NoticeCallback& on_notice) const {
+  const auto [small, large] = default_presets(given_);
   // Sizes of one's own mean the same model on every machine.
-  if (given_.contains("layers") || given_.contains("heads") || given_.contains("width")) {
-    notify(on_notice, "no --model was named: what is not set comes from {}", kSmallPreset);
-    return kSmallPreset;
+  if (given_.contains("layers") || given_.contains("heads") || given_.contains("width") || given_.contains("neurons")) {
+    notify(on_notice, "no --model was named: what is not set comes from {}", small);
+    return small;
   }
-  const std::string_view preset = on_gpu && tokens >= kLargePresetTokens ? kLargePreset : kSmallPreset;
+  const std::string_view preset = on_gpu && tokens >= kLargePresetTokens ? large : small;
   notify(on_notice, "no --model was named: {} suits {} on a {}", preset, counted(tokens, "token"),
          on_gpu ? "GPU" : "CPU");
   return preset;

@@ -3,8 +3,8 @@
 #include <charconv>
 
 #include "core/error.h"
-#include "models/gpt2.h"
 #include "optim/optimizer.h"
+#include "train/architecture_settings.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"
@@ -18,9 +18,7 @@ constexpr int64_t kMaxTokensPerStep = int64_t{1} << 26;
 UpdateRule update_rule(const Settings& settings) { return optimizer_choice(settings.optimizer).rule(settings); }
 
 void check_agreement(const Settings& settings) {
-  if (settings.width % settings.heads != 0) {
-    refuse("width ({}) must be a multiple of heads ({})", settings.width, settings.heads);
-  }
+  check_architecture(settings);
   if (settings.min_lr > settings.lr && settings.schedule != "constant") {
     refuse("min_lr ({}) must not be above lr ({}): lower --min-lr too", settings.min_lr, settings.lr);
   }
@@ -43,6 +41,11 @@ SettingValues overlay(SettingValues under, const SettingValues& over) {
   return under;
 }
 
+std::string architecture_in(const SettingValues& values) {
+  const auto named = values.find("architecture");
+  return named != values.end() ? std::get<std::string>(named->second) : Settings{}.architecture;
+}
+
 Settings settings_from(const SettingValues& given) {
   const OptimizerChoice& optimizer = optimizer_in(given);
   check_options(optimizer, given);
@@ -54,6 +57,8 @@ Settings settings_from(const SettingValues& given) {
     }
   }
   if (!values.contains("min_lr")) settings.min_lr = settings.lr / 10;
+  if (settings.is_bdh() && settings.carry_state && settings.chunk == 0)
+    settings.chunk = default_chunk(settings.context);
   check_agreement(settings);
   return settings;
 }
@@ -61,6 +66,10 @@ Settings settings_from(const SettingValues& given) {
 Settings preset_settings(std::string_view name, const SettingValues& overrides) {
   const SettingValues preset = read_preset(name).values;
   const SettingValues given = check_settings(overrides);
+  if (const std::string own = architecture_in(preset);
+      given.contains("architecture") && architecture_in(given) != own) {
+    refuse("architecture is {} in the preset {}, not {}: leave out one of them", own, name, architecture_in(given));
+  }
   Settings settings = settings_from(overlay(preset_for(optimizer_in(overlay(preset, given)), preset), given));
   settings.model = name;
   return settings;
@@ -75,18 +84,15 @@ std::optional<double> validation_share(std::string_view val) {
   return share;
 }
 
-std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary) {
-  return std::make_unique<Gpt2>(Gpt2Config{.vocabulary = vocabulary,
-                                           .context = settings.context,
-                                           .layers = static_cast<int>(settings.layers),
-                                           .heads = static_cast<int>(settings.heads),
-                                           .width = settings.width,
-                                           .dropout = static_cast<float>(settings.dropout)});
-}
-
 StepConfig make_step_config(const Settings& settings, Precision precision) {
-  return {.micro_batch = {settings.batch_size, settings.context, precision.dtype},
+  PassShape shape{settings.batch_size, settings.context, precision.dtype};
+  if (settings.carry_state) {
+    shape.length = settings.chunk;
+    shape.state = settings.state == "int8" ? StateForm::int8 : StateForm::f32;
+  }
+  return {.micro_batch = shape,
           .micro_batches = settings.grad_accum,
+          .chunks = settings.context / shape.length,
           .recompute = settings.recompute,
           .fp8 = precision.fp8,
           .max_norm = settings.clip,

@@ -1,13 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "models/architecture.h"
 #include "train/step.h"
 #include "whelp/train.h"
 
@@ -18,11 +16,25 @@ constexpr int64_t kMaxSteps = 1'000'000'000;
 /// Everything that can be set about a run. The table in settings_table.cpp gives each field's meaning and range.
 struct Settings {
   std::string model;
+  std::string architecture = "gpt2";
   int64_t layers = 1;
   int64_t heads = 1;
   int64_t width = 1;
   int64_t context = 1;
   double dropout = 0;
+
+  int64_t neurons = 0;
+  std::string quant = "float";
+  /// Each of these three is empty where `quant` holds.
+  std::string quant_encoder;
+  std::string quant_encoder_v;
+  std::string quant_decoder;
+  std::string quant_activations = "int8";
+  bool master_gradient = false;
+  bool carry_state = false;
+  /// 0 unless the state is carried.
+  int64_t chunk = 0;
+  std::string state = "f32";
 
   std::string tokenizer = "char";
   std::string encoding;
@@ -74,12 +86,16 @@ struct Settings {
   bool deterministic = false;
   bool portable = false;
 
+  [[nodiscard]] bool is_bdh() const { return architecture == "bdh"; }
   [[nodiscard]] int64_t sequences_per_step() const { return batch_size * grad_accum; }
   [[nodiscard]] int64_t tokens_per_step() const { return sequences_per_step() * context; }
 };
 
 /// Lays checked values over others. `steps` and `epochs` displace each other.
 SettingValues overlay(SettingValues under, const SettingValues& over);
+
+/// The one that checked values name, or else the default.
+std::string architecture_in(const SettingValues& values);
 
 /// Checked values over the defaults, some of which are the optimizer's. Refuses values that contradict each other.
 Settings settings_from(const SettingValues& given);
@@ -92,7 +108,6 @@ int64_t preset_vocabulary(std::string_view name);
 /// The share of the text that `val` holds out, unless it is a path.
 std::optional<double> validation_share(std::string_view val);
 
-std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary);
 StepConfig make_step_config(const Settings& settings, Precision precision);
 
 }  // namespace whelp

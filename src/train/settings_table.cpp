@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "formats/messages.h"
 #include "text/utf8.h"
+#include "train/architecture_settings.h"
 #include "train/optimizer_settings.h"
 
 namespace whelp {
@@ -34,16 +35,30 @@ std::vector<Setting> make_table() {
   const auto group = [&](std::string_view title, std::initializer_list<Setting> rows) {
     for (const Setting& row : rows) table.emplace_back(row).group = title;
   };
+  const std::vector<std::string_view> formats{"float", "int8", "ternary", "binary"};
   // clang-format off
   group("Model", {
     {"model", &S::model, "The preset, if not the one that suits the device and the text"},
-    {"layers", &S::layers, "Transformer blocks", {1, 256}},
-    {"heads", &S::heads, "Attention heads; they must divide the width", {1, 1024}},
+    {"architecture", &S::architecture, "The kind of model, if --model does not say", {}, fixed, {"gpt2", "bdh"}},
+    {"layers", &S::layers, "Blocks; those of BDH share their weights", {1, 256}},
+    {"heads", &S::heads, "Attention heads; in GPT-2 they must divide the width", {1, 1024}},
     {"width", &S::width, "Size of the residual stream", {1, 65536}},
     {"context", &S::context, "Tokens in a sequence", {1, 1 << 20}},
     {"dropout", &S::dropout, "Share of the activations that training drops", kShare}});
+  group(kBdhGroup, {
+    {"neurons", &S::neurons, "Neurons in each head; an even number", {2, 1 << 20}},
+    {"quant", &S::quant, "Format that the three neuron matrices are trained for", {}, fixed, formats},
+    {"quant_encoder", &S::quant_encoder, "In place of quant for the encoder", {}, fixed, formats},
+    {"quant_encoder_v", &S::quant_encoder_v, "In place of quant for encoder_v", {}, fixed, formats},
+    {"quant_decoder", &S::quant_decoder, "In place of quant for the decoder", {}, fixed, formats},
+    {"quant_activations", &S::quant_activations, "Of low-bit products; unsigned is for the decoder's input alone", {},
+     fixed, {"int8", "int4", "unsigned"}},
+    {"master_gradient", &S::master_gradient, "Pass gradients back through the float weights, not their codes"},
+    {"carry_state", &S::carry_state, "Take each sequence in chunks, so that memory does not grow with the context"},
+    {"chunk", &S::chunk, "Tokens in a chunk; by default the most, up to 256, that divide the context", {1, 1 << 20}},
+    {"state", &S::state, "Format of the state between chunks", {}, fixed, {"f32", "int8"}}});
   group("Data", {
-    {"tokenizer", &S::tokenizer, "What a token is", {}, fixed, {"char", "byte"}},
+    {"tokenizer", &S::tokenizer, "What a token is; by default char for GPT-2 and byte for BDH", {}, fixed, {"char", "byte"}},
     {"encoding", &S::encoding, "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1", {}, free},
     {"raw", &S::raw, "Keep byte-order marks and line ends as they are", {}, free},
     {"val", &S::val, "Validation text: a share of the end of the data, or a file or folder", {1, 4096}}});
@@ -174,7 +189,12 @@ SettingValues check_settings(const SettingValues& values, std::string_view where
 
 SettingValues values_of(const Settings& settings) {
   SettingValues values;
-  for (const Setting& setting : settings_table()) values.emplace(setting.name, setting.get(settings));
+  for (const Setting& setting : settings_table()) {
+    const SettingValue value = setting.get(settings);
+    // Some of BDH's are unset, with a value that cannot be given.
+    if (setting.group != kBdhGroup || (settings.is_bdh() && accepts(setting, value)))
+      values.emplace(setting.name, value);
+  }
   std::erase_if(values, [&](const auto& entry) { return lacks(optimizer_choice(settings.optimizer), entry.first); });
   values.erase(settings.epochs > 0 ? "steps" : "epochs");
   return values;

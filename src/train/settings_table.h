@@ -43,7 +43,7 @@ std::span<const Setting> settings_table();
 /// message starts with `where`.
 SettingValues check_settings(const SettingValues& values, std::string_view where = "");
 
-/// The value of every setting but those of other optimizers.
+/// The value of every setting that is set, but those of other optimizers and architectures.
 SettingValues values_of(const Settings& settings);
 
 /// For a message.

@@ -100,12 +100,31 @@ bool lacks_fp8_scales(const Runtime& runtime) {
   return false;
 }
 
+/// Without their prefix, and with layer 2 before layer 10.
+std::vector<std::string> measure_names(const Graph& graph) {
+  std::vector<std::string> names;
+  for (const auto& [name, value] : graph.outputs) {
+    if (name.starts_with(kMeasurePrefix)) names.push_back(name.substr(kMeasurePrefix.size()));
+  }
+  std::ranges::stable_sort(names, {}, &std::string::size);
+  return names;
+}
+
+/// Measures cover padding too, so the sequences after the `real` ones repeat those, still unscored: a pass then
+/// measures nothing but text.
+Batch with_text_as_padding(Batch batch, int64_t real) {
+  const int64_t period = real * batch.length;
+  for (int64_t i = period; i < std::ssize(batch.tokens); ++i) batch.tokens[i] = batch.tokens[i - period];
+  return batch;
+}
+
 }  // namespace
 
 std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config) {
-  std::vector<Graph> graphs(config.micro_batches > 1 ? 3 : 1 + static_cast<int>(config.fp8));
+  if (config.chunks > 1 && config.micro_batch.state == StateForm::none) fail("chunks need a state to carry");
+  std::vector<Graph> graphs(config.passes() > 1 ? 3 : 1 + static_cast<int>(config.fp8));
   std::vector<Gradient> gradients = add_gradients(graphs[0], model, config, false);
-  if (config.micro_batches > 1) add_gradients(graphs[1], model, config, true);
+  if (config.passes() > 1) add_gradients(graphs[1], model, config, true);
   if (graphs.size() > 1) {
     for (const Parameter& parameter : graphs[0].parameters) {
       graphs.back().parameter(parameter, graphs[0][parameter.value].type());
@@ -123,7 +142,13 @@ std::vector<Plan> plan_step(Device& device, const Architecture& model, const Ste
 StepFigures PendingStep::wait() && {
   const auto number = [](PendingTensor& tensor) { return std::move(tensor).wait().values()[0]; };
   StepFigures figures{.loss_scale = loss_scale ? static_cast<float>(number(*loss_scale)) : 0};
-  for (PendingTensor& loss : losses) figures.loss += number(loss);
+  for (std::string& name : measure_names) figures.measures.push_back({std::move(name)});
+  for (PendingPass& pass : passes) {
+    figures.loss += number(pass.loss);
+    for (size_t i = 0; i < pass.measures.size(); ++i) {
+      figures.measures[i].mean += pass.measure_weight * number(pass.measures[i]);
+    }
+  }
   figures.loss /= static_cast<double>(scored_tokens);
   figures.gradient_norm = number(norm);
   figures.skipped = std::isinf(figures.gradient_norm);
@@ -131,7 +156,7 @@ StepFigures PendingStep::wait() && {
 }
 
 TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config)
-    : runtime_(&runtime), config_(config) {
+    : runtime_(&runtime), config_(config), measure_names_(measure_names(plans.front().graph)) {
   runtime.reserve(plans);
   for (const Plan& plan : plans) executables_.push_back(runtime.load(plan));
   lacks_fp8_scales_ = lacks_fp8_scales(runtime);
@@ -139,15 +164,15 @@ TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const 
 
 PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
   const int64_t sequences = config_.micro_batch.sequences;
-  if (batch.length != config_.micro_batch.length || batch.sequences() > sequences * config_.micro_batches) {
+  if (batch.length != config_.context() || batch.sequences() > sequences * config_.micro_batches) {
     fail("a batch of {} x {} tokens does not fit a step of {} x {}", batch.sequences(), batch.length,
-         sequences * config_.micro_batches, config_.micro_batch.length);
+         sequences * config_.micro_batches, config_.context());
   }
   const int64_t scored_tokens = std::max<int64_t>(batch.scored_tokens(), 1);
   const uint64_t key = dropout.bits();
 
   if (std::exchange(lacks_fp8_scales_, false)) {
-    for (int pass = 0; pass < kFp8CalibrationPasses; ++pass) run_micro_batches(batch, scored_tokens, key);
+    for (int pass = 0; pass < kFp8CalibrationPasses; ++pass) run_passes(batch, scored_tokens, key);
   }
 
   std::optional<PendingTensor> scale;
@@ -155,27 +180,40 @@ PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
     scale.emplace(runtime_->device(), found->second);
   }
   executables_.back().write_one(kRate, rate);
-  std::vector<PendingTensor> losses = run_micro_batches(batch, scored_tokens, key);
+  std::vector<PendingPass> passes = run_passes(batch, scored_tokens, key);
   if (executables_.size() > 1) executables_.back().run();
-  return {scored_tokens, std::move(scale), std::move(losses), executables_.back().read(kNorm)};
+  return {scored_tokens, std::move(scale), measure_names_, std::move(passes), executables_.back().read(kNorm)};
 }
 
-std::vector<PendingTensor> TrainingStep::run_micro_batches(const Batch& batch, int64_t scored_tokens, uint64_t key) {
+std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t scored_tokens, uint64_t key) {
   const int64_t sequences = config_.micro_batch.sequences;
-  std::vector<PendingTensor> losses;
+  const int64_t length = config_.micro_batch.length;
+  std::vector<PendingPass> passes;
   for (int64_t first = 0; first < batch.sequences(); first += sequences) {
-    Executable& executable = executables_[first == 0 ? 0 : 1];
-    const Batch part = batch.slice(first, sequences);
-    executable.write<int32_t>(port::kTokens, part.tokens);
-    executable.write<int32_t>(port::kPositions, part.positions);
-    executable.write<int32_t>(port::kTargets, part.targets);
-    executable.write_one(kTokenWeight, 1 / static_cast<float>(scored_tokens));
-    executable.write_one(kDropoutKey, DropoutKey{static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32),
-                                                 static_cast<uint32_t>(first * batch.length)});
-    executable.run();
-    losses.push_back(executable.read(port::kLoss));
+    const int64_t real = std::min(sequences, batch.sequences() - first);
+    const Batch whole = with_text_as_padding(batch.slice(first, sequences), real);
+    const double measure_weight = static_cast<double>(real) / static_cast<double>(sequences * std::ssize(batch.tokens));
+    for (int64_t start = 0; start < batch.length; start += length) {
+      Executable& executable = executables_[passes.empty() ? 0 : 1];
+      const Batch part = whole.chunk(start, length);
+      executable.write<int32_t>(port::kTokens, part.tokens);
+      executable.write<int32_t>(port::kPositions, part.positions);
+      executable.write<int32_t>(port::kTargets, part.targets);
+      executable.write_one(kTokenWeight, 1 / static_cast<float>(scored_tokens));
+      // Dropout numbers the tokens of every sequence's first chunk, then those of the second, and so on.
+      const auto first_token = static_cast<uint32_t>(start * batch.sequences() + first * length);
+      executable.write_one(kDropoutKey,
+                           DropoutKey{static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32), first_token});
+      executable.run();
+
+      PendingPass pass{executable.read(port::kLoss), {}, measure_weight};
+      for (const std::string& name : measure_names_) {
+        pass.measures.push_back(executable.read(std::string(kMeasurePrefix) + name));
+      }
+      passes.push_back(std::move(pass));
+    }
   }
-  return losses;
+  return passes;
 }
 
 }  // namespace whelp

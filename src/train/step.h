@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "core/random.h"
@@ -15,6 +16,9 @@ namespace whelp {
 struct StepConfig {
   PassShape micro_batch;
   int64_t micro_batches = 1;
+  /// A sequence is this many times micro_batch.length. More than one needs micro_batch.state, which is carried from
+  /// each chunk to the next; gradients stop at it.
+  int64_t chunks = 1;
   bool recompute = false;
   bool fp8 = false;
   /// 0 turns clipping off.
@@ -27,12 +31,21 @@ struct StepConfig {
   LossScaling loss_scaling;
 
   [[nodiscard]] Precision precision() const { return {micro_batch.precision, fp8}; }
+  [[nodiscard]] int64_t context() const { return chunks * micro_batch.length; }
+  /// How often a step runs forward and backward.
+  [[nodiscard]] int64_t passes() const { return micro_batches * chunks; }
 };
 
-/// The plans of a training step. Mostly there is one, from tokens to updated weights. With accumulation there are
-/// three: the first micro-batch writes the gradients, the others add to them, and the last plan updates the weights. In
+/// The plans of a training step. Mostly there is one, from tokens to updated weights. With several passes there are
+/// three: the first pass writes the gradients, the others add to them, and the last plan updates the weights. In
 /// fp8 the update is always a plan of its own, so that the scales can be found without it.
 std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config);
+
+/// What a layer measured (see Scope::measure), as a mean over the step's tokens.
+struct Measure {
+  std::string name;
+  double mean = 0;
+};
 
 struct StepFigures {
   /// The mean over the step's scored tokens.
@@ -43,6 +56,16 @@ struct StepFigures {
   bool skipped = false;
   /// The one that the step used; 0 without loss scaling.
   float loss_scale = 0;
+  std::vector<Measure> measures;
+};
+
+/// The sums of one run forward and backward.
+struct PendingPass {
+  PendingTensor loss;
+  /// In the order of PendingStep::measure_names.
+  std::vector<PendingTensor> measures;
+  /// What turns those into their part of the step's means.
+  double measure_weight;
 };
 
 /// A step that the device may still be working on.
@@ -51,7 +74,8 @@ struct PendingStep {
 
   int64_t scored_tokens;
   std::optional<PendingTensor> loss_scale;
-  std::vector<PendingTensor> losses;
+  std::vector<std::string> measure_names;
+  std::vector<PendingPass> passes;
   PendingTensor norm;
 };
 
@@ -60,19 +84,20 @@ class TrainingStep {
   /// `plans` are plan_step's, for the same config. The runtime already holds the weights.
   TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config);
 
-  /// Queues one step. The batch has at most micro_batches · micro_batch.sequences sequences; how it is cut changes
-  /// nothing but rounding. `dropout` is a stream of this step's own.
+  /// Queues one step. The batch has at most micro_batches · micro_batch.sequences sequences, of the config's
+  /// context; how they are shared out changes nothing but rounding. `dropout` is a stream of this step's own.
   PendingStep run(const Batch& batch, float rate, Random dropout);
 
   /// Runs a plan again on its last inputs, and gives the seconds that each of its nodes took.
   std::vector<double> profile(size_t plan_index) { return executables_.at(plan_index).profile(); }
 
  private:
-  std::vector<PendingTensor> run_micro_batches(const Batch& batch, int64_t scored_tokens, uint64_t key);
+  std::vector<PendingPass> run_passes(const Batch& batch, int64_t scored_tokens, uint64_t key);
 
   Runtime* runtime_;
   StepConfig config_;
   std::vector<Executable> executables_;
+  std::vector<std::string> measure_names_;
   bool lacks_fp8_scales_ = false;
 };
 

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "formats/messages.h"
+#include "train/architecture_settings.h"
 #include "train/schedule.h"
 
 namespace whelp {
@@ -183,9 +184,8 @@ void Trainer::save() {
 }
 
 void Trainer::draw_chart() const {
-  const std::string title =
-      fmt::format("{}, width {}, context {}", counted(settings_.layers, "layer"), settings_.width, settings_.context);
-  write_file(folder_.chart_path(), metrics_.chart().svg("GPT-2: " + title, finished() ? state_.step : settings_.steps));
+  const int64_t steps = finished() ? state_.step : settings_.steps;
+  write_file(folder_.chart_path(), metrics_.chart().svg(describe_architecture(settings_), steps));
 }
 
 int64_t Trainer::next_pause() const {

@@ -6,6 +6,7 @@
 #include "models/weights.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
+#include "train/architecture_settings.h"
 #include "train/settings.h"
 
 namespace whelp {

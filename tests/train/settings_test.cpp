@@ -5,6 +5,7 @@
 #include "models/weights.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
+#include "train/architecture_settings.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"

@@ -1,0 +1,155 @@
+#include "train/architecture_settings.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "core/error.h"
+#include "formats/messages.h"
+#include "models/gpt2.h"
+#include "train/settings_table.h"
+
+namespace whelp {
+namespace {
+
+/// Shorter chunks spend their time on the state, and longer ones their memory on the neurons.
+constexpr int64_t kUsualChunk = 256;
+constexpr int64_t kLeastDefaultChunk = 32;
+
+constexpr std::array<std::string_view, 4> kFormatNames{"float", "int8", "ternary", "binary"};  // as in WeightFormat
+constexpr CodeRange kInt4{7};
+constexpr CodeRange kUnsigned{255, true};
+
+struct Matrix {
+  std::string_view name;
+  std::string Settings::* own_format;
+  Quantization BdhConfig::* quantization;
+
+  [[nodiscard]] const std::string& format(const Settings& settings) const {
+    return (settings.*own_format).empty() ? settings.quant : settings.*own_format;
+  }
+  [[nodiscard]] bool is_low_bit(const Settings& settings) const { return format(settings) != "float"; }
+};
+constexpr std::array kMatrices{Matrix{"encoder", &Settings::quant_encoder, &BdhConfig::encoder},
+                               Matrix{"encoder_v", &Settings::quant_encoder_v, &BdhConfig::encoder_v},
+                               Matrix{"decoder", &Settings::quant_decoder, &BdhConfig::decoder}};
+constexpr const Matrix& kDecoder = kMatrices.back();
+
+bool has_low_bits(const Settings& settings) {
+  return std::ranges::any_of(kMatrices, [&](const Matrix& matrix) { return matrix.is_low_bit(settings); });
+}
+
+Quantization quantization_of(const Matrix& matrix, const Settings& settings) {
+  if (!matrix.is_low_bit(settings)) return {};
+  const auto index = std::ranges::find(kFormatNames, matrix.format(settings)) - kFormatNames.begin();
+  Quantization quantization{.weights = static_cast<WeightFormat>(index), .master_gradient = settings.master_gradient};
+  if (settings.quant_activations == "int4") quantization.inputs = kInt4;
+  if (settings.quant_activations == "unsigned" && &matrix == &kDecoder) quantization.inputs = kUnsigned;
+  return quantization;
+}
+
+/// Refuses those of the named settings that are not at their defaults.
+void refuse_any(const Settings& settings, std::initializer_list<std::string_view> names, std::string_view needs) {
+  for (const Setting& setting : settings_table()) {
+    if (std::ranges::count(names, setting.name) == 0 || setting.get(settings) == setting.get({})) continue;
+    refuse("{} does nothing without {}: add that, or leave it out", setting.name, needs);
+  }
+}
+
+void check_gpt2(const Settings& settings) {
+  for (const Setting& setting : settings_table()) {
+    if (setting.group != kBdhGroup || setting.get(settings) == setting.get({})) continue;
+    refuse("{} is for BDH, and the model is a GPT-2: leave it out, or choose a BDH, such as --model bdh-tiny",
+           setting.name);
+  }
+  if (settings.width % settings.heads != 0) {
+    refuse("width ({}) must be a multiple of heads ({})", settings.width, settings.heads);
+  }
+}
+
+void check_bdh(const Settings& settings) {
+  if (settings.neurons % 2 != 0) {
+    refuse("neurons must be even, since positions turn them in pairs, not {}", settings.neurons);
+  }
+  if (!has_low_bits(settings)) {
+    refuse_any(settings, {"quant_activations", "master_gradient"}, "low-bit weights, such as --quant ternary");
+  } else if (settings.precision == "fp8") {
+    refuse("quant and precision fp8 both set the type of the products: leave out one of them");
+  } else if (settings.quant_activations == "unsigned" && !kDecoder.is_low_bit(settings)) {
+    refuse("quant_activations 'unsigned' is for the decoder's input, and the decoder is float: choose int8 or int4");
+  }
+  if (!settings.carry_state) {
+    refuse_any(settings, {"chunk", "state"}, "--carry-state");
+  } else if (settings.context % settings.chunk != 0) {
+    refuse("context ({}) must be a multiple of chunk ({})", settings.context, settings.chunk);
+  }
+}
+
+}  // namespace
+
+void check_architecture(const Settings& settings) { settings.is_bdh() ? check_bdh(settings) : check_gpt2(settings); }
+
+int64_t default_chunk(int64_t context) {
+  if (context <= kUsualChunk) return context;
+  for (int64_t chunk = kUsualChunk; chunk >= kLeastDefaultChunk; --chunk) {
+    if (context % chunk == 0) return chunk;
+  }
+  refuse("no chunk of {} to {} tokens divides a context of {}: set --chunk, or a context such as {}",
+         kLeastDefaultChunk, kUsualChunk, context, context / kUsualChunk * kUsualChunk);
+}
+
+std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary) {
+  const auto sized = [&](auto config) {
+    config.vocabulary = vocabulary;
+    config.context = settings.context;
+    config.layers = static_cast<int>(settings.layers);
+    config.heads = static_cast<int>(settings.heads);
+    config.width = settings.width;
+    config.dropout = static_cast<float>(settings.dropout);
+    return config;
+  };
+  if (!settings.is_bdh()) return std::make_unique<Gpt2>(sized(Gpt2Config{}));
+  BdhConfig config = sized(BdhConfig{.neurons = settings.neurons});
+  for (const Matrix& matrix : kMatrices) config.*matrix.quantization = quantization_of(matrix, settings);
+  return std::make_unique<Bdh>(config);
+}
+
+SettingValues low_bit_values(const BdhConfig& config) {
+  const auto name_of = [](WeightFormat format) { return std::string(kFormatNames.at(static_cast<size_t>(format))); };
+  const WeightFormat usual = config.encoder.weights;
+  SettingValues values;
+  if (usual != WeightFormat::floats) values["quant"] = name_of(usual);
+  for (const Matrix& matrix : kMatrices) {
+    const Quantization& own = config.*matrix.quantization;
+    if (own.weights != usual) values[fmt::format("quant_{}", matrix.name)] = name_of(own.weights);
+    if (own.weights == WeightFormat::floats || own.inputs == CodeRange{}) continue;
+    values["quant_activations"] = std::string(own.inputs == kUnsigned ? "unsigned" : "int4");
+  }
+  return values;
+}
+
+std::string describe_low_bits(const Settings& settings) {
+  if (!has_low_bits(settings)) return "";
+  const std::string& first = kMatrices.front().format(settings);
+  std::vector<std::string> parts;
+  if (std::ranges::all_of(kMatrices, [&](const Matrix& matrix) { return matrix.format(settings) == first; })) {
+    parts.push_back(first + " weights");
+  } else {
+    for (const Matrix& matrix : kMatrices) parts.push_back(fmt::format("{} {}", matrix.format(settings), matrix.name));
+  }
+  parts.push_back(settings.quant_activations == "unsigned" ? "int8 activations, unsigned into the decoder"
+                                                           : settings.quant_activations + " activations");
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
+std::string describe_architecture(const Settings& settings) {
+  const std::string sizes =
+      fmt::format("{}, width {}, context {}", counted(settings.layers, "layer"), settings.width, settings.context);
+  if (!settings.is_bdh()) return "GPT-2: " + sizes;
+  const std::string kind = !has_low_bits(settings) ? "" : settings.quant == "float" ? "low-bit " : settings.quant + ' ';
+  return fmt::format("{}BDH: {} x {} neurons, {}", kind, settings.heads, settings.neurons, sizes);
+}
+
+}  // namespace whelp
