@@ -28,6 +28,9 @@ struct Tensor::Impl {
   std::shared_ptr<const Storage> storage;
 };
 
+/// Refuses a number that names no type.
+DType dtype_of(ElementType type);
+
 /// Those that take a tensor refuse an empty handle.
 struct Internals {
   static DeviceHandle::Impl& of(const DeviceHandle& device);

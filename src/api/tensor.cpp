@@ -16,12 +16,6 @@ namespace {
 constexpr std::array kDTypes{DType::f64, DType::f32, DType::f16, DType::bf16, DType::i32, DType::i8};
 constexpr int64_t kMaxElements = int64_t{1} << 48;
 
-DType dtype_of(ElementType type) {
-  const auto index = static_cast<size_t>(type);
-  if (index >= kDTypes.size()) refuse("{} is not an ElementType", index);
-  return kDTypes[index];
-}
-
 void check_shape(const Shape& shape) {
   int64_t extent = 1;
   for (const int64_t size : shape) {
@@ -43,6 +37,12 @@ void check_convertible(const TensorType& tensor, DType values) {
 }
 
 }  // namespace
+
+DType dtype_of(ElementType type) {
+  const auto index = static_cast<size_t>(type);
+  if (index >= kDTypes.size()) refuse("{} is not an ElementType", index);
+  return kDTypes[index];
+}
 
 DeviceHandle::Impl& Internals::of(const DeviceHandle& device) {
   if (!device.impl_) refuse("this DeviceHandle has been moved from");

@@ -8,7 +8,7 @@
 
 namespace whelp {
 
-void TensorCall::add(const Tensor& tensor, const std::string& name, std::initializer_list<DType> types) {
+const TensorType& TensorCall::check(const Tensor& tensor, const std::string& name, std::initializer_list<DType> types) {
   if (!tensor) refuse("{}: {} is an empty handle, and must be a tensor", function_, name);
   const auto& storage = Internals::of(tensor).storage;
   if (std::ranges::find(types, storage->type.dtype) == types.end()) {
@@ -19,6 +19,12 @@ void TensorCall::add(const Tensor& tensor, const std::string& name, std::initial
     refuse("{}: {} is on another device ({}) than the tensors before it ({}): make them all with one DeviceHandle",
            function_, name, tensor.device().id(), device_->id());
   }
+  return storage->type;
+}
+
+void TensorCall::add(const Tensor& tensor, const std::string& name, std::initializer_list<DType> types) {
+  check(tensor, name, types);
+  const auto& storage = Internals::of(tensor).storage;
   if (const auto [first, is_new] = names_.emplace(storage.get(), name); !is_new) {
     refuse("{}: {} and {} are the same tensor: give each one once", function_, first->second, name);
   }
@@ -32,10 +38,16 @@ void TensorCall::add_number(const Tensor& tensor, const std::string& name, DType
   }
 }
 
+size_t TensorCall::add_view(const Tensor& tensor, const TensorType& view) {
+  views_.arguments[arguments_.size()] = view;
+  arguments_.push_back(Internals::of(tensor).storage);
+  return arguments_.size() - 1;
+}
+
 std::vector<Tensor> TensorCall::run(const std::string& options, const GraphBuilder& build,
                                     const std::map<std::string, float>& inputs) const {
   TensorProgram& program =
-      Internals::of(device()).programs.find(fmt::format("{}({})", function_, options), arguments_, build);
+      Internals::of(device()).programs.find(fmt::format("{}({})", function_, options), arguments_, build, views_);
   for (const auto& [name, value] : inputs) program.executable().write_one(name, value);
   program.executable().run();
   std::vector<Tensor> results;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "api/internals.h"
@@ -16,13 +17,21 @@ class TensorCall {
  public:
   explicit TensorCall(std::string_view function) : function_(function) {}
 
-  /// Refuses an empty handle, another type, another device than the first's, and a tensor that is already there.
+  /// Refuses an empty handle, another type, and another device than the first's. Gives the tensor's type.
+  const TensorType& check(const Tensor& tensor, const std::string& name, std::initializer_list<DType> types);
+  /// Checks it, and refuses a tensor that is already there.
   void add(const Tensor& tensor, const std::string& name, std::initializer_list<DType> types);
   /// Likewise, for a tensor of the shape [1] or [].
   void add_number(const Tensor& tensor, const std::string& name, DType type);
+  /// Adds a checked tensor that is only read, and so may come twice. The graph sees it as `view`. Gives its index.
+  size_t add_view(const Tensor& tensor, const TensorType& view);
   /// Takes an argument's place, with an absent value.
   void skip() { arguments_.emplace_back(); }
 
+  /// The results' types as the caller sees them, if the graph has the same bytes in others.
+  void view_results(std::vector<TensorType> types) { views_.results = std::move(types); }
+
+  [[nodiscard]] std::string_view function() const { return function_; }
   /// The first tensor's.
   [[nodiscard]] const DeviceHandle& device() const { return device_.value(); }
   [[nodiscard]] const Storages& arguments() const { return arguments_; }
@@ -36,6 +45,7 @@ class TensorCall {
   std::string_view function_;
   std::optional<DeviceHandle> device_;
   Storages arguments_;
+  Views views_;
   std::map<const Storage*, std::string> names_;
 };
 

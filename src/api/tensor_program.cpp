@@ -1,6 +1,7 @@
 #include "api/tensor_program.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "core/error.h"
@@ -18,18 +19,20 @@ bool same_owner(const std::weak_ptr<const Storage>& a, const std::shared_ptr<con
 }  // namespace
 
 TensorProgram::TensorProgram(Device& device, std::string_view function, const Storages& arguments,
-                             const GraphBuilder& build)
-    : runtime_(device), plan_(make_plan(function, arguments, build)), executable_(runtime_.load(plan_)) {}
+                             const GraphBuilder& build, const Views& views)
+    : runtime_(device), plan_(make_plan(function, arguments, build, views)), executable_(runtime_.load(plan_)) {}
 
-Plan TensorProgram::make_plan(std::string_view function, const Storages& arguments, const GraphBuilder& build) {
+Plan TensorProgram::make_plan(std::string_view function, const Storages& arguments, const GraphBuilder& build,
+                              const Views& views) {
   Graph graph;
   std::vector<Value> values(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!arguments[i] || arguments[i]->placed.pieces.empty()) continue;
-    values[i] = graph.variable(numbered("argument", i), arguments[i]->placed);
-    runtime_.adopt(numbered("argument", i), arguments[i]->placed);
+    const TensorType& placed = arguments[i]->placed;
+    values[i] = adopt(graph, numbered("argument", i), *arguments[i],
+                      views.arguments.contains(i) ? views.arguments.at(i) : placed);
   }
-  allocate_results(graph, build(graph, values));
+  allocate_results(graph, build(graph, values), views.results);
   allocate_states(graph);
   try {
     return {runtime_.device(), std::move(graph)};
@@ -38,14 +41,25 @@ Plan TensorProgram::make_plan(std::string_view function, const Storages& argumen
   }
 }
 
-void TensorProgram::allocate_results(Graph& graph, std::span<const Value> values) {
-  std::vector<TensorType> types(values.size());
-  std::ranges::transform(values, types.begin(), &Value::type);
+void TensorProgram::allocate_results(Graph& graph, std::span<const Value> values, std::vector<TensorType> types) {
+  if (types.empty()) std::ranges::transform(values, std::back_inserter(types), &Value::type);
   results_ = allocate_storage(runtime_.device(), types);
   for (size_t i = 0; i < values.size(); ++i) {
-    graph.store(graph.variable(numbered("result", i), results_[i]->placed), values[i]);
-    runtime_.adopt(numbered("result", i), results_[i]->placed);
+    graph.store(adopt(graph, numbered("result", i), *results_[i], values[i].type()), values[i]);
   }
+}
+
+Value TensorProgram::adopt(Graph& graph, const VariableName& name, const Storage& storage, const TensorType& view) {
+  const DeviceTensor& placed = storage.placed;
+  if (view.bytes() != placed.bytes()) fail("{} cannot be seen as {}", storage.type, view);
+  // Pieces are cut between rows.
+  if (placed.pieces.size() > 1 && view.rows() != placed.rows()) {
+    const DeviceInfo& device = runtime_.device().info();
+    refuse("{} is too large for this function on {}, which binds {} MiB at most", storage.type, device.id,
+           device.max_tensor_bytes >> 20);
+  }
+  runtime_.adopt(name, {view, placed.piece_bytes, placed.pieces});
+  return graph.variable(name, view);
 }
 
 void TensorProgram::allocate_states(const Graph& graph) {
@@ -73,12 +87,13 @@ bool ProgramCache::Entry::is_stale() const {
   return std::ranges::any_of(arguments, [](const auto& held) { return held.expired() && !same_owner(held, nullptr); });
 }
 
-TensorProgram& ProgramCache::find(const std::string& call, const Storages& arguments, const GraphBuilder& build) {
+TensorProgram& ProgramCache::find(const std::string& call, const Storages& arguments, const GraphBuilder& build,
+                                  const Views& views) {
   const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) { return entry.serves(call, arguments); });
   if (found != entries_.end()) {
     entries_.splice(entries_.begin(), entries_, found);
   } else {
-    auto program = std::make_unique<TensorProgram>(*device_, call, arguments, build);
+    auto program = std::make_unique<TensorProgram>(*device_, call, arguments, build, views);
     if (entries_.size() == kCapacity) entries_.pop_back();
     entries_.push_front({call, {arguments.begin(), arguments.end()}, std::move(program)});
   }

@@ -21,11 +21,20 @@ using Storages = std::vector<std::shared_ptr<const Storage>>;
 /// elements, or a null one, is absent.
 using GraphBuilder = std::function<std::vector<Value>(Graph&, std::span<const Value> arguments)>;
 
+/// Where a graph and its caller see the same bytes as different types, such as [B, H, T, D] and a matrix.
+struct Views {
+  /// By index: as the graph sees them.
+  std::map<size_t, TensorType> arguments;
+  /// As the caller sees them. If there are none, the caller sees what the graph does.
+  std::vector<TensorType> results;
+};
+
 /// A graph that is compiled for some tensors. It does not keep them alive, and owns its results and StateTensors.
 class TensorProgram {
  public:
   /// Refuses what the device cannot compute, in the name of `function`.
-  TensorProgram(Device& device, std::string_view function, const Storages& arguments, const GraphBuilder& build);
+  TensorProgram(Device& device, std::string_view function, const Storages& arguments, const GraphBuilder& build,
+                const Views& views = {});
 
   /// For writing the graph's inputs, and running it.
   Executable& executable() { return executable_; }
@@ -34,8 +43,9 @@ class TensorProgram {
   [[nodiscard]] const std::map<std::string, std::shared_ptr<const Storage>>& states() const { return states_; }
 
  private:
-  Plan make_plan(std::string_view function, const Storages& arguments, const GraphBuilder& build);
-  void allocate_results(Graph& graph, std::span<const Value> values);
+  Plan make_plan(std::string_view function, const Storages& arguments, const GraphBuilder& build, const Views& views);
+  void allocate_results(Graph& graph, std::span<const Value> values, std::vector<TensorType> types);
+  Value adopt(Graph& graph, const VariableName& name, const Storage& storage, const TensorType& view);
   void allocate_states(const Graph& graph);
 
   Runtime runtime_;
@@ -55,7 +65,8 @@ class ProgramCache {
 
   /// `call` names the function and all that its graph depends on besides the arguments. A program whose results are
   /// still held is passed over, so that they keep their values.
-  TensorProgram& find(const std::string& call, const Storages& arguments, const GraphBuilder& build);
+  TensorProgram& find(const std::string& call, const Storages& arguments, const GraphBuilder& build,
+                      const Views& views);
 
   /// Drops the programs that have lost an argument. They could never be found again, but may pin its memory.
   void drop_stale();
