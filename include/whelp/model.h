@@ -26,6 +26,15 @@ struct GenerateOptions {
   uint64_t seed = 0;
   /// The text ends just before the first of these that it holds.
   std::vector<std::string> stop;
+
+  // The rest are for a recurrent model, such as BDH. Any other refuses them.
+
+  /// The form of the state: "f32", which empty means too, or "int8".
+  std::string state;
+  /// Reads the rows of every neuron, and not only of those that fire. It is slower, and serves as a check.
+  bool dense = false;
+  /// Past the model's context, the state starts again from the latest tokens.
+  bool restart = true;
 };
 
 /// Called after each token with the text that has become certain: whole UTF-8 characters, perhaps none. Generation ends
@@ -48,6 +57,11 @@ struct EvalOptions {
   int64_t context = 0;
   /// Windows that are scored at once; 0 picks a number that fits.
   int64_t batch_size = 0;
+  /// With "f32" or "int8", a recurrent model scores each window in chunks and carries a state of that form between
+  /// them. `context` may then exceed the model's.
+  std::string state;
+  /// Tokens in each chunk; 0 means 64.
+  int64_t chunk = 0;
 };
 
 struct Evaluation {
@@ -56,13 +70,16 @@ struct Evaluation {
   /// How many were scored: all but the first.
   int64_t tokens = 0;
   double bits_per_byte = 0;
+  /// Of one sequence's recurrent state; 0 if none was carried.
+  int64_t state_bytes = 0;
 };
 
 /// A trained model on a device, for one thread at a time. Its calls throw InputError and Error.
 class Model {
  public:
-  /// Opens a folder with config.json, tokenizer.json and model.safetensors. `on_notice` serves later calls too.
-  explicit Model(const std::filesystem::path& folder, const DeviceChoice& device = {}, NoticeCallback on_notice = {});
+  /// Opens a folder with config.json, tokenizer.json and model.safetensors, or a packed model's file. `on_notice`
+  /// serves later calls too.
+  explicit Model(const std::filesystem::path& path, const DeviceChoice& device = {}, NoticeCallback on_notice = {});
   Model(Model&&) noexcept;
   Model& operator=(Model&&) noexcept;
   ~Model();

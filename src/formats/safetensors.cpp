@@ -31,8 +31,12 @@ struct NamedType {
   std::string_view name;
   DType dtype;
 };
-constexpr std::array<NamedType, 5> kTypes{
-    {{"F64", DType::f64}, {"F32", DType::f32}, {"F16", DType::f16}, {"BF16", DType::bf16}, {"I32", DType::i32}}};
+constexpr std::array<NamedType, 6> kTypes{{{"F64", DType::f64},
+                                           {"F32", DType::f32},
+                                           {"F16", DType::f16},
+                                           {"BF16", DType::bf16},
+                                           {"I32", DType::i32},
+                                           {"I8", DType::i8}}};
 
 std::optional<DType> dtype_named(std::string_view name) {
   const auto* found = std::ranges::find(kTypes, name, &NamedType::name);

@@ -1,36 +1,66 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "device/runtime.h"
-#include "models/architecture.h"
+#include "models/passes.h"
 
 namespace whelp {
 
-/// Two plans that share a key-value cache: one takes a chunk of tokens, the other one token.
-std::vector<Plan> plan_generation(Device& device, const Architecture& model, DType precision);
+/// Long enough to keep a device busy, and short enough that a short prompt wastes little on padding.
+constexpr int64_t kChunkTokens = 64;
 
-/// Runs a model over one sequence, remembering the keys and values of the tokens so far.
-class CachedDecoder {
+/// How a recurrent model decodes.
+struct DecodingForm {
+  bool packed_state = false;
+  /// A token is a chunk of one, which reads every neuron.
+  bool dense = false;
+
+  auto operator<=>(const DecodingForm&) const = default;
+};
+
+/// Plans that share a key-value cache or a recurrent state: one takes a chunk of tokens, one takes one token, and for a
+/// packed state a third folds the recent tokens into it. Low-bit matrices come from their packed variables.
+std::vector<Plan> plan_generation(Device& device, const Architecture& model, DType precision,
+                                  const DecodingForm& form = {});
+
+/// Runs a model over one sequence, remembering what it needs of the tokens so far.
+class Decoder {
  public:
-  /// `plans` are plan_generation's. The runtime already holds the weights.
-  CachedDecoder(Runtime& runtime, std::span<const Plan> plans, const Architecture& model);
+  Decoder() = default;
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+  virtual ~Decoder() = default;
 
-  /// Tokens that can still be fed.
-  [[nodiscard]] int64_t room() const { return context_ - position_; }
+  /// The most tokens that a sequence can have.
+  [[nodiscard]] virtual int64_t capacity() const = 0;
+  /// How many it has.
+  [[nodiscard]] int64_t position() const { return position_; }
   void reset() { position_ = 0; }
 
-  /// Takes from 1 to room() tokens, and gives the f32 logits of the next, with their padding.
+  /// Takes one token or more, and gives the f32 logits of the next, with their padding.
   HostTensor feed(std::span<const int32_t> tokens);
 
- private:
-  void run(Executable& executable, int64_t length, std::span<const int32_t> tokens);
+ protected:
+  struct Stage {
+    Stage(Runtime& runtime, const Plan& plan);
 
-  int64_t context_;
+    Executable executable;
+    int64_t length;
+  };
+
+  /// The stage that takes the next tokens, of which `count` are left, made ready for one run.
+  virtual Stage& prepare(int64_t count) = 0;
+
+ private:
+  void run(Stage& stage, std::span<const int32_t> tokens);
+
   int64_t position_ = 0;
-  Executable prefill_;
-  Executable step_;
 };
+
+/// `plans` are plan_generation's. The runtime already holds the weights.
+std::unique_ptr<Decoder> make_decoder(Runtime& runtime, std::span<const Plan> plans, const Architecture& model);
 
 }  // namespace whelp

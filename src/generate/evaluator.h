@@ -9,7 +9,8 @@
 
 namespace whelp {
 
-Plan plan_evaluation(Device& device, const Architecture& model, const PassShape& shape);
+Plan plan_evaluation(Device& device, const Architecture& model, const PassShape& shape,
+                     CodeSource codes = CodeSource::weights);
 
 struct Score {
   /// The mean, in nats a token.
@@ -20,14 +21,16 @@ struct Score {
 /// Scores every token of a text but the first, in consecutive windows.
 class Evaluator {
  public:
-  /// `plan` is plan_evaluation's, for the same shape. The runtime already holds the weights.
-  Evaluator(Runtime& runtime, const Plan& plan, const PassShape& shape);
+  /// `plan` is plan_evaluation's, for the same shape. The runtime already holds the weights. A shape with a state
+  /// scores a longer `window` chunk by chunk; 0 means the shape's length.
+  Evaluator(Runtime& runtime, const Plan& plan, const PassShape& shape, int64_t window = 0);
 
-  /// Needs two tokens or more. Asks `cancelled` before each batch, and gives nothing once it says yes.
+  /// Needs two tokens or more. Asks `cancelled` before each run of the plan, and gives nothing once it says yes.
   std::optional<Score> evaluate(TokenSpan tokens, const std::function<bool()>& cancelled = {});
 
  private:
   PassShape shape_;
+  int64_t window_;
   Executable executable_;
 };
 

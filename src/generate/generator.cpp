@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "core/error.h"
 #include "formats/messages.h"
@@ -26,23 +27,28 @@ std::vector<int32_t> encode_prompt(const std::string& prompt, const Tokenizer& t
   }
 }
 
-/// The latest tokens of a text, in a decoder's cache.
+/// The latest tokens of a text, in a decoder. When it holds `limit` of them it starts again from fewer.
 ///
-/// Positions are learned and absolute, so the cache cannot be shifted. When it is full it starts again from the latest
-/// three quarters of the context, which costs three tokens of prefill for each one drawn.
+/// A key-value cache cannot be shifted, because positions are learned and absolute. It starts from three quarters of
+/// the context, which costs three tokens of prefill for each one drawn. A recurrent state starts from one quarter, a
+/// third of a token for each: a chunk reads every neuron, so its tokens are not much cheaper than those of decoding.
 class SlidingWindow {
  public:
-  SlidingWindow(CachedDecoder& decoder, int64_t context, const NoticeCallback& on_notice)
-      : decoder_(decoder), context_(context), on_notice_(on_notice) {
+  SlidingWindow(Decoder& decoder, int64_t limit, bool recurrent, const NoticeCallback& on_notice)
+      : decoder_(decoder),
+        limit_(limit),
+        kept_(std::max<int64_t>(recurrent ? limit / 4 : limit * 3 / 4, 1)),
+        recurrent_(recurrent),
+        on_notice_(on_notice) {
     decoder_.reset();
   }
 
   /// The logits that follow `text`, which has grown since the last call.
   HostTensor predict(std::span<const int32_t> text) {
     int64_t count = std::ssize(text) - seen_;
-    if (count > decoder_.room()) {
+    if (decoder_.position() + count > limit_) {
       tell_once(std::ssize(text));
-      count = seen_ == 0 ? context_ : std::max<int64_t>(context_ * 3 / 4, 1);
+      count = seen_ == 0 ? limit_ : kept_;
       decoder_.reset();
     }
     seen_ = std::ssize(text);
@@ -52,12 +58,18 @@ class SlidingWindow {
  private:
   void tell_once(int64_t tokens) {
     if (std::exchange(told_, true)) return;
-    notify(on_notice_, "{} the model's context of {}: the window slides, and the model sees only the latest part",
-           seen_ == 0 ? fmt::format("the prompt's {} tokens exceed", tokens) : "the text has passed", context_);
+    notify(on_notice_, "{} the model's context of {}: {}",
+           seen_ == 0 ? fmt::format("the prompt's {} tokens exceed", tokens) : "the text has passed", limit_,
+           recurrent_
+               ? fmt::format("each time it is full, the state restarts from the latest {}; --no-restart keeps it",
+                             counted(kept_, "token"))
+               : "the window slides, and the model sees only the latest part");
   }
 
-  CachedDecoder& decoder_;
-  int64_t context_;
+  Decoder& decoder_;
+  int64_t limit_;
+  int64_t kept_;
+  bool recurrent_;
   const NoticeCallback& on_notice_;
   int64_t seen_ = 0;
   bool told_ = false;
@@ -75,9 +87,30 @@ void check_generation(const GenerateOptions& options, const Tokenizer& tokenizer
   encode_prompt(options.prompt, tokenizer);
 }
 
+StateForm state_form_named(std::string_view name) {
+  if (name.empty()) return StateForm::none;
+  if (name != "f32" && name != "int8") refuse("--state takes f32 or int8, not {}", quote(name));
+  return name == "f32" ? StateForm::f32 : StateForm::int8;
+}
+
+DecodingForm decoding_form(const GenerateOptions& options, const Architecture& model) {
+  const DecodingForm form{state_form_named(options.state) == StateForm::int8, options.dense};
+  for (const auto& [flag, given] :
+       {std::pair{"--state", !options.state.empty()}, {"--dense", options.dense}, {"--no-restart", !options.restart}}) {
+    if (given && !model.is_recurrent()) refuse("{} is for a recurrent model, such as BDH; leave it out", flag);
+  }
+  if (form.dense && form.packed_state) {
+    refuse("--dense would repack --state int8 after every token, which rounds small updates away; leave one out");
+  }
+  return form;
+}
+
 Generator::Generator(Runtime& runtime, std::span<const Plan> plans, const Architecture& model,
                      const Tokenizer& tokenizer)
-    : tokenizer_(&tokenizer), context_(model.context()), decoder_(runtime, plans, model) {}
+    : tokenizer_(&tokenizer),
+      context_(model.context()),
+      recurrent_(model.is_recurrent()),
+      decoder_(make_decoder(runtime, plans, model)) {}
 
 Generation Generator::generate(const GenerateOptions& options, const TextCallback& on_text,
                                const NoticeCallback& on_notice) {
@@ -87,7 +120,7 @@ Generation Generator::generate(const GenerateOptions& options, const TextCallbac
     notify(on_notice, "the prompt is empty, so the model starts from {}", quote(tokenizer_->bytes(tokens.front())));
   }
   Sampler sampler = make_sampler(options, *tokenizer_);
-  SlidingWindow window(decoder_, context_, on_notice);
+  SlidingWindow window(*decoder_, options.restart ? context_ : decoder_->capacity(), recurrent_, on_notice);
   StreamDecoder characters;
   StopFilter filter(options.stop);
 

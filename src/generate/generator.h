@@ -9,19 +9,27 @@ namespace whelp {
 /// Refuses what Generator::generate would, with no need of a device.
 void check_generation(const GenerateOptions& options, const Tokenizer& tokenizer);
 
+/// The options that go into plan_generation. Refuses those that the model has no use for.
+DecodingForm decoding_form(const GenerateOptions& options, const Architecture& model);
+
+/// The value of --state. An empty one gives `none`.
+StateForm state_form_named(std::string_view name);
+
 /// Continues prompts. Each call starts afresh, so the weights may change in between.
 class Generator {
  public:
   /// `plans` are plan_generation's. The runtime already holds the weights, and the tokenizer outlives this.
   Generator(Runtime& runtime, std::span<const Plan> plans, const Architecture& model, const Tokenizer& tokenizer);
 
+  /// The plans have settled `options.state` and `options.dense`.
   Generation generate(const GenerateOptions& options, const TextCallback& on_text = {},
                       const NoticeCallback& on_notice = {});
 
  private:
   const Tokenizer* tokenizer_;
   int64_t context_;
-  CachedDecoder decoder_;
+  bool recurrent_;
+  std::unique_ptr<Decoder> decoder_;
 };
 
 }  // namespace whelp

@@ -28,6 +28,7 @@ class Bdh final : public Architecture {
   [[nodiscard]] bool is_recurrent() const override { return true; }
   [[nodiscard]] Value logits(const Scope& root, Value tokens) const override;
   [[nodiscard]] nlohmann::json config_json() const override;
+  [[nodiscard]] const BdhConfig& config() const { return config_; }
 
  private:
   BdhConfig config_;

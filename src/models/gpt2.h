@@ -23,6 +23,7 @@ class Gpt2 final : public Architecture {
   [[nodiscard]] int64_t context() const override { return config_.context; }
   [[nodiscard]] Value logits(const Scope& root, Value tokens) const override;
   [[nodiscard]] nlohmann::json config_json() const override;
+  [[nodiscard]] const Gpt2Config& config() const { return config_; }
 
  private:
   Gpt2Config config_;

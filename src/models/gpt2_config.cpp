@@ -2,27 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <nlohmann/json.hpp>
 #include <vector>
 
 #include "core/error.h"
 #include "formats/json.h"
+#include "models/config_values.h"
 
 namespace whelp {
 namespace {
 
 using nlohmann::json;
 
-constexpr int64_t kMaxVocabulary = 1 << 21;
-constexpr int64_t kMaxContext = 1 << 20;
-constexpr int64_t kMaxLayers = 1 << 10;
-constexpr int64_t kMaxWidth = 1 << 16;
 constexpr int64_t kMaxHeadSize = 256;
-
-void check_range(std::string_view name, int64_t value, int64_t most) {
-  if (value < 1 || value > most) refuse("{} must be from 1 to {}, not {}", name, most, value);
-}
 
 void check_sizes(const Gpt2Config& config) {
   check_range("the vocabulary", config.vocabulary, kMaxVocabulary);
@@ -37,31 +29,10 @@ void check_sizes(const Gpt2Config& config) {
     refuse("a head may be at most {} wide, but the width over the heads is {} / {} = {}; use more heads", kMaxHeadSize,
            config.width, config.heads, config.width / config.heads);
   }
-  if (!(config.dropout >= 0 && config.dropout < 1)) {
-    refuse("dropout must be at least 0 and below 1, not {}", config.dropout);
-  }
+  check_dropout(config.dropout);
   if (!(config.norm_epsilon > 0 && std::isfinite(config.norm_epsilon))) {
     refuse("the layer norms' epsilon must be above 0, not {}", config.norm_epsilon);
   }
-}
-
-/// 0.2, and not 0.20000000298023224.
-double shortest(float value) { return json::parse(fmt::format("{}", value)).get<double>(); }
-
-int read_size(const json& file, const char* key, int64_t otherwise) {
-  if (!file.contains(key)) return static_cast<int>(otherwise);
-  const json& value = file[key];
-  if (!value.is_number_integer() || value < 0 || value > std::numeric_limits<int>::max()) {
-    refuse("{} cannot be {}", key, excerpt(value));
-  }
-  return value.get<int>();
-}
-
-float read_fraction(const json& file, const char* key, float otherwise) {
-  if (!file.contains(key)) return otherwise;
-  const json& value = file[key];
-  if (!value.is_number() || value < 0 || value > 1) refuse("{} cannot be {}", key, excerpt(value));
-  return value.get<float>();
 }
 
 /// A setting that is absent has transformers' default, which is what whelp computes.

@@ -21,30 +21,30 @@ constexpr const char* kWeightsFile = "model.safetensors";
 void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
                        const Runtime& runtime, const Metadata& metadata = {});
 
-/// A folder whose config, tokenizer and weights have been found to agree. The weights are mapped, not yet read.
+/// A folder, or a packed model's one file, whose config, tokenizer and weights have been found to agree. The weights
+/// are mapped, not copied.
 class ModelFolder {
  public:
-  explicit ModelFolder(const std::filesystem::path& folder);
+  explicit ModelFolder(const std::filesystem::path& path);
 
   [[nodiscard]] const Architecture& architecture() const { return *architecture_; }
   [[nodiscard]] const Tokenizer& tokenizer() const { return *tokenizer_; }
   [[nodiscard]] const Metadata& metadata() const { return weights_.metadata(); }
+  /// It has only the codes of its low-bit matrices, so it runs with CodeSource::variables and cannot be trained.
+  [[nodiscard]] bool is_packed() const;
 
   /// The runtime has reserved a plan of this architecture.
   void load_weights(Runtime& runtime) const;
+  /// In the parameter's own shape. A packed model has none for a low-bit matrix.
+  [[nodiscard]] HostTensor weight(const Parameter& parameter) const;
 
  private:
-  struct StoredParameter {
-    Parameter parameter;
-    std::string key;
-  };
-
-  void match_weights();
+  void match_weights() const;
 
   SafetensorsFile weights_;
   std::unique_ptr<Architecture> architecture_;
   std::unique_ptr<Tokenizer> tokenizer_;
-  std::vector<StoredParameter> parameters_;
+  std::vector<Parameter> parameters_;
 };
 
 }  // namespace whelp

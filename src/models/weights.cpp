@@ -1,15 +1,84 @@
 #include "models/weights.h"
 
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
 #include "core/error.h"
 #include "core/random.h"
+#include "graph/low_bit_products.h"
 
 namespace whelp {
+namespace {
+
+float scale_of(WeightFormat format, std::span<const float> weights) {
+  float largest = 0;
+  double sum = 0;
+  for (const float weight : weights) {
+    largest = std::max(largest, std::abs(weight));
+    sum += std::abs(weight);
+  }
+  const auto mean = static_cast<float>(sum / static_cast<double>(weights.size()));
+  return std::isfinite(mean) ? weight_scale(format, largest, mean) : mean;
+}
+
+bool has_codes(const Runtime& runtime, const Parameter& parameter) {
+  return is_low_bit(parameter) && runtime.variables().contains(codes_name(parameter));
+}
+
+/// Of each of the matrices that lie one below the other.
+HostTensor transpose(const HostTensor& tensor, int64_t matrices, Shape result_shape) {
+  constexpr int64_t kTile = 16;
+  const HostTensor source = tensor.to(DType::f32);
+  HostTensor result = HostTensor::zeros({DType::f32, std::move(result_shape)});
+  const int64_t rows = source.type.rows() / matrices;
+  const int64_t columns = source.type.columns();
+  for (int64_t matrix = 0; matrix < matrices; ++matrix) {
+    const std::span from = source.as<float>().subspan(matrix * rows * columns);
+    const std::span to = result.as<float>().subspan(matrix * rows * columns);
+    for (int64_t first = 0; first < rows; first += kTile) {
+      for (int64_t c = 0; c < columns; ++c) {
+        for (int64_t r = first; r < std::min(first + kTile, rows); ++r) to[c * rows + r] = from[r * columns + c];
+      }
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+PackedMatrix pack_matrix(const Parameter& parameter, const HostTensor& weights) {
+  const WeightFormat format = parameter.quantization.weights;
+  const int bits = bits_of(format);
+  const int64_t rows = parameter.shape[0] / parameter.matrices();
+  const int64_t columns = parameter.shape[1];
+  const int64_t row_bytes = packed_row_bytes(columns, bits);
+  const HostTensor floats = weights.to(DType::f32);
+  PackedMatrix packed{HostTensor::zeros({DType::i8, {parameter.shape[0], row_bytes}}),
+                      HostTensor::zeros({DType::f32, {parameter.matrices()}})};
+  for (int64_t index = 0; index < parameter.matrices(); ++index) {
+    const std::span matrix = floats.as<float>().subspan(index * rows * columns, rows * columns);
+    const float scale = packed.scales.as<float>()[index] = scale_of(format, matrix);
+    for (int64_t r = 0; r < rows; ++r) {
+      uint8_t* row = &packed.codes.as<uint8_t>()[(index * rows + r) * row_bytes];
+      for (int64_t c = 0; c < columns; ++c)
+        pack_code(row, c, bits, weight_code(format, matrix[r * columns + c], scale));
+    }
+  }
+  return packed;
+}
+
+void write_codes(Runtime& runtime, const Parameter& parameter, const PackedMatrix& matrix) {
+  runtime.write(codes_name(parameter), matrix.codes);
+  runtime.write(scales_name(parameter), matrix.scales);
+}
 
 void write_weight(Runtime& runtime, const Parameter& parameter, const HostTensor& tensor) {
   if (tensor.type.shape != parameter.shape) {
     fail("'{}' is {}, but was given {}", parameter.name, TensorType{tensor.type.dtype, parameter.shape}, tensor.type);
   }
-  bool found = false;
+  bool found = has_codes(runtime, parameter);
+  if (found) write_codes(runtime, parameter, pack_matrix(parameter, tensor));
   for (const Role role : {Role::weight, Role::working_copy}) {
     const VariableName name{role, parameter.name};
     if (!runtime.variables().contains(name)) continue;
@@ -21,6 +90,27 @@ void write_weight(Runtime& runtime, const Parameter& parameter, const HostTensor
 
 HostTensor read_weight(const Runtime& runtime, const Parameter& parameter) {
   return runtime.read({Role::weight, parameter.name}, parameter.shape);
+}
+
+void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters) {
+  for (const Parameter& parameter : parameters) {
+    if (!has_codes(runtime, parameter)) continue;
+    write_codes(runtime, parameter, pack_matrix(parameter, read_weight(runtime, parameter)));
+  }
+}
+
+Shape stored_shape(const Parameter& parameter) {
+  return parameter.transposed_as.empty() ? parameter.shape : parameter.transposed_as;
+}
+
+HostTensor to_stored_layout(const Parameter& parameter, HostTensor tensor) {
+  if (parameter.transposed_as.empty()) return tensor;
+  return transpose(tensor, parameter.matrices(), parameter.transposed_as);
+}
+
+HostTensor from_stored_layout(const Parameter& parameter, HostTensor tensor) {
+  if (parameter.transposed_as.empty()) return tensor;
+  return transpose(tensor, parameter.matrices(), parameter.shape);
 }
 
 void initialize_weights(Runtime& runtime, std::span<const Parameter> parameters, uint64_t seed) {

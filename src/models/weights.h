@@ -8,11 +8,32 @@
 
 namespace whelp {
 
-/// Writes the weight and its working copy, whichever the runtime has.
+inline bool is_low_bit(const Parameter& parameter) { return parameter.quantization.weights != WeightFormat::floats; }
+
+/// A low-bit matrix as core/low_bit.h defines it.
+struct PackedMatrix {
+  /// i8 [rows, packed_row_bytes]
+  HostTensor codes;
+  /// f32 [matrices]. A matrix with a weight that is not finite has such a scale.
+  HostTensor scales;
+};
+
+PackedMatrix pack_matrix(const Parameter& parameter, const HostTensor& weights);
+void write_codes(Runtime& runtime, const Parameter& parameter, const PackedMatrix& matrix);
+
+/// Writes the weight, its working copy and its packed codes, whichever the runtime has.
 void write_weight(Runtime& runtime, const Parameter& parameter, const HostTensor& tensor);
+
+/// Packs the master weights again, for those whose packed codes the runtime has. A training step does not.
+void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters);
 
 /// The master weight, without padding.
 HostTensor read_weight(const Runtime& runtime, const Parameter& parameter);
+
+/// A model's files hold some matrices transposed: see Parameter::transposed_as. The last two give f32 for those.
+Shape stored_shape(const Parameter& parameter);
+HostTensor to_stored_layout(const Parameter& parameter, HostTensor tensor);
+HostTensor from_stored_layout(const Parameter& parameter, HostTensor tensor);
 
 /// Draws each from a stream of its own name, so that the same seed gives the same model on every device.
 void initialize_weights(Runtime& runtime, std::span<const Parameter> parameters, uint64_t seed);

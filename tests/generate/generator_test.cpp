@@ -73,17 +73,17 @@ constexpr std::string_view kAlphabet = "\n abcdefghijklmnopqré";
 
 TEST(CachedDecoder, GivesTheLogitsOfTheForwardPass) {
   Rig rig(characters_of(kAlphabet), 150);
-  CachedDecoder decoder(rig.runtime, rig.plans, rig.model);
+  const std::unique_ptr<Decoder> decoder = make_decoder(rig.runtime, rig.plans, rig.model);
   Random random(6);
   for (const auto& counts : {std::vector{1, 1, 64, 3, 1, 79, 1}, std::vector{129, 1}}) {
-    decoder.reset();
+    decoder->reset();
     Ids tokens;
     for (const int count : counts) {
       for (int i = 0; i < count; ++i) tokens.push_back(static_cast<int32_t>(random.below(rig.model.vocabulary())));
-      const std::vector<double> cached = decoder.feed(std::span(tokens).last(count)).values();
+      const std::vector<double> cached = decoder->feed(std::span(tokens).last(count)).values();
       const std::vector<double> expected = rig.forward(tokens).last_logits;
       for (size_t id = 0; id < expected.size(); ++id) ASSERT_NEAR(cached[id], expected[id], 1e-5) << tokens.size();
-      ASSERT_EQ(decoder.room(), 150 - std::ssize(tokens));
+      ASSERT_EQ(decoder->position(), std::ssize(tokens));
     }
   }
 }

@@ -166,7 +166,7 @@ TEST_F(ModelFolderTest, SaysWhatAFolderLacks) {
   folder.write("pytorch_model.bin", "");
   EXPECT_TRUE(is_refused({"pickle"}));
   EXPECT_TRUE(refuses([&] { ModelFolder{folder / "absent"}; }, {"absent", "No such file"}));
-  EXPECT_TRUE(refuses([&] { ModelFolder{folder / kConfigFile}; }, {"it is a file"}));
+  EXPECT_TRUE(refuses([&] { ModelFolder{folder / kConfigFile}; }, {"not a safetensors file", "a model is a folder"}));
 }
 
 TEST(Gpt2Config, RefusesSizesThatMakeNoModel) {

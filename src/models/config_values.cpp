@@ -1,0 +1,39 @@
+#include "models/config_values.h"
+
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "formats/json.h"
+
+namespace whelp {
+
+using nlohmann::json;
+
+void check_range(std::string_view name, int64_t value, int64_t most) {
+  if (value < 1 || value > most) refuse("{} must be from 1 to {}, not {}", name, most, value);
+}
+
+void check_dropout(float rate) {
+  if (!(rate >= 0 && rate < 1)) refuse("dropout must be at least 0 and below 1, not {}", rate);
+}
+
+int read_size(const json& file, const char* key, int64_t otherwise) {
+  if (!file.contains(key)) return static_cast<int>(otherwise);
+  const json& value = file[key];
+  if (!value.is_number_integer() || value < 0 || value > std::numeric_limits<int>::max()) {
+    refuse("{} cannot be {}", key, excerpt(value));
+  }
+  return value.get<int>();
+}
+
+float read_fraction(const json& file, const char* key, float otherwise) {
+  if (!file.contains(key)) return otherwise;
+  const json& value = file[key];
+  if (!value.is_number() || value < 0 || value > 1) refuse("{} cannot be {}", key, excerpt(value));
+  return value.get<float>();
+}
+
+double shortest(float value) { return json::parse(fmt::format("{}", value)).get<double>(); }
+
+}  // namespace whelp

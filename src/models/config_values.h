@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <string_view>
+
+// What the configs of all architectures share. A refusal names the setting, and the caller adds the file.
+
+namespace whelp {
+
+constexpr int64_t kMaxVocabulary = 1 << 21;
+constexpr int64_t kMaxContext = 1 << 20;
+constexpr int64_t kMaxLayers = 1 << 10;
+constexpr int64_t kMaxWidth = 1 << 16;
+
+/// From 1 to `most`.
+void check_range(std::string_view name, int64_t value, int64_t most);
+void check_dropout(float rate);
+
+int read_size(const nlohmann::json& file, const char* key, int64_t otherwise);
+float read_fraction(const nlohmann::json& file, const char* key, float otherwise);
+
+/// 0.2, and not 0.20000000298023224.
+double shortest(float value);
+
+}  // namespace whelp

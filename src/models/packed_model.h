@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "formats/safetensors.h"
+#include "models/architecture.h"
+#include "models/weights.h"
+#include "text/tokenizer.h"
+
+// A whole model in one safetensors file, with its low-bit matrices as packed codes. docs/bdh.md has the layout.
+
+namespace whelp {
+
+/// Writes atomically. `weight_of` gives a parameter's floats, in its own shape. Refuses any that is not finite.
+void write_packed_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
+                        const std::function<HostTensor(const Parameter&)>& weight_of);
+
+bool is_packed_model(const SafetensorsFile& file);
+
+/// Refuses a file of another version, so it comes before the rest.
+nlohmann::json packed_config(const SafetensorsFile& file);
+std::unique_ptr<Tokenizer> packed_tokenizer(const SafetensorsFile& file);
+
+/// Refuses a file that lacks a tensor or has one too many, a wrong shape, a value that no writer gives, or a wrong
+/// checksum.
+void check_packed_tensors(const SafetensorsFile& file, std::span<const Parameter> parameters);
+
+/// From a file that has been checked.
+PackedMatrix read_packed_matrix(const SafetensorsFile& file, const Parameter& parameter);
+
+}  // namespace whelp
