@@ -1,8 +1,11 @@
 // whelp_probe MODEL BATCHES RESULT DEVICE
 //
-// Shows tests/python/test_pytorch.py what the command line does not. From a model's folder and a safetensors file of
+// Shows the tests against PyTorch what the command line does not. From a model's folder and a safetensors file of
 // "ids", i32 [steps, sequences, length + 1], it writes the first batch's "logits" and "gradient.NAME", and each
-// "weight.NAME" after a step of AdamW on every batch, all in f32.
+// "weight.NAME" after a step of AdamW on every batch, all in f32 and laid out as in the folder. It prints the first
+// step's loss.
+
+#include <fmt/format.h>
 
 #include <iostream>
 #include <map>
@@ -33,6 +36,7 @@ Batch batch_at(const HostTensor& ids, int64_t step) {
 HostTensor logits_of(Runtime& runtime, const Architecture& model, const PassShape& shape, const Batch& batch) {
   Graph graph;
   graph.output(port::kLogits, add_scoring(graph, model, shape).logits);
+  use_low_bit_products(graph, CodeSource::weights);
   Executable executable = runtime.load(Plan(runtime.device(), std::move(graph)));
   executable.write<int32_t>(port::kTokens, batch.tokens);
   executable.write<int32_t>(port::kPositions, batch.positions);
@@ -52,12 +56,15 @@ std::map<std::string, HostTensor> probe(Device& device, const ModelFolder& folde
 
   std::map<std::string, HostTensor> results{
       {"logits", logits_of(runtime, model, config.micro_batch, batch_at(ids, 0))}};
-  step.run(batch_at(ids, 0), kRate, Random(0)).wait();
+  fmt::print("{}\n", step.run(batch_at(ids, 0), kRate, Random(0)).wait().loss);
   for (const Parameter& parameter : parameters) {
-    results["gradient." + parameter.name] = runtime.read({Role::gradient, parameter.name}, parameter.shape);
+    results["gradient." + parameter.name] =
+        to_stored_layout(parameter, runtime.read({Role::gradient, parameter.name}, parameter.shape));
   }
   for (int64_t index = 1; index < ids.type.shape[0]; ++index) step.run(batch_at(ids, index), kRate, Random(0)).wait();
-  for (const Parameter& parameter : parameters) results["weight." + parameter.name] = read_weight(runtime, parameter);
+  for (const Parameter& parameter : parameters) {
+    results["weight." + parameter.name] = to_stored_layout(parameter, read_weight(runtime, parameter));
+  }
   return results;
 }
 
