@@ -15,15 +15,21 @@ ExitStatus run_eval(const Arguments& arguments) {
   const EvalOptions options{.data = {data.begin(), data.end()},
                             .text = {arguments.text("encoding").value_or(""), arguments.on("raw")},
                             .context = arguments.integer("context").value_or(0),
-                            .batch_size = arguments.integer("batch-size").value_or(0)};
+                            .batch_size = arguments.integer("batch-size").value_or(0),
+                            .state = arguments.text("state").value_or(""),
+                            .chunk = arguments.integer("chunk").value_or(0)};
   const bool json = arguments.on("json");
   const Evaluation result =
       Model(arguments.list("MODEL").front(), device_choice(arguments), print_notice).eval(options);
   if (json) {
-    print_json({{"loss", result.loss}, {"tokens", result.tokens}, {"bits_per_byte", result.bits_per_byte}});
+    nlohmann::ordered_json report{
+        {"loss", result.loss}, {"tokens", result.tokens}, {"bits_per_byte", result.bits_per_byte}};
+    if (result.state_bytes > 0) report["state_bytes"] = result.state_bytes;
+    print_json(report);
   } else {
     print_result(fmt::format("loss           {:.4f}\ntokens         {}\nbits per byte  {:.4f}\n", result.loss,
                              with_commas(result.tokens), result.bits_per_byte));
+    if (result.state_bytes > 0) print_result(fmt::format("state bytes    {}\n", with_commas(result.state_bytes)));
   }
   return kDone;
 }
@@ -33,13 +39,15 @@ ExitStatus run_eval(const Arguments& arguments) {
 Command eval_command() {
   return {.name = "eval",
           .summary = "Score a text with a trained model",
-          .positionals = {{"MODEL", "A model's folder, such as the --out of a run"},
+          .positionals = {{"MODEL", "A model's folder, such as the --out of a run, or a packed file"},
                           {.name = "DATA", .help = "Text files, folders, or - for standard input", .repeatable = true}},
           .flags = with_device_flags({
               {"context", "N", "Tokens in each window; by default the model's context"},
               {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
               {"encoding", "NAME", "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1"},
               {"raw", "", "Keep byte-order marks and line ends as they are"},
+              {"state", "NAME", "f32 or int8: score each window in chunks, carrying a state of this form", "BDH"},
+              {"chunk", "N", "With --state, the tokens in each chunk [64]", "BDH"},
           }),
           .examples = {"whelp eval run held-out.txt --json"},
           .run = run_eval};

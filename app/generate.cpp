@@ -20,7 +20,10 @@ GenerateOptions generate_options(const Arguments& arguments) {
           .top_k = arguments.integer("top-k").value_or(defaults.top_k),
           .top_p = arguments.number("top-p").value_or(defaults.top_p),
           .seed = static_cast<uint64_t>(seed),
-          .stop = arguments.list("stop")};
+          .stop = arguments.list("stop"),
+          .state = arguments.text("state").value_or(""),
+          .dense = arguments.on("dense"),
+          .restart = !arguments.on("no-restart")};
 }
 
 ExitStatus run_generate(const Arguments& arguments) {
@@ -57,7 +60,7 @@ Command generate_command() {
   const GenerateOptions defaults;
   return {.name = "generate",
           .summary = "Continue a prompt with a trained model",
-          .positionals = {{"MODEL", "A model's folder, such as the --out of a run"}},
+          .positionals = {{"MODEL", "A model's folder, such as the --out of a run, or a packed file"}},
           .flags = with_device_flags({
               {"prompt", "TEXT", "The text to continue; by default a new line"},
               {"max-tokens", "N", fmt::format("Tokens to draw [{}]", defaults.max_tokens)},
@@ -67,6 +70,9 @@ Command generate_command() {
               {"top-p", "X", "Draw among the fewest tokens whose probabilities add up to this [1]"},
               {"seed", "N", "The same seed gives the same text [0]"},
               {"stop", "TEXT", "End just before this text; may be given more than once"},
+              {"state", "NAME", "f32, or int8 to pack the recurrent state [f32]", "BDH"},
+              {"no-restart", "", "Keep the state past the context that the model was trained with", "BDH"},
+              {"dense", "", "Read every neuron, and not only those that fire: slower, as a check", "BDH"},
           }),
           .examples = {R"(whelp generate run --prompt "ROMEO:" --max-tokens 300)"},
           .run = run_generate};

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numbers>
-#include <optional>
 
 #include "api/open_device.h"
 #include "core/arithmetic.h"
@@ -20,15 +20,53 @@ namespace {
 /// Enough to keep a GPU busy while it evaluates.
 constexpr int64_t kUsualBatchTokens = 1 << 13;
 constexpr int64_t kMaxBatchTokens = 1 << 24;
+/// A batch whose size was left open stays within this, beside the weights.
+constexpr int64_t kUsualBatchBytes = int64_t{1} << 30;
+
+/// The form of state that the options ask for, once they are found to fit the model.
+StateForm checked_state(const EvalOptions& options, const Architecture& model) {
+  const StateForm state = state_form_named(options.state);
+  if (!model.is_recurrent() && (state != StateForm::none || options.chunk != 0)) {
+    refuse("{} is for a recurrent model, such as BDH; leave it out", options.chunk != 0 ? "--chunk" : "--state");
+  }
+  if (options.chunk != 0 && state == StateForm::none) refuse("--chunk needs --state f32 or --state int8");
+  if (options.chunk < 0 || options.chunk > model.context()) {
+    refuse("--chunk must be from 1 to the model's context of {}, not {}", model.context(), options.chunk);
+  }
+  if (state == StateForm::none && (options.context < 0 || options.context > model.context())) {
+    refuse("--context must be from 1 to the model's {}, not {}{}", model.context(), options.context,
+           model.is_recurrent() && options.context > 0 ? "; with --state f32 it may be longer" : "");
+  }
+  if (options.context < 0 || options.context > kMaxBatchTokens) {
+    refuse("--context must be from 1 to {}, not {}", kMaxBatchTokens, options.context);
+  }
+  if (options.batch_size < 0) refuse("--batch-size must be 1 or more, not {}", options.batch_size);
+  return state;
+}
+
+int64_t cache_bytes(const Plan& plan) {
+  int64_t bytes = 0;
+  for (const auto& [name, id] : plan.graph.variables) {
+    if (name.role == Role::cache) bytes += plan.tensor(id).bytes();
+  }
+  return bytes;
+}
+
+/// All that the plans need but the weights, in any of their forms.
+int64_t bytes_beside_weights(std::span<const Plan> plans) {
+  MemoryNeed need(plans);
+  for (const Role role : {Role::weight, Role::working_copy}) need.variable_bytes.erase(role);
+  return need.total_bytes();
+}
 
 }  // namespace
 
 /// Plans are made, and the weights read, when a call first needs them.
 class Model::Impl {
  public:
-  Impl(const std::filesystem::path& folder, const DeviceChoice& choice, NoticeCallback on_notice)
+  Impl(const std::filesystem::path& path, const DeviceChoice& choice, NoticeCallback on_notice)
       : on_notice_(std::move(on_notice)),
-        folder_(folder),
+        folder_(path),
         chosen_(open_device(choice, on_notice_)),
         runtime_(*chosen_.device) {
     if (chosen_.precision.fp8) notify(on_notice_, "fp8 is for training steps: the model runs in bf16");
@@ -36,67 +74,67 @@ class Model::Impl {
 
   Generation generate(const GenerateOptions& options, const TextCallback& on_text) {
     check_generation(options, folder_.tokenizer());
-    if (!generator_) {
-      const std::vector<Plan> plans =
-          plan_generation(runtime_.device(), folder_.architecture(), chosen_.precision.dtype);
+    const Architecture& model = folder_.architecture();
+    const DecodingForm form = decoding_form(options, model);
+    if (!generators_.contains(form)) {
+      const std::vector<Plan> plans = plan_generation(runtime_.device(), model, chosen_.precision.dtype, form);
       reserve(plans);
-      generator_.emplace(runtime_, plans, folder_.architecture(), folder_.tokenizer());
+      generators_.try_emplace(form, runtime_, plans, model, folder_.tokenizer());
     }
-    return generator_->generate(options, on_text, on_notice_);
+    return generators_.at(form).generate(options, on_text, on_notice_);
   }
 
   Evaluation eval(const EvalOptions& options) {
-    const int64_t limit = folder_.architecture().context();
-    if (options.context < 0 || options.context > limit) {
-      refuse("--context must be from 1 to the model's {}, not {}", limit, options.context);
+    const Architecture& model = folder_.architecture();
+    const int64_t window = options.context > 0 ? options.context : model.context();
+    PassShape shape{.length = window, .precision = chosen_.precision.dtype, .state = checked_state(options, model)};
+    if (shape.state != StateForm::none) {
+      shape.length = std::min({options.chunk > 0 ? options.chunk : kChunkTokens, window, model.context()});
     }
-    if (options.batch_size < 0) refuse("--batch-size must be 1 or more, not {}", options.batch_size);
 
     const Tokenizer& tokenizer = folder_.tokenizer();
     const Corpus corpus = read_corpus(options.data, {options.text, tokenizer.takes_any_bytes()}, on_notice_);
     const TokenArray tokens = tokenize(corpus, tokenizer);
-    const int64_t context = options.context > 0 ? options.context : limit;
-    const int64_t windows = ceil_div(tokens.size() - 1, context);
-    const Score score = *make_evaluator(context, windows, options.batch_size).evaluate(tokens.span());
+    const Plan plan = fit_evaluation(shape, ceil_div(tokens.size() - 1, window), options.batch_size);
+    reserve({&plan, 1});
+    const Score score = *Evaluator(runtime_, plan, shape, window).evaluate(tokens.span());
     if (!std::isfinite(score.loss)) {
       fail("the loss is {}: the model's weights are damaged, or its training diverged", score.loss);
     }
 
     const double bits = score.loss * static_cast<double>(score.tokens) / std::numbers::ln2;
     const size_t scored_bytes = corpus.text.size() - tokenizer.bytes(tokens.span()[0]).size();
-    return {score.loss, score.tokens, bits / static_cast<double>(scored_bytes)};
+    return {score.loss, score.tokens, bits / static_cast<double>(scored_bytes), cache_bytes(plan) / shape.sequences};
   }
 
  private:
   /// Halves the sequences until the device takes the plan and has room for it, or one is left.
-  Plan largest_evaluation(PassShape& shape) const {
+  Plan largest_evaluation(PassShape& shape, int64_t most_bytes) const {
     for (;; shape.sequences = ceil_div(shape.sequences, 2)) {
       try {
-        Plan plan = plan_evaluation(runtime_.device(), folder_.architecture(), shape);
-        if (shape.sequences == 1 || extra_bytes({&plan, 1}) <= runtime_.device().available_bytes()) return plan;
+        Plan plan = plan_evaluation(runtime_.device(), folder_.architecture(), shape, CodeSource::variables);
+        const bool fits = bytes_beside_weights({&plan, 1}) <= most_bytes &&
+                          extra_bytes({&plan, 1}) <= runtime_.device().available_bytes();
+        if (fits || shape.sequences == 1) return plan;
       } catch (const Error&) {
         if (shape.sequences == 1) throw;
       }
     }
   }
 
-  Evaluator make_evaluator(int64_t context, int64_t windows, int64_t batch_size) {
-    const int64_t wanted = std::min(windows, batch_size > 0 ? batch_size : kUsualBatchTokens / context);
-    PassShape shape{std::clamp<int64_t>(wanted, 1, kMaxBatchTokens / context), context, chosen_.precision.dtype};
-    const Plan plan = largest_evaluation(shape);
+  /// Sets the shape's sequences.
+  Plan fit_evaluation(PassShape& shape, int64_t windows, int64_t batch_size) const {
+    const int64_t wanted = std::min(windows, batch_size > 0 ? batch_size : kUsualBatchTokens / shape.length);
+    shape.sequences = std::clamp<int64_t>(wanted, 1, kMaxBatchTokens / shape.length);
+    Plan plan = largest_evaluation(shape, batch_size > 0 ? kNoLimit : kUsualBatchBytes);
     if (batch_size > 0 && shape.sequences < wanted) {
       notify(on_notice_, "a batch of {} does not fit the device: scoring {} at a time", batch_size, shape.sequences);
     }
-    reserve({&plan, 1});
-    return {runtime_, plan, shape};
+    return plan;
   }
 
   [[nodiscard]] int64_t extra_bytes(std::span<const Plan> plans) const {
-    MemoryNeed need(plans);
-    if (has_weights_) {
-      for (const Role role : {Role::weight, Role::working_copy}) need.variable_bytes.erase(role);
-    }
-    return need.total_bytes();
+    return has_weights_ ? bytes_beside_weights(plans) : MemoryNeed(plans).total_bytes();
   }
 
   void reserve(std::span<const Plan> plans) {
@@ -115,11 +153,11 @@ class Model::Impl {
   ChosenDevice chosen_;
   Runtime runtime_;
   bool has_weights_ = false;
-  std::optional<Generator> generator_;
+  std::map<DecodingForm, Generator> generators_;
 };
 
-Model::Model(const std::filesystem::path& folder, const DeviceChoice& device, NoticeCallback on_notice)
-    : impl_(std::make_unique<Impl>(folder, device, std::move(on_notice))) {}
+Model::Model(const std::filesystem::path& path, const DeviceChoice& device, NoticeCallback on_notice)
+    : impl_(std::make_unique<Impl>(path, device, std::move(on_notice))) {}
 Model::Model(Model&&) noexcept = default;
 Model& Model::operator=(Model&&) noexcept = default;
 Model::~Model() = default;

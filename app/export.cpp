@@ -1,0 +1,46 @@
+#include "whelp/export.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "commands.h"
+#include "console.h"
+
+namespace whelp::app {
+namespace {
+
+ExitStatus run_export(const Arguments& arguments) {
+  const ExportOptions options{.format = arguments.text("format").value_or(""),
+                              .out = arguments.text("out").value_or(""),
+                              .quant = arguments.text("quant").value_or(""),
+                              .force = arguments.on("force")};
+  if (options.out.string().starts_with("--")) {
+    throw InputError(fmt::format("--out takes a path, but {:?} looks like a flag", options.out.string()));
+  }
+  const bool json = arguments.on("json");
+  const Exported result = export_model(arguments.list("MODEL").front(), options, print_notice);
+  if (json) {
+    print_json({{"path", result.path.string()}, {"bytes", result.bytes}});
+  } else {
+    print_result(fmt::format("path   {}\nbytes  {}\n", result.path.string(), with_commas(result.bytes)));
+  }
+  return kDone;
+}
+
+}  // namespace
+
+Command export_command() {
+  return {
+      .name = "export",
+      .summary = "Write a trained model in another format",
+      .positionals = {{"MODEL", "A model's folder, such as the --out of a run"}},
+      .flags = {{"format", "NAME", "packed: a low-bit BDH in one small file, which generate and eval take"},
+                {"out", "PATH", "Where to write it"},
+                {"quant", "NAME", "Round the matrices to int8, ternary or binary; by default they keep their formats"},
+                {"force", "", "Replace a file that is already at --out"}},
+      .examples = {"whelp export run --format packed --out small.safetensors"},
+      .run = run_export};
+}
+
+}  // namespace whelp::app

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "whelp/error.h"
+#include "whelp/options.h"
+
+namespace whelp {
+
+struct ExportOptions {
+  /// "packed": one safetensors file, with a BDH's low-bit matrices as packed codes. Model opens it.
+  std::string format;
+  std::filesystem::path out;
+  /// "int8", "ternary" or "binary" rounds the matrices to that format, whatever they were trained in. Empty keeps the
+  /// model's own.
+  std::string quant;
+  /// Replaces a file that is already at `out`.
+  bool force = false;
+};
+
+struct Exported {
+  std::filesystem::path path;
+  int64_t bytes = 0;
+};
+
+/// Writes the model in a folder in another format, whole or not at all. It needs no device. Throws InputError and
+/// Error.
+Exported export_model(const std::filesystem::path& model, const ExportOptions& options,
+                      const NoticeCallback& on_notice = {});
+
+}  // namespace whelp
