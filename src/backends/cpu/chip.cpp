@@ -1,5 +1,6 @@
 #include "backends/cpu/chip.h"
 
+#include <hwy/targets.h>
 #include <hwy/timer.h>
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
@@ -26,8 +27,18 @@ std::string chip_name() {
 int usable_cores() { return static_cast<int>(std::min<int64_t>(omp_get_max_threads(), group_limits().cores)); }
 
 #ifdef __x86_64__
+namespace {
+
+bool has(dnnl_cpu_isa_t isa) { return (dnnl_get_effective_cpu_isa() & isa) == isa; }
+
+}  // namespace
+
+Vectors usable_vectors() {
+  const bool runs_avx2 = (hwy::SupportedTargets() & HWY_AVX2) != 0;
+  return runs_avx2 && !has(dnnl_cpu_isa_avx512_core) ? Vectors::avx2 : Vectors::widest;
+}
+
 bool has_fast_bf16() {
-  const auto has = [](dnnl_cpu_isa_t isa) { return (dnnl_get_effective_cpu_isa() & isa) == isa; };
   // Without AMX, Intel's chips do no more in a cycle with bf16 than with f32.
   return has(dnnl_cpu_isa_avx512_core_amx) ||
          (has(dnnl_cpu_isa_avx512_core_bf16) && chip_name().find("AMD") != std::string::npos);
@@ -52,6 +63,7 @@ void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) :
 
 }  // namespace
 
+Vectors usable_vectors() { return Vectors::widest; }
 bool has_fast_bf16() { return false; }
 
 FlushDenormals::FlushDenormals() : saved_mode_(static_cast<uint32_t>(float_mode())) {
@@ -59,6 +71,7 @@ FlushDenormals::FlushDenormals() : saved_mode_(static_cast<uint32_t>(float_mode(
 }
 FlushDenormals::~FlushDenormals() { set_float_mode(saved_mode_); }
 #else
+Vectors usable_vectors() { return Vectors::widest; }
 bool has_fast_bf16() { return false; }
 
 FlushDenormals::FlushDenormals() = default;

@@ -12,6 +12,15 @@ std::string chip_name();
 /// As many as OpenMP would use, but no more than the container's share of processor time keeps busy.
 int usable_cores();
 
+enum class Vectors : uint8_t {
+  portable,  // those that all chips of this family have
+  avx2,
+  widest,
+};
+
+/// ONEDNN_MAX_CPU_ISA=AVX2 holds the back end's own vector code to AVX2 too.
+Vectors usable_vectors();
+
 /// Whether products are faster in bf16 than in f32.
 bool has_fast_bf16();
 

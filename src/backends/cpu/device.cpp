@@ -1,4 +1,5 @@
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/simd_integers.h"
 #include "core/error.h"
 #include "core/system.h"
 
@@ -6,7 +7,11 @@ namespace whelp::cpu {
 namespace {
 
 Machine choose_machine(const DeviceOptions& options) {
-  return {.simd = &choose_routines(options.portable),
+  const Vectors vectors = options.portable ? Vectors::portable : usable_vectors();
+  return {.simd = &choose_routines(vectors),
+          .panels = &choose_panel_routines(vectors),
+          .neurons = &choose_neuron_routines(vectors),
+          .integers = &choose_integer_routines(vectors),
           .threads = options.threads > 0 ? options.threads : usable_cores(),
           .native_bf16 = !options.portable && has_fast_bf16()};
 }

@@ -4,9 +4,16 @@
 
 namespace whelp::cpu {
 
+struct PanelRoutines;
+struct NeuronRoutines;
+struct IntegerRoutines;
+
 /// What a device's kernels run on.
 struct Machine {
   const Routines* simd;
+  const PanelRoutines* panels;
+  const NeuronRoutines* neurons;
+  const IntegerRoutines* integers;
   int threads;
   /// Products in bf16 go to oneDNN as they are, instead of being widened.
   bool native_bf16;
@@ -46,5 +53,26 @@ Kernel prepare(const op::Adagrad& adagrad, const Instruction& plan, Machine mach
 Kernel prepare(const op::Lamb& lamb, const Instruction& plan, Machine machine);
 Kernel prepare(const op::MuonDirections& muon, const Instruction& plan, Machine machine);
 Kernel prepare(const op::MuonStep& muon, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Cast&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Rearrange& rearrange, const Instruction& plan, Machine machine);
+Kernel prepare(const op::HeadProduct& product, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ReluRotate& rotation, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ReluRotateGrad& grad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ReluGate& gate, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ReluGateGrad& grad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::LinearAttention& attention, const Instruction& plan, Machine machine);
+Kernel prepare(const op::LinearAttentionGrad& grad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::KeyValueSums& sums, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ForgetState& forget, const Instruction& plan, Machine machine);
+Kernel prepare(const op::PackState& pack, const Instruction& plan, Machine machine);
+Kernel prepare(const op::UnpackState& unpack, const Instruction& plan, Machine machine);
+Kernel prepare(const op::RecurrentStep& step, const Instruction& plan, Machine machine);
+Kernel prepare(const op::NeuronDots& dots, const Instruction& plan, Machine machine);
+Kernel prepare(const op::NeuronSum& sum, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Quantize& quantize, const Instruction& plan, Machine machine);
+Kernel prepare(const op::QuantizeWeights& quantize, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Dequantize& dequantize, const Instruction& plan, Machine machine);
+Kernel prepare(const op::UnpackCodes& unpack, const Instruction& plan, Machine machine);
+Kernel prepare(const op::IntegerMatmul& product, const Instruction& plan, Machine machine);
 
 }  // namespace whelp::cpu

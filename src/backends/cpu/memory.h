@@ -40,6 +40,19 @@ class Matrix {
   int64_t element_bytes_;
 };
 
+/// The scale of a row of codes, among which the scales are shared out evenly. It is 1 if they are absent.
+class RowScales {
+ public:
+  RowScales(const Operand& scales, int64_t rows)
+      : scales_(data<float>(scales)), rows_each_(scales ? rows / scales.elements() : rows) {}
+
+  float operator[](int64_t row) const { return scales_ == nullptr ? 1 : scales_[row / rows_each_]; }
+
+ private:
+  const float* scales_;
+  int64_t rows_each_;
+};
+
 /// Lays out an instruction's scratch while its kernel is prepared.
 class Scratch {
  public:

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 
 #include "backends/cpu/chip.h"
@@ -81,12 +82,57 @@ class Split {
     });
   }
 
+  /// The same for items of unequal cost, whose results do not depend on the part: a free thread takes the next one.
+  template <typename Body>
+  void for_each_in_turn(Body body) const {
+    std::atomic<int64_t> next = 0;
+    run_parts(threads_, parts_, [&](int part) {
+      for (int64_t item = next++; item < count_; item = next++) body(part, item);
+    });
+  }
+
  private:
   int threads_;
   int parts_;
   int64_t count_;
   int64_t unit_;
 };
+
+/// Rows cut into pieces, so that even one row keeps all threads busy.
+struct RowPieces {
+  struct Piece {
+    int64_t index;
+    int64_t row;
+    Range columns;
+  };
+
+  RowPieces(int threads, int64_t rows, int64_t row_length, int64_t longest, int64_t work_per_column = 1)
+      : columns(row_length),
+        length(std::min(columns, longest)),
+        per_row(ceil_div(columns, length)),
+        count(rows * per_row),
+        split(threads, count, length * work_per_column) {}
+
+  [[nodiscard]] Piece operator[](int64_t index) const {
+    const int64_t first = index % per_row * length;
+    return {index, index / per_row, {first, std::min(first + length, columns)}};
+  }
+
+  /// These call body(part, piece).
+  template <typename Body>
+  void for_each(Body body) const {
+    split.for_each([&](int part, int64_t index) { body(part, (*this)[index]); });
+  }
+  template <typename Body>
+  void for_each_in_turn(Body body) const {
+    split.for_each_in_turn([&](int part, int64_t index) { body(part, (*this)[index]); });
+  }
+
+  int64_t columns, length, per_row, count;
+  Split split;
+};
+
+using Piece = RowPieces::Piece;
 
 /// While it lives, the libraries that this thread calls use so many threads.
 class LibraryThreads {

@@ -1,8 +1,7 @@
 #include "backends/cpu/simd.h"
 
-// Highway compiles this file once for each target. These few cover the chips in use and keep the build short.
-#define HWY_DISABLED_TARGETS \
-  (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE2 | HWY_NEON | HWY_NEON_WITHOUT_AES | HWY_EMU128 | HWY_SCALAR))
+#include "backends/cpu/simd/targets.h"
+
 #define HWY_TARGET_INCLUDE "backends/cpu/simd.cpp"
 #include <hwy/foreach_target.h>
 
@@ -67,9 +66,7 @@ namespace whelp::cpu {
 
 HWY_EXPORT(routines);
 
-const Routines& choose_routines(bool portable) {
-  return portable ? *HWY_STATIC_DISPATCH(routines)() : *HWY_DYNAMIC_DISPATCH(routines)();
-}
+const Routines& choose_routines(Vectors vectors) { return *WHELP_DISPATCH(vectors, routines); }
 
 }  // namespace whelp::cpu
 #endif

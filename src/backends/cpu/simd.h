@@ -3,10 +3,11 @@
 #include <array>
 #include <cstdint>
 
+#include "backends/cpu/chip.h"
 #include "core/dropout_mask.h"
 #include "core/dtype.h"
 
-// All the vector code, as tables of routines with one table for each instruction set. A routine runs on one thread,
+// The vector code, as tables of routines with one table for each instruction set. A routine runs on one thread,
 // computes in f32, and takes any length and any alignment unless it says otherwise.
 
 namespace whelp::cpu {
@@ -186,7 +187,6 @@ struct Routines {
   [[nodiscard]] auto narrow(DType dtype) const { return dtype == DType::f16 ? narrow_f16 : rows(dtype).narrow; }
 };
 
-/// Those for the best instruction set that this chip has, or for the one that all chips of its family have.
-const Routines& choose_routines(bool portable);
+const Routines& choose_routines(Vectors vectors);
 
 }  // namespace whelp::cpu
