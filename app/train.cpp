@@ -159,14 +159,16 @@ Command train_command() {
   for (const SettingInfo& setting : training_settings()) {
     flags.push_back({flag_name(setting.name), placeholder(setting.type), setting.help, setting.group});
   }
-  return {
-      .name = "train",
-      .summary = "Train a model on a text",
-      .positionals = {{"DATA", "Text files, folders, or - for standard input", false, true}},
-      .flags = flags,
-      .examples = {"whelp train shakespeare.txt --model gpt2-char --out run",
-                   "whelp train notes/ --layers 2 --width 64 --epochs 3 --out small", "whelp train --out run --resume"},
-      .run = run_train};
+  return {.name = "train",
+          .summary = "Train a model on a text",
+          .positionals = {{"DATA", "Text files, folders, or - for standard input", false, true}},
+          .flags = flags,
+          .examples = {"whelp train shakespeare.txt --model gpt2-char --out run",
+                       "whelp train notes/ --layers 2 --width 64 --epochs 3 --out small",
+                       "whelp train shakespeare.txt --model bdh-tiny --out float",
+                       "whelp train shakespeare.txt --model float --quant ternary --out ternary",
+                       "whelp train --out run --resume"},
+          .run = run_train};
 }
 
 }  // namespace whelp::app

@@ -18,13 +18,18 @@ DeviceChoice device_choice(const Settings& settings) {
           settings.portable};
 }
 
+TrainingData read_data(const Request& request, const RunFolder& folder, const NoticeCallback& on_notice) {
+  const Tokenizer* given = request.base() != nullptr ? &request.base()->tokenizer() : nullptr;
+  return {request.data(), request.first_settings(), folder.path(), given, on_notice};
+}
+
 /// A job, with the device that it is planned for.
 struct Preparation {
   Preparation(const TrainOptions& options, const RunFolder& folder, const NoticeCallback& on_notice)
-      : request(options, options.resume ? folder.stored_settings() : std::nullopt),
+      : request(options, folder),
         chosen(open_device(device_choice(request.first_settings()), on_notice)),
-        job(request, TrainingData(request.data(), request.first_settings(), folder.path(), on_notice), *chosen.device,
-            chosen.precision, options.resume ? folder.newest_checkpoint(on_notice) : std::nullopt, on_notice) {}
+        job(request, read_data(request, folder, on_notice), *chosen.device, chosen.precision,
+            options.resume ? folder.newest_checkpoint(on_notice) : std::nullopt, on_notice) {}
 
   Request request;
   ChosenDevice chosen;
@@ -89,6 +94,7 @@ TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks) 
 
   Learner learner(job);
   folder.begin({values_of(job.settings), prepared.request.data(), job.data.fingerprint()});
+  if (job.base != nullptr && !job.checkpoint) job.base->keep(folder.path(), *job.model);
   return Trainer(job, learner, folder, callbacks).run();
 }
 

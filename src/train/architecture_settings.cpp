@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "core/error.h"
 #include "formats/messages.h"
+#include "models/bdh_config.h"
 #include "models/gpt2.h"
 #include "train/settings_table.h"
 
@@ -17,10 +17,6 @@ namespace {
 /// Shorter chunks spend their time on the state, and longer ones their memory on the neurons.
 constexpr int64_t kUsualChunk = 256;
 constexpr int64_t kLeastDefaultChunk = 32;
-
-constexpr std::array<std::string_view, 4> kFormatNames{"float", "int8", "ternary", "binary"};  // as in WeightFormat
-constexpr CodeRange kInt4{7};
-constexpr CodeRange kUnsigned{255, true};
 
 struct Matrix {
   std::string_view name;
@@ -43,11 +39,10 @@ bool has_low_bits(const Settings& settings) {
 
 Quantization quantization_of(const Matrix& matrix, const Settings& settings) {
   if (!matrix.is_low_bit(settings)) return {};
-  const auto index = std::ranges::find(kFormatNames, matrix.format(settings)) - kFormatNames.begin();
-  Quantization quantization{.weights = static_cast<WeightFormat>(index), .master_gradient = settings.master_gradient};
-  if (settings.quant_activations == "int4") quantization.inputs = kInt4;
-  if (settings.quant_activations == "unsigned" && &matrix == &kDecoder) quantization.inputs = kUnsigned;
-  return quantization;
+  const bool stays_signed = settings.quant_activations == "unsigned" && &matrix != &kDecoder;
+  return {weight_format_named(matrix.format(settings)).value(),
+          stays_signed ? CodeRange{} : input_format_named(settings.quant_activations).value(),
+          settings.master_gradient};
 }
 
 /// Refuses those of the named settings that are not at their defaults.
@@ -117,15 +112,14 @@ std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_
 }
 
 SettingValues low_bit_values(const BdhConfig& config) {
-  const auto name_of = [](WeightFormat format) { return std::string(kFormatNames.at(static_cast<size_t>(format))); };
   const WeightFormat usual = config.encoder.weights;
   SettingValues values;
-  if (usual != WeightFormat::floats) values["quant"] = name_of(usual);
+  if (usual != WeightFormat::floats) values["quant"] = std::string(name_of(usual));
   for (const Matrix& matrix : kMatrices) {
     const Quantization& own = config.*matrix.quantization;
-    if (own.weights != usual) values[fmt::format("quant_{}", matrix.name)] = name_of(own.weights);
+    if (own.weights != usual) values[fmt::format("quant_{}", matrix.name)] = std::string(name_of(own.weights));
     if (own.weights == WeightFormat::floats || own.inputs == CodeRange{}) continue;
-    values["quant_activations"] = std::string(own.inputs == kUnsigned ? "unsigned" : "int4");
+    values["quant_activations"] = std::string(name_of(own.inputs));
   }
   return values;
 }

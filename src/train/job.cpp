@@ -47,10 +47,11 @@ void check_checkpoint(const Checkpoint& checkpoint, const RunState& now, int64_t
 Job::Job(const Request& request, TrainingData text, Device& target, Precision precision,
          std::optional<Checkpoint> start, const NoticeCallback& on_notice)
     : device(target),
+      base(request.base()),
       data(std::move(text)),
       settings(request.settle(data, is_gpu(device), on_notice)),
       checkpoint(std::move(start)),
-      model(make_architecture(settings, data.tokenizer().size())),
+      model(base != nullptr ? base->architecture_for(settings) : make_architecture(settings, data.tokenizer().size())),
       parameters(parameters_of(*model)),
       budget(memory_budget(device, settings)),
       plans(fit_plans(device, *model, settings, precision,

@@ -24,6 +24,8 @@ struct Job {
   [[nodiscard]] GenerateOptions sample_options() const;
 
   Device& device;
+  /// The request's, which outlives this.
+  const BaseModel* base;
   TrainingData data;
   Settings settings;
   std::optional<Checkpoint> checkpoint;

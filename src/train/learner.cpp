@@ -10,6 +10,8 @@ Runtime runtime_with_weights(const Job& job) {
   runtime.reserve(job.plans.all());
   if (job.checkpoint) {
     job.checkpoint->restore(runtime, job.parameters);
+  } else if (job.base != nullptr) {
+    job.base->load_weights(runtime, job.parameters);
   } else {
     initialize_weights(runtime, job.parameters, job.settings.seed);
   }
@@ -22,11 +24,13 @@ Learner::Learner(const Job& job)
     : job_(&job), runtime_(runtime_with_weights(job)), step_(runtime_, job.plans.step(), job.plans.config()) {}
 
 Evaluator& Learner::evaluator() {
-  if (!evaluator_) evaluator_.emplace(runtime_, job_->plans.evaluation(), job_->plans.config().micro_batch);
+  const StepConfig& config = job_->plans.config();
+  if (!evaluator_) evaluator_.emplace(runtime_, job_->plans.evaluation(), config.micro_batch, config.context());
   return *evaluator_;
 }
 
 Generator& Learner::generator() {
+  refresh_codes(runtime_, job_->parameters);
   if (!generator_) generator_.emplace(runtime_, job_->plans.generation(), *job_->model, job_->data.tokenizer());
   return *generator_;
 }

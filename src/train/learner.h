@@ -20,6 +20,7 @@ class Learner {
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   TrainingStep& step() { return step_; }
   Evaluator& evaluator();
+  /// For the weights as they are now.
   Generator& generator();
 
  private:

@@ -25,6 +25,13 @@ DefaultPresets default_presets(const SettingValues& given) {
 /// On fewer, the large preset only learns the text by heart.
 constexpr int64_t kLargePresetTokens = 500'000;
 
+/// Files may move. The fingerprint tells whether a text is the same, and a model is read only until the first
+/// checkpoint.
+bool names_moved_files(std::string_view setting, const SettingValue& given, const Settings& stored) {
+  if (setting == "val") return validation_share(std::get<std::string>(given)) == validation_share(stored.val);
+  return setting == "model" && !is_preset(std::get<std::string>(given)) && !is_preset(stored.model);
+}
+
 /// Refuses every given setting that changes the result of a stored run.
 void check_same_run(const SettingValues& given, const Settings& stored) {
   std::vector<std::string> differences;
@@ -32,11 +39,7 @@ void check_same_run(const SettingValues& given, const Settings& stored) {
     const auto found = given.find(std::string(setting.name));
     if (found == given.end() || setting.on_resume == Setting::OnResume::free) continue;
     if (lacks(optimizer_choice(stored.optimizer), found->first)) continue;  // settings_from refuses it
-    // Files may move; the fingerprint tells whether they are the same.
-    const bool same = setting.name == "val"
-                          ? validation_share(std::get<std::string>(found->second)) == validation_share(stored.val)
-                          : found->second == setting.get(stored);
-    if (same) continue;
+    if (found->second == setting.get(stored) || names_moved_files(setting.name, found->second, stored)) continue;
     differences.push_back(fmt::format("{} is {} in the run, not {}", setting.name, describe(setting.get(stored)),
                                       describe(found->second)));
   }
@@ -53,19 +56,12 @@ int64_t steps_in_epochs(const Settings& settings, int64_t tokens) {
 
 }  // namespace
 
-Request::Request(const TrainOptions& options, std::optional<SettingsFile> stored)
-    : stored_(std::move(stored)), data_(options.data) {
+Request::Request(const TrainOptions& options, const RunFolder& folder)
+    : stored_(options.resume ? folder.stored_settings() : std::nullopt), data_(options.data) {
   const SettingsFile config = options.config.empty() ? SettingsFile{} : read_settings_file(options.config);
   given_ = overlay(config.values, check_settings(options.settings));
 
-  if (stored_) {
-    check_same_run(given_, settings_from(stored_->values));
-    first_settings_ = settings_from(overlay(stored_->values, given_));
-  } else {
-    const auto named = given_.find("model");
-    first_settings_ = preset_settings(
-        named != given_.end() ? std::get<std::string>(named->second) : default_presets(given_).small, given_);
-  }
+  first_settings_ = stored_ ? resume(folder) : start_anew(folder);
 
   if (data_.empty()) data_ = config.data;
   if (data_.empty() && stored_) {
@@ -84,11 +80,42 @@ Request::Request(const TrainOptions& options, std::optional<SettingsFile> stored
   if (std::ranges::count(data_, "-") > 0) refuse("standard input (-) can be read only once: as DATA or as --val");
 }
 
+Settings Request::start_anew(const RunFolder& folder) {
+  const auto named = given_.find("model");
+  if (named == given_.end()) return preset_settings(default_presets(given_).small, given_);
+  const auto& model = std::get<std::string>(named->second);
+  if (is_preset(model)) return preset_settings(model, given_);
+
+  const BaseModel& base = base_.emplace(BaseModel::open(model, folder.path()));
+  const SettingValues values = base.under(given_);
+  base_preset_ = base.own_preset().value_or(default_presets(values).small);
+  return preset_settings(base_preset_, values);
+}
+
+Settings Request::resume(const RunFolder& folder) {
+  const Settings stored = settings_from(stored_->values);
+  check_same_run(given_, stored);
+  SettingValues values = overlay(stored_->values, given_);
+  if (is_preset(stored.model)) return settings_from(values);
+
+  if (folder.has_checkpoints()) {
+    base_.emplace(BaseModel::kept_in(folder.path()));
+    values["model"] = stored.model;
+  } else {
+    base_.emplace(BaseModel::open(std::get<std::string>(values["model"]), folder.path()));
+  }
+  return settings_from(base_->under(values));
+}
+
 Settings Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const {
   const int64_t tokens = data.split().training.size();
   Settings settings = stored_ || given_.contains("model")
                           ? first_settings_
                           : preset_settings(pick_preset(tokens, on_gpu, on_notice), given_);
+  if (!base_preset_.empty()) {
+    notify(on_notice, "starting from the weights in {}: the steps, batches and rates that are not set come from {}",
+           quote_path(settings.model), base_preset_);
+  }
   if (settings.epochs > 0) {
     settings.steps = steps_in_epochs(settings, tokens);
     settings.epochs = 0;

@@ -25,6 +25,7 @@ class RunFolder {
   void claim(bool resume);
 
   [[nodiscard]] std::optional<SettingsFile> stored_settings() const;
+  [[nodiscard]] bool has_checkpoints() const { return !checkpoint_steps().empty(); }
   /// Passes over damaged ones, with a notice, and refuses if all are.
   [[nodiscard]] std::optional<Checkpoint> newest_checkpoint(const NoticeCallback& on_notice) const;
 

@@ -71,7 +71,7 @@ Settings preset_settings(std::string_view name, const SettingValues& overrides) 
     refuse("architecture is {} in the preset {}, not {}: leave out one of them", own, name, architecture_in(given));
   }
   Settings settings = settings_from(overlay(preset_for(optimizer_in(overlay(preset, given)), preset), given));
-  settings.model = name;
+  if (settings.model.empty()) settings.model = name;
   return settings;
 }
 

@@ -100,7 +100,7 @@ std::string architecture_in(const SettingValues& values);
 /// Checked values over the defaults, some of which are the optimizer's. Refuses values that contradict each other.
 Settings settings_from(const SettingValues& given);
 
-/// A preset's settings, with any others on top. Refuses an unknown preset, listing those that exist.
+/// A preset's settings, with any others on top, `model` too. Refuses an unknown preset, listing those that exist.
 Settings preset_settings(std::string_view name, const SettingValues& overrides = {});
 /// The number of tokens with which a preset is timed. On text, a model has its tokenizer's.
 int64_t preset_vocabulary(std::string_view name);

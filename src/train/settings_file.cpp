@@ -94,10 +94,11 @@ void change_paths(SettingsFile& file, Change change) {
   for (fs::path& path : file.data) {
     if (path != "-") path = change(path);
   }
-  if (const auto found = file.values.find("val"); found != file.values.end()) {
-    auto& val = std::get<std::string>(found->second);
-    if (validation_share(val) || val == "-") return;
-    if (const std::string changed = change(val).string(); !find_invalid_utf8(changed)) val = changed;
+  for (auto& [name, value] : file.values) {
+    if (name != "val" && name != "model") continue;
+    auto& text = std::get<std::string>(value);
+    if (name == "val" ? validation_share(text) || text == "-" : is_preset(text)) continue;
+    if (const std::string changed = change(text).string(); !find_invalid_utf8(changed)) text = changed;
   }
 }
 
@@ -171,12 +172,11 @@ std::vector<std::string_view> preset_names() {
   return names;
 }
 
+bool is_preset(std::string_view name) { return std::ranges::count(kRecipes, name, &Recipe::name) > 0; }
+
 SettingsFile read_preset(std::string_view name) {
   const auto* recipe = std::ranges::find(kRecipes, name, &Recipe::name);
-  if (recipe == std::end(kRecipes)) {
-    refuse("model {} is not a preset, and training cannot start from a model folder or a hub name: use {}", quote(name),
-           fmt::join(preset_names(), ", "));
-  }
+  if (recipe == std::end(kRecipes)) refuse("{} is not a preset: use {}", quote(name), fmt::join(preset_names(), ", "));
   return parse_settings(recipe->toml, fmt::format("preset {}", name));
 }
 

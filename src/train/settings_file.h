@@ -30,6 +30,7 @@ SettingsFile read_settings_file(const std::filesystem::path& path);
 std::string format_settings(const SettingsFile& file);
 
 std::vector<std::string_view> preset_names();
+bool is_preset(std::string_view name);
 /// Refuses an unknown name, listing the presets.
 SettingsFile read_preset(std::string_view name);
 

@@ -38,7 +38,7 @@ std::vector<Setting> make_table() {
   const std::vector<std::string_view> formats{"float", "int8", "ternary", "binary"};
   // clang-format off
   group("Model", {
-    {"model", &S::model, "The preset, if not the one that suits the device and the text"},
+    {"model", &S::model, "A model's folder to start from, or a preset; by default one that suits", {1, 4096}},
     {"architecture", &S::architecture, "The kind of model, if --model does not say", {}, fixed, {"gpt2", "bdh"}},
     {"layers", &S::layers, "Blocks; those of BDH share their weights", {1, 256}},
     {"heads", &S::heads, "Attention heads; in GPT-2 they must divide the width", {1, 1024}},

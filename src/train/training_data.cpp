@@ -30,7 +30,8 @@ bool is_within(const std::filesystem::path& path, const std::filesystem::path& p
 }  // namespace
 
 TrainingData::TrainingData(std::span<const std::filesystem::path> paths, const Settings& settings,
-                           const std::filesystem::path& out, const NoticeCallback& on_notice) {
+                           const std::filesystem::path& out, const Tokenizer* given, const NoticeCallback& on_notice)
+    : tokenizer_(given) {
   const bool bytes = settings.tokenizer == "byte";
   const std::optional<double> share = validation_share(settings.val);
   const std::filesystem::path val = settings.val;
@@ -48,8 +49,11 @@ TrainingData::TrainingData(std::span<const std::filesystem::path> paths, const S
   }
   const Corpus corpus = read_corpus(paths, options, on_notice);
 
-  tokenizer_ =
-      bytes ? byte_tokenizer() : character_tokenizer(std::array<std::string_view, 2>{corpus.text, separate.text});
+  if (given == nullptr) {
+    own_tokenizer_ =
+        bytes ? byte_tokenizer() : character_tokenizer(std::array<std::string_view, 2>{corpus.text, separate.text});
+    tokenizer_ = own_tokenizer_.get();
+  }
   tokens_ = tokenize(corpus, *tokenizer_);
   if (!share) separate_tokens_ = tokenize(separate, *tokenizer_);
   split_ = share ? split_tokens(tokens_.span(), *share) : Split{tokens_.span(), separate_tokens_.span()};

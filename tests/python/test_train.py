@@ -180,7 +180,7 @@ def test_a_short_run_that_ends_diverged_fails(whelp, new_run):
         ({"epsilon": 0}, "epsilon must be"),
         ({"loss_scale": 0.5}, "loss-scale must be a number of at least 1 and at most 16777216"),
         ({"loss_scale_interval": 0}, "loss-scale-interval must be"),
-        ({"model": "openai-community/gpt2"}, "gpt2-124m, gpt2-char, gpt2-tiny"),
+        ({"model": "openai-community/gpt2"}, "gpt2-124m, gpt2-char, gpt2-tiny, or a folder"),
         ({"val": 1}, "val must be a share"),
         ({"val": "missing.txt"}, "missing.txt"),
         ({"context": 4000}, "the validation split has"),

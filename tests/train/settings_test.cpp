@@ -26,6 +26,8 @@ TEST(Presets, HaveTheirPublishedSizes) {
   EXPECT_EQ(parameters("gpt2-tiny"), 809'856);
   EXPECT_EQ(parameters("gpt2-char"), 10'770'816);
   EXPECT_EQ(parameters("gpt2-124m"), 124'439'808);
+  EXPECT_EQ(parameters("bdh-tiny"), 425'984);
+  EXPECT_EQ(parameters("bdh-25m"), 25'296'896);
   EXPECT_TRUE(refuses([] { preset_settings("gpt3"); }, {"'gpt3'", "gpt2-tiny"}));
 }
 
@@ -108,6 +110,44 @@ TEST(Settings, RefuseContradictions) {
   EXPECT_TRUE(refuses(with({{"optimizer", "sgd"s}, {"nesterov", true}, {"momentum", 0}}), {"nesterov needs"}));
 }
 
+BdhConfig bdh_with(const SettingValues& values) {
+  return dynamic_cast<const Bdh&>(*make_architecture(preset_settings("bdh-tiny", values), 256)).config();
+}
+
+TEST(BdhSettings, ChooseEachMatrixItsFormats) {
+  const SettingValues formats{{"quant", "ternary"s},
+                              {"quant_encoder_v", "float"s},
+                              {"quant_decoder", "int8"s},
+                              {"quant_activations", "unsigned"s}};
+  const BdhConfig mixed = bdh_with(overlay(formats, {{"master_gradient", true}}));
+  const auto parts = [](const Quantization& q) { return std::tuple(q.weights, q.inputs.qmax, q.master_gradient); };
+  EXPECT_EQ(parts(mixed.encoder), std::tuple(WeightFormat::ternary, 127, true));
+  EXPECT_EQ(mixed.encoder_v.weights, WeightFormat::floats);
+  EXPECT_EQ(parts(mixed.decoder), std::tuple(WeightFormat::int8, 255, true));
+  EXPECT_EQ(low_bit_values(mixed), formats);
+  EXPECT_EQ(parts(bdh_with({{"quant", "binary"s}, {"quant_activations", "int4"s}}).encoder_v),
+            std::tuple(WeightFormat::binary, 7, false));
+  EXPECT_TRUE(low_bit_values(bdh_with({})).empty());
+
+  for (const SettingValues& given : {SettingValues{}, formats, SettingValues{{"carry_state", true}}}) {
+    const SettingValues values = values_of(preset_settings("bdh-25m", given));
+    EXPECT_EQ(values_of(settings_from(check_settings(values))), values);
+  }
+}
+
+TEST(BdhSettings, CutTheContextIntoChunks) {
+  const auto cut = [](int64_t context) {
+    const Settings settings = preset_settings("bdh-tiny", {{"carry_state", true}, {"context", context}});
+    const StepConfig config = make_step_config(settings, {});
+    return std::pair(config.chunks, config.micro_batch.length);
+  };
+  using Cut = std::pair<int64_t, int64_t>;
+  EXPECT_EQ(cut(4096), Cut(16, 256));
+  EXPECT_EQ(cut(1000), Cut(4, 250));
+  EXPECT_EQ(cut(101), Cut(1, 101));
+  EXPECT_TRUE(refuses([&] { cut(1009); }, {"1009", "--chunk", "768"}));
+}
+
 TEST(SettingsFile, RefusesByNameAndLine) {
   EXPECT_TRUE(refuses(parsing("\nstepz = 1"), {"'x.toml', line 2", "'stepz'"}));
   EXPECT_TRUE(refuses(parsing("steps = '10'"), {"line 1", "steps must be a whole number", "'10'"}));
@@ -136,6 +176,7 @@ TEST(SettingsFile, PathsStartFromItsFolder) {
   const SettingsFile file = read_settings_file(folder.write("a.toml", "data = ['t.txt', '/u', '-']\nval = 'v.txt'"));
   EXPECT_EQ(file.data, (std::vector<std::filesystem::path>{folder / "t.txt", "/u", "-"}));
   EXPECT_EQ(settings_from(file.values).val, folder / "v.txt");
+  EXPECT_EQ(settings_from(read_settings_file(folder.write("c.toml", "model = 'run'")).values).model, folder / "run");
   EXPECT_EQ(settings_from(read_settings_file(folder.write("b.toml", "val = 0.25")).values).val, "0.25");
 }
 
