@@ -115,7 +115,11 @@ Cases neuron_cases() {
       cases.push_back(
           {fmt::format("{}_{}x{}_{}x{}x{}", name, s.sequences, s.length, s.heads, s.neurons, s.width), build});
     };
-    add("cast", [=](Trial& t) { return cast(t.activation(s.neuron_tensor()), wide(t.dtype())); });
+    add("cast", [=](Trial& t) {
+      // A cast to the same type is no operation, and the sum keeps the gradient from being the seed itself.
+      const Value x = t.activation(s.neuron_tensor());
+      return cast(x + x, wide(t.dtype()));
+    });
     add("head_product", [=](Trial& t) {
       const Value vectors = t.activation(s.head_vectors());
       return head_product(vectors, t.weight(s.matrix()), {s.heads});
