@@ -1,21 +1,22 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 
+#include "models/bdh.h"
 #include "models/gpt2.h"
 #include "models/weights.h"
 #include "train/step.h"
 
 namespace whelp::testing {
 
-/// A fresh GPT-2 in training, always from the same weights.
+/// A fresh model in training, always from the same weights.
 class Trainee {
  public:
   Trainee(Device& device, const StepConfig& config, const Gpt2Config& sizes)
-      : model_(sizes),
-        plans_(plan_step(device, model_, config)),
-        runtime_(device),
-        step_(initialized(), plans_, config) {}
+      : Trainee(std::make_unique<Gpt2>(sizes), device, config) {}
+  Trainee(Device& device, const StepConfig& config, const BdhConfig& sizes)
+      : Trainee(std::make_unique<Bdh>(sizes), device, config) {}
 
   StepFigures step(const Batch& batch) { return step_.run(batch, 3e-3F, Random(++steps_)).wait(); }
 
@@ -31,13 +32,19 @@ class Trainee {
   [[nodiscard]] MemoryNeed need() const { return MemoryNeed(plans_); }
 
  private:
+  Trainee(std::unique_ptr<Architecture> model, Device& device, const StepConfig& config)
+      : model_(std::move(model)),
+        plans_(plan_step(device, *model_, config)),
+        runtime_(device),
+        step_(initialized(), plans_, config) {}
+
   Runtime& initialized() {
     runtime_.reserve(plans_);
-    initialize_weights(runtime_, parameters_of(model_), 3);
+    initialize_weights(runtime_, parameters_of(*model_), 3);
     return runtime_;
   }
 
-  Gpt2 model_;
+  std::unique_ptr<Architecture> model_;
   std::vector<Plan> plans_;
   Runtime runtime_;
   TrainingStep step_;
