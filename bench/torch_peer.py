@@ -27,6 +27,7 @@ class Workload:
     width: int
     dropout: float
     batch_size: int
+    neurons: int = 0  # in each head of a BDH
 
 
 # The peer gets a padded vocabulary too.
@@ -34,6 +35,8 @@ WORKLOADS = {
     "gpt2-tiny": Workload(vocabulary=65, context=64, layers=4, heads=4, width=128, dropout=0.0, batch_size=12),
     "gpt2-char": Workload(vocabulary=65, context=256, layers=6, heads=6, width=384, dropout=0.2, batch_size=64),
     "gpt2-124m": Workload(vocabulary=50304, context=1024, layers=12, heads=12, width=768, dropout=0.0, batch_size=32),
+    "bdh-tiny": Workload(256, context=128, layers=4, heads=4, width=64, dropout=0.1, batch_size=8, neurons=512),
+    "bdh-25m": Workload(256, context=512, layers=6, heads=4, width=256, dropout=0.1, batch_size=32, neurons=8192),
 }
 
 
@@ -75,8 +78,51 @@ class Gpt2(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
+def norm(x: Tensor) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1:])
+
+
+class Bdh(nn.Module):
+    """The Dragon Hatchling, whose layers share one set of weights."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        heads, width, neurons = sizes.heads, sizes.width, sizes.neurons
+
+        def matrix(*shape: int) -> nn.Parameter:
+            return nn.Parameter(0.02 * torch.randn(shape))
+
+        self.layers = sizes.layers
+        self.embed, self.lm_head = matrix(sizes.vocabulary, width), matrix(width, sizes.vocabulary)
+        self.encoder, self.encoder_v = matrix(heads, width, neurons), matrix(heads, width, neurons)
+        self.decoder = matrix(heads * neurons, width)
+        self.drop = nn.Dropout(sizes.dropout)
+        speeds = 65536.0 ** (-torch.arange(0, neurons, 2).double() / neurons)
+        angles = torch.outer(torch.arange(sizes.context).double(), speeds)
+        self.register_buffer("cos", angles.cos().float(), persistent=False)
+        self.register_buffer("sin", angles.sin().float(), persistent=False)
+
+    def rotate(self, x: Tensor) -> Tensor:
+        even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+        turned = (even * self.cos - odd * self.sin, odd * self.cos + even * self.sin)
+        return torch.stack(turned, -1).flatten(-2).to(x.dtype)
+
+    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
+        x = norm(functional.embedding(ids, self.embed))[:, None]
+        for _ in range(self.layers):
+            fired = (x @ self.encoder).relu()
+            keys = self.rotate(fired)
+            recalled = norm((keys @ keys.mT).tril(-1) @ x)
+            gated = self.drop(fired * (recalled @ self.encoder_v).relu())
+            x = norm(x + norm((gated.transpose(1, 2).flatten(2) @ self.decoder)[:, None]))
+        return functional.cross_entropy((x[:, 0] @ self.lm_head).flatten(0, 1), targets.flatten())
+
+
 def make_step(sizes: Workload, batch_size: int, device: str, precision: str, mode: str) -> Callable[[], None]:
-    model = Gpt2(sizes).to(device)
+    model = (Bdh(sizes) if sizes.neurons else Gpt2(sizes)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=6e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     forward = model if mode == "eager" else torch.compile(model, mode=mode)
     ids, targets = torch.randint(sizes.vocabulary, (2, batch_size, sizes.context), device=device)

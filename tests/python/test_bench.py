@@ -46,6 +46,27 @@ def test_bench_takes_another_optimizer(whelp):
     assert {"lamb", "adamw"} & operations == {"lamb"}
 
 
+def test_bench_times_bdh_in_floats_and_low_bits(whelp):
+    def calls(*flags):
+        profile = whelp.json("bench", "bdh-tiny", *SMALL[1:], "--profile", *flags)["profile"]
+        return sum(row["calls"] for row in profile if "integer" in row["operation"])
+
+    assert (calls(), calls("--quant", "ternary")) == (0, 3 * 4)
+    assert "for BDH" in whelp.refusal("bench", *SMALL, "--quant", "ternary")
+    assert "fp8" in whelp.refusal("bench", "bdh-tiny", "--quant", "ternary", "--precision", "fp8")
+
+
+def test_compare_plays_each_variant_against_one_measurement_of_the_peer(whelp):
+    options = ["--rounds", "1", "--whelp", whelp.program, "--python", sys.executable, "--json", "--modes", "eager"]
+    command = [sys.executable, COMPARE, "bdh-tiny", *SMALL[1:], *options, "--variants", "ternary", "recompute"]
+    (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["results"]
+    assert list(result["variants"]) == ["ternary", "recompute"]
+    for variant in result["variants"].values():
+        assert variant["ratio"] == pytest.approx(result["peer"]["step_ms"] / variant["whelp"]["step_ms"])
+    assert result["variants"]["recompute"]["whelp"]["peak_gib"] < result["whelp"]["peak_gib"]
+    assert "whelp --quant ternary: " in runpy.run_path(str(COMPARE))["report"](result)
+
+
 def test_compare_divides_the_peers_time_by_ours(whelp):
     options = ["--rounds", "1", "--whelp", whelp.program, "--python", sys.executable, "--json"]
     done = subprocess.run([sys.executable, COMPARE, *SMALL, *options], capture_output=True, check=True)
