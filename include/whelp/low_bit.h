@@ -6,8 +6,8 @@
 #include "whelp/tensor.h"
 
 // BDH's integer products, their gradients and its packed state, on the caller's tensors. B is the batch, T the tokens,
-// D the width and H the heads, each of N neurons, of which the first n are used. No size may be 0. Arguments are only
-// read. docs/library.md has an example.
+// D the width and H the heads, each of N neurons, of which the first n are used. No size may be 0. Floats are in one
+// of the device's precisions. Arguments are only read. docs/library.md has an example.
 
 namespace whelp {
 
@@ -60,7 +60,7 @@ Tensor decoder_tail(const Quantized& y, const Quantized& w, ElementType type = E
 
 // The gradients pass straight through both roundings. Each takes the float gradient `g` of a product's result, and then
 // that product's operands. An input's has the type of g, and uses the float `master` weights in place of w's values if
-// they are given. A weight's is f32, or f64 if g is, and 0 for the neurons past n.
+// they are given. A weight's is f32, and 0 for the neurons past n.
 
 Tensor projection_input_gradient(const Tensor& g, const Quantized& x, const Quantized& w, const Tensor& master = {});
 Tensor projection_weight_gradient(const Tensor& g, const Quantized& x, const Quantized& w);

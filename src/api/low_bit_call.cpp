@@ -25,7 +25,9 @@ const TensorType& LowBitCall::check_filled(const Tensor& tensor, const std::stri
 }
 
 size_t LowBitCall::add_floats(const Tensor& tensor, const std::string& name) {
-  return add_view(tensor, as_matrix(check_filled(tensor, name, {DType::f64, DType::f32, DType::f16, DType::bf16})));
+  const TensorType& type = check_filled(tensor, name, {DType::f32, DType::f16, DType::bf16});
+  require_precision(type.dtype, name);
+  return add_view(tensor, as_matrix(type));
 }
 
 size_t LowBitCall::add_scales(const Tensor& scales, const std::string& name, const std::vector<Shape>& shapes) {
@@ -44,6 +46,12 @@ size_t LowBitCall::add_codes(const Quantized& x, const std::string& name) {
   }
   if (x.offset != 0 && x.offset != 128) reject("{}.offset must be 0 or 128, not {}", name, x.offset);
   return add_view(x.codes, {DType::i8, {type.rows(), row_bytes}});
+}
+
+void LowBitCall::require_precision(DType dtype, const std::string& name) const {
+  const DeviceInfo& info = Internals::of(device()).device->info();
+  if (std::ranges::find(info.precisions, dtype) != info.precisions.end()) return;
+  reject("{} is {}, and must be {} on {}", name, dtype, fmt::join(info.precisions, " or "), info.id);
 }
 
 void LowBitCall::require_shape(const Tensor& tensor, const std::string& name, const std::vector<Shape>& shapes) const {

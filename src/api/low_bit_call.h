@@ -24,6 +24,8 @@ class LowBitCall : public TensorCall {
   /// The graph sees i8, with or without the padding.
   size_t add_codes(const Quantized& x, const std::string& name);
 
+  /// Refuses a float type that the device does not compute in.
+  void require_precision(DType dtype, const std::string& name) const;
   /// Refuses a shape that is none of `shapes`.
   void require_shape(const Tensor& tensor, const std::string& name, const std::vector<Shape>& shapes) const;
 

@@ -63,6 +63,7 @@ class Product {
     const DType dtype = dtype_of(type);
     if (dtype == DType::i8) call_.reject("type must be a float type or i32, not i8");
     if (dtype != DType::i32) {
+      call_.require_precision(dtype, "type");
       add_scales();
     } else {
       const int64_t terms = is_tail() ? heads() * neurons : width;
@@ -89,7 +90,7 @@ class Product {
   }
   TensorType weight_gradient(const Tensor& g) {
     add_gradient(g);
-    return {wide(Internals::type_of(g).dtype), shape_of(w_)};
+    return {DType::f32, shape_of(w_)};
   }
 
   Tensor run(const TensorType& result, const std::function<Value(Arguments)>& build) {

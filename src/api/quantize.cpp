@@ -38,8 +38,6 @@ int64_t checked_block(const LowBitCall& call, int64_t block, int64_t elements) {
   return std::min(block, elements);
 }
 
-Value widened(Value x) { return cast(x, wide(x.dtype())); }
-
 /// A token's heads are quantized as one row.
 Codes quantize_tokens(Value x, const HeadRows& rows, CodeRange range, Value given_scales, bool packed) {
   const int64_t neurons = x.columns();
@@ -106,7 +104,7 @@ Quantized quantize_weights(const Tensor& w, LowBitFormat format, bool packed) {
   const int64_t matrices = type.shape.size() == 3 ? type.shape[0] : 1;
   call.view_results({codes_type(type, packed), {DType::f32, {matrices}}});
   const auto build = [&](Graph&, std::span<const Value> arguments) {
-    const auto [codes, scales] = quantize_weights(widened(arguments[0]), rule, matrices);
+    const auto [codes, scales] = quantize_weights(cast(arguments[0], DType::f32), rule, matrices);
     return std::vector{with_columns(codes, row_bytes(type.columns(), packed)), scales};
   };
   const std::vector<Tensor> tensors = call.run(fmt::format("bits {}, packed {}", bits_of(rule), packed), build);
@@ -120,7 +118,7 @@ PackedState pack_state(const Tensor& state, int64_t block) {
   call.view_results({{DType::i8, state.shape()}, {DType::f32, {ceil_div(state.elements(), size)}}});
   const std::vector<Tensor> tensors =
       call.run(fmt::format("block {}", size), [&](Graph&, std::span<const Value> arguments) {
-        const auto [codes, scales] = pack_state(widened(arguments[0]), size);
+        const auto [codes, scales] = pack_state(cast(arguments[0], DType::f32), size);
         return std::vector{codes, scales};
       });
   return {tensors[0], tensors[1], block};
@@ -134,12 +132,13 @@ Tensor unpack_state(const PackedState& packed, ElementType type) {
   call.require_shape(packed.scales, "packed.scales", {Shape{ceil_div(codes.elements(), size)}});
   const DType dtype = dtype_of(type);
   if (!is_float(dtype)) call.reject("type must be a float type, not {}", dtype);
+  call.require_precision(dtype, "type");
 
   call.add_view(packed.codes, as_matrix(codes));
   call.add_view(packed.scales, scales);
   call.view_results({{dtype, codes.shape}});
   const auto build = [&](Graph&, std::span<const Value> arguments) {
-    return std::vector{cast(unpack_state(Codes{arguments[0], arguments[1]}, size, wide(dtype)), dtype)};
+    return std::vector{cast(unpack_state(Codes{arguments[0], arguments[1]}, size), dtype)};
   };
   return call.run(fmt::format("block {}, {}", size, dtype), build).front();
 }

@@ -87,7 +87,7 @@ class NeuronProducts : public OnEveryDevice {
     expect_close(projection_input_gradient(g, x, w, master), type, input.shape(), plain.dx_from_master, tolerance,
                  "dx from the master");
     const Tensor dw = projection_weight_gradient(g, x, w);
-    expect_close(dw, type == f64 ? f64 : f32, master.shape(), plain.dw, tolerance, "dw");
+    expect_close(dw, f32, master.shape(), plain.dw, tolerance, "dw");
     const std::vector<double> values = dw.read<double>();
     for (int64_t i = 0; i < dw.elements(); ++i) EXPECT_TRUE(i % all_neurons < neurons || values[i] == 0);
   }
@@ -109,7 +109,7 @@ class NeuronProducts : public OnEveryDevice {
     expect_close(decoder_tail_input_gradient(g, y, w, master), type, input.shape(), plain.dx_from_master, tolerance,
                  "dy from the master");
     const Tensor dw = decoder_tail_weight_gradient(g, y, w);
-    expect_close(dw, type == f64 ? f64 : f32, master.shape(), plain.dw, tolerance, "dw");
+    expect_close(dw, f32, master.shape(), plain.dw, tolerance, "dw");
     const std::vector<double> values = dw.read<double>();
     for (int64_t i = 0; i < dw.elements(); ++i) EXPECT_TRUE(i / width % all_neurons < neurons || values[i] == 0);
   }
@@ -146,11 +146,43 @@ TEST_P(NeuronProducts, ADecoderTailOfSignedOrUnsignedCodes) {
   check_tail(kLeast, unsigned_codes, LowBitFormat::binary);
 }
 
-TEST_P(NeuronProducts, ResultsAndGradientsTakeEveryFloatType) {
-  for (const ElementType type : float_types()) {
+TEST_P(NeuronProducts, ResultsAndGradientsTakeEveryPrecision) {
+  for (const ElementType type : precisions()) {
     for (const bool shared : {true, false}) check_projection(kOdd, shared, {}, LowBitFormat::int8, type);
     check_tail(kOdd, {}, LowBitFormat::ternary, type);
   }
+}
+
+TEST_P(NeuronProducts, TypesThatTheDeviceLacksAreRefused) {
+  const Quantized x = quantize(gaussian({1, 1, 2, 4}, 1));
+  const Quantized w = quantize_weights(gaussian({1, 4, 4}, 2), LowBitFormat::int8);
+  for (const auto& [type, name] : {std::pair{f64, "f64"}, {f16, "f16"}, {bf16, "bf16"}}) {
+    if (std::ranges::count(precisions(), type) > 0) continue;
+    EXPECT_TRUE(refuses([&] { projection(x, w, type); }, {"projection: type is", name, device().id()}));
+    EXPECT_TRUE(refuses([&] { quantize(vector_of({1}, type)); }, {"quantize: x is", name}));
+    EXPECT_TRUE(refuses([&] { unpack_state(pack_state(vector_of({1})), type); }, {"unpack_state: type is", name}));
+  }
+}
+
+TEST_P(NeuronProducts, TensorsMayBeLargerThanWebGpuBindsAtOnce) {
+  if (GetParam().label != "webgpu_portable") GTEST_SKIP() << "only there do they lie in pieces";
+  const Quantized x = quantize(gaussian({2, 1, 2051, 3}, 1));
+  const Quantized w = quantize_weights(gaussian({2, 3, 4099}, 2), LowBitFormat::int8);
+  const Tensor result = projection(x, w, i32);
+  ASSERT_EQ(Internals::of(result).storage->placed.pieces.size(), 2);
+  const std::vector<int32_t> sums = result.read<int32_t>();
+  const std::vector<int> x_codes = codes_in(x);
+  const std::vector<int> w_codes = codes_in(w);
+  int64_t wrong = 0;
+  for (int64_t row = 0; row < std::ssize(sums) / 4099; ++row) {
+    const int* token = &x_codes[(row / 4102 * 2051 + row % 2051) * 3];
+    const int* head = &w_codes[row / 2051 % 2 * 3 * 4099];
+    for (int64_t i = 0; i < 4099; ++i) {
+      const int expected = token[0] * head[i] + token[1] * head[4099 + i] + token[2] * head[8198 + i];
+      wrong += sums[row * 4099 + i] == expected ? 0 : 1;
+    }
+  }
+  EXPECT_EQ(wrong, 0);
 }
 
 TEST_P(NeuronProducts, TheLargestCodesNeitherSaturateNorOverflow) {

@@ -45,6 +45,15 @@ class OnEveryDevice : public ::testing::TestWithParam<Target> {
     return has_f16 ? std::vector{f32, f16} : std::vector{f32};
   }
 
+  /// Those that it runs models in.
+  [[nodiscard]] std::vector<ElementType> precisions() const {
+    using enum ElementType;
+    const std::vector<DType>& own = Internals::of(device()).device->info().precisions;
+    std::vector types{f32, f64, f16, bf16};
+    std::erase_if(types, [&](ElementType type) { return std::ranges::count(own, dtype_of(type)) == 0; });
+    return types;
+  }
+
   [[nodiscard]] Tensor vector_of(const std::vector<double>& values, ElementType type = ElementType::f32) const {
     return Tensor::from(device(), type, {std::ssize(values)}, values);
   }

@@ -69,7 +69,7 @@ TEST_P(Quantize, FindsTheScaleOfEachRowOrToken) {
   check(gaussian({1, 2, 1, 6}, 2), {.per_token = true}, {1, 1, 1});
   check(gaussian({301}, 3), {}, {1});
   check(Tensor::zeros(device(), f32, {2, 4}), {}, {2});
-  for (const ElementType type : float_types()) check(gaussian({3, 9}, 4, type), {}, {3});
+  for (const ElementType type : precisions()) check(gaussian({3, 9}, 4, type), {}, {3});
 }
 
 TEST_P(Quantize, TakesScalesForTheTensorOrEachRowOrToken) {
@@ -136,8 +136,8 @@ TEST_P(Quantize, AnUnpackedStateIsWithinHalfAStep) {
   }
 }
 
-TEST_P(Quantize, AStateOfAnyTypeRoundsHalvesAwayFromZero) {
-  for (const ElementType type : float_types()) {
+TEST_P(Quantize, AStateInAnyPrecisionRoundsHalvesAwayFromZero) {
+  for (const ElementType type : precisions()) {
     const PackedState packed = pack_state(vector_of({127, 0.5, -0.5, 2.5, -254, 3, -1}, type), 4);
     EXPECT_EQ(packed.codes.read<int8_t>(), (std::vector<int8_t>{127, 1, -1, 3, -127, 2, -1}));
     const Tensor unpacked = unpack_state(packed, type);
