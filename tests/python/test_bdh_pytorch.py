@@ -75,6 +75,30 @@ def logits_of(model, ids, product):
     return (x[:, 0] @ model.lm_head).flatten(0, 1)
 
 
+@torch.no_grad()
+def is_clear_of_kinks(model, sequence):
+    """Whether no ReLU's input is within rounding of 0, where its gradient could go either way.
+
+    A batch of bdh-tiny has 16 million of them. Left to chance, one or two flip, and move a gradient by 3e-4.
+    """
+    near_zero = []
+
+    def watched(x, weight):
+        product = x @ weight
+        if weight is not model.decoder:
+            near_zero.append(((product != 0) & (product.abs() < 2e-7)).any())
+        return product
+
+    logits_of(model, sequence[None, :-1], watched)
+    return not any(near_zero)
+
+
+def draw_batch(model, sizes, weights):
+    sequences = (torch.randint(sizes.vocabulary, (sizes.context + 1,)) for _ in range(1000))
+    usable = (sequence for sequence in sequences if weights != "float" or is_clear_of_kinks(model, sequence))
+    return torch.stack([next(usable) for _ in range(sizes.batch_size)])
+
+
 def named_tensors(model):
     return {"embed.weight" if name == "embed" else name: tensor for name, tensor in model.named_parameters()}
 
@@ -115,7 +139,7 @@ def test_loss_logits_and_gradients_match(whelp, tmp_path, name, kind, device):
     sizes, weights = SIZES[name], "float" if kind == "float" else "ternary"
     torch.manual_seed(0)
     model = PEER["Bdh"](sizes).eval()
-    ids = torch.randint(sizes.vocabulary, (sizes.batch_size, sizes.context + 1))
+    ids = draw_batch(model, sizes, weights)
     write_folder(tmp_path, model, sizes, weights)
     expected = pytorch_results(model, ids, kind)
     actual = whelp_results(whelp, tmp_path, ids, device)
