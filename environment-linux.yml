@@ -7,6 +7,7 @@ dependencies:
   - binutils
   - libvulkan-loader
   - mesa-lavapipe # a GPU in software, for the tests
+  - llama.cpp * cpu* # the oracle for GGUF files
   # Lint. On macOS the compiler is a Clang of another version, which these could clash with.
   - clang-22 # for its own headers, which clang-tidy reads
   - clang-tools >=22,<23

@@ -14,10 +14,13 @@ dependencies:
   - cli11 >=2.4,<3
   - fmt >=11,<13
   - gtest >=1.15,<2
+  - libcurl >=8,<9
   - libhwy >=1.2,<2
   - libutf8proc >=2.9,<3
   - nlohmann_json >=3.11,<4
   - onednn >=3.11,<4
+  - pcre2 >=10.42,<11
+  - simdjson >=4,<5
   - tomlplusplus >=3.3,<4
   - zlib >=1.3,<2
   - wgpu-native >=27,<28
@@ -27,6 +30,7 @@ dependencies:
   - python >=3.12,<3.14
   - pytorch-cpu >=2.10,<3
   - transformers >=5,<6
+  - peft >=0.18,<1
   - pytest
   - pip
   # Lint
