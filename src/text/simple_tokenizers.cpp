@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "text/byte_level.h"
 #include "text/utf8.h"
 
 namespace whelp {
@@ -11,7 +12,6 @@ namespace {
 using nlohmann::json;
 
 constexpr char32_t kCodePoints = 0x110000;
-constexpr int kByteValues = 256;
 
 json bpe_without_merges(std::span<const std::string> spellings, const json& pre_tokenizer, const json& decoder) {
   json vocabulary = json::object();
@@ -25,17 +25,6 @@ json bpe_without_merges(std::span<const std::string> spellings, const json& pre_
           {"model", {{"type", "BPE"}, {"vocab", std::move(vocabulary)}, {"merges", json::array()}}}};
 }
 
-/// GPT-2's way to write bytes as visible characters: those visible in Latin-1 as they are, the rest from U+0100 on.
-std::vector<std::string> byte_spellings() {
-  std::vector<std::string> spellings(kByteValues);
-  char32_t stand_in = 0x100;
-  for (char32_t byte = 0; byte < kByteValues; ++byte) {
-    const bool visible = (byte > ' ' && byte <= '~') || (byte > 0xa0 && byte != 0xad);
-    append_utf8(spellings[byte], visible ? byte : stand_in++);
-  }
-  return spellings;
-}
-
 }  // namespace
 
 CharacterTokenizer::CharacterTokenizer(std::span<const char32_t> characters) : spellings_(characters.size()) {
@@ -46,8 +35,8 @@ CharacterTokenizer::CharacterTokenizer(std::span<const char32_t> characters) : s
   }
 }
 
-TokenArray CharacterTokenizer::encode(std::string_view text) const {
-  TokenArray tokens(size());
+void CharacterTokenizer::append_tokens(std::string_view text, const EncodeOptions& /*options*/,
+                                       TokenArray& tokens) const {
   tokens.reserve(std::ssize(text));
   for (size_t offset = 0; offset < text.size();) {
     const auto [code_point, length] = first_character(text.substr(offset));
@@ -55,25 +44,39 @@ TokenArray CharacterTokenizer::encode(std::string_view text) const {
     tokens.push_back(ids_[code_point]);
     offset += length;
   }
-  return tokens;
+}
+
+size_t CharacterTokenizer::safe_cut(std::string_view start) const { return last_character_start(start); }
+
+Vocabulary CharacterTokenizer::vocabulary() const {
+  return {.tokens = spellings_, .kinds = std::vector(spellings_.size(), TokenKind::kNormal)};
 }
 
 json CharacterTokenizer::tokenizer_json() const { return bpe_without_merges(spellings_, nullptr, {{"type", "Fuse"}}); }
 
 ByteTokenizer::ByteTokenizer() {
-  for (int byte = 0; byte < kByteValues; ++byte) all_bytes_ += static_cast<char>(byte);
+  for (int byte = 0; byte < kByteValues; ++byte) {
+    all_bytes_ += static_cast<char>(byte);
+    spellings_.push_back(spell_bytes({&all_bytes_.back(), 1}));
+  }
 }
 
-TokenArray ByteTokenizer::encode(std::string_view text) const {
-  TokenArray tokens(size());
+void ByteTokenizer::append_tokens(std::string_view text, const EncodeOptions& /*options*/, TokenArray& tokens) const {
   tokens.reserve(std::ssize(text));
   for (const char byte : text) tokens.push_back(static_cast<unsigned char>(byte));
-  return tokens;
+}
+
+Vocabulary ByteTokenizer::vocabulary() const {
+  // With no merges, it does not matter where a pre-tokenizer splits.
+  return {.style = Vocabulary::Style::kByteLevel,
+          .family = "gpt-2",
+          .tokens = spellings_,
+          .kinds = std::vector(spellings_.size(), TokenKind::kNormal)};
 }
 
 json ByteTokenizer::tokenizer_json() const {
   const json level{{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
-  return bpe_without_merges(byte_spellings(), level, level);
+  return bpe_without_merges(spellings_, level, level);
 }
 
 std::unique_ptr<Tokenizer> character_tokenizer(std::span<const std::string_view> texts) {

@@ -22,4 +22,40 @@ UnknownText::UnknownText(std::string_view text, size_t offset)
       offset_(offset),
       cause_(cause_at(text, offset)) {}
 
+TokenArray Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {
+  TokenArray tokens(size());
+  if (options.framed && !options.continues) tokens.append(roles().first);
+  append_tokens(text, options, tokens);
+  if (options.framed) tokens.append(roles().last);
+  return tokens;
+}
+
+Encoding Tokenizer::encode_spans(std::span<const TextSpan> spans, const EncodeOptions& options) const {
+  std::string text;
+  std::vector<Range> literals;
+  for (const TextSpan& span : spans) {
+    if (span.literal && !span.text.empty()) literals.emplace_back(text.size(), text.size() + span.text.size());
+    text += span.text;
+  }
+  Encoding encoding;
+  if (options.framed && !options.continues) encoding.ids = roles().first;
+  encoding.offsets.resize(encoding.ids.size(), 0);
+  append_located(text, literals, options, encoding);
+  if (options.framed) encoding.ids.insert(encoding.ids.end(), roles().last.begin(), roles().last.end());
+  encoding.offsets.resize(encoding.ids.size(), text.size());
+  return encoding;
+}
+
+void Tokenizer::append_located(std::string_view text, std::span<const Range> /*literals*/, const EncodeOptions& options,
+                               Encoding& encoding) const {
+  TokenArray tokens(size());
+  append_tokens(text, options, tokens);
+  size_t offset = 0;
+  for (const int32_t id : tokens.span().ids()) {
+    encoding.ids.push_back(id);
+    encoding.offsets.push_back(offset);
+    offset += bytes(id).size();
+  }
+}
+
 }  // namespace whelp

@@ -19,6 +19,9 @@ class TokenSpan {
     return static_cast<int32_t>(id);
   }
 
+  [[nodiscard]] std::span<const uint8_t> bytes() const { return bytes_; }
+  [[nodiscard]] int width() const { return width_; }
+
   [[nodiscard]] TokenSpan subspan(int64_t first, int64_t count) const {
     return {bytes_.subspan(first * width_, count * width_), width_};
   }
@@ -42,6 +45,15 @@ class TokenArray {
   void push_back(int32_t id) {
     for (int i = 0; i < width_; ++i) bytes_.push_back(static_cast<uint8_t>(id >> (8 * i)));
   }
+  void append(std::span<const int32_t> ids) {
+    size_t end = bytes_.size();
+    bytes_.resize(end + ids.size() * width_);
+    for (const int32_t id : ids) {
+      for (int i = 0; i < width_; ++i) bytes_[end++] = static_cast<uint8_t>(id >> (8 * i));
+    }
+  }
+  /// Of the same vocabulary.
+  void append(const TokenArray& other) { bytes_.insert(bytes_.end(), other.bytes_.begin(), other.bytes_.end()); }
 
   [[nodiscard]] int64_t size() const { return std::ssize(bytes_) / width_; }
   [[nodiscard]] TokenSpan span() const { return {bytes_, width_}; }

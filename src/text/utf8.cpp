@@ -12,6 +12,8 @@ namespace {
 constexpr char32_t kReplacement = 0xfffd;
 constexpr size_t kLongestCharacter = 4;
 
+bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xc0U) != 0x80; }
+
 /// Whether more bytes could make these one character.
 bool can_be_completed(std::string_view start) {
   // After any first byte, the second may be the lowest or else the highest continuation byte.
@@ -32,6 +34,13 @@ Character first_character(std::string_view text) {
   return length > 0 ? Character{static_cast<char32_t>(code_point), static_cast<size_t>(length)} : Character{};
 }
 
+size_t last_character_start(std::string_view text) {
+  for (size_t length = 1; length <= std::min(text.size(), kLongestCharacter); ++length) {
+    if (starts_character(text[text.size() - length])) return text.size() - length;
+  }
+  return text.empty() ? 0 : text.size() - 1;
+}
+
 void append_utf8(std::string& text, char32_t code_point) {
   std::array<utf8proc_uint8_t, kLongestCharacter> bytes{};
   const utf8proc_ssize_t length = utf8proc_encode_char(static_cast<utf8proc_int32_t>(code_point), bytes.data());
@@ -40,7 +49,8 @@ void append_utf8(std::string& text, char32_t code_point) {
 
 std::optional<size_t> find_invalid_utf8(std::string_view text) {
   for (size_t offset = 0; offset < text.size();) {
-    const size_t length = first_character(text.substr(offset)).length;
+    const size_t length =
+        static_cast<unsigned char>(text[offset]) < 0x80 ? 1 : first_character(text.substr(offset)).length;
     if (length == 0) return offset;
     offset += length;
   }
@@ -50,7 +60,6 @@ std::optional<size_t> find_invalid_utf8(std::string_view text) {
 std::string line_and_column(std::string_view text, size_t offset) {
   const std::string_view before = text.substr(0, offset);
   const std::string_view line = before.substr(before.rfind('\n') + 1);  // npos + 1 is 0
-  const auto starts_character = [](char byte) { return (static_cast<unsigned char>(byte) & 0xc0U) != 0x80; };
   return fmt::format("line {}, column {}", 1 + std::ranges::count(before, '\n'),
                      1 + std::ranges::count_if(line, starts_character));
 }

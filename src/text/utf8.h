@@ -14,6 +14,8 @@ struct Character {
 
 /// Reads the start of a text that is not empty.
 Character first_character(std::string_view text);
+/// Where the last character starts, whole or not; 0 in an empty text.
+size_t last_character_start(std::string_view text);
 void append_utf8(std::string& text, char32_t code_point);
 
 /// The offset of the first byte that is not part of a valid character.
