@@ -56,24 +56,26 @@ struct Rotation {
 };
 
 template <typename T, int N, bool kGradient>
-__global__ __launch_bounds__(kThreads) void rotate_kernel(const uint64_t* turns_per_position, const Rotation<T> p) {
+__global__ __launch_bounds__(kThreads, 4) void rotate_kernel(const uint64_t* turns_per_position, const Rotation<T> p) {
+  // The gradient has three loads under way for one head already, and more would cost it a block's worth of registers.
+  constexpr int kHeads = kGradient ? 1 : kInFlight;
   const int32_t position = p.positions[blockIdx.x];
   const int64_t row = int64_t{blockIdx.x} * p.heads * p.neurons;
   int fired = 0;
   for (int neuron = threadIdx.x * N; neuron < p.neurons; neuron += blockDim.x * N) {
     const Turn<N> turn(turns_per_position + neuron / 2, position, kGradient ? -1 : 1);
-    for (int first = 0; first < p.heads; first += kInFlight) {
+    for (int first = 0; first < p.heads; first += kHeads) {
       const auto at = [&](int h) { return row + int64_t{first + h} * p.neurons + neuron; };
-      Vector<T, N> u[kInFlight], dkeys[kInFlight], so_far[kInFlight];
+      Vector<T, N> u[kHeads], dkeys[kHeads], so_far[kHeads];
 #pragma unroll
-      for (int h = 0; h < kInFlight; ++h) {
+      for (int h = 0; h < kHeads; ++h) {
         if (first + h == p.heads) break;
         u[h] = fetch<N>(p.u + at(h));
         if (kGradient) dkeys[h] = fetch<N>(p.dkeys + at(h));
         if (kGradient && p.accumulate) so_far[h] = fetch<N>(p.result + at(h));
       }
 #pragma unroll
-      for (int h = 0; h < kInFlight; ++h) {
+      for (int h = 0; h < kHeads; ++h) {
         if (first + h == p.heads) break;
         Floats<N> x = cast<float>(u[h]);
         if constexpr (kGradient) {
