@@ -1,11 +1,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "backends/trial.h"
 #include "device/runtime.h"
+#include "graph/neuron_functions.h"
 #include "support/devices.h"
+#include "support/forwarding_device.h"
 
 namespace whelp::testing {
 namespace {
@@ -103,6 +106,99 @@ TEST(WebGpu, ClipsFortyMillionElementsAtDefaultLimits) {
   EXPECT_NEAR(clipped.back(), 3000 / norm, 1e-5);
   EXPECT_NEAR(clipped.front() * norm, 0.5, 1e-5);
   EXPECT_EQ(std::ranges::count(clipped, clipped.front()), kCount - 1);
+}
+
+/// With bindings that hold `bytes`.
+void expect_like_the_reference(const Case& test, int64_t bytes, double tolerance) {
+  const auto gpu = open_device("webgpu", {.deterministic = true, .portable = true});
+  ForwardingDevice small(*gpu);
+  small.claimed.max_tensor_bytes = bytes;
+  const Results actual = Trial(test, {DType::f32, DType::f32}).run(small, true);
+  for (const auto& [name, values] : Trial(test, {DType::f64, DType::f32}).run(*open_device("reference"), false)) {
+    EXPECT_LE(relative_error(actual.at(name), values), tolerance) << test.name << ' ' << name;
+  }
+}
+
+Value drawn(Trial& t, const Shape& shape) {
+  return t.variable({t.dtype(), shape}, t.draw(shape[0] * shape[1], {0, 1}));
+}
+
+Codes drawn_codes(Trial& t, const Shape& shape, int64_t scales) {
+  return {t.variable({DType::i8, shape}, t.draw_integers(shape[0] * shape[1], -127, 127)),
+          t.variable({DType::f32, {scales}}, t.draw(scales, {0.02, 0.004}))};
+}
+
+/// Quotients that lie within two units in the last place of a half, and means over many weights.
+TEST(WebGpu, CodesAndScalesHaveTheBitsOfTheReference) {
+  const auto build = [](Trial& t) {
+    constexpr int64_t kRows = 200;
+    constexpr int64_t kColumns = 635;
+    const std::vector<double> scales = t.draw(kRows, {1, 0.2});
+    std::vector<double> values;
+    for (const double scale : scales) {
+      for (int64_t i = 0; i < kColumns; ++i) {
+        const auto tie = static_cast<float>((static_cast<double>(i % 127) + 0.5) * scale);
+        values.push_back(std::bit_cast<float>(std::bit_cast<int32_t>(tie) + static_cast<int32_t>(i % 5) - 2));
+      }
+    }
+    const Value x = t.input({t.dtype(), {kRows, kColumns}}, values);
+    t.observe(quantize(x, {}, t.input({DType::f32, {kRows}}, scales)).codes);
+    for (const Codes& result :
+         {quantize(x, {}), quantize_weights(x, WeightFormat::ternary, 50),
+          quantize_weights(drawn(t, {kRows, kColumns}), WeightFormat::ternary, 8), pack_state(x, 32)}) {
+      t.observe(result.codes);
+      t.observe(result.scales);
+    }
+    return Value{};
+  };
+  expect_like_the_reference({"", build}, 200 << 10, 0);
+}
+
+/// No cut falls between sequences, and most fall within a head or a token.
+TEST(WebGpu, NeuronOperationsTakePiecesThatAreCutAnywhere) {
+  constexpr int64_t kSequences = 3;
+  constexpr int64_t kLength = 67;
+  constexpr int64_t kTokens = kSequences * kLength;
+  constexpr int kHeads = 3;
+  constexpr int64_t kNeurons = int64_t{kHeads} * 30;
+  constexpr int64_t kWidth = 88;
+  const Shape state{kSequences * kNeurons, kWidth};
+  const auto positions = [](Trial& t) { return t.integers(t.draw_integers(kTokens, 0, 80)); };
+  const std::vector<Case> cases{
+      {"attention",
+       [&](Trial& t) {
+         const Value keys = relu_rotate(t.activation({kTokens, kNeurons}), positions(t), {kHeads}).keys;
+         const Value values = t.activation({kTokens, kWidth});
+         t.observe(key_value_sums(keys, values, {kHeads, kLength}));
+         const Value o = linear_attention(keys, values, {kHeads, kLength}, positions(t), drawn(t, state));
+         return head_product(o, t.weight({kNeurons, kWidth}), {kHeads});
+       }},
+      {"decoding",
+       [&](Trial& t) {
+         const Value keys = drawn(t, {kSequences, kNeurons});
+         const Value values = drawn(t, {kSequences, kWidth});
+         t.observe(recurrent_step(keys, values, {drawn(t, state)}, {kHeads}));
+         const Codes packed = drawn_codes(t, state, (state[0] * kWidth + 31) / 32);
+         const RecurrentState recent{packed.codes, packed.scales, drawn(t, {kSequences * 22, kNeurons}),
+                                     drawn(t, {kSequences * 22, kWidth}), t.integers({0, 7, 21})};
+         t.observe(recurrent_step(keys, values, recent, {kHeads}));
+         const Value matrix = drawn(t, {kNeurons, kWidth});
+         t.observe(neuron_dots(drawn(t, {kSequences * kHeads, kWidth}), matrix, kHeads, keys));
+         t.observe(neuron_sum(keys, matrix));
+         return Value{};
+       }},
+      {"codes", [&](Trial& t) {
+         const Codes matrix = drawn_codes(t, {kHeads * 100, kWidth}, kHeads);
+         const Codes x = drawn_codes(t, {kTokens * kHeads, kWidth}, kTokens * kHeads);
+         const Codes narrow = drawn_codes(t, {kNeurons, kWidth}, kHeads);
+         t.observe(integer_matmul(x, narrow, {kHeads, 128}, t.dtype(), true));
+         t.observe(integer_matmul(drawn_codes(t, {2, kWidth}, 2), matrix, {kHeads}, t.dtype()));
+         t.observe(neuron_dots(drawn_codes(t, {2, kWidth}, 2), matrix, {kHeads, 8}, t.dtype()));
+         t.observe(dequantize(x, 128, t.dtype(), kWidth));
+         t.observe(rearrange(x.codes, {{kWidth, 1}, {301, 2 * kWidth}}, {kWidth, 301}));
+         return Value{};
+       }}};
+  for (const Case& test : cases) expect_like_the_reference(test, 23 << 10, 2e-5);
 }
 
 TEST(WebGpu, CanBeOpenedAgainAndAgain) {

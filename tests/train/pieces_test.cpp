@@ -89,6 +89,53 @@ TEST_F(SmallBindings, EveryOptimizerTakesPieces) {
   }
 }
 
+/// Its matrices are cut within a head, as are states, and a neuron tensor after every 64 tokens.
+constexpr BdhConfig kBdh{
+    .vocabulary = 50, .context = 32, .layers = 2, .heads = 3, .width = 96, .neurons = 160, .dropout = 0.1F};
+
+BdhConfig ternary(BdhConfig sizes) {
+  sizes.encoder = sizes.encoder_v = {WeightFormat::ternary};
+  sizes.decoder = {WeightFormat::ternary, {255, true}};
+  return sizes;
+}
+
+/// The second step goes on with the text of the first, for all sequences but one. The oracle computes in f32.
+void expect_bdh_steps_like(Device& oracle, Device& device, const BdhConfig& sizes, StepConfig config,
+                           double loss_tolerance, double gradient_tolerance) {
+  config.rule = AdagradRule{1};  // it barely moves the weights, where Adam would turn rounding into whole steps
+  config.loss_scaling.initial_scale = 1024;
+  Trainee actual(device, config, sizes);
+  config.micro_batch.precision = DType::f32;
+  Trainee expected(oracle, config, sizes);
+  for (int step = 0; step < 2; ++step) {
+    Batch batch = random_batch(config.micro_batch, sizes.vocabulary, step);
+    for (int32_t& position : std::span(batch.positions).subspan(sizes.context)) {
+      position += step * static_cast<int32_t>(sizes.context);
+    }
+    const StepFigures wanted = expected.step(batch);
+    const StepFigures figures = actual.step(batch);
+    EXPECT_NEAR(figures.loss, wanted.loss, loss_tolerance * wanted.loss) << step;
+    std::vector<double> gradients = actual.all(Role::gradient);
+    for (double& gradient : gradients) gradient /= std::max(figures.loss_scale, 1.0F);
+    EXPECT_LE(relative_error(gradients, expected.all(Role::gradient)), gradient_tolerance) << step;
+  }
+}
+
+TEST_F(SmallBindings, BdhIsCut) {
+  const auto reference = open_device("reference");
+  expect_bdh_steps_like(*reference, device(), kBdh, {.micro_batch = {5, 32}}, 1e-5, 1e-4);
+  expect_bdh_steps_like(*reference, device(), kBdh,
+                        {.micro_batch = {.sequences = 5, .length = 32, .state = StateForm::f32}, .recompute = true},
+                        1e-5, 1e-4);
+}
+
+/// Rounding flips some codes.
+TEST_F(SmallBindings, BdhInLowBitsIsCut) {
+  const auto reference = open_device("reference");
+  expect_bdh_steps_like(*reference, device(), ternary(kBdh),
+                        {.micro_batch = {.sequences = 5, .length = 32, .state = StateForm::int8}}, 1e-3, 5e-2);
+}
+
 class WebGpuInF16 : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -114,11 +161,45 @@ TEST_F(WebGpuInF16, TensorsOfAnOddWidthAreCut) {
   expect_f16_steps_like_f32(small, sizes, {.micro_batch = {19, 32}, .micro_batches = 2}, 2);
 }
 
+TEST_F(WebGpuInF16, BdhIsCut) {
+  ForwardingDevice small(device());
+  small.claimed.max_tensor_bytes = 128 << 10;
+  expect_bdh_steps_like(*open_device("reference"), small, kBdh, {.micro_batch = {5, 32, DType::f16}}, 1e-3, 5e-2);
+}
+
+constexpr const char* kTooSlow = "it takes minutes on a GPU in software: set WHELP_TEST_HUGE=1";
+
+bool is_too_slow(const Device& gpu) {
+  return gpu.info().is_slow && std::getenv("WHELP_TEST_HUGE") == nullptr;  // NOLINT(concurrency-mt-unsafe)
+}
+
+TEST(DefaultLimits, EveryPassOfBdh25mCanBePlanned) {
+  const auto gpu = open_device("webgpu", {.portable = true});
+  for (const BdhConfig& sizes : {BdhConfig{}, ternary({})}) {
+    const Bdh model(sizes);
+    for (const StateForm state : {StateForm::none, StateForm::f32, StateForm::int8}) {
+      const PassShape batch{.sequences = 32, .length = 512, .state = state};
+      EXPECT_NO_THROW(plan_step(*gpu, model, {.micro_batch = batch}));
+      EXPECT_NO_THROW(Plan(*gpu, evaluation_graph(model, batch, CodeSource::variables)));
+      if (state == StateForm::none) continue;
+      EXPECT_NO_THROW(Plan(*gpu, recurrent_graph(model, {.sequences = 32, .state = state}, true)));
+    }
+  }
+  EXPECT_THROW(plan_step(*gpu, Bdh({.context = 4096}), {.micro_batch = {1, 4096}}), InputError);
+}
+
+TEST(DefaultLimits, Bdh25msLayerTrains) {
+  const auto gpu = open_device("webgpu", {.deterministic = true, .portable = true});
+  if (is_too_slow(*gpu)) GTEST_SKIP() << kTooSlow;
+  const auto cpu = open_device("cpu");
+  const StepConfig config{.micro_batch = {.sequences = 5, .length = 512, .state = StateForm::f32}};
+  expect_bdh_steps_like(*cpu, *gpu, {.layers = 1}, config, 1e-5, 1e-3);
+  expect_bdh_steps_like(*cpu, *gpu, ternary({.layers = 1}), config, 1e-3, 5e-2);
+}
+
 TEST(DefaultLimits, Gpt2sEmbeddingTrains) {
   const auto gpu = open_device("webgpu", {.deterministic = true, .portable = true});
-  if (gpu->info().is_slow && std::getenv("WHELP_TEST_HUGE") == nullptr) {  // NOLINT(concurrency-mt-unsafe)
-    GTEST_SKIP() << "it takes minutes on a GPU in software: set WHELP_TEST_HUGE=1";
-  }
+  if (is_too_slow(*gpu)) GTEST_SKIP() << kTooSlow;
   EXPECT_EQ(gpu->info().max_tensor_bytes, 128 << 20);
   expect_steps_like_the_cpus(*gpu, {.layers = 1}, {.micro_batch = {1, 1024}});
 }

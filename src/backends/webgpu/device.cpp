@@ -84,7 +84,7 @@ class WebGpuDevice final : public Device {
   }
 
  private:
-  /// WebGPU copies only whole words, and a tensor in f16 may end within one.
+  /// WebGPU copies only whole words, and a tensor in f16 or i8 may end within one.
   void write_within_word(Address target, std::span<const std::byte> bytes) {
     uint32_t mask = 0;
     uint32_t bits = 0;
@@ -103,7 +103,8 @@ class WebGpuDevice final : public Device {
   [[nodiscard]] Lowering lowered(const Instruction& call, std::function<Tile()> tile) const {
     for (const auto* operands : {&call.inputs, &call.outputs}) {
       for (const Operand& operand : *operands) {
-        if (size_of(operand.dtype) == kFloatBytes || (operand.dtype == DType::f16 && gpu_.limits().f16)) continue;
+        if (size_of(operand.dtype) == kFloatBytes || operand.dtype == DType::i8) continue;
+        if (operand.dtype == DType::f16 && gpu_.limits().f16) continue;
         fail("device webgpu has no {} in {}", traits(call.op).name, operand.dtype);
       }
     }

@@ -33,6 +33,10 @@ void lower(Lowering& out, const op::Multiply&, const Instruction& call) {
   map_all(out, "MULTIPLY", call.inputs[0], call.inputs[1], call.outputs[0]);
 }
 
+void lower(Lowering& out, const op::Cast&, const Instruction& call) {
+  map_all(out, "CAST", call.inputs[0], {}, call.outputs[0]);
+}
+
 void lower(Lowering& out, const op::Gelu&, const Instruction& call) {
   map_all(out, "GELU", call.inputs[0], {}, call.outputs[0]);
 }

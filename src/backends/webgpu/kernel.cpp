@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cctype>
+#include <set>
 #include <sstream>
 
 #include "core/arithmetic.h"
@@ -61,6 +62,7 @@ class Assembler {
 
   // NOLINTBEGIN(misc-no-recursion): as deep as the embedded files nest
   void include(const std::string& name) {
+    if (!included_.insert(name).second) return;
     const auto file = std::ranges::find(kShaders, name, [](const auto& entry) { return entry.first; });
     if (file == kShaders.end()) fail("there is no shader '{}'", name);
     expand(std::string(file->second));
@@ -125,7 +127,7 @@ class Assembler {
     if (found == kernel_.parameters.end()) fail("the shader {} was not given its '{}'", kernel_.shader, name);
     fields_ += fmt::format("  {}: {},\n", name, type);
     job_.uniforms.push_back(type == "f32" ? std::bit_cast<uint32_t>(static_cast<float>(found->second.value))
-                                          : static_cast<uint32_t>(found->second.value));
+                                          : static_cast<uint32_t>(static_cast<int64_t>(found->second.value)));
   }
 
   void add_array(const Array& array) {
@@ -166,6 +168,7 @@ class Assembler {
   Kernel kernel_;
   Job job_;
   std::vector<Array> arrays_;
+  std::set<std::string> included_;
   std::string fields_;
   std::string body_;
 };

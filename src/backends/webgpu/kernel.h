@@ -34,9 +34,9 @@ struct Kernel {
 
 /// Expands a kernel's shader into WGSL and lays out its arguments. Shaders are WGSL with these lines added:
 ///
-///     #include NAME              another file of shaders/
+///     #include NAME              another file of shaders/, unless it is there already
 ///     #read NAME: TYPE           an array of TYPE, if the kernel has that buffer; likewise #write
-///     #parameter NAME: TYPE      a u32 or f32, read as p.NAME
+///     #parameter NAME: TYPE      a u32, i32 or f32, read as p.NAME
 ///     #if NAME … [#else …] #end  on a constant being nonzero, or on the kernel having a buffer
 ///     #for i COUNT … #end        a copy for each number below a constant or a literal, in place of {i}
 ///

@@ -9,6 +9,9 @@
 namespace whelp::webgpu {
 
 Slice Lowering::scratch(int64_t floats) {
+  if (floats * kFloatBytes > limits.binding_bytes) {
+    refuse("this GPU cannot bind {} MiB of partial sums at once: lower --batch-size", floats * kFloatBytes >> 20);
+  }
   scratch_bytes = std::max(scratch_bytes, floats * kFloatBytes);
   return {scratch_address, floats * kFloatBytes};
 }
@@ -39,6 +42,19 @@ std::vector<Run> runs(int64_t total, std::initializer_list<const Operand*> opera
 }
 
 Slice whole(const Operand& operand) { return Run{0, 1, 1}.of(operand); }
+
+int64_t left_in_piece(const Operand& operand, int64_t element) {
+  const int64_t per_piece = operand.piece_bytes / size_of(operand.dtype);
+  return per_piece - element % per_piece;
+}
+
+void bind_piece(Kernel& kernel, const std::string& name, const Operand& operand, int64_t element) {
+  if (!operand) return;
+  const int64_t per_piece = operand.piece_bytes / size_of(operand.dtype);
+  const int64_t first = element / per_piece * per_piece;
+  kernel.buffers[name] = Run{first, std::min(per_piece, operand.elements() - first), operand.elements()}.of(operand);
+  kernel.parameters[name + "_start"] = element - first;
+}
 
 Kernel row_kernel(std::string shader, const Run& rows, int64_t columns) {
   const int64_t lanes = lanes_for(columns);

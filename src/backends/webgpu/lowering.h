@@ -23,7 +23,7 @@ struct Lowering {
   std::vector<Kernel> kernels;
   int64_t scratch_bytes = 0;
 
-  /// The start of the scratch, so each request overlays the one before.
+  /// The start of the scratch, so each request overlays the one before. It refuses more than can be bound.
   Slice scratch(int64_t floats);
 };
 
@@ -44,6 +44,12 @@ std::vector<Run> runs(int64_t total, std::initializer_list<const Operand*> opera
 /// An operand that must be in one piece.
 Slice whole(const Operand& operand);
 
+/// From an element on, as if the last piece were full too.
+int64_t left_in_piece(const Operand& operand, int64_t element);
+
+/// Binds all of the piece that holds an element, whose place in it becomes the parameter NAME_start.
+void bind_piece(Kernel& kernel, const std::string& name, const Operand& operand, int64_t element);
+
 /// Shaders move four floats at a time where rows allow; see shaders/vector.wgsl.
 constexpr int64_t lanes_for(int64_t row_length) { return row_length % 4 == 0 ? 4 : 1; }
 
@@ -62,7 +68,7 @@ void lower(Lowering& out, const op::Dropout& dropout, const Instruction& call);
 void lower(Lowering& out, const op::Gelu&, const Instruction& call);
 void lower(Lowering& out, const op::GeluGrad&, const Instruction& call);
 void lower(Lowering& out, const op::SumRows&, const Instruction& call);
-void lower(Lowering& out, const op::Matmul& product, const Instruction& call);
+void lower(Lowering& out, const op::Matmul& layout, const Instruction& call);
 void lower(Lowering& out, const op::BatchedMatmul& product, const Instruction& call);
 void lower(Lowering& out, const op::MatmulGelu& fused, const Instruction& call);
 void lower(Lowering& out, const op::MatmulGeluGrad& fused, const Instruction& call);
@@ -86,5 +92,26 @@ void lower(Lowering& out, const op::Adagrad& adagrad, const Instruction& call);
 void lower(Lowering& out, const op::Lamb& lamb, const Instruction& call);
 void lower(Lowering& out, const op::MuonDirections& muon, const Instruction& call);
 void lower(Lowering& out, const op::MuonStep& muon, const Instruction& call);
+void lower(Lowering& out, const op::Cast&, const Instruction& call);
+void lower(Lowering& out, const op::Rearrange& rearrange, const Instruction& call);
+void lower(Lowering& out, const op::HeadProduct& product, const Instruction& call);
+void lower(Lowering& out, const op::ReluRotate& rotation, const Instruction& call);
+void lower(Lowering& out, const op::ReluRotateGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::ReluGate& gate, const Instruction& call);
+void lower(Lowering& out, const op::ReluGateGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::LinearAttention& attention, const Instruction& call);
+void lower(Lowering& out, const op::LinearAttentionGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::KeyValueSums& sums, const Instruction& call);
+void lower(Lowering& out, const op::ForgetState& forget, const Instruction& call);
+void lower(Lowering& out, const op::PackState& pack, const Instruction& call);
+void lower(Lowering& out, const op::UnpackState& unpack, const Instruction& call);
+void lower(Lowering& out, const op::RecurrentStep& step, const Instruction& call);
+void lower(Lowering& out, const op::NeuronDots& product, const Instruction& call);
+void lower(Lowering& out, const op::NeuronSum& sum, const Instruction& call);
+void lower(Lowering& out, const op::Quantize& quantize, const Instruction& call);
+void lower(Lowering& out, const op::QuantizeWeights& quantize, const Instruction& call);
+void lower(Lowering& out, const op::Dequantize& dequantize, const Instruction& call);
+void lower(Lowering& out, const op::UnpackCodes& unpack, const Instruction& call);
+void lower(Lowering& out, const op::IntegerMatmul& product, const Instruction& call);
 
 }  // namespace whelp::webgpu

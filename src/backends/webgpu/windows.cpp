@@ -49,9 +49,7 @@ void Worklist::add(std::span<const Cursor> cursors, int64_t count, float weight_
   for (int64_t done = 0; done < count; done += items_.back().count) {
     Item item{{}, count - done, weight_decay, parts(), workgroup};
     for (const auto& [tensor, first] : cursors) {
-      if (!tensor) continue;
-      const int64_t per_piece = tensor.piece_bytes / size_of(tensor.dtype);
-      item.count = std::min(item.count, per_piece - (first + done) % per_piece);
+      if (tensor) item.count = std::min(item.count, left_in_piece(tensor, first + done));
     }
     for (const auto& [tensor, first] : cursors) {
       item.slices.push_back(Run{first + done, item.count, tensor.elements()}.of(tensor));

@@ -22,6 +22,9 @@ fn run(group: u32, thread: u32) {
 #if MULTIPLY
   store_result(at, load_a(at) * load_b(at));
 #end
+#if CAST
+  store_result(at, load_a(at));
+#end
 #if GELU
   store_result(at, gelu(load_a(at)));
 #end

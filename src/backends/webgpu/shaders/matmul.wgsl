@@ -1,11 +1,27 @@
 // A workgroup computes TILE_M × TILE_N sums, and each thread keeps BLOCKS_M × BLOCKS_N blocks of them in registers.
 // Bound by f32 arithmetic: DEPTH terms of both operands at a time wait in workgroup memory, as quads along m and n,
-// while the next ones are already on their way from memory. Each batch takes the next k_per_batch terms, or if
-// BATCHED the next pair of matrices, and writes its own m rows of the result.
+// while the next ones are already on their way from memory. A batch is one head of one sequence, and takes
+// k_per_batch terms. Where a long sum is split, the heads are its parts, and start k_per_head terms apart.
 
 #include blocks
 #include matmul_epilogue
+#parameter heads: u32
+#parameter a_sequence: u32
+#parameter a_head: u32
+#parameter b_sequence: u32
+#parameter b_head: u32
+#parameter result_sequence: u32
+#parameter result_head: u32
 #parameter k_per_batch: u32
+#parameter k_per_head: u32
+#parameter triangle: u32
+// The column or the term at which the first row meets the triangle's diagonal.
+#parameter diagonal: i32
+
+// See product.h.
+const LOWER_RESULT = 1u;
+const LOWER_A = 2u;
+const UPPER_A = 3u;
 
 const DEPTH = 16u;
 const QUADS_M = TILE_M / 4u;
@@ -88,16 +104,16 @@ fn stage(block: u32, fetched: mat4x4f) {
 #end
 }
 
-fn finish_block(batch: u32, first: vec2u, sums: mat4x4f) {
+fn finish_block(start: u32, first: vec2u, sums: mat4x4f) {
 #for row 4
   if first.x + {row}u < p.m {
 #if WIDE
     if first.y < p.n {
-      finish(batch * p.m + first.x + {row}u, first.y, sums[{row}]);
+      finish(start + (first.x + {row}u) * p.result_stride, first.y, sums[{row}]);
     }
 #else
     for (var lane = 0u; lane < 4u && first.y + lane < p.n; lane++) {
-      finish(batch * p.m + first.x + {row}u, first.y + lane, sums[{row}][lane]);
+      finish(start + (first.x + {row}u) * p.result_stride, first.y + lane, sums[{row}][lane]);
     }
 #end
   }
@@ -108,14 +124,19 @@ fn run(group: u32, thread: u32) {
   let tiles = vec2u(ceil_div(p.m, TILE_M), ceil_div(p.n, TILE_N));
   let corner = vec2u(group / tiles.y % tiles.x * TILE_M, group % tiles.y * TILE_N);
   let batch = group / (tiles.x * tiles.y);
-#if BATCHED
-  let starts = vec2u(p.a_start, p.b_start) + batch * p.k * vec2u(p.m, p.n);
-  let k_first = 0u;
-#else
-  let starts = vec2u(p.a_start, p.b_start);
-  let k_first = batch * p.k_per_batch;
-#end
-  let k_end = min(k_first + p.k_per_batch, p.k);
+  let sequence = batch / p.heads;
+  let head = batch % p.heads;
+  let starts =
+    vec2u(p.a_start, p.b_start) + sequence * vec2u(p.a_sequence, p.b_sequence) + head * vec2u(p.a_head, p.b_head);
+  let result_start = sequence * p.result_sequence + head * p.result_head;
+
+  // Where the diagonal enters the tile's rows, and where it has left them.
+  let crossing = vec2u(max(vec2i(0, i32(TILE_M)) + i32(corner.x) + p.diagonal, vec2i()));
+  if p.triangle == LOWER_RESULT && corner.y >= crossing.y {
+    return;
+  }
+  let k_first = select(head * p.k_per_head, crossing.x / DEPTH * DEPTH, p.triangle == UPPER_A);
+  let k_end = min(select(k_first + p.k_per_batch, crossing.y, p.triangle == LOWER_A), p.k);
   let own = vec2u(thread / THREADS_N, thread % THREADS_N);
 
 #for i BLOCKS_M
@@ -155,7 +176,7 @@ fn run(group: u32, thread: u32) {
 
 #for i BLOCKS_M
 #for j BLOCKS_N
-  finish_block(batch, corner + 4u * (own + vec2u({i}u * THREADS_M, {j}u * THREADS_N)), sums_{i}_{j});
+  finish_block(result_start, corner + 4u * (own + vec2u({i}u * THREADS_M, {j}u * THREADS_N)), sums_{i}_{j});
 #end
 #end
 }

@@ -17,11 +17,10 @@
 #parameter bias_start: u32
 #parameter result_start: u32
 #parameter result_stride: u32
-#if BATCHED
-#read addend: Vector
 #parameter factor: f32
-#end
+#parameter accumulate: u32
 #if addend
+#read addend: Vector
 #parameter addend_start: u32
 #parameter addend_factor: f32
 #end
@@ -34,19 +33,17 @@
 #end
 #end
 
+// `row` is where the sum's row begins, from result_start on.
 fn finish(row: u32, column: u32, sum: Vector) {
-  let offset = row * p.result_stride + column;
+  let offset = row + column;
   let at = (p.result_start + offset) / LANES;
-  var value = sum;
-#if BATCHED
-  value *= p.factor;
-#end
+  var value = sum * p.factor;
 #if addend
   value += p.addend_factor * load_addend((p.addend_start + offset) / LANES);
 #end
-#if ACCUMULATE
-  value += load_result(at);
-#end
+  if p.accumulate != 0u {
+    value += load_result(at);
+  }
 #if bias
   value += load_bias((p.bias_start + column) / LANES);
 #end
