@@ -44,10 +44,12 @@ StateForm checked_state(const EvalOptions& options, const Architecture& model) {
   return state;
 }
 
-int64_t cache_bytes(const Plan& plan) {
+/// Of one sequence.
+int64_t state_bytes(const Architecture& model, StateForm state) {
+  const Graph graph = evaluation_graph(model, {.state = state});
   int64_t bytes = 0;
-  for (const auto& [name, id] : plan.graph.variables) {
-    if (name.role == Role::cache) bytes += plan.tensor(id).bytes();
+  for (const auto& [name, id] : graph.variables) {
+    if (name.role == Role::cache) bytes += graph.values[id].type.bytes();
   }
   return bytes;
 }
@@ -104,7 +106,7 @@ class Model::Impl {
 
     const double bits = score.loss * static_cast<double>(score.tokens) / std::numbers::ln2;
     const size_t scored_bytes = corpus.text.size() - tokenizer.bytes(tokens.span()[0]).size();
-    return {score.loss, score.tokens, bits / static_cast<double>(scored_bytes), cache_bytes(plan) / shape.sequences};
+    return {score.loss, score.tokens, bits / static_cast<double>(scored_bytes), state_bytes(model, shape.state)};
   }
 
  private:

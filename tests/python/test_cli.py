@@ -39,7 +39,8 @@ def on_terminal(start, *args, columns=80):
 
 def test_version_and_help(whelp):
     assert re.fullmatch(r"whelp \d+\.\d+\.\d+\n", whelp("--version").stdout)
-    for command, flag in [("train", "--grad-accum"), ("generate", "--top-p"), ("eval", "--context")]:
+    flags = {"train": "--grad-accum", "generate": "--top-p", "eval": "--context", "export": "--format"}
+    for command, flag in flags.items():
         assert command in whelp("--help").stdout
         assert flag in whelp(command, "--help").stdout
 
@@ -59,6 +60,7 @@ def test_version_and_help(whelp):
         (("generate", "model", "--top-k", "many"), "--top-k"),
         (("generate", "model", "--threads", 2**32), "--threads"),
         (("eval", "model"), "DATA"),
+        (("export",), "MODEL"),
     ],
 )
 def test_bad_usage(whelp, args, message):
