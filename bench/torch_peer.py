@@ -106,7 +106,7 @@ class Bdh(nn.Module):
         self.register_buffer("sin", angles.sin().float(), persistent=False)
 
     def rotate(self, x: Tensor) -> Tensor:
-        even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+        even, odd = torch.unflatten(x, -1, (-1, 2)).unbind(-1)
         turned = (even * self.cos - odd * self.sin, odd * self.cos + even * self.sin)
         return torch.stack(turned, -1).flatten(-2).to(x.dtype)
 

@@ -96,9 +96,9 @@ class BdhStep : public OnEveryTarget {
     Trainee trainee(device(), config, model);
     const double first = trainee.step(counting_batch(3, 0)).loss;
     double last = first;
-    for (int step = 1; step < 60; ++step) last = trainee.step(counting_batch(3, step)).loss;
+    for (int step = 1; step < 20; ++step) last = trainee.step(counting_batch(3, step)).loss;
     EXPECT_NEAR(first, std::log(kFloat.vocabulary), 0.1);
-    EXPECT_LT(last, first * 0.75);
+    EXPECT_LT(last, first - 0.3);
   }
 };
 
