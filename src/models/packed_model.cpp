@@ -57,13 +57,13 @@ bool is_finite(const HostTensor& tensor) {
   refuse("{} is damaged: {}; copy or export it again", quote_path(file.path()), cause);
 }
 
-const std::string& metadata_at(const SafetensorsFile& file, const std::string& key) {
+const std::string& metadata_at(const SafetensorsFile& file, const char* key) {
   const auto found = file.metadata().find(key);
-  if (found == file.metadata().end()) refuse_damaged(file, "its metadata has no " + key);
+  if (found == file.metadata().end()) refuse_damaged(file, fmt::format("its metadata has no {}", key));
   return found->second;
 }
 
-json json_at(const SafetensorsFile& file, const std::string& key) {
+json json_at(const SafetensorsFile& file, const char* key) {
   return parse_json_object(metadata_at(file, key), fmt::format("the {} in {}", key, quote_path(file.path())));
 }
 
