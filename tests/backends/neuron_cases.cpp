@@ -118,6 +118,7 @@ Cases neuron_cases() {
     add("cast", [=](Trial& t) {
       // A cast to the same type is no operation, and the sum keeps the gradient from being the seed itself.
       const Value x = t.activation(s.neuron_tensor());
+      t.observe(cast(x + x, DType::f32));
       return cast(x + x, wide(t.dtype()));
     });
     add("head_product", [=](Trial& t) {
