@@ -63,6 +63,26 @@ def test_generate_and_eval_match_the_cpu(whelp, new_run, verse, limits):
     assert on_gpu == pytest.approx(on_cpu, rel=1e-5)
 
 
+@pytest.mark.parametrize("quant", [None, "ternary"])
+def test_bdh_trains_evaluates_and_generates_as_on_the_cpu(whelp, new_run, verse, quant):
+    sizes = {"architecture": "bdh", "neurons": 64, "layers": 2, "quant": quant}
+    on_cpu = new_run("cpu", **SMALL, **sizes, device="cpu")
+    on_gpu = new_run("gpu", **SMALL, **sizes, device="webgpu", portable=True)
+    for run in (on_cpu, on_gpu):
+        whelp(*run.args())
+    # Rounding flips some codes, and the steps after that part ways.
+    assert losses(on_gpu) == pytest.approx(losses(on_cpu), rel=1e-2 if quant else 1e-4)
+
+    cpu, gpu = ["--device", "cpu", "--precision", "f32"], ["--device", "webgpu", "--portable"]
+    for state in ("f32", "int8"):
+        greedy = ["generate", on_cpu.out, "--prompt", "the wolf ", "--temperature", "0", "--max-tokens", "30"]
+        greedy += ["--state", state]
+        assert whelp.json(*greedy, *gpu)["ids"] == whelp.json(*greedy, *cpu)["ids"]
+    text = verse.read_text(encoding="utf-8")[:500]
+    found, wanted = (whelp.json("eval", on_cpu.out, "-", *device, input=text)["loss"] for device in (gpu, cpu))
+    assert found == pytest.approx(wanted, rel=1e-3 if quant else 1e-5)
+
+
 def test_a_precision_that_it_lacks_is_refused_by_name(whelp):
     assert "bf16" in whelp.refusal("bench", "gpt2-tiny", "--device", "webgpu", "--precision", "bf16")
     assert "f16" in whelp.refusal("bench", "gpt2-tiny", "--device", "webgpu", "--portable", "--precision", "f16")
