@@ -26,7 +26,14 @@ class Parity : public OnEveryTarget {
       for (const DType dtype : device().info().precisions) {
         if (test.has_attention_dropout && uses_vendor_attention(dtype)) continue;  // see attention_dropout_test.cpp
         // f16 has three more bits than bf16.
-        compare(test, dtype, dtype == DType::f32 ? 2e-5 : kBf16Tolerance / (dtype == DType::f16 ? 8 : 1));
+        const double tolerance = dtype == DType::f32 ? 2e-5 : kBf16Tolerance / (dtype == DType::f16 ? 8 : 1);
+        // A GPU in software compiles each variant of attention for seconds. A packed case runs all the lines of the
+        // other kinds, and adding to its gradient is another operation's work.
+        if (dtype == DType::f16 && device().info().is_slow && test.name.starts_with("attention_")) {
+          if (test.name.starts_with("attention_packed")) compare(test, dtype, tolerance, false);
+        } else {
+          compare(test, dtype, tolerance);
+        }
       }
     }
   }
