@@ -28,13 +28,13 @@ struct GradientCheck {
 /// it multiplies them by max_norm / (norm + 1e-6). A `max_norm` of 0 turns clipping off. The scale is rounded to f32.
 GradientCheck unscale_clip(const std::vector<Tensor>& gradients, double max_norm, double loss_scale = 1);
 GradientCheck unscale_clip(const Tensor& gradient, double max_norm, double loss_scale = 1);
-/// The scale is one f32 on the device.
+/// The scale is one f32 on the device. One that is not above 0 gives `found_inf`.
 GradientCheck unscale_clip(const std::vector<Tensor>& gradients, double max_norm, const Tensor& loss_scale);
 GradientCheck unscale_clip(const Tensor& gradient, double max_norm, const Tensor& loss_scale);
 
-/// Moves a dynamic loss scale in place, as far as f32 reaches. `found_inf` and `scale` are one f32 each, and `tracker`
-/// is one i32 that counts the steps since the scale last moved. An overflow multiplies the scale by `backoff`, and
-/// `growth_interval` steps in a row without one double it.
+/// Moves a dynamic loss scale in place, within 2^-126 and 2^126. `found_inf` and `scale` are one f32 each, and
+/// `tracker` is one i32 that counts the steps since the scale last moved. An overflow multiplies the scale by
+/// `backoff`, and `growth_interval` steps in a row without one double it.
 void update_loss_scale(const Tensor& found_inf, const Tensor& scale, const Tensor& tracker, int growth_interval = 2000,
                        double backoff = 0.5);
 

@@ -77,6 +77,9 @@ class Tensor {
     return values;
   }
 
+  /// Queues a copy of another float tensor of this shape on this device, rounded to this type.
+  void copy_from(const Tensor& source) const;
+
   /// These two copy all the elements as they are stored.
   void write_bytes(std::span<const std::byte> bytes) const;
   [[nodiscard]] std::vector<std::byte> read_bytes() const;

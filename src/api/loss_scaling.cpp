@@ -14,6 +14,8 @@ using Floats = std::numeric_limits<float>;
 
 constexpr std::string_view kUnscaleClip = "unscale_clip";
 constexpr const char* kLossScale = "loss_scale";
+/// From here to its reciprocal, 1 / scale is a normal number too, which no device flushes to 0.
+constexpr float kLeastLossScale = Floats::min();
 
 TensorCall call_on(const std::vector<Tensor>& gradients) {
   if (gradients.empty()) refuse("{} needs at least one tensor, which may have no elements", kUnscaleClip);
@@ -55,8 +57,7 @@ op::UpdateLossScale checked_scaling_policy(std::string_view function, int growth
 }
 
 GradientCheck unscale_clip(const std::vector<Tensor>& gradients, double max_norm, double loss_scale) {
-  // Within these the reciprocal is a normal number too, which no device flushes to 0.
-  if (!(loss_scale >= Floats::min() && loss_scale <= 1 / Floats::min())) {
+  if (!(loss_scale >= kLeastLossScale && loss_scale <= 1 / kLeastLossScale)) {
     refuse("{}: loss_scale must be above 0 and within f32's range (2^-126 to 2^126), not {}", kUnscaleClip, loss_scale);
   }
   TensorCall call = call_on(gradients);
@@ -82,9 +83,8 @@ void update_loss_scale(const Tensor& found_inf, const Tensor& scale, const Tenso
                        double backoff) {
   constexpr std::string_view kFunction = "update_loss_scale";
   op::UpdateLossScale policy = checked_scaling_policy(kFunction, growth_interval, backoff);
-  // Not infinities, which WGSL lacks.
-  policy.lowest = Floats::lowest();
-  policy.highest = Floats::max();
+  policy.lowest = kLeastLossScale;
+  policy.highest = 1 / kLeastLossScale;
   TensorCall call(kFunction);
   call.add_number(found_inf, "found_inf", DType::f32);
   call.add_number(scale, "scale", DType::f32);

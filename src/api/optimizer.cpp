@@ -9,6 +9,7 @@
 #include "api/tensor_call.h"
 #include "core/error.h"
 #include "formats/messages.h"
+#include "optim/loss_scaling.h"
 #include "optim/optimizer.h"
 
 namespace whelp {
@@ -93,12 +94,17 @@ HiddenLayout layout_for_muon(const LearnedTensor& tensor, const DeviceInfo& devi
                                                           : HiddenLayout::outputs_by_inputs;
 }
 
-Value dynamic_loss_scale(Graph& graph, const LossScaling& scaling) {
-  constexpr op::UpdateLossScale kBounds;
-  if (!(scaling.initial_scale >= kBounds.lowest && scaling.initial_scale <= kBounds.highest)) {
+void check_scaling(const LossScaling& scaling) {
+  const op::UpdateLossScale policy = checked_scaling_policy(kFunction, scaling.growth_interval, scaling.backoff);
+  if (!(scaling.initial_scale >= policy.lowest && scaling.initial_scale <= policy.highest)) {
     refuse("{}: initial_scale must be from 1 to 2^24, not {}", kFunction, scaling.initial_scale);
   }
-  return graph.state({{Role::scaling, kLossScale}, {1}, {scaling.initial_scale}}, {DType::f32, {1}});
+}
+
+template <typename Impl>
+Impl& unless_moved(const std::unique_ptr<Impl>& impl) {
+  if (!impl) refuse("this {} has been moved from", kFunction);
+  return *impl;
 }
 
 /// Gives the norm and found_inf.
@@ -119,15 +125,13 @@ std::vector<Value> add_update(Graph& graph, std::span<const Value> arguments, st
   }
 
   const auto* scaling = std::get_if<LossScaling>(&options.loss_scale);
+  if (scaling != nullptr) check_scaling(*scaling);
   const Value scale = scaling != nullptr ? dynamic_loss_scale(graph, *scaling) : arguments.back();
   const Verdict verdict = gradient_clip(gradients, checked_max_norm(kFunction, options.max_norm), scale);
-  const DType product_type = chosen.precision.dtype == DType::f16 ? device.precisions.front() : chosen.precision.dtype;
+  const DType product_type = muon_product_type(chosen.precision.dtype, device.precisions.front());
   add_optimizer_step(
       options.rule, {optimized, verdict, graph.input(kRate, {DType::f32, {1}}), product_type, device.max_tensor_bytes});
-  if (scaling != nullptr) {
-    update_loss_scale(checked_scaling_policy(kFunction, scaling->growth_interval, scaling->backoff), verdict.found_inf,
-                      scale, graph.state({{Role::scaling, "steps_without_overflow"}, {1}}, {DType::i32, {1}}));
-  }
+  if (scaling != nullptr) add_loss_scale_update(*scaling, verdict.found_inf);
   return {verdict.norm, verdict.found_inf};
 }
 
@@ -140,7 +144,7 @@ struct Optimizer::Impl {
     check = {Internals::tensor(device, program.results()[0]), Internals::tensor(device, program.results()[1])};
     for (const auto& [name, storage] : program.states()) state[name] = Internals::tensor(device, storage);
     if (const auto* given = std::get_if<Tensor>(&options.loss_scale)) loss_scale = *given;
-    if (state.contains(kLossScale)) loss_scale = state[kLossScale];
+    if (const auto own = state.find(loss_scale_name().name); own != state.end()) loss_scale = own->second;
   }
 
   [[nodiscard]] TensorProgram compile(const OptimizerOptions& options) const {
@@ -166,14 +170,14 @@ Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
 
 GradientCheck Optimizer::step(double rate) {
-  Executable& executable = impl_->program.executable();
+  Executable& executable = unless_moved(impl_).program.executable();
   executable.write_one(kRate, checked_factor("the rate", rate));
   executable.run();
   return impl_->check;
 }
 
-const Tensor& Optimizer::loss_scale() const { return impl_->loss_scale; }
-const std::map<std::string, Tensor>& Optimizer::state() const { return impl_->state; }
+const Tensor& Optimizer::loss_scale() const { return unless_moved(impl_).loss_scale; }
+const std::map<std::string, Tensor>& Optimizer::state() const { return unless_moved(impl_).state; }
 
 TensorProgram& Internals::program_of(Optimizer& optimizer) { return optimizer.impl_->program; }
 

@@ -6,7 +6,7 @@
 #include <array>
 #include <utility>
 
-#include "api/internals.h"
+#include "api/tensor_call.h"
 #include "core/error.h"
 
 namespace whelp {
@@ -95,6 +95,24 @@ int64_t Tensor::elements() const { return Internals::type_of(*this).elements(); 
 
 ElementType Tensor::type() const {
   return static_cast<ElementType>(std::ranges::find(kDTypes, Internals::type_of(*this).dtype) - kDTypes.begin());
+}
+
+void Tensor::copy_from(const Tensor& source) const {
+  const auto floats = {DType::f64, DType::f32, DType::f16, DType::bf16};
+  TensorCall call("copy_from");
+  call.add(*this, "the target", floats);
+  call.add(source, "the source", floats);
+  if (source.shape() != shape()) {
+    refuse("copy_from: the source is {}, and must have the shape of the target, {}", Internals::type_of(source),
+           Internals::type_of(*this));
+  }
+  if (elements() == 0) return;
+  call.run("", [](Graph& graph, std::span<const Value> arguments) {
+    const Value copy = graph.declare(arguments[0].type());
+    graph.append(op::Cast{}, {arguments[1]}, {copy});
+    graph.store(arguments[0], copy);
+    return std::vector<Value>{};
+  });
 }
 
 void Tensor::write_bytes(std::span<const std::byte> bytes) const {

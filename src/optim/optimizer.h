@@ -30,11 +30,16 @@ struct OptimizerStep {
   Verdict verdict;
   /// f32 [1]
   Value rate;
-  /// For Muon's products: the device's fastest, f32 or bf16.
+  /// See muon_product_type.
   DType product_type = DType::f32;
   /// The most that the device takes in one tensor.
   int64_t max_tensor_bytes = std::numeric_limits<int64_t>::max();
 };
+
+/// That of the run, unless it is f16, whose range is too small: then the device's default, bf16 or f32.
+constexpr DType muon_product_type(DType precision, DType device_default) {
+  return precision == DType::f16 ? device_default : precision;
+}
 
 /// Refuses options that are out of range or contradict each other.
 void check_rule(const UpdateRule& rule);

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "graph/autodiff.h"
 #include "graph/fp8_products.h"
+#include "optim/loss_scaling.h"
 #include "optim/optimizer.h"
 
 namespace whelp {
@@ -22,12 +23,9 @@ constexpr const char* kNorm = "norm";
 /// products.
 constexpr int kFp8CalibrationPasses = 4;
 
-VariableName loss_scale_name() { return {Role::scaling, "loss_scale"}; }
-
 /// Absent unless the step is in f16.
 Value loss_scale(Graph& graph, const StepConfig& config) {
-  if (config.micro_batch.precision != DType::f16) return {};
-  return graph.state({loss_scale_name(), {1}, {config.loss_scaling.initial_scale}}, {DType::f32, {1}});
+  return config.micro_batch.precision == DType::f16 ? dynamic_loss_scale(graph, config.loss_scaling) : Value{};
 }
 
 struct Gradient {
@@ -82,40 +80,21 @@ void add_update(Graph& graph, std::span<const Gradient> gradients, const StepCon
   const Value scale = loss_scale(graph, config);
   const Verdict verdict = gradient_clip(values, config.max_norm, scale);
   graph.output(kNorm, verdict.norm);
-  add_optimizer_step(config.rule, {tensors, verdict, graph.input(kRate, {DType::f32, {1}}), device.precisions.front(),
+  add_optimizer_step(config.rule, {tensors, verdict, graph.input(kRate, {DType::f32, {1}}),
+                                   muon_product_type(config.micro_batch.precision, device.precisions.front()),
                                    device.max_tensor_bytes});
-  if (!scale) return;
-  const Value tracker = graph.state({{Role::scaling, "steps_without_overflow"}, {1}}, {DType::i32, {1}});
-  update_loss_scale({config.loss_scaling.growth_interval, static_cast<float>(config.loss_scaling.backoff)},
-                    verdict.found_inf, scale, tracker);
+  if (scale) add_loss_scale_update(config.loss_scaling, verdict.found_inf);
 }
 
 /// Whether the runtime has fp8 scalings that no step has used yet.
 bool lacks_fp8_scales(const Runtime& runtime) {
-  const Shape scaling{sizeof(op::Fp8Scaling) / sizeof(float)};
+  bool has_any = false;
   for (const auto& [name, shape] : runtime.states()) {
-    if (name.role != Role::scaling || shape != scaling) continue;
-    return runtime.read(name, shape).values()[offsetof(op::Fp8Scaling, history) / sizeof(float)] == 0;
+    if (name.role != Role::scaling || !name.name.starts_with("fp8.")) continue;
+    if (runtime.read(name, shape).values()[offsetof(op::Fp8Scaling, history) / sizeof(float)] != 0) return false;
+    has_any = true;
   }
-  return false;
-}
-
-/// Without their prefix, and with layer 2 before layer 10.
-std::vector<std::string> measure_names(const Graph& graph) {
-  std::vector<std::string> names;
-  for (const auto& [name, value] : graph.outputs) {
-    if (name.starts_with(kMeasurePrefix)) names.push_back(name.substr(kMeasurePrefix.size()));
-  }
-  std::ranges::stable_sort(names, {}, &std::string::size);
-  return names;
-}
-
-/// Measures cover padding too, so the sequences after the `real` ones repeat those, still unscored: a pass then
-/// measures nothing but text.
-Batch with_text_as_padding(Batch batch, int64_t real) {
-  const int64_t period = real * batch.length;
-  for (int64_t i = period; i < std::ssize(batch.tokens); ++i) batch.tokens[i] = batch.tokens[i - period];
-  return batch;
+  return has_any;
 }
 
 }  // namespace

@@ -136,6 +136,21 @@ TEST_P(Optimizers, TheManualsExampleFindsTheMinimum) {
                                              "steps_without_overflow"}));
 }
 
+TEST_P(Optimizers, AGradientFromTheDeviceIsCopiedIn) {
+  const Tensor weight = Tensor::zeros(device(), ElementType::f32, {3});
+  const Tensor gradient = Tensor::zeros(device(), ElementType::f32, {3});
+  Optimizer optimizer({{.weight = weight, .gradient = gradient}}, {.rule = SgdRule{}});
+  for (const float step : {1.0F, 10.0F}) {
+    gradient.copy_from(Tensor::from(device(), ElementType::f32, {3}, std::vector{step, 2 * step, -step}));
+    optimizer.step(1);
+  }
+  EXPECT_EQ(weight.read<float>(), (std::vector{-11.0F, -22.0F, 11.0F}));
+  EXPECT_THROW(gradient.copy_from(Tensor::zeros(device(), ElementType::f32, {4})), InputError);
+
+  const Optimizer taken = std::move(optimizer);
+  EXPECT_THROW(optimizer.step(1), InputError);  // NOLINT(*-use-after-move, *.Move)
+}
+
 WHELP_RUN_ON_EVERY_DEVICE(Optimizers);
 
 TEST(Optimizer, BadArgumentsAreRefused) {

@@ -35,7 +35,7 @@ constexpr std::array<Situation, 8> kSituations{{{"first_step", 1, 0, 0},
                                                 {"squares_overflow", 1, 0, 2, 1e25}}};
 
 Verdict observed_verdict(Trial& t, std::span<const Value> gradients, const Situation& situation) {
-  const Value scale = situation.loss_scale > 0 ? number(t, situation.loss_scale) : Value{};
+  const Value scale = situation.loss_scale != 0 ? number(t, situation.loss_scale) : Value{};
   const Verdict verdict = gradient_clip(gradients, situation.max_norm, scale);
   for (const Value value : {verdict.factor, verdict.norm, verdict.found_inf}) t.observe(value);
   return verdict;
@@ -114,9 +114,10 @@ Cases clip_cases() {
                        [=](Trial& t) { return unscale_clip(t, situation, first); }});
     }
   }
-  // The first is finite only once it is unscaled, and in f16 the second only before.
-  for (const Situation& situation :
-       {Situation{"huge_scale", 1, 0x1p60, 0, 0x1p70}, {"small_scale", 0, 0.25, 0, 32768}}) {
+  // The first is finite only once it is unscaled, in f16 the second only before, and the third would go uphill.
+  for (const Situation& situation : {Situation{"huge_scale", 1, 0x1p60, 0, 0x1p70},
+                                     {"small_scale", 0, 0.25, 0, 32768},
+                                     {"negative_scale", 1, -2, 0}}) {
     cases.push_back(
         {fmt::format("unscale_clip_{}", situation.name), [=](Trial& t) { return unscale_clip(t, situation, false); }});
   }

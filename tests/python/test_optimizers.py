@@ -166,7 +166,8 @@ def weight_error(actual, expected):
 def update_error(actual, expected, first):
     """The relative L2 error of all the steps' updates together.
 
-    PyTorch's Muon works in bf16, whose rounding alone puts one step of a small matrix up to 2.5% off.
+    PyTorch's Muon works in bf16, whose rounding alone puts one step of a small matrix up to 2.5% from one in
+    f32, and 4% from another in bf16.
     """
     ours, theirs = (history.diff(dim=0, prepend=first[None]) for history in (actual, expected))
     return ((ours - theirs).norm() / theirs.norm()).item()

@@ -81,7 +81,7 @@ Kernel prepare(const op::GradientClip& clip, const Instruction& plan, Machine ma
       *sums.of(call, part) += sum_of_squares(*machine.simd, call.inputs[Op::kFirstGradient + index], piece, unscale);
     });
     const double squares = *sums.totals(call);
-    const bool is_finite = squares < overflow_threshold(call.outputs[Op::kNorm].dtype);
+    const bool is_finite = unscale > 0 && squares < overflow_threshold(call.outputs[Op::kNorm].dtype);
     const double norm = is_finite ? std::sqrt(squares) : kInfinity;
     const bool is_clipped = clip.max_norm > 0 && is_finite && norm > clip.max_norm;
     store_number(unscale * (is_clipped ? clip.max_norm / (norm + 1e-6) : 1), call.outputs[Op::kFactor]);

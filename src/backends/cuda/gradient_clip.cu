@@ -80,10 +80,11 @@ __global__ void verdict_kernel(const Wide* partial_sums, int count, const float*
   for (int i = threadIdx.x; i < count; i += blockDim.x) squares += partial_sums[i];
   squares = block_sum(squares);
   if (threadIdx.x > 0) return;
-  const bool finite = squares <= std::numeric_limits<Wide>::max();
+  const double scale = loss_scale != nullptr ? *loss_scale : 1;
+  const bool finite = scale > 0 && squares <= std::numeric_limits<Wide>::max();
   const double norm = finite ? sqrt(squares) : INFINITY;
   const double clip = finite && max_norm > 0 && norm > max_norm ? max_norm / (norm + 1e-6) : 1;
-  *verdict.factor = clip / (loss_scale != nullptr ? *loss_scale : 1);
+  *verdict.factor = clip / scale;
   *verdict.norm = norm;
   *verdict.found_inf = finite ? 0 : 1;
 }

@@ -24,7 +24,7 @@ void run(const op::GradientClip& clip, const Instruction& call) {
   using Op = op::GradientClip;
   const double loss_scale = call.inputs[Op::kLossScale] ? load(call.inputs[Op::kLossScale])[0] : 1;
   double squares = 0;
-  bool found_inf = false;
+  bool found_inf = !(loss_scale > 0);
   for (const Operand& gradient : call.inputs | std::views::drop(int{Op::kFirstGradient})) {
     double largest = 0;
     for (const double scaled : load(gradient).values) {

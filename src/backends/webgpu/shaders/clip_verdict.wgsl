@@ -21,7 +21,7 @@ fn run(group: u32, thread: u32) {
   if thread > 0u {
     return;
   }
-  let overflowed = sums.y > 0.0 || !is_finite(bitcast<u32>(sums.x));
+  let overflowed = unscale_factor() < 0.0 || sums.y > 0.0 || !is_finite(bitcast<u32>(sums.x));
   let size = sqrt(sums.x);
   let clips = p.max_norm > 0.0 && !overflowed && size > p.max_norm;
   factor[0] = select(1.0, p.max_norm / (size + 1e-6), clips) * unscale_factor();
