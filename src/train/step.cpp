@@ -97,6 +97,24 @@ bool lacks_fp8_scales(const Runtime& runtime) {
   return has_any;
 }
 
+/// Without their prefix, and with layer 2 before layer 10.
+std::vector<std::string> measure_names(const Graph& graph) {
+  std::vector<std::string> names;
+  for (const auto& [name, value] : graph.outputs) {
+    if (name.starts_with(kMeasurePrefix)) names.push_back(name.substr(kMeasurePrefix.size()));
+  }
+  std::ranges::stable_sort(names, {}, &std::string::size);
+  return names;
+}
+
+/// Measures cover padding too, so the sequences after the `real` ones repeat those, still unscored: a pass then
+/// measures nothing but text.
+Batch with_text_as_padding(Batch batch, int64_t real) {
+  const int64_t period = real * batch.length;
+  for (int64_t i = period; i < std::ssize(batch.tokens); ++i) batch.tokens[i] = batch.tokens[i - period];
+  return batch;
+}
+
 }  // namespace
 
 std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config) {
