@@ -79,6 +79,13 @@ class IntegerMatmul {
     for (int64_t c = 0; c < block.columns.size(); ++c) gathered[c] = scales[block.columns.begin + c];
   }
 
+  static Lookahead result_of(const Block& block) {
+    const Matrix y(block.call.outputs[0]);
+    const int64_t bytes = size_of(block.call.outputs[0].dtype);
+    return {y.at(block.tokens.begin, block.columns.begin), y.columns() * bytes, block.columns.size() * bytes,
+            block.tokens.size()};
+  }
+
   /// Unless it `packs`, the panels of the block above serve again.
   void sum(const Block& block, Range terms, CodePanels& panels, bool packs) const {
     const int8_t* a = data<int8_t>(block.call.inputs[Op::kA]) + block.a_row * k_;
@@ -88,9 +95,16 @@ class IntegerMatmul {
         panels = machine_.integers->pack(b + inner.begin, k_, product_.a_offset,
                                          {panels.panels, panels.corrections, block.columns.size(), inner.size() / 4});
       }
+      const int64_t later = std::min(4 * kPanelWords, k_ - inner.end);
+      const auto rows_of = [&](const int8_t* codes, int64_t stride, int64_t rows) {
+        return Lookahead{reinterpret_cast<const std::byte*>(codes + inner.end), stride, later, rows};
+      };
+      const Lookaheads next = later > 0 ? Lookaheads{rows_of(b, k_, block.columns.size()),
+                                                     rows_of(a, block.a_step * k_, block.tokens.size())}
+                                        : Lookaheads{result_of(block)};
       machine_.integers->multiply({a + inner.begin, block.a_step * k_, panels,
                                    sums_.of<int32_t>(block.call, block.part), width_, block.tokens.size(),
-                                   inner.begin > terms.begin});
+                                   inner.begin > terms.begin, next});
     });
   }
 

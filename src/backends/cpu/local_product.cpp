@@ -21,9 +21,27 @@ constexpr int64_t kWideSide = 256;
 /// Up to this many rows, packing b would take longer than multiplying by it.
 constexpr int64_t kThinRows = 3;
 
-Lookahead lookahead(const View& block, int64_t rows, int64_t columns) {
-  if (block.is_transposed) std::swap(rows, columns);
-  return {block.data, block.stride * size_of(block.dtype), columns * size_of(block.dtype), rows};
+Lookahead lookahead(const View& matrix, Range rows, Range columns) {
+  if (rows.size() == 0 || columns.size() == 0) return {};
+  const std::byte* corner = matrix.from(rows.begin, columns.begin).data;
+  if (matrix.is_transposed) std::swap(rows, columns);
+  return {corner, matrix.stride * size_of(matrix.dtype), columns.size() * size_of(matrix.dtype), rows.size()};
+}
+
+/// What to fetch during one block of a product: the next block of a or of c, whichever is larger, and a share of the
+/// next block of b.
+Lookaheads next_blocks(const ViewProduct& p, Range rows, Range columns, Range inner) {
+  const auto after = [](Range piece, int64_t end) { return Range{piece.end, std::min(piece.end + piece.size(), end)}; };
+  const Range next_rows = after(rows, p.m);
+  Lookaheads next{inner.size() >= columns.size() ? lookahead(p.a, next_rows, inner)
+                                                 : lookahead(p.c, next_rows, columns)};
+
+  next[1] = columns.end < p.n ? lookahead(p.b, inner, after(columns, p.n))
+                              : lookahead(p.b, after(inner, p.k), {0, columns.size()});
+  const int64_t first = next[1].rows * rows.begin / p.m;
+  next[1].row += first * next[1].stride;
+  next[1].rows = next[1].rows * rows.end / p.m - first;
+  return next;
 }
 
 }  // namespace
@@ -68,15 +86,10 @@ void LocalProduct::multiply_into_f32(const Instruction& call, int part, const Vi
       Range{0, p.m}.for_each_piece(height, [&](Range rows) {
         const int64_t reach = p.reach + rows.begin - columns.begin;
         if (reach + rows.size() <= 1) return;
-        const int64_t later = std::min(height, p.m - rows.end);
-        Lookahead next;
-        if (later > 0) {
-          next = inner.size() >= columns.size() ? lookahead(p.a.from(rows.end, inner.begin), later, inner.size())
-                                                : lookahead(p.c.from(rows.end, columns.begin), later, columns.size());
-        }
         machine_.panels->multiply({gather(p.a.from(rows.begin, inner.begin), rows.size(), inner.size(), copy),
                                    p.a.is_transposed, panels, p.c.from(rows.begin, columns.begin).floats(), rows.size(),
-                                   columns.size(), inner.size(), p.accumulate || inner.begin > 0, reach, next});
+                                   columns.size(), inner.size(), p.accumulate || inner.begin > 0, reach,
+                                   next_blocks(p, rows, columns, inner)});
       });
     });
   });

@@ -1,5 +1,6 @@
 #include <atomic>
 
+#include "backends/cpu/local_product.h"
 #include "backends/cpu/product.h"
 #include "core/error.h"
 
@@ -11,6 +12,8 @@ namespace {
 
 /// Up to this many rows, packing b would take longer than multiplying by it.
 constexpr int64_t kThinRows = 8;
+/// With no more columns than this, oneDNN spends half its time packing a wide transposed a.
+constexpr int64_t kNarrowColumns = 64;
 /// The longest side of a block: long enough that packing its operands is a small part of its time.
 constexpr int64_t kBlockSide = 1024;
 /// How much of the inner dimension is widened from bf16 at a time.
@@ -51,6 +54,14 @@ int64_t block_side(int64_t length) {
 std::optional<Kernel> whole_product(const Product& product, const Instruction& plan, Machine machine) {
   if (product.m <= kThinRows && !product.transpose_a) return thin_product(product, plan, machine);
   if (plan.inputs[0].dtype == DType::bf16 && machine.native_bf16) return native_product(product, plan, machine.threads);
+  const bool is_narrow = product.transpose_a && product.n <= kNarrowColumns && product.m >= 8 * kNarrowColumns;
+  if (is_narrow && !product.biased && product.result == 0) {
+    return product_batch(1, product.m, product.n, product.k, machine, [=](const Instruction& call, int64_t) {
+      const View b(call.inputs[1]);
+      return Operands{View(call.inputs[0]).transposed(), product.transpose_b ? b.transposed() : b,
+                      View(call.outputs[0])};
+    });
+  }
   return std::nullopt;
 }
 

@@ -30,6 +30,7 @@ struct IntegerProduct {
   int64_t sums_stride;
   int64_t m;
   bool accumulate;
+  Lookaheads next;
 };
 
 /// Some words of each row of a packed matrix.

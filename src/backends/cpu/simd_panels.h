@@ -21,6 +21,9 @@ struct Lookahead {
   int64_t rows = 0;
 };
 
+/// The second is fetched once the first is done.
+using Lookaheads = std::array<Lookahead, 2>;
+
 /// c = a · b, or c += a · b
 struct PanelProduct {
   Floats a;
@@ -31,7 +34,7 @@ struct PanelProduct {
   bool accumulate;
   /// Row r of c is needed only before column r + reach.
   int64_t reach;
-  Lookahead next;
+  Lookaheads next;
 };
 
 struct PanelRoutines {

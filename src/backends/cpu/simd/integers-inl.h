@@ -83,12 +83,13 @@ HWY_FLATTEN inline CodePanels pack_codes(const int8_t* b, int64_t stride, int a_
 }
 
 template <typename Dots, int kRows>
-HWY_NOINLINE HWY_FLATTEN void multiply_code_strip(const IntegerProduct& p, int64_t first) {
+HWY_NOINLINE HWY_FLATTEN void multiply_code_strip(const IntegerProduct& p, int64_t first, Prefetcher& prefetcher) {
   const int8_t* a = p.a + first * p.a_stride;
   for (int64_t column = 0; column < p.b.n; column += kPanel) {
     const int32_t* panel = panel_at(p.b.panels, column, p.b.words);
     Dots dots[kRows][2];
     for (int64_t l = 0; l < p.b.words; ++l) {
+      if (l % 4 == 0) prefetcher.step();
       const Words left = load_words(panel, Whole{l * kPanel});
       const Words right = load_words(panel, Whole{l * kPanel + kLanes});
       HWY_UNROLL(8)
@@ -110,9 +111,10 @@ HWY_NOINLINE HWY_FLATTEN void multiply_code_strip(const IntegerProduct& p, int64
 
 template <typename Dots>
 void multiply_code_strips(const IntegerProduct& product) {
+  Prefetcher prefetcher(product.next);
   int64_t row = 0;
-  for (; row + 4 <= product.m; row += 4) multiply_code_strip<Dots, 4>(product, row);
-  for (; row < product.m; ++row) multiply_code_strip<Dots, 1>(product, row);
+  for (; row + 4 <= product.m; row += 4) multiply_code_strip<Dots, 4>(product, row, prefetcher);
+  for (; row < product.m; ++row) multiply_code_strip<Dots, 1>(product, row, prefetcher);
 }
 
 inline void multiply_codes(IntegerProduct product) {

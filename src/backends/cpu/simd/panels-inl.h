@@ -10,6 +10,7 @@
 #include <hwy/cache_control.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/cpu/simd/lanes-inl.h"
 #include "backends/cpu/simd_panels.h"
@@ -93,7 +94,9 @@ HWY_FLATTEN void pack_transposed(const void* b, int64_t stride, int64_t n, int64
 
 class Prefetcher {
  public:
-  HWY_INLINE explicit Prefetcher(const Lookahead& rest) : rest_(rest) {}
+  HWY_INLINE explicit Prefetcher(const Lookaheads& next) : rest_(next[0]), second_(next[1]) {
+    if (rest_.rows == 0) std::swap(rest_, second_);
+  }
 
   HWY_INLINE void step() {
     if (rest_.rows <= 0) return;
@@ -101,11 +104,15 @@ class Prefetcher {
     offset_ += 64;
     if (offset_ < rest_.row_bytes) return;
     offset_ = 0;
-    if (--rest_.rows > 0) rest_.row += rest_.stride;
+    if (--rest_.rows > 0) {
+      rest_.row += rest_.stride;
+    } else {
+      std::swap(rest_, second_);
+    }
   }
 
  private:
-  Lookahead rest_;
+  Lookahead rest_, second_;
   int64_t offset_ = 0;
 };
 
@@ -136,7 +143,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_strip(const PanelProduct& p, int64_t firs
     int64_t terms = p.k;
     for (; terms >= kUnrolled; terms -= kUnrolled) {
       prefetcher.step();
-      HWY_UNROLL(2)
+      HWY_UNROLL(8)
       for (int l = 0; l < kUnrolled; ++l) add_term();
     }
     for (; terms > 0; --terms) add_term();
