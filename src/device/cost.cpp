@@ -43,7 +43,8 @@ double flops(const op::KeyValueSums&, const Instruction& call) {
 
 /// Two products over the unmasked half; the gradient has five.
 double flops(const op::Attention& attention, const Instruction& call) {
-  return 2 * static_cast<double>(call.inputs[0].elements()) / 3 * static_cast<double>(attention.length);
+  return 2 * static_cast<double>(call.inputs[0].rows() * HeadSizes(attention, call).width()) *
+         static_cast<double>(attention.length);
 }
 double flops(const op::AttentionGrad& grad, const Instruction& call) { return 2.5 * flops(grad.attention, call); }
 

@@ -68,6 +68,25 @@ inline std::span<const Operand> updated_tensor(const Instruction& call, size_t i
   return std::span(call.inputs).subspan(Op::kFirstTensor + index * Op::kInputsPerTensor, Op::kInputsPerTensor);
 }
 
+/// How a row of an attention's first input, qkv, is laid out.
+struct HeadSizes {
+  int heads, group;
+  int64_t head_size;
+
+  template <typename Attention>
+  HeadSizes(const Attention& attention, const Instruction& call)
+      : heads(attention.heads),
+        group(attention.group),
+        head_size(call.inputs[0].columns() / (heads + 2 * heads / group)) {}
+
+  /// The keys start here, and the values a key width later.
+  [[nodiscard]] constexpr int64_t width() const { return heads * head_size; }
+  [[nodiscard]] constexpr int64_t key_width() const { return width() / group; }
+  [[nodiscard]] constexpr int64_t row_length() const { return width() + 2 * key_width(); }
+  /// Of a head's keys among the keys, and of its values among the values.
+  [[nodiscard]] constexpr int64_t key_column(int head) const { return head / group * head_size; }
+};
+
 /// The sizes of a product [m, k] · [k, n] whose operands are the instruction's first two inputs and first output.
 struct ProductSizes {
   int64_t m, n, k;

@@ -10,10 +10,13 @@ namespace whelp {
 
 Value operator+(Value a, Value b);
 Value operator*(Value a, Value b);
+Value operator*(Value x, float factor);
 /// The identity, if x has that type.
 Value cast(Value x, DType dtype);
+Value reshape(Value x, const Shape& shape);
 Value rearrange(Value x, const std::vector<op::Rearrange::Axis>& axes, const Shape& shape);
 Value gelu(Value x);
+Value silu_gate(Value gate, Value up);
 /// The identity, unless the graph has dropout enabled and the rate is positive.
 Value dropout(Value x, float rate);
 Value sum_rows(Value x);
@@ -32,6 +35,9 @@ Value batched_matmul(Value a, Value b, const op::BatchedMatmul& product = {}, Va
 Value embedding(Value table, Value ids);
 
 Value layer_norm(Value x, Value weight, Value bias, float epsilon = 1e-5F);
+Value rms_norm(Value x, Value weight, float epsilon = 1e-5F);
+
+Value rotary(Value queries, Value keys, Value values, Value positions, std::vector<double> frequencies);
 
 struct AttentionOptions {
   int heads = 1;
@@ -39,9 +45,10 @@ struct AttentionOptions {
   float dropout = 0;
   /// Give them only where a sequence may hold several documents: without them attention can be faster.
   Value positions;
+  int group = 1;
 };
 Value attention(Value qkv, const AttentionOptions& options);
-Value cached_attention(Value qkv, Value positions, Value slots, Value cache, int heads);
+Value cached_attention(Value qkv, Value positions, Value slots, Value cache, int heads, int group = 1);
 
 struct Loss {
   Value total;

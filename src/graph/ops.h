@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <variant>
+#include <vector>
 
 #include "core/dropout_mask.h"
 #include "graph/ops/fp8.h"
@@ -27,7 +28,13 @@ struct Multiply {
   static constexpr Traits kTraits{.name = "multiply", .reuses_input = 0};
 };
 
-/// x → x in another float type
+/// x → factor · x. It is its own gradient.
+struct Scale {
+  static constexpr Traits kTraits{.name = "scale", .reuses_input = 0};
+  float factor = 1;
+};
+
+/// x → the same elements in another float type or another shape
 struct Cast {
   static constexpr Traits kTraits{.name = "cast"};
 };
@@ -59,6 +66,18 @@ struct Gelu {
 /// dy, x → dx
 struct GeluGrad {
   static constexpr Traits kTraits{.name = "gelu_grad", .reuses_input = 0};
+};
+
+/// gate, up → gate · sigmoid(gate) · up
+struct SiluGate {
+  static constexpr Traits kTraits{.name = "silu_gate", .reuses_input = 0};
+};
+
+/// dy, gate, up → dgate, dup
+struct SiluGateGrad {
+  static constexpr Traits kTraits{.name = "silu_gate_grad", .reuses_input = 0};
+  enum Input : uint8_t { kDy, kGate, kUp };
+  enum Output : uint8_t { kDgate, kDup };
 };
 
 /// x [rows, columns] → wide [columns]
@@ -99,6 +118,8 @@ struct LayerNorm {
   enum Input : uint8_t { kX, kWeight, kBias };
   enum Output : uint8_t { kY, kStatistics };
   float epsilon = 1e-5F;
+  /// If not, the mean is taken as 0, which makes it RMSNorm.
+  bool centered = true;
 };
 
 /// dy, x, weight?, statistics → dx, dweight? wide, dbias? wide
@@ -106,12 +127,31 @@ struct LayerNormGrad {
   static constexpr Traits kTraits{.name = "layer_norm_grad", .addable_outputs = 0b111};
   enum Input : uint8_t { kDy, kX, kWeight, kStatistics };
   enum Output : uint8_t { kDx, kDweight, kDbias };
+  bool centered = true;
 };
 
-/// qkv [sequences · length, 3 · width], positions? i32 [tokens], key? → y [tokens, width], log_sums wide
+/// queries [tokens, width], keys and values [tokens, key width], positions i32 [tokens] → qkv, as Attention takes it
+///
+/// In each head of queries and of keys, element j of the first half and element j of the second turn as a pair by
+/// max(position, 0) · frequencies[j] radians. Values pass as they are.
+struct Rotary {
+  static constexpr Traits kTraits{.name = "rotary"};
+  enum Input : uint8_t { kQueries, kKeys, kValues, kPositions };
+  /// Half as many as a head has elements. None is negative.
+  std::vector<double> frequencies;
+};
+
+/// dqkv, positions → dqueries, dkeys, dvalues
+struct RotaryGrad {
+  static constexpr Traits kTraits{.name = "rotary_grad"};
+  Rotary rotary;
+};
+
+/// qkv [sequences · length, width + 2 · key width], positions? i32 [tokens], key? → y [tokens, width], log_sums wide
 /// [sequences, heads, length]: the log of each softmax's denominator.
 ///
-/// Causal, with scores divided by √(width / heads). A row of qkv is all heads' queries, then keys, then values.
+/// Causal, with scores divided by √(width / heads). A row of qkv is all heads' queries, then keys, then values;
+/// `group` neighbouring heads share a head of keys and values, so the key width is width / group.
 /// Token t of a sequence sees keys 0 … t, or with positions t − clamp(positions[t], 0, t) … t, so that documents packed
 /// into one sequence do not see each other. Dropout acts on the probabilities; its columns are the keys' t.
 struct Attention {
@@ -121,6 +161,7 @@ struct Attention {
   int heads = 1;
   int64_t length = 1;
   DropoutSite dropout;
+  int group = 1;
 };
 
 /// Attention's inputs, y, log_sums, dy → dqkv
@@ -130,8 +171,8 @@ struct AttentionGrad {
   Attention attention;
 };
 
-/// qkv [sequences · length, 3 · width], positions i32 [tokens], slots i32 [sequences], cache [slot count, capacity,
-/// 2 · width] → y [tokens, width]
+/// qkv as Attention takes it, positions i32 [tokens], slots i32 [sequences], cache [slot count, capacity,
+/// 2 · key width] → y [tokens, width]
 ///
 /// First every token's keys and values go to cache[its sequence's slot][its position]; then each token attends to rows
 /// 0 … position there. A token whose position or slot is outside the cache is padding: it stores nothing, and its y is
@@ -140,6 +181,7 @@ struct CachedAttention {
   static constexpr Traits kTraits{.name = "cached_attention", .mutates = true};
   enum Input : uint8_t { kQkv, kPositions, kSlots, kCache };
   int heads = 1;
+  int group = 1;
 };
 
 /// logits [tokens, ≥ classes], targets i32 [tokens] → total wide [1], losses wide [tokens]
@@ -179,6 +221,7 @@ struct ResidualNormGrad {
   enum Input : uint8_t { kDy, kX, kWeight, kStatistics, kKey };
   enum Output : uint8_t { kDx, kDweight, kDbias, kDbranch, kBranchSums };
   DropoutSite dropout;
+  bool centered = true;
 };
 
 /// Matmul's inputs → gelu(product), product?
@@ -240,6 +283,7 @@ using Operation = std::variant<
     op::Add, op::Multiply, op::Dropout, op::Gelu, op::GeluGrad, op::SumRows, op::Matmul, op::BatchedMatmul,
     op::Embedding, op::EmbeddingGrad, op::LayerNorm, op::LayerNormGrad, op::Attention, op::AttentionGrad,
     op::CachedAttention, op::CrossEntropy, op::CrossEntropyGrad, op::Cast, op::Rearrange,
+    op::Scale, op::SiluGate, op::SiluGateGrad, op::Rotary, op::RotaryGrad,
 
     op::GradientClip, op::ScaleInPlace, op::UpdateLossScale, op::AdamW, op::Sgd, op::Adagrad, op::Lamb,
     op::MuonDirections, op::MuonStep,

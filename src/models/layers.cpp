@@ -11,22 +11,32 @@ Value padded_table(const Scope& scope, const Parameter& table) {
       table, {scope.pass().precision, {round_up(entries, entries > 1024 ? 128 : 16), table.shape[1]}});
 }
 
+/// Near 1, bf16 moves in steps of 0.4%, so a norm's vectors stay wide.
+Value norm_vector(const Scope& scope, Value x, float initial) {
+  const TensorType type{wide(x.dtype()), {x.columns()}};
+  return scope.graph().parameter({scope.name(), type.shape, {.mean = initial}}, type);
+}
+
 }  // namespace
 
-Value linear(const Scope& scope, Value x, int64_t outputs, float deviation) {
-  const Value weight = (scope / "weight")
-                           .parameter({.shape = {x.columns(), outputs},
-                                       .init = {.deviation = deviation},
-                                       .hidden = HiddenLayout::inputs_by_outputs});
-  return matmul(x, weight, {.bias = (scope / "bias").parameter({.shape = {outputs}})});
+Value linear(const Scope& scope, Value x, int64_t outputs, float deviation, LinearForm form) {
+  const bool flipped = form.layout == HiddenLayout::outputs_by_inputs;
+  const Shape shape = flipped ? Shape{outputs, x.columns()} : Shape{x.columns(), outputs};
+  const Value weight =
+      (scope / "weight").parameter({.shape = shape, .init = {.deviation = deviation}, .hidden = form.layout});
+  return matmul(
+      x, weight,
+      {.transpose_b = flipped, .bias = form.bias ? (scope / "bias").parameter({.shape = {outputs}}) : Value{}});
 }
 
 Value layer_norm(const Scope& scope, Value x, float epsilon) {
-  // Near 1, bf16 moves in steps of 0.4%, so these stay wide.
-  const TensorType type{wide(x.dtype()), {x.columns()}};
-  const Value weight = scope.graph().parameter({(scope / "weight").name(), type.shape, {.mean = 1}}, type);
-  const Value bias = scope.graph().parameter({(scope / "bias").name(), type.shape, {}}, type);
-  return layer_norm(x, weight, bias, epsilon);
+  const Value weight = norm_vector(scope / "weight", x, 1);
+  return layer_norm(x, weight, norm_vector(scope / "bias", x, 0), epsilon);
+}
+
+Value rms_norm(const Scope& scope, Value x, float epsilon, int parts) {
+  const Value rows = reshape(x, {x.rows() * parts, x.columns() / parts});
+  return reshape(rms_norm(rows, norm_vector(scope / "weight", rows, 1), epsilon), x.type().shape);
 }
 
 Value embedding_table(const Scope& scope, int64_t entries, int64_t width, float deviation) {
@@ -48,11 +58,13 @@ Value output_head(const Scope& scope, Value x, Value table) {
 Value causal_attention(const Scope& scope, Value qkv, const CausalAttentionOptions& options) {
   const Pass& pass = scope.pass();
   if (!pass.cache) {
-    return attention(qkv, {options.heads, pass.length, options.dropout, pass.packed ? pass.positions : Value{}});
+    return attention(
+        qkv, {options.heads, pass.length, options.dropout, pass.packed ? pass.positions : Value{}, options.group});
   }
-  const TensorType type{qkv.dtype(), {pass.cache->slot_count, pass.cache->capacity, qkv.columns() / 3 * 2}};
+  const TensorType type{qkv.dtype(),
+                        {pass.cache->slot_count, pass.cache->capacity, qkv.columns() / (options.group + 2) * 2}};
   const Value cache = scope.graph().variable({Role::cache, scope.name()}, type);
-  return cached_attention(qkv, pass.positions, pass.cache->slots, cache, options.heads);
+  return cached_attention(qkv, pass.positions, pass.cache->slots, cache, options.heads, options.group);
 }
 
 }  // namespace whelp

@@ -7,10 +7,16 @@
 
 namespace whelp {
 
-/// x · weight + bias, with the weight stored as [inputs, outputs].
-Value linear(const Scope& scope, Value x, int64_t outputs, float deviation);
+struct LinearForm {
+  bool bias = true;
+  HiddenLayout layout = HiddenLayout::inputs_by_outputs;
+};
+/// x · weight + bias
+Value linear(const Scope& scope, Value x, int64_t outputs, float deviation, LinearForm form = {});
 
 Value layer_norm(const Scope& scope, Value x, float epsilon);
+/// Each of a row's equal `parts` by itself, with one weight for all.
+Value rms_norm(const Scope& scope, Value x, float epsilon, int parts = 1);
 
 /// A table for `embedding` and `output_head`. Rows of zeros pad it to a size that suits matrix units.
 Value embedding_table(const Scope& scope, int64_t entries, int64_t width, float deviation);
@@ -23,6 +29,8 @@ Value output_head(const Scope& scope, Value x, Value table);
 struct CausalAttentionOptions {
   int heads = 1;
   float dropout = 0;
+  /// Heads for each head of keys and values.
+  int group = 1;
 };
 /// Attends within the sequence or, when the pass has a cache, to all that came before.
 Value causal_attention(const Scope& scope, Value qkv, const CausalAttentionOptions& options);

@@ -57,6 +57,12 @@ Cases row_cases() {
       return a * t.activation(shape);
     });
     add("gelu", [=](Trial& t) { return gelu(t.computed(shape, {0, 2})); });
+    add("scale", [=](Trial& t) { return t.computed(shape) * -1.5F; });
+    add("silu_gate", [=](Trial& t) {
+      const Value gate = t.computed(shape, {0, 3});
+      return silu_gate(gate, t.activation(shape));
+    });
+    add("reshape", [=](Trial& t) { return gelu(reshape(t.computed({rows, 2 * columns}), {2 * rows, columns})); });
     add("dropout", [=](Trial& t) { return dropout(dropout(t.computed(shape), 0.25F), 0.1F); });
     add("sum_rows", [=](Trial& t) {
       t.observe(sum_rows(t.activation(shape, {1, 1})));
@@ -65,6 +71,11 @@ Cases row_cases() {
     if (columns == 1) continue;  // a norm of one element is a constant
     add("layer_norm", [=](Trial& t) { return norm_with_weights(t, t.activation(shape, {3, 2})); });
     add("bare_layer_norm", [=](Trial& t) { return layer_norm(t.activation(shape), {}, {}, 0.1F); });
+    add("residual_rms_norm", [=](Trial& t) {
+      const Value branch = linear(t, t.activation({rows, 8}), columns);
+      const Value sum = t.activation(shape, {2, 1}) + branch;
+      return gelu(sum + rms_norm(sum, t.wide_weight({columns}, {1, 0.3}), 0.01F));
+    });
     for (const float rate : {0.0F, 0.3F}) {
       add(rate > 0 ? "residual_dropout_norm" : "residual_norm", [=](Trial& t) {
         const Value branch = dropout(linear(t, t.activation({rows, 8}), columns), rate);
@@ -75,6 +86,10 @@ Cases row_cases() {
   }
   // More workgroups than one dimension of a WebGPU grid holds.
   cases.push_back({"layer_norm_70001x4", [](Trial& t) { return norm_with_weights(t, t.activation({70001, 4})); }});
+  cases.push_back({"silu_gate_of_large_values", [](Trial& t) {
+                     const Value gate = t.activation({9, 40}, {0, 300});
+                     return silu_gate(gate, t.activation({9, 40}));
+                   }});
   cases.push_back({"gelu_of_large_values", [](Trial& t) { return gelu(t.activation({9, 40}, {0, 300})); }});
   cases.push_back(
       {"layer_norm_far_from_zero", [](Trial& t) { return norm_with_weights(t, t.activation({6, 96}, {60, 1})); }});
@@ -158,12 +173,36 @@ Cases attention_cases() {
                        kind == "dropout"});
     }
   }
+  for (const auto [length, heads, group, size] : {std::array<int, 4>{5, 4, 2, 6}, {131, 6, 3, 64}, {128, 2, 2, 64}}) {
+    for (const bool packed : {false, true}) {
+      cases.push_back(
+          {fmt::format("attention_grouped_{}_{}of{}x{}{}", length, group, heads, size, packed ? "_packed" : ""),
+           [=](Trial& t) {
+             const int64_t tokens = int64_t{2} * length;
+             const Value qkv = t.activation({tokens, int64_t{heads + 2 * heads / group} * size}, {0, 1.2});
+             return attention(qkv,
+                              {heads, length, 0, packed ? t.integers(packed_positions(t, tokens)) : Value{}, group});
+           }});
+    }
+    cases.push_back({fmt::format("rotary_{}_{}of{}x{}", length, group, heads, size), [=](Trial& t) {
+                       std::vector<double> frequencies(size / 2);
+                       for (size_t j = 0; j < frequencies.size(); ++j) frequencies[j] = std::pow(0.7, j);
+                       std::vector<double> positions = t.draw_integers(length, -1, 4000);
+                       positions.back() = 1'000'003;
+                       const Shape keys{length, int64_t{heads / group} * size};
+                       const Value q = t.activation({length, int64_t{heads} * size});
+                       const Value k = t.activation(keys);
+                       const Value v = t.activation(keys);
+                       return rotary(q, k, v, t.integers(positions), frequencies);
+                     }});
+  }
   return cases;
 }
 
 Cases cached_attention_cases() {
   Cases cases;
-  for (const auto [length, heads, size] : {std::array<int, 3>{1, 3, 64}, {6, 2, 7}, {40, 2, 32}, {2, 1, 256}}) {
+  for (const auto [length, heads, size, group] :
+       {std::array<int, 4>{1, 3, 64, 1}, {6, 2, 7, 1}, {40, 2, 32, 1}, {2, 1, 256, 1}, {1, 6, 64, 3}, {9, 4, 7, 2}}) {
     cases.push_back({fmt::format("cached_attention_{}_{}x{}", length, heads, size), [=](Trial& t) {
                        constexpr int64_t kCapacity = 300;
                        const int64_t width = int64_t{heads} * size;
@@ -173,11 +212,11 @@ Cases cached_attention_cases() {
                          for (int i = 0; i < length; ++i) positions.push_back(start + i);
                        }
                        if (length > 1) positions[length - 1] = -1;
-                       const TensorType type{t.dtype(), {4, kCapacity, 2 * width}};
+                       const TensorType type{t.dtype(), {4, kCapacity, 2 * width / group}};
                        const Value cache = t.variable(type, t.draw(type.elements(), {0, 1}));
-                       const Value qkv = t.activation({std::ssize(positions), 3 * width});
+                       const Value qkv = t.activation({std::ssize(positions), width + 2 * width / group});
                        const Value slots = t.integers({2, 0, 3, 4});
-                       t.observe(cached_attention(qkv, t.integers(positions), slots, cache, heads));
+                       t.observe(cached_attention(qkv, t.integers(positions), slots, cache, heads, group));
                        return Value{};
                      }});
   }

@@ -30,24 +30,26 @@ struct Problem {
       : sequences(call.inputs[0].rows() / attention.length),
         heads(attention.heads),
         length(attention.length),
-        head_size(call.inputs[0].columns() / 3 / heads),
+        head_size(HeadSizes(attention, call).head_size),
+        key_heads(heads / attention.group),
         dtype(call.inputs[0].dtype),
         dropout(attention.dropout.rate),
         backward(std::holds_alternative<op::AttentionGrad>(call.op)) {}
 
   auto operator<=>(const Problem&) const = default;
 
-  /// Describes heads that lie side by side in rows of `parts` · width.
-  void lay_out(fe::graph::Tensor_attributes& tensor, Uid uid, int64_t parts) const {
-    const int64_t row = parts * heads * head_size;
-    tensor.set_uid(uid).set_dim({sequences, heads, length, head_size}).set_stride({length * row, head_size, row, 1});
+  /// Describes heads that lie side by side, in rows of qkv or of the result.
+  void lay_out(fe::graph::Tensor_attributes& tensor, Uid uid) const {
+    const int64_t row = (uid == kY || uid == kDy ? heads : heads + 2 * key_heads) * head_size;
+    const int64_t count = uid == kK || uid == kV || uid == kDk || uid == kDv ? key_heads : heads;
+    tensor.set_uid(uid).set_dim({sequences, count, length, head_size}).set_stride({length * row, head_size, row, 1});
   }
   void lay_out_log_sums(fe::graph::Tensor_attributes& tensor) const {
     tensor.set_uid(kLogSums).set_data_type(fe::DataType_t::FLOAT);
     tensor.set_dim({sequences, heads, length, 1}).set_stride({heads * length, length, 1, 1});
   }
 
-  int64_t sequences, heads, length, head_size;
+  int64_t sequences, heads, length, head_size, key_heads;
   DType dtype;
   float dropout;
   bool backward;
@@ -58,9 +60,9 @@ FusedGraph describe(const Problem& problem, bool deterministic) {
   graph->set_io_data_type(problem.dtype == DType::f16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
       .set_intermediate_data_type(fe::DataType_t::FLOAT)
       .set_compute_data_type(fe::DataType_t::FLOAT);
-  const auto input = [&](Uid uid, int64_t parts) {
+  const auto input = [&](Uid uid) {
     fe::graph::Tensor_attributes tensor;
-    problem.lay_out(tensor, uid, parts);
+    problem.lay_out(tensor, uid);
     return graph->tensor(tensor);
   };
   const auto integers = [&](Uid uid, int64_t count, fe::DataType_t type) {
@@ -79,24 +81,24 @@ FusedGraph describe(const Problem& problem, bool deterministic) {
     }
     return attributes;
   };
-  const Tensor q = input(kQ, 3);
-  const Tensor k = input(kK, 3);
-  const Tensor v = input(kV, 3);
+  const Tensor q = input(kQ);
+  const Tensor k = input(kK);
+  const Tensor v = input(kV);
 
   if (!problem.backward) {
     const auto [y, log_sums] = graph->sdpa(q, k, v, configured(fe::graph::SDPA_attributes()).set_generate_stats(true));
-    problem.lay_out(y->set_output(true), kY, 1);
+    problem.lay_out(y->set_output(true), kY);
     problem.lay_out_log_sums(log_sums->set_output(true));
     return graph;
   }
   fe::graph::Tensor_attributes log_sums;
   problem.lay_out_log_sums(log_sums);
   const auto [dq, dk, dv] = graph->sdpa_backward(
-      q, k, v, input(kY, 1), input(kDy, 1), graph->tensor(log_sums),
+      q, k, v, input(kY), input(kDy), graph->tensor(log_sums),
       configured(fe::graph::SDPA_backward_attributes()).set_deterministic_algorithm(deterministic));
-  problem.lay_out(dq->set_output(true), kDq, 3);
-  problem.lay_out(dk->set_output(true), kDk, 3);
-  problem.lay_out(dv->set_output(true), kDv, 3);
+  problem.lay_out(dq->set_output(true), kDq);
+  problem.lay_out(dk->set_output(true), kDk);
+  problem.lay_out(dv->set_output(true), kDv);
   return graph;
 }
 
@@ -153,8 +155,10 @@ Launch CudnnAttention::compile(const op::Attention& attention, const Instruction
   const Problem problem(attention, call);
   std::unordered_map<int64_t, void*> pointers;
   const auto add_three = [&](Uid first, const Operand& packed) {
-    for (int part = 0; part < 3; ++part)
-      pointers[first + part] = pointer<uint16_t>(packed) + part * packed.columns() / 3;
+    auto* queries = pointer<uint16_t>(packed);
+    pointers[first] = queries;
+    pointers[first + 1] = queries + problem.heads * problem.head_size;
+    pointers[first + 2] = queries + (problem.heads + problem.key_heads) * problem.head_size;
   };
   add_three(kQ, call.inputs[op::Attention::kQkv]);
   if (problem.backward) {

@@ -35,7 +35,7 @@ Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruct
 Launch compile(Context& context, const op::Embedding&, const Instruction& call);
 Launch compile(Context& context, const op::EmbeddingGrad&, const Instruction& call);
 Launch compile(Context& context, const op::LayerNorm& norm, const Instruction& call);
-Launch compile(Context& context, const op::LayerNormGrad&, const Instruction& call);
+Launch compile(Context& context, const op::LayerNormGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::ResidualNorm& fused, const Instruction& call);
 Launch compile(Context& context, const op::ResidualNormGrad& fused, const Instruction& call);
 Launch compile(Context& context, const op::Attention& attention, const Instruction& call);
@@ -59,6 +59,11 @@ Launch compile(Context& context, const op::ResidualNormToFp8& fused, const Instr
 Launch compile(Context& context, const op::ResidualNormGradToFp8& fused, const Instruction& call);
 Launch compile(Context& context, const op::Fp8Matmul&, const Instruction& call);
 Launch compile(Context& context, const op::AdvanceFp8Scalings& advance, const Instruction& call);
+Launch compile(Context& context, const op::Scale& scale, const Instruction& call);
+Launch compile(Context& context, const op::SiluGate&, const Instruction& call);
+Launch compile(Context& context, const op::SiluGateGrad&, const Instruction& call);
+Launch compile(Context& context, const op::Rotary& rotary, const Instruction& call);
+Launch compile(Context& context, const op::RotaryGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::Cast&, const Instruction& call);
 Launch compile(Context& context, const op::Rearrange& rearrange, const Instruction& call);
 Launch compile(Context& context, const op::HeadProduct& product, const Instruction& call);

@@ -22,25 +22,21 @@ class Turn {
   /// A sign of −1 turns back.
   __device__ Turn(const uint64_t* turns_per_position, int32_t position, float sign) {
 #pragma unroll
-    for (int j = 0; j < N / 2; ++j) {
-      const auto turns = static_cast<int32_t>(turns_per_position[j] * static_cast<uint32_t>(position) >> 32);
-      __sincosf(sign * static_cast<float>(turns) * (3.14159265359F * 0x1p-31F), &sines_[j], &cosines_[j]);
-    }
+    for (int j = 0; j < N / 2; ++j) turns_[j] = cosine_and_sine(turns_per_position[j], position, sign);
   }
 
   __device__ Floats<N> operator()(const Floats<N>& x) const {
     Floats<N> turned;
 #pragma unroll
     for (int j = 0; j < N / 2; ++j) {
-      turned[2 * j] = x[2 * j] * cosines_[j] - x[2 * j + 1] * sines_[j];
-      turned[2 * j + 1] = x[2 * j + 1] * cosines_[j] + x[2 * j] * sines_[j];
+      turned[2 * j] = x[2 * j] * turns_[j].x - x[2 * j + 1] * turns_[j].y;
+      turned[2 * j + 1] = x[2 * j + 1] * turns_[j].x + x[2 * j] * turns_[j].y;
     }
     return turned;
   }
 
  private:
-  float sines_[N / 2];
-  float cosines_[N / 2];
+  float2 turns_[N / 2];
 };
 
 template <typename T>

@@ -13,7 +13,7 @@ struct Forward {
   T* y;
   float2* statistics;
   Mask mask;
-  float epsilon;
+  op::LayerNorm norm;
   int64_t rows;
   int columns;
   Fp8Target cast;  // for y, in its place
@@ -39,14 +39,14 @@ __global__ __launch_bounds__(kMaxThreads, 2) void forward_kernel(const __grid_co
 #pragma unroll
     for (int i = 0; i < N; ++i) total += x[v][i];
   });
-  const float mean = row_sum({total, 0}, 0).x * per_column;
+  const float mean = p.norm.centered ? row_sum({total, 0}, 0).x * per_column : 0;
 
   float squares = 0;
   for_each([&](int v, int) {
 #pragma unroll
     for (int i = 0; i < N; ++i) squares += (x[v][i] - mean) * (x[v][i] - mean);
   });
-  const float scale = rsqrtf(row_sum({squares, 0}, 1).x * per_column + p.epsilon);
+  const float scale = rsqrtf(row_sum({squares, 0}, 1).x * per_column + p.norm.epsilon);
 
   for_each([&](int v, int column) {
     const Floats<N> weight = p.weight != nullptr ? load<N>(p.weight + column) : filled<N>(1);
@@ -77,7 +77,7 @@ Launch forward(const op::ResidualNorm& fused, const Instruction& call, const Fp8
                                pointer<T>(call.outputs[Op::kY]),
                                pointer<float2>(call.outputs[Op::kStatistics]),
                                {fused.dropout, pointer<DropoutKey>(call.inputs[Op::kKey])},
-                               fused.norm.epsilon,
+                               fused.norm,
                                x.rows(),
                                static_cast<int>(x.columns()),
                                cast};

@@ -19,6 +19,7 @@ struct Backward {
   float* partial_sums;  // [kSumCount, blocks, columns]
   Mask mask;
   bool accumulate;
+  bool centered;
   int64_t rows;
   int columns;
   Fp8Target cast;  // for dbranch, in its place
@@ -70,6 +71,7 @@ __global__ __launch_bounds__(kMaxThreads) void backward_kernel(const __grid_cons
       }
     });
     projections = row_sum(projections, phase ^= 1);
+    if (!p.centered) projections.x = 0;
 
     for_each([&](int v, int column) {
       Floats<N> dx = p.accumulate ? cast<float>(so_far[v]) : filled<N>(0);
@@ -125,6 +127,7 @@ Launch backward(const Context& context, const op::ResidualNormGrad& fused, const
                                 pointer<float>(call.scratch),
                                 {fused.dropout, pointer<DropoutKey>(call.inputs[Op::kKey])},
                                 call.outputs[Op::kDx].accumulate,
+                                fused.centered,
                                 x.rows(),
                                 static_cast<int>(x.columns()),
                                 cast};
@@ -160,11 +163,11 @@ int64_t scratch_bytes(Context& context, const op::LayerNormGrad&, const Instruct
   return backward_scratch_bytes(context, call.inputs[0]);
 }
 
-Launch compile(Context& context, const op::LayerNormGrad&, const Instruction& call) {
+Launch compile(Context& context, const op::LayerNormGrad& grad, const Instruction& call) {
   Instruction padded = call;
   padded.inputs.resize(op::ResidualNormGrad::kKey + 1);
   padded.outputs.resize(op::ResidualNormGrad::kBranchSums + 1);
-  return compile(context, op::ResidualNormGrad{}, padded);
+  return compile(context, op::ResidualNormGrad{.centered = grad.centered}, padded);
 }
 
 }  // namespace whelp::cuda

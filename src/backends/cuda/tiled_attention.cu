@@ -22,8 +22,11 @@ struct Arguments {
   T* dqkv;
   float* mean_dp;  // like log_sums: each query's Σ p · dp, which is dy · y
   Mask mask;
-  int heads, length, head_size;
+  int heads, group, length, head_size;
 };
+
+/// Where a head's elements are: in a part of qkv, or in the result.
+enum class Part : uint8_t { queries, keys, values, result };
 
 /// What a score needs to know of its query.
 struct Query {
@@ -51,8 +54,10 @@ struct Head {
 
   const Arguments<T>& p;
   Shared& shared;
+  /// The keys' gradient goes through all the heads that share them.
+  int heads_per_block;
   int tiles = (p.length + kTile - 1) / kTile;
-  int64_t sequence_and_head = blockIdx.x / tiles;
+  int64_t sequence_and_head = int64_t{blockIdx.x / tiles} * heads_per_block;
   int own_first = static_cast<int>(blockIdx.x % tiles) * kTile;
   int head = static_cast<int>(sequence_and_head % p.heads);
   int64_t first_token = sequence_and_head / p.heads * p.length;
@@ -62,39 +67,58 @@ struct Head {
   __device__ static int row(int i) { return i * kSide + static_cast<int>(threadIdx.y); }
   __device__ static int column(int j) { return j * kSide + static_cast<int>(threadIdx.x); }
 
-  /// The index of element d of token t, in part `part` of rows that have `parts`.
-  __device__ int64_t at(int t, int d, int part, int parts) const {
-    return ((first_token + t) * parts + part) * width + head * p.head_size + d;
+  __device__ void next_head() {
+    ++head;
+    ++sequence_and_head;
   }
 
-  __device__ void load_tile(Tile& tile, const T* source, int first, int part, int parts) const {
+  /// The index of element d of token t.
+  __device__ int64_t at(int t, int d, Part part) const {
+    if (part == Part::result) return (first_token + t) * width + head * p.head_size + d;
+    const int key_width = width / p.group;
+    const int start = part == Part::queries ? head * p.head_size : width + head / p.group * p.head_size;
+    return (first_token + t) * (width + 2 * key_width) + start + (part == Part::values ? key_width : 0) + d;
+  }
+
+  __device__ int first_key_of(int t) const {
+    return p.positions != nullptr ? t - min(max(p.positions[first_token + t], 0), t) : 0;
+  }
+
+  /// Whether any query of one tile sees a key of another. Packed documents leave most pairs out. It is a barrier.
+  __device__ bool meet(int first_query, int first_key) const {
+    const int r = static_cast<int>(threadIdx.y * kSide + threadIdx.x);
+    return __syncthreads_or(r < kTile && first_query + r < p.length &&
+                            first_key_of(first_query + r) < first_key + kTile) != 0;
+  }
+
+  __device__ void load_tile(Tile& tile, const T* source, int first, Part part) const {
     for (int r = threadIdx.y; r < kTile; r += kSide) {
       for (int d = threadIdx.x; d < kDim; d += kSide) {
         const bool exists = first + r < p.length && d < p.head_size;
-        tile[r][d] = exists ? static_cast<float>(source[at(first + r, d, part, parts)]) : 0;
+        tile[r][d] = exists ? static_cast<float>(source[at(first + r, d, part)]) : 0;
       }
     }
   }
 
-  __device__ void store_sums(const Sums& sums, T* target, int part, int parts) const {
+  __device__ void store_sums(const Sums& sums, T* target, Part part) const {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
       for (int j = 0; j < kDim / kSide; ++j) {
         if (own_first + row(i) >= p.length || column(j) >= p.head_size) continue;
-        target[at(own_first + row(i), column(j), part, parts)] = static_cast<T>(sums[i][j]);
+        target[at(own_first + row(i), column(j), part)] = static_cast<T>(sums[i][j]);
       }
     }
   }
 
   __device__ void load_queries(int first, bool with_log_sums, bool with_mean_dp) const {
-    load_tile(shared.q, p.qkv, first, 0, 3);
+    load_tile(shared.q, p.qkv, first, Part::queries);
     const int r = static_cast<int>(threadIdx.y * kSide + threadIdx.x);
     const int t = first + r;
     if (r >= kTile) return;
     Query query{.first_key = p.length + kTile};
     if (t < p.length) {
-      query.first_key = p.positions != nullptr ? t - min(max(p.positions[first_token + t], 0), t) : 0;
+      query.first_key = first_key_of(t);
       if (p.mask.site.active()) query.mask = p.mask.site.row(*p.mask.key, first_token + t, head);
       if (with_log_sums) query.log_sum = p.log_sums[sequence_and_head * p.length + t];
       if (with_mean_dp) query.mean_dp = p.mean_dp[sequence_and_head * p.length + t];
@@ -103,8 +127,8 @@ struct Head {
   }
 
   __device__ void load_keys(int first) const {
-    load_tile(shared.k, p.qkv, first, 1, 3);
-    load_tile(shared.v, p.qkv, first, 2, 3);
+    load_tile(shared.k, p.qkv, first, Part::keys);
+    load_tile(shared.v, p.qkv, first, Part::values);
   }
 
   __device__ float dropout_factor(const Query& query, int key) const {
@@ -157,9 +181,9 @@ struct Head {
 };
 
 template <typename T, int kDim>
-__device__ Head<T, kDim> own_head(const Arguments<T>& p) {
+__device__ Head<T, kDim> own_head(const Arguments<T>& p, int heads_per_block = 1) {
   extern __shared__ uint4 shared_words[];  // NOLINT(*-non-const-global-variables): each block has its own
-  return {p, *reinterpret_cast<typename Head<T, kDim>::Shared*>(shared_words)};
+  return {p, *reinterpret_cast<typename Head<T, kDim>::Shared*>(shared_words), heads_per_block};
 }
 
 template <typename T, int kDim>
@@ -172,7 +196,7 @@ __global__ __launch_bounds__(kSide* kSide) void forward_kernel(const __grid_cons
   Floats<H::kRows> sum = filled<H::kRows>(0);
 
   for (int first_key = 0; first_key <= head.own_first; first_key += H::kTile) {
-    __syncthreads();
+    if (!head.meet(head.own_first, first_key)) continue;
     head.load_keys(first_key);
     __syncthreads();
     typename H::Scores scores = {};
@@ -212,7 +236,7 @@ __global__ __launch_bounds__(kSide* kSide) void forward_kernel(const __grid_cons
     const int t = head.own_first + H::row(i);
     if (threadIdx.x == 0 && t < p.length) p.log_sums[head.sequence_and_head * p.length + t] = top[i] + logf(total);
   }
-  head.store_sums(y, p.y, 0, 1);
+  head.store_sums(y, p.y, Part::result);
 }
 
 template <typename T, int kDim>
@@ -221,8 +245,8 @@ __global__ __launch_bounds__(kSide* kSide) void query_grad_kernel(const __grid_c
   const H head = own_head<T, kDim>(p);
   auto& shared = head.shared;
   head.load_queries(head.own_first, true, false);
-  head.load_tile(shared.dy, p.dy, head.own_first, 0, 1);
-  head.load_tile(shared.v, p.y, head.own_first, 0, 1);
+  head.load_tile(shared.dy, p.dy, head.own_first, Part::result);
+  head.load_tile(shared.v, p.y, head.own_first, Part::result);
   __syncthreads();
   for (int i = 0; i < H::kRows; ++i) {
     float dot = 0;
@@ -236,7 +260,7 @@ __global__ __launch_bounds__(kSide* kSide) void query_grad_kernel(const __grid_c
 
   typename H::Sums dq = {};
   for (int first_key = 0; first_key <= head.own_first; first_key += H::kTile) {
-    __syncthreads();
+    if (!head.meet(head.own_first, first_key)) continue;
     head.load_keys(first_key);
     __syncthreads();
     typename H::Scores scores = {};
@@ -249,35 +273,38 @@ __global__ __launch_bounds__(kSide* kSide) void query_grad_kernel(const __grid_c
     });
     head.mix(dscores, shared.k, dq);
   }
-  head.store_sums(dq, p.dqkv, 0, 3);
+  head.store_sums(dq, p.dqkv, Part::queries);
 }
 
 template <typename T, int kDim>
 __global__ __launch_bounds__(kSide* kSide) void key_grad_kernel(const __grid_constant__ Arguments<T> p) {
   using H = Head<T, kDim>;
-  const H head = own_head<T, kDim>(p);
+  H head = own_head<T, kDim>(p, p.group);
   auto& shared = head.shared;
   head.load_keys(head.own_first);
   typename H::Sums dk = {};
   typename H::Sums dv = {};
-  for (int first_query = head.own_first; first_query < p.length; first_query += H::kTile) {
-    __syncthreads();
-    head.load_queries(first_query, true, true);
-    head.load_tile(shared.dy, p.dy, first_query, 0, 1);
-    __syncthreads();
-    typename H::Scores scores = {};
-    typename H::Scores dscores = {};
-    H::multiply(shared.k, shared.q, scores);
-    H::multiply(shared.v, shared.dy, dscores);
-    H::for_each_score([&](int i, int j) {
-      head.differentiate(shared.queries[H::column(j)], first_query + H::column(j), head.own_first + H::row(i),
-                         scores[i][j], dscores[i][j]);
-    });
-    head.mix(scores, shared.dy, dv);
-    head.mix(dscores, shared.q, dk);
+  for (int member = 0; member < p.group; ++member) {
+    if (member > 0) head.next_head();
+    for (int first_query = head.own_first; first_query < p.length; first_query += H::kTile) {
+      if (!head.meet(first_query, head.own_first)) continue;
+      head.load_queries(first_query, true, true);
+      head.load_tile(shared.dy, p.dy, first_query, Part::result);
+      __syncthreads();
+      typename H::Scores scores = {};
+      typename H::Scores dscores = {};
+      H::multiply(shared.k, shared.q, scores);
+      H::multiply(shared.v, shared.dy, dscores);
+      H::for_each_score([&](int i, int j) {
+        head.differentiate(shared.queries[H::column(j)], first_query + H::column(j), head.own_first + H::row(i),
+                           scores[i][j], dscores[i][j]);
+      });
+      head.mix(scores, shared.dy, dv);
+      head.mix(dscores, shared.q, dk);
+    }
   }
-  head.store_sums(dk, p.dqkv, 1, 3);
-  head.store_sums(dv, p.dqkv, 2, 3);
+  head.store_sums(dk, p.dqkv, Part::keys);
+  head.store_sums(dv, p.dqkv, Part::values);
 }
 
 template <typename T, int kDim>
@@ -286,8 +313,10 @@ Launch launch_kernels(const Arguments<T>& p, int64_t sequences) {
   Geometry geometry{static_cast<unsigned>(sequences * p.heads * ceil_div(p.length, H::kTile)), dim3(kSide, kSide),
                     sizeof(typename H::Shared)};
   if (p.dqkv != nullptr) {
+    Geometry by_keys = geometry;
+    by_keys.blocks.x /= p.group;
     return in_order(
-        {launcher(query_grad_kernel<T, kDim>, geometry, p), launcher(key_grad_kernel<T, kDim>, geometry, p)});
+        {launcher(query_grad_kernel<T, kDim>, geometry, p), launcher(key_grad_kernel<T, kDim>, by_keys, p)});
   }
   geometry.shared_bytes -= sizeof(typename H::Tile);
   return launcher(forward_kernel<T, kDim>, geometry, p);
@@ -300,7 +329,7 @@ struct Operands {
 Launch launch_either(const op::Attention& attention, const Instruction& call, const Operands& operands) {
   using Op = op::Attention;
   const Operand& qkv = call.inputs[Op::kQkv];
-  const int head_size = checked_head_size(qkv, attention.heads);
+  const int head_size = checked_head_size({attention, call});
   return with_type(qkv.dtype, [&]<typename T>() {
     const Arguments<T> p{pointer<T>(qkv),
                          pointer<int32_t>(call.inputs[Op::kPositions]),
@@ -311,6 +340,7 @@ Launch launch_either(const op::Attention& attention, const Instruction& call, co
                          pointer<float>(call.scratch),
                          {attention.dropout, pointer<DropoutKey>(call.inputs[Op::kKey])},
                          attention.heads,
+                         attention.group,
                          static_cast<int>(attention.length),
                          head_size};
     const int64_t sequences = qkv.rows() / attention.length;
@@ -321,8 +351,8 @@ Launch launch_either(const op::Attention& attention, const Instruction& call, co
 
 }  // namespace
 
-int checked_head_size(const Operand& qkv, int heads) {
-  const int64_t size = qkv.columns() / 3 / heads;
+int checked_head_size(const HeadSizes& sizes) {
+  const int64_t size = sizes.head_size;
   if (size > kMaxHeadSize) throw Error("device cuda has no attention for heads of " + std::to_string(size));
   return static_cast<int>(size);
 }

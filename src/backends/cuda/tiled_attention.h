@@ -9,7 +9,7 @@ namespace whelp::cuda {
 constexpr int kMaxHeadSize = 256;
 
 /// Throws if it is above kMaxHeadSize.
-int checked_head_size(const Operand& qkv, int heads);
+int checked_head_size(const HeadSizes& sizes);
 
 Launch tiled_attention(const op::Attention& attention, const Instruction& call);
 

@@ -107,6 +107,13 @@ __device__ inline float exp_of(float x) {
   return result;
 }
 
+/// Of a position times an entry of core/rotation.h's table. A sign of −1 turns back.
+__device__ inline float2 cosine_and_sine(uint64_t turns_per_position, int32_t position, float sign) {
+  const auto turns = static_cast<int32_t>(turns_per_position * static_cast<uint32_t>(position) >> 32);
+  const float angle = sign * static_cast<float>(turns) * (3.14159265359F * 0x1p-31F);
+  return {__cosf(angle), __sinf(angle)};
+}
+
 /// Every lane of an aligned group of kLanes gets the group's result.
 template <int kLanes = kWarp, typename T>
 __device__ T lanes_sum(T value) {

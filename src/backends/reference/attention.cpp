@@ -8,18 +8,21 @@ namespace {
 struct Query {
   int64_t token;
   int head;
-  int64_t size;
-  /// The head's first column, among the queries, the keys or the values.
+  HeadSizes sizes;
+  int64_t size = sizes.head_size;
+  /// The head's first column among the queries, and the first of its keys and of its values in a row of qkv.
   int64_t column = head * size;
+  int64_t key_column = sizes.width() + sizes.key_column(head);
+  int64_t value_column = key_column + sizes.key_width();
   double scale = 1 / std::sqrt(static_cast<double>(size));
 
-  /// Its scores against rows `first` … `last` of `keys`, in which the keys start at `key_column`.
-  [[nodiscard]] std::vector<double> scores(const Array& qkv, const Array& keys, int64_t key_column, int64_t first,
+  /// Its scores against rows `first` … `last` of `keys`, in which its own start at `start`.
+  [[nodiscard]] std::vector<double> scores(const Array& qkv, const Array& keys, int64_t start, int64_t first,
                                            int64_t last) const {
     std::vector<double> result(last - first + 1);
     for (int64_t key = first; key <= last; ++key) {
-      for (int64_t d = column; d < column + size; ++d) {
-        result[key - first] += scale * qkv(token, d) * keys(key, key_column + d);
+      for (int64_t d = 0; d < size; ++d) {
+        result[key - first] += scale * qkv(token, column + d) * keys(key, start + d);
       }
     }
     return result;
@@ -36,23 +39,22 @@ int64_t first_key(int64_t token, int64_t length, const Array& positions) {
 
 void run(const op::Attention& attention, const Instruction& call) {
   using Op = op::Attention;
-  const auto& [heads, length, dropout] = attention;
+  const auto& [heads, length, dropout, group] = attention;
   const Array qkv = load(call.inputs[Op::kQkv]);
   const Array positions = load(call.inputs[Op::kPositions]);
   Array y(call.outputs[Op::kY]);
   Array log_sums(call.outputs[Op::kLogSums]);
-  const int64_t width = y.columns;
+  const HeadSizes sizes(attention, call);
 
   for (int64_t token = 0; token < y.rows; ++token) {
     for (int head = 0; head < heads; ++head) {
-      const Query query{token, head, width / heads};
+      const Query query{token, head, sizes};
       const int64_t first = first_key(token, length, positions);
-      std::vector<double> p = query.scores(qkv, qkv, width, first, token);
+      std::vector<double> p = query.scores(qkv, qkv, query.key_column, first, token);
       log_sums(token / length * heads + head, token % length) = softmax(p);
       for (int64_t key = first; key <= token; ++key) {
         const double kept = p[key - first] * dropout_factor(dropout, call.inputs[Op::kKey], token, head, key % length);
-        for (int64_t d = query.column; d < query.column + query.size; ++d)
-          y(token, d) += kept * qkv(key, 2 * width + d);
+        for (int64_t d = 0; d < query.size; ++d) y(token, query.column + d) += kept * qkv(key, query.value_column + d);
       }
     }
   }
@@ -62,35 +64,35 @@ void run(const op::Attention& attention, const Instruction& call) {
 
 void run(const op::AttentionGrad& grad, const Instruction& call) {
   using Op = op::AttentionGrad;
-  const auto& [heads, length, dropout] = grad.attention;
+  const auto& [heads, length, dropout, group] = grad.attention;
   const Array qkv = load(call.inputs[Op::kQkv]);
   const Array positions = load(call.inputs[Op::kPositions]);
   const Array dy = load(call.inputs[Op::kDy]);
   Array dqkv(call.outputs[0]);
-  const int64_t width = dy.columns;
+  const HeadSizes sizes(grad.attention, call);
 
   for (int64_t token = 0; token < dy.rows; ++token) {
     for (int head = 0; head < heads; ++head) {
-      const Query query{token, head, width / heads};
+      const Query query{token, head, sizes};
       const int64_t first = first_key(token, length, positions);
-      std::vector<double> p = query.scores(qkv, qkv, width, first, token);
+      std::vector<double> p = query.scores(qkv, qkv, query.key_column, first, token);
       softmax(p);
 
       std::vector<double> dp(p.size());
       double mean_dp = 0;
       for (int64_t key = first; key <= token; ++key) {
         const double factor = dropout_factor(dropout, call.inputs[Op::kKey], token, head, key % length);
-        for (int64_t d = query.column; d < query.column + query.size; ++d) {
-          dp[key - first] += factor * dy(token, d) * qkv(key, 2 * width + d);
-          dqkv(key, 2 * width + d) += factor * p[key - first] * dy(token, d);
+        for (int64_t d = 0; d < query.size; ++d) {
+          dp[key - first] += factor * dy(token, query.column + d) * qkv(key, query.value_column + d);
+          dqkv(key, query.value_column + d) += factor * p[key - first] * dy(token, query.column + d);
         }
         mean_dp += p[key - first] * dp[key - first];
       }
       for (int64_t key = first; key <= token; ++key) {
         const double dscore = query.scale * p[key - first] * (dp[key - first] - mean_dp);
-        for (int64_t d = query.column; d < query.column + query.size; ++d) {
-          dqkv(token, d) += dscore * qkv(key, width + d);
-          dqkv(key, width + d) += dscore * qkv(token, d);
+        for (int64_t d = 0; d < query.size; ++d) {
+          dqkv(token, query.column + d) += dscore * qkv(key, query.key_column + d);
+          dqkv(key, query.key_column + d) += dscore * qkv(token, query.column + d);
         }
       }
     }
@@ -118,16 +120,16 @@ void run(const op::CachedAttention& attention, const Instruction& call) {
     }
   };
   for_each_token([&](int64_t token, int64_t, int64_t own) {
-    for (int64_t c = 0; c < 2 * width; ++c) cache(own, c) = qkv(token, width + c);
+    for (int64_t c = 0; c < cache.columns; ++c) cache(own, c) = qkv(token, width + c);
   });
   for_each_token([&](int64_t token, int64_t first, int64_t own) {
     for (int head = 0; head < attention.heads; ++head) {
-      const Query query{token, head, width / attention.heads};
-      std::vector<double> p = query.scores(qkv, cache, 0, first, own);
+      const Query query{token, head, {attention, call}};
+      std::vector<double> p = query.scores(qkv, cache, query.key_column - width, first, own);
       softmax(p);
       for (int64_t key = first; key <= own; ++key) {
-        for (int64_t d = query.column; d < query.column + query.size; ++d) {
-          y(token, d) += p[key - first] * cache(key, width + d);
+        for (int64_t d = 0; d < query.size; ++d) {
+          y(token, query.column + d) += p[key - first] * cache(key, query.value_column - width + d);
         }
       }
     }

@@ -10,6 +10,7 @@ constexpr double kGeluScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 constexpr double kGeluCubic = 0.044715;
 
 double gelu_tanh(double x) { return std::tanh(kGeluScale * (x + kGeluCubic * x * x * x)); }
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 }  // namespace
 
@@ -49,6 +50,35 @@ void run(const op::GeluGrad&, const Instruction& call) {
     dy[i] *= (1 + t) / 2 + x[i] / 2 * (1 - t * t) * kGeluScale * (1 + 3 * kGeluCubic * x[i] * x[i]);
   }
   store(dy, call.outputs[0]);
+}
+
+void run(const op::Scale& scale, const Instruction& call) {
+  Array x = load(call.inputs[0]);
+  for (double& value : x.values) value *= scale.factor;
+  store(x, call.outputs[0]);
+}
+
+void run(const op::SiluGate&, const Instruction& call) {
+  Array gate = load(call.inputs[0]);
+  const Array up = load(call.inputs[1]);
+  for (int64_t i = 0; i < gate.size(); ++i) gate[i] *= sigmoid(gate[i]) * up[i];
+  store(gate, call.outputs[0]);
+}
+
+void run(const op::SiluGateGrad&, const Instruction& call) {
+  using Op = op::SiluGateGrad;
+  const Array dy = load(call.inputs[Op::kDy]);
+  const Array gate = load(call.inputs[Op::kGate]);
+  const Array up = load(call.inputs[Op::kUp]);
+  Array dgate(call.outputs[Op::kDgate]);
+  Array dup(call.outputs[Op::kDup]);
+  for (int64_t i = 0; i < dy.size(); ++i) {
+    const double s = sigmoid(gate[i]);
+    dgate[i] = dy[i] * up[i] * s * (1 + gate[i] * (1 - s));
+    dup[i] = dy[i] * gate[i] * s;
+  }
+  store(dgate, call.outputs[Op::kDgate]);
+  store(dup, call.outputs[Op::kDup]);
 }
 
 void run(const op::SumRows&, const Instruction& call) {

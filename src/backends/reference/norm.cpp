@@ -14,7 +14,7 @@ void run(const op::LayerNorm& norm, const Instruction& call) {
   for (int64_t r = 0; r < x.rows; ++r) {
     double mean = 0;
     double variance = 0;
-    for (int64_t c = 0; c < x.columns; ++c) mean += x(r, c) / width;
+    for (int64_t c = 0; norm.centered && c < x.columns; ++c) mean += x(r, c) / width;
     for (int64_t c = 0; c < x.columns; ++c) variance += (x(r, c) - mean) * (x(r, c) - mean) / width;
     const double scale = 1 / std::sqrt(variance + norm.epsilon);
     for (int64_t c = 0; c < x.columns; ++c) {
@@ -27,7 +27,7 @@ void run(const op::LayerNorm& norm, const Instruction& call) {
   store(statistics, call.outputs[Op::kStatistics]);
 }
 
-void run(const op::LayerNormGrad&, const Instruction& call) {
+void run(const op::LayerNormGrad& grad, const Instruction& call) {
   using Op = op::LayerNormGrad;
   const Array dy = load(call.inputs[Op::kDy]);
   const Array x = load(call.inputs[Op::kX]);
@@ -44,7 +44,7 @@ void run(const op::LayerNormGrad&, const Instruction& call) {
     double along_ones = 0;
     double along_normal = 0;
     for (int64_t c = 0; c < x.columns; ++c) {
-      along_ones += dnormal(c) / width;
+      if (grad.centered) along_ones += dnormal(c) / width;
       along_normal += dnormal(c) * normal(c) / width;
     }
     for (int64_t c = 0; c < x.columns; ++c) {

@@ -89,18 +89,19 @@ std::optional<Rewrite> residual_norm_grad(const Matcher& graph, int norm) {
   if (graph.as<op::LayerNormGrad>(norm) == nullptr) return std::nullopt;
   Rewrite rewrite{norm, graph[norm], {}};
   Node& node = rewrite.node;
-  node.op = Fused{};
+  Fused operation{.centered = graph.as<op::LayerNormGrad>(norm)->centered};
   node.inputs.resize(Fused::kKey + 1, kAbsent);
   node.outputs.resize(Fused::kBranchSums + 1, kAbsent);
   node.addends.resize(Fused::kBranchSums + 1, kAbsent);
 
   ValueId dbranch = node.outputs[Fused::kDx];
   if (const auto dropout = graph.reader<op::Dropout>(dbranch)) {
-    node.op = Fused{graph.as<op::Dropout>(*dropout)->site};
+    operation.dropout = graph.as<op::Dropout>(*dropout)->site;
     node.inputs[Fused::kKey] = graph[*dropout].inputs[1];
     node.outputs[Fused::kDbranch] = dbranch = graph[*dropout].outputs[0];
     rewrite.absorbed.push_back(*dropout);
   }
+  node.op = operation;
   const auto sum = graph.reader<op::SumRows>(dbranch);
   if (!sum) return std::nullopt;
   absorb_sum(rewrite, graph, *sum);

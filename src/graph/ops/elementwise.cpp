@@ -23,6 +23,13 @@ void gradient_rule(const op::Multiply&, Backward& node) {
   }
 }
 
+Value operator*(Value x, float factor) {
+  require(is_float(x.dtype()), op::Scale::kTraits, "a float tensor", {x});
+  return factor == 1 ? x : emit(op::Scale{factor}, {x}, x.type());
+}
+
+void gradient_rule(const op::Scale& scale, Backward& node) { node.give(0, node.dy() * scale.factor); }
+
 Value dropout(Value x, float rate) {
   require(is_float_matrix(x), op::Dropout::kTraits, "a float matrix", {x});
   Graph& graph = x.graph();
@@ -41,6 +48,21 @@ Value gelu(Value x) {
 
 void gradient_rule(const op::Gelu&, Backward& node) {
   node.give(0, emit(op::GeluGrad{}, {node.dy(), node.input(0)}, node.dy().type()));
+}
+
+Value silu_gate(Value gate, Value up) {
+  require(is_float(gate.dtype()) && gate.type() == up.type(), op::SiluGate::kTraits, "two float tensors of one type",
+          {gate, up});
+  return emit(op::SiluGate{}, {gate, up}, gate.type());
+}
+
+void gradient_rule(const op::SiluGate&, Backward& node) {
+  Graph& graph = node.dy().graph();
+  const Value dgate = graph.declare(node.dy().type());
+  const Value dup = graph.declare(node.dy().type());
+  graph.append(op::SiluGateGrad{}, {node.dy(), node.input(0), node.input(1)}, {dgate, dup});
+  node.give(0, dgate);
+  node.give(1, dup);
 }
 
 Value sum_rows(Value x) {

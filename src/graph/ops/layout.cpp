@@ -9,7 +9,17 @@ Value cast(Value x, DType dtype) {
   return x.dtype() == dtype ? x : emit(op::Cast{}, {x}, {dtype, x.type().shape});
 }
 
-void gradient_rule(const op::Cast&, Backward& node) { node.give(0, cast(node.dy(), node.gradient_type(0).dtype)); }
+Value reshape(Value x, const Shape& shape) {
+  const TensorType type{x.dtype(), shape};
+  require(is_float(x.dtype()) && type.elements() == x.type().elements(), op::Cast::kTraits,
+          "floats that fill the new shape", {x});
+  return type == x.type() ? x : emit(op::Cast{}, {x}, type);
+}
+
+void gradient_rule(const op::Cast&, Backward& node) {
+  const TensorType type = node.gradient_type(0);
+  node.give(0, type == node.dy().type() ? node.dy() : emit(op::Cast{}, {node.dy()}, type));
+}
 
 Value rearrange(Value x, const std::vector<op::Rearrange::Axis>& axes, const Shape& shape) {
   op::Rearrange operation;

@@ -48,12 +48,15 @@ class Backward {
 
 void gradient_rule(const op::Add&, Backward& node);
 void gradient_rule(const op::Multiply&, Backward& node);
+void gradient_rule(const op::Scale& scale, Backward& node);
+void gradient_rule(const op::SiluGate&, Backward& node);
+void gradient_rule(const op::Rotary& rotary, Backward& node);
 void gradient_rule(const op::Cast&, Backward& node);
 void gradient_rule(const op::Dropout& dropout, Backward& node);
 void gradient_rule(const op::Gelu&, Backward& node);
 void gradient_rule(const op::Matmul& product, Backward& node);
 void gradient_rule(const op::Embedding&, Backward& node);
-void gradient_rule(const op::LayerNorm&, Backward& node);
+void gradient_rule(const op::LayerNorm& norm, Backward& node);
 void gradient_rule(const op::Attention& attention, Backward& node);
 void gradient_rule(const op::CrossEntropy& loss, Backward& node);
 void gradient_rule(const op::HeadProduct& product, Backward& node);

@@ -1,0 +1,74 @@
+#include "models/llama.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "models/layers.h"
+
+namespace whelp {
+namespace {
+
+constexpr float kDeviation = 0.02F;
+
+Value projection(const Scope& scope, Value x, int64_t outputs, bool bias) {
+  return linear(scope, x, outputs, kDeviation, {.bias = bias, .layout = HiddenLayout::outputs_by_inputs});
+}
+
+Value self_attention(const Scope& scope, Value x, const LlamaConfig& config) {
+  const auto heads = [&](std::string_view name, int count) {
+    return projection(scope / name, x, count * config.head_size, config.qkv_bias);
+  };
+  Value queries = heads("q_proj", config.heads);
+  Value keys = heads("k_proj", config.key_heads);
+  const Value values = heads("v_proj", config.key_heads);
+  if (config.head_norms) {
+    queries = rms_norm(scope / "q_norm", queries, config.norm_epsilon, config.heads);
+    keys = rms_norm(scope / "k_norm", keys, config.norm_epsilon, config.key_heads);
+  }
+  const Value qkv = rotary(queries, keys, values, scope.pass().positions, rotary_frequencies(config));
+  const Value mixed =
+      causal_attention(scope, qkv, {config.heads, config.attention_dropout, config.heads / config.key_heads});
+  return projection(scope / "o_proj", mixed, config.width, config.output_bias);
+}
+
+Value mlp(const Scope& scope, Value x, const LlamaConfig& config) {
+  const Value gate = projection(scope / "gate_proj", x, config.hidden, config.mlp_bias);
+  const Value hidden = silu_gate(gate, projection(scope / "up_proj", x, config.hidden, config.mlp_bias));
+  return projection(scope / "down_proj", hidden, config.width, config.mlp_bias);
+}
+
+Value block(const Scope& scope, Value x, const LlamaConfig& config) {
+  const auto norm = [&](std::string_view name) { return rms_norm(scope / name, x, config.norm_epsilon); };
+  x = x + self_attention(scope / "self_attn", norm("input_layernorm"), config);
+  return x + mlp(scope / "mlp", norm("post_attention_layernorm"), config);
+}
+
+}  // namespace
+
+std::vector<double> rotary_frequencies(const LlamaConfig& config) {
+  std::vector<double> frequencies(config.head_size / 2);
+  for (size_t j = 0; j < frequencies.size(); ++j) {
+    frequencies[j] = std::pow(config.rope_theta, -static_cast<double>(j) / static_cast<double>(frequencies.size()));
+    if (!config.rope_scaling) continue;
+    const auto [factor, low, high, context] = *config.rope_scaling;
+    const double turns = frequencies[j] * static_cast<double>(context) / (2 * std::numbers::pi);
+    frequencies[j] *= std::lerp(1 / factor, 1.0, std::clamp((turns - low) / (high - low), 0.0, 1.0));
+  }
+  return frequencies;
+}
+
+Value Llama::logits(const Scope& root, Value tokens) const {
+  const Scope scope = root / "model";
+  const auto table = [&](const Scope& place) {
+    return embedding_table(place, config_.vocabulary, config_.width, kDeviation);
+  };
+  const Value token_table = table(scope / "embed_tokens");
+
+  Value x = landmark(embedding(token_table, tokens));
+  for (int layer = 0; layer < config_.layers; ++layer) x = landmark(block(scope / "layers" / layer, x, config_));
+  x = rms_norm(scope / "norm", x, config_.norm_epsilon);
+  return output_head(scope, x, config_.tied ? token_table : table(root / "lm_head"));
+}
+
+}  // namespace whelp
