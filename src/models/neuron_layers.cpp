@@ -54,8 +54,10 @@ Value attend(const Scope& scope, Value keys, Value values, int heads) {
   const RecurrentState variables = state_of(scope, keys, values);
   if (pass.recurrence->sparse) return recurrent_step(keys, values, variables, {heads, kStateBlock});
   const Value before = forget_state(load(variables, keys.dtype()), pass.positions, pass.length);
-  // The backward pass needs the old state, and cannot compute it again once the variables hold the new one.
-  const Value o = linear_attention(keys, values, {heads, pass.length}, {}, landmark(cast(before, keys.dtype())));
+  const Value state = cast(before, keys.dtype());
+  // A backward pass needs the old state, and cannot compute it again once the variables hold the new one.
+  if (pass.training) landmark(state);
+  const Value o = linear_attention(keys, values, {heads, pass.length}, {}, state);
   store(variables, before + key_value_sums(keys, values, {heads, pass.length}));
   return o;
 }
@@ -94,7 +96,7 @@ Value recall(const Scope& scope, Value excitation, Value x, int heads) {
   // Scores and their sums pass the 65,504 of f16 even in a fresh model.
   const DType dtype = x.dtype() == DType::f16 ? DType::f32 : x.dtype();
   const Pass& pass = scope.pass();
-  const auto [keys, fired] = relu_rotate(cast(excitation, dtype), pass.positions, {heads}, pass.measures);
+  const auto [keys, fired] = relu_rotate(cast(excitation, dtype), pass.positions, {heads}, pass.training);
   if (fired) scope.measure("fired", sum_rows(fired));
   return attend(scope, keys, cast(x, dtype), heads);
 }

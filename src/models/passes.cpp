@@ -23,9 +23,9 @@ Pass begin_pass(Graph& graph, const Architecture& model, const PassShape& shape)
 
 }  // namespace
 
-Scored add_scoring(Graph& graph, const Architecture& model, const PassShape& shape, bool measure) {
+Scored add_scoring(Graph& graph, const Architecture& model, const PassShape& shape, bool training) {
   Pass pass = begin_pass(graph, model, shape);
-  pass.measures = measure;
+  pass.training = training;
   const Value logits = model.logits(Scope(pass), per_token_input(graph, port::kTokens, shape));
   const Loss loss = cross_entropy(logits, per_token_input(graph, port::kTargets, shape), model.vocabulary());
   graph.output(port::kLoss, loss.total);

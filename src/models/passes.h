@@ -44,7 +44,7 @@ struct Scored {
 };
 
 /// Adds kTokens, kPositions, kTargets → kLoss to a graph.
-Scored add_scoring(Graph& graph, const Architecture& model, const PassShape& shape, bool measure = false);
+Scored add_scoring(Graph& graph, const Architecture& model, const PassShape& shape, bool training = false);
 
 /// Nothing but add_scoring.
 Graph evaluation_graph(const Architecture& model, const PassShape& shape, CodeSource codes = CodeSource::weights);

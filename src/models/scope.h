@@ -35,8 +35,8 @@ struct Pass {
   bool packed = false;
   std::optional<Cache> cache;
   std::optional<Recurrence> recurrence;
-  /// Layers report what they measure.
-  bool measures = false;
+  /// A backward pass follows, and layers report what they measure.
+  bool training = false;
   /// If present, only these tokens get logits.
   Value predicted;
 };
