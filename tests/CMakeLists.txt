@@ -31,3 +31,6 @@ target_link_libraries(whelp_probe PRIVATE whelp_train)
 
 add_executable(whelp_optimizer_probe probe/optimizers.cpp)
 target_link_libraries(whelp_optimizer_probe PRIVATE whelp_api)
+
+add_executable(whelp_text_probe probe/text.cpp)
+target_link_libraries(whelp_text_probe PRIVATE whelp_text)

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "text/jinja/syntax.h"
+
+namespace whelp::jinja {
+
+struct Variable {
+  std::string_view name;
+  Value value;
+};
+
+struct Output {
+  Text text;
+  /// The first byte and the end of what each `generation` tag wrote, unless a macro or a filter captured it.
+  std::vector<std::pair<size_t, size_t>> generated;
+};
+
+/// The part of Jinja that chat templates use, in the sandbox that transformers gives them. A refusal names the source
+/// and the line.
+class Template {
+ public:
+  Template(std::string_view text, std::string source);
+
+  /// Of variables with one name, the last counts.
+  [[nodiscard]] Output render(std::vector<Variable> variables, Budget& budget) const;
+
+ private:
+  std::string source_;
+  Block statements_;
+};
+
+}  // namespace whelp::jinja
