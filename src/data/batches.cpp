@@ -21,7 +21,35 @@ void fill_window(Batch& batch, int64_t sequence, TokenSpan tokens, int64_t first
   }
 }
 
+class Windows : public Examples {
+ public:
+  Windows(TokenSpan tokens, int64_t length) : tokens_(tokens), length_(length) {}
+
+  [[nodiscard]] int64_t tokens() const override { return tokens_.size(); }
+  [[nodiscard]] int64_t scored_tokens() const override { return tokens_.size() - 1; }
+  [[nodiscard]] int64_t sequences() const override { return ceil_div(scored_tokens(), length_); }
+  [[nodiscard]] bool packed() const override { return false; }
+  [[nodiscard]] double steps_per_epoch(int64_t batch) const override {
+    return static_cast<double>(tokens()) / static_cast<double>(batch * length_);
+  }
+  [[nodiscard]] double padding(int64_t /*batch*/) const override { return 0; }
+  [[nodiscard]] Batch training_batch(int64_t batch, uint64_t seed, int64_t step) const override {
+    return whelp::training_batch(tokens_, {batch, length_}, seed, step);
+  }
+  [[nodiscard]] Batch evaluation_batch(int64_t batch, int64_t index) const override {
+    return whelp::evaluation_batch(tokens_, {batch, length_}, index);
+  }
+
+ private:
+  TokenSpan tokens_;
+  int64_t length_;
+};
+
 }  // namespace
+
+std::unique_ptr<Examples> windows_of(TokenSpan tokens, int64_t length) {
+  return std::make_unique<Windows>(tokens, length);
+}
 
 Batch training_batch(TokenSpan tokens, BatchShape shape, uint64_t seed, int64_t step) {
   const int64_t starts = tokens.size() - shape.length;

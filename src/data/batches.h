@@ -7,7 +7,7 @@
 #include <mutex>
 #include <thread>
 
-#include "data/batch.h"
+#include "data/examples.h"
 #include "text/tokens.h"
 
 namespace whelp {
@@ -24,6 +24,9 @@ Batch training_batch(TokenSpan tokens, BatchShape shape, uint64_t seed, int64_t 
 /// Consecutive windows score every token but the first, once. The last batch is padded with ignored targets.
 int64_t evaluation_batch_count(TokenSpan tokens, BatchShape shape);
 Batch evaluation_batch(TokenSpan tokens, BatchShape shape, int64_t index);
+
+/// A text as the functions above lay it out.
+std::unique_ptr<Examples> windows_of(TokenSpan tokens, int64_t length);
 
 /// Makes batches on a thread of its own, a few steps ahead of their use.
 class Prefetcher {

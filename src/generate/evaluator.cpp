@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
 #include "data/batches.h"
 #include "formats/messages.h"
@@ -22,6 +23,15 @@ Batch chunk_of(const Batch& windows, int64_t first, int64_t length) {
   return chunk;
 }
 
+/// How far into the sequences the last target lies.
+int64_t scored_length(const Batch& batch) {
+  int64_t length = 0;
+  for (int64_t i = 0; i < std::ssize(batch.targets); ++i) {
+    if (batch.targets[i] != kIgnored) length = std::max(length, i % batch.length + 1);
+  }
+  return length;
+}
+
 }  // namespace
 
 Plan plan_evaluation(Device& device, const Architecture& model, const PassShape& shape, CodeSource codes) {
@@ -35,6 +45,11 @@ Evaluator::Evaluator(Runtime& runtime, const Plan& plan, const PassShape& shape,
 
 std::optional<Score> Evaluator::evaluate(TokenSpan tokens, const std::function<bool()>& cancelled) {
   if (tokens.size() < 2) refuse("the text has {}, but scoring needs at least 2", counted(tokens.size(), "token"));
+  return evaluate(*windows_of(tokens, std::min(window_, tokens.size() - 1)), cancelled);
+}
+
+std::optional<Score> Evaluator::evaluate(const Examples& examples, const std::function<bool()>& cancelled) {
+  if (examples.packed() && !shape_.packed) fail("rows that share a sequence need a packed pass");
 
   // Losses are read some batches late: the device never runs dry, and a cancellation has little to wait for.
   constexpr size_t kBatchesInFlight = 4;
@@ -44,10 +59,9 @@ std::optional<Score> Evaluator::evaluate(TokenSpan tokens, const std::function<b
     for (; losses.size() > left; losses.pop_front()) total += std::move(losses.front()).wait().values()[0];
   };
 
-  const BatchShape shape{shape_.sequences, std::min(window_, tokens.size() - 1)};
-  for (int64_t index = 0; index < evaluation_batch_count(tokens, shape); ++index) {
-    const Batch windows = evaluation_batch(tokens, shape, index);
-    for (int64_t first = 0; first < windows.length && windows.targets[first] != kIgnored; first += shape_.length) {
+  for (int64_t index = 0; index < ceil_div(examples.sequences(), shape_.sequences); ++index) {
+    const Batch windows = examples.evaluation_batch(shape_.sequences, index);
+    for (int64_t first = 0, end = scored_length(windows); first < end; first += shape_.length) {
       if (cancelled && cancelled()) return std::nullopt;
       const Batch chunk = chunk_of(windows, first, shape_.length);
       executable_.write<int32_t>(port::kTokens, chunk.tokens);
@@ -59,7 +73,7 @@ std::optional<Score> Evaluator::evaluate(TokenSpan tokens, const std::function<b
     }
   }
   collect_until(0);
-  return Score{total / static_cast<double>(tokens.size() - 1), tokens.size() - 1};
+  return Score{total / static_cast<double>(examples.scored_tokens()), examples.scored_tokens()};
 }
 
 }  // namespace whelp

@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "data/examples.h"
 #include "device/runtime.h"
 #include "models/passes.h"
 #include "text/tokens.h"
@@ -18,7 +19,7 @@ struct Score {
   int64_t tokens = 0;
 };
 
-/// Scores every token of a text but the first, in consecutive windows.
+/// Scores every token of a text but the first, in consecutive windows, or the answers of rows.
 class Evaluator {
  public:
   /// `plan` is plan_evaluation's, for the same shape. The runtime already holds the weights. A shape with a state
@@ -27,6 +28,8 @@ class Evaluator {
 
   /// Needs two tokens or more. Asks `cancelled` before each run of the plan, and gives nothing once it says yes.
   std::optional<Score> evaluate(TokenSpan tokens, const std::function<bool()>& cancelled = {});
+  /// Their sequences are no longer than the window. If they are packed, so is the shape.
+  std::optional<Score> evaluate(const Examples& examples, const std::function<bool()>& cancelled = {});
 
  private:
   PassShape shape_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "data/batches.h"
 #include "data/corpus.h"
 #include "formats/messages.h"
 
@@ -30,7 +31,8 @@ bool is_within(const std::filesystem::path& path, const std::filesystem::path& p
 }  // namespace
 
 TrainingData::TrainingData(std::span<const std::filesystem::path> paths, const Settings& settings,
-                           const std::filesystem::path& out, const Tokenizer* given, const NoticeCallback& on_notice)
+                           const std::filesystem::path& out, const Tokenizer* given, const NoticeCallback& on_notice,
+                           DataOptions /*options*/)
     : tokenizer_(given) {
   const bool bytes = settings.tokenizer == "byte";
   const std::optional<double> share = validation_share(settings.val);
@@ -59,6 +61,14 @@ TrainingData::TrainingData(std::span<const std::filesystem::path> paths, const S
   split_ = share ? split_tokens(tokens_.span(), *share) : Split{tokens_.span(), separate_tokens_.span()};
   fingerprint_ = fmt::format("{}-{}-{}", whelp::fingerprint(split_.training), whelp::fingerprint(split_.validation),
                              vocabulary_fingerprint(*tokenizer_));
+}
+
+DataSet TrainingData::arrange(const Layout& layout, const NoticeCallback& /*on_notice*/) const {
+  check_split(split_, layout.context);
+  const int64_t held_out = split_.validation.size();
+  const int64_t used = layout.validation_tokens == 0 ? held_out : std::min(held_out, layout.validation_tokens + 1);
+  return {windows_of(split_.training, layout.context), windows_of(split_.validation.subspan(0, used), layout.context),
+          held_out};
 }
 
 }  // namespace whelp
