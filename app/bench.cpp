@@ -69,7 +69,7 @@ Command bench_command() {
   return {
       .name = "bench",
       .summary = "Time a preset's training step on random tokens, or the optimizer alone",
-      .positionals = {{"WORKLOAD", "A preset, such as gpt2-char or bdh-tiny; or optimizer"}},
+      .positionals = {{"WORKLOAD", "A preset, such as gpt2-char, smollm2-135m or bdh-tiny; or optimizer"}},
       .flags = with_device_flags({
           {"batch-size", "N", "Sequences in a step; by default the preset's"},
           {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},

@@ -6,6 +6,7 @@ is a median after warm-up.
 """
 
 import argparse
+import importlib
 import json
 import math
 import statistics
@@ -28,6 +29,8 @@ class Workload:
     dropout: float
     batch_size: int
     neurons: int = 0  # in each head of a BDH
+    key_heads: int = 0  # of a Llama
+    hidden: int = 0  # of a Llama
 
 
 # The peer gets a padded vocabulary too.
@@ -35,6 +38,12 @@ WORKLOADS = {
     "gpt2-tiny": Workload(vocabulary=65, context=64, layers=4, heads=4, width=128, dropout=0.0, batch_size=12),
     "gpt2-char": Workload(vocabulary=65, context=256, layers=6, heads=6, width=384, dropout=0.2, batch_size=64),
     "gpt2-124m": Workload(vocabulary=50304, context=1024, layers=12, heads=12, width=768, dropout=0.0, batch_size=32),
+    "llama-tiny": Workload(
+        65, context=64, layers=4, heads=4, width=128, dropout=0.0, batch_size=12, key_heads=4, hidden=384
+    ),
+    "smollm2-135m": Workload(
+        49152, context=2048, layers=30, heads=9, width=576, dropout=0.0, batch_size=16, key_heads=3, hidden=1536
+    ),
     "bdh-tiny": Workload(256, context=128, layers=4, heads=4, width=64, dropout=0.1, batch_size=8, neurons=512),
     "bdh-25m": Workload(256, context=512, layers=6, heads=4, width=256, dropout=0.1, batch_size=32, neurons=8192),
 }
@@ -76,6 +85,28 @@ class Gpt2(nn.Module):
         x = self.drop(self.tokens(ids) + self.positions.weight[: ids.shape[1]])
         logits = functional.linear(self.norm(self.blocks(x)), self.tokens.weight)
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+class Llama(nn.Module):
+    """The model of transformers, which only this workload needs."""
+
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        transformers = importlib.import_module("transformers")
+        config = transformers.LlamaConfig(
+            vocab_size=sizes.vocabulary,
+            hidden_size=sizes.width,
+            intermediate_size=sizes.hidden,
+            num_hidden_layers=sizes.layers,
+            num_attention_heads=sizes.heads,
+            num_key_value_heads=sizes.key_heads,
+            tie_word_embeddings=True,
+            use_cache=False,
+        )
+        self.net = transformers.LlamaForCausalLM(config)
+
+    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(self.net(input_ids=ids).logits.flatten(0, 1), targets.flatten())
 
 
 def norm(x: Tensor) -> Tensor:
@@ -122,7 +153,7 @@ class Bdh(nn.Module):
 
 
 def make_step(sizes: Workload, batch_size: int, device: str, precision: str, mode: str) -> Callable[[], None]:
-    model = (Bdh(sizes) if sizes.neurons else Gpt2(sizes)).to(device)
+    model = (Bdh if sizes.neurons else Llama if sizes.hidden else Gpt2)(sizes).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=6e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     forward = model if mode == "eager" else torch.compile(model, mode=mode)
     ids, targets = torch.randint(sizes.vocabulary, (2, batch_size, sizes.context), device=device)

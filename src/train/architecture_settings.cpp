@@ -5,10 +5,13 @@
 #include <algorithm>
 #include <array>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
 #include "formats/messages.h"
 #include "models/bdh_config.h"
 #include "models/gpt2.h"
+#include "models/llama.h"
+#include "train/settings_file.h"
 #include "train/settings_table.h"
 
 namespace whelp {
@@ -17,6 +20,8 @@ namespace {
 /// Shorter chunks spend their time on the state, and longer ones their memory on the neurons.
 constexpr int64_t kUsualChunk = 256;
 constexpr int64_t kLeastDefaultChunk = 32;
+/// Products are fastest at a multiple of this.
+constexpr int64_t kHiddenStep = 64;
 
 struct Matrix {
   std::string_view name;
@@ -53,14 +58,30 @@ void refuse_any(const Settings& settings, std::initializer_list<std::string_view
   }
 }
 
-void check_gpt2(const Settings& settings) {
+std::string_view title_of(const Settings& settings) {
+  return settings.is_bdh() ? kBdhGroup : settings.is_llama() ? kLlamaGroup : "GPT-2";
+}
+
+void refuse_foreign(const Settings& settings) {
   for (const Setting& setting : settings_table()) {
-    if (setting.group != kBdhGroup || setting.get(settings) == setting.get({})) continue;
-    refuse("{} is for BDH, and the model is a GPT-2: leave it out, or choose a BDH, such as --model bdh-tiny",
-           setting.name);
+    if (!is_foreign_group(setting.group, settings) || setting.get(settings) == setting.get({})) continue;
+    refuse("{0} is for {1}, and the model is a {2}: leave it out, or choose a {1}, such as --model {3}", setting.name,
+           setting.group, title_of(settings), setting.group == kBdhGroup ? "bdh-tiny" : "llama-tiny");
   }
+}
+
+void check_transformer(const Settings& settings) {
+  // A trained Llama's heads have a size of their own.
+  if (!settings.model.empty() && !is_preset(settings.model)) return;
   if (settings.width % settings.heads != 0) {
     refuse("width ({}) must be a multiple of heads ({})", settings.width, settings.heads);
+  }
+  if (!settings.is_llama()) return;
+  if (const int64_t head_size = settings.width / settings.heads; head_size % 2 != 0) {
+    refuse("width / heads must be even, since positions turn a head in pairs, not {}", head_size);
+  }
+  if (settings.heads % settings.key_heads != 0) {
+    refuse("heads ({}) must be a multiple of key_heads ({})", settings.heads, settings.key_heads);
   }
 }
 
@@ -82,10 +103,6 @@ void check_bdh(const Settings& settings) {
   }
 }
 
-}  // namespace
-
-void check_architecture(const Settings& settings) { settings.is_bdh() ? check_bdh(settings) : check_gpt2(settings); }
-
 int64_t default_chunk(int64_t context) {
   if (context <= kUsualChunk) return context;
   for (int64_t chunk = kUsualChunk; chunk >= kLeastDefaultChunk; --chunk) {
@@ -95,6 +112,27 @@ int64_t default_chunk(int64_t context) {
          kLeastDefaultChunk, kUsualChunk, context, context / kUsualChunk * kUsualChunk);
 }
 
+}  // namespace
+
+bool is_foreign_group(std::string_view group, const Settings& settings) {
+  return (group == kLlamaGroup || group == kBdhGroup) && group != title_of(settings);
+}
+
+void check_architecture(const Settings& settings) {
+  refuse_foreign(settings);
+  settings.is_bdh() ? check_bdh(settings) : check_transformer(settings);
+}
+
+void derive_sizes(Settings& settings) {
+  if (settings.is_bdh() && settings.carry_state && settings.chunk == 0) {
+    settings.chunk = default_chunk(settings.context);
+  }
+  if (!settings.is_llama()) return;
+  if (settings.key_heads == 0) settings.key_heads = settings.heads;
+  // Three matrices of this size hold as many weights as GPT-2's two.
+  if (settings.hidden == 0) settings.hidden = ceil_div(8 * settings.width, 3 * kHiddenStep) * kHiddenStep;
+}
+
 std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary) {
   const auto sized = [&](auto config) {
     config.vocabulary = vocabulary;
@@ -102,11 +140,18 @@ std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_
     config.layers = static_cast<int>(settings.layers);
     config.heads = static_cast<int>(settings.heads);
     config.width = settings.width;
-    config.dropout = static_cast<float>(settings.dropout);
     return config;
   };
-  if (!settings.is_bdh()) return std::make_unique<Gpt2>(sized(Gpt2Config{}));
+  const auto dropout = static_cast<float>(settings.dropout);
+  if (settings.is_llama()) {
+    return std::make_unique<Llama>(sized(LlamaConfig{.key_heads = static_cast<int>(settings.key_heads),
+                                                     .head_size = settings.width / settings.heads,
+                                                     .hidden = settings.hidden,
+                                                     .attention_dropout = dropout}));
+  }
+  if (!settings.is_bdh()) return std::make_unique<Gpt2>(sized(Gpt2Config{.dropout = dropout}));
   BdhConfig config = sized(BdhConfig{.neurons = settings.neurons});
+  config.dropout = dropout;
   for (const Matrix& matrix : kMatrices) config.*matrix.quantization = quantization_of(matrix, settings);
   return std::make_unique<Bdh>(config);
 }
@@ -141,7 +186,7 @@ std::string describe_low_bits(const Settings& settings) {
 std::string describe_architecture(const Settings& settings) {
   const std::string sizes =
       fmt::format("{}, width {}, context {}", counted(settings.layers, "layer"), settings.width, settings.context);
-  if (!settings.is_bdh()) return "GPT-2: " + sizes;
+  if (!settings.is_bdh()) return fmt::format("{}: {}", title_of(settings), sizes);
   const std::string kind = !has_low_bits(settings) ? "" : settings.quant == "float" ? "low-bit " : settings.quant + ' ';
   return fmt::format("{}BDH: {} x {} neurons, {}", kind, settings.heads, settings.neurons, sizes);
 }

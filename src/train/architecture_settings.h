@@ -12,14 +12,18 @@
 
 namespace whelp {
 
-/// The group of the settings that no other architecture has.
+/// The groups of the settings that only one architecture has.
+constexpr std::string_view kLlamaGroup = "Llama";
 constexpr std::string_view kBdhGroup = "BDH";
+
+/// Whether a group of settings is another architecture's.
+bool is_foreign_group(std::string_view group, const Settings& settings);
 
 /// Refuses sizes that make no model, and settings that would do nothing for this one.
 void check_architecture(const Settings& settings);
 
-/// The longest chunk of a usual size that divides the context. Refuses a context that has none.
-int64_t default_chunk(int64_t context);
+/// Fills in the unset sizes that follow from others. Refuses a context that no chunk of a usual size divides.
+void derive_sizes(Settings& settings);
 
 std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary);
 

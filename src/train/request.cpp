@@ -19,6 +19,7 @@ struct DefaultPresets {
 
 DefaultPresets default_presets(const SettingValues& given) {
   if (architecture_in(given) == "bdh") return {"bdh-tiny", "bdh-25m"};
+  if (architecture_in(given) == "llama") return {"llama-tiny", "llama-tiny"};
   return {"gpt2-tiny", "gpt2-char"};
 }
 

@@ -57,8 +57,7 @@ Settings settings_from(const SettingValues& given) {
     }
   }
   if (!values.contains("min_lr")) settings.min_lr = settings.lr / 10;
-  if (settings.is_bdh() && settings.carry_state && settings.chunk == 0)
-    settings.chunk = default_chunk(settings.context);
+  derive_sizes(settings);
   check_agreement(settings);
   return settings;
 }

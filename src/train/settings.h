@@ -23,6 +23,10 @@ struct Settings {
   int64_t context = 1;
   double dropout = 0;
 
+  /// Both are 0 unless the model is a Llama.
+  int64_t key_heads = 0;
+  int64_t hidden = 0;
+
   int64_t neurons = 0;
   std::string quant = "float";
   /// Each of these three is empty where `quant` holds.
@@ -87,6 +91,7 @@ struct Settings {
   bool portable = false;
 
   [[nodiscard]] bool is_bdh() const { return architecture == "bdh"; }
+  [[nodiscard]] bool is_llama() const { return architecture == "llama"; }
   [[nodiscard]] int64_t sequences_per_step() const { return batch_size * grad_accum; }
   [[nodiscard]] int64_t tokens_per_step() const { return sequences_per_step() * context; }
 };

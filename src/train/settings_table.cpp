@@ -38,13 +38,16 @@ std::vector<Setting> make_table() {
   const std::vector<std::string_view> formats{"float", "int8", "ternary", "binary"};
   // clang-format off
   group("Model", {
-    {"model", &S::model, "A model's folder to start from, or a preset; by default one that suits", {1, 4096}},
-    {"architecture", &S::architecture, "The kind of model, if --model does not say", {}, fixed, {"gpt2", "bdh"}},
+    {"model", &S::model, "A trained model's folder or hub name, or a preset, which starts from scratch", {1, 4096}},
+    {"architecture", &S::architecture, "The kind of model, if --model does not say", {}, fixed, {"gpt2", "llama", "bdh"}},
     {"layers", &S::layers, "Blocks; those of BDH share their weights", {1, 256}},
-    {"heads", &S::heads, "Attention heads; in GPT-2 they must divide the width", {1, 1024}},
+    {"heads", &S::heads, "Attention heads; but in BDH they must divide the width", {1, 1024}},
     {"width", &S::width, "Size of the residual stream", {1, 65536}},
     {"context", &S::context, "Tokens in a sequence", {1, 1 << 20}},
     {"dropout", &S::dropout, "Share of the activations that training drops", kShare}});
+  group(kLlamaGroup, {
+    {"key_heads", &S::key_heads, "Heads of keys and values, which must divide heads; by default as many", {1, 1024}},
+    {"hidden", &S::hidden, "Size of the gated layer; by default about 8/3 of the width", {1, 1 << 20}}});
   group(kBdhGroup, {
     {"neurons", &S::neurons, "Neurons in each head; an even number", {2, 1 << 20}},
     {"quant", &S::quant, "Format that the three neuron matrices are trained for", {}, fixed, formats},
@@ -58,7 +61,7 @@ std::vector<Setting> make_table() {
     {"chunk", &S::chunk, "Tokens in a chunk; by default the most, up to 256, that divide the context", {1, 1 << 20}},
     {"state", &S::state, "Format of the state between chunks", {}, fixed, {"f32", "int8"}}});
   group("Data", {
-    {"tokenizer", &S::tokenizer, "What a token is; by default char for GPT-2 and byte for BDH", {}, fixed, {"char", "byte"}},
+    {"tokenizer", &S::tokenizer, "What a token is; by default char, or byte for BDH", {}, fixed, {"char", "byte"}},
     {"encoding", &S::encoding, "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1", {}, free},
     {"raw", &S::raw, "Keep byte-order marks and line ends as they are", {}, free},
     {"val", &S::val, "Validation text: a share of the end of the data, or a file or folder", {1, 4096}}});
@@ -191,9 +194,8 @@ SettingValues values_of(const Settings& settings) {
   SettingValues values;
   for (const Setting& setting : settings_table()) {
     const SettingValue value = setting.get(settings);
-    // Some of BDH's are unset, with a value that cannot be given.
-    if (setting.group != kBdhGroup || (settings.is_bdh() && accepts(setting, value)))
-      values.emplace(setting.name, value);
+    // One that is unset has a value that cannot be given.
+    if (!is_foreign_group(setting.group, settings) && accepts(setting, value)) values.emplace(setting.name, value);
   }
   std::erase_if(values, [&](const auto& entry) { return lacks(optimizer_choice(settings.optimizer), entry.first); });
   values.erase(settings.epochs > 0 ? "steps" : "epochs");

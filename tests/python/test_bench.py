@@ -74,6 +74,16 @@ def test_compare_divides_the_peers_time_by_ours(whelp):
     assert result["ratio"] == pytest.approx(result["peer"]["step_ms"] / result["whelp"]["step_ms"])
 
 
+def test_compare_plays_a_llama_against_transformers(whelp):
+    options = ["--rounds", "1", "--whelp", whelp.program, "--python", sys.executable, "--json"]
+    done = subprocess.run(
+        [sys.executable, COMPARE, "llama-tiny", *SMALL[1:], *options], capture_output=True, check=True
+    )
+    (result,) = json.loads(done.stdout)["results"]
+    assert result["peer"]["mode"] == "eager"
+    assert result["whelp"]["peak_gib"] * 2**30 > 16 * 860_000
+
+
 def test_bench_optimizer_updates_all_of_gpt2_124m(whelp):
     figures = whelp.json("bench", "optimizer", "--device", "cpu", "--precision", "f32", "--profile")
     assert list(figures) == ["device", "hardware", "precision", "step_ms", "peak_gib", "first_step_s", "profile"]

@@ -26,6 +26,8 @@ TEST(Presets, HaveTheirPublishedSizes) {
   EXPECT_EQ(parameters("gpt2-tiny"), 809'856);
   EXPECT_EQ(parameters("gpt2-char"), 10'770'816);
   EXPECT_EQ(parameters("gpt2-124m"), 124'439'808);
+  EXPECT_EQ(parameters("llama-tiny"), 861'440);
+  EXPECT_EQ(parameters("smollm2-135m"), 134'515'008);
   EXPECT_EQ(parameters("bdh-tiny"), 425'984);
   EXPECT_EQ(parameters("bdh-25m"), 25'296'896);
   EXPECT_TRUE(refuses([] { preset_settings("gpt3"); }, {"'gpt3'", "gpt2-tiny"}));
@@ -108,6 +110,19 @@ TEST(Settings, RefuseContradictions) {
   EXPECT_TRUE(refuses(with({{"sample_prompt", "\xff"s}}), {"sample_prompt", "UTF-8"}));
   EXPECT_TRUE(refuses(with({{"momentum", 0.5}}), {"adamw has no momentum", "sgd or muon"}));
   EXPECT_TRUE(refuses(with({{"optimizer", "sgd"s}, {"nesterov", true}, {"momentum", 0}}), {"nesterov needs"}));
+}
+
+TEST(LlamaSettings, DeriveWhatIsNotSetAndRefuseWhatMakesNoModel) {
+  const Settings wide = preset_settings("llama-tiny", {{"width", 576}, {"heads", 9}});
+  EXPECT_EQ(wide.key_heads, 9);
+  EXPECT_EQ(wide.hidden, 1536);
+  EXPECT_EQ(values_of(settings_from(check_settings(values_of(wide)))), values_of(wide));
+
+  const auto with = [](const SettingValues& values) { return [values] { preset_settings("llama-tiny", values); }; };
+  EXPECT_TRUE(refuses(with({{"key_heads", 3}}), {"heads (4)", "key_heads (3)"}));
+  EXPECT_TRUE(refuses(with({{"width", 12}}), {"even", "not 3"}));
+  EXPECT_TRUE(refuses(with({{"neurons", 8}}), {"neurons is for BDH", "is a Llama"}));
+  EXPECT_TRUE(refuses([] { preset_settings("gpt2-tiny", {{"hidden", 8}}); }, {"hidden is for Llama", "llama-tiny"}));
 }
 
 BdhConfig bdh_with(const SettingValues& values) {
