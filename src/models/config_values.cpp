@@ -1,5 +1,6 @@
 #include "models/config_values.h"
 
+#include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -32,6 +33,23 @@ float read_fraction(const json& file, const char* key, float otherwise) {
   const json& value = file[key];
   if (!value.is_number() || value < 0 || value > 1) refuse("{} cannot be {}", key, excerpt(value));
   return value.get<float>();
+}
+
+double read_number(const json& file, const char* key, double otherwise) {
+  if (!file.contains(key)) return otherwise;
+  if (!file[key].is_number()) refuse("{} cannot be {}", key, excerpt(file[key]));
+  return file[key].get<double>();
+}
+
+bool read_flag(const json& file, const char* key, bool otherwise) {
+  if (!file.contains(key)) return otherwise;
+  if (!file[key].is_boolean()) refuse("{} must be true or false, not {}", key, excerpt(file[key]));
+  return file[key].get<bool>();
+}
+
+void expect_setting(const json& file, const char* key, const std::vector<json>& understood) {
+  if (!file.contains(key) || std::ranges::find(understood, file[key]) != understood.end()) return;
+  refuse("{} is {}, but whelp computes only with {}", key, excerpt(file[key]), excerpt(understood.front()));
 }
 
 double shortest(float value) { return json::parse(fmt::format("{}", value)).get<double>(); }

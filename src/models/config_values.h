@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <string_view>
+#include <vector>
 
 // What the configs of all architectures share. A refusal names the setting, and the caller adds the file.
 
@@ -12,6 +13,7 @@ constexpr int64_t kMaxVocabulary = 1 << 21;
 constexpr int64_t kMaxContext = 1 << 20;
 constexpr int64_t kMaxLayers = 1 << 10;
 constexpr int64_t kMaxWidth = 1 << 16;
+constexpr int64_t kMaxHeadSize = 256;
 
 /// From 1 to `most`.
 void check_range(std::string_view name, int64_t value, int64_t most);
@@ -19,6 +21,11 @@ void check_dropout(float rate);
 
 int read_size(const nlohmann::json& file, const char* key, int64_t otherwise);
 float read_fraction(const nlohmann::json& file, const char* key, float otherwise);
+double read_number(const nlohmann::json& file, const char* key, double otherwise);
+bool read_flag(const nlohmann::json& file, const char* key, bool otherwise);
+
+/// Refuses any other value. A setting that is absent has transformers' default, which is what whelp computes.
+void expect_setting(const nlohmann::json& file, const char* key, const std::vector<nlohmann::json>& understood);
 
 /// 0.2, and not 0.20000000298023224.
 double shortest(float value);

@@ -32,7 +32,9 @@ Value Gpt2::logits(const Scope& root, Value tokens) const {
   const Value words = embedding(token_table, tokens);
   Value x = landmark(dropout(words + embedding(position_table, scope.pass().positions), config_.dropout));
   for (int layer = 0; layer < config_.layers; ++layer) x = landmark(block(scope / "h" / layer, x, config_));
-  return output_head(scope, layer_norm(scope / "ln_f", x, config_.norm_epsilon), token_table);
+  x = layer_norm(scope / "ln_f", x, config_.norm_epsilon);
+  if (config_.tied) return output_head(scope, x, token_table);
+  return output_head(scope, x, embedding_table(root / "lm_head", config_.vocabulary, config_.width, kDeviation));
 }
 
 }  // namespace whelp

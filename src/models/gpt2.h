@@ -12,6 +12,8 @@ struct Gpt2Config {
   int64_t width = 768;
   float dropout = 0;
   float norm_epsilon = 1e-5F;
+  /// The output head is the embedding.
+  bool tied = true;
 };
 
 class Gpt2 final : public Architecture {

@@ -1,20 +1,16 @@
 #include "models/gpt2_config.h"
 
-#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <vector>
 
 #include "core/error.h"
-#include "formats/json.h"
+#include "formats/messages.h"
 #include "models/config_values.h"
 
 namespace whelp {
 namespace {
 
 using nlohmann::json;
-
-constexpr int64_t kMaxHeadSize = 256;
 
 void check_sizes(const Gpt2Config& config) {
   check_range("the vocabulary", config.vocabulary, kMaxVocabulary);
@@ -35,13 +31,7 @@ void check_sizes(const Gpt2Config& config) {
   }
 }
 
-/// A setting that is absent has transformers' default, which is what whelp computes.
-void expect(const json& file, const char* key, const std::vector<json>& understood) {
-  if (!file.contains(key) || std::ranges::find(understood, file[key]) != understood.end()) return;
-  refuse("{} is {}, but whelp computes only with {}", key, excerpt(file[key]), excerpt(understood.front()));
-}
-
-Gpt2Config read_settings(const json& file) {
+Gpt2Config read_settings(const json& file, const NoticeCallback& on_notice) {
   constexpr float kDefaultDropout = 0.1F;
   const Gpt2Config defaults;
   const Gpt2Config config{.vocabulary = read_size(file, "vocab_size", defaults.vocabulary),
@@ -50,30 +40,30 @@ Gpt2Config read_settings(const json& file) {
                           .heads = read_size(file, "n_head", defaults.heads),
                           .width = read_size(file, "n_embd", defaults.width),
                           .dropout = read_fraction(file, "resid_pdrop", kDefaultDropout),
-                          .norm_epsilon = read_fraction(file, "layer_norm_epsilon", defaults.norm_epsilon)};
+                          .norm_epsilon = read_fraction(file, "layer_norm_epsilon", defaults.norm_epsilon),
+                          .tied = read_flag(file, "tie_word_embeddings", true)};
   check_sizes(config);
 
   for (const char* key : {"embd_pdrop", "attn_pdrop"}) {
     if (const float rate = read_fraction(file, key, kDefaultDropout); rate != config.dropout) {
-      refuse("{} is {} and resid_pdrop is {}, but whelp has one dropout rate; make them equal", key, rate,
-             config.dropout);
+      notify(on_notice, "the model's {} is {}, but whelp trains with one dropout rate: resid_pdrop, which is {}", key,
+             rate, config.dropout);
     }
   }
-  expect(file, "activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
-  expect(file, "n_inner", {4 * config.width, nullptr});
-  expect(file, "scale_attn_weights", {true});
-  expect(file, "scale_attn_by_inverse_layer_idx", {false});
-  expect(file, "add_cross_attention", {false});
-  expect(file, "tie_word_embeddings", {true});
-  expect(file, "is_causal", {true, nullptr});
+  expect_setting(file, "activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
+  expect_setting(file, "n_inner", {4 * config.width, nullptr});
+  expect_setting(file, "scale_attn_weights", {true});
+  expect_setting(file, "scale_attn_by_inverse_layer_idx", {false});
+  expect_setting(file, "add_cross_attention", {false});
+  expect_setting(file, "is_causal", {true, nullptr});
   for (const char* key : {"pruned_heads", "quantization_config", "auto_map"}) {
-    expect(file, key, {nullptr, json::object()});
+    expect_setting(file, key, {nullptr, json::object()});
   }
   // transformers lets these other names override the sizes.
-  expect(file, "hidden_size", {config.width});
-  expect(file, "max_position_embeddings", {config.context});
-  expect(file, "num_attention_heads", {config.heads});
-  expect(file, "num_hidden_layers", {config.layers});
+  expect_setting(file, "hidden_size", {config.width});
+  expect_setting(file, "max_position_embeddings", {config.context});
+  expect_setting(file, "num_attention_heads", {config.heads});
+  expect_setting(file, "num_hidden_layers", {config.layers});
   return config;
 }
 
@@ -95,14 +85,14 @@ json Gpt2::config_json() const {
           {"resid_pdrop", dropout},
           {"embd_pdrop", dropout},
           {"attn_pdrop", dropout},
-          {"tie_word_embeddings", true},
+          {"tie_word_embeddings", config_.tied},
           {"bos_token_id", nullptr},
           {"eos_token_id", nullptr}};
 }
 
-Gpt2Config read_gpt2_config(const json& file, std::string_view source) {
+Gpt2Config read_gpt2_config(const json& file, std::string_view source, const NoticeCallback& on_notice) {
   try {
-    return read_settings(file);
+    return read_settings(file, on_notice);
   } catch (const InputError& error) {
     refuse("{}: {}", source, error.what());
   }

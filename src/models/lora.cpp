@@ -14,8 +14,6 @@ namespace {
 
 constexpr int64_t kMaxRank = 4096;
 
-std::string module_of(const Parameter& matrix) { return matrix.name.substr(0, matrix.name.rfind('.')); }
-
 Value low_rank_term(const Scope& root, const std::string& module, Value x, int64_t outputs, const LoraConfig& config) {
   // As much as PEFT's uniform distribution has.
   const auto deviation = static_cast<float>(1 / std::sqrt(3 * static_cast<double>(x.columns())));
@@ -26,6 +24,8 @@ Value low_rank_term(const Scope& root, const std::string& module, Value x, int64
 }
 
 }  // namespace
+
+std::string module_of(const Parameter& matrix) { return matrix.name.substr(0, matrix.name.rfind('.')); }
 
 Lora::Lora(std::shared_ptr<const Architecture> base, LoraConfig config)
     : base_(std::move(base)), config_(std::move(config)) {

@@ -20,6 +20,9 @@ struct LoraConfig {
 constexpr std::string_view kLoraA = ".lora_A.weight";
 constexpr std::string_view kLoraB = ".lora_B.weight";
 
+/// Its name without ".weight".
+std::string module_of(const Parameter& matrix);
+
 /// A model whose own weights are frozen, and whose hidden matrices each gain a trainable term of low rank (Hu et al.,
 /// 2021). B starts as 0, so at first it is the same model.
 class Lora final : public Architecture {

@@ -1,14 +1,14 @@
 #include "models/model_folder.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
-#include <set>
+#include <utility>
 
 #include "core/error.h"
 #include "formats/json.h"
 #include "formats/messages.h"
 #include "models/bdh_config.h"
 #include "models/gpt2_config.h"
+#include "models/llama_config.h"
 #include "models/packed_model.h"
 #include "models/passes.h"
 #include "models/weights.h"
@@ -17,138 +17,186 @@ namespace whelp {
 namespace {
 
 namespace fs = std::filesystem;
+using nlohmann::json;
 
-/// A model that was saved without its head lacks this in its keys.
-constexpr std::string_view kBodyPrefix = "transformer.";
-constexpr const char* kEmbedding = "transformer.wte.weight";
-constexpr const char* kHead = "lm_head.weight";
+constexpr const char* kGenerationFile = "generation_config.json";
 
-fs::path find_weights(const fs::path& folder) {
-  std::error_code error;
-  const auto has = [&](const char* name) { return fs::exists(folder / name, error); };
-  const std::string name = quote_path(folder);
-  if (!fs::is_directory(folder, error)) {
-    refuse("{} is not a model folder: {}; give a folder that holds {} and {}, such as a run's --out", name,
-           error ? error.message() : "it is neither a folder nor a regular file", kConfigFile, kWeightsFile);
-  }
-  if (has(kWeightsFile)) return folder / kWeightsFile;
-  if (has("model.safetensors.index.json")) refuse("{} holds its weights in shards; save them as one file", name);
-  if (has("pytorch_model.bin")) {
-    refuse("{} holds its weights as a pickle, which is never loaded because it can run code; save them as {}", name,
-           kWeightsFile);
-  }
-  refuse("{} is not a model folder: it has no {}", name, kWeightsFile);
+/// transformers takes these from the model's configs, and not from its tokenizer.
+json token_ids(const TokenRoles& roles) {
+  json ids = json::object();
+  if (roles.begin) ids["bos_token_id"] = *roles.begin;
+  if (!roles.ends.empty()) ids["eos_token_id"] = roles.ends.size() == 1 ? json(roles.ends.front()) : json(roles.ends);
+  if (roles.padding) ids["pad_token_id"] = *roles.padding;
+  return ids;
 }
 
-SafetensorsFile open_packed_file(const fs::path& path) {
+/// With the settings for sampling that the model came with.
+json generation_config(const Tokenizer& tokenizer, const json& ids) {
+  const auto kept = tokenizer.info().files.find(kGenerationFile);
+  json config =
+      kept == tokenizer.info().files.end() ? json::object() : parse_json_object(kept->second, kGenerationFile);
+  config.update(ids);
+  return config;
+}
+
+HostTensor in_f32(HostTensor tensor) {
+  return tensor.type.dtype == DType::f32 ? std::move(tensor) : tensor.to(DType::f32);
+}
+
+bool exists_here(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+fs::path locate(const fs::path& model, const HubCallbacks& callbacks) {
+  return model.is_absolute() ? model : locate_model(model.string(), ModelFiles::all, callbacks);
+}
+
+std::string lasting_name(const fs::path& model) {
+  return exists_here(model) ? fs::canonical(model).string() : model.string();
+}
+
+}  // namespace
+
+std::unique_ptr<Architecture> read_architecture(const json& config, std::string_view source,
+                                                const NoticeCallback& on_notice) {
+  const json& type = member(config, "model_type");
+  if (type == "gpt2") return std::make_unique<Gpt2>(read_gpt2_config(config, source, on_notice));
+  if (type == "bdh") return std::make_unique<Bdh>(read_bdh_config(config, source));
+  if (is_llama_family(config)) return std::make_unique<Llama>(read_llama_config(config, source));
+  refuse(R"({}: model_type is {}, but whelp runs only "gpt2", "llama", "qwen2", "qwen3" and "bdh")", source,
+         excerpt(type));
+}
+
+const char* weights_file_of(const Architecture& model) {
+  return dynamic_cast<const Lora*>(&model) != nullptr ? kAdapterWeightsFile : kWeightsFile;
+}
+
+void describe_model(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
+                    const std::string& base) {
+  create_folder(folder);
+  const json ids = token_ids(tokenizer.roles());
+  if (const auto* lora = dynamic_cast<const Lora*>(&model)) {
+    if (base.empty()) fail("an adapter cannot be saved without the name of its base model");
+    write_json(folder / kAdapterConfigFile, adapter_config_json(*lora, base));
+  } else {
+    json config = model.config_json();
+    config.update(ids);
+    write_json(folder / kConfigFile, config);
+  }
+  save_tokenizer(folder, tokenizer);
+  if (!ids.empty()) write_json(folder / kGenerationFile, generation_config(tokenizer, ids));
+}
+
+void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
+                       const WeightSource& weight_of, const Metadata& metadata, const std::string& base) {
+  describe_model(folder, model, tokenizer, base);
+  const bool is_adapter = dynamic_cast<const Lora*>(&model) != nullptr;
+  std::vector<TensorToWrite> tensors;
+  for (const Parameter& parameter : parameters_of(model)) {
+    if (is_adapter && !parameter.trainable) continue;
+    const auto fetch = [&weight_of, parameter] { return to_stored_layout(parameter, in_f32(weight_of(parameter))); };
+    tensors.push_back(
+        {(is_adapter ? kAdapterPrefix : "") + parameter.name, {DType::f32, stored_shape(parameter)}, fetch});
+  }
+  Metadata all = metadata;
+  all["format"] = "pt";
+  write_safetensors(folder / weights_file_of(model), tensors, all);
+}
+
+void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
+                       const Runtime& runtime, const Metadata& metadata, const std::string& base) {
+  const auto weight_of = [&](const Parameter& parameter) { return read_weight(runtime, parameter); };
+  save_model_folder(folder, model, tokenizer, weight_of, metadata, base);
+}
+
+HubCallbacks hub_notices(const NoticeCallback& on_notice) {
+  constexpr int64_t kLargeBytes = 16 << 20;
+  using Stage = std::pair<std::string, int64_t>;
+  return {on_notice, [on_notice, told = Stage()](const DownloadProgress& progress) mutable {
+            if (progress.total_bytes < kLargeBytes) return;
+            const Stage stage(progress.file, progress.bytes / (progress.total_bytes / 10));
+            if (std::exchange(told, stage) == stage) return;
+            notify(on_notice, "downloading {}: {} of {} MiB", quote(progress.file), progress.bytes >> 20,
+                   progress.total_bytes >> 20);
+          }};
+}
+
+ModelFolder::ModelFolder(const fs::path& model, const HubCallbacks& callbacks)
+    : path_(locate(model, callbacks)), base_path_(path_), base_name_(lasting_name(model)) {
+  if (std::error_code error; fs::is_regular_file(path_, error)) {
+    open_packed_file();
+  } else {
+    if (Adapter::is_in(path_)) adapter_.emplace(path_);
+    // As in transformers, a folder that has both an adapter and weights is its own base.
+    if (adapter_ && !StoredWeights::are_in(path_)) locate_base(adapter_->base(), callbacks);
+    open_folder(callbacks.on_notice);
+  }
+  if (tokenizer_->size() > base_->vocabulary()) {
+    refuse("{}: the tokenizer has {} tokens, but the model only {}; they do not belong together", quote_path(path_),
+           tokenizer_->size(), base_->vocabulary());
+  }
+}
+
+void ModelFolder::open_packed_file() {
   try {
-    SafetensorsFile file(path);
-    if (!is_packed_model(file)) refuse("{} is a safetensors file, but not a packed model", quote_path(path));
-    return file;
+    packed_ = std::make_unique<SafetensorsFile>(path_);
+    if (!is_packed_model(*packed_)) {
+      refuse("{} is a safetensors file, but not a packed model", quote_path(path_));
+    }
   } catch (const InputError& error) {
     refuse("{} (a model is a folder with {}, or a file from `whelp export --format packed`)", error.what(),
            kConfigFile);
   }
+  base_ = read_architecture(packed_config(*packed_), "the config in " + quote_path(path_));
+  tokenizer_ = packed_tokenizer(*packed_);
+  check_packed_tensors(*packed_, parameters_of(*base_));
 }
 
-SafetensorsFile open_weights(const fs::path& path) {
-  std::error_code error;
-  return fs::is_regular_file(path, error) ? open_packed_file(path) : SafetensorsFile(find_weights(path));
-}
-
-std::unique_ptr<Architecture> read_architecture(const nlohmann::json& config, std::string_view source) {
-  const nlohmann::json& type = member(config, "model_type");
-  if (type == "gpt2") return std::make_unique<Gpt2>(read_gpt2_config(config, source));
-  if (type == "bdh") return std::make_unique<Bdh>(read_bdh_config(config, source));
-  refuse(R"({}: model_type is {}, but whelp runs only "gpt2" and "bdh")", source, excerpt(type));
-}
-
-std::string key_of(const std::string& name, const SafetensorsFile& weights) {
-  if (weights.entries().contains(name)) return name;
-  if (name.starts_with(kBodyPrefix)) {
-    if (std::string bare = name.substr(kBodyPrefix.size()); weights.entries().contains(bare)) return bare;
-  }
-  if (name == kEmbedding && weights.entries().contains(kHead)) return kHead;
-  refuse("{} has no tensor {}, which {} calls for", quote_path(weights.path()), quote(name), kConfigFile);
-}
-
-/// Older versions of transformers saved the causal mask with the weights.
-bool is_mask(std::string_view key) { return key.ends_with(".attn.bias") || key.ends_with(".attn.masked_bias"); }
-
-}  // namespace
-
-void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const Runtime& runtime, const Metadata& metadata) {
-  create_folder(folder);
-  write_json(folder / kConfigFile, model.config_json());
-  save_tokenizer(folder, tokenizer);
-
-  std::vector<TensorToWrite> tensors;
-  for (const Parameter& parameter : parameters_of(model)) {
-    const auto fetch = [&runtime, parameter] {
-      return to_stored_layout(parameter, read_weight(runtime, parameter).to(DType::f32));
-    };
-    tensors.push_back({parameter.name, {DType::f32, stored_shape(parameter)}, fetch});
-  }
-  Metadata all = metadata;
-  all["format"] = "pt";
-  write_safetensors(folder / kWeightsFile, tensors, all);
-}
-
-ModelFolder::ModelFolder(const fs::path& path) : weights_(open_weights(path)) {
-  if (is_packed()) {
-    architecture_ = read_architecture(packed_config(weights_), "the config in " + quote_path(weights_.path()));
-    tokenizer_ = packed_tokenizer(weights_);
-  } else {
-    architecture_ = read_architecture(read_json_object(path / kConfigFile), quote_path(path / kConfigFile));
-    tokenizer_ = load_tokenizer(path);
-  }
-  parameters_ = parameters_of(*architecture_);
-  if (is_packed()) {
-    check_packed_tensors(weights_, parameters_);
-  } else {
-    match_weights();
-  }
-  if (tokenizer_->size() > architecture_->vocabulary()) {
-    refuse("{}: the tokenizer has {} tokens, but the model only {}; they do not belong together", quote_path(path),
-           tokenizer_->size(), architecture_->vocabulary());
-  }
-}
-
-bool ModelFolder::is_packed() const { return is_packed_model(weights_); }
-
-void ModelFolder::match_weights() const {
-  const std::string source = quote_path(weights_.path());
-  std::set<std::string> used;
-  for (const Parameter& parameter : parameters_) {
-    const std::string key = key_of(parameter.name, weights_);
-    const TensorType stored = weights_.type(key);
-    if (!is_float(stored.dtype) || stored.shape != stored_shape(parameter)) {
-      refuse("{}: tensor {} is {}, but {} calls for {}", source, quote(key), stored, kConfigFile,
-             TensorType{is_float(stored.dtype) ? stored.dtype : DType::f32, stored_shape(parameter)});
+void ModelFolder::locate_base(const std::string& name, const HubCallbacks& callbacks) {
+  try {
+    base_path_ = locate(name, callbacks);
+    if (!exists_here(base_path_)) refuse("there is no folder {}", quote_path(base_path_));
+    if (Adapter::is_in(base_path_)) {
+      refuse("{} is an adapter too; merge it with `whelp export --format hf`", quote_path(base_path_));
     }
-    used.insert(key);
+  } catch (const InputError& error) {
+    refuse("{}: base_model_name_or_path does not lead to a model: {}", quote_path(path_ / kAdapterConfigFile),
+           error.what());
   }
-  const bool ties_head = std::ranges::find(parameters_, kEmbedding, &Parameter::name) != parameters_.end();
-  for (const auto& [key, entry] : weights_.entries()) {
-    if (used.contains(key) || is_mask(key)) continue;
-    if (key != kHead || !ties_head) {
-      refuse("{} has a tensor {}, for which {} has no place", source, quote(key), kConfigFile);
-    }
-    if (entry.bytes != weights_.entries().at(key_of(kEmbedding, weights_)).bytes) {
-      refuse("{}: {} differs from the embedding, but {} ties the two", source, kHead, kConfigFile);
-    }
-  }
+  base_name_ = lasting_name(name);
+}
+
+void ModelFolder::open_folder(const NoticeCallback& on_notice) {
+  weights_ = std::make_unique<StoredWeights>(base_path_);
+  const fs::path config = base_path_ / kConfigFile;
+  base_ = read_architecture(read_json_object(config), quote_path(config), on_notice);
+  const bool has_tokenizer = exists_here(path_ / "tokenizer.json") || exists_here(path_ / "vocab.json");
+  tokenizer_ = load_tokenizer(has_tokenizer ? path_ : base_path_);
+  weights_->check(parameters_of(*base_));
+  if (adapter_) lora_ = adapter_->applied_to(base_);
+}
+
+const Metadata& ModelFolder::metadata() const {
+  if (adapter_) return adapter_->metadata();
+  return packed_ ? packed_->metadata() : weights_->metadata();
 }
 
 HostTensor ModelFolder::weight(const Parameter& parameter) const {
-  return from_stored_layout(parameter, weights_.read(key_of(parameter.name, weights_)));
+  if (packed_) return from_stored_layout(parameter, packed_->read(parameter.name));
+  return adapter_ && adapter_->has(parameter) ? adapter_->read(parameter) : weights_->read(parameter);
+}
+
+HostTensor ModelFolder::merged_weight(const Parameter& parameter) const {
+  HostTensor merged = in_f32(weight(parameter));
+  if (adapter_) adapter_->merge_into(parameter, merged);
+  return merged;
 }
 
 void ModelFolder::load_weights(Runtime& runtime) const {
-  for (const Parameter& parameter : parameters_) {
-    if (is_packed() && is_low_bit(parameter)) {
-      write_codes(runtime, parameter, read_packed_matrix(weights_, parameter));
+  for (const Parameter& parameter : parameters_of(architecture())) {
+    if (packed_ && is_low_bit(parameter)) {
+      write_codes(runtime, parameter, read_packed_matrix(*packed_, parameter));
     } else {
       write_weight(runtime, parameter, weight(parameter));
     }

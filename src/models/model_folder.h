@@ -1,50 +1,94 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "device/runtime.h"
-#include "formats/safetensors.h"
+#include "formats/hub.h"
+#include "models/adapter.h"
 #include "models/architecture.h"
+#include "models/stored_weights.h"
 #include "text/tokenizer.h"
 
-// A model as Hugging Face lays it out: config.json, tokenizer.json, tokenizer_config.json and model.safetensors.
+// A model as Hugging Face lays it out: config.json, the tokenizer's files and the weights, or in place of the first and
+// the last a PEFT adapter.
 
 namespace whelp {
 
-constexpr const char* kConfigFile = "config.json";
-constexpr const char* kWeightsFile = "model.safetensors";
+/// `source` names the config.json in a refusal, and comes quoted.
+std::unique_ptr<Architecture> read_architecture(const nlohmann::json& config, std::string_view source,
+                                                const NoticeCallback& on_notice = {});
+
+/// kAdapterWeightsFile for a Lora, and otherwise kWeightsFile.
+const char* weights_file_of(const Architecture& model);
+
+/// Writes all of a folder but its weights. A Lora needs `base`, which is ModelFolder::base_name.
+void describe_model(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
+                    const std::string& base = {});
+
+/// Gives a parameter's floats, in its own shape.
+using WeightSource = std::function<HostTensor(const Parameter&)>;
 
 /// Writes each file atomically, and the weights last, so a folder that has them is whole. Creates the folder if need
-/// be.
+/// be. A Lora is saved as an adapter.
 void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const Runtime& runtime, const Metadata& metadata = {});
+                       const WeightSource& weight_of, const Metadata& metadata = {}, const std::string& base = {});
+void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
+                       const Runtime& runtime, const Metadata& metadata = {}, const std::string& base = {});
 
-/// A folder, or a packed model's one file, whose config, tokenizer and weights have been found to agree. The weights
-/// are mapped, not copied.
+/// For a caller that has no bar to show: a large download gives a notice as it starts, and for each tenth of it.
+HubCallbacks hub_notices(const NoticeCallback& on_notice);
+
+/// A model whose config, tokenizer and weights have been found to agree. The weights are mapped, not copied.
 class ModelFolder {
  public:
-  explicit ModelFolder(const std::filesystem::path& path);
+  /// `model` is what a user gave: a model's or an adapter's folder, a packed model's file, or a name on the hub.
+  explicit ModelFolder(const std::filesystem::path& model, const HubCallbacks& callbacks = {});
 
-  [[nodiscard]] const Architecture& architecture() const { return *architecture_; }
+  /// For an adapter, a Lora.
+  [[nodiscard]] const Architecture& architecture() const { return lora_ ? *lora_ : *base_; }
+  /// Without the adapter, if there is one.
+  [[nodiscard]] const std::shared_ptr<const Architecture>& base() const { return base_; }
+  /// How an adapter names base(): as the hub does, or by its absolute path.
+  [[nodiscard]] const std::string& base_name() const { return base_name_; }
+  /// Null unless it is an adapter.
+  [[nodiscard]] const Lora* lora() const { return lora_.get(); }
+  /// Where the model was found, and where base() was; the same unless it is an adapter.
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const std::filesystem::path& base_path() const { return base_path_; }
+
   [[nodiscard]] const Tokenizer& tokenizer() const { return *tokenizer_; }
-  [[nodiscard]] const Metadata& metadata() const { return weights_.metadata(); }
+  [[nodiscard]] Tokenizer& tokenizer() { return *tokenizer_; }
+  [[nodiscard]] const Metadata& metadata() const;
   /// It has only the codes of its low-bit matrices, so it runs with CodeSource::variables and cannot be trained.
-  [[nodiscard]] bool is_packed() const;
+  [[nodiscard]] bool is_packed() const { return packed_ != nullptr; }
 
-  /// The runtime has reserved a plan of this architecture.
+  /// The runtime has reserved a plan of architecture().
   void load_weights(Runtime& runtime) const;
-  /// In the parameter's own shape. A packed model has none for a low-bit matrix.
+  /// Of a parameter of architecture(), in its own shape and the type that it is stored in. A packed model has none for
+  /// a low-bit matrix.
   [[nodiscard]] HostTensor weight(const Parameter& parameter) const;
+  /// Of a parameter of base(), in f32, with the adapter merged in.
+  [[nodiscard]] HostTensor merged_weight(const Parameter& parameter) const;
 
  private:
-  void match_weights() const;
+  void open_packed_file();
+  void open_folder(const NoticeCallback& on_notice);
+  void locate_base(const std::string& name, const HubCallbacks& callbacks);
 
-  SafetensorsFile weights_;
-  std::unique_ptr<Architecture> architecture_;
+  std::filesystem::path path_;
+  std::filesystem::path base_path_;
+  std::string base_name_;
+  /// One of these two.
+  std::unique_ptr<SafetensorsFile> packed_;
+  std::unique_ptr<StoredWeights> weights_;
+  std::optional<Adapter> adapter_;
+  std::shared_ptr<const Architecture> base_;
+  std::shared_ptr<const Lora> lora_;
   std::unique_ptr<Tokenizer> tokenizer_;
-  std::vector<Parameter> parameters_;
 };
 
 }  // namespace whelp

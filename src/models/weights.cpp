@@ -99,6 +99,10 @@ void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters) {
   }
 }
 
+HostTensor transposed(const HostTensor& matrix) {
+  return transpose(matrix, 1, {matrix.type.columns(), matrix.type.rows()});
+}
+
 Shape stored_shape(const Parameter& parameter) {
   return parameter.transposed_as.empty() ? parameter.shape : parameter.transposed_as;
 }

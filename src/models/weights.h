@@ -30,6 +30,9 @@ void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters);
 /// The master weight, without padding.
 HostTensor read_weight(const Runtime& runtime, const Parameter& parameter);
 
+/// Of a matrix, in f32.
+HostTensor transposed(const HostTensor& matrix);
+
 /// A model's files hold some matrices transposed: see Parameter::transposed_as. The last two give f32 for those.
 Shape stored_shape(const Parameter& parameter);
 HostTensor to_stored_layout(const Parameter& parameter, HostTensor tensor);
