@@ -39,10 +39,11 @@ ExitStatus run_eval(const Arguments& arguments) {
 Command eval_command() {
   return {.name = "eval",
           .summary = "Score a text with a trained model",
-          .positionals = {{"MODEL", "A model's folder, such as the --out of a run, or a packed file"},
+          .positionals = {{"MODEL",
+                           "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file"},
                           {.name = "DATA", .help = "Text files, folders, or - for standard input", .repeatable = true}},
           .flags = with_device_flags({
-              {"context", "N", "Tokens in each window; by default the model's context"},
+              {"context", "N", "Tokens in each window; by default the model's context, up to 2048"},
               {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
               {"encoding", "NAME", "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1"},
               {"raw", "", "Keep byte-order marks and line ends as they are"},

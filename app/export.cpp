@@ -34,12 +34,14 @@ Command export_command() {
   return {
       .name = "export",
       .summary = "Write a trained model in another format",
-      .positionals = {{"MODEL", "A model's folder, such as the --out of a run"}},
-      .flags = {{"format", "NAME", "packed: a low-bit BDH in one small file, which generate and eval take"},
+      .positionals = {{"MODEL", "A folder, such as the --out of a run, or a name on the Hugging Face hub"}},
+      .flags = {{"format", "NAME",
+                 "hf: a Hugging Face folder, with an adapter merged in; packed: a low-bit BDH in one small file"},
                 {"out", "PATH", "Where to write it"},
                 {"quant", "NAME", "Round the matrices to int8, ternary or binary; by default they keep their formats"},
-                {"force", "", "Replace a file that is already at --out"}},
-      .examples = {"whelp export run --format packed --out small.safetensors"},
+                {"force", "", "Replace what is already at --out"}},
+      .examples = {"whelp export run --format hf --out merged",
+                   "whelp export run --format packed --out small.safetensors"},
       .run = run_export};
 }
 

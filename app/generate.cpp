@@ -21,6 +21,9 @@ GenerateOptions generate_options(const Arguments& arguments) {
           .top_p = arguments.number("top-p").value_or(defaults.top_p),
           .seed = static_cast<uint64_t>(seed),
           .stop = arguments.list("stop"),
+          .chat = arguments.on("chat"),
+          .system = arguments.text("system"),
+          .split_special_tokens = arguments.on("split-special-tokens"),
           .state = arguments.text("state").value_or(""),
           .dense = arguments.on("dense"),
           .restart = !arguments.on("no-restart")};
@@ -46,7 +49,8 @@ ExitStatus run_generate(const Arguments& arguments) {
   }
   // The prompt waits for the first token, so that a refusal prints nothing.
   const auto stream = [&](std::string_view text) {
-    return print_result(std::exchange(streaming, true) ? std::string(text) : options.prompt + std::string(text));
+    const bool echoes = !std::exchange(streaming, true) && !options.chat;
+    return print_result((echoes ? options.prompt : "") + std::string(text));
   };
   model.generate(options, stream);
   stream("\n");
@@ -60,10 +64,14 @@ Command generate_command() {
   const GenerateOptions defaults;
   return {.name = "generate",
           .summary = "Continue a prompt with a trained model",
-          .positionals = {{"MODEL", "A model's folder, such as the --out of a run, or a packed file"}},
+          .positionals = {{"MODEL",
+                           "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file"}},
           .flags = with_device_flags({
               {"prompt", "TEXT", "The text to continue; by default a new line"},
-              {"max-tokens", "N", fmt::format("Tokens to draw [{}]", defaults.max_tokens)},
+              {"chat", "", "Answer the prompt as a user's message, through the model's chat template"},
+              {"system", "TEXT", "With --chat, a system message"},
+              {"split-special-tokens", "", "Keep text that spells a special token as text"},
+              {"max-tokens", "N", fmt::format("The most tokens to draw [{}]", defaults.max_tokens)},
               {"temperature", "X",
                fmt::format("Higher is more varied; 0 takes the likeliest token [{}]", defaults.temperature)},
               {"top-k", "N", "Draw among this many of the likeliest tokens; 0 means all"},
@@ -74,7 +82,8 @@ Command generate_command() {
               {"no-restart", "", "Keep the state past the context that the model was trained with", "BDH"},
               {"dense", "", "Read every neuron, and not only those that fire: slower, as a check", "BDH"},
           }),
-          .examples = {R"(whelp generate run --prompt "ROMEO:" --max-tokens 300)"},
+          .examples = {R"(whelp generate run --prompt "ROMEO:" --max-tokens 300)",
+                       R"(whelp generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt "Why is the sky blue?")"},
           .run = run_generate};
 }
 

@@ -10,13 +10,14 @@
 namespace whelp {
 
 struct ExportOptions {
+  /// "hf": a Hugging Face folder in f32, with an adapter merged into its base.
   /// "packed": one safetensors file, with a BDH's low-bit matrices as packed codes. Model opens it.
   std::string format;
   std::filesystem::path out;
   /// "int8", "ternary" or "binary" rounds the matrices to that format, whatever they were trained in. Empty keeps the
   /// model's own.
   std::string quant;
-  /// Replaces a file that is already at `out`.
+  /// Replaces a file, or the model in a folder, that is already at `out`.
   bool force = false;
 };
 
@@ -25,8 +26,8 @@ struct Exported {
   int64_t bytes = 0;
 };
 
-/// Writes the model in a folder in another format, whole or not at all. It needs no device. Throws InputError and
-/// Error.
+/// Writes a model, named as for Model, in another format, whole or not at all. It needs no device. Throws InputError
+/// and Error.
 Exported export_model(const std::filesystem::path& model, const ExportOptions& options,
                       const NoticeCallback& on_notice = {});
 

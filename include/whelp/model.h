@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,12 @@ struct GenerateOptions {
   uint64_t seed = 0;
   /// The text ends just before the first of these that it holds.
   std::vector<std::string> stop;
+  /// The prompt is a user's message, which the model's chat template wraps, and the result is the answer.
+  bool chat = false;
+  /// With `chat`, a system message in place of the template's own.
+  std::optional<std::string> system;
+  /// Text that spells a special token stays text, as it always does in a chat's messages.
+  bool split_special_tokens = false;
 
   // The rest are for a recurrent model, such as BDH. Any other refuses them.
 
@@ -44,7 +51,7 @@ using TextCallback = std::function<bool(std::string_view)>;
 struct Generation {
   /// The continuation alone, as valid UTF-8.
   std::string text;
-  /// Every token that was drawn, those of a stop string too.
+  /// Every token that was drawn, an end token and those of a stop string too.
   std::vector<int32_t> ids;
   double tokens_per_s = 0;
 };
@@ -53,7 +60,7 @@ struct EvalOptions {
   /// Files, folders, or "-" for standard input.
   std::vector<std::filesystem::path> data;
   TextOptions text;
-  /// Tokens in each window; 0 means the model's context.
+  /// Tokens in each window; 0 means the model's context, up to 2,048.
   int64_t context = 0;
   /// Windows that are scored at once; 0 picks a number that fits.
   int64_t batch_size = 0;
@@ -77,8 +84,8 @@ struct Evaluation {
 /// A trained model on a device, for one thread at a time. Its calls throw InputError and Error.
 class Model {
  public:
-  /// Opens a folder with config.json, tokenizer.json and model.safetensors, or a packed model's file. `on_notice`
-  /// serves later calls too.
+  /// Opens a Hugging Face folder, a PEFT adapter's folder, a packed model's file, or a name on the hub, which is
+  /// downloaded if need be. `on_notice` serves later calls too.
   explicit Model(const std::filesystem::path& path, const DeviceChoice& device = {}, NoticeCallback on_notice = {});
   Model(Model&&) noexcept;
   Model& operator=(Model&&) noexcept;

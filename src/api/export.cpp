@@ -1,6 +1,7 @@
 #include "whelp/export.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/error.h"
 #include "formats/messages.h"
@@ -14,21 +15,116 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void check_target(const fs::path& model, const ExportOptions& options) {
+/// Whether whelp or transformers would read a file of this name as a part of its folder's model.
+bool is_model_file(std::string_view name) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {kConfigFile, kWeightsFile, kShardIndexFile, kAdapterConfigFile, kAdapterWeightsFile, "generation_config.json",
+       "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
+       "merges.txt", "tokenizer.model", "chat_template.jinja"});
+  return std::ranges::find(kNames, name) != kNames.end() ||
+         (name.starts_with("model-") && name.ends_with(".safetensors"));
+}
+
+bool is_part_of(const ModelFolder& source, const fs::path& file) {
+  std::error_code error;
+  for (const fs::path& folder : {source.path(), source.base_path()}) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+      if (is_model_file(entry.path().filename().string()) && fs::equivalent(file, entry.path(), error)) return true;
+    }
+  }
+  return false;
+}
+
+/// For the formats that are one file. Creates the folder that it goes in.
+void prepare_file(const ModelFolder& source, const ExportOptions& options) {
   if (options.out.empty()) refuse("name the file to write with --out");
   const std::string name = quote_path(options.out);
   std::error_code error;
   if (!options.out.has_filename() || fs::is_directory(options.out, error)) {
-    refuse("--out {} is a folder, but a packed model is one file; name the file", name);
+    refuse("--out {} is a folder, but a {} model is one file; name the file", name, options.format);
   }
-  if (!fs::exists(fs::symlink_status(options.out, error))) return;
-  if (!fs::is_regular_file(options.out, error)) refuse("--out {} is not a regular file; choose another name", name);
-  for (const char* file : {kWeightsFile, kConfigFile, "tokenizer.json"}) {
-    if (fs::equivalent(options.out, model / file, error)) {
+  if (fs::exists(fs::symlink_status(options.out, error))) {
+    if (!fs::is_regular_file(options.out, error)) refuse("--out {} is not a regular file; choose another name", name);
+    if (is_part_of(source, options.out)) {
       refuse("--out {} is a part of the model that is being exported; choose another name", name);
     }
+    if (!options.force) refuse("--out {} exists already; choose another name, or add --force to replace it", name);
   }
-  if (!options.force) refuse("--out {} exists already; choose another name, or add --force to replace it", name);
+  if (options.out.has_parent_path()) create_folder(options.out.parent_path());
+}
+
+void check_folder(const ModelFolder& source, const ExportOptions& options) {
+  if (options.out.empty()) refuse("name the folder to write with --out");
+  const std::string name = quote_path(options.out);
+  std::error_code error;
+  if (!fs::exists(fs::symlink_status(options.out, error))) return;
+  if (!fs::is_directory(options.out, error)) refuse("--out {} is not a folder; choose another name", name);
+  if (fs::equivalent(options.out, source.path(), error) || fs::equivalent(options.out, source.base_path(), error)) {
+    refuse("--out {} holds the model that is being exported; choose another name", name);
+  }
+  if (fs::exists(options.out / "run.toml", error)) refuse("--out {} holds a run; choose another name", name);
+  if (!options.force && !fs::is_empty(options.out, error)) {
+    refuse("--out {} is not empty; choose another name, or add --force to replace the model in it", name);
+  }
+}
+
+/// A model is written inside its folder but apart, so that a failure leaves what was there.
+class StagedFolder {
+ public:
+  explicit StagedFolder(const fs::path& target) : target_(target), path_(target / ".whelp-export") {
+    fs::remove_all(path_);
+    create_folder(path_);
+  }
+  StagedFolder(const StagedFolder&) = delete;
+  StagedFolder& operator=(const StagedFolder&) = delete;
+  ~StagedFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+
+  /// Gives the bytes of the new files. The old weights go first and the new ones come last, so that the folder is
+  /// never a mix that loads.
+  int64_t commit() {
+    fs::remove(target_ / kWeightsFile);
+    for (const fs::path& name : names_in(target_)) {
+      // Without their index, old shards are not read.
+      if (is_model_file(name.string()) && !name.string().starts_with("model-")) fs::remove(target_ / name);
+    }
+    std::vector<fs::path> names = names_in(path_);
+    std::ranges::partition(names, [](const fs::path& name) { return name != kWeightsFile; });
+    int64_t bytes = 0;
+    for (const fs::path& name : names) {
+      bytes += static_cast<int64_t>(fs::file_size(path_ / name));
+      fs::rename(path_ / name, target_ / name);
+    }
+    return bytes;
+  }
+
+ private:
+  static std::vector<fs::path> names_in(const fs::path& folder) {
+    std::vector<fs::path> names;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
+    return names;
+  }
+
+  fs::path target_;
+  fs::path path_;
+};
+
+int64_t export_folder(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& /*on_notice*/) {
+  if (!options.quant.empty()) refuse("--format hf writes f32 weights; leave --quant out");
+  check_folder(source, options);
+  create_folder(options.out);
+  try {
+    StagedFolder folder(options.out);
+    save_model_folder(folder.path(), *source.base(), source.tokenizer(),
+                      [&](const Parameter& parameter) { return source.merged_weight(parameter); });
+    return folder.commit();
+  } catch (const fs::filesystem_error& error) {
+    fail("cannot write {}: {}", quote_path(error.path1()), error.code().message());
+  }
 }
 
 BdhConfig rounded(BdhConfig config, std::string_view quant, const NoticeCallback& on_notice) {
@@ -48,12 +144,10 @@ BdhConfig rounded(BdhConfig config, std::string_view quant, const NoticeCallback
   return config;
 }
 
-void export_packed(const fs::path& path, const ExportOptions& options, const NoticeCallback& on_notice) {
-  const ModelFolder source(path);
-  if (source.is_packed()) refuse("{} is packed already; export the folder that it came from", quote_path(path));
+int64_t export_packed(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& on_notice) {
+  const fs::path& path = source.path();
   const auto* trained = dynamic_cast<const Bdh*>(&source.architecture());
   if (trained == nullptr) refuse("--format packed is for BDH, and {} holds another model", quote_path(path));
-  check_target(path, options);
 
   const Bdh model(options.quant.empty() ? trained->config() : rounded(trained->config(), options.quant, on_notice));
   if (std::ranges::none_of(parameters_of(model), is_low_bit)) {
@@ -62,19 +156,36 @@ void export_packed(const fs::path& path, const ExportOptions& options, const Not
         "or add --quant int8 to round it as it is",
         quote_path(path));
   }
-  if (options.out.has_parent_path()) create_folder(options.out.parent_path());
+  prepare_file(source, options);
   write_packed_model(options.out, model, source.tokenizer(),
                      [&](const Parameter& parameter) { return source.weight(parameter); });
+  return static_cast<int64_t>(fs::file_size(options.out));
+}
+
+struct Format {
+  std::string_view name;
+  /// Gives the bytes that it wrote.
+  int64_t (*write)(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& on_notice);
+};
+constexpr auto kFormats = std::to_array<Format>({{"hf", export_folder}, {"packed", export_packed}});
+
+const Format& format_named(std::string_view name) {
+  const auto* found = std::ranges::find(kFormats, name, &Format::name);
+  if (found != kFormats.end()) return *found;
+  std::string choices;
+  for (const Format& format : kFormats)
+    choices += fmt::format("{}--format {}", choices.empty() ? "" : " or ", format.name);
+  if (name.empty()) refuse("name the format to write: {}", choices);
+  refuse("whelp cannot write --format {}; use {}", quote(name), choices);
 }
 
 }  // namespace
 
 Exported export_model(const fs::path& model, const ExportOptions& options, const NoticeCallback& on_notice) {
-  if (options.format.empty()) refuse("name the format to write: --format packed");
-  if (options.format != "packed")
-    refuse("whelp cannot write --format {}; it writes only packed", quote(options.format));
-  export_packed(model, options, on_notice);
-  return {options.out, static_cast<int64_t>(fs::file_size(options.out))};
+  const Format& format = format_named(options.format);
+  const ModelFolder source(model, hub_notices(on_notice));
+  if (source.is_packed()) refuse("{} is packed already; export the folder that it came from", quote_path(model));
+  return {options.out, format.write(source, options, on_notice)};
 }
 
 }  // namespace whelp

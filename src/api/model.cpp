@@ -19,6 +19,8 @@ namespace {
 
 /// Enough to keep a GPU busy while it evaluates.
 constexpr int64_t kUsualBatchTokens = 1 << 13;
+/// A window's logits are held at once, and for a context of 131,072 they would not fit.
+constexpr int64_t kUsualWindow = 2048;
 constexpr int64_t kMaxBatchTokens = 1 << 24;
 /// A batch whose size was left open stays within this, beside the weights.
 constexpr int64_t kUsualBatchBytes = int64_t{1} << 30;
@@ -68,19 +70,19 @@ class Model::Impl {
  public:
   Impl(const std::filesystem::path& path, const DeviceChoice& choice, NoticeCallback on_notice)
       : on_notice_(std::move(on_notice)),
-        folder_(path),
+        folder_(path, hub_notices(on_notice_)),
         chosen_(open_device(choice, on_notice_)),
         runtime_(*chosen_.device) {
     if (chosen_.precision.fp8) notify(on_notice_, "fp8 is for training steps: the model runs in bf16");
   }
 
   Generation generate(const GenerateOptions& options, const TextCallback& on_text) {
-    check_generation(options, folder_.tokenizer());
+    const int64_t prompt_tokens = check_generation(options, folder_.tokenizer());
     const Architecture& model = folder_.architecture();
-    const DecodingForm form = decoding_form(options, model);
+    const DecodingForm form = decoding_form(options, model, prompt_tokens);
     if (!generators_.contains(form)) {
       const std::vector<Plan> plans = plan_generation(runtime_.device(), model, chosen_.precision.dtype, form);
-      reserve(plans);
+      reserve(plans, form.cache_tokens > kLeastCacheTokens ? "fewer --max-tokens, " : "");
       generators_.try_emplace(form, runtime_, plans, model, folder_.tokenizer());
     }
     return generators_.at(form).generate(options, on_text, on_notice_);
@@ -88,17 +90,17 @@ class Model::Impl {
 
   Evaluation eval(const EvalOptions& options) {
     const Architecture& model = folder_.architecture();
-    const int64_t window = options.context > 0 ? options.context : model.context();
-    PassShape shape{.length = window, .precision = chosen_.precision.dtype, .state = checked_state(options, model)};
-    if (shape.state != StateForm::none) {
-      shape.length = std::min({options.chunk > 0 ? options.chunk : kChunkTokens, window, model.context()});
-    }
-
+    const StateForm state = checked_state(options, model);
     const Tokenizer& tokenizer = folder_.tokenizer();
     const Corpus corpus = read_corpus(options.data, {options.text, tokenizer.takes_any_bytes()}, on_notice_);
     const TokenArray tokens = tokenize(corpus, tokenizer);
+    const int64_t window = window_for(options, tokens.size() - 1);
+    PassShape shape{.length = window, .precision = chosen_.precision.dtype, .state = state};
+    if (state != StateForm::none) {
+      shape.length = std::min({options.chunk > 0 ? options.chunk : kChunkTokens, window, model.context()});
+    }
     const Plan plan = fit_evaluation(shape, ceil_div(tokens.size() - 1, window), options.batch_size);
-    reserve({&plan, 1});
+    reserve({&plan, 1}, "a shorter --context, ");
     const Score score = *Evaluator(runtime_, plan, shape, window).evaluate(tokens.span());
     if (!std::isfinite(score.loss)) {
       fail("the loss is {}: the model's weights are damaged, or its training diverged", score.loss);
@@ -110,6 +112,16 @@ class Model::Impl {
   }
 
  private:
+  [[nodiscard]] int64_t window_for(const EvalOptions& options, int64_t scored) const {
+    const int64_t context = folder_.architecture().context();
+    if (options.context == 0 && std::min(context, scored) > kUsualWindow) {
+      notify(on_notice_, "scoring windows of {} tokens; --context takes up to the model's {}", kUsualWindow, context);
+    }
+    const int64_t window = options.context > 0 ? options.context : std::min(context, kUsualWindow);
+    // A short text is padded only to whole chunks.
+    return std::min(window, round_up(std::max<int64_t>(scored, 1), kChunkTokens));
+  }
+
   /// Halves the sequences until the device takes the plan and has room for it, or one is left.
   Plan largest_evaluation(PassShape& shape, int64_t most_bytes) const {
     for (;; shape.sequences = ceil_div(shape.sequences, 2)) {
@@ -139,11 +151,12 @@ class Model::Impl {
     return has_weights_ ? bytes_beside_weights(plans) : MemoryNeed(plans).total_bytes();
   }
 
-  void reserve(std::span<const Plan> plans) {
+  /// `remedy` is empty, or the first item of a list.
+  void reserve(std::span<const Plan> plans, std::string_view remedy) {
     const Device& device = runtime_.device();
     if (const int64_t bytes = extra_bytes(plans); bytes > device.available_bytes()) {
-      refuse("the model needs {} MiB, but {} has {} MiB free; use another device, or a narrower --precision",
-             bytes >> 20, device.info().id, device.available_bytes() >> 20);
+      refuse("the model needs {} MiB, but {} has {} MiB free; use {}another device, or a narrower --precision",
+             bytes >> 20, device.info().id, device.available_bytes() >> 20, remedy);
     }
     runtime_.reserve(plans);
     if (!has_weights_) folder_.load_weights(runtime_);

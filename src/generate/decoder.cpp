@@ -13,19 +13,26 @@ namespace {
 
 enum PlanIndex : uint8_t { kChunk, kStep, kFold };
 
+int64_t cache_tokens(const Graph& graph) {
+  for (const auto& [name, id] : graph.variables) {
+    if (name.role == Role::cache) return graph.values[id].type.shape[1];
+  }
+  fail("the plan has no key-value cache");
+}
+
 class CachedDecoder final : public Decoder {
  public:
-  CachedDecoder(Runtime& runtime, std::span<const Plan> plans, int64_t context)
-      : context_(context), chunk_(runtime, plans[kChunk]), step_(runtime, plans[kStep]) {
+  CachedDecoder(Runtime& runtime, std::span<const Plan> plans)
+      : capacity_(cache_tokens(plans[kStep].graph)), chunk_(runtime, plans[kChunk]), step_(runtime, plans[kStep]) {
     for (Stage* stage : {&chunk_, &step_}) stage->executable.write_one(port::kSlots, int32_t{0});
   }
 
-  [[nodiscard]] int64_t capacity() const override { return context_; }
+  [[nodiscard]] int64_t capacity() const override { return capacity_; }
 
  private:
   Stage& prepare(int64_t count) override { return count == 1 ? step_ : chunk_; }
 
-  int64_t context_;
+  int64_t capacity_;
   Stage chunk_;
   Stage step_;
 };
@@ -67,7 +74,8 @@ std::vector<Plan> plan_generation(Device& device, const Architecture& model, DTy
   PassShape step{.precision = precision};
   std::vector<Plan> plans;
   if (!model.is_recurrent()) {
-    for (const PassShape& shape : {chunk, step}) plans.emplace_back(device, decoding_graph(model, shape, 1));
+    const int64_t capacity = std::min(form.cache_tokens, model.context());
+    for (const PassShape& shape : {chunk, step}) plans.emplace_back(device, decoding_graph(model, shape, 1, capacity));
     return plans;
   }
   chunk.state = step.state = form.packed_state ? StateForm::int8 : StateForm::f32;
@@ -113,7 +121,7 @@ void Decoder::run(Stage& stage, std::span<const int32_t> tokens) {
 
 std::unique_ptr<Decoder> make_decoder(Runtime& runtime, std::span<const Plan> plans, const Architecture& model) {
   if (model.is_recurrent()) return std::make_unique<RecurrentDecoder>(runtime, plans);
-  return std::make_unique<CachedDecoder>(runtime, plans, model.context());
+  return std::make_unique<CachedDecoder>(runtime, plans);
 }
 
 }  // namespace whelp

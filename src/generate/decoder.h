@@ -12,11 +12,15 @@ namespace whelp {
 /// Long enough to keep a device busy, and short enough that a short prompt wastes little on padding.
 constexpr int64_t kChunkTokens = 64;
 
-/// How a recurrent model decodes.
+/// Key-value caches hold this many tokens, or a power of two more, and never more than the model's context.
+constexpr int64_t kLeastCacheTokens = 1024;
+
 struct DecodingForm {
+  /// This and the next are for a recurrent model, and the last is for any other.
   bool packed_state = false;
   /// A token is a chunk of one, which reads every neuron.
   bool dense = false;
+  int64_t cache_tokens = kLeastCacheTokens;
 
   auto operator<=>(const DecodingForm&) const = default;
 };

@@ -1,13 +1,16 @@
 #include "generate/generator.h"
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <utility>
 
 #include "core/error.h"
 #include "formats/messages.h"
+#include "generate/prompt.h"
 #include "generate/sampler.h"
 #include "generate/stop_filter.h"
+#include "text/streams.h"
 #include "text/utf8.h"
 
 namespace whelp {
@@ -17,19 +20,9 @@ Sampler make_sampler(const GenerateOptions& options, const Tokenizer& tokenizer)
   return {{options.temperature, options.top_k, options.top_p, options.seed}, tokenizer.size()};
 }
 
-/// A model predicts only from a token, so an empty prompt becomes a line end, or failing that token 0.
-std::vector<int32_t> encode_prompt(const std::string& prompt, const Tokenizer& tokenizer) {
-  try {
-    return tokenizer.encode(prompt.empty() ? "\n" : prompt).span().ids();
-  } catch (const UnknownText& unknown) {
-    if (prompt.empty()) return {0};
-    refuse("the prompt, {}; leave it out", unknown.what());
-  }
-}
-
 /// The latest tokens of a text, in a decoder. When it holds `limit` of them it starts again from fewer.
 ///
-/// A key-value cache cannot be shifted, because positions are learned and absolute. It starts from three quarters of
+/// A key-value cache cannot be shifted, because its keys depend on their positions. It starts from three quarters of
 /// the context, which costs three tokens of prefill for each one drawn. A recurrent state starts from one quarter, a
 /// third of a token for each: a chunk reads every neuron, so its tokens are not much cheaper than those of decoding.
 class SlidingWindow {
@@ -77,14 +70,14 @@ class SlidingWindow {
 
 }  // namespace
 
-void check_generation(const GenerateOptions& options, const Tokenizer& tokenizer) {
+int64_t check_generation(const GenerateOptions& options, const Tokenizer& tokenizer) {
   if (options.max_tokens < 0) refuse("--max-tokens must be 0 or more, not {}", options.max_tokens);
   for (const std::string& stop : options.stop) {
     if (stop.empty()) refuse("a --stop string cannot be empty");
     if (find_invalid_utf8(stop)) refuse("the --stop string {} is not valid UTF-8", quote(stop));
   }
   make_sampler(options, tokenizer);
-  encode_prompt(options.prompt, tokenizer);
+  return std::ssize(make_prompt(options, tokenizer).tokens);
 }
 
 StateForm state_form_named(std::string_view name) {
@@ -93,14 +86,18 @@ StateForm state_form_named(std::string_view name) {
   return name == "f32" ? StateForm::f32 : StateForm::int8;
 }
 
-DecodingForm decoding_form(const GenerateOptions& options, const Architecture& model) {
-  const DecodingForm form{state_form_named(options.state) == StateForm::int8, options.dense};
+DecodingForm decoding_form(const GenerateOptions& options, const Architecture& model, int64_t prompt_tokens) {
+  DecodingForm form{state_form_named(options.state) == StateForm::int8, options.dense};
   for (const auto& [flag, given] :
        {std::pair{"--state", !options.state.empty()}, {"--dense", options.dense}, {"--no-restart", !options.restart}}) {
     if (given && !model.is_recurrent()) refuse("{} is for a recurrent model, such as BDH; leave it out", flag);
   }
   if (form.dense && form.packed_state) {
     refuse("--dense would repack --state int8 after every token, which rounds small updates away; leave one out");
+  }
+  if (!model.is_recurrent()) {
+    const int64_t tokens = std::max(prompt_tokens + std::min(options.max_tokens, model.context()), kLeastCacheTokens);
+    form.cache_tokens = std::min(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens))), model.context());
   }
   return form;
 }
@@ -115,25 +112,25 @@ Generator::Generator(Runtime& runtime, std::span<const Plan> plans, const Archit
 Generation Generator::generate(const GenerateOptions& options, const TextCallback& on_text,
                                const NoticeCallback& on_notice) {
   check_generation(options, *tokenizer_);
-  std::vector<int32_t> tokens = encode_prompt(options.prompt, *tokenizer_);
-  if (options.prompt.empty()) {
-    notify(on_notice, "the prompt is empty, so the model starts from {}", quote(tokenizer_->bytes(tokens.front())));
-  }
+  Prompt prompt = make_prompt(options, *tokenizer_, on_notice);
   Sampler sampler = make_sampler(options, *tokenizer_);
-  SlidingWindow window(*decoder_, options.restart ? context_ : decoder_->capacity(), recurrent_, on_notice);
-  StreamDecoder characters;
-  StopFilter filter(options.stop);
+  const int64_t limit = options.restart ? std::min(context_, decoder_->capacity()) : decoder_->capacity();
+  SlidingWindow window(*decoder_, limit, recurrent_, on_notice);
+  Detokenizer characters(*tokenizer_, options.chat || options.prompt.empty());
+  StopFilter filter(prompt.stops);
 
   Generation result;
   const auto start = std::chrono::steady_clock::now();
-  while (std::ssize(result.ids) < options.max_tokens && !filter.stopped()) {
-    const HostTensor logits = window.predict(tokens);
+  for (bool last = options.max_tokens == 0; !last && !filter.stopped();) {
+    const HostTensor logits = window.predict(prompt.tokens);
     const int32_t id = sampler.draw(logits.as<float>());
-    tokens.push_back(id);
+    prompt.tokens.push_back(id);
     result.ids.push_back(id);
 
-    std::string text = filter.push(characters.push(tokenizer_->bytes(id)));
-    if (std::ssize(result.ids) == options.max_tokens) {
+    const bool ends = std::ranges::find(prompt.ends, id) != prompt.ends.end();
+    last = ends || std::ssize(result.ids) == options.max_tokens;
+    std::string text = ends ? "" : filter.push(characters.push(id));
+    if (last) {
       text += filter.push(characters.finish());
       text += filter.finish();
     }

@@ -6,11 +6,11 @@
 
 namespace whelp {
 
-/// Refuses what Generator::generate would, with no need of a device.
-void check_generation(const GenerateOptions& options, const Tokenizer& tokenizer);
+/// Refuses what Generator::generate would, with no need of a device. Gives the number of the prompt's tokens.
+int64_t check_generation(const GenerateOptions& options, const Tokenizer& tokenizer);
 
 /// The options that go into plan_generation. Refuses those that the model has no use for.
-DecodingForm decoding_form(const GenerateOptions& options, const Architecture& model);
+DecodingForm decoding_form(const GenerateOptions& options, const Architecture& model, int64_t prompt_tokens = 0);
 
 /// The value of --state. An empty one gives `none`.
 StateForm state_form_named(std::string_view name);
@@ -21,7 +21,7 @@ class Generator {
   /// `plans` are plan_generation's. The runtime already holds the weights, and the tokenizer outlives this.
   Generator(Runtime& runtime, std::span<const Plan> plans, const Architecture& model, const Tokenizer& tokenizer);
 
-  /// The plans have settled `options.state` and `options.dense`.
+  /// The plans have settled `options.state`, `options.dense` and the size of the cache.
   Generation generate(const GenerateOptions& options, const TextCallback& on_text = {},
                       const NoticeCallback& on_notice = {});
 

@@ -63,7 +63,9 @@ Value causal_attention(const Scope& scope, Value qkv, const CausalAttentionOptio
   }
   const TensorType type{qkv.dtype(),
                         {pass.cache->slot_count, pass.cache->capacity, qkv.columns() / (options.group + 2) * 2}};
-  const Value cache = scope.graph().variable({Role::cache, scope.name()}, type);
+  // Caches of several sizes may share a runtime.
+  const Value cache =
+      scope.graph().variable({Role::cache, (scope / std::to_string(pass.cache->capacity)).name()}, type);
   return cached_attention(qkv, pass.positions, pass.cache->slots, cache, options.heads, options.group);
 }
 

@@ -39,11 +39,11 @@ Graph evaluation_graph(const Architecture& model, const PassShape& shape, CodeSo
   return graph;
 }
 
-Graph decoding_graph(const Architecture& model, const PassShape& shape, int64_t slot_count) {
+Graph decoding_graph(const Architecture& model, const PassShape& shape, int64_t slot_count, int64_t capacity) {
   Graph graph;
   const TensorType per_sequence{DType::i32, {shape.sequences}};
   Pass pass = begin_pass(graph, model, shape);
-  pass.cache = {slot_count, model.context(), graph.input(port::kSlots, per_sequence)};
+  pass.cache = {slot_count, capacity, graph.input(port::kSlots, per_sequence)};
   pass.predicted = graph.input(port::kPredicted, per_sequence);
   graph.output(port::kLogits, model.logits(Scope(pass), per_token_input(graph, port::kTokens, shape)));
   return graph;

@@ -50,9 +50,9 @@ Scored add_scoring(Graph& graph, const Architecture& model, const PassShape& sha
 Graph evaluation_graph(const Architecture& model, const PassShape& shape, CodeSource codes = CodeSource::weights);
 
 /// kTokens, kPositions, kSlots, kPredicted → kLogits [sequences, ≥ vocabulary], through a key-value cache with
-/// `slot_count` slots of the model's context. A token at position −1 is padding. Prefill and decoding differ only in
+/// `slot_count` slots of `capacity` tokens. A token at position −1 is padding. Prefill and decoding differ only in
 /// their length.
-Graph decoding_graph(const Architecture& model, const PassShape& shape, int64_t slot_count);
+Graph decoding_graph(const Architecture& model, const PassShape& shape, int64_t slot_count, int64_t capacity);
 
 /// kTokens, kPositions, kPredicted → kLogits, for a recurrent model whose shape has a state. Low-bit matrices come from
 /// their packed variables. A `sparse` graph has a length of 1 and, with a packed state, takes kRecentCount too.

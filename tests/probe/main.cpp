@@ -1,9 +1,9 @@
-// whelp_probe MODEL BATCHES RESULT DEVICE
+// whelp_probe MODEL BATCHES RESULT DEVICE [logits]
 //
 // Shows the tests against PyTorch what the command line does not. From a model's folder and a safetensors file of
 // "ids", i32 [steps, sequences, length + 1], it writes the first batch's "logits" and "gradient.NAME", and each
 // "weight.NAME" after a step of AdamW on every batch, all in f32 and laid out as in the folder. It prints the first
-// step's loss.
+// step's loss. Of an adapter it writes only what is trained. With `logits` it writes those alone.
 
 #include <fmt/format.h>
 
@@ -21,6 +21,8 @@ namespace {
 
 constexpr float kRate = 1e-3F;
 
+PassShape shape_of(const HostTensor& ids) { return {ids.type.shape[1], ids.type.shape[2] - 1}; }
+
 Batch batch_at(const HostTensor& ids, int64_t step) {
   const int64_t sequences = ids.type.shape[1];
   const int64_t length = ids.type.shape[2] - 1;
@@ -33,29 +35,34 @@ Batch batch_at(const HostTensor& ids, int64_t step) {
   return batch;
 }
 
-HostTensor logits_of(Runtime& runtime, const Architecture& model, const PassShape& shape, const Batch& batch) {
+HostTensor logits_of(Device& device, const ModelFolder& folder, const HostTensor& ids) {
   Graph graph;
-  graph.output(port::kLogits, add_scoring(graph, model, shape).logits);
+  graph.output(port::kLogits, add_scoring(graph, folder.architecture(), shape_of(ids)).logits);
   use_low_bit_products(graph, CodeSource::weights);
-  Executable executable = runtime.load(Plan(runtime.device(), std::move(graph)));
+  const Plan plan(device, std::move(graph));
+  Runtime runtime(device);
+  runtime.reserve({&plan, 1});
+  folder.load_weights(runtime);
+  Executable executable = runtime.load(plan);
+  const Batch batch = batch_at(ids, 0);
   executable.write<int32_t>(port::kTokens, batch.tokens);
   executable.write<int32_t>(port::kPositions, batch.positions);
   executable.run();
   return executable.read(port::kLogits).wait();
 }
 
-std::map<std::string, HostTensor> probe(Device& device, const ModelFolder& folder, const HostTensor& ids) {
+std::map<std::string, HostTensor> train(Device& device, const ModelFolder& folder, const HostTensor& ids) {
   const Architecture& model = folder.architecture();
-  const std::vector<Parameter> parameters = parameters_of(model);
-  const StepConfig config{.micro_batch = {ids.type.shape[1], ids.type.shape[2] - 1}, .rule = AdamWRule{.beta2 = 0.99}};
+  std::vector<Parameter> parameters = parameters_of(model);
+  std::erase_if(parameters, [](const Parameter& parameter) { return !parameter.trainable; });
+  const StepConfig config{.micro_batch = shape_of(ids), .rule = AdamWRule{.beta2 = 0.99}};
   const std::vector<Plan> plans = plan_step(device, model, config);
   Runtime runtime(device);
   runtime.reserve(plans);
   folder.load_weights(runtime);
   TrainingStep step(runtime, plans, config);
 
-  std::map<std::string, HostTensor> results{
-      {"logits", logits_of(runtime, model, config.micro_batch, batch_at(ids, 0))}};
+  std::map<std::string, HostTensor> results;
   fmt::print("{}\n", step.run(batch_at(ids, 0), kRate, Random(0)).wait().loss);
   for (const Parameter& parameter : parameters) {
     results["gradient." + parameter.name] =
@@ -69,9 +76,15 @@ std::map<std::string, HostTensor> probe(Device& device, const ModelFolder& folde
 }
 
 void run(std::span<char*> arguments) {
-  if (arguments.size() != 5) throw InputError("usage: whelp_probe MODEL BATCHES RESULT DEVICE");
-  const auto results =
-      probe(*open_device(arguments[4]), ModelFolder(arguments[1]), SafetensorsFile(arguments[2]).read("ids"));
+  const bool trains = arguments.size() == 5;
+  if (!trains && (arguments.size() != 6 || std::string_view(arguments[5]) != "logits")) {
+    throw InputError("usage: whelp_probe MODEL BATCHES RESULT DEVICE [logits]");
+  }
+  const ModelFolder folder(arguments[1]);
+  const HostTensor ids = SafetensorsFile(arguments[2]).read("ids");
+  const std::unique_ptr<Device> device = open_device(arguments[4]);
+  std::map<std::string, HostTensor> results{{"logits", logits_of(*device, folder, ids)}};
+  if (trains) results.merge(train(*device, folder, ids));
   std::vector<TensorToWrite> tensors;
   tensors.reserve(results.size());
   for (const auto& [name, tensor] : results) tensors.push_back({name, tensor.type, [&tensor] { return tensor; }});

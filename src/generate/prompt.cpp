@@ -1,0 +1,110 @@
+#include "generate/prompt.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "formats/messages.h"
+#include "text/chat_template.h"
+#include "text/utf8.h"
+
+namespace whelp {
+namespace {
+
+using Ids = std::vector<int32_t>;
+
+/// A model predicts only from a token: the tokenizer's first, or else a line end, or failing that token 0.
+Ids start_of_text(const Tokenizer& tokenizer) {
+  if (!tokenizer.roles().first.empty()) return tokenizer.roles().first;
+  try {
+    Ids ids = tokenizer.encode("\n").span().ids();
+    return ids.empty() ? Ids{0} : ids;
+  } catch (const UnknownText&) {
+    return {0};
+  }
+}
+
+/// The text goes on, so it does not get the tokens that close one.
+Ids encode_text(const GenerateOptions& options, const Tokenizer& tokenizer) {
+  try {
+    Ids ids = tokenizer.encode(options.prompt, {.special_tokens = !options.split_special_tokens}).span().ids();
+    const Ids& first = tokenizer.roles().first;
+    const bool has_first = std::ranges::mismatch(first, ids).in1 == first.end();
+    if (!ids.empty() && !has_first) ids.insert(ids.begin(), first.begin(), first.end());
+    return ids;
+  } catch (const UnknownText& unknown) {
+    refuse("the prompt, {}; leave it out", unknown.what());
+  }
+}
+
+ChatTemplate template_of(const Tokenizer& tokenizer, const NoticeCallback& on_notice) {
+  const TokenRoles& roles = tokenizer.roles();
+  ChatTokens tokens;
+  for (const int32_t id : roles.ends) tokens.ends.emplace_back(tokenizer.spelling(id));
+  if (!roles.ends.empty()) tokens.named.emplace_back("eos_token", tokens.ends.front());
+  for (const auto& [name, id] :
+       {std::pair{"bos_token", roles.begin}, {"pad_token", roles.padding}, {"unk_token", roles.unknown}}) {
+    if (id) tokens.named.emplace_back(name, tokenizer.spelling(*id));
+  }
+  if (const auto& own = tokenizer.chat_template()) return {*own, "the model's chat template", tokens};
+  if (roles.ends.empty())
+    refuse("the model has no chat template and no end token, so it cannot chat; leave --chat out");
+  notify(on_notice, "the model has no chat template, so it gets whelp's plain one");
+  return {default_chat_template(), "the default chat template", tokens};
+}
+
+Ids encode_chat(const RenderedChat& chat, const Tokenizer& tokenizer) {
+  const std::string_view text = chat.text;
+  std::vector<TextSpan> spans;
+  size_t at = 0;
+  for (const auto [begin, end] : chat.literal) {
+    spans.push_back({text.substr(at, begin - at)});
+    spans.push_back({text.substr(begin, end - begin), true});
+    at = end;
+  }
+  spans.push_back({text.substr(at)});
+  try {
+    return tokenizer.encode_spans(spans).ids;
+  } catch (const UnknownText& unknown) {
+    refuse("in the chat, {}; leave it out", unknown.cause());
+  }
+}
+
+void add_chat(const GenerateOptions& options, const Tokenizer& tokenizer, const NoticeCallback& on_notice,
+              Prompt& prompt) {
+  if (options.prompt.empty()) refuse("--chat needs a message; give it with --prompt");
+  std::vector<ChatMessage> messages;
+  if (options.system) messages.push_back({"system", *options.system});
+  messages.push_back({"user", options.prompt});
+  for (const ChatMessage& message : messages) {
+    if (find_invalid_utf8(message.content)) refuse("the {} message is not valid UTF-8", message.role);
+  }
+  const ChatTemplate chat = template_of(tokenizer, on_notice);
+  prompt.tokens = encode_chat(chat.render(messages, {.add_generation_prompt = true}), tokenizer);
+  if (prompt.tokens.empty()) refuse("the model's chat template gives no text for this message");
+
+  if (chat.end_of_turn().empty()) return;
+  if (const Ids end = encode_chat({.text = chat.end_of_turn()}, tokenizer); end.size() == 1) {
+    prompt.ends.push_back(end.front());
+  } else {
+    prompt.stops.push_back(chat.end_of_turn());
+  }
+}
+
+}  // namespace
+
+Prompt make_prompt(const GenerateOptions& options, const Tokenizer& tokenizer, const NoticeCallback& on_notice) {
+  Prompt prompt{.ends = tokenizer.roles().ends, .stops = options.stop};
+  if (options.chat) {
+    add_chat(options, tokenizer, on_notice, prompt);
+    return prompt;
+  }
+  if (options.system) refuse("--system is a message of a chat; add --chat");
+  prompt.tokens = encode_text(options, tokenizer);
+  if (prompt.tokens.empty()) {
+    prompt.tokens = start_of_text(tokenizer);
+    notify(on_notice, "the prompt is empty, so the model starts from {}", quote(tokenizer.bytes(prompt.tokens.back())));
+  }
+  return prompt;
+}
+
+}  // namespace whelp

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "text/tokenizer.h"
+#include "whelp/model.h"
+
+namespace whelp {
+
+/// What a generation starts from, and what ends it.
+struct Prompt {
+  /// One or more.
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> ends;
+  std::vector<std::string> stops;
+};
+
+/// Refuses text that the tokenizer or the chat template does.
+Prompt make_prompt(const GenerateOptions& options, const Tokenizer& tokenizer, const NoticeCallback& on_notice = {});
+
+}  // namespace whelp
