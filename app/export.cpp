@@ -31,18 +31,19 @@ ExitStatus run_export(const Arguments& arguments) {
 }  // namespace
 
 Command export_command() {
-  return {
-      .name = "export",
-      .summary = "Write a trained model in another format",
-      .positionals = {{"MODEL", "A folder, such as the --out of a run, or a name on the Hugging Face hub"}},
-      .flags = {{"format", "NAME",
-                 "hf: a Hugging Face folder, with an adapter merged in; packed: a low-bit BDH in one small file"},
-                {"out", "PATH", "Where to write it"},
-                {"quant", "NAME", "Round the matrices to int8, ternary or binary; by default they keep their formats"},
-                {"force", "", "Replace what is already at --out"}},
-      .examples = {"whelp export run --format hf --out merged",
-                   "whelp export run --format packed --out small.safetensors"},
-      .run = run_export};
+  return {.name = "export",
+          .summary = "Write a trained model in another format",
+          .positionals = {{"MODEL", "A folder, such as the --out of a run, or a name on the Hugging Face hub"}},
+          .flags = {{"format", "NAME",
+                     "hf: a Hugging Face folder; gguf: a file for llama.cpp; packed: a low-bit BDH in one file"},
+                    {"out", "PATH", "Where to write it"},
+                    {"quant", "NAME",
+                     "For gguf, f16 or q8_0 [f16]; for packed, round the matrices to int8, ternary or binary"},
+                    {"force", "", "Replace what is already at --out"}},
+          .examples = {"whelp export run --format hf --out merged",
+                       "whelp export run --format gguf --quant q8_0 --out model.gguf",
+                       "whelp export run --format packed --out small.safetensors"},
+          .run = run_export};
 }
 
 }  // namespace whelp::app

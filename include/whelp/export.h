@@ -11,11 +11,12 @@ namespace whelp {
 
 struct ExportOptions {
   /// "hf": a Hugging Face folder in f32, with an adapter merged into its base.
+  /// "gguf": one file for llama.cpp, of GPT-2 or the Llama family, with an adapter merged likewise.
   /// "packed": one safetensors file, with a BDH's low-bit matrices as packed codes. Model opens it.
   std::string format;
   std::filesystem::path out;
-  /// "int8", "ternary" or "binary" rounds the matrices to that format, whatever they were trained in. Empty keeps the
-  /// model's own.
+  /// For "gguf": "f16", the default, or "q8_0". For "packed": "int8", "ternary" or "binary" rounds the matrices to that
+  /// format, whatever they were trained in, and empty keeps the model's own.
   std::string quant;
   /// Replaces a file, or the model in a folder, that is already at `out`.
   bool force = false;

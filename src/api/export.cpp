@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "formats/messages.h"
 #include "models/bdh_config.h"
+#include "models/gguf_model.h"
 #include "models/model_folder.h"
 #include "models/packed_model.h"
 #include "models/passes.h"
@@ -127,6 +128,22 @@ int64_t export_folder(const ModelFolder& source, const ExportOptions& options, c
   }
 }
 
+int64_t export_gguf(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& on_notice) {
+  if (dynamic_cast<const Bdh*>(source.base().get()) != nullptr) {
+    refuse("{} holds a BDH, which llama.cpp cannot run; --format packed writes it as one small file for whelp",
+           quote_path(source.path()));
+  }
+  if (!options.quant.empty() && options.quant != "f16" && options.quant != "q8_0") {
+    refuse("with --format gguf, --quant takes f16 or q8_0, not {}", quote(options.quant));
+  }
+  prepare_file(source, options);
+  write_gguf_model(
+      options.out, *source.base(), source.tokenizer(),
+      [&](const Parameter& parameter) { return source.merged_weight(parameter); },
+      options.quant == "q8_0" ? GgufType::q8_0 : GgufType::f16, on_notice);
+  return static_cast<int64_t>(fs::file_size(options.out));
+}
+
 BdhConfig rounded(BdhConfig config, std::string_view quant, const NoticeCallback& on_notice) {
   const WeightFormat format = weight_format_named(quant).value_or(WeightFormat::floats);
   if (format == WeightFormat::floats) refuse("--quant takes int8, ternary or binary, not {}", quote(quant));
@@ -167,7 +184,8 @@ struct Format {
   /// Gives the bytes that it wrote.
   int64_t (*write)(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& on_notice);
 };
-constexpr auto kFormats = std::to_array<Format>({{"hf", export_folder}, {"packed", export_packed}});
+constexpr auto kFormats =
+    std::to_array<Format>({{"hf", export_folder}, {"gguf", export_gguf}, {"packed", export_packed}});
 
 const Format& format_named(std::string_view name) {
   const auto* found = std::ranges::find(kFormats, name, &Format::name);

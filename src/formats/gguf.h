@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/host_tensor.h"
+
+// Writing version 3 of GGUF, the container that llama.cpp reads. What the keys and tensors mean is up to the caller.
+
+namespace whelp {
+
+/// The values are ggml's own. q8_0 cuts each row into blocks, each an f16 scale and kGgufBlock signed bytes.
+enum class GgufType : uint8_t { f32 = 0, f16 = 1, q8_0 = 8 };
+
+constexpr int64_t kGgufBlock = 32;
+
+/// Keys and their values, in the order that they were added. Readers insist on each key's type.
+class GgufMetadata {
+ public:
+  void add_flag(std::string_view key, bool value);
+  /// As a u32, so it refuses what does not fit in one.
+  void add_count(std::string_view key, int64_t value);
+  void add_float(std::string_view key, float value);
+  void add_text(std::string_view key, std::string_view value);
+  void add_integers(std::string_view key, std::span<const int32_t> values);
+  void add_floats(std::string_view key, std::span<const float> values);
+  void add_texts(std::string_view key, std::span<const std::string> values);
+
+  [[nodiscard]] int64_t size() const { return size_; }
+  [[nodiscard]] const std::string& bytes() const { return bytes_; }
+
+ private:
+  enum class Kind : uint8_t;
+
+  void begin(std::string_view key, Kind kind);
+  void begin_array(std::string_view key, Kind element, size_t count);
+
+  int64_t size_ = 0;
+  std::string bytes_;
+};
+
+struct GgufTensor {
+  std::string name;
+  /// From the outermost dimension, as everywhere in whelp; the file lists them the other way round.
+  Shape shape;
+  GgufType type = GgufType::f32;
+  /// Gives f32 values when their turn comes, so that only one tensor is in memory at a time.
+  std::function<HostTensor()> values;
+};
+
+/// Writes atomically. Refuses a value that is not finite, or too large for its tensor's type.
+void write_gguf(const std::filesystem::path& path, const GgufMetadata& metadata, std::span<const GgufTensor> tensors);
+
+}  // namespace whelp
