@@ -26,17 +26,70 @@ QueryBlock causal_block(const Head& head, const DropoutSite& dropout, Range toke
   return block;
 }
 
+/// The gradients of the keys, or of the values. A head that has them to itself stores them at once. Otherwise every
+/// head keeps its own until all are done, so that each is still a task and a group adds up in the order of its heads.
+class KeyGradients {
+ public:
+  /// They go to dqkv, from the column `start` on.
+  KeyGradients(AttentionLayout& layout, int64_t start, float factor, Machine machine)
+      : shared_(layout.group > 1),
+        start_(start),
+        factor_(factor),
+        sums_(layout.scratch.reserve(shared_ ? static_cast<int>(layout.tasks) : layout.split.parts(),
+                                     layout.length * layout.padded)),
+        rows_(machine.threads, layout.tasks / layout.group * layout.length, layout.group * layout.head_size) {}
+
+  /// A head's sums, set to 0.
+  [[nodiscard]] Floats start(const Head& head) const {
+    const Floats sums = of(head);
+    std::fill(sums[0], sums[head.layout.length], 0.F);
+    return sums;
+  }
+
+  void finish_head(const Head& head) const {
+    if (!shared_) store(head, {0, head.layout.length});
+  }
+
+  void finish_groups(const AttentionLayout& layout, const Instruction& call) const {
+    if (!shared_) return;
+    rows_.for_each([&](int part, int64_t row) {
+      const Head first{layout, call, part, row / layout.length * layout.group};
+      const int64_t t = row % layout.length;
+      for (int other = 1; other < layout.group; ++other) {
+        layout.simd->f32.add_to(of({layout, call, part, first.task + other})[t], of(first)[t], layout.head_size);
+      }
+      store(first, {t, t + 1});
+    });
+  }
+
+ private:
+  [[nodiscard]] Floats of(const Head& head) const {
+    return {sums_.of(head.call, shared_ ? static_cast<int>(head.task) : head.part), head.layout.padded};
+  }
+
+  void store(const Head& head, Range tokens) const {
+    head.scatter({of(head)[tokens.begin], head.layout.padded}, factor_, tokens.size(), Matrix(head.call.outputs[0]),
+                 head.first_token + tokens.begin, start_ + head.key_column);
+  }
+
+  bool shared_;
+  int64_t start_;
+  float factor_;
+  Scratch::Arrays sums_;
+  Split rows_;
+};
+
 }  // namespace
 
 Kernel prepare(const op::Attention& attention, const Instruction& plan, Machine machine) {
   using Op = op::Attention;
-  AttentionLayout layout(plan.inputs[Op::kQkv], attention.heads, attention.length, attention.length, machine);
+  AttentionLayout layout({attention, plan}, plan.inputs[Op::kQkv], attention.length, attention.length, machine);
   const HeadScratch space(layout);
   const auto run = [=](const Instruction& call) {
     layout.split.for_each([&](int part, int64_t task) {
       const Head head{layout, call, part, task};
       float* log_sums = data<float>(call.outputs[Op::kLogSums]) + task * layout.length;
-      space.gather_keys(head, Matrix(call.inputs[Op::kQkv]), head.first_token, layout.width, layout.length);
+      space.gather_keys(head, Matrix(call.inputs[Op::kQkv]), head.first_token, layout.width(), layout.length);
       Range{0, layout.length}.for_each_piece(kQueryBlock, [&](Range tokens) {
         space.attend(head, causal_block(head, attention.dropout, tokens), tokens, log_sums + tokens.begin);
       });
@@ -48,25 +101,23 @@ Kernel prepare(const op::Attention& attention, const Instruction& plan, Machine 
 Kernel prepare(const op::AttentionGrad& grad, const Instruction& plan, Machine machine) {
   using Op = op::AttentionGrad;
   const int64_t length = grad.attention.length;
-  AttentionLayout layout(plan.inputs[Op::kQkv], grad.attention.heads, length, length, machine);
+  AttentionLayout layout({grad.attention, plan}, plan.inputs[Op::kQkv], length, length, machine);
   const HeadScratch space(layout);
-  const Scratch::Arrays key_gradients = layout.reserve(length, layout.padded);
-  const Scratch::Arrays value_gradients = layout.reserve(length, layout.padded);
+  const KeyGradients key_gradients(layout, layout.width(), layout.scale, machine);
+  const KeyGradients value_gradients(layout, layout.width() + layout.key_width(), 1, machine);
   const Scratch::Arrays score_gradients = layout.reserve(length, kQueryBlock);
 
   const auto run = [=](const Instruction& call) {
     const Matrix dqkv(call.outputs[0]);
     layout.split.for_each([&](int part, int64_t task) {
       const Head head{layout, call, part, task};
-      const Floats dkeys = head.rows(key_gradients);
-      const Floats dvalues = head.rows(value_gradients);
+      const Floats dkeys = key_gradients.start(head);
+      const Floats dvalues = value_gradients.start(head);
       const Floats dscores = head.lanes(score_gradients);
       const Floats probabilities = head.lanes(space.scores);
       const Floats dy = head.rows(space.mixed);
       const Floats dqueries = dy;  // once that has been used
-      space.gather_keys(head, Matrix(call.inputs[Op::kQkv]), head.first_token, layout.width, length);
-      std::fill(dkeys[0], dkeys[length], 0.F);
-      std::fill(dvalues[0], dvalues[length], 0.F);
+      space.gather_keys(head, Matrix(call.inputs[Op::kQkv]), head.first_token, layout.width(), length);
 
       Range{0, length}.for_each_piece(kQueryBlock, [&](Range tokens) {
         const int64_t count = tokens.size();
@@ -75,17 +126,19 @@ Kernel prepare(const op::AttentionGrad& grad, const Instruction& plan, Machine m
         std::copy_n(data<float>(call.inputs[Op::kLogSums]) + task * length + tokens.begin, count, log_sums.begin());
 
         space.score(head, block, tokens);
-        head.gather(Matrix(call.inputs[Op::kDy]), head.first_token + tokens.begin, 0, count, dy);
+        head.gather(Matrix(call.inputs[Op::kDy]), head.first_token + tokens.begin, head.column, count, dy);
         head.pair_up(block, head.rows(space.values), dy, count, 1, head.lanes(space.transposed), dscores);
         layout.simd->softmax_grad(block, log_sums, probabilities.data, dscores.data);
         head.add_to_keys(block, probabilities, dy, count, dvalues);
         head.add_to_keys(block, dscores, head.rows(space.queries), count, dkeys);
         head.sum_over_keys(block, dscores, head.rows(space.keys), count, dqueries);
-        head.scatter(dqueries, layout.scale, count, dqkv, head.first_token + tokens.begin, 0);
+        head.scatter(dqueries, layout.scale, count, dqkv, head.first_token + tokens.begin, head.column);
       });
-      head.scatter(dkeys, layout.scale, length, dqkv, head.first_token, layout.width);
-      head.scatter(dvalues, 1, length, dqkv, head.first_token, 2 * layout.width);
+      key_gradients.finish_head(head);
+      value_gradients.finish_head(head);
     });
+    key_gradients.finish_groups(layout, call);
+    value_gradients.finish_groups(layout, call);
   };
   return {run, layout.scratch.bytes()};
 }

@@ -10,15 +10,16 @@
 namespace whelp::cpu {
 
 /// The sizes, the threads and the scratch of an attention of any kind.
-struct AttentionLayout {
-  AttentionLayout(const Operand& qkv, int head_count, int64_t sequence_length, int64_t most_keys, Machine machine)
-      : simd(machine.simd),
+struct AttentionLayout : HeadSizes {
+  AttentionLayout(const HeadSizes& sizes, const Operand& qkv, int64_t sequence_length, int64_t most_keys,
+                  Machine machine)
+      : HeadSizes(sizes),
+        simd(machine.simd),
         rows(&simd->rows(qkv.dtype)),
-        heads(head_count),
         length(sequence_length),
         keys(most_keys),
-        width(qkv.columns() / 3),
-        split(machine.threads, qkv.rows() / length * heads, length * keys * size / 4) {}
+        tasks(qkv.rows() / length * heads),
+        split(machine.threads, tasks, length * keys * head_size / 4) {}
 
   /// A matrix for each thread.
   Scratch::Arrays reserve(int64_t row_count, int64_t columns) {
@@ -27,14 +28,13 @@ struct AttentionLayout {
 
   const Routines* simd;
   const RowRoutines* rows;
-  int heads;
   int64_t length;
   int64_t keys;
-  int64_t width;
-  int64_t size = width / heads;
+  /// One for each head of each sequence.
+  int64_t tasks;
   /// The length of a head's rows in scratch. What is in the padding reaches only the padding of products.
-  int64_t padded = round_up(size, kQueryBlock);
-  float scale = 1 / std::sqrt(static_cast<float>(size));
+  int64_t padded = round_up(head_size, kQueryBlock);
+  float scale = 1 / std::sqrt(static_cast<float>(head_size));
   Split split;
   Scratch scratch;
 };
@@ -48,33 +48,35 @@ struct Head {
   int64_t sequence = task / layout.heads;
   int index = static_cast<int>(task % layout.heads);
   int64_t first_token = sequence * layout.length;
-  /// Among the queries, the keys or the values.
-  int64_t column = index * layout.size;
+  /// Among the queries, and among the keys or the values.
+  int64_t column = index * layout.head_size;
+  int64_t key_column = layout.key_column(index);
 
   /// A matrix in scratch with a row for each token.
   [[nodiscard]] Floats rows(Scratch::Arrays arrays) const { return {arrays.of(call, part), layout.padded}; }
   /// One with a lane for each query of a block.
   [[nodiscard]] Floats lanes(Scratch::Arrays arrays) const { return {arrays.of(call, part), kQueryBlock}; }
 
-  /// Copies the head's columns, counted from `offset`, of `count` rows.
-  void gather(const Matrix& source, int64_t row, int64_t offset, int64_t count, Floats target) const {
-    for (int64_t r = 0; r < count; ++r) layout.rows->widen(source.at(row + r, offset + column), target[r], layout.size);
+  /// Copies a head's worth of columns, from `start` on, of `count` rows.
+  void gather(const Matrix& source, int64_t row, int64_t start, int64_t count, Floats target) const {
+    for (int64_t r = 0; r < count; ++r) layout.rows->widen(source.at(row + r, start), target[r], layout.head_size);
   }
 
-  void scatter(Floats source, float factor, int64_t count, const Matrix& target, int64_t row, int64_t offset) const {
+  void scatter(Floats source, float factor, int64_t count, const Matrix& target, int64_t row, int64_t start) const {
     for (int64_t r = 0; r < count; ++r) {
-      layout.rows->narrow(source[r], factor, target.at(row + r, offset + column), layout.size);
+      layout.rows->narrow(source[r], factor, target.at(row + r, start), layout.head_size);
     }
   }
 
   /// result [the block's keys, kQueryBlock] = factor · of_keys · of_queriesᵀ
   void pair_up(const QueryBlock& block, Floats of_keys, Floats of_queries, int64_t count, float factor,
                Floats transposed, Floats result) const {
-    for (int64_t d = 0; d < layout.size; ++d) {
+    for (int64_t d = 0; d < layout.head_size; ++d) {
       for (int64_t q = 0; q < count; ++q) transposed[d][q] = factor * of_queries[q][d];
       std::fill(transposed[d] + count, transposed[d] + kQueryBlock, 0.F);
     }
-    layout.simd->multiply({from(block, of_keys), false, transposed, result, span(block), kQueryBlock, layout.size});
+    layout.simd->multiply(
+        {from(block, of_keys), false, transposed, result, span(block), kQueryBlock, layout.head_size});
   }
 
   /// of_queries = weightsᵀ · of_keys
@@ -98,18 +100,19 @@ struct HeadScratch {
       : keys(layout.reserve(layout.keys, layout.padded)),
         values(layout.reserve(layout.keys, layout.padded)),
         queries(layout.reserve(kQueryBlock, layout.padded)),
-        transposed(layout.reserve(layout.size, kQueryBlock)),
+        transposed(layout.reserve(layout.head_size, kQueryBlock)),
         scores(layout.reserve(layout.keys, kQueryBlock)),
         mixed(layout.reserve(kQueryBlock, layout.padded)) {}
 
   /// In a row of `source`, the keys start at `offset` and the values follow.
   void gather_keys(const Head& head, const Matrix& source, int64_t row, int64_t offset, int64_t count) const {
-    head.gather(source, row, offset, count, head.rows(keys));
-    head.gather(source, row, offset + head.layout.width, count, head.rows(values));
+    head.gather(source, row, offset + head.key_column, count, head.rows(keys));
+    head.gather(source, row, offset + head.layout.key_width() + head.key_column, count, head.rows(values));
   }
 
   void score(const Head& head, const QueryBlock& block, Range tokens) const {
-    head.gather(Matrix(head.call.inputs[0]), head.first_token + tokens.begin, 0, tokens.size(), head.rows(queries));
+    head.gather(Matrix(head.call.inputs[0]), head.first_token + tokens.begin, head.column, tokens.size(),
+                head.rows(queries));
     head.pair_up(block, head.rows(keys), head.rows(queries), tokens.size(), head.layout.scale, head.lanes(transposed),
                  head.lanes(scores));
   }
@@ -128,9 +131,9 @@ struct HeadScratch {
     for (int64_t q = 0; q < tokens.size(); ++q) {
       const int64_t token = head.first_token + tokens.begin + q;
       if (block.end_key[q] == 0) {
-        y.zero(token, head.column, layout.size);
+        y.zero(token, head.column, layout.head_size);
       } else {
-        layout.rows->narrow(result[q], 1 / sums[q], y.at(token, head.column), layout.size);
+        layout.rows->narrow(result[q], 1 / sums[q], y.at(token, head.column), layout.head_size);
       }
       if (log_sums != nullptr) log_sums[q] = tops[q] + std::log(sums[q]);
     }

@@ -43,23 +43,23 @@ void decode(const Head& head, const CacheIndex& index, float* space) {
   const Matrix cache(head.call.inputs[op::CachedAttention::kCache]);
   const Matrix y(head.call.outputs[0]);
   const Floats query{space};
-  const Floats mixed{query.data + layout.size};
-  const Floats scores{mixed.data + layout.size};
+  const Floats mixed{query.data + layout.head_size};
+  const Floats scores{mixed.data + layout.head_size};
   for (int64_t token = head.first_token; token < head.first_token + layout.length; ++token) {
     const int64_t seen = index.seen(token);
     if (seen == 0) {
-      y.zero(token, head.column, layout.size);
+      y.zero(token, head.column, layout.head_size);
       continue;
     }
-    const void* keys = cache.at(index.first_row(token), head.column);
-    const void* values = cache.at(index.first_row(token), layout.width + head.column);
-    head.gather(qkv, token, 0, 1, query);
-    layout.simd->f32.narrow(query.data, layout.scale, query.data, layout.size);
+    const void* keys = cache.at(index.first_row(token), head.key_column);
+    const void* values = cache.at(index.first_row(token), layout.key_width() + head.key_column);
+    head.gather(qkv, token, head.column, 1, query);
+    layout.simd->f32.narrow(query.data, layout.scale, query.data, layout.head_size);
     std::fill(mixed.data, scores.data + seen, 0.F);
-    layout.rows->dot_rows({query, keys, cache.columns(), scores, 1, seen, layout.size});
+    layout.rows->dot_rows({query, keys, cache.columns(), scores, 1, seen, layout.head_size});
     const float sum = layout.simd->f32.exponentiate(scores.data, scores.data, seen).sum;
-    layout.rows->mix_rows({scores, values, cache.columns(), mixed, 1, layout.size, seen});
-    head.scatter(mixed, 1 / sum, 1, y, token, 0);
+    layout.rows->mix_rows({scores, values, cache.columns(), mixed, 1, layout.head_size, seen});
+    head.scatter(mixed, 1 / sum, 1, y, token, head.column);
   }
 }
 
@@ -84,11 +84,11 @@ Kernel prepare(const op::CachedAttention& attention, const Instruction& plan, Ma
   using Op = op::CachedAttention;
   const int64_t tokens = plan.inputs[Op::kQkv].rows();
   const int64_t length = tokens / plan.inputs[Op::kSlots].elements();
-  AttentionLayout layout(plan.inputs[Op::kQkv], attention.heads, length, plan.inputs[Op::kCache].shape[1], machine);
+  AttentionLayout layout({attention, plan}, plan.inputs[Op::kQkv], length, plan.inputs[Op::kCache].shape[1], machine);
   const auto blocks = length < kFewTokens ? std::nullopt : std::optional<HeadScratch>(layout);
-  const Scratch::Arrays single = layout.reserve(1, 2 * layout.size + layout.keys);
+  const Scratch::Arrays single = layout.reserve(1, 2 * layout.head_size + layout.keys);
   // By columns, so that of two tokens with one place in the cache the later always stays.
-  const Split storing(machine.threads, 2 * layout.width, tokens, 4 * kLineFloats);
+  const Split storing(machine.threads, 2 * layout.key_width(), tokens, 4 * kLineFloats);
 
   const auto run = [=](const Instruction& call) {
     const Matrix qkv(call.inputs[Op::kQkv]);
@@ -98,7 +98,7 @@ Kernel prepare(const op::CachedAttention& attention, const Instruction& plan, Ma
       for (int64_t token = 0; token < tokens; ++token) {
         if (index.seen(token) == 0) continue;
         const int64_t row = index.first_row(token) + index.seen(token) - 1;
-        cache.copy(qkv.at(token, layout.width + own.begin), row, own.begin, own.size());
+        cache.copy(qkv.at(token, layout.width() + own.begin), row, own.begin, own.size());
       }
     });
     layout.split.for_each([&](int part, int64_t task) {

@@ -1,7 +1,7 @@
 #include <numeric>
 
 #include "backends/cpu/local_product.h"
-#include "backends/cpu/simd_neurons.h"
+#include "backends/cpu/turn_table.h"
 #include "core/rotation.h"
 
 // Memory bounds the passes over neuron tensors, and arithmetic the products.
@@ -18,24 +18,16 @@ class Rotation {
   Rotation(const op::ReluRotate& rotation, const Operand& tensor, Scratch& scratch, Machine machine)
       : pieces(machine.threads, tensor.rows(), tensor.columns() / rotation.heads, kPieceNeurons, rotation.heads + 1),
         heads_(rotation.heads),
-        routines_(machine.neurons),
+        table_(turns_per_position(pieces.columns / 2, rotation.base), machine),
         cosines_(scratch.reserve(pieces.split.parts(), kPieceNeurons)),
-        sines_(scratch.reserve(pieces.split.parts(), kPieceNeurons)) {
-    std::vector<uint64_t> turns = turns_per_position(pieces.columns / 2, rotation.base);
-    turns.resize(round_up(std::ssize(turns), kMostLanes));
-    for (const uint64_t turn : turns) {
-      high_.push_back(static_cast<uint32_t>(turn >> 32));
-      low_.push_back(static_cast<uint32_t>(turn));
-    }
-  }
+        sines_(scratch.reserve(pieces.split.parts(), kPieceNeurons)) {}
 
   /// Calls visit(piece, its first column in one head, turns) for each head.
   template <typename Visitor>
   void for_each(const Instruction& call, const int32_t* positions, Visitor visit) const {
     pieces.for_each([&](int part, const Piece& piece) {
       const Turns turns{cosines_.of(call, part), sines_.of(call, part)};
-      const int64_t pair = piece.columns.begin / 2;
-      routines_->turns_at(&high_[pair], &low_[pair], positions[piece.row], turns, piece.columns.size() / 2);
+      table_.at(positions[piece.row], {piece.columns.begin / 2, piece.columns.end / 2}, turns);
       for (int64_t head = 0; head < heads_; ++head) visit(piece, head * pieces.columns + piece.columns.begin, turns);
     });
   }
@@ -44,9 +36,8 @@ class Rotation {
 
  private:
   int heads_;
-  const NeuronRoutines* routines_;
+  TurnTable table_;
   Scratch::Arrays cosines_, sines_;
-  std::vector<uint32_t> high_, low_;
 };
 
 }  // namespace

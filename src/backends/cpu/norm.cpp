@@ -10,7 +10,7 @@ namespace {
 Split split_rows(const Operand& x, Machine machine) { return {machine.threads, x.rows(), 2 * x.columns()}; }
 
 /// Both gradients: the fused one has the plain one's operands first, and a `dropout`.
-Kernel norm_grad(const Instruction& plan, Machine machine, const std::optional<DropoutSite>& dropout) {
+Kernel norm_grad(const Instruction& plan, Machine machine, bool centered, const std::optional<DropoutSite>& dropout) {
   using Op = op::ResidualNormGrad;
   const RowRoutines& rows = machine.simd->rows(plan.inputs[Op::kX].dtype);
   const int64_t width = plan.inputs[Op::kX].columns();
@@ -32,6 +32,7 @@ Kernel norm_grad(const Instruction& plan, Machine machine, const std::optional<D
 
     split.run([&](int part, Range own) {
       NormGradRow row{.weight = data<float>(call.inputs[Op::kWeight]),
+                      .centered = centered,
                       .add_to_dx = call.outputs[Op::kDx].accumulate,
                       .dweight = dweight.start(call, part),
                       .dbias = dbias.start(call, part)};
@@ -65,8 +66,9 @@ Kernel prepare(const op::LayerNorm& norm, const Instruction& plan, Machine machi
     const float* bias = data<float>(call.inputs[Op::kBias]);
     const Matrix y(call.outputs[Op::kY]);
     auto* statistics = data<NormStatistics>(call.outputs[Op::kStatistics]);
-    split.for_each(
-        [&](int, int64_t r) { statistics[r] = normalize(x.at(r), weight, bias, norm.epsilon, y.at(r), y.columns()); });
+    split.for_each([&](int, int64_t r) {
+      statistics[r] = normalize(x.at(r), weight, bias, norm.epsilon, norm.centered, y.at(r), y.columns());
+    });
   }};
 }
 
@@ -90,17 +92,17 @@ Kernel prepare(const op::ResidualNorm& fused, const Instruction& plan, Machine m
       } else {
         rows.add(branch.at(r), residual.at(r), sum.at(r), width);
       }
-      statistics[r] = rows.normalize(sum.at(r), weight, bias, fused.norm.epsilon, y.at(r), width);
+      statistics[r] = rows.normalize(sum.at(r), weight, bias, fused.norm.epsilon, fused.norm.centered, y.at(r), width);
     });
   }};
 }
 
-Kernel prepare(const op::LayerNormGrad&, const Instruction& plan, Machine machine) {
-  return norm_grad(plan, machine, std::nullopt);
+Kernel prepare(const op::LayerNormGrad& grad, const Instruction& plan, Machine machine) {
+  return norm_grad(plan, machine, grad.centered, std::nullopt);
 }
 
 Kernel prepare(const op::ResidualNormGrad& fused, const Instruction& plan, Machine machine) {
-  return norm_grad(plan, machine, fused.dropout);
+  return norm_grad(plan, machine, fused.centered, fused.dropout);
 }
 
 }  // namespace whelp::cpu

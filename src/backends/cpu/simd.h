@@ -37,6 +37,7 @@ struct NormGradRow {
   const float* weight;  // or null
   NormStatistics statistics;
   void* dx;
+  bool centered;
   bool add_to_dx;
   float* dweight;
   float* dbias;
@@ -100,6 +101,7 @@ struct RowRoutines {
   void (*narrow)(const float* x, float factor, void* y, int64_t count);
   void (*add)(const void* a, const void* b, void* y, int64_t count);
   void (*multiply_elements)(const void* a, const void* b, void* y, int64_t count);
+  void (*scale)(const void* x, float factor, void* y, int64_t count);
   /// y = factor · x, plus addend_factor · addend unless that is null
   void (*blend)(const float* x, float factor, const void* addend, float addend_factor, void* y, int64_t count);
   void (*add_to)(const void* x, float* sums, int64_t count);
@@ -107,9 +109,13 @@ struct RowRoutines {
   void (*dropout)(const void* x, DropoutRow mask, float scale, const void* residual, void* y, int64_t count);
   void (*gelu)(const void* x, void* y, int64_t count);
   void (*gelu_grad)(const void* dy, const void* x, void* dx, int64_t count);
+  void (*silu_gate)(const void* gate, const void* up, void* y, int64_t count);
+  void (*silu_gate_grad)(const void* dy, const void* gate, const void* up, void* dgate, void* dup, int64_t count);
+  /// Turns element j of a head's first half, and of its second, as pair j.
+  void (*turn_halves)(const void* x, const float* cosines, const float* sines, void* y, int64_t pairs);
   /// The weight and the bias may be null.
-  NormStatistics (*normalize)(const void* x, const float* weight, const float* bias, float epsilon, void* y,
-                              int64_t count);
+  NormStatistics (*normalize)(const void* x, const float* weight, const float* bias, float epsilon, bool centered,
+                              void* y, int64_t count);
   void (*normalize_grad)(NormGradRow row, int64_t count);
   /// y = exp(x − the largest x)
   Exponentials (*exponentiate)(const void* x, float* y, int64_t count);

@@ -1,4 +1,4 @@
-// Conversions, sums, dropout and GELU.
+// Conversions, sums, dropout, activations and rotary positions.
 
 #if defined(WHELP_CPU_SIMD_ELEMENTWISE_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
 #ifdef WHELP_CPU_SIMD_ELEMENTWISE_INL_H
@@ -49,6 +49,11 @@ HWY_FLATTEN void multiply_elements(const void* a, const void* b, void* y, int64_
 }
 
 template <typename T>
+HWY_FLATTEN void scale(const void* x, float factor, void* y, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR { store<T>(hn::Mul(load<T>(x, at), splat(factor)), y, at); });
+}
+
+template <typename T>
 HWY_FLATTEN void blend(const float* x, float factor, const void* addend, float addend_factor, void* y, int64_t count) {
   if (addend == nullptr) return narrow<T>(x, factor, y, count);
   for_each_vector(count, [&](auto at) HWY_ATTR {
@@ -72,30 +77,35 @@ HWY_FLATTEN void dropout(const void* x, DropoutRow mask, float scale, const void
   });
 }
 
-/// GELU(x) = x · σ(z), with z = x · (kLinear + kCubic · x²). Going through exp(−|z|) neither overflows nor cancels.
-struct GeluGate {
-  static constexpr float kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  static constexpr float kCubic = kLinear * 0.044715F;
-
-  HWY_INLINE explicit GeluGate(Vector x) {
-    // The gate is exactly 0 or 1 long before this limit, which keeps dz / dx finite.
-    const Vector square = hn::Min(hn::Mul(x, x), splat(1e4F));
-    const Vector odds = exp_bounded(hn::Mul(hn::Abs(x), hn::MulAdd(square, splat(-kCubic), splat(-kLinear))));
-    const Vector larger = hn::Div(splat(1), hn::Add(splat(1), odds));
-    const Vector smaller = hn::Mul(odds, larger);
-    value = hn::IfNegativeThenElse(x, smaller, larger);
-    slope = hn::Mul(hn::Mul(smaller, larger), hn::MulAdd(square, splat(3 * kCubic), splat(kLinear)));
-  }
-
+/// What an activation multiplies x by, and its derivative.
+struct Gate {
   Vector value;
   Vector slope;
 };
+
+/// Going through exp(−|z|) neither overflows nor cancels.
+HWY_INLINE Gate sigmoid(Vector z) {
+  const Vector odds = exp_bounded(hn::Neg(hn::Abs(z)));
+  const Vector larger = hn::Div(splat(1), hn::Add(splat(1), odds));
+  const Vector smaller = hn::Mul(odds, larger);
+  return {hn::IfNegativeThenElse(z, smaller, larger), hn::Mul(smaller, larger)};
+}
+
+/// GELU(x) = x · σ(z), with z = x · (kLinear + kCubic · x²).
+HWY_INLINE Gate gelu_gate(Vector x) {
+  constexpr float kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  constexpr float kCubic = kLinear * 0.044715F;
+  // The gate is exactly 0 or 1 long before this limit, which keeps dz / dx finite.
+  const Vector square = hn::Min(hn::Mul(x, x), splat(1e4F));
+  const Gate gate = sigmoid(hn::Mul(x, hn::MulAdd(square, splat(kCubic), splat(kLinear))));
+  return {gate.value, hn::Mul(gate.slope, hn::MulAdd(square, splat(3 * kCubic), splat(kLinear)))};
+}
 
 template <typename T>
 HWY_FLATTEN void gelu(const void* x, void* y, int64_t count) {
   for_each_vector(count, [&](auto at) HWY_ATTR {
     const Vector value = load<T>(x, at);
-    store<T>(hn::Mul(value, GeluGate(value).value), y, at);
+    store<T>(hn::Mul(value, gelu_gate(value).value), y, at);
   });
 }
 
@@ -103,8 +113,40 @@ template <typename T>
 HWY_FLATTEN void gelu_grad(const void* dy, const void* x, void* dx, int64_t count) {
   for_each_vector(count, [&](auto at) HWY_ATTR {
     const Vector value = load<T>(x, at);
-    const GeluGate gate(value);
+    const Gate gate = gelu_gate(value);
     store<T>(hn::Mul(load<T>(dy, at), hn::MulAdd(value, gate.slope, gate.value)), dx, at);
+  });
+}
+
+template <typename T>
+HWY_FLATTEN void silu_gate(const void* gate, const void* up, void* y, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR {
+    const Vector x = load<T>(gate, at);
+    store<T>(hn::Mul(hn::Mul(x, sigmoid(x).value), load<T>(up, at)), y, at);
+  });
+}
+
+template <typename T>
+HWY_FLATTEN void silu_gate_grad(const void* dy, const void* gate, const void* up, void* dgate, void* dup,
+                                int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR {
+    const Vector d = load<T>(dy, at);
+    const Vector x = load<T>(gate, at);
+    const Gate open = sigmoid(x);
+    store<T>(hn::Mul(hn::Mul(d, load<T>(up, at)), hn::MulAdd(x, open.slope, open.value)), dgate, at);
+    store<T>(hn::Mul(d, hn::Mul(x, open.value)), dup, at);
+  });
+}
+
+template <typename T>
+HWY_FLATTEN void turn_halves(const void* x, const float* cosines, const float* sines, void* y, int64_t pairs) {
+  for_each_vector(pairs, [&](auto at) HWY_ATTR {
+    const Vector first = load<T>(x, at);
+    const Vector second = load<T>(static_cast<const T*>(x) + pairs, at);
+    const Vector cosine = load(cosines, at);
+    const Vector sine = load(sines, at);
+    store<T>(hn::NegMulAdd(second, sine, hn::Mul(first, cosine)), y, at);
+    store<T>(hn::MulAdd(first, sine, hn::Mul(second, cosine)), static_cast<T*>(y) + pairs, at);
   });
 }
 

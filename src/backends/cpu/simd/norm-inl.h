@@ -15,10 +15,10 @@ HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {
 
 template <typename T>
-HWY_FLATTEN NormStatistics normalize(const void* x, const float* weight, const float* bias, float epsilon, void* y,
-                                     int64_t count) {
+HWY_FLATTEN NormStatistics normalize(const void* x, const float* weight, const float* bias, float epsilon,
+                                     bool centered, void* y, int64_t count) {
   Vector sum = splat(0);
-  for_each_vector(count, [&](auto at) HWY_ATTR { sum = hn::Add(sum, load<T>(x, at)); });
+  if (centered) for_each_vector(count, [&](auto at) HWY_ATTR { sum = hn::Add(sum, load<T>(x, at)); });
   const float mean = hn::ReduceSum(kF32, sum) / static_cast<float>(count);
 
   Vector squares = splat(0);
@@ -56,7 +56,7 @@ HWY_FLATTEN void normalize_grad(NormGradRow row, int64_t count) {
     store(hn::MulAdd(dy, normal, load(row.dweight, at)), row.dweight, at);
     store(hn::Add(dy, load(row.dbias, at)), row.dbias, at);
   });
-  along_ones = splat(hn::ReduceSum(kF32, along_ones) / static_cast<float>(count));
+  along_ones = splat(row.centered ? hn::ReduceSum(kF32, along_ones) / static_cast<float>(count) : 0);
   along_normal = splat(hn::ReduceSum(kF32, along_normal) / static_cast<float>(count));
 
   for_each_vector(count, [&](auto at) HWY_ATTR {
