@@ -63,6 +63,7 @@ struct Command {
 Command train_command();
 Command generate_command();
 Command eval_command();
+Command tokenize_command();
 Command export_command();
 Command bench_command();
 Command devices_command();

@@ -39,7 +39,7 @@ class TokenFile {
 /// nothing.
 class TokenFileWriter {
  public:
-  TokenFileWriter(const std::filesystem::path& path, int64_t vocabulary);
+  TokenFileWriter(std::filesystem::path path, int64_t vocabulary);
 
   /// Little-endian ids of `width` bytes each, as TokenSpan::bytes gives them.
   void append(std::span<const uint8_t> ids, int width);
@@ -48,6 +48,9 @@ class TokenFileWriter {
   [[nodiscard]] int64_t size() const { return size_; }
 
  private:
+  std::filesystem::path path_;
+  /// The header's count is known last, so the file is finished under this hidden name.
+  std::filesystem::path draft_;
   AtomicFile file_;
   int width_;
   int64_t size_ = 0;

@@ -2,99 +2,126 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "formats/files.h"
 #include "formats/json.h"
 #include "formats/messages.h"
+#include "formats/signatures.h"
+#include "text/bpe/bpe_tokenizer.h"
+#include "text/decoding.h"
 #include "text/simple_tokenizers.h"
+#include "text/tokenizer_settings.h"
 #include "text/utf8.h"
 
 namespace whelp {
 namespace {
 
+namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr const char* kTokenizerFile = "tokenizer.json";
 
-[[noreturn]] void refuse_kind(std::string_view source, std::string_view what) {
-  refuse("{} has {}; whelp reads only tokenizers with one token for each character or byte", source, what);
+json read_merges(const fs::path& path) {
+  std::string text = read_file(path, kMaxJsonBytes);
+  const std::string source = quote_path(path);
+  if (const auto format = recognize_format(text)) refuse("{} is {}; {}", source, format->name, format->remedy);
+  TextDecoder({}, false).decode(text, source);
+  json merges = json::array();
+  for (std::string_view rest = text; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    if (!line.empty() && !line.starts_with("#version")) merges.push_back(line);
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+  }
+  return merges;
 }
 
-std::string kind_of(const json& part) { return excerpt(part.contains("type") ? member(part, "type") : part); }
-
-// NOLINTNEXTLINE(readability-container-size-empty): to JSON, no string is empty()
-bool is_unset(const json& value) { return value.empty() || value == false || value == ""; }
-
-/// transformers saves a template that adds nothing.
-bool leaves_ids_alone(const json& processor) {
-  if (processor.is_null() || member(processor, "type") == "ByteLevel") return true;
-  const json& pieces = member(processor, "single");
-  return member(processor, "type") == "TemplateProcessing" && pieces.size() == 1 && pieces.front().contains("Sequence");
+/// These two files do not say how text is split: that goes by the tokenizer's class.
+json from_vocabulary_and_merges(const fs::path& folder, TokenizerSettings& settings) {
+  const std::string kind = settings.kind();
+  const bool qwen = kind.starts_with("Qwen2Tokenizer") || kind == "qwen2" || kind == "qwen3";
+  if (!qwen && !kind.empty() && !kind.starts_with("GPT2Tokenizer") && kind != "gpt2") {
+    refuse("{} has a vocab.json for {}, but whelp reads one only for GPT-2 and Qwen; add the model's tokenizer.json",
+           quote_path(folder), quote(kind));
+  }
+  json file = byte_level_json(read_json_object(folder / "vocab.json"), read_merges(folder / "merges.txt"),
+                              qwen ? bpe::Pattern::kQwen2 : bpe::Pattern::kGpt2);
+  if (!qwen && settings.at("add_prefix_space") == true) file["pre_tokenizer"]["add_prefix_space"] = true;
+  for (const char* key : {"eos_token", "unk_token", qwen ? "pad_token" : "bos_token"}) {
+    settings.default_token(key, "<|endoftext|>");
+  }
+  return file;
 }
 
-void check_plain(const json& file, std::string_view source) {
-  if (const json& version = member(file, "version"); !version.is_null() && version != "1.0") {
-    refuse("{} has version {}, and whelp reads version \"1.0\"", source, excerpt(version));
-  }
-  const json& model = member(file, "model");
-  if (!is_unset(member(model, "merges"))) refuse_kind(source, "a BPE model with merges");
-  if (member(model, "type") != "BPE") refuse_kind(source, "a model of type " + kind_of(model));
-  for (const char* key : {"unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
-    if (!is_unset(member(model, key))) refuse_kind(source, fmt::format("{} = {}", key, excerpt(member(model, key))));
-  }
-  if (!is_unset(member(file, "added_tokens"))) refuse_kind(source, "added tokens");
-  if (const json& part = member(file, "normalizer"); !part.is_null()) {
-    refuse_kind(source, "the normalizer " + kind_of(part));
-  }
-  if (const json& part = member(file, "post_processor"); !leaves_ids_alone(part)) {
-    refuse_kind(source, "the post-processor " + kind_of(part));
-  }
+/// A post-processor that puts one token before a text.
+json starting_with(std::string_view token, int32_t id) {
+  const json first{{"SpecialToken", {{"id", token}, {"type_id", 0}}}};
+  const auto text = [](const char* name) { return json{{"Sequence", {{"id", name}, {"type_id", 0}}}}; };
+  return {{"type", "TemplateProcessing"},
+          {"single", json::array({first, text("A")})},
+          {"pair", json::array({first, text("A"), first, text("B")})},
+          {"special_tokens", {{token, {{"id", token}, {"ids", json::array({id})}, {"tokens", json::array({token})}}}}}};
 }
 
-std::unique_ptr<Tokenizer> read_characters(const json& vocabulary, std::string_view source) {
-  if (!vocabulary.is_object() || vocabulary.empty()) refuse("{} is damaged: it has no vocabulary", source);
-  constexpr char32_t kUnassigned = ~char32_t{0};
-  std::vector<char32_t> characters(vocabulary.size(), kUnassigned);
-  for (const auto& item : vocabulary.items()) {
-    const std::string& spelling = item.key();
-    const json& id = item.value();
-    if (spelling.empty() || first_character(spelling).length != spelling.size()) {
-      refuse_kind(source, "the token " + quote(spelling));
-    }
-    if (!id.is_number_unsigned() || id.get<size_t>() >= characters.size() ||
-        characters[id.get<size_t>()] != kUnassigned) {
-      refuse("{} is damaged: token {} has the id {}, but each id from 0 to {} must occur once", source, quote(spelling),
-             excerpt(id), characters.size() - 1);
-    }
-    characters[id.get<size_t>()] = first_character(spelling).code_point;
+/// Null unless it has one token for each character or byte, and nothing else.
+std::unique_ptr<Tokenizer> as_simple(const bpe::Spec& spec) {
+  const bpe::ModelSpec& model = spec.model;
+  if (!model.merges.empty() || model.unknown || model.byte_fallback || !spec.added.empty() || !spec.first.empty() ||
+      !spec.last.empty() || spec.normalizer != bpe::NormalizerSpec{} || spec.drops_first_space) {
+    return nullptr;
+  }
+  if (spec.pre_tokenizer.byte_level && spec.pre_tokenizer.prefix == bpe::Prefix::kNever) {
+    std::unique_ptr<Tokenizer> bytes = byte_tokenizer();
+    return bytes->vocabulary().tokens == model.tokens ? std::move(bytes) : nullptr;
+  }
+  if (spec.pre_tokenizer != bpe::PreTokenizerSpec{}) return nullptr;
+  std::vector<char32_t> characters;
+  for (const std::string& token : model.tokens) {
+    if (token.empty() || first_character(token).length != token.size()) return nullptr;
+    characters.push_back(first_character(token).code_point);
   }
   return std::make_unique<CharacterTokenizer>(characters);
 }
 
 }  // namespace
 
-void save_tokenizer(const std::filesystem::path& folder, const Tokenizer& tokenizer) {
+void save_tokenizer(const fs::path& folder, const Tokenizer& tokenizer) {
   write_json(folder / kTokenizerFile, tokenizer.tokenizer_json());
-  // Without a class of its own, AutoTokenizer would go by config.json and rebuild GPT-2's around the vocabulary.
-  write_json(folder / "tokenizer_config.json", {{"tokenizer_class", "PreTrainedTokenizerFast"},
-                                                {"clean_up_tokenization_spaces", false},
-                                                {"model_input_names", json::array({"input_ids", "attention_mask"})}});
+  save_settings(folder, tokenizer);
 }
 
-std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder) {
-  const json file = read_json_object(folder / kTokenizerFile);
-  const std::string source = quote_path(folder / kTokenizerFile);
-  check_plain(file, source);
-
-  const json& vocabulary = member(member(file, "model"), "vocab");
-  const json& pre_tokenizer = member(file, "pre_tokenizer");
-  if (pre_tokenizer.is_null()) return read_characters(vocabulary, source);
-  if (member(pre_tokenizer, "type") != "ByteLevel") refuse_kind(source, "the pre-tokenizer " + kind_of(pre_tokenizer));
-  if (member(pre_tokenizer, "add_prefix_space") != false) refuse_kind(source, "add_prefix_space");
-
-  std::unique_ptr<Tokenizer> bytes = byte_tokenizer();
-  if (vocabulary != bytes->tokenizer_json()["model"]["vocab"]) {
-    refuse_kind(source, "a byte-level vocabulary whose ids are not the bytes' values");
+std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder) {
+  std::error_code ignored;
+  const bool whole = fs::exists(folder / kTokenizerFile, ignored);
+  const bool in_two = !whole && fs::exists(folder / "vocab.json", ignored);
+  if (!whole && !in_two && fs::exists(folder / "tokenizer.model", ignored)) {
+    refuse(
+        "{} has SentencePiece's tokenizer.model but no tokenizer.json; write one with transformers: "
+        "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
+        quote_path(folder));
   }
-  return bytes;
+  TokenizerSettings settings(folder);
+  json file = in_two ? from_vocabulary_and_merges(folder, settings) : read_json_object(folder / kTokenizerFile);
+  settings.add_tokens(file);
+  bpe::Spec spec = bpe::read_spec(
+      file, in_two ? quote_path(folder / "vocab.json") + " with merges.txt" : quote_path(folder / kTokenizerFile));
+
+  for (size_t i = 0; i < spec.added.size(); ++i) {
+    const bpe::AddedToken& token = spec.added[i];
+    file["added_tokens"][i]["id"] = token.id;
+    // Beside a tokenizer.json, transformers takes no notice of add_bos_token.
+    if (in_two && settings.at("add_bos_token") == true && token.content == settings.token("bos_token")) {
+      file["post_processor"] = starting_with(token.content, token.id);
+      spec.first = {token.id};
+    }
+  }
+
+  std::unique_ptr<Tokenizer> tokenizer = as_simple(spec);
+  if (!tokenizer) tokenizer = std::make_unique<bpe::BpeTokenizer>(spec, file.dump());
+  TokenizerInfo info = settings.info(*tokenizer);
+  info.roles.first = spec.first;
+  info.roles.last = spec.last;
+  if (!info.roles.unknown) info.roles.unknown = spec.model.unknown;
+  tokenizer->set_info(std::move(info));
+  return tokenizer;
 }
 
 }  // namespace whelp

@@ -1,0 +1,146 @@
+#include "text/bpe/bpe_tokenizer.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <future>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "core/system.h"
+#include "text/byte_level.h"
+#include "text/utf8.h"
+
+namespace whelp::bpe {
+namespace {
+
+/// What a thread takes at a time.
+constexpr size_t kPartBytes = 1 << 16;
+
+/// Starts the tasks in order. If some throw, the first of them is what the caller sees, whatever the timing.
+void run_tasks(size_t count, int threads, const std::function<void(size_t)>& task) {
+  if (count == 1) return task(0);
+  std::atomic<size_t> next = 0;
+  std::vector<std::exception_ptr> errors(count);
+  const auto work = [&] {
+    for (size_t index = next++; index < count; index = next++) {
+      try {
+        task(index);
+      } catch (...) {
+        errors[index] = std::current_exception();
+        next = count;
+      }
+    }
+  };
+  const int64_t cores =
+      threads > 0 ? threads : std::min<int64_t>(std::thread::hardware_concurrency(), group_limits().cores);
+  std::vector<std::future<void>> others;
+  while (std::ssize(others) + 1 < std::min<int64_t>(cores, count))
+    others.push_back(std::async(std::launch::async, work));
+  work();
+  others.clear();
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
+std::string decoded(const std::string& spelling, const Spec& spec) {
+  if (spec.pre_tokenizer.byte_level) return spelled_bytes(spelling).value_or(spelling);
+  if (!spec.marks_spaces()) return spelling;
+  std::string text;
+  for (size_t at = 0; at < spelling.size();) {
+    const bool space = std::string_view(spelling).substr(at).starts_with(kMetaspace);
+    text += space ? ' ' : spelling[at];
+    at += space ? kMetaspace.size() : 1;
+  }
+  return text;
+}
+
+std::string family_of(const Spec& spec) {
+  const PreTokenizerSpec& pre = spec.pre_tokenizer;
+  const bool whole_words = spec.model.ignore_merges;
+  if (!pre.byte_level) return spec.marks_spaces() && pre.pattern == Pattern::kNone && !whole_words ? "default" : "";
+  if (pre.prefix != Prefix::kNever || pre.digits == Digits::kRuns) return "";
+  if (pre.pattern == Pattern::kLlama3) return "llama-bpe";
+  if (whole_words || pre.pattern == Pattern::kNone) return "";
+  if (pre.pattern == Pattern::kQwen2) return "qwen2";
+  return pre.digits == Digits::kEach ? "smollm" : "gpt-2";
+}
+
+}  // namespace
+
+BpeTokenizer::BpeTokenizer(Spec spec, std::string file)
+    : pipeline_(spec), spec_(std::move(spec)), file_(std::move(file)), spellings_(std::move(spec_.model.tokens)) {
+  for (const std::string& spelling : spellings_) {
+    const auto byte = spec_.model.byte_fallback ? fallback_byte(spelling) : std::nullopt;
+    bytes_.push_back(byte ? std::string(1, static_cast<char>(*byte)) : decoded(spelling, spec_));
+    kinds_.push_back(spelling.empty() ? TokenKind::kUnused : (byte ? TokenKind::kByte : TokenKind::kNormal));
+  }
+  for (const AddedToken& token : spec_.added) {
+    const size_t count = std::max<size_t>(spellings_.size(), token.id + 1);
+    spellings_.resize(count);
+    bytes_.resize(count);
+    kinds_.resize(count, TokenKind::kUnused);
+    // Merges may give an added token that the model has too, and then it means what the model spells.
+    if (token.special || spellings_[token.id].empty()) bytes_[token.id] = token.content;
+    spellings_[token.id] = token.content;
+    kinds_[token.id] = token.special ? TokenKind::kSpecial : TokenKind::kAdded;
+  }
+}
+
+void BpeTokenizer::run(const Pipeline::Request& request, Encoding& encoding) const {
+  std::optional<Merger::Workspace> workspace;
+  if (const std::scoped_lock lock(mutex_); !idle_workspaces_.empty()) {
+    workspace = std::move(idle_workspaces_.back());
+    idle_workspaces_.pop_back();
+  }
+  if (!workspace) workspace = Merger::Workspace();
+  pipeline_.encode(request, *workspace, encoding);
+  const std::scoped_lock lock(mutex_);
+  idle_workspaces_.push_back(std::move(*workspace));
+}
+
+void BpeTokenizer::append_tokens(std::string_view text, const EncodeOptions& options, TokenArray& tokens) const {
+  std::vector<size_t> cuts{0};
+  for (size_t floor = 0; floor + 2 * kPartBytes <= text.size(); floor += kPartBytes) {
+    if (const size_t cut = pipeline_.last_cut(text, floor, floor + kPartBytes); cut > floor) cuts.push_back(cut);
+  }
+  cuts.push_back(text.size());
+
+  std::vector<TokenArray> parts(cuts.size() - 1, TokenArray(size()));
+  run_tasks(parts.size(), options.threads, [&](size_t index) {
+    const std::string_view part = text.substr(cuts[index], cuts[index + 1] - cuts[index]);
+    if (const auto invalid = find_invalid_utf8(part)) throw UnknownText(text, cuts[index] + *invalid);
+    Encoding encoding;
+    run({part, options.special_tokens, options.continues || index > 0}, encoding);
+    parts[index].append(encoding.ids);
+  });
+
+  int64_t count = tokens.size() + std::ssize(roles().last);
+  for (const TokenArray& part : parts) count += part.size();
+  tokens.reserve(count);
+  for (TokenArray& part : parts) tokens.append(std::exchange(part, TokenArray()));
+}
+
+void BpeTokenizer::append_located(std::string_view text, std::span<const Range> literals, const EncodeOptions& options,
+                                  Encoding& encoding) const {
+  if (const auto invalid = find_invalid_utf8(text)) throw UnknownText(text, *invalid);
+  run({text, options.special_tokens, options.continues, true, literals}, encoding);
+}
+
+Vocabulary BpeTokenizer::vocabulary() const {
+  using enum Vocabulary::Style;
+  Vocabulary result{
+      .style = spec_.pre_tokenizer.byte_level ? kByteLevel : (spec_.marks_spaces() ? kSentencePiece : kCharacters),
+      .family = family_of(spec_),
+      .prefix_space = spec_.normalizer.prepends || spec_.pre_tokenizer.prefix != Prefix::kNever,
+      .tokens = spellings_,
+      .kinds = kinds_};
+  if (spec_.model.unknown) result.kinds[*spec_.model.unknown] = TokenKind::kUnknown;
+  for (const ModelSpec::Merge& merge : spec_.model.merges) result.merges.emplace_back(merge.left, merge.right);
+  return result;
+}
+
+nlohmann::json BpeTokenizer::tokenizer_json() const { return nlohmann::json::parse(file_); }
+
+}  // namespace whelp::bpe

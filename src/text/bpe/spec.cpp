@@ -1,0 +1,311 @@
+#include "text/bpe/spec.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "core/error.h"
+#include "formats/json.h"
+#include "formats/messages.h"
+
+namespace whelp::bpe {
+namespace {
+
+using nlohmann::json;
+
+constexpr const char* kLlama3Pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr const char* kQwen2Pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+/// How many ids a vocabulary may leave out.
+constexpr size_t kMostGaps = 1 << 16;
+
+bool is(const json& value, std::string_view text) {
+  return value.is_string() && value.get_ref<const std::string&>() == text;
+}
+bool has_type(const json& part, std::string_view type) { return is(member(part, "type"), type); }
+
+bool replaces(const json& step, std::string_view from, std::string_view to) {
+  return has_type(step, "Replace") && is(member(member(step, "pattern"), "String"), from) &&
+         is(member(step, "content"), to);
+}
+
+class SpecReader {
+ public:
+  explicit SpecReader(std::string_view source) : source_(source) {}
+
+  Spec read(const json& file) && {
+    if (const json& version = member(file, "version"); !version.is_null() && !is(version, "1.0")) {
+      refuse("{} has version {}, and whelp reads version \"1.0\"", source_, excerpt(version));
+    }
+    read_model(member(file, "model"));
+    read_added_tokens(member(file, "added_tokens"));
+    for (const json& step : steps(member(file, "normalizer"), "normalizers")) read_normalizer(step);
+    for (const json& step : steps(member(file, "pre_tokenizer"), "pretokenizers")) read_pre_tokenizer(step);
+    check_combination();
+    for (const json& step : steps(member(file, "post_processor"), "processors")) read_post_processor(step);
+    read_decoder(member(file, "decoder"));
+    return std::move(spec_);
+  }
+
+ private:
+  [[noreturn]] void unsupported(std::string_view what) const {
+    refuse("{} has {}, which whelp does not support; it reads BPE as GPT-2, SmolLM2, Llama 2 and 3 and Qwen use it",
+           source_, what);
+  }
+  [[noreturn]] void unsupported(std::string_view role, const json& part) const {
+    if (!part.contains("type")) unsupported(fmt::format("the {} {}", role, excerpt(part)));
+    json settings = part;
+    settings.erase("type");
+    const json& details = settings.contains("pattern") ? member(settings, "pattern") : settings;
+    unsupported(fmt::format("the {} {}{}", role, excerpt(member(part, "type")),
+                            settings.empty() ? "" : " with " + excerpt(details)));
+  }
+  template <typename... Args>
+  [[noreturn]] void damaged(fmt::format_string<Args...> cause, Args&&... args) const {
+    refuse("{} is damaged: {}; get the file again", source_, fmt::format(cause, std::forward<Args>(args)...));
+  }
+
+  [[nodiscard]] bool flag(const json& part, std::string_view key, bool otherwise = false) const {
+    const json& value = member(part, key);
+    if (!value.is_null() && !value.is_boolean()) damaged("{} is {}, not true or false", key, excerpt(value));
+    return value.is_null() ? otherwise : value.get<bool>();
+  }
+
+  [[nodiscard]] json steps(const json& part, std::string_view key) const {
+    if (!has_type(part, "Sequence")) return part.is_null() ? json::array() : json::array({part});
+    if (!member(part, key).is_array()) damaged("a Sequence has no list of {}", key);
+    return member(part, key);
+  }
+
+  void read_model(const json& model) {
+    // The oldest files do not name the type.
+    if (model.contains("type") ? !has_type(model, "BPE") : !model.contains("merges")) {
+      unsupported("a model of type " + excerpt(member(model, "type")));
+    }
+    for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+      const json& value = member(model, key);
+      if (!value.is_null() && !is(value, "") && value != 0) unsupported(fmt::format("{} = {}", key, excerpt(value)));
+    }
+    read_vocabulary(member(model, "vocab"));
+    const json& merges = member(model, "merges");
+    if (!merges.is_array()) damaged("it has no list of merges");
+    for (const json& merge : merges) read_merge(merge);
+    if (const json& unknown = member(model, "unk_token"); !unknown.is_null()) {
+      const auto found = unknown.is_string() ? ids_.find(unknown.get_ref<const std::string&>()) : ids_.end();
+      if (found == ids_.end()) damaged("its unk_token {} is not in the vocabulary", excerpt(unknown));
+      spec_.model.unknown = found->second;
+    }
+    spec_.model.fuse_unknown = flag(model, "fuse_unk");
+    spec_.model.byte_fallback = flag(model, "byte_fallback");
+    spec_.model.ignore_merges = flag(model, "ignore_merges");
+  }
+
+  void read_vocabulary(const json& vocabulary) {
+    if (!vocabulary.is_object() || vocabulary.empty()) damaged("it has no vocabulary");
+    std::vector<std::string>& tokens = spec_.model.tokens;
+    ids_.reserve(vocabulary.size());
+    for (const auto& [spelling, value] : vocabulary.get_ref<const json::object_t&>()) {
+      if (spelling.empty()) damaged("token {} is empty", excerpt(value));
+      const size_t id = value.is_number_unsigned() ? value.get<size_t>() : SIZE_MAX;
+      if (id >= vocabulary.size() + kMostGaps || (id < tokens.size() && !tokens[id].empty())) {
+        damaged("token {} has the id {}, but ids count from 0 and each must occur once", quote(spelling),
+                excerpt(value));
+      }
+      if (id >= tokens.size()) tokens.resize(id + 1);
+      tokens[id] = spelling;
+      ids_.emplace(spelling, static_cast<int32_t>(id));
+    }
+  }
+
+  void read_merge(const json& merge) {
+    const size_t number = spec_.model.merges.size() + 1;
+    std::string_view left;
+    std::string_view right;
+    if (merge.is_string()) {
+      const std::string_view both = merge.get_ref<const std::string&>();
+      left = both.substr(0, both.find(' '));
+      if (std::ranges::count(both, ' ') == 1) right = both.substr(left.size() + 1);
+    } else if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
+      left = merge[0].get_ref<const std::string&>();
+      right = merge[1].get_ref<const std::string&>();
+    }
+    if (left.empty() || right.empty()) damaged("merge {} is {}, not two tokens", number, excerpt(merge));
+    const auto id_of = [&](std::string_view token) {
+      const auto found = ids_.find(token);
+      if (found == ids_.end()) damaged("merge {} needs {}, which is not in the vocabulary", number, quote(token));
+      return found->second;
+    };
+    spec_.model.merges.push_back({id_of(left), id_of(right), id_of(std::string(left).append(right))});
+  }
+
+  void read_added_tokens(const json& list) {
+    if (!list.is_null() && !list.is_array()) damaged("added_tokens is not a list");
+    std::unordered_set<std::string_view> seen;
+    // Hugging Face numbers new tokens in order, whatever the file says.
+    auto next = static_cast<int32_t>(ids_.size());
+    for (const json& entry : list) {
+      if (!member(entry, "content").is_string()) damaged("the added token {} has no content", excerpt(entry));
+      const auto& content = member(entry, "content").get_ref<const std::string&>();
+      if (content.empty() || content.size() > kLongestAddedToken) {
+        unsupported(fmt::format("an added token of {} bytes, not 1 to {}", content.size(), kLongestAddedToken));
+      }
+      if (!seen.insert(content).second) damaged("the token {} is added twice", quote(content));
+      const auto known = ids_.find(content);
+      const int32_t id = known == ids_.end() ? next : known->second;
+      if (entry.contains("id") && member(entry, "id") != id) {
+        damaged("the added token {} has the id {}, but its place gives it {}", quote(content),
+                excerpt(member(entry, "id")), id);
+      }
+      if (known == ids_.end() && id < std::ssize(spec_.model.tokens) && !spec_.model.tokens[id].empty()) {
+        damaged("the added token {} has the id of {}", quote(content), quote(spec_.model.tokens[id]));
+      }
+      next = std::max(next, id + 1);
+      const bool special = flag(entry, "special");
+      spec_.added.push_back({content, id, special, flag(entry, "normalized", !special), flag(entry, "single_word"),
+                             flag(entry, "lstrip"), flag(entry, "rstrip")});
+    }
+    size_ = std::max<size_t>(next, spec_.model.tokens.size());
+  }
+
+  void read_normalizer(const json& step) {
+    NormalizerSpec& normalizer = spec_.normalizer;
+    if (has_type(step, "NFC")) {
+      normalizer.nfc = true;
+    } else if (has_type(step, "Prepend") && is(member(step, "prepend"), kMetaspace) && !normalizer.prepends) {
+      normalizer.prepends = true;
+    } else if (replaces(step, " ", kMetaspace)) {
+      normalizer.marks_spaces = true;
+    } else {
+      unsupported("normalizer", step);
+    }
+  }
+
+  [[nodiscard]] Prefix metaspace_prefix(const json& step, std::string_view role) const {
+    if (!is(member(step, "replacement"), kMetaspace)) unsupported(role, step);
+    const json& scheme = member(step, "prepend_scheme");
+    if (!flag(step, "add_prefix_space", true) || is(scheme, "never")) return Prefix::kNever;
+    if (is(scheme, "first")) return Prefix::kFirst;
+    if (!scheme.is_null() && !is(scheme, "always")) unsupported(role, step);
+    return Prefix::kAlways;
+  }
+
+  /// Takes Metaspace alone, or ByteLevel after at most one Digits or Split.
+  void read_pre_tokenizer(const json& step) {
+    PreTokenizerSpec& pre = spec_.pre_tokenizer;
+    const bool first = pre == PreTokenizerSpec{};
+    const json& regex = member(member(step, "pattern"), "Regex");
+    if (first && has_type(step, "Metaspace")) {
+      pre = {.marks_spaces = true,
+             .prefix = metaspace_prefix(step, "pre-tokenizer"),
+             .pattern = flag(step, "split", true) ? Pattern::kSpaces : Pattern::kNone};
+    } else if (first && has_type(step, "Digits")) {
+      pre.digits = flag(step, "individual_digits") ? Digits::kEach : Digits::kRuns;
+    } else if (first && has_type(step, "Split") && (is(regex, kLlama3Pattern) || is(regex, kQwen2Pattern)) &&
+               is(member(step, "behavior"), "Isolated") && !flag(step, "invert")) {
+      pre.pattern = is(regex, kLlama3Pattern) ? Pattern::kLlama3 : Pattern::kQwen2;
+    } else if (has_type(step, "ByteLevel") && !pre.byte_level && !pre.marks_spaces) {
+      const bool prefix = flag(step, "add_prefix_space", true);
+      const bool splits = flag(step, "use_regex", true);
+      if ((prefix && !first) || (splits && pre.pattern != Pattern::kNone)) unsupported("second pre-tokenizer", step);
+      pre.byte_level = true;
+      if (prefix) pre.prefix = Prefix::kAlways;
+      if (splits) pre.pattern = Pattern::kGpt2;
+    } else {
+      unsupported(first ? "pre-tokenizer" : "further pre-tokenizer", step);
+    }
+  }
+
+  void check_combination() const {
+    const PreTokenizerSpec& pre = spec_.pre_tokenizer;
+    if (pre.byte_level) {
+      if (spec_.model.byte_fallback) unsupported("byte_fallback in a ByteLevel tokenizer");
+      if (spec_.normalizer.prepends || spec_.marks_spaces()) unsupported("Prepend or Replace before ByteLevel");
+    } else if (!pre.marks_spaces && pre != PreTokenizerSpec{}) {
+      unsupported("the pre-tokenizer Digits or Split with no ByteLevel after it");
+    }
+    if (spec_.normalizer.prepends && !spec_.normalizer.marks_spaces) unsupported("Prepend with no Replace");
+  }
+
+  void read_post_processor(const json& step) {
+    if (has_type(step, "ByteLevel")) return;  // it only trims offsets
+    const json& pieces = member(step, "single");
+    if (!has_type(step, "TemplateProcessing") || !pieces.is_array() || !spec_.first.empty() || !spec_.last.empty()) {
+      unsupported("post-processor", step);
+    }
+    int texts = 0;
+    for (const json& piece : pieces) {
+      if (piece.contains("Sequence")) {
+        ++texts;
+        continue;
+      }
+      const json& name = member(member(piece, "SpecialToken"), "id");
+      const json& token = member(member(step, "special_tokens"), name.is_string() ? name.get<std::string>() : "");
+      const json& ids = member(token, "ids");
+      if (!ids.is_array()) damaged("the post-processor has no ids for {}", excerpt(piece));
+      std::vector<int32_t>& side = texts == 0 ? spec_.first : spec_.last;
+      for (const json& id : ids) {
+        if (!id.is_number_unsigned() || id.get<size_t>() >= size_) {
+          damaged("the post-processor adds the id {}, which is not in the vocabulary", excerpt(id));
+        }
+        side.push_back(id.get<int32_t>());
+      }
+      if (side.size() > kMostFramingTokens) unsupported("a post-processor that adds over 64 tokens on one side");
+    }
+    if (texts != 1) unsupported("post-processor", step);
+  }
+
+  /// Decoding undoes what encoding did, so a decoder is only checked for steps that do something else.
+  void read_decoder(const json& decoder) {
+    bool fused = false;
+    for (const json& step : steps(decoder, "decoders")) {
+      if (has_type(step, "Fuse")) {
+        fused = true;
+      } else if (has_type(step, "Metaspace") && spec_.marks_spaces()) {
+        spec_.drops_first_space = metaspace_prefix(step, "decoder") != Prefix::kNever;
+      } else if (has_type(step, "Strip") && fused && is(member(step, "content"), " ") && member(step, "start") == 1 &&
+                 member(step, "stop") == 0) {
+        spec_.drops_first_space = true;
+      } else if (spec_.pre_tokenizer.byte_level
+                     ? !has_type(step, "ByteLevel")
+                     : !has_type(step, "ByteFallback") && !(spec_.marks_spaces() && replaces(step, kMetaspace, " "))) {
+        unsupported("decoder", step);
+      }
+    }
+  }
+
+  static constexpr size_t kMostFramingTokens = 64;
+
+  std::string_view source_;
+  Spec spec_;
+  /// The model's vocabulary; the keys point into the file.
+  std::unordered_map<std::string_view, int32_t> ids_;
+  /// With the added tokens.
+  size_t size_ = 0;
+};
+
+}  // namespace
+
+Spec read_spec(const json& file, std::string_view source) { return SpecReader(source).read(file); }
+
+json byte_level_json(json vocabulary, json merges, Pattern pattern) {
+  const bool qwen = pattern == Pattern::kQwen2;
+  const json level{{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", !qwen}};
+  json file{{"version", "1.0"},
+            {"added_tokens", json::array()},
+            {"normalizer", nullptr},
+            {"pre_tokenizer", level},
+            {"post_processor", nullptr},
+            {"decoder", level},
+            {"model", {{"type", "BPE"}, {"vocab", std::move(vocabulary)}, {"merges", std::move(merges)}}}};
+  if (qwen) {
+    const json split{
+        {"type", "Split"}, {"pattern", {{"Regex", kQwen2Pattern}}}, {"behavior", "Isolated"}, {"invert", false}};
+    file["normalizer"] = {{"type", "NFC"}};
+    file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", json::array({split, level})}};
+  }
+  return file;
+}
+
+}  // namespace whelp::bpe

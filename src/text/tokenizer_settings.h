@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+
+#include "text/tokenizer.h"
+
+namespace whelp {
+
+/// What the files beside tokenizer.json say: tokenizer_config.json, special_tokens_map.json, added_tokens.json,
+/// chat_template.jinja, generation_config.json and config.json. Any of them may be missing.
+class TokenizerSettings {
+ public:
+  explicit TokenizerSettings(const std::filesystem::path& folder);
+
+  /// A key of tokenizer_config.json or special_tokens_map.json.
+  [[nodiscard]] const nlohmann::json& at(std::string_view key) const;
+  /// The tokenizer_class, or else config.json's model_type; empty if there is neither.
+  [[nodiscard]] std::string kind() const;
+  /// The text of the token that a key such as "bos_token" names.
+  [[nodiscard]] std::optional<std::string> token(std::string_view key) const;
+  void default_token(const std::string& key, std::string_view text);
+
+  /// Gives a tokenizer.json the tokens that transformers would add to it. The new ones have no ids yet.
+  void add_tokens(nlohmann::json& file) const;
+  /// All but the post-processor's tokens.
+  [[nodiscard]] TokenizerInfo info(const Tokenizer& tokenizer) const;
+
+ private:
+  std::string source_;
+  std::map<std::string, std::string> files_;
+  std::optional<std::string> chat_template_;
+  nlohmann::json config_;
+  nlohmann::json added_;
+  nlohmann::json generation_;
+  nlohmann::json model_;
+};
+
+/// Writes those files but config.json, so that they give the tokenizer the info that it has.
+void save_settings(const std::filesystem::path& folder, const Tokenizer& tokenizer);
+
+}  // namespace whelp
