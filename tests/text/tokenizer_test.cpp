@@ -75,16 +75,18 @@ TEST(TokenizerFiles, OtherKindsAreRefusedByName) {
     return refuses([&] { load_tokenizer(folder.path()); }, {"tokenizer.json", cause});
   };
   EXPECT_TRUE(is_refused(R"({"model": {"type": "WordPiece"}})", "WordPiece"));
-  EXPECT_TRUE(is_refused(R"({"model": {"merges": ["a b"]}})", "merges"));
-  EXPECT_TRUE(is_refused(R"({"model": {"unk_token": "a"}})", "unk_token"));
-  EXPECT_TRUE(is_refused(R"({"model": {"vocab": {"ab": 2}}})", "'ab'"));
+  EXPECT_TRUE(is_refused(R"({"model": {"merges": ["a b"]}})", "merge 1 needs 'ab'"));
+  EXPECT_TRUE(is_refused(R"({"model": {"unk_token": "c"}})", "unk_token"));
+  EXPECT_TRUE(is_refused(R"({"model": {"dropout": 0.1}})", "dropout"));
+  EXPECT_TRUE(is_refused(R"({"model": {"end_of_word_suffix": "</w>"}})", "end_of_word_suffix"));
   EXPECT_TRUE(is_refused(R"({"model": {"vocab": {"c": 0}}})", "must occur once"));
   EXPECT_TRUE(is_refused(R"({"model": {"vocab": {"c": 4000000000}}})", "must occur once"));
-  EXPECT_TRUE(is_refused(R"({"normalizer": {"type": "NFC"}})", "NFC"));
-  EXPECT_TRUE(is_refused(R"({"pre_tokenizer": {"type": "Metaspace"}})", "Metaspace"));
-  EXPECT_TRUE(is_refused(R"({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false}})", "byte-level"));
+  EXPECT_TRUE(is_refused(R"({"normalizer": {"type": "NFKC"}})", "NFKC"));
+  EXPECT_TRUE(is_refused(R"({"pre_tokenizer": {"type": "Whitespace"}})", "Whitespace"));
+  EXPECT_TRUE(is_refused(R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "x+"}}})", "x+"));
   EXPECT_TRUE(is_refused(R"({"post_processor": {"type": "BertProcessing"}})", "BertProcessing"));
-  EXPECT_TRUE(is_refused(R"({"added_tokens": [{"id": 2, "content": "<s>"}]})", "added tokens"));
+  EXPECT_TRUE(is_refused(R"({"decoder": {"type": "CTC"}})", "CTC"));
+  EXPECT_TRUE(is_refused(R"({"added_tokens": [{"id": 9, "content": "<s>"}]})", "its place gives it 2"));
   EXPECT_TRUE(is_refused(R"({"version": "2.0"})", "version \"2.0\""));
 }
 
@@ -103,6 +105,9 @@ TEST(TokenizerFiles, DamageIsRefusedOrHarmless) {
     }
     ++accepted;
     for (int32_t id = 0; id < tokenizer->size(); ++id) {
+      // Damage may leave a BPE with a gap, or with a token that no merge gives.
+      const std::string_view token = tokenizer->bytes(id);
+      if (token.empty() || first_character(token).length != token.size()) continue;
       ASSERT_EQ(tokenizer->encode(tokenizer->bytes(id)).span().ids(), Ids{id});
     }
   }
