@@ -18,6 +18,9 @@ constexpr std::chrono::milliseconds kPlainPause{10'000};
 constexpr int64_t kLossesInMean = 10;
 constexpr size_t kMinCells = 8;
 constexpr size_t kMaxCells = 40;
+constexpr size_t kDownloadCells = 16;
+/// A smaller file arrives at once.
+constexpr int64_t kLeastShownBytes = 1 << 20;
 
 std::string_view environment(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any
@@ -53,9 +56,7 @@ void ProgressDisplay::update(const TrainProgress& progress) {
   latest_ = progress;
   latest_.loss = earlier + (progress.loss - earlier) / static_cast<double>(losses_seen_);
 
-  const Clock::time_point now = Clock::now();
-  if (now < next_update_) return;
-  next_update_ = now + (live_ ? kLivePause : kPlainPause);
+  if (!is_due()) return;
   if (live_) {
     draw();
   } else {
@@ -63,8 +64,37 @@ void ProgressDisplay::update(const TrainProgress& progress) {
   }
 }
 
+void ProgressDisplay::download(std::string_view file, int64_t bytes, int64_t total_bytes) {
+  if (std::max(bytes, total_bytes) < kLeastShownBytes) return;
+  if (bytes == total_bytes) {
+    print(fmt::format("downloaded {}, {}", file, memory_size(bytes)));
+    next_update_ = {};
+    return;
+  }
+  if (!is_due()) return;
+  std::string line = fmt::format("downloading {}, {}", harmless(file), memory_size(bytes));
+  if (total_bytes > 0) line += " of " + memory_size(total_bytes);
+  if (!live_) {
+    print_line(line);
+    return;
+  }
+  const auto columns = static_cast<size_t>(terminal_columns(stderr) - 1);
+  line = line.substr(0, columns);
+  if (bytes < total_bytes && line.size() + 2 + kDownloadCells <= columns)
+    line = bar(kDownloadCells, bytes, total_bytes) + "  " + line;
+  std::fputs(fmt::format("\r{}\x1b[K", line).c_str(), stderr);
+  shown_ = true;
+}
+
+bool ProgressDisplay::is_due() {
+  const Clock::time_point now = Clock::now();
+  if (now < next_update_) return false;
+  next_update_ = now + (live_ ? kLivePause : kPlainPause);
+  return true;
+}
+
 void ProgressDisplay::print(std::string_view line) {
-  const bool was_shown = shown_;
+  const bool was_shown = shown_ && latest_.step > 0;
   hide();
   print_line(line);
   if (was_shown) draw();
@@ -86,7 +116,7 @@ void ProgressDisplay::draw() {
   // The bar's width comes from the terminal alone, so that it does not jump as the figures change.
   constexpr size_t kFiguresColumns = 46;
   const size_t taken = line.size() + 2 + std::max(tail.size(), kFiguresColumns);
-  if (taken + kMinCells <= columns) line += "  " + bar(std::min(columns - taken, kMaxCells));
+  if (taken + kMinCells <= columns) line += "  " + bar(std::min(columns - taken, kMaxCells), latest_.step, steps_);
   std::fputs(fmt::format("\r{}{}\x1b[K", line, tail).c_str(), stderr);
   shown_ = true;
 }
@@ -101,8 +131,8 @@ std::string ProgressDisplay::figures(size_t room) const {
   return "";
 }
 
-std::string ProgressDisplay::bar(size_t cells) const {
-  const size_t filled = cells * latest_.step / steps_;
+std::string ProgressDisplay::bar(size_t cells, int64_t done_so_far, int64_t total) const {
+  const size_t filled = cells * done_so_far / total;
   std::string done;
   std::string rest;
   for (size_t i = 0; i < filled; ++i) done += unicode_ ? "━" : "=";

@@ -19,6 +19,8 @@ class ProgressDisplay {
 
   void start(int64_t steps) { steps_ = steps; }
   void update(const TrainProgress& progress);
+  /// Shows a large file as it comes from the hub. `total_bytes` is −1 if it is not known.
+  void download(std::string_view file, int64_t bytes, int64_t total_bytes);
   /// Prints a line that stays, above the bar.
   void print(std::string_view line);
   void hide();
@@ -30,8 +32,10 @@ class ProgressDisplay {
   using Clock = std::chrono::steady_clock;
 
   void draw();
+  /// Whether it is time to show something again.
+  bool is_due();
   [[nodiscard]] std::string figures(size_t room) const;
-  [[nodiscard]] std::string bar(size_t cells) const;
+  [[nodiscard]] std::string bar(size_t cells, int64_t done_so_far, int64_t total) const;
 
   bool live_;
   bool colour_;

@@ -60,14 +60,21 @@ std::string describe(const TrainPlan& plan) {
   const std::string accumulation = plan.grad_accum > 1 ? fmt::format("{} x ", plan.grad_accum) : "";
   const std::string quant = plan.quant.empty() ? "" : ", " + plan.quant;
   const std::string chunks = plan.chunk > 0 ? fmt::format(", in chunks of {}", plan.chunk) : "";
+  std::string parameters = with_commas(plan.parameters) + " parameters";
+  if (plan.trainable_parameters < plan.parameters)
+    parameters += fmt::format(", {} of them trained", with_commas(plan.trainable_parameters));
+  const std::string answers = plan.padding ? fmt::format(" ({} scored)", with_commas(plan.scored_tokens)) : "";
+  const std::string rows =
+      plan.padding ? fmt::format(": {:.3g} epochs, {:.1f}% padding", plan.epochs, 100 * *plan.padding) : "";
   return fmt::format(
-      "model   {}, {} parameters{}\n"
-      "text    {} tokens to train on, {} to validate, {} in the vocabulary\n"
-      "steps   {} of {}{} x {} tokens{}\n"
+      "model   {}, {}{}\n"
+      "{}    {} tokens to train on{}, {} to validate, {} in the vocabulary\n"
+      "steps   {} of {}{} x {} tokens{}{}\n"
       "memory  {} of {} on {}, in {}",
-      plan.model, with_commas(plan.parameters), quant, with_commas(plan.train_tokens), with_commas(plan.val_tokens),
-      with_commas(plan.vocabulary), with_commas(plan.steps), accumulation, plan.batch_size, plan.context, chunks,
-      memory_size(plan.memory.total), memory_size(plan.memory.available), plan.device, plan.precision);
+      plan.model, parameters, quant, plan.padding ? "rows" : "text", with_commas(plan.train_tokens), answers,
+      with_commas(plan.val_tokens), with_commas(plan.vocabulary), with_commas(plan.steps), accumulation,
+      plan.batch_size, plan.context, chunks, rows, memory_size(plan.memory.total), memory_size(plan.memory.available),
+      plan.device, plan.precision);
 }
 
 void print_plan(const TrainPlan& plan, bool json) {
@@ -89,6 +96,8 @@ void print_plan(const TrainPlan& plan, bool json) {
       {"parameters", plan.parameters}, {"vocabulary", plan.vocabulary}, {"train_tokens", plan.train_tokens},
       {"val_tokens", plan.val_tokens}, {"steps", plan.steps},           {"context", plan.context},
       {"batch_size", plan.batch_size}, {"grad_accum", plan.grad_accum}, {"memory_bytes", bytes_by_kind}};
+  if (plan.trainable_parameters < plan.parameters) object["trainable_parameters"] = plan.trainable_parameters;
+  if (plan.padding) object.update({{"scored_tokens", plan.scored_tokens}, {"padding", *plan.padding}});
   if (!plan.quant.empty()) object["quant"] = plan.quant;
   if (plan.chunk > 0) object["chunk"] = plan.chunk;
   print_json(object);
@@ -101,48 +110,68 @@ std::string set_apart(std::string_view sample) {
   return text + '\n';
 }
 
-TrainResult train_with_display(const TrainOptions& options) {
+TrainCallbacks callbacks_before_start(ProgressDisplay& display) {
+  return {.on_notice = [&](std::string_view notice) { display.print(fmt::format("note: {}", notice)); },
+          .on_download = [&](std::string_view file, int64_t bytes,
+                             int64_t total) { display.download(file, bytes, total); }};
+}
+
+TrainPlan plan_with_display(const TrainOptions& options) {
   ProgressDisplay display;
-  return train(options,
-               {.on_notice = [&](std::string_view notice) { display.print(fmt::format("note: {}", notice)); },
-                .on_start =
-                    [&](const TrainPlan& plan) {
-                      defer_interrupts();
-                      display.start(plan.steps);
-                      display.print(describe(plan));
-                    },
-                .on_step = [&](const TrainProgress& progress) { display.update(progress); },
-                .on_validation =
-                    [&](const Validation& validation) {
-                      display.print(fmt::format("{}  validation loss {:#.5g}{}", display.label(validation.step),
-                                                validation.loss, validation.best ? "  best" : ""));
-                    },
-                .on_sample =
-                    [&](int64_t step, std::string_view text) {
-                      display.print(fmt::format("{}  sample\n{}", display.label(step), set_apart(text)));
-                    },
-                .should_stop = interrupted});
+  return plan_training(options, callbacks_before_start(display));
+}
+
+/// With no rows held out, it says nothing about new ones.
+std::string describe_loss(double loss, const TrainPlan& plan) {
+  return fmt::format("{} {:#.5g}", plan.val_tokens > 0 ? "validation loss" : "loss on the training rows", loss);
+}
+
+std::pair<TrainPlan, TrainResult> train_with_display(const TrainOptions& options) {
+  ProgressDisplay display;
+  TrainPlan plan;
+  TrainCallbacks callbacks = callbacks_before_start(display);
+  callbacks.on_start = [&](const TrainPlan& started) {
+    defer_interrupts();
+    plan = started;
+    display.start(plan.steps);
+    display.print(describe(plan));
+  };
+  callbacks.on_step = [&](const TrainProgress& progress) { display.update(progress); };
+  callbacks.on_validation = [&](const Validation& validation) {
+    display.print(fmt::format("{}  {}{}", display.label(validation.step), describe_loss(validation.loss, plan),
+                              validation.best && !plan.keeps_last ? "  best" : ""));
+  };
+  callbacks.on_sample = [&](int64_t step, std::string_view text) {
+    display.print(fmt::format("{}  sample\n{}", display.label(step), set_apart(text)));
+  };
+  callbacks.should_stop = interrupted;
+  const TrainResult result = train(options, callbacks);
+  return {plan, result};
 }
 
 ExitStatus run_train(const Arguments& arguments) {
   const TrainOptions options = train_options(arguments);
   const bool json = arguments.on("json");
   if (arguments.on("dry-run")) {
-    print_plan(plan_training(options, print_notice), json);
+    print_plan(plan_with_display(options), json);
     return kDone;
   }
 
-  const TrainResult result = train_with_display(options);
+  const auto [plan, result] = train_with_display(options);
   if (result.interrupted)
     print_notice(fmt::format("interrupted and saved after step {}; --resume continues the run", result.steps));
   if (json) {
-    print_json({{"steps", result.steps},
-                {"train_loss", result.train_loss},
-                {"best_val_loss", result.best_val_loss},
-                {"tokens_per_s", result.tokens_per_s}});
+    nlohmann::ordered_json object{{"steps", result.steps},
+                                  {"train_loss", result.train_loss},
+                                  {"best_val_loss", result.best_val_loss},
+                                  {"tokens_per_s", result.tokens_per_s}};
+    if (plan.padding) object["padding"] = *plan.padding;
+    print_json(object);
   } else if (std::isfinite(result.best_val_loss)) {
-    print_result(fmt::format("{} holds the best model: validation loss {:#.5g}, at step {} of {}\n",
-                             options.out.string(), result.best_val_loss, result.best_step, result.steps));
+    print_result(fmt::format("{} holds the {} {}: {}, at step {} of {}\n", options.out.string(),
+                             plan.keeps_last ? "last" : "best",
+                             plan.trainable_parameters < plan.parameters ? "adapter" : "model",
+                             describe_loss(result.best_val_loss, plan), result.best_step, result.steps));
   }
   return result.interrupted ? kInterrupted : kDone;
 }
@@ -160,10 +189,11 @@ Command train_command() {
     flags.push_back({flag_name(setting.name), placeholder(setting.type), setting.help, setting.group});
   }
   return {.name = "train",
-          .summary = "Train a model on a text",
-          .positionals = {{"DATA", "Text files, folders, or - for standard input", false, true}},
+          .summary = "Train a model, or fine-tune one",
+          .positionals = {{"DATA", "Files of text, rows or tokens, folders, or - for standard input", false, true}},
           .flags = flags,
           .examples = {"whelp train shakespeare.txt --model gpt2-char --out run",
+                       "whelp train chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --out run",
                        "whelp train notes/ --layers 2 --width 64 --epochs 3 --out small",
                        "whelp train shakespeare.txt --model bdh-tiny --out float",
                        "whelp train shakespeare.txt --model float --quant ternary --out ternary",

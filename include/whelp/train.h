@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -62,10 +63,20 @@ struct TrainPlan {
   /// The low-bit formats in words; empty for a float model.
   std::string quant;
   int64_t parameters = 0;
+  /// Fewer with LoRA, where they are the adapter's.
+  int64_t trainable_parameters = 0;
   int64_t vocabulary = 0;
   int64_t train_tokens = 0;
+  /// 0 if there are too few rows to hold any out; validation then scores the training rows.
   int64_t val_tokens = 0;
+  /// Those of train_tokens that the model learns to predict: in chats and prompts, the answers.
+  int64_t scored_tokens = 0;
+  /// For rows, its share of the batches, from 0 to 1.
+  std::optional<double> padding;
   int64_t steps = 0;
+  double epochs = 0;
+  /// `out` gets the last model that is validated, and not the best.
+  bool keeps_last = false;
   int64_t context = 0;
   /// The tokens of a sequence that are taken at once, if a state is carried; otherwise 0.
   int64_t chunk = 0;
@@ -80,7 +91,7 @@ struct TrainProgress {
   int64_t step = 0;
   /// This step's, in nats a token. It may be NaN.
   double loss = 0;
-  /// Over the time spent on training steps alone.
+  /// Without padding, over the time spent on training steps alone.
   double tokens_per_s = 0;
   double seconds_left = 0;
 };
@@ -95,13 +106,15 @@ struct Validation {
 /// Each may be empty. All are called on the thread that called train().
 struct TrainCallbacks {
   NoticeCallback on_notice;
+  /// Called often while a model's file comes from the hub. `total_bytes` is −1 if the hub does not say.
+  std::function<void(std::string_view file, int64_t bytes, int64_t total_bytes)> on_download;
   /// Just before the first step.
   std::function<void(const TrainPlan&)> on_start;
   std::function<void(const TrainProgress&)> on_step;
   std::function<void(const Validation&)> on_validation;
   /// The prompt and its continuation.
   std::function<void(int64_t step, std::string_view text)> on_sample;
-  /// Asked often after on_start. Once it says yes, the run saves a checkpoint and returns.
+  /// Asked often. Once it says yes, the run returns; after on_start, it saves a checkpoint first.
   std::function<bool()> should_stop;
 };
 
@@ -122,7 +135,8 @@ struct TrainResult {
 /// Refuses bad input with an InputError before it writes anything. Throws an Error if the run diverges or cannot save.
 TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks = {});
 
-/// Reads the data and plans as train() does, but writes nothing and allocates nothing on the device.
-TrainPlan plan_training(const TrainOptions& options, const NoticeCallback& on_notice = {});
+/// Fetches the model, reads the data and plans as train() does, but writes only to caches and allocates nothing on the
+/// device. Throws an Error if should_stop ends it.
+TrainPlan plan_training(const TrainOptions& options, const TrainCallbacks& callbacks = {});
 
 }  // namespace whelp

@@ -6,6 +6,7 @@
 
 #include "api/open_device.h"
 #include "formats/messages.h"
+#include "text/chat_template.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_table.h"
 #include "train/trainer.h"
@@ -18,18 +19,35 @@ DeviceChoice device_choice(const Settings& settings) {
           settings.portable};
 }
 
-TrainingData read_data(const Request& request, const RunFolder& folder, const NoticeCallback& on_notice) {
-  const Tokenizer* given = request.base() != nullptr ? &request.base()->tokenizer() : nullptr;
-  return {request.data(), request.first_settings(), folder.path(), given, on_notice};
+HubCallbacks hub_callbacks(const TrainCallbacks& callbacks) {
+  const auto on_progress = [&callbacks](const DownloadProgress& progress) {
+    if (callbacks.on_download) callbacks.on_download(progress.file, progress.bytes, progress.total_bytes);
+  };
+  return {callbacks.on_notice, on_progress, callbacks.should_stop};
+}
+
+TrainingData read_data(Request& request, const RunFolder& folder, const TrainCallbacks& callbacks) {
+  const auto read = [&](const NoticeCallback& on_notice) {
+    Settings settings = request.first_settings();
+    // A share must be above 0, and counts to a millionth.
+    if (validation_share(settings.val) == 0.0) settings.val = "1e-9";
+    return TrainingData(
+        request.data(), settings, folder.path(), request.base() != nullptr ? &request.base()->tokenizer() : nullptr,
+        on_notice,
+        {.format = settings.format, .special_tokens = settings.special_tokens, .cancelled = callbacks.should_stop});
+  };
+  TrainingData data = read(callbacks.on_notice);
+  if (request.waive_validation(data)) return read({});
+  return data;
 }
 
 /// A job, with the device that it is planned for.
 struct Preparation {
-  Preparation(const TrainOptions& options, const RunFolder& folder, const NoticeCallback& on_notice)
-      : request(options, folder),
-        chosen(open_device(device_choice(request.first_settings()), on_notice)),
-        job(request, read_data(request, folder, on_notice), *chosen.device, chosen.precision,
-            options.resume ? folder.newest_checkpoint(on_notice) : std::nullopt, on_notice) {}
+  Preparation(const TrainOptions& options, const RunFolder& folder, const TrainCallbacks& callbacks)
+      : request(options, folder, hub_callbacks(callbacks)),
+        chosen(open_device(device_choice(request.first_settings()), callbacks.on_notice)),
+        job(request, read_data(request, folder, callbacks), *chosen.device, chosen.precision,
+            options.resume ? folder.newest_checkpoint(callbacks.on_notice) : std::nullopt, callbacks.on_notice) {}
 
   Request request;
   ChosenDevice chosen;
@@ -88,18 +106,32 @@ std::vector<SettingInfo> training_settings() {
 TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks) {
   RunFolder folder(options.out);
   folder.claim(options.resume);
-  const Preparation prepared(options, folder, callbacks.on_notice);
-  const Job& job = prepared.job;
+  std::optional<Preparation> prepared;
+  const TrainResult never_started{.train_loss = kNoLoss, .best_val_loss = kNoLoss, .interrupted = true};
+  try {
+    prepared.emplace(options, folder, callbacks);
+  } catch (const DownloadCancelled&) {
+    return never_started;
+  } catch (const Cancelled&) {
+    return never_started;
+  }
+  const Job& job = prepared->job;
   if (options.resume && !job.checkpoint) notify(callbacks.on_notice, "there is no checkpoint yet: starting at step 0");
 
   Learner learner(job);
-  folder.begin({values_of(job.settings), prepared.request.data(), job.data.fingerprint()});
-  if (job.base != nullptr && !job.checkpoint) job.base->keep(folder.path(), *job.model);
+  folder.begin({values_of(job.settings), prepared->request.data(), job.fingerprint});
+  if (job.data.has_chats() && !job.data.tokenizer().chat_template()) {
+    write_file(folder.path() / "chat_template.jinja", default_chat_template());
+  }
+  if (BaseModel* base = prepared->request.base()) {
+    if (job.data.has_chats()) base->end_at_turns();
+    base->keep(folder.path(), *job.model);
+  }
   return Trainer(job, learner, folder, callbacks).run();
 }
 
-TrainPlan plan_training(const TrainOptions& options, const NoticeCallback& on_notice) {
-  return Preparation(options, RunFolder(options.out), on_notice).job.summary();
+TrainPlan plan_training(const TrainOptions& options, const TrainCallbacks& callbacks) {
+  return Preparation(options, RunFolder(options.out), callbacks).job.summary();
 }
 
 }  // namespace whelp

@@ -11,7 +11,6 @@
 #include "models/bdh_config.h"
 #include "models/gpt2.h"
 #include "models/llama.h"
-#include "train/settings_file.h"
 #include "train/settings_table.h"
 
 namespace whelp {
@@ -72,7 +71,7 @@ void refuse_foreign(const Settings& settings) {
 
 void check_transformer(const Settings& settings) {
   // A trained Llama's heads have a size of their own.
-  if (!settings.model.empty() && !is_preset(settings.model)) return;
+  if (settings.has_base()) return;
   if (settings.width % settings.heads != 0) {
     refuse("width ({}) must be a multiple of heads ({})", settings.width, settings.heads);
   }
@@ -130,7 +129,7 @@ void derive_sizes(Settings& settings) {
   if (!settings.is_llama()) return;
   if (settings.key_heads == 0) settings.key_heads = settings.heads;
   // Three matrices of this size hold as many weights as GPT-2's two.
-  if (settings.hidden == 0) settings.hidden = ceil_div(8 * settings.width, 3 * kHiddenStep) * kHiddenStep;
+  if (settings.hidden == 0) settings.hidden = round_up(8 * settings.width / 3, kHiddenStep);
 }
 
 std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary) {

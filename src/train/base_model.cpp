@@ -6,70 +6,142 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "formats/checksum.h"
+#include "formats/hub_cache.h"
 #include "formats/json.h"
 #include "formats/messages.h"
-#include "models/bdh_config.h"
+#include "generate/prompt.h"
+#include "models/bdh.h"
 #include "models/config_values.h"
-#include "models/gpt2_config.h"
+#include "models/gpt2.h"
+#include "models/llama.h"
 #include "models/weights.h"
 #include "train/architecture_settings.h"
+#include "train/lora_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"
+#include "train/tuning.h"
 
 namespace whelp {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::variant<Gpt2Config, BdhConfig> read_config(const nlohmann::json& file, std::string_view source) {
-  if (member(file, "model_type") == "bdh") return read_bdh_config(file, source);
-  return read_gpt2_config(file, source);
+/// A commit never changes, so the hub is asked for one only if the cache lacks it.
+fs::path fetch(const std::string& model, const HubName& name, const HubCallbacks& callbacks) {
+  HubSettings cache_alone = HubSettings::from_environment();
+  cache_alone.offline = true;
+  try {
+    if (is_commit(name.revision)) return locate_model(model, ModelFiles::all, {}, cache_alone);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the hub may have it
+  }
+  try {
+    return locate_model(model, ModelFiles::all, callbacks);
+  } catch (const InputError& error) {
+    refuse("{} (to start from scratch, name a preset: {})", error.what(), fmt::join(preset_names(), ", "));
+  }
+}
+
+/// Calls `visit` with the model's config.
+template <typename Visit>
+auto with_config(const Architecture& model, Visit visit) {
+  if (const auto* bdh = dynamic_cast<const Bdh*>(&model)) return visit(bdh->config());
+  if (const auto* llama = dynamic_cast<const Llama*>(&model)) return visit(llama->config());
+  return visit(dynamic_cast<const Gpt2&>(model).config());
+}
+
+SettingValues own_sizes(const Gpt2Config& /*config*/) { return {{"architecture", std::string("gpt2")}}; }
+SettingValues own_sizes(const BdhConfig& config) {
+  return {{"architecture", std::string("bdh")}, {"neurons", config.neurons}};
+}
+SettingValues own_sizes(const LlamaConfig& config) {
+  return {{"architecture", std::string("llama")}, {"key_heads", int64_t{config.key_heads}}, {"hidden", config.hidden}};
+}
+
+float dropout_of(const LlamaConfig& config) { return config.attention_dropout; }
+float dropout_of(const auto& config) { return config.dropout; }
+
+std::shared_ptr<const Architecture> as_set(Gpt2Config config, const Settings& settings) {
+  config.dropout = static_cast<float>(settings.dropout);
+  return std::make_shared<Gpt2>(config);
+}
+std::shared_ptr<const Architecture> as_set(LlamaConfig config, const Settings& settings) {
+  config.attention_dropout = static_cast<float>(settings.dropout);
+  return std::make_shared<Llama>(config);
+}
+std::shared_ptr<const Architecture> as_set(const BdhConfig& config, const Settings& settings) {
+  return make_architecture(settings, config.vocabulary);
+}
+
+/// As --tokenizer would name it.
+std::string kind_of(const Tokenizer& tokenizer) {
+  if (tokenizer.takes_any_bytes() && tokenizer.size() == 256) return "byte";
+  if (tokenizer.vocabulary().style == Vocabulary::Style::kCharacters) return "char";
+  return fmt::format("{}{}", kLearnedPrefix, tokenizer.size());
 }
 
 }  // namespace
 
-BaseModel BaseModel::open(const fs::path& path, const fs::path& out) {
+BaseModel BaseModel::open(const std::string& model, const fs::path& out, const HubCallbacks& callbacks) {
   BaseModel base;
-  base.name_ = quote_path(path);
+  base.name_ = quote_path(model);
   std::error_code ignored;
+  fs::path path = model;
   if (fs::status(path, ignored).type() == fs::file_type::not_found) {
-    refuse("model {} is not a preset or a folder: use {}, or a folder such as a run's --out", base.name_,
-           fmt::join(preset_names(), ", "));
+    const std::optional<HubName> name = HubName::parse(model);
+    if (!name) {
+      refuse("model {} is not a preset or a folder: use {}, a folder such as a run's --out, or a name on the hub",
+             base.name_, fmt::join(preset_names(), ", "));
+    }
+    path = fetch(model, *name, callbacks);
+    base.address_ = fmt::format("{}@{}", name->repository, path.filename().string());
   }
   if (fs::equivalent(path, out, ignored)) {
     refuse("{} is both --model and --out, and training would overwrite it: choose another --out", base.name_);
   }
-  const ModelFolder& folder = base.folder_.emplace(path);
+  if (Adapter::is_in(path)) {
+    refuse(
+        "{0} is a LoRA adapter: merge it with `whelp export {0} --format hf --out merged`, and train that. To make "
+        "its own run longer, use --resume with more --steps",
+        base.name_);
+  }
+  const ModelFolder& folder = base.folder_.emplace(path, callbacks);
   if (folder.is_packed()) {
     refuse("{} is packed, and lacks the float weights that training needs: use the folder that it was exported from",
            base.name_);
   }
-  base.config_ = read_config(folder.architecture().config_json(), base.name_);
+  if (base.address_.empty()) base.address_ = folder.base_name();
+  base.architecture_ = folder.base();
   return base;
 }
 
 BaseModel BaseModel::kept_in(const fs::path& out) {
   BaseModel base;
   base.name_ = quote_path(out);
-  base.config_ = read_config(read_json_object(out / kConfigFile), quote_path(out / kConfigFile));
+  base.architecture_ = read_architecture(read_json_object(out / kConfigFile), quote_path(out / kConfigFile));
   base.kept_tokenizer_ = load_tokenizer(out);
   return base;
 }
 
 void BaseModel::keep(const fs::path& out, const Architecture& trained) const {
-  write_json(out / kConfigFile, trained.config_json());
-  save_tokenizer(out, tokenizer());
+  if (folder_) describe_model(out, trained, tokenizer(), address_);
+}
+
+std::string BaseModel::fingerprint() const {
+  uint32_t sum = 0;
+  for (const Parameter& parameter : parameters_of(*architecture_)) {
+    const HostTensor weight = folder().weight(parameter);
+    const std::span bytes = weight.as<char>();
+    sum = crc32_of({bytes.data(), bytes.size()}, sum);
+  }
+  return fmt::format("{:08x}", sum);
 }
 
 SettingValues BaseModel::sizes() const {
-  const auto common = [](const auto& config) -> SettingValues {
-    return {{"layers", int64_t{config.layers}}, {"heads", int64_t{config.heads}}, {"width", config.width}};
-  };
-  SettingValues values = std::visit(common, config_);
-  const auto* bdh = std::get_if<BdhConfig>(&config_);
-  values["architecture"] = std::string(bdh != nullptr ? "bdh" : "gpt2");
-  if (bdh != nullptr) values["neurons"] = bdh->neurons;
-  return values;
+  return with_config(*architecture_, [](const auto& config) {
+    return overlay({{"layers", int64_t{config.layers}}, {"heads", int64_t{config.heads}}, {"width", config.width}},
+                   own_sizes(config));
+  });
 }
 
 std::optional<std::string_view> BaseModel::own_preset() const {
@@ -83,7 +155,7 @@ std::optional<std::string_view> BaseModel::own_preset() const {
 
 SettingValues BaseModel::under(const SettingValues& given) const {
   SettingValues own = sizes();
-  own["tokenizer"] = std::string(tokenizer().takes_any_bytes() ? "byte" : "char");
+  own["tokenizer"] = kind_of(tokenizer());
   for (const auto& [name, value] : own) {
     const auto found = given.find(name);
     if (found == given.end() || found->second == value) continue;
@@ -91,31 +163,48 @@ SettingValues BaseModel::under(const SettingValues& given) const {
            describe(found->second));
   }
 
-  std::visit(
-      [&](const auto& config) {
-        own["context"] = config.context;
-        own["dropout"] = shortest(config.dropout);
-      },
-      config_);
-  if (const auto* bdh = std::get_if<BdhConfig>(&config_)) {
-    if (!given.contains("quant")) own.merge(low_bit_values(*bdh));
-  } else if (const auto asked = given.find("context"); asked != given.end() && asked->second > own["context"]) {
-    refuse("context is {}, but the model {} has positions for only {}", describe(asked->second), name_,
-           describe(own["context"]));
+  const int64_t positions = architecture_->context();
+  own["dropout"] = shortest(with_config(*architecture_, [](const auto& config) { return dropout_of(config); }));
+  if (const auto* bdh = dynamic_cast<const Bdh*>(architecture_.get())) {
+    own["context"] = positions;
+    if (!given.contains("quant")) own.merge(low_bit_values(bdh->config()));
+  } else {
+    own["context"] = std::min(positions, kLongestTuningContext);
+    if (const auto asked = given.find("context"); asked != given.end() && asked->second > SettingValue(positions)) {
+      refuse("context is {}, but the model {} has positions for only {}", describe(asked->second), name_, positions);
+    }
   }
-  return overlay(check_settings(own, name_ + ": "), given);
+  SettingValues values = overlay(check_settings(own, name_ + ": "), given);
+  if (folder_ && is_hub_name(address_)) values["model"] = address_;
+  return values;
 }
 
-std::unique_ptr<Architecture> BaseModel::architecture_for(const Settings& settings) const {
-  if (const auto* bdh = std::get_if<BdhConfig>(&config_)) return make_architecture(settings, bdh->vocabulary);
-  Gpt2Config config = std::get<Gpt2Config>(config_);
-  config.dropout = static_cast<float>(settings.dropout);
-  return std::make_unique<Gpt2>(config);
+void BaseModel::end_at_turns() {
+  if (!folder_) return;
+  TokenizerInfo info = tokenizer().info();
+  try {
+    for (const int32_t id : make_prompt({.prompt = "Hello", .chat = true}, tokenizer()).ends) {
+      if (std::ranges::count(info.roles.ends, id) == 0) info.roles.ends.push_back(id);
+    }
+  } catch (const InputError&) {
+    return;  // the template wants more than a user's message
+  }
+  folder_->tokenizer().set_info(std::move(info));
+}
+
+std::shared_ptr<const Architecture> BaseModel::architecture_for(const Settings& settings) const {
+  auto model = with_config(*architecture_, [&](const auto& config) { return as_set(config, settings); });
+  if (settings.lora == 0) return model;
+  return std::make_shared<Lora>(model, lora_config(settings, *model));
 }
 
 void BaseModel::load_weights(Runtime& runtime, std::span<const Parameter> parameters) const {
+  for (const Parameter& parameter : parameters) write_weight(runtime, parameter, folder().weight(parameter));
+}
+
+const ModelFolder& BaseModel::folder() const {
   if (!folder_) refuse("the checkpoints in {} have gone: resume again, to start from step 0", name_);
-  for (const Parameter& parameter : parameters) write_weight(runtime, parameter, folder_->weight(parameter));
+  return *folder_;
 }
 
 }  // namespace whelp

@@ -3,10 +3,8 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <variant>
+#include <string>
 
-#include "models/bdh.h"
-#include "models/gpt2.h"
 #include "models/model_folder.h"
 #include "train/settings.h"
 
@@ -15,32 +13,44 @@ namespace whelp {
 /// The trained model that a run starts from, where --model names no preset.
 class BaseModel {
  public:
-  /// Refuses what is no model that can be trained, and the folder that the run writes to.
-  static BaseModel open(const std::filesystem::path& path, const std::filesystem::path& out);
+  /// `model` is a folder or a name on the hub. Refuses what is no model that can be trained, and the folder that the
+  /// run writes to.
+  static BaseModel open(const std::string& model, const std::filesystem::path& out, const HubCallbacks& callbacks);
   /// What keep() left in a run's folder. It has no weights: those are in the run's checkpoints.
   static BaseModel kept_in(const std::filesystem::path& out);
 
-  /// Writes all but the weights to a run's folder, so that its checkpoints are enough to go on from.
+  /// Writes all but the weights to a run's folder, so that its checkpoints are enough to go on from, unless they lack
+  /// frozen weights.
   void keep(const std::filesystem::path& out, const Architecture& trained) const;
 
-  /// The preset that gives a run its length, batches and rates: that of the same sizes, if there is one.
+  /// What leads to the same model from anywhere, at any time: an absolute path, or a hub name with its commit.
+  [[nodiscard]] const std::string& address() const { return address_; }
+  /// Differs if any weight does.
+  [[nodiscard]] std::string fingerprint() const;
+
+  /// The preset of the same sizes, if there is one.
   [[nodiscard]] std::optional<std::string_view> own_preset() const;
   /// Lays checked values over the model's own. Refuses those that its weights or its tokenizer contradict.
   [[nodiscard]] SettingValues under(const SettingValues& given) const;
 
   [[nodiscard]] const Tokenizer& tokenizer() const { return folder_ ? folder_->tokenizer() : *kept_tokenizer_; }
-  /// The same model, with the run's dropout and, for BDH, its context and formats.
-  [[nodiscard]] std::unique_ptr<Architecture> architecture_for(const Settings& settings) const;
-  /// `parameters` are that architecture's.
+  /// Counts the token that closes the template's turns among those that end a text, so that other programs stop there.
+  void end_at_turns();
+  /// The same model, with the run's dropout and LoRA or, for BDH, its context and formats.
+  [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings) const;
+  /// `parameters` are some of the model's own.
   void load_weights(Runtime& runtime, std::span<const Parameter> parameters) const;
 
  private:
   BaseModel() = default;
 
   [[nodiscard]] SettingValues sizes() const;
+  [[nodiscard]] const ModelFolder& folder() const;
 
+  /// Quoted, for messages.
   std::string name_;
-  std::variant<Gpt2Config, BdhConfig> config_;
+  std::string address_;
+  std::shared_ptr<const Architecture> architecture_;
   std::optional<ModelFolder> folder_;
   std::unique_ptr<Tokenizer> kept_tokenizer_;
 };

@@ -22,21 +22,21 @@ void read_figure(const Metadata& metadata, const char* key, T& figure) {
 
 bool improves(double loss, double best) { return std::isfinite(loss) && (std::isnan(best) || loss < best); }
 
-BestModel::BestModel(std::filesystem::path folder) : folder_(std::move(folder)) {
-  if (!std::filesystem::exists(folder_ / kWeightsFile)) return;
+BestModel::BestModel(std::filesystem::path folder, const Job& job) : folder_(std::move(folder)), job_(&job) {
+  if (!std::filesystem::exists(weights_path())) return;
   try {
-    const SafetensorsFile weights(folder_ / kWeightsFile);
+    const SafetensorsFile weights(weights_path());
     read_figure(weights.metadata(), kStepKey, step_);
     read_figure(weights.metadata(), kLossKey, loss_);
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): any model is better than a damaged one
   }
 }
 
-void BestModel::offer(int64_t step, double loss, const Architecture& model, const Tokenizer& tokenizer,
-                      const Runtime& runtime) {
-  if (!improves(loss, loss_)) return;
-  save_model_folder(folder_, model, tokenizer, runtime,
-                    {{kStepKey, fmt::to_string(step)}, {kLossKey, fmt::to_string(loss)}});
+void BestModel::offer(int64_t step, double loss, const Runtime& runtime) {
+  if (job_->settings.keep == "last" ? !std::isfinite(loss) || step <= step_ : !improves(loss, loss_)) return;
+  save_model_folder(folder_, *job_->model, job_->data.tokenizer(), runtime,
+                    {{kStepKey, fmt::to_string(step)}, {kLossKey, fmt::to_string(loss)}},
+                    job_->base != nullptr ? job_->base->address() : "");
   step_ = step;
   loss_ = loss;
 }

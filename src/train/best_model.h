@@ -2,26 +2,28 @@
 
 #include <filesystem>
 
-#include "models/model_folder.h"
-#include "train/run_state.h"
+#include "train/job.h"
 
 namespace whelp {
 
-/// The model in a run's folder. It knows its own loss, so a run that goes back to a checkpoint, or to its start, never
-/// replaces it with a worse one.
+/// The model or the adapter in a run's folder. It knows its own step and loss, so a run that goes back to a checkpoint,
+/// or to its start, never replaces it with a worse one.
 class BestModel {
  public:
-  explicit BestModel(std::filesystem::path folder);
+  /// The job outlives this.
+  BestModel(std::filesystem::path folder, const Job& job);
 
-  /// Saves the runtime's weights if they are better.
-  void offer(int64_t step, double loss, const Architecture& model, const Tokenizer& tokenizer, const Runtime& runtime);
+  /// Saves the runtime's weights if they are better or, where the run keeps its last model, later.
+  void offer(int64_t step, double loss, const Runtime& runtime);
 
+  [[nodiscard]] std::filesystem::path weights_path() const { return folder_ / weights_file_of(*job_->model); }
   [[nodiscard]] int64_t step() const { return step_; }
   /// NaN while there is no model.
   [[nodiscard]] double loss() const { return loss_; }
 
  private:
   std::filesystem::path folder_;
+  const Job* job_;
   int64_t step_ = 0;
   double loss_ = kNoLoss;
 };

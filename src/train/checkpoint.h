@@ -16,7 +16,7 @@ class NewerCheckpoint : public InputError {
   using InputError::InputError;
 };
 
-/// One safetensors file of the weights and the optimizer's state, with `state` in its metadata. It is written
+/// One safetensors file of these weights and the optimizer's state, with `state` in its metadata. It is written
 /// atomically, and holds no time and no path.
 void write_checkpoint(const std::filesystem::path& path, const RunState& state, const Runtime& runtime,
                       std::span<const Parameter> parameters);

@@ -28,21 +28,19 @@ std::string size_text(int64_t bytes) {
       settings.carry_state ? "--chunk"
       : settings.is_bdh()  ? "--context, or --carry-state"
                            : "--context",
-      settings.recompute ? "" : ", or --recompute");
+      settings.has_base() && settings.lora == 0 && !settings.is_bdh() ? ", or --lora 16" : "");
 }
 
 }  // namespace
 
-RunPlans::RunPlans(Device& device, const Architecture& model, const Settings& settings, Precision precision,
-                   int64_t micro_batch)
-    : config_(make_step_config(settings, precision)) {
-  config_.micro_batch.sequences = micro_batch;
-  config_.micro_batches = ceil_div(settings.sequences_per_step(), micro_batch);
+RunPlans::RunPlans(Device& device, const Architecture& model, const Settings& settings, const StepConfig& config)
+    : config_(config) {
+  config_.micro_batches = ceil_div(settings.sequences_per_step(), sequences());
   plans_ = plan_step(device, model, config_);
   step_plans_ = plans_.size();
   plans_.push_back(plan_evaluation(device, model, config_.micro_batch));
-  if (settings.sample_every > 0)
-    std::ranges::move(plan_generation(device, model, precision.dtype), std::back_inserter(plans_));
+  if (settings.sample_every == 0) return;
+  std::ranges::move(plan_generation(device, model, config_.micro_batch.precision), std::back_inserter(plans_));
 }
 
 TrainMemory RunPlans::memory() const {
@@ -59,15 +57,17 @@ int64_t memory_budget(const Device& device, const Settings& settings) {
   return settings.max_memory > 0 ? std::min(available, static_cast<int64_t>(settings.max_memory * 0x1p30)) : available;
 }
 
-RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, Precision precision,
-                   int64_t micro_batch, int64_t budget, const NoticeCallback& on_notice) {
+RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, StepConfig config,
+                   int64_t budget, const NoticeCallback& on_notice) {
+  const int64_t micro_batch = config.micro_batch.sequences;
   const int64_t per_step = settings.sequences_per_step();
   std::string obstacle;
   // Plans for fewer sequences where a single tensor would be too large for the device.
   const auto plan_at_most = [&](int64_t sequences) {
     for (;; sequences = ceil_div(sequences, 2)) {
       try {
-        return RunPlans(device, model, settings, precision, sequences);
+        config.micro_batch.sequences = sequences;
+        return RunPlans(device, model, settings, config);
       } catch (const Error& error) {
         if (sequences == 1) refuse("the model cannot run on {}: {}", device.info().id, error.what());
         obstacle = fmt::format("{} ({})", device.info().id, error.what());
@@ -79,8 +79,17 @@ RunPlans fit_plans(Device& device, const Architecture& model, const Settings& se
   if (plans.memory().total > budget) {
     obstacle.clear();
     RunPlans least = plans.sequences() == 1 ? plans : plan_at_most(1);
+    if (least.memory().total > budget && !config.recompute) {
+      config.recompute = true;
+      least = plan_at_most(1);
+      if (least.memory().total <= budget) plans = plan_at_most(plans.sequences());
+    }
     const int64_t least_bytes = least.memory().total;
     if (least_bytes > budget) refuse_to_fit(least.memory(), budget, device, settings);
+    if (config.recompute && !settings.recompute) {
+      notify(on_notice, "one sequence does not fit in {} of memory, so each block is computed twice (--recompute)",
+             size_text(budget));
+    }
 
     // Planning a shape can take a GPU's libraries a second. The need is nearly linear in the sequences, so the first
     // guess between one sequence and too many is seldom wrong.

@@ -10,8 +10,8 @@ namespace whelp {
 /// Every plan of a run, for one way of cutting a step into micro-batches. Validation has the micro-batch's shape.
 class RunPlans {
  public:
-  RunPlans(Device& device, const Architecture& model, const Settings& settings, Precision precision,
-           int64_t micro_batch);
+  /// `config` gives the size of a micro-batch, and the settings how many make a step.
+  RunPlans(Device& device, const Architecture& model, const Settings& settings, const StepConfig& config);
 
   [[nodiscard]] const StepConfig& config() const { return config_; }
   /// In a micro-batch.
@@ -34,9 +34,9 @@ class RunPlans {
 /// What the device has free, or `max_memory` if that is less.
 int64_t memory_budget(const Device& device, const Settings& settings);
 
-/// Plans for `micro_batch` sequences at once, or for fewer, with a notice, if those need more than `budget`. A step
-/// keeps its number of sequences. Refuses if even one at a time is too many.
-RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, Precision precision,
-                   int64_t micro_batch, int64_t budget, const NoticeCallback& on_notice);
+/// Plans for the micro-batch of `config`, or for a smaller one, with a notice, if that needs more than `budget`. A step
+/// keeps its number of sequences. If one at a time is too many it recomputes, and if that does not help it refuses.
+RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, StepConfig config,
+                   int64_t budget, const NoticeCallback& on_notice);
 
 }  // namespace whelp

@@ -12,25 +12,24 @@
 namespace whelp {
 
 /// A run that has been checked and planned. Making it writes nothing, and allocates nothing on the device.
-struct Job {
+struct Job : Course {
   Job(const Request& request, TrainingData text, Device& target, Precision precision, std::optional<Checkpoint> start,
       const NoticeCallback& on_notice);
 
   [[nodiscard]] TrainPlan summary() const;
   /// The checkpoint's, or a new run's, as it is on this device.
   [[nodiscard]] RunState first_state() const;
-  /// As much of the validation text as `eval_tokens` allows.
-  [[nodiscard]] TokenSpan validation_tokens() const;
-  [[nodiscard]] GenerateOptions sample_options() const;
 
   Device& device;
   /// The request's, which outlives this.
   const BaseModel* base;
   TrainingData data;
-  Settings settings;
   std::optional<Checkpoint> checkpoint;
-  std::unique_ptr<Architecture> model;
-  std::vector<Parameter> parameters;
+  std::shared_ptr<const Architecture> model;
+  /// The model's parameters. Only LoRA freezes any.
+  std::vector<Parameter> trained;
+  std::vector<Parameter> frozen;
+  GenerateOptions sample;
   int64_t budget;
   RunPlans plans;
 };

@@ -8,12 +8,13 @@ namespace {
 Runtime runtime_with_weights(const Job& job) {
   Runtime runtime(job.device);
   runtime.reserve(job.plans.all());
+  if (job.base != nullptr) job.base->load_weights(runtime, job.frozen);
   if (job.checkpoint) {
-    job.checkpoint->restore(runtime, job.parameters);
-  } else if (job.base != nullptr) {
-    job.base->load_weights(runtime, job.parameters);
+    job.checkpoint->restore(runtime, job.trained);
+  } else if (job.base != nullptr && job.frozen.empty()) {
+    job.base->load_weights(runtime, job.trained);
   } else {
-    initialize_weights(runtime, job.parameters, job.settings.seed);
+    initialize_weights(runtime, job.trained, job.settings.seed);
   }
   return runtime;
 }
@@ -30,7 +31,7 @@ Evaluator& Learner::evaluator() {
 }
 
 Generator& Learner::generator() {
-  refresh_codes(runtime_, job_->parameters);
+  refresh_codes(runtime_, job_->trained);
   if (!generator_) generator_.emplace(runtime_, job_->plans.generation(), *job_->model, job_->data.tokenizer());
   return *generator_;
 }

@@ -6,9 +6,11 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "formats/hub_cache.h"
 #include "formats/messages.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_table.h"
+#include "train/tuning.h"
 
 namespace whelp {
 namespace {
@@ -26,11 +28,37 @@ DefaultPresets default_presets(const SettingValues& given) {
 /// On fewer, the large preset only learns the text by heart.
 constexpr int64_t kLargePresetTokens = 500'000;
 
-/// Files may move. The fingerprint tells whether a text is the same, and a model is read only until the first
-/// checkpoint.
+/// A run records the commit that a name on the hub stood for, and the name still means that commit.
+bool names_same_snapshot(const std::string& given, const std::string& stored) {
+  const std::optional<HubName> name = is_hub_name(given) ? HubName::parse(given) : std::nullopt;
+  return name && !is_commit(name->revision) && stored.starts_with(name->repository + '@');
+}
+
+/// Files may move. The fingerprint tells whether a text or a frozen model is the same, and any other model is read only
+/// until the first checkpoint.
 bool names_moved_files(std::string_view setting, const SettingValue& given, const Settings& stored) {
   if (setting == "val") return validation_share(std::get<std::string>(given)) == validation_share(stored.val);
-  return setting == "model" && !is_preset(std::get<std::string>(given)) && !is_preset(stored.model);
+  if (setting != "model") return false;
+  const auto& model = std::get<std::string>(given);
+  if (is_hub_name(model) && is_hub_name(stored.model)) return names_same_snapshot(model, stored.model);
+  return !is_preset(model) && stored.has_base();
+}
+
+bool can_be_read_again(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return path != "-" &&
+         (std::filesystem::is_regular_file(path, ignored) || std::filesystem::is_directory(path, ignored));
+}
+
+/// Some presets have the name of a trained model, or of a folder.
+void tell_of_namesakes(const std::string& preset, const NoticeCallback& on_notice) {
+  if (std::error_code ignored; std::filesystem::is_directory(preset, ignored)) {
+    notify(on_notice, "{0} is the preset, which starts from random weights; for the folder, write --model ./{0}",
+           preset);
+  } else if (preset == "smollm2-135m" || preset == "gpt2-124m") {
+    notify(on_notice, "{} is a preset, which starts from random weights; the trained model is --model {}", preset,
+           preset == "gpt2-124m" ? "openai-community/gpt2" : "HuggingFaceTB/SmolLM2-135M-Instruct");
+  }
 }
 
 /// Refuses every given setting that changes the result of a stored run.
@@ -49,20 +77,20 @@ void check_same_run(const SettingValues& given, const Settings& stored) {
          fmt::join(differences, "; "));
 }
 
-int64_t steps_in_epochs(const Settings& settings, int64_t tokens) {
-  const double steps = settings.epochs * static_cast<double>(tokens) / static_cast<double>(settings.tokens_per_step());
+int64_t steps_in_epochs(const Settings& settings, const Examples& training) {
+  const double steps = settings.epochs * training.steps_per_epoch(settings.sequences_per_step());
   if (steps > kMaxSteps) refuse("{} epochs are {:.3g} steps, and the limit is {}", settings.epochs, steps, kMaxSteps);
   return std::max<int64_t>(std::llround(std::ceil(steps)), 1);
 }
 
 }  // namespace
 
-Request::Request(const TrainOptions& options, const RunFolder& folder)
+Request::Request(const TrainOptions& options, const RunFolder& folder, const HubCallbacks& hub)
     : stored_(options.resume ? folder.stored_settings() : std::nullopt), data_(options.data) {
   const SettingsFile config = options.config.empty() ? SettingsFile{} : read_settings_file(options.config);
   given_ = overlay(config.values, check_settings(options.settings));
 
-  first_settings_ = stored_ ? resume(folder) : start_anew(folder);
+  first_settings_ = stored_ ? resume(folder, hub) : start_anew(folder, hub);
 
   if (data_.empty()) data_ = config.data;
   if (data_.empty() && stored_) {
@@ -81,48 +109,77 @@ Request::Request(const TrainOptions& options, const RunFolder& folder)
   if (std::ranges::count(data_, "-") > 0) refuse("standard input (-) can be read only once: as DATA or as --val");
 }
 
-Settings Request::start_anew(const RunFolder& folder) {
+Settings Request::start_anew(const RunFolder& folder, const HubCallbacks& hub) {
   const auto named = given_.find("model");
   if (named == given_.end()) return preset_settings(default_presets(given_).small, given_);
   const auto& model = std::get<std::string>(named->second);
-  if (is_preset(model)) return preset_settings(model, given_);
+  if (is_preset(model)) {
+    tell_of_namesakes(model, hub.on_notice);
+    return preset_settings(model, given_);
+  }
 
-  const BaseModel& base = base_.emplace(BaseModel::open(model, folder.path()));
+  const BaseModel& base = base_.emplace(BaseModel::open(model, folder.path(), hub));
   const SettingValues values = base.under(given_);
+  if (architecture_in(values) != "bdh") return tuning_settings(values);
+  // A BDH mostly goes on for low bits, which is more like training than tuning.
   base_preset_ = base.own_preset().value_or(default_presets(values).small);
   return preset_settings(base_preset_, values);
 }
 
-Settings Request::resume(const RunFolder& folder) {
+Settings Request::resume(const RunFolder& folder, const HubCallbacks& hub) {
   const Settings stored = settings_from(stored_->values);
   check_same_run(given_, stored);
   SettingValues values = overlay(stored_->values, given_);
-  if (is_preset(stored.model)) return settings_from(values);
+  if (!stored.has_base()) return settings_from(values);
 
-  if (folder.has_checkpoints()) {
-    base_.emplace(BaseModel::kept_in(folder.path()));
-    values["model"] = stored.model;
-  } else {
-    base_.emplace(BaseModel::open(std::get<std::string>(values["model"]), folder.path()));
-  }
+  auto& model = std::get<std::string>(values["model"]);
+  const bool needs_base = stored.lora > 0 || !folder.has_checkpoints();
+  if (!needs_base || names_same_snapshot(model, stored.model)) model = stored.model;
+  base_.emplace(needs_base ? BaseModel::open(model, folder.path(), hub) : BaseModel::kept_in(folder.path()));
   return settings_from(base_->under(values));
 }
 
-Settings Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const {
-  const int64_t tokens = data.split().training.size();
-  Settings settings = stored_ || given_.contains("model")
-                          ? first_settings_
-                          : preset_settings(pick_preset(tokens, on_gpu, on_notice), given_);
+bool Request::waive_validation(const TrainingData& data) {
+  if (!is_tuning() || given_.contains("val") || !is_a_few_rows(data) || !std::ranges::all_of(data_, can_be_read_again))
+    return false;
+  first_settings_.val = "0";
+  return true;
+}
+
+Course Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const {
+  Course course{stored_ || given_.contains("model")
+                    ? first_settings_
+                    : preset_settings(pick_preset(data.training_tokens(), on_gpu, on_notice), given_),
+                {},
+                data.fingerprint()};
+  Settings& settings = course.settings;
+  if (settings.lora > 0) course.fingerprint += '+' + base_->fingerprint();
+  if (stored_) check_same_inputs(course, data);
   if (!base_preset_.empty()) {
     notify(on_notice, "starting from the weights in {}: the steps, batches and rates that are not set come from {}",
            quote_path(settings.model), base_preset_);
   }
+
+  if (is_tuning()) tune_context(settings, given_, data);
+  const auto arrange = [&](const NoticeCallback& listener) {
+    course.examples = data.arrange({settings.context, settings.pack, settings.eval_tokens}, listener);
+  };
+  arrange(on_notice);
+  if (settings.carry_state && (course.examples.training->packed() || course.examples.validation->packed())) {
+    refuse("carry_state needs each row in a sequence of its own, and these rows are packed: add --pack=false");
+  }
+  if (course.examples.held_out_tokens == 0 && !stored_ && !given_.contains("keep")) settings.keep = "last";
+  if (is_tuning()) tune_steps(settings, given_, course.examples, on_gpu);
   if (settings.epochs > 0) {
-    settings.steps = steps_in_epochs(settings, tokens);
+    settings.steps = steps_in_epochs(settings, *course.examples.training);
     settings.epochs = 0;
   }
-  if (stored_) check_continuation(settings, data, on_notice);
-  check_split(data.split(), settings.context);
+  if (is_tuning()) {
+    tune_intervals(settings, given_);
+    if (course.examples.validation->tokens() > settings.eval_tokens && !given_.contains("eval_tokens")) arrange({});
+  }
+
+  if (stored_) check_length(settings, on_notice);
   if (settings.chunk == settings.context) {
     notify(on_notice, "a context of {} is one chunk, so no state is carried; raise --context, or lower --chunk",
            settings.context);
@@ -131,7 +188,7 @@ Settings Request::settle(const TrainingData& data, bool on_gpu, const NoticeCall
     notify(on_notice, "the run ends within its warm-up of {} steps, so the rate never reaches --lr; lower --warmup",
            settings.warmup);
   }
-  return settings;
+  return course;
 }
 
 std::string_view Request::pick_preset(int64_t tokens, bool on_gpu, const NoticeCallback& on_notice) const {
@@ -147,13 +204,20 @@ std::string_view Request::pick_preset(int64_t tokens, bool on_gpu, const NoticeC
   return preset;
 }
 
-void Request::check_continuation(const Settings& settings, const TrainingData& data,
-                                 const NoticeCallback& on_notice) const {
-  if (data.fingerprint() != stored_->fingerprint) {
+void Request::check_same_inputs(const Course& course, const TrainingData& data) const {
+  if (course.fingerprint == stored_->fingerprint) return;
+  if (course.settings.lora > 0 && stored_->fingerprint.starts_with(data.fingerprint())) {
     refuse(
-        "cannot resume with other data: the text is not the one that the run began with. Give that text, or choose "
-        "another --out");
+        "cannot resume with another base model: the weights of {} are not those that the adapter was trained on. "
+        "Name that model with --model, or choose another --out",
+        quote_path(course.settings.model));
   }
+  refuse(
+      "cannot resume with other data: the text is not the one that the run began with. Give that text, or choose "
+      "another --out");
+}
+
+void Request::check_length(const Settings& settings, const NoticeCallback& on_notice) const {
   const int64_t planned = settings_from(stored_->values).steps;
   if (settings.steps < planned) {
     refuse("cannot resume with fewer steps: steps is {} in the run, not {}", planned, settings.steps);

@@ -12,33 +12,47 @@
 
 namespace whelp {
 
-/// What a caller asks for, in layers: its own settings over its config file's, over a base model's, over a preset's; or
-/// over a resumed run's.
+/// A run with nothing left open.
+struct Course {
+  Settings settings;
+  DataSet examples;
+  /// Of all that a checkpoint does not hold: the data and, with LoRA, the frozen weights.
+  std::string fingerprint;
+};
+
+/// What a caller asks for, in layers: its own settings over its config file's, over a base model's, over a preset's or
+/// the defaults for fine-tuning; or over a resumed run's.
 class Request {
  public:
   /// Refuses settings that would make the run to resume another run.
-  Request(const TrainOptions& options, const RunFolder& folder);
+  Request(const TrainOptions& options, const RunFolder& folder, const HubCallbacks& hub);
 
   [[nodiscard]] const std::vector<std::filesystem::path>& data() const { return data_; }
   /// Null unless the run starts from a trained model.
   [[nodiscard]] const BaseModel* base() const { return base_ ? &*base_ : nullptr; }
+  [[nodiscard]] BaseModel* base() { return base_ ? &*base_ : nullptr; }
   /// Good for opening the device and reading the data, in which an architecture's presets do not differ.
   [[nodiscard]] const Settings& first_settings() const { return first_settings_; }
 
-  /// Picks a preset if none was named, and turns epochs into steps. Refuses too little text, and a resumed run's
-  /// other text.
-  [[nodiscard]] Settings settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const;
+  /// Fine-tuning on a few rows wants to learn every one. If that changes first_settings(), the data must be read again.
+  bool waive_validation(const TrainingData& data);
+
+  /// Picks a preset if none was named, fits the defaults to the data, and turns epochs into steps. Refuses too little
+  /// data, and a resumed run's other data or other base model.
+  [[nodiscard]] Course settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const;
 
  private:
-  Settings start_anew(const RunFolder& folder);
-  Settings resume(const RunFolder& folder);
+  [[nodiscard]] bool is_tuning() const { return base_ && !stored_ && base_preset_.empty(); }
+  Settings start_anew(const RunFolder& folder, const HubCallbacks& hub);
+  Settings resume(const RunFolder& folder, const HubCallbacks& hub);
   [[nodiscard]] std::string_view pick_preset(int64_t tokens, bool on_gpu, const NoticeCallback& on_notice) const;
-  void check_continuation(const Settings& settings, const TrainingData& data, const NoticeCallback& on_notice) const;
+  void check_same_inputs(const Course& course, const TrainingData& data) const;
+  void check_length(const Settings& settings, const NoticeCallback& on_notice) const;
 
   SettingValues given_;
   std::optional<SettingsFile> stored_;
   std::optional<BaseModel> base_;
-  /// The one under a new run's base model.
+  /// The one under a new run's base model, if that is a BDH.
   std::string_view base_preset_;
   std::vector<std::filesystem::path> data_;
   Settings first_settings_;

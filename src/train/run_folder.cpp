@@ -33,8 +33,9 @@ void RunFolder::claim(bool resume) {
     if (!resume) refuse("{} already holds a run: continue it with --resume, or choose another --out", name);
     return;
   }
-  if (fs::exists(path_ / kConfigFile) || fs::exists(path_ / kWeightsFile)) {
-    refuse("{} holds a model, which training would overwrite: choose another --out", name);
+  for (const char* file : {kConfigFile, kWeightsFile, kShardIndexFile, kAdapterConfigFile, kAdapterWeightsFile}) {
+    if (fs::exists(path_ / file))
+      refuse("{} holds a model, which training would overwrite: choose another --out", name);
   }
   for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
     // A fresh volume, a file browser or a killed process leaves these, and a run writes over none of them.

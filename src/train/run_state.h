@@ -24,7 +24,7 @@ struct RunState {
 
   /// Sequences that the device takes at once.
   int64_t micro_batch = 1;
-  /// See TrainingData::fingerprint.
+  /// See Course::fingerprint.
   std::string fingerprint;
   /// In words, whatever else decides how the run rounds: the device, its precision, its threads.
   std::string platform;

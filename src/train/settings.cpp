@@ -3,8 +3,11 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "formats/messages.h"
 #include "optim/optimizer.h"
+#include "text/tokenizer.h"
 #include "train/architecture_settings.h"
+#include "train/lora_settings.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"
@@ -17,8 +20,22 @@ constexpr int64_t kMaxTokensPerStep = int64_t{1} << 26;
 
 UpdateRule update_rule(const Settings& settings) { return optimizer_choice(settings.optimizer).rule(settings); }
 
+void check_tokenizer(std::string_view name) {
+  if (name == "char" || name == "byte") return;
+  int64_t size = 0;
+  const char* end = name.data() + name.size();
+  if (name.starts_with(kLearnedPrefix) && std::from_chars(name.data() + kLearnedPrefix.size(), end, size).ptr == end &&
+      size >= kMinLearnedTokens && size <= kMaxLearnedTokens) {
+    return;
+  }
+  refuse("tokenizer must be char, byte, or bpe:N with N from {} to {}, not {}", kMinLearnedTokens, kMaxLearnedTokens,
+         quote(name));
+}
+
 void check_agreement(const Settings& settings) {
   check_architecture(settings);
+  check_lora(settings);
+  if (!settings.has_base()) check_tokenizer(settings.tokenizer);
   if (settings.min_lr > settings.lr && settings.schedule != "constant") {
     refuse("min_lr ({}) must not be above lr ({}): lower --min-lr too", settings.min_lr, settings.lr);
   }
@@ -26,13 +43,15 @@ void check_agreement(const Settings& settings) {
     refuse("batch_size x grad_accum x context is {} tokens a step, and the limit is {}", settings.tokens_per_step(),
            kMaxTokensPerStep);
   }
-  if (const auto share = validation_share(settings.val); share && !(*share > 0 && *share < 1)) {
-    refuse("val must be a share above 0 and below 1, or a path, not {}", *share);
+  if (const auto share = validation_share(settings.val); share && !(*share >= 0 && *share < 1)) {
+    refuse("val must be a share from 0 to below 1, or a path, not {}", *share);
   }
   check_rule(update_rule(settings));
 }
 
 }  // namespace
+
+bool Settings::has_base() const { return !model.empty() && !is_preset(model); }
 
 SettingValues overlay(SettingValues under, const SettingValues& over) {
   if (over.contains("steps")) under.erase("epochs");
@@ -57,6 +76,7 @@ Settings settings_from(const SettingValues& given) {
     }
   }
   if (!values.contains("min_lr")) settings.min_lr = settings.lr / 10;
+  if (!values.contains("lora_alpha")) settings.lora_alpha = 2 * static_cast<double>(settings.lora);
   derive_sizes(settings);
   check_agreement(settings);
   return settings;

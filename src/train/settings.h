@@ -12,6 +12,8 @@
 namespace whelp {
 
 constexpr int64_t kMaxSteps = 1'000'000'000;
+/// `tokenizer` is this and a number of tokens, for a vocabulary that is learned from the data.
+constexpr std::string_view kLearnedPrefix = "bpe:";
 
 /// Everything that can be set about a run. The table in settings_table.cpp gives each field's meaning and range.
 struct Settings {
@@ -40,9 +42,17 @@ struct Settings {
   int64_t chunk = 0;
   std::string state = "f32";
 
+  /// LoRA's rank, or 0 for all the weights to train. The other two are unset without it.
+  int64_t lora = 0;
+  double lora_alpha = 0;
+  std::string lora_modules;
+
   std::string tokenizer = "char";
+  std::string format = "auto";
   std::string encoding;
   bool raw = false;
+  bool special_tokens = true;
+  bool pack = true;
   std::string val = "0.1";
 
   int64_t steps = 1;
@@ -74,6 +84,7 @@ struct Settings {
 
   int64_t eval_every = 250;
   int64_t eval_tokens = 1'000'000;
+  std::string keep = "best";
   int64_t patience = 0;
   int64_t save_every = 250;
   int64_t sample_every = 500;
@@ -92,6 +103,8 @@ struct Settings {
 
   [[nodiscard]] bool is_bdh() const { return architecture == "bdh"; }
   [[nodiscard]] bool is_llama() const { return architecture == "llama"; }
+  /// As against a preset, which starts from random weights.
+  [[nodiscard]] bool has_base() const;
   [[nodiscard]] int64_t sequences_per_step() const { return batch_size * grad_accum; }
   [[nodiscard]] int64_t tokens_per_step() const { return sequences_per_step() * context; }
 };

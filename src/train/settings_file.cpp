@@ -15,6 +15,7 @@
 
 #include "core/error.h"
 #include "formats/files.h"
+#include "formats/hub_cache.h"
 #include "formats/messages.h"
 #include "text/utf8.h"
 #include "train/settings_table.h"
@@ -88,7 +89,12 @@ T only_member(const toml::node& node, std::string_view key, std::string_view whe
   return *value;
 }
 
-/// Passes each path in the file through `change`, but for standard input.
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::status(path, ignored).type() != fs::file_type::not_found;
+}
+
+/// Passes each path in the file through `change`, but for standard input and a name on the hub.
 template <typename Change>
 void change_paths(SettingsFile& file, Change change) {
   for (fs::path& path : file.data) {
@@ -98,7 +104,9 @@ void change_paths(SettingsFile& file, Change change) {
     if (name != "val" && name != "model") continue;
     auto& text = std::get<std::string>(value);
     if (name == "val" ? validation_share(text) || text == "-" : is_preset(text)) continue;
-    if (const std::string changed = change(text).string(); !find_invalid_utf8(changed)) text = changed;
+    const std::string changed = change(text).string();
+    if (name == "model" && HubName::parse(text) && !is_there(changed)) continue;
+    if (!find_invalid_utf8(changed)) text = changed;
   }
 }
 
@@ -173,6 +181,8 @@ std::vector<std::string_view> preset_names() {
 }
 
 bool is_preset(std::string_view name) { return std::ranges::count(kRecipes, name, &Recipe::name) > 0; }
+
+bool is_hub_name(const std::string& model) { return !is_preset(model) && !is_there(model) && HubName::parse(model); }
 
 SettingsFile read_preset(std::string_view name) {
   const auto* recipe = std::ranges::find(kRecipes, name, &Recipe::name);

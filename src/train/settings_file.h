@@ -15,7 +15,7 @@ struct SettingsFile {
   /// Checked.
   SettingValues values;
   std::vector<std::filesystem::path> data;
-  /// In run.toml: see TrainingData::fingerprint.
+  /// In run.toml: see Course::fingerprint.
   std::string fingerprint;
   /// In a preset: see preset_vocabulary.
   int64_t bench_vocabulary = 0;
@@ -31,6 +31,8 @@ std::string format_settings(const SettingsFile& file);
 
 std::vector<std::string_view> preset_names();
 bool is_preset(std::string_view name);
+/// Whether a model is looked for on the hub: its name has that form, and is no preset's and no file's.
+bool is_hub_name(const std::string& model);
 /// Refuses an unknown name, listing the presets.
 SettingsFile read_preset(std::string_view name);
 

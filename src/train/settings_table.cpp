@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "data/data_options.h"
 #include "formats/messages.h"
 #include "text/utf8.h"
 #include "train/architecture_settings.h"
@@ -41,7 +42,7 @@ std::vector<Setting> make_table() {
     {"model", &S::model, "A trained model's folder or hub name, or a preset, which starts from scratch", {1, 4096}},
     {"architecture", &S::architecture, "The kind of model, if --model does not say", {}, fixed, {"gpt2", "llama", "bdh"}},
     {"layers", &S::layers, "Blocks; those of BDH share their weights", {1, 256}},
-    {"heads", &S::heads, "Attention heads; but in BDH they must divide the width", {1, 1024}},
+    {"heads", &S::heads, "Attention heads; in GPT-2 and Llama they must divide the width", {1, 1024}},
     {"width", &S::width, "Size of the residual stream", {1, 65536}},
     {"context", &S::context, "Tokens in a sequence", {1, 1 << 20}},
     {"dropout", &S::dropout, "Share of the activations that training drops", kShare}});
@@ -60,14 +61,23 @@ std::vector<Setting> make_table() {
     {"carry_state", &S::carry_state, "Take each sequence in chunks, so that memory does not grow with the context"},
     {"chunk", &S::chunk, "Tokens in a chunk; by default the most, up to 256, that divide the context", {1, 1 << 20}},
     {"state", &S::state, "Format of the state between chunks", {}, fixed, {"f32", "int8"}}});
+  group("LoRA", {
+    {"lora", &S::lora, "Freeze the model and train an adapter of this rank; 0 trains all the weights", {0, 4096}},
+    {"lora_alpha", &S::lora_alpha, "The adapter is scaled by this over its rank; by default twice the rank",
+     {.low = 0, .high = 1e9, .open_low = true}},
+    {"lora_modules", &S::lora_modules, "Matrices to adapt, as in q_proj,v_proj; by default all in the blocks",
+     {1, 65536}}});
   group("Data", {
-    {"tokenizer", &S::tokenizer, "What a token is; by default char, or byte for BDH", {}, fixed, {"char", "byte"}},
+    {"tokenizer", &S::tokenizer, "char, byte, or bpe:N to learn N tokens; by default the model's", {1, 64}},
+    {"format", &S::format, "Of the files", {}, free, {kDataFormats.begin(), kDataFormats.end()}},
     {"encoding", &S::encoding, "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1", {}, free},
     {"raw", &S::raw, "Keep byte-order marks and line ends as they are", {}, free},
-    {"val", &S::val, "Validation text: a share of the end of the data, or a file or folder", {1, 4096}}});
+    {"special_tokens", &S::special_tokens, "Text that spells a special token is that token, but not in a chat", {}, free},
+    {"pack", &S::pack, "Put several rows in a sequence, where they do not see each other"},
+    {"val", &S::val, "What to validate on: a share of the data, or a file or folder", {1, 4096}}});
   group("Length", {
     {"steps", &S::steps, "Updates of the weights", kCount, free},
-    {"epochs", &S::epochs, "In place of steps: draw this many times the training text's tokens", kPositive, free},
+    {"epochs", &S::epochs, "In place of steps: passes over the training data", kPositive, free},
     {"batch_size", &S::batch_size, "Sequences that the device takes at once", {1, 1 << 20}},
     {"grad_accum", &S::grad_accum, "Batches whose gradients add up to one step", {1, 1 << 16}},
     {"seed", &S::seed, "Of the first weights, the batches, dropout and the samples", {0, 0x1p63}}});
@@ -92,11 +102,12 @@ std::vector<Setting> make_table() {
   group("Along the way", {
     {"eval_every", &S::eval_every, "Steps between validations", kCount},
     {"eval_tokens", &S::eval_tokens, "Most tokens that a validation scores; 0 means all", {0, 1e15}},
+    {"keep", &S::keep, "Which validated model --out holds", {}, fixed, {"best", "last"}},
     {"patience", &S::patience, "Stop after this many validations with no new best; 0 means never", kCountOrOff, free},
     {"save_every", &S::save_every, "Steps between checkpoints; 0 saves only at the end", kCountOrOff, free},
     {"sample_every", &S::sample_every, "Steps between samples; 0 means none", kCountOrOff, free},
     {"sample_tokens", &S::sample_tokens, "Tokens in a sample", {1, 100'000}, free},
-    {"sample_prompt", &S::sample_prompt, "The text that samples continue", {0, 1000}, free}});
+    {"sample_prompt", &S::sample_prompt, "The text that samples continue; on chats, a user's message", {0, 1000}, free}});
   group("Device", {
     {"device", &S::device, "auto, cpu, cuda[:N], webgpu[:N] or reference", {}, free},
     {"precision", &S::precision, "auto, f32, bf16, f16 or fp8", {}, free},

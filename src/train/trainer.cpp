@@ -31,10 +31,27 @@ std::string other_remedies(const Job& job) {
 
 std::function<Batch(int64_t)> batch_maker(const Job& job) {
   return [&job](int64_t step) {
-    const Settings& settings = job.settings;
-    return training_batch(job.data.split().training, {settings.sequences_per_step(), settings.context}, settings.seed,
-                          step);
+    return job.examples.training->training_batch(job.settings.sequences_per_step(), job.settings.seed, step);
   };
+}
+
+/// The places after each sequence's last target.
+int64_t count_padding(const Batch& batch) {
+  int64_t padding = 0;
+  for (int64_t sequence = 0; sequence < batch.sequences(); ++sequence) {
+    const std::span targets = std::span(batch.targets).subspan(sequence * batch.length, batch.length);
+    padding +=
+        std::find_if(targets.rbegin(), targets.rend(), [](int32_t id) { return id != kIgnored; }) - targets.rbegin();
+  }
+  return padding;
+}
+
+/// A long prompt is shown by its end.
+std::string shown_part(std::string_view prompt) {
+  constexpr size_t kMostBytes = 1000;
+  if (prompt.size() <= kMostBytes) return std::string(prompt);
+  prompt.remove_prefix(prompt.size() - kMostBytes);
+  return fmt::format("...{}", prompt.substr(std::min(prompt.find_first_of(" \n"), prompt.size())));
 }
 
 }  // namespace
@@ -47,7 +64,7 @@ Trainer::Trainer(const Job& job, Learner& learner, const RunFolder& folder, cons
       callbacks_(callbacks),
       state_(job.first_state()),
       metrics_(folder.metrics_path(), state_),
-      best_(folder.path()),
+      best_(folder.path(), job),
       batches_(batch_maker(job), state_.step) {}
 
 TrainResult Trainer::run() {
@@ -56,7 +73,7 @@ TrainResult Trainer::run() {
     notify(callbacks_.on_notice, "{} step {}", finished() ? "the run has already ended, at" : "resuming after",
            state_.step);
     if (std::isfinite(state_.best_loss) && std::isnan(best_.loss())) {
-      notify(callbacks_.on_notice, "{} is missing or damaged: {}", quote_path(folder_.path() / kWeightsFile),
+      notify(callbacks_.on_notice, "{} is missing or damaged: {}", quote_path(best_.weights_path()),
              finished() ? "train for more --steps to write it again" : "the next validation writes it again");
     }
   }
@@ -104,19 +121,29 @@ void Trainer::train_until(int64_t end) {
   const auto count_time = [&] {
     const Clock::time_point now = Clock::now();
     training_time_ += now - std::exchange(last, now);
-    tokens_per_s_ = static_cast<double>(queued_steps_ * settings_.tokens_per_step()) / training_time_.count();
+    tokens_per_s_ = static_cast<double>(queued_tokens_) / training_time_.count();
   };
-  const auto collect = [&](PendingStep& pending) {
-    const StepFigures figures = std::move(pending).wait();
+  struct Queued {
+    PendingStep step;
+    int64_t padding;
+  };
+  const auto collect = [&](Queued& queued) {
+    StepFigures figures = std::move(queued.step).wait();
+    if (job_.data.has_rows()) {
+      figures.measures.push_back(
+          {"padding", static_cast<double>(queued.padding) / static_cast<double>(settings_.tokens_per_step())});
+    }
     count_time();
     record(figures);
   };
 
   // A step's figures are read only once the next is queued, so the device always has work.
-  std::optional<PendingStep> previous;
+  std::optional<Queued> previous;
   for (int64_t step = state_.step; step < end && !diverged() && !stopping(); ++step) {
-    PendingStep queued = learner_.step().run(batches_.next(), rate_at(settings_, step), dropout.fork(step));
+    const Batch batch = batches_.next();
+    Queued queued{learner_.step().run(batch, rate_at(settings_, step), dropout.fork(step)), count_padding(batch)};
     ++queued_steps_;
+    queued_tokens_ += settings_.tokens_per_step() - queued.padding;
     if (previous) collect(*previous);
     previous = std::move(queued);
   }
@@ -146,7 +173,7 @@ void Trainer::record(const StepFigures& figures) {
 void Trainer::validate() {
   if (stopping()) return;
   const std::optional<Score> score =
-      learner_.evaluator().evaluate(job_.validation_tokens(), [&] { return stopping(); });
+      learner_.evaluator().evaluate(*job_.examples.validation, [&] { return stopping(); });
   if (!score) return;
 
   const Validation validation{state_.step, score->loss, improves(score->loss, state_.best_loss)};
@@ -157,16 +184,16 @@ void Trainer::validate() {
   unsaved_ = true;
 
   metrics_.add_validation(validation);
-  best_.offer(state_.step, validation.loss, *job_.model, job_.data.tokenizer(), learner_.runtime());
+  best_.offer(state_.step, validation.loss, learner_.runtime());
   draw_chart();
   if (callbacks_.on_validation) callbacks_.on_validation(validation);
 }
 
 void Trainer::sample() {
   if (!callbacks_.on_sample || stopping()) return;
-  std::string text = settings_.sample_prompt;
+  std::string text = shown_part(job_.sample.prompt) + (job_.sample.chat ? "\n" : "");
   try {
-    text += learner_.generator().generate(job_.sample_options(), [&](std::string_view) { return !stopping(); }).text;
+    text += learner_.generator().generate(job_.sample, [&](std::string_view) { return !stopping(); }).text;
   } catch (const Error& error) {
     notify(callbacks_.on_notice, "no sample at step {}: {}", state_.step, error.what());
     return;
@@ -178,7 +205,7 @@ void Trainer::save() {
   metrics_.sync();
   if (state_.validated_step != state_.step) draw_chart();
   state_.picks = job_.device.tuning().picks;
-  write_checkpoint(folder_.checkpoint_path(state_.step), state_, learner_.runtime(), job_.parameters);
+  write_checkpoint(folder_.checkpoint_path(state_.step), state_, learner_.runtime(), job_.trained);
   if (healthy()) folder_.prune_checkpoints(state_.step);
   unsaved_ = false;
 }

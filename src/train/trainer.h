@@ -55,6 +55,8 @@ class Trainer {
   Clock::time_point start_ = Clock::now();
   std::chrono::duration<double> training_time_{0};
   int64_t queued_steps_ = 0;
+  /// Without padding.
+  int64_t queued_tokens_ = 0;
   double tokens_per_s_ = 0;
 };
 

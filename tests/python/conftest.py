@@ -17,6 +17,11 @@ DEVICE = os.environ.get("WHELP_TEST_DEVICE", "cpu")
 TINY = {"layers": 1, "heads": 2, "width": 32, "context": 16, "batch_size": 4, "steps": 20, "lr": 0.01, "warmup": 5}
 
 
+def offline(env):
+    """Keeps whelp from the hub, unless a test gives it an environment that sets HF_HUB_OFFLINE."""
+    return os.environ | {"HF_HUB_OFFLINE": "1"} if env is None else {"HF_HUB_OFFLINE": "1", **env}
+
+
 class Whelp:
     def __init__(self, program):
         self.program = program
@@ -24,12 +29,12 @@ class Whelp:
     def command(self, *args):
         return [str(self.program), *(arg if isinstance(arg, bytes) else str(arg) for arg in args)]
 
-    def __call__(self, *args, status=0, **options):
+    def __call__(self, *args, status=0, env=None, **options):
         """Runs to the end and checks the exit status. Options go to subprocess.run; streams are UTF-8 text."""
         options = {"encoding": "utf-8", "errors": "surrogateescape", "timeout": 600, **options}
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
-        done = subprocess.run(self.command(*args), capture_output=True, check=False, **options)
+        done = subprocess.run(self.command(*args), capture_output=True, check=False, env=offline(env), **options)
         assert done.returncode == status, done.stderr
         return done
 
@@ -43,17 +48,19 @@ class Whelp:
         assert done.stdout == ""
         return done.stderr
 
-    def start(self, *args, **options):
+    def start(self, *args, env=None, **options):
         """Starts the program and returns its subprocess.Popen."""
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        return subprocess.Popen(self.command(*args), **options)
+        return subprocess.Popen(self.command(*args), env=offline(env), **options)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Keeps the tests' kernel picks out of the user's cache, but lets Mesa keep its compiled shaders there."""
+    """Keeps the tests' kernel picks and tokens out of the user's cache, but not compiled shaders or downloads."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MESA_SHADER_CACHE_DIR", os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"))
+        cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+        patch.setenv("MESA_SHADER_CACHE_DIR", cache)
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(Path(cache) / "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
@@ -109,7 +116,8 @@ class Run:
     def outcome(self):
         """What must not depend on where a run was broken off."""
         files = {name: data for name, data in self.files().items() if not name.endswith((".safetensors", ".whelp"))}
-        weights = [self.out / "model.safetensors", self.checkpoints()[-1]]
+        model = "adapter_model.safetensors" if self.settings.get("lora") else "model.safetensors"
+        weights = [self.out / model, self.checkpoints()[-1]]
         return {**files, "metrics.jsonl": self.metrics(), **{path.name: path.read_bytes() for path in weights}}
 
     def wait_for_step(self, step, process):

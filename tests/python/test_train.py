@@ -1,5 +1,6 @@
 """`whelp train`: what it learns, writes and refuses."""
 
+import json
 import math
 import re
 import tomllib
@@ -75,6 +76,34 @@ def test_epochs_become_steps(whelp, new_run):
 def test_a_preset_is_chosen_aloud(whelp, verse):
     done = whelp("train", verse, "--device", "cpu", "--dry-run")
     assert "gpt2-tiny suits" in done.stderr
+
+
+def test_a_preset_comes_before_a_folder_or_a_trained_model_of_its_name(whelp, verse, tmp_path):
+    assert (
+        "the trained model is" in whelp("train", verse, "--model", "smollm2-135m", "--context", 8, "--dry-run").stderr
+    )
+    (tmp_path / "llama-tiny").mkdir()
+    assert "--model ./llama-tiny" in whelp("train", verse, "--model", "llama-tiny", "--dry-run", cwd=tmp_path).stderr
+
+
+def test_a_llama_learns_from_scratch_with_a_vocabulary_of_its_own(whelp, new_run):
+    run = new_run(model="llama-tiny", key_heads=1, tokenizer="bpe:270", steps=60)
+    assert whelp.json(*run.args())["best_val_loss"] < math.log(270) / 2
+    config = json.loads(run.files()["config.json"])
+    sizes = ("model_type", "vocab_size", "num_key_value_heads", "intermediate_size")
+    assert [config[name] for name in sizes] == ["llama", 270, 1, 128]
+    whelp(*run.args(resume=True, steps=61))
+
+
+def test_rows_are_packed_unless_a_state_is_carried(whelp, new_run, tmp_path):
+    rows = tmp_path / "rows.txt"
+    rows.write_text("".join(json.dumps({"prompt": f"{n}+1=", "completion": str(n + 1)}) + "\n" for n in range(200)))
+    run = new_run(data=rows, model="bdh-tiny", neurons=16, context=32, format="json", steps=2)
+    assert "padding" not in whelp.json(*run.args(dry_run=True, format=None))
+    packed, apart = (whelp.json(*run.args(dry_run=True), f"--pack={on}")["padding"] for on in ("true", "false"))
+    assert packed < 0.3 < 0.7 < apart
+    assert "--pack=false" in whelp.refusal(*run.args(carry_state=True, chunk=8))
+    whelp(*run.args(carry_state=True, chunk=8), "--pack=false")
 
 
 def test_dry_run_counts_and_writes_nothing(whelp, new_run):
@@ -180,7 +209,12 @@ def test_a_short_run_that_ends_diverged_fails(whelp, new_run):
         ({"epsilon": 0}, "epsilon must be"),
         ({"loss_scale": 0.5}, "loss-scale must be a number of at least 1 and at most 16777216"),
         ({"loss_scale_interval": 0}, "loss-scale-interval must be"),
-        ({"model": "openai-community/gpt2"}, "gpt2-124m, gpt2-char, gpt2-tiny, or a folder"),
+        ({"model": "gpt2-tinny"}, "gpt2-124m, gpt2-char, gpt2-tiny, llama-tiny, smollm2-135m"),
+        ({"model": "./missing"}, "is not a preset or a folder"),
+        ({"lora": 4}, "a preset starts from random weights"),
+        ({"lora": 4, "model": "bdh-tiny"}, "the model is a BDH"),
+        ({"tokenizer": "bpe:100"}, "bpe:N with N from 257"),
+        ({"format": "xml"}, "format must be auto or text"),
         ({"val": 1}, "val must be a share"),
         ({"val": "missing.txt"}, "missing.txt"),
         ({"context": 4000}, "the validation split has"),
@@ -198,7 +232,10 @@ def test_bad_input_is_refused_and_leaves_no_folder(whelp, new_run, changes, mess
     assert not run.out.exists()
 
 
-@pytest.mark.parametrize(("name", "message"), [("notes.txt", "is not empty"), ("config.json", "holds a model")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("notes.txt", "is not empty"), ("config.json", "holds a model"), ("adapter_config.json", "holds a model")],
+)
 @pytest.mark.parametrize("resume", [False, True])
 def test_an_out_that_holds_anything_is_refused(whelp, new_run, name, message, resume):
     run = new_run()

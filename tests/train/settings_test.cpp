@@ -6,9 +6,11 @@
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
 #include "train/architecture_settings.h"
+#include "train/lora_settings.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"
+#include "train/tuning.h"
 
 namespace whelp {
 namespace {
@@ -125,6 +127,47 @@ TEST(LlamaSettings, DeriveWhatIsNotSetAndRefuseWhatMakesNoModel) {
   EXPECT_TRUE(refuses([] { preset_settings("gpt2-tiny", {{"hidden", 8}}); }, {"hidden is for Llama", "llama-tiny"}));
 }
 
+TEST(Settings, NameATokenizer) {
+  EXPECT_EQ(preset_settings("llama-tiny", {{"tokenizer", "bpe:257"s}}).tokenizer, "bpe:257");
+  for (const std::string name : {"word", "bpe", "bpe:", "bpe:256", "bpe:300k", "bpe:99999999999999999999"}) {
+    EXPECT_TRUE(refuses([&] { preset_settings("llama-tiny", {{"tokenizer", name}}); }, {"bpe:N", "257"})) << name;
+  }
+}
+
+TEST(LoraSettings, ChooseModulesByTheEndsOfTheirNames) {
+  const auto model = make_architecture(preset_settings("gpt2-tiny", {{"layers", 2}}), 65);
+  const auto config = [&](const std::string& modules) {
+    return lora_config(settings_from(check_settings({{"model", "/m"s}, {"lora", 4}, {"lora_modules", modules}})),
+                       *model);
+  };
+  using Modules = std::set<std::string>;
+  EXPECT_EQ(config("c_proj").modules.size(), 4);
+  EXPECT_EQ(config("c_proj").scale, 2);
+  EXPECT_EQ(config("1.mlp.c_proj, transformer.h.0.attn.c_attn").modules,
+            (Modules{"transformer.h.0.attn.c_attn", "transformer.h.1.mlp.c_proj"}));
+  EXPECT_TRUE(config("all-linear").modules.empty());
+  EXPECT_TRUE(refuses([&] { config("c_fc,proj"); }, {"'proj'", "c_attn, c_fc, c_proj"}));
+}
+
+TEST(LoraSettings, NeedATrainedTransformer) {
+  EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora", 4}}); }, {"random weights", "--model"}));
+  EXPECT_TRUE(refuses([] { preset_settings("bdh-tiny", {{"lora", 4}, {"model", "/m"s}}); }, {"is a BDH"}));
+  EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora_alpha", 4}}); }, {"lora_alpha", "--lora RANK"}));
+}
+
+TEST(Tuning, LowersTheRateWithTheWidthButNotForLora) {
+  const auto tuned = [](const SettingValues& values) {
+    return tuning_settings(check_settings(overlay({{"model", "/m"s}}, values)));
+  };
+  EXPECT_EQ(tuned({{"width", 576}}).lr, 9e-5);
+  EXPECT_EQ(tuned({{"width", 2048}}).lr, 2e-5);
+  EXPECT_EQ(tuned({{"width", 8}}).lr, 1e-3);
+  EXPECT_EQ(tuned({{"width", 2048}, {"lora", 8}}).lr, 5e-4);
+  EXPECT_EQ(tuned({{"width", 576}, {"lr", 0.5}}).min_lr, 0.05);
+  const Settings muon = tuned({{"width", 500}, {"optimizer", "muon"s}});
+  EXPECT_EQ(std::tuple(muon.lr, muon.adamw_lr, muon.weight_decay), std::tuple(2e-3, 1e-4, 0.0));
+}
+
 BdhConfig bdh_with(const SettingValues& values) {
   return dynamic_cast<const Bdh&>(*make_architecture(preset_settings("bdh-tiny", values), 256)).config();
 }
@@ -191,7 +234,12 @@ TEST(SettingsFile, PathsStartFromItsFolder) {
   const SettingsFile file = read_settings_file(folder.write("a.toml", "data = ['t.txt', '/u', '-']\nval = 'v.txt'"));
   EXPECT_EQ(file.data, (std::vector<std::filesystem::path>{folder / "t.txt", "/u", "-"}));
   EXPECT_EQ(settings_from(file.values).val, folder / "v.txt");
-  EXPECT_EQ(settings_from(read_settings_file(folder.write("c.toml", "model = 'run'")).values).model, folder / "run");
+  const auto model = [&] {
+    return settings_from(read_settings_file(folder.write("c.toml", "model = 'a/b'")).values).model;
+  };
+  EXPECT_EQ(model(), "a/b");  // a name on the hub
+  std::filesystem::create_directories(folder / "a/b");
+  EXPECT_EQ(model(), folder / "a/b");
   EXPECT_EQ(settings_from(read_settings_file(folder.write("b.toml", "val = 0.25")).values).val, "0.25");
 }
 

@@ -1,0 +1,67 @@
+#include "train/lora_settings.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "core/error.h"
+#include "formats/messages.h"
+
+namespace whelp {
+namespace {
+
+/// PEFT takes a module's full name, or any end of it from a dot on.
+bool matches(const std::string& module, const std::string& target) {
+  return module == target || module.ends_with('.' + target);
+}
+
+/// Commas and spaces part them.
+std::vector<std::string> names_in(std::string list) {
+  std::ranges::replace(list, ' ', ',');
+  std::vector<std::string> names;
+  for (const auto name : std::views::split(list, ',')) {
+    if (!name.empty()) names.emplace_back(name.begin(), name.end());
+  }
+  return names;
+}
+
+}  // namespace
+
+void check_lora(const Settings& settings) {
+  if (settings.lora == 0) {
+    if (settings.lora_alpha == 0 && settings.lora_modules.empty()) return;
+    refuse("{} does nothing without --lora RANK: add that, or leave it out",
+           settings.lora_alpha > 0 ? "lora_alpha" : "lora_modules");
+  }
+  if (settings.is_bdh()) refuse("lora is for GPT-2 and the Llama family, and the model is a BDH: leave it out");
+  if (!settings.has_base()) {
+    refuse(
+        "lora adapts a trained model, and a preset starts from random weights: give --model a folder or a name on "
+        "the hub, or leave out --lora");
+  }
+}
+
+LoraConfig lora_config(const Settings& settings, const Architecture& model) {
+  LoraConfig config{settings.lora, static_cast<float>(settings.lora_alpha / static_cast<double>(settings.lora))};
+  if (settings.lora_modules == "all-linear") return config;
+
+  std::vector<std::string> modules;
+  std::set<std::string> short_names;
+  for (const Parameter& parameter : parameters_of(model)) {
+    if (parameter.hidden == HiddenLayout::none) continue;
+    const std::string& module = modules.emplace_back(module_of(parameter));
+    short_names.insert(module.substr(module.rfind('.') + 1));
+  }
+  for (const std::string& target : names_in(settings.lora_modules)) {
+    auto found = modules | std::views::filter([&](const std::string& module) { return matches(module, target); });
+    if (found.empty()) {
+      refuse("lora_modules: the model's blocks have no matrix {}; choose among {}", quote(target),
+             fmt::join(short_names, ", "));
+    }
+    config.modules.insert(found.begin(), found.end());
+  }
+  return config;
+}
+
+}  // namespace whelp
