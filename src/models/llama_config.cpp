@@ -166,12 +166,10 @@ LlamaConfig read_settings(const json& file) {
 
 }  // namespace
 
-Llama::Llama(const LlamaConfig& config) : config_(config) {
-  check_sizes(config);
-  if (!fits_its_family(config)) refuse("the model's biases and head norms are not those of its family");
-}
+Llama::Llama(const LlamaConfig& config) : config_(config) { check_sizes(config); }
 
 json Llama::config_json() const {
+  if (!fits_its_family(config_)) fail("the model's biases and head norms are not those of its family");
   const FamilyFacts& facts = *std::ranges::find(kFamilies, config_.family, &FamilyFacts::family);
   json file{{"architectures", json::array({facts.class_name})},
             {"model_type", facts.model_type},

@@ -149,6 +149,7 @@ class PackedFile : public ::testing::Test {
     for (const auto& [name, entry] : file.entries()) tensors[name] = file.read(name);
     change();
     std::vector<TensorToWrite> list;
+    list.reserve(tensors.size());
     for (const auto& entry : tensors) list.push_back({entry.first, entry.second.type, [&] { return entry.second; }});
     write_safetensors(folder / "changed", list, metadata);
     return refuses([&] { ModelFolder{folder / "changed"}; }, {"changed", part});

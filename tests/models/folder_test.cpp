@@ -128,7 +128,7 @@ TEST_F(ModelFolderTest, RefusesAConfigByTheSettingAtFault) {
       {R"({"tie_word_embeddings": false})", "tie_word_embeddings"},
       {R"({"n_inner": 7})", "n_inner"},
       {R"({"hidden_size": 16})", "hidden_size"},
-      {R"({"attn_pdrop": 0.5})", "attn_pdrop"},
+      {R"({"attn_pdrop": 1.5})", "attn_pdrop"},
       {R"({"quantization_config": {"bits": 4}})", "quantization_config"},
       {R"({"n_layer": "2"})", "n_layer"},
       {R"({"n_layer": 1e12})", "n_layer"},
@@ -140,6 +140,14 @@ TEST_F(ModelFolderTest, RefusesAConfigByTheSettingAtFault) {
     EXPECT_TRUE(is_refused({"config.json", cause}));
   }
   configure(R"({"n_inner": null, "use_cache": false, "pruned_heads": {}, "dtype": "float32"})");
+  EXPECT_NEAR(loss(), kStoredLoss, 1e-5);
+}
+
+TEST_F(ModelFolderTest, TakesUnequalDropoutRatesWithANotice) {
+  configure(R"({"attn_pdrop": 0.5})");
+  std::string notices;
+  const ModelFolder model(folder.path(), {[&](std::string_view line) { notices += line; }});
+  EXPECT_TRUE(mentions(notices, {"attn_pdrop is 0.5", "resid_pdrop"}));
   EXPECT_NEAR(loss(), kStoredLoss, 1e-5);
 }
 
