@@ -13,17 +13,16 @@ namespace {
 constexpr size_t kBatchesAhead = 4;
 
 /// Fills a sequence from token `first` on, as far as there are targets.
-void fill_window(Batch& batch, int64_t sequence, TokenSpan tokens, int64_t first) {
+void fill_window(Batch& batch, int64_t sequence, const TokenChain& tokens, int64_t first) {
   const int64_t count = std::min(batch.length, tokens.size() - 1 - first);
-  for (int64_t i = 0; i < count; ++i) {
-    batch.tokens[sequence * batch.length + i] = tokens[first + i];
-    batch.targets[sequence * batch.length + i] = tokens[first + i + 1];
-  }
+  if (count <= 0) return;
+  tokens.copy(first, std::span(batch.tokens).subspan(sequence * batch.length, count));
+  tokens.copy(first + 1, std::span(batch.targets).subspan(sequence * batch.length, count));
 }
 
 class Windows : public Examples {
  public:
-  Windows(TokenSpan tokens, int64_t length) : tokens_(tokens), length_(length) {}
+  Windows(TokenChain tokens, int64_t length) : tokens_(std::move(tokens)), length_(length) {}
 
   [[nodiscard]] int64_t tokens() const override { return tokens_.size(); }
   [[nodiscard]] int64_t scored_tokens() const override { return tokens_.size() - 1; }
@@ -41,17 +40,17 @@ class Windows : public Examples {
   }
 
  private:
-  TokenSpan tokens_;
+  TokenChain tokens_;
   int64_t length_;
 };
 
 }  // namespace
 
-std::unique_ptr<Examples> windows_of(TokenSpan tokens, int64_t length) {
-  return std::make_unique<Windows>(tokens, length);
+std::unique_ptr<Examples> windows_of(TokenChain tokens, int64_t length) {
+  return std::make_unique<Windows>(std::move(tokens), length);
 }
 
-Batch training_batch(TokenSpan tokens, BatchShape shape, uint64_t seed, int64_t step) {
+Batch training_batch(const TokenChain& tokens, BatchShape shape, uint64_t seed, int64_t step) {
   const int64_t starts = tokens.size() - shape.length;
   if (starts < 1) fail("{} tokens cannot fill a window of {} and its last target", tokens.size(), shape.length);
   Random random = Random(seed).fork("batches").fork(step);
@@ -62,11 +61,7 @@ Batch training_batch(TokenSpan tokens, BatchShape shape, uint64_t seed, int64_t 
   return batch;
 }
 
-int64_t evaluation_batch_count(TokenSpan tokens, BatchShape shape) {
-  return ceil_div(std::max<int64_t>(tokens.size() - 1, 0), shape.sequences * shape.length);
-}
-
-Batch evaluation_batch(TokenSpan tokens, BatchShape shape, int64_t index) {
+Batch evaluation_batch(const TokenChain& tokens, BatchShape shape, int64_t index) {
   Batch batch = Batch::blank(shape.sequences, shape.length);
   for (int64_t sequence = 0; sequence < shape.sequences; ++sequence) {
     fill_window(batch, sequence, tokens, (index * shape.sequences + sequence) * shape.length);

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "data/examples.h"
-#include "text/tokens.h"
+#include "data/token_chain.h"
 
 namespace whelp {
 
@@ -19,14 +19,13 @@ struct BatchShape {
 
 /// Windows drawn at random from more than `shape.length` tokens. It depends on its arguments alone, so a run's position
 /// in its data is its step.
-Batch training_batch(TokenSpan tokens, BatchShape shape, uint64_t seed, int64_t step);
+Batch training_batch(const TokenChain& tokens, BatchShape shape, uint64_t seed, int64_t step);
 
 /// Consecutive windows score every token but the first, once. The last batch is padded with ignored targets.
-int64_t evaluation_batch_count(TokenSpan tokens, BatchShape shape);
-Batch evaluation_batch(TokenSpan tokens, BatchShape shape, int64_t index);
+Batch evaluation_batch(const TokenChain& tokens, BatchShape shape, int64_t index);
 
 /// A text as the functions above lay it out.
-std::unique_ptr<Examples> windows_of(TokenSpan tokens, int64_t length);
+std::unique_ptr<Examples> windows_of(TokenChain tokens, int64_t length);
 
 /// Makes batches on a thread of its own, a few steps ahead of their use.
 class Prefetcher {

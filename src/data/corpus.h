@@ -1,40 +1,40 @@
 #pragma once
 
-#include <filesystem>
 #include <span>
-#include <string>
 #include <vector>
 
-#include "text/tokenizer.h"
-#include "whelp/options.h"
+#include "data/records.h"
 
 namespace whelp {
 
-struct CorpusOptions {
-  TextOptions text;
-  /// See Tokenizer::takes_any_bytes.
-  bool any_bytes = false;
-  /// Left out wherever a folder holds them: a run's own output, say. They need not exist.
-  std::vector<std::filesystem::path> excluded;
+/// The files that some paths name, which hold either one text, or rows, or tokens. Nothing is kept of what is read.
+class Corpus {
+ public:
+  enum class Kind : uint8_t { kText, kRows, kTokens };
+  /// A line end that joins two files comes with the first of them.
+  using TextCallback = std::function<void(const Input&, std::string_view)>;
+
+  /// Takes files, folders and "-" (standard input) in the order given. See Tokenizer::takes_any_bytes.
+  Corpus(std::span<const std::filesystem::path> paths, DataOptions options, bool any_bytes,
+         const NoticeCallback& on_notice);
+
+  [[nodiscard]] Kind kind() const;
+  [[nodiscard]] const std::vector<Input>& inputs() const { return inputs_; }
+  [[nodiscard]] const DataOptions& options() const { return options_; }
+  /// As in "'a.txt' or the rest of the data".
+  [[nodiscard]] const std::string& name() const { return name_; }
+
+  /// In blocks of whole characters. Refuses if there is no text at all.
+  void read_text(const TextCallback& on_text, Notes& notes) const;
+  void read_records(const RecordCallback& on_record, Notes& notes) const;
+
+ private:
+  [[nodiscard]] bool is_text(const Input& input) const;
+
+  DataOptions options_;
+  bool any_bytes_;
+  std::vector<Input> inputs_;
+  std::string name_;
 };
-
-/// The text of some files, one after another.
-struct Corpus {
-  struct Source {
-    /// Quoted, for messages.
-    std::string name;
-    size_t offset = 0;
-  };
-
-  std::string text;
-  std::vector<Source> sources;
-};
-
-/// Reads files, folders and "-" (standard input) in the order given. Refuses if they hold no text at all.
-Corpus read_corpus(std::span<const std::filesystem::path> paths, const CorpusOptions& options,
-                   const NoticeCallback& on_notice);
-
-/// A character outside the vocabulary is refused with its file and line.
-TokenArray tokenize(const Corpus& corpus, const Tokenizer& tokenizer);
 
 }  // namespace whelp

@@ -39,13 +39,13 @@ class Examples {
 /// What a run trains and validates on. It refers to the tokens that it was made from.
 struct DataSet {
   std::unique_ptr<const Examples> training;
-  /// No more of what is held out than Layout::validation_tokens allows.
+  /// No more of what is held out than SequenceLayout::validation_tokens allows.
   std::unique_ptr<const Examples> validation;
   /// 0 if there are too few rows to hold any out; `validation` is then the training rows.
   int64_t held_out_tokens = 0;
 };
 
-struct Layout {
+struct SequenceLayout {
   int64_t context = 1;
   /// False gives each row a sequence of its own, as a model that carries its state from chunk to chunk needs.
   bool pack = true;

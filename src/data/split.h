@@ -1,25 +1,34 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
-#include "text/tokens.h"
+#include "data/prepared.h"
 
 namespace whelp {
 
 struct Split {
-  TokenSpan training;
-  TokenSpan validation;
+  TokenChain training;
+  TokenChain validation;
 };
 
 constexpr double kValidationFraction = 0.1;
+constexpr int64_t kShareParts = 1'000'000;
 
-/// Holds out the end of a text. The fraction counts to a millionth, so by default the cut is at n · 9 / 10 exactly.
-Split split_tokens(TokenSpan tokens, double validation_fraction = kValidationFraction);
+/// A validation fraction in millionths, so that by default a cut is at n · 9 / 10 exactly.
+int64_t share_parts(double validation_fraction);
 
-/// Refuses a split either side of which cannot fill one window and its last target: context + 1 tokens.
-void check_split(const Split& split, int64_t context);
+/// Holds out the end of a text.
+Split split_tokens(const TokenChain& tokens, double validation_fraction = kValidationFraction);
+
+// These refuse a text that cannot fill one window and its last target: context + 1 tokens.
+void check_training_text(const TokenChain& tokens, int64_t context);
+void check_validation_text(const TokenChain& tokens, int64_t context);
 
 /// Sixteen hexadecimal digits that depend on the ids alone. They tell whether a resumed run has the same data.
-std::string fingerprint(TokenSpan tokens);
+/// `between_blocks` may throw, to stop it.
+std::string fingerprint(const TokenChain& tokens, const std::function<void()>& between_blocks = {});
+/// Likewise, of where the rows end and what is scored.
+std::string rows_fingerprint(const Prepared& rows);
 
 }  // namespace whelp

@@ -1,13 +1,41 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
 #include <string>
-#include <string_view>
+
+struct z_stream_s;  // NOLINT(readability-identifier-naming): zlib's
 
 namespace whelp {
 
-/// Unpacks every member of a gzip file. Refuses one that is damaged or holds more than `max_bytes`. `source` names it
-/// in a refusal, and comes quoted.
-std::string gunzip(std::string_view packed, int64_t max_bytes, std::string_view source);
+/// Fills a buffer as far as it can, and says how far. Less than all of it means that there is no more.
+using ByteSource = std::function<size_t(std::span<char>)>;
+
+/// Unpacks every member of a gzip file as it is read.
+class Gunzip {
+ public:
+  /// `name` is for a refusal, and comes quoted.
+  Gunzip(ByteSource packed, std::string name);
+  Gunzip(const Gunzip&) = delete;
+  Gunzip& operator=(const Gunzip&) = delete;
+  ~Gunzip();
+
+  /// As a ByteSource. Refuses a file that is damaged.
+  size_t read(std::span<char> buffer);
+
+ private:
+  /// Whether any packed bytes are left.
+  bool refill();
+  bool start_member();
+
+  ByteSource packed_;
+  std::string name_;
+  std::unique_ptr<z_stream_s> stream_;
+  std::string block_;
+  int64_t packed_bytes_ = 0;
+  bool in_member_ = true;
+};
 
 }  // namespace whelp

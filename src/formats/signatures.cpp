@@ -29,8 +29,8 @@ bool is_lfs_pointer(std::string_view bytes) { return bytes.starts_with("version 
 std::optional<ForeignFormat> recognize_format(std::string_view bytes) {
   if (is_parquet(bytes)) {
     return {{"a Parquet file",
-             "convert it with: python -c \"import pandas; print(*pandas.read_parquet('FILE')['text'], sep='\\n')\" "
-             "> text.txt"}};
+             "convert it with: python -c \"import pandas; pandas.read_parquet('FILE').to_json('rows.jsonl', "
+             "orient='records', lines=True)\""}};
   }
   if (bytes.starts_with("%PDF-")) return {{"a PDF file", "convert it with: pdftotext FILE text.txt"}};
   if (is_zip(bytes) && bytes.find("word/") != std::string_view::npos) {

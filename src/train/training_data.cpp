@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
+#include <utility>
 
-#include "data/batches.h"
-#include "data/corpus.h"
+#include "data/data_set.h"
+#include "data/preparation.h"
+#include "data/split.h"
+#include "data/vocabulary.h"
 #include "formats/messages.h"
 
 namespace whelp {
@@ -28,20 +30,32 @@ bool is_within(const std::filesystem::path& path, const std::filesystem::path& p
   return !outer.empty() && std::ranges::mismatch(inner, outer).in2 == outer.end();
 }
 
+std::unique_ptr<Tokenizer> make_tokenizer(const std::string& name, const Corpus& corpus,
+                                          const std::optional<Corpus>& separate) {
+  if (name == "byte") return byte_tokenizer();
+  if (name.starts_with(kLearnedPrefix)) return learn_from(corpus, std::stoll(name.substr(kLearnedPrefix.size())));
+  std::vector<const Corpus*> corpora{&corpus};
+  if (separate) corpora.push_back(&*separate);
+  return characters_of(corpora);
+}
+
 }  // namespace
 
 TrainingData::TrainingData(std::span<const std::filesystem::path> paths, const Settings& settings,
                            const std::filesystem::path& out, const Tokenizer* given, const NoticeCallback& on_notice,
-                           DataOptions /*options*/)
+                           DataOptions options)
     : tokenizer_(given) {
-  const bool bytes = settings.tokenizer == "byte";
+  const bool any_bytes = given != nullptr ? given->takes_any_bytes() : settings.tokenizer == "byte";
   const std::optional<double> share = validation_share(settings.val);
   const std::filesystem::path val = settings.val;
 
-  CorpusOptions options{.text = {settings.encoding, settings.raw}, .any_bytes = bytes, .excluded = {out}};
-  Corpus separate;
-  if (!share) {
-    separate = read_corpus({&val, 1}, options, on_notice);
+  options.text = {settings.encoding, settings.raw};
+  options.excluded = {out};
+  std::optional<Corpus> separate;
+  if (share) {
+    share_ = *share;
+  } else {
+    separate.emplace(std::span(&val, 1), options, any_bytes, on_notice);
     options.excluded.push_back(val);
     if (const auto both = std::ranges::find_if(paths, [&](const auto& path) { return is_within(path, val); });
         both != paths.end()) {
@@ -49,26 +63,48 @@ TrainingData::TrainingData(std::span<const std::filesystem::path> paths, const S
              quote_path(*both));
     }
   }
-  const Corpus corpus = read_corpus(paths, options, on_notice);
+  const Corpus corpus(paths, std::move(options), any_bytes, on_notice);
 
   if (given == nullptr) {
-    own_tokenizer_ =
-        bytes ? byte_tokenizer() : character_tokenizer(std::array<std::string_view, 2>{corpus.text, separate.text});
+    own_tokenizer_ = make_tokenizer(settings.tokenizer, corpus, separate);
     tokenizer_ = own_tokenizer_.get();
   }
-  tokens_ = tokenize(corpus, *tokenizer_);
-  if (!share) separate_tokens_ = tokenize(separate, *tokenizer_);
-  split_ = share ? split_tokens(tokens_.span(), *share) : Split{tokens_.span(), separate_tokens_.span()};
-  fingerprint_ = fmt::format("{}-{}-{}", whelp::fingerprint(split_.training), whelp::fingerprint(split_.validation),
-                             vocabulary_fingerprint(*tokenizer_));
+  if (separate) separate_ = prepare(*separate, *tokenizer_, on_notice);
+  data_ = prepare(corpus, *tokenizer_, on_notice);
+  take_fingerprint(corpus.options());
 }
 
-DataSet TrainingData::arrange(const Layout& layout, const NoticeCallback& /*on_notice*/) const {
-  check_split(split_, layout.context);
-  const int64_t held_out = split_.validation.size();
-  const int64_t used = layout.validation_tokens == 0 ? held_out : std::min(held_out, layout.validation_tokens + 1);
-  return {windows_of(split_.training, layout.context), windows_of(split_.validation.subspan(0, used), layout.context),
-          held_out};
+void TrainingData::take_fingerprint(const DataOptions& options) {
+  const auto of_text = [&](const TokenChain& tokens) {
+    return whelp::fingerprint(tokens, [&] { options.stop_if_cancelled(); });
+  };
+  const auto of_all = [&](const Prepared& data) {
+    return of_text(data.tokens) + (data.has_rows() ? '.' + rows_fingerprint(data) : "");
+  };
+  if (separate_) {
+    fingerprint_ = fmt::format("{}-{}", of_all(data_), of_all(*separate_));
+  } else if (data_.has_rows()) {
+    fingerprint_ = fmt::format("{}-{}", of_all(data_), share_parts(share_));
+  } else {
+    const Split split = split_tokens(data_.tokens, share_);
+    fingerprint_ = fmt::format("{}-{}", of_text(split.training), of_text(split.validation));
+  }
+  fingerprint_ += '-' + vocabulary_fingerprint(*tokenizer_);
+}
+
+int64_t TrainingData::longest_row() const {
+  int64_t longest = 0;
+  int64_t start = 0;
+  for (const int64_t end : data_.row_ends) longest = std::max(longest, end - std::exchange(start, end));
+  return longest;
+}
+
+int64_t TrainingData::training_tokens() const {
+  return separate_ ? data_.tokens.size() : split_tokens(data_.tokens, share_).training.size();
+}
+
+DataSet TrainingData::arrange(const SequenceLayout& layout, const NoticeCallback& on_notice) const {
+  return separate_ ? pair_up(data_, *separate_, layout, on_notice) : hold_out(data_, share_, layout, on_notice);
 }
 
 }  // namespace whelp

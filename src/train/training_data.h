@@ -2,12 +2,13 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "data/data_options.h"
 #include "data/examples.h"
-#include "data/split.h"
+#include "data/prepared.h"
 #include "text/tokenizer.h"
 #include "train/settings.h"
 
@@ -24,28 +25,28 @@ class TrainingData {
 
   [[nodiscard]] const Tokenizer& tokenizer() const { return *tokenizer_; }
   /// Rows, as against one text.
-  [[nodiscard]] bool has_rows() const { return false; }
+  [[nodiscard]] bool has_rows() const { return data_.has_rows(); }
   /// Some rows went through the tokenizer's chat template or, if it has none, through default_chat_template().
-  [[nodiscard]] bool has_chats() const { return false; }
+  [[nodiscard]] bool has_chats() const { return data_.has_chats; }
   /// The tokens of the longest row: a longer context cuts nothing. 0 for a text.
-  [[nodiscard]] int64_t longest_row() const { return 0; }
+  [[nodiscard]] int64_t longest_row() const;
   /// How many there are to train on, whatever the context; for rows, roughly.
-  [[nodiscard]] int64_t training_tokens() const { return split_.training.size(); }
-  /// Refuses data that is too short for the context, and tells of rows that are cut or skipped. The result refers to
-  /// this, and survives a move of it.
-  [[nodiscard]] DataSet arrange(const Layout& layout, const NoticeCallback& on_notice) const;
-  /// For a text alone: prefer training_tokens() and arrange(), which replace it.
-  [[nodiscard]] const Split& split() const { return split_; }
-  /// Differs if the training text, the validation text or the vocabulary does, wherever the files are.
+  [[nodiscard]] int64_t training_tokens() const;
+  /// Refuses data that is too short for the context, and tells of rows that are cut or skipped. This must outlive the
+  /// result, but may move.
+  [[nodiscard]] DataSet arrange(const SequenceLayout& layout, const NoticeCallback& on_notice) const;
+  /// Differs if the training data, the validation data or the vocabulary does, wherever the files are.
   [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
 
  private:
+  void take_fingerprint(const DataOptions& options);
+
   std::unique_ptr<Tokenizer> own_tokenizer_;
   const Tokenizer* tokenizer_;
-  TokenArray tokens_;
-  /// Empty if the validation text is the end of `tokens_`.
-  TokenArray separate_tokens_;
-  Split split_;
+  Prepared data_;
+  /// Without it, `share_` of the data is held out.
+  std::optional<Prepared> separate_;
+  double share_ = 0;
   std::string fingerprint_;
 };
 

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "data/split.h"
-#include "support/bad_input.h"
+#include "data_test.h"
 
 namespace whelp {
 namespace {
@@ -23,18 +23,10 @@ TEST(Split, CutsAtNineTenthsOrAGivenFraction) {
     ASSERT_EQ(split.validation.size(), count - count * 9 / 10);
   }
   const TokenArray tokens = counting(10);
-  EXPECT_EQ(split_tokens(tokens.span(), 0.3).validation.ids(), (std::vector{7, 8, 9}));
+  EXPECT_EQ(ids_of(split_tokens(tokens.span(), 0.3).validation), (std::vector{7, 8, 9}));
   for (const double fraction : {0.0, 1.0, -0.5, std::numeric_limits<double>::quiet_NaN()}) {
     EXPECT_TRUE(refuses([&] { split_tokens(tokens.span(), fraction); }, {"fraction"}));
   }
-}
-
-TEST(Split, SaysWhichSideIsTooShort) {
-  const TokenArray tokens = counting(100);
-  const Split split = split_tokens(tokens.span());
-  EXPECT_NO_THROW(check_split(split, 9));
-  EXPECT_TRUE(refuses([&] { check_split(split, 10); }, {"validation split has 10 tokens", "at least 11"}));
-  EXPECT_TRUE(refuses([&] { check_split(split, 90); }, {"training split has 90 tokens", "at least 91"}));
 }
 
 TEST(Fingerprint, DependsOnTheIdsAlone) {
@@ -79,7 +71,7 @@ TEST(EvaluationBatch, ScoresEveryTokenButTheFirstOnce) {
   for (int32_t count = 1; count < 30; ++count) {
     const TokenArray tokens = counting(count);
     int32_t next = 1;
-    for (int64_t index = 0; index < evaluation_batch_count(tokens.span(), shape); ++index) {
+    for (int64_t index = 0; index < (windows_of(tokens.span(), 3)->sequences() + 1) / 2; ++index) {
       const Batch batch = evaluation_batch(tokens.span(), shape, index);
       ASSERT_GT(batch.scored_tokens(), 0);
       for (size_t i = 0; i < batch.targets.size() && next < count; ++i, ++next) {

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "data/examples.h"
+#include "data/prepared.h"
+#include "text/tokenizer.h"
+#include "whelp/options.h"
+
+// Laying prepared tokens out for a context. These refuse data that is too short for it, and tell of rows that it cuts.
+
+namespace whelp {
+
+/// Validates on the end of a text, or on evenly spaced rows.
+DataSet hold_out(const Prepared& data, double validation_share, const SequenceLayout& layout,
+                 const NoticeCallback& on_notice);
+DataSet pair_up(const Prepared& training, const Prepared& validation, const SequenceLayout& layout,
+                const NoticeCallback& on_notice);
+
+/// All of it, to be scored. A text may be shorter than the context.
+std::unique_ptr<Examples> examples_to_score(const Prepared& data, const SequenceLayout& layout,
+                                            const NoticeCallback& on_notice);
+
+/// The text that the scored tokens stand for.
+int64_t scored_bytes(const Examples& examples, const Tokenizer& tokenizer);
+
+}  // namespace whelp

@@ -1,0 +1,232 @@
+#include <algorithm>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "core/error.h"
+#include "data/records.h"
+#include "data/rows.h"
+
+namespace whelp {
+namespace {
+
+using Fields = std::vector<std::string>;
+
+/// How far down the header may be.
+constexpr int64_t kMaxTitleLines = 20;
+constexpr size_t kMaxHeaderBytes = 1 << 16;
+constexpr size_t kMaxColumns = 1 << 14;
+constexpr size_t kNowhere = std::string_view::npos;
+
+struct Dialect {
+  /// A line end if there is one column, so that a comma is text.
+  char delimiter = ',';
+  /// A space follows each delimiter.
+  bool spaced = false;
+};
+
+struct Cut {
+  Fields fields;
+  /// With the line end; 0 if the text ends inside quotes.
+  size_t bytes = 0;
+  /// Text follows a closing quote, lines below the opening one.
+  bool stray_quote = false;
+};
+
+/// Reads the quoted field at `at`, and gives the offset after its closing quote.
+size_t unquote(std::string_view text, size_t at, std::string& field) {
+  while (true) {
+    const size_t close = text.find('"', at + 1);
+    if (close == kNowhere) return kNowhere;
+    field.append(text.substr(at + 1, close - at - 1));
+    at = close + 1;
+    if (text[at] != '"') return at;
+    field += '"';
+  }
+}
+
+/// The first record of a text that ends in a line end.
+Cut cut_record(std::string_view text, Dialect dialect) {
+  const auto ends_field = [&](char byte) { return byte == dialect.delimiter || byte == '\n'; };
+  Cut cut;
+  for (size_t at = 0;; ++at) {
+    if (dialect.spaced && at > 0 && text[at] == ' ') ++at;
+    std::string field;
+    size_t end = text[at] == '"' ? unquote(text, at, field) : at;
+    if (end == kNowhere) return {};
+    if (end > at && ends_field(text[text.find_first_not_of(' ', end)])) {
+      end = text.find_first_not_of(' ', end);
+    } else {
+      // Files that never quote have fields such as: "Go," she said.
+      cut.stray_quote = cut.stray_quote || field.find('\n') != kNowhere;
+      end = std::find_if(text.begin() + at, text.end(), ends_field) - text.begin();
+      field = text.substr(at, end - at);
+    }
+    cut.fields.push_back(std::move(field));
+    at = end;
+    if (text[at] == '\n' || cut.stray_quote || cut.fields.size() > kMaxColumns) {
+      cut.bytes = at + 1;
+      return cut;
+    }
+  }
+}
+
+struct Header {
+  Dialect dialect;
+  /// As they are written.
+  Fields names;
+  /// For each column, its key in a row; empty if rows have no use for it.
+  Fields keys;
+};
+
+/// Nothing unless the line, which has its line end, names the columns of an accepted shape.
+std::optional<Header> read_header(std::string_view line) {
+  if (line.size() > kMaxHeaderBytes) return std::nullopt;
+  for (const char delimiter : {'\t', ',', ';', '|'}) {
+    Header header{{delimiter, line.find(std::string{delimiter, ' '}) != kNowhere}};
+    header.names = cut_record(line, header.dialect).fields;
+    for (const std::string& name : header.names) header.keys.push_back(plain_key(name));
+    const std::vector<std::string_view> used = keys_of_shape(header.keys);
+    if (used.empty()) continue;
+    for (std::string& key : header.keys) {
+      if (std::ranges::count(used, key) == 0) key.clear();
+    }
+    if (header.names.size() == 1) header.dialect.delimiter = '\n';
+    return header;
+  }
+  return std::nullopt;
+}
+
+void append_json_string(std::string& json, std::string_view text) {
+  json += '"';
+  for (const char byte : text) {
+    if (static_cast<unsigned char>(byte) < ' ') {
+      json += fmt::format("\\u{:04x}", static_cast<int>(byte));
+      continue;
+    }
+    if (byte == '"' || byte == '\\') json += '\\';
+    json += byte;
+  }
+  json += '"';
+}
+
+bool is_blank(std::string_view text) { return text.find_first_not_of(" \t\n") == kNowhere; }
+
+class TableSplitter : public RecordSplitter {
+ public:
+  TableSplitter(const Input& input, RecordCallback on_record, Notes& notes)
+      : input_(input), on_record_(std::move(on_record)), notes_(notes) {}
+
+  void push(std::string_view text) override {
+    unread_.append(text);
+    // A long record is not cut again until its text has doubled, which keeps the time linear.
+    if (unread_.size() >= retry_at_) take_lines();
+    if (unread_.size() > 2 * kMaxRowBytes) refuse_here("a quote is not closed, or the row is far too long");
+  }
+
+  void finish() override {
+    if (!unread_.empty() && unread_.back() != '\n') unread_ += '\n';
+    take_lines();
+    if (!unread_.empty()) refuse_here("a quote is not closed when the file ends");
+    if (!header_ && !title_.empty()) refuse_header();
+  }
+
+ private:
+  [[noreturn]] void refuse_here(std::string_view cause) const {
+    refuse(
+        "{}, line {}: {}; put quotes around a field that holds a delimiter, a line end or a quote, and double the "
+        "quotes inside it",
+        input_.name, line_, cause);
+  }
+
+  [[noreturn]] void refuse_header() const {
+    refuse(
+        "{}, line {}: no header names the columns of a row, and the file starts with {}; {}. For plain text give "
+        "--format text",
+        input_.name, title_line_, title_, kAcceptedRows);
+  }
+
+  void take_lines() {
+    const std::string_view lines(unread_.data(), unread_.rfind('\n') + 1);
+    size_t done = 0;
+    while (done < lines.size()) {
+      const size_t taken = header_ ? take_record(lines.substr(done)) : seek_header(lines.substr(done));
+      if (taken == 0) break;
+      line_ += std::ranges::count(lines.substr(done, taken), '\n');
+      done += taken;
+    }
+    unread_.erase(0, done);
+    retry_at_ = 2 * unread_.size();
+  }
+
+  size_t seek_header(std::string_view text) {
+    const std::string_view line = text.substr(0, text.find('\n') + 1);
+    if (is_blank(line)) return line.size();
+    header_ = read_header(line);
+    if (header_ && !title_.empty()) notes_.add(input_.name, "skipped the lines above the header");
+    if (header_) return line.size();
+    if (title_.empty()) {
+      title_ = quote(line.substr(0, line.size() - 1));
+      title_line_ = line_;
+    }
+    if (line_ - title_line_ >= kMaxTitleLines) refuse_header();
+    return line.size();
+  }
+
+  size_t take_record(std::string_view text) {
+    const Cut cut = cut_record(text, header_->dialect);
+    if (cut.stray_quote) refuse_here("a quote is not closed at the end of its field");
+    if (cut.fields.size() > kMaxColumns) refuse_here(fmt::format("the row has over {} fields", kMaxColumns));
+    if (cut.fields == header_->names) {
+      notes_.add(fmt::format("{}, line {}", input_.name, line_), "skipped as a repeat of the header", "row");
+    } else if (!std::ranges::all_of(cut.fields, is_blank)) {
+      on_record_({&input_, line_, as_json(cut.fields)});
+    }
+    return cut.bytes;
+  }
+
+  [[nodiscard]] std::string as_json(const Fields& fields) const {
+    const Fields& keys = header_->keys;
+    std::string json = "{";
+    for (size_t i = 0; i < std::max(fields.size(), keys.size()); ++i) {
+      if (i >= fields.size() ? !keys[i].empty() : i >= keys.size() && !is_blank(fields[i])) {
+        refuse_here(
+            fmt::format("the row has {}, and the header {}", counted(std::ssize(fields), "field"), keys.size()));
+      }
+      if (i >= keys.size() || keys[i].empty()) continue;
+      json += fmt::format("{}\"{}\":", json.size() > 1 ? "," : "", keys[i]);
+      if (holds_list(keys[i]) && is_json(fields[i])) {
+        json += fields[i];
+      } else {
+        append_json_string(json, fields[i]);
+      }
+    }
+    return json + '}';
+  }
+
+  const Input& input_;
+  RecordCallback on_record_;
+  Notes& notes_;
+  std::string unread_;
+  size_t retry_at_ = 0;
+  int64_t line_ = 1;
+  std::optional<Header> header_;
+  /// The first line above the header, quoted.
+  std::string title_;
+  int64_t title_line_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<RecordSplitter> table_splitter(const Input& input, RecordCallback on_record, Notes& notes) {
+  return std::make_unique<TableSplitter>(input, std::move(on_record), notes);
+}
+
+bool starts_like_table(std::string_view start) {
+  const std::string_view line = start.substr(0, start.find('\n') + 1);
+  const std::optional<Header> header = line.empty() ? std::nullopt : read_header(line);
+  const auto is_word = [](const std::string& name) { return plain_key(name).find_first_of(" .!?") == kNowhere; };
+  return header && header->names.size() > 1 && std::ranges::all_of(header->names, is_word);
+}
+
+}  // namespace whelp
