@@ -37,18 +37,19 @@ ExitStatus run_tokenize(const Arguments& arguments) {
 }  // namespace
 
 Command tokenize_command() {
-  return {
-      .name = "tokenize",
-      .summary = "Turn a text into a model's token ids",
-      .positionals = {{"MODEL", "A folder with a tokenizer, such as the --out of a run"},
-                      {"FILE", "A text, whose bytes are taken as they are, or - for standard input"}},
-      .flags = {{"split-special-tokens", "", "Keep text that spells a special token as text"},
-                {"bare", "", "Leave out the tokens that the tokenizer puts before and after a text"},
-                {"out", "PATH", "Write a token file, in llm.c's format, in place of printing the ids"},
-                {"force", "", "Replace a file that is already at --out"},
-                {"threads", "N", "CPU threads; 0 means all cores"}},
-      .examples = {"whelp tokenize run prompt.txt --json", "whelp tokenize gpt2-folder corpus.txt --out corpus.bin"},
-      .run = run_tokenize};
+  return {.name = "tokenize",
+          .summary = "Turn a text into a model's token ids",
+          .positionals = {{"MODEL",
+                           "A folder with a tokenizer, such as the --out of a run, or a name on the Hugging Face hub"},
+                          {"FILE", "A text, whose bytes are taken as they are, or - for standard input"}},
+          .flags = {{"split-special-tokens", "", "Keep text that spells a special token as text"},
+                    {"bare", "", "Leave out the tokens that the tokenizer puts before and after a text"},
+                    {"out", "PATH", "Write a token file, in llm.c's format, in place of printing the ids"},
+                    {"force", "", "Replace a file that is already at --out"},
+                    {"threads", "N", "CPU threads; 0 means all cores"}},
+          .examples = {"whelp tokenize run prompt.txt --json",
+                       "whelp tokenize openai-community/gpt2 corpus.txt --out corpus.bin"},
+          .run = run_tokenize};
 }
 
 }  // namespace whelp::app

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "core/error.h"
+#include "formats/hub.h"
 #include "formats/messages.h"
 #include "formats/signatures.h"
 #include "formats/token_file.h"
@@ -71,7 +72,8 @@ std::string remedy_for(std::string_view start) {
 Tokenized tokenize_file(const fs::path& model, const TokenizeOptions& options, const NoticeCallback& on_notice) {
   if (!options.out.empty()) check_target(options);
   BlockReader reader(options.file);
-  const std::unique_ptr<Tokenizer> tokenizer = load_tokenizer(model);
+  const std::unique_ptr<Tokenizer> tokenizer =
+      load_tokenizer(locate_model(model.string(), ModelFiles::tokenizer, {on_notice}));
   std::optional<TokenFileWriter> writer;
   if (!options.out.empty()) writer.emplace(options.out, tokenizer->size());
 
