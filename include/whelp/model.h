@@ -69,12 +69,16 @@ struct EvalOptions {
   std::string state;
   /// Tokens in each chunk; 0 means 64.
   int64_t chunk = 0;
+  /// Of the files: "text", "json", "csv", "tsv" or "tokens". "auto" goes by their names.
+  std::string format = "auto";
+  /// Text that spells a special token stays text.
+  bool split_special_tokens = false;
 };
 
 struct Evaluation {
   /// Nats a token.
   double loss = 0;
-  /// How many were scored: all but the first.
+  /// How many were scored: all of a text but the first, or the answers of rows.
   int64_t tokens = 0;
   double bits_per_byte = 0;
   /// Of one sequence's recurrent state; 0 if none was carried.
@@ -93,7 +97,7 @@ class Model {
 
   Generation generate(const GenerateOptions& options, const TextCallback& on_text = {});
 
-  /// Scores a text in consecutive windows.
+  /// Scores a text in consecutive windows, or rows one by one.
   Evaluation eval(const EvalOptions& options);
 
  private:
