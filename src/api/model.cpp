@@ -8,7 +8,8 @@
 #include "api/open_device.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
-#include "data/corpus.h"
+#include "data/data_set.h"
+#include "data/preparation.h"
 #include "formats/messages.h"
 #include "generate/evaluator.h"
 #include "generate/generator.h"
@@ -92,23 +93,26 @@ class Model::Impl {
     const Architecture& model = folder_.architecture();
     const StateForm state = checked_state(options, model);
     const Tokenizer& tokenizer = folder_.tokenizer();
-    const Corpus corpus = read_corpus(options.data, {options.text, tokenizer.takes_any_bytes()}, on_notice_);
-    const TokenArray tokens = tokenize(corpus, tokenizer);
-    const int64_t window = window_for(options, tokens.size() - 1);
-    PassShape shape{.length = window, .precision = chosen_.precision.dtype, .state = state};
+    const Corpus corpus(options.data, {options.text, options.format, !options.split_special_tokens},
+                        tokenizer.takes_any_bytes(), on_notice_);
+    const Prepared data = prepare(corpus, tokenizer, on_notice_);
+    const int64_t window = window_for(options, data.tokens.size() - 1);
+    const auto examples = examples_to_score(data, {.context = window, .pack = state == StateForm::none}, on_notice_);
+    PassShape shape{
+        .length = window, .precision = chosen_.precision.dtype, .packed = examples->packed(), .state = state};
     if (state != StateForm::none) {
       shape.length = std::min({options.chunk > 0 ? options.chunk : kChunkTokens, window, model.context()});
     }
-    const Plan plan = fit_evaluation(shape, ceil_div(tokens.size() - 1, window), options.batch_size);
+    const Plan plan = fit_evaluation(shape, examples->sequences(), options.batch_size);
     reserve({&plan, 1}, "a shorter --context, ");
-    const Score score = *Evaluator(runtime_, plan, shape, window).evaluate(tokens.span());
+    const Score score = *Evaluator(runtime_, plan, shape, window).evaluate(*examples);
     if (!std::isfinite(score.loss)) {
       fail("the loss is {}: the model's weights are damaged, or its training diverged", score.loss);
     }
 
     const double bits = score.loss * static_cast<double>(score.tokens) / std::numbers::ln2;
-    const size_t scored_bytes = corpus.text.size() - tokenizer.bytes(tokens.span()[0]).size();
-    return {score.loss, score.tokens, bits / static_cast<double>(scored_bytes), state_bytes(model, shape.state)};
+    const auto bytes = static_cast<double>(scored_bytes(*examples, tokenizer));
+    return {score.loss, score.tokens, bits / bytes, state_bytes(model, shape.state)};
   }
 
  private:
