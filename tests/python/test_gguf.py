@@ -1,0 +1,295 @@
+"""llama.cpp loads what `whelp export --format gguf` writes, splits text as whelp does, and writes the same text."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers import pre_tokenizers as pre
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+STORED = Path(__file__).resolve().parents[1] / "stored"
+DEVICE = ("--device", "cpu", "--precision", "f32")
+TOKENS = 24
+# How far below transformers' best logit a greedy token may be.
+NEAR_TIE = {"f16": 0.05, "q8_0": 0.3}
+
+PROMPT = "the wolf runs under a moon and the café sleeps over a river and a whelp"
+WORDS = [*PROMPT.split(), "I'M", "it's", "7", "12345", "猫", "...", "\\n", ",", "\n", "\n\n", "\t"]
+CHAT = "{% for m in messages %}<s>{{ m.role }} says {{ m.content }}</s>{% endfor %}<s>"
+LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(VISIBLE)))
+}
+
+
+def text_of(seed, words):
+    draw = random.Random(seed)
+    return "".join(draw.choice(["", " ", " ", "  "]) + draw.choice(WORDS) for _ in range(words))
+
+
+TEXT = text_of("unseen", 400)
+STRANGE = " 🐕 Führer\r\n<s>a</s> <|endoftext|><tool> ½ <|im_end|>\n"
+
+
+def llama_cpp(program, *args):
+    path = shutil.which(program, path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+    if path is None:
+        pytest.skip(f"needs {program}, of llama.cpp")
+    command = [path, *map(str, args)]
+    # llama-simple has no flag for its 4 threads, which spin against each other on fewer cores.
+    env = {**os.environ, "OMP_THREAD_LIMIT": "1"}
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=env, timeout=300, check=False)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout
+
+
+class Exported:
+    """A model's folder, with what llama.cpp and transformers make of it."""
+
+    def __init__(self, whelp, folder, scratch, reference=None):
+        self.whelp, self.folder, self.scratch = whelp, folder, scratch
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        if reference is not None:
+            self.reference = reference
+
+    @cached_property
+    def reference(self):
+        return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32).eval()
+
+    def file(self, quant="f16"):
+        path = self.scratch / f"{quant} é.gguf"
+        if not path.exists():
+            result = self.whelp.json("export", self.folder, "--format", "gguf", "--quant", quant, "--out", path)
+            assert result == {"path": str(path), "bytes": path.stat().st_size}
+        return path
+
+    def piece(self, index):
+        token, decoder = self.tokenizer.id_to_token(index), self.tokenizer.decoder
+        if isinstance(decoder, decoders.ByteLevel):
+            return bytes(BYTE_OF[letter] for letter in token)
+        return bytes.fromhex(token[3:5]) if token.startswith("<0x") else token.replace("▁", " ").encode()
+
+    @torch.no_grad()
+    def is_greedy(self, ids, text, margin):
+        """Whether `text` can follow `ids` in tokens that are each within `margin` of transformers' best."""
+        if not text:
+            return True
+        logits = self.reference(torch.tensor([ids])).logits[0, -1]
+        near = (logits >= logits.max() - margin).nonzero().flatten().tolist()
+        return any(
+            text.startswith(self.piece(index)) and self.is_greedy([*ids, index], text[len(self.piece(index)) :], margin)
+            for index in near
+        )
+
+    def check_tokens(self, text):
+        path = self.scratch / "text.txt"
+        path.write_bytes(text.encode())
+        ids = llama_cpp("llama-tokenize", "-m", self.file(), "-f", path, "--ids", "--no-escape", "--log-disable")
+        assert json.loads(ids) == self.whelp.json("tokenize", self.folder, path)["ids"]
+
+    def check_text(self, quant, prompt=PROMPT):
+        """Returns what llama.cpp wrote."""
+        start = self.tokenizer.encode(prompt).ids
+        echo = b"".join(map(self.piece, start))
+        # llama-completion prints from another thread, and may exit before a fast model's text is out.
+        output = llama_cpp("llama-simple", "-m", self.file(quant), "-n", TOKENS, prompt)
+        assert output.startswith(echo)
+        theirs = output[len(echo) : -1]
+        assert len(theirs) >= TOKENS / 2
+        greedy = ("--prompt", prompt, "--temperature", 0, "--max-tokens", TOKENS)
+        ours = b"".join(map(self.piece, self.whelp.json("generate", self.folder, *greedy, *DEVICE)["ids"]))
+        if theirs != ours:
+            assert self.is_greedy(start, ours, NEAR_TIE["f16"]), (ours, theirs)
+            assert self.is_greedy(start, theirs, NEAR_TIE[quant]), (ours, theirs)
+        return theirs
+
+
+def learned(pre_tokenizer, **options):
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizer
+    learner.train_from_iterator(
+        (text_of(seed, 8) for seed in range(500)), trainers.BpeTrainer(show_progress=False, **options)
+    )
+    model = json.loads(learner.to_str())["model"]
+    return sorted(model["vocab"], key=model["vocab"].get), [tuple(merge) for merge in model["merges"]]
+
+
+def byte_level(*before, regex=True, **options):
+    """The merges are learned across words, so that a wrong pre-tokenizer gives other ids."""
+    whole = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokens, merges = learned(whole, vocab_size=500, initial_alphabet=pre.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges, **options))
+    level = pre.ByteLevel(add_prefix_space=False, use_regex=regex)
+    tokenizer.pre_tokenizer = pre.Sequence([*before, level]) if before else level
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def sentence_piece():
+    """As one that is converted from SentencePiece has every split of a token as a merge. Ids do not follow ranks."""
+    tokens, _ = learned(pre.Metaspace(), vocab_size=200)
+    merges = [(t[:cut], t[cut:]) for t in tokens for cut in range(1, len(t)) if {t[:cut], t[cut:]} <= set(tokens)]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(tokens)]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def split_by(pattern, **options):
+    return byte_level(pre.Split(Regex(pattern), "isolated"), regex=False, **options)
+
+
+SCALED = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+SCALED |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA = {"num_key_value_heads": 2, "intermediate_size": 96, "tie_word_embeddings": False}
+# The model's type, its tokenizer, whether a text starts with <s>, and its settings.
+KINDS = {
+    "gpt2": ("gpt2", byte_level, False, {}),
+    "llama2": ("llama", sentence_piece, True, {**LLAMA, "attention_bias": True, "mlp_bias": True}),
+    "llama3": ("llama", lambda: split_by(LLAMA3, ignore_merges=True), True, {**LLAMA, "rope_parameters": SCALED}),
+    "smollm": (
+        "llama",
+        lambda: byte_level(pre.Digits(individual_digits=True)),
+        False,
+        {**LLAMA, "tie_word_embeddings": True, "head_dim": 8, "intermediate_size": 72},
+    ),
+    "qwen2": ("qwen2", lambda: split_by(LLAMA3.replace("{1,3}", "")), False, LLAMA),
+    "qwen3": ("qwen3", lambda: split_by(LLAMA3.replace("{1,3}", "")), False, {**LLAMA, "head_dim": 32}),
+}
+
+
+@torch.no_grad()
+def save_random(kind, folder):
+    """Every weight is large enough to change the text, and the embedding has rows beyond the tokenizer's."""
+    model_type, new_tokenizer, begins, settings = KINDS[kind]
+    tokenizer = new_tokenizer()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.add_tokens([AddedToken("<tool>", normalized=False)])
+    roles = {"bos_token_id": tokenizer.token_to_id("<s>"), "eos_token_id": tokenizer.token_to_id("</s>")}
+    if begins:
+        framing = [("<s>", roles["bos_token_id"])]
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=framing)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT)
+    wrapped.save_pretrained(folder)
+
+    size = tokenizer.get_vocab_size()
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, vocab_size=size + 5, **sizes, **roles, **settings)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for name, weight in model.named_parameters():
+        weight.normal_(mean=float(weight.dim() == 1 and name.endswith("weight")), std=0.15)
+    model.get_output_embeddings().weight[size:] = 0
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_models(whelp, tmp_path, kind):
+    exported = Exported(whelp, tmp_path, tmp_path, save_random(kind, tmp_path))
+    exported.check_tokens(TEXT + STRANGE)
+    assert len(set(exported.check_text("f16"))) > 8
+    exported.check_text("q8_0")
+    assert exported.file("q8_0").stat().st_size < 0.75 * exported.file("f16").stat().st_size
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama3"])
+def test_an_adapter_is_merged(whelp, tmp_path, kind):
+    from peft import LoraConfig, get_peft_model
+
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    save_random(kind, base)
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=kind == "gpt2")
+    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval()
+    tuned.save_pretrained(adapter)
+    for file in base.glob("tokenizer*"):
+        shutil.copy(file, adapter)
+    text = Exported(whelp, adapter, tmp_path, tuned).check_text("f16")
+    assert text != Exported(whelp, base, base).check_text("f16")
+
+
+@pytest.mark.parametrize(
+    ("preset", "tokenizer"), [("gpt2-tiny", "char"), ("gpt2-tiny", "byte"), ("llama-tiny", "bpe:300")]
+)
+def test_models_trained_from_scratch(whelp, tmp_path, preset, tokenizer):
+    (tmp_path / "train.txt").write_text((PROMPT + text_of(0, 100) + "".join(WORDS)) * 20, encoding="utf-8")
+    sizes = ("--layers", 2, "--heads", 2, "--width", 32, "--context", 128, "--batch-size", 4, "--tokenizer", tokenizer)
+    recipe = ("--model", preset, "--steps", 100, "--warmup", 10, "--lr", 0.01, "--sample-every", 0)
+    whelp("train", tmp_path / "train.txt", "--out", tmp_path / "run", *sizes, *recipe, *DEVICE)
+    exported = Exported(whelp, tmp_path / "run", tmp_path)
+    exported.check_tokens(TEXT if tokenizer == "char" else TEXT + STRANGE)
+    exported.check_text("f16")
+
+
+def downloaded(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]))
+    except OSError as error:
+        pytest.skip(f"needs {name}, which could not be downloaded: {error}")
+
+
+def test_distilgpt2(whelp, tmp_path):
+    exported = Exported(whelp, downloaded("distilbert/distilgpt2"), tmp_path)
+    exported.check_tokens(TEXT + STRANGE)
+    for quant in NEAR_TIE:
+        exported.check_text(quant, "The history of the printing press begins")
+        exported.file(quant).unlink()
+
+
+def test_smollm2_and_its_chat_template(whelp, tmp_path):
+    exported = Exported(whelp, downloaded("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path)
+    exported.check_tokens(TEXT + STRANGE)
+    flags = (
+        "--jinja",
+        "-cnv",
+        "--single-turn",
+        "--special",
+        "--offline",
+        "--temp",
+        0,
+        "-n",
+        TOKENS,
+        "-c",
+        256,
+        "-t",
+        1,
+    )
+    chat = llama_cpp("llama-completion", "-m", exported.file("q8_0"), *flags, "-p", "What is the capital of France?")
+    assert b"<|im_start|>system\nYou are a helpful AI assistant named SmolLM" in chat
+    assert b"Paris" in chat
+    for quant in NEAR_TIE:
+        exported.check_text(quant, "The history of the printing press begins")
+        exported.file(quant).unlink()
+
+
+def test_refusals_leave_files_alone(whelp, tmp_path):
+    out = tmp_path / "new folder" / "model.gguf"
+    flags = ("--format", "gguf", "--out", out)
+    assert "BDH" in whelp.refusal("export", STORED / "bdh-v1", *flags)
+    assert "f16 or q8_0" in whelp.refusal("export", STORED / "model-v1", *flags, "--quant", "q4_0")
+    assert not out.parent.exists()
+
+    whelp("export", STORED / "model-v1", *flags)
+    written = out.read_bytes()
+    out.write_bytes(b"mine")
+    assert "--force" in whelp.refusal("export", STORED / "model-v1", *flags)
+    assert out.read_bytes() == b"mine"
+    whelp("export", STORED / "model-v1", *flags, "--force", "--quant", "f16")
+    assert out.read_bytes() == written
