@@ -15,22 +15,22 @@ namespace {
 constexpr int64_t kTile = 32;
 constexpr int64_t kMaxHeadSize = 256;
 
-int64_t head_size_of(const Operand& qkv, int heads) {
-  const int64_t size = qkv.columns() / 3 / heads;
-  if (size > kMaxHeadSize) fail("device webgpu has no attention for heads of {}", size);
-  return size;
+int64_t head_size_of(const HeadSizes& sizes) {
+  if (sizes.head_size > kMaxHeadSize) fail("device webgpu has no attention for heads of {}", sizes.head_size);
+  return sizes.head_size;
 }
 
 /// Of the most costly kernel: four products over half the scores.
-int64_t flops_per_token(const op::Attention& attention, const Operand& qkv) {
-  return 4 * attention.length * qkv.columns() / 3;
+int64_t flops_per_token(const op::Attention& attention, const Instruction& call) {
+  return 4 * attention.length * HeadSizes(attention, call).width();
 }
 
-/// Runs of whole sequences. The first operand is qkv.
-std::vector<Run> sequence_runs(const op::Attention& attention, std::initializer_list<const Operand*> operands) {
-  const Operand& qkv = **operands.begin();
+/// Runs of whole sequences.
+std::vector<Run> sequence_runs(const op::Attention& attention, const Instruction& call,
+                               std::initializer_list<const Operand*> operands) {
+  const Operand& qkv = call.inputs[op::Attention::kQkv];
   const int64_t unit = std::lcm(attention.length, kPieceRows);
-  const int64_t most_tokens = static_cast<int64_t>(kFlopsPerSubmission) / flops_per_token(attention, qkv);
+  const int64_t most_tokens = static_cast<int64_t>(kFlopsPerSubmission) / flops_per_token(attention, call);
   std::vector<Run> result = runs(qkv.rows(), operands, std::max(most_tokens / unit * unit, unit));
   if (std::ranges::any_of(result, [&](const Run& tokens) { return tokens.count % attention.length != 0; })) {
     if (attention.length * qkv.columns() * size_of(qkv.dtype) > qkv.piece_bytes) {
@@ -43,21 +43,24 @@ std::vector<Run> sequence_runs(const op::Attention& attention, std::initializer_
   return result;
 }
 
-Kernel tiled_kernel(const char* shader, const op::Attention& attention, const Instruction& call, const Run& tokens) {
+/// A workgroup owns a tile of one head, among `heads` of queries or of keys.
+Kernel tiled_kernel(const char* shader, int heads, const op::Attention& attention, const Instruction& call,
+                    const Run& tokens) {
   using Op = op::Attention;
   const Operand& qkv = call.inputs[Op::kQkv];
-  const int64_t head_size = head_size_of(qkv, attention.heads);
+  const int64_t head_size = head_size_of({attention, call});
   const int64_t chunks = head_size > kTile ? 2 : 1;  // more would spill registers
   Kernel kernel{.shader = shader,
                 .constants = {{"WIDE", lanes_for(head_size) > 1}, {"CHUNKS", chunks}},
                 .buffers = {{"qkv", tokens.of(qkv)}, {"positions", tokens.of(call.inputs[Op::kPositions])}},
                 .parameters = {{"heads", attention.heads},
+                               {"key_heads", attention.heads / attention.group},
                                {"length", attention.length},
                                {"head_size", head_size},
                                {"scale", 1 / std::sqrt(head_size)}},
-                .workgroups = tokens.count / attention.length * attention.heads * ceil_div(attention.length, kTile) *
+                .workgroups = tokens.count / attention.length * heads * ceil_div(attention.length, kTile) *
                               ceil_div(head_size, chunks * kTile),
-                .flops = static_cast<double>(tokens.count * flops_per_token(attention, qkv))};
+                .flops = static_cast<double>(tokens.count * flops_per_token(attention, call))};
   add_dropout(kernel, attention.dropout, call.inputs[Op::kKey], tokens);
   return kernel;
 }
@@ -67,8 +70,8 @@ Kernel tiled_kernel(const char* shader, const op::Attention& attention, const In
 void lower(Lowering& out, const op::Attention& attention, const Instruction& call) {
   using Op = op::Attention;
   const Operand& y = call.outputs[Op::kY];
-  for (const Run& tokens : sequence_runs(attention, {&call.inputs[Op::kQkv], &y})) {
-    Kernel& kernel = out.kernels.emplace_back(tiled_kernel("attention", attention, call, tokens));
+  for (const Run& tokens : sequence_runs(attention, call, {&call.inputs[Op::kQkv], &y})) {
+    Kernel& kernel = out.kernels.emplace_back(tiled_kernel("attention", attention.heads, attention, call, tokens));
     kernel.buffers.insert({{"y", tokens.of(y)}, {"log_sums", tokens.of(call.outputs[Op::kLogSums])}});
   }
 }
@@ -78,9 +81,10 @@ void lower(Lowering& out, const op::AttentionGrad& grad, const Instruction& call
   const Operand& y = call.inputs[Op::kY];
   const Operand& dy = call.inputs[Op::kDy];
   const Operand& dqkv = call.outputs[0];
-  for (const Run& tokens : sequence_runs(grad.attention, {&call.inputs[Op::kQkv], &y, &dy, &dqkv})) {
-    for (const char* shader : {"attention_query_grad", "attention_key_grad"}) {
-      Kernel& kernel = out.kernels.emplace_back(tiled_kernel(shader, grad.attention, call, tokens));
+  for (const Run& tokens : sequence_runs(grad.attention, call, {&call.inputs[Op::kQkv], &y, &dy, &dqkv})) {
+    for (const auto& [shader, heads] : {std::pair{"attention_query_grad", grad.attention.heads},
+                                        std::pair{"attention_key_grad", grad.attention.heads / grad.attention.group}}) {
+      Kernel& kernel = out.kernels.emplace_back(tiled_kernel(shader, heads, grad.attention, call, tokens));
       kernel.buffers.insert({{"y", tokens.of(y)},
                              {"log_sums", tokens.of(call.inputs[Op::kLogSums])},
                              {"dy", tokens.of(dy)},
@@ -94,7 +98,7 @@ void lower(Lowering& out, const op::CachedAttention& attention, const Instructio
   using Op = op::CachedAttention;
   const Operand& qkv = call.inputs[Op::kQkv];
   const Operand& cache = call.inputs[Op::kCache];
-  const int64_t head_size = head_size_of(qkv, attention.heads);
+  const int64_t head_size = head_size_of({attention, call});
   Kernel kernel{.shader = "cached_attention",
                 .constants = {{"APPEND", true}},
                 .buffers = {{"qkv", whole(qkv)},
@@ -103,6 +107,7 @@ void lower(Lowering& out, const op::CachedAttention& attention, const Instructio
                             {"cache", whole(cache)},
                             {"y", whole(call.outputs[0])}},
                 .parameters = {{"heads", attention.heads},
+                               {"key_heads", attention.heads / attention.group},
                                {"head_size", head_size},
                                {"scale", 1 / std::sqrt(head_size)},
                                {"length", qkv.rows() / call.inputs[Op::kSlots].elements()},

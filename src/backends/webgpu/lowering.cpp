@@ -72,6 +72,14 @@ Kernel fill(Slice target, uint32_t word) {
           .workgroups = ceil_div(count, 256)};
 }
 
+std::vector<uint32_t> turn_table(const std::vector<uint64_t>& turns) {
+  std::vector<uint32_t> table;
+  for (const uint64_t turn : turns) {
+    table.insert(table.end(), {static_cast<uint32_t>(turn), static_cast<uint32_t>(turn >> 32)});
+  }
+  return table;
+}
+
 void add_dropout(Kernel& kernel, const DropoutSite& site, const Operand& key, const Run& tokens) {
   kernel.buffers["dropout_key"] = whole(key);
   kernel.parameters.insert({{"dropout_stream", site.stream()},

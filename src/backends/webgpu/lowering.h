@@ -59,6 +59,9 @@ Kernel row_kernel(std::string shader, const Run& rows, int64_t columns);
 /// Sets every word that the target touches.
 Kernel fill(Slice target, uint32_t word);
 
+/// Of shaders/turns.wgsl, from a table of core/rotation.h.
+std::vector<uint32_t> turn_table(const std::vector<uint64_t>& turns);
+
 /// Gives shaders/dropout.wgsl its arguments, for a run of tokens.
 void add_dropout(Kernel& kernel, const DropoutSite& site, const Operand& key, const Run& tokens);
 
@@ -67,6 +70,11 @@ void lower(Lowering& out, const op::Multiply&, const Instruction& call);
 void lower(Lowering& out, const op::Dropout& dropout, const Instruction& call);
 void lower(Lowering& out, const op::Gelu&, const Instruction& call);
 void lower(Lowering& out, const op::GeluGrad&, const Instruction& call);
+void lower(Lowering& out, const op::Scale& scale, const Instruction& call);
+void lower(Lowering& out, const op::SiluGate&, const Instruction& call);
+void lower(Lowering& out, const op::SiluGateGrad&, const Instruction& call);
+void lower(Lowering& out, const op::Rotary& rotary, const Instruction& call);
+void lower(Lowering& out, const op::RotaryGrad& grad, const Instruction& call);
 void lower(Lowering& out, const op::SumRows&, const Instruction& call);
 void lower(Lowering& out, const op::Matmul& layout, const Instruction& call);
 void lower(Lowering& out, const op::BatchedMatmul& product, const Instruction& call);
@@ -75,7 +83,7 @@ void lower(Lowering& out, const op::MatmulGeluGrad& fused, const Instruction& ca
 void lower(Lowering& out, const op::Embedding&, const Instruction& call);
 void lower(Lowering& out, const op::EmbeddingGrad&, const Instruction& call);
 void lower(Lowering& out, const op::LayerNorm& norm, const Instruction& call);
-void lower(Lowering& out, const op::LayerNormGrad&, const Instruction& call);
+void lower(Lowering& out, const op::LayerNormGrad& grad, const Instruction& call);
 void lower(Lowering& out, const op::ResidualNorm& fused, const Instruction& call);
 void lower(Lowering& out, const op::Attention& attention, const Instruction& call);
 void lower(Lowering& out, const op::AttentionGrad& grad, const Instruction& call);

@@ -9,10 +9,7 @@ namespace {
 void rotate(Lowering& out, const op::ReluRotate& rotation, const Operand& u, const Operand& positions,
             const Operand& turned, const Operand& result, const Operand& fired) {
   const int64_t head_pairs = u.columns() / rotation.heads / 2;
-  std::vector<uint32_t> table;
-  for (const uint64_t turn : turns_per_position(head_pairs, rotation.base)) {
-    table.insert(table.end(), {static_cast<uint32_t>(turn), static_cast<uint32_t>(turn >> 32)});
-  }
+  const std::vector<uint32_t> table = turn_table(turns_per_position(head_pairs, rotation.base));
   for (const Run& tokens : runs(u.rows(), {&u, &positions, &turned, &result, &fired})) {
     out.kernels.push_back(
         {.shader = "relu_rotate",

@@ -19,6 +19,7 @@ void lower(Lowering& out, const op::ResidualNorm& fused, const Instruction& call
                       {"y", tokens.of(y)},
                       {"statistics", tokens.of(statistics)}};
     kernel.parameters["epsilon"] = fused.norm.epsilon;
+    kernel.parameters["centered"] = fused.norm.centered;
     add_dropout(kernel, fused.dropout, call.inputs[Op::kKey], tokens);
   }
 }
@@ -27,7 +28,7 @@ void lower(Lowering& out, const op::LayerNorm& norm, const Instruction& call) {
   lower(out, op::ResidualNorm{norm}, as_residual_norm(call));
 }
 
-void lower(Lowering& out, const op::LayerNormGrad&, const Instruction& call) {
+void lower(Lowering& out, const op::LayerNormGrad& grad, const Instruction& call) {
   using Op = op::LayerNormGrad;
   const Operand& dy = call.inputs[Op::kDy];
   const Operand& x = call.inputs[Op::kX];
@@ -36,6 +37,7 @@ void lower(Lowering& out, const op::LayerNormGrad&, const Instruction& call) {
   for (const Run& tokens : runs(x.rows(), {&dy, &x, &statistics, &dx})) {
     Kernel& kernel = out.kernels.emplace_back(row_kernel("norm_grad", tokens, x.columns()));
     kernel.constants["ACCUMULATE"] = dx.accumulate;
+    kernel.parameters["centered"] = grad.centered;
     kernel.buffers = {{"dy", tokens.of(dy)},
                       {"x", tokens.of(x)},
                       {"weight", whole(call.inputs[Op::kWeight])},

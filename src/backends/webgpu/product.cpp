@@ -15,24 +15,26 @@ constexpr int64_t kShortestSplit = 512;
 constexpr int64_t kOutputsForLargeTiles = int64_t{1} << 18;
 
 /// Matrices whose rows and columns, as they are stored, follow two of the axes.
-struct Side : View {
+struct Side {
   Side(const Operand& operand, const Matrices& matrices, Axis row_axis, Axis column_axis)
-      : View{operand, {matrices.sequence_stride, matrices.head_stride}, matrices.start},
+      : view{operand, {matrices.sequence_stride, matrices.head_stride}, matrices.start},
         rows(row_axis),
         columns(column_axis) {
-    strides[rows] = matrices.row_stride;
-    strides[columns] = 1;
+    view.strides[rows] = matrices.row_stride;
+    view.strides[columns] = 1;
   }
 
   [[nodiscard]] bool is_in_quads(const Box& box) const {
-    return (first_in(box) | strides[kSequence] | strides[kHead] | strides[rows] | box[columns].count) % 4 == 0;
+    const auto& strides = view.strides;
+    return (view.first_in(box) | strides[kSequence] | strides[kHead] | strides[rows] | box[columns].count) % 4 == 0;
   }
 
   void bind(Kernel& kernel, const std::string& name, const Box& box) const {
-    bind_view(kernel, name, *this, box);
-    kernel.parameters[name + "_stride"] = strides[rows];
+    bind_view(kernel, name, view, box);
+    kernel.parameters[name + "_stride"] = view.strides[rows];
   }
 
+  View view;
   Axis rows, columns;
 };
 
@@ -118,7 +120,8 @@ void lower_box(Lowering& out, const Product& product, const Sides& sides, const 
 
 void multiply(Lowering& out, const Product& product) {
   const Sides sides(product);
-  for (const Box& box : cut(product.box, {sides.b, sides.a, sides.result, sides.gelu_input, sides.addend})) {
+  const auto& [a, b, result, gelu_input, addend] = sides;
+  for (const Box& box : cut(product.box, {b.view, a.view, result.view, gelu_input.view, addend.view})) {
     lower_box(out, product, sides, box);
   }
 }

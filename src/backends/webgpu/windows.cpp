@@ -66,6 +66,7 @@ void Worklist::lower(Lowering& out, const Kernel& common) const {
     std::vector<const Item*> items;
   };
   std::vector<Slice> bound;
+  bound.reserve(common.buffers.size());
   for (const auto& [name, slice] : common.buffers) bound.push_back(slice);
   std::vector<Group> groups;
   for (const Item& item : items_) {

@@ -18,13 +18,13 @@ fn scale_rows(sums: Sums, factors: vec4f) -> Sums {
 }
 
 fn run(group: u32, thread: u32) {
-  let own_first = begin(group, thread);
+  let own_first = begin(group, thread, 1u);
   let queries = queries_from(own_first + own_row);
   var mixed = Sums();
   var top = vec4f(LOWEST);
   var sum = vec4f();
 
-  for (var first_key = 0u; first_key <= own_first; first_key += TILE) {
+  for (var first_key = first_tile_seen(own_first); first_key <= own_first; first_key += TILE) {
     let keys = first_key + own_column + EIGHTHS;
     var scores = transpose(multiply(Q, own_first, K, first_key)) * p.scale;
     var own_top = top;

@@ -1,7 +1,7 @@
 #include attention_backward
 
 fn run(group: u32, thread: u32) {
-  let own_first = begin(group, thread);
+  let own_first = begin(group, thread, 1u);
   let queries = queries_from(own_first + own_row);
   var mean_dp = vec4f();
   for (var chunk = 0u; chunk * TILE < p.head_size; chunk++) {
@@ -19,7 +19,7 @@ fn run(group: u32, thread: u32) {
 #end
 
   var dq = Sums();
-  for (var first_key = 0u; first_key <= own_first; first_key += TILE) {
+  for (var first_key = first_tile_seen(own_first); first_key <= own_first; first_key += TILE) {
     let scores = transpose(multiply(Q, own_first, K, first_key));
     let dps = transpose(multiply(DY, own_first, V, first_key));
     let gradients = differentiate(queries, first_key + own_column + EIGHTHS, scores, dps, mean_dp);

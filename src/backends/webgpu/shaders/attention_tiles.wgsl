@@ -9,6 +9,7 @@
 #read qkv: Vector
 #read positions: i32
 #parameter heads: u32
+#parameter key_heads: u32
 #parameter length: u32
 #parameter head_size: u32
 #parameter scale: f32
@@ -19,7 +20,7 @@ const TILE = 32u;
 const PITCH = 9u;
 const EIGHTHS = vec4u(0u, 8u, 16u, 24u);
 
-// Where a tile is read from, or which third of dqkv it is written to.
+// Where a tile is read from, or which part of dqkv it is written to.
 const Q = 0u;
 const K = 1u;
 const V = 2u;
@@ -32,32 +33,44 @@ alias Sums = array<mat4x4f, CHUNKS>;
 var<workgroup> left: array<vec4f, TILE * PITCH>;
 var<workgroup> right: array<vec4f, TILE * PITCH>;
 var<workgroup> of_threads: array<vec4f, THREADS>;
+var<workgroup> tile_first_keys: array<vec4u, 8>;
 
 var<private> own_row: u32;
 var<private> own_column: u32;
 var<private> first_chunk: u32;
 var<private> head: u32;
+var<private> key_head: u32;
 var<private> first_token: u32;
 // Of the head's entries in log_sums.
 var<private> first_query: u32;
 
-// Returns the first token of the workgroup's own tile, within its sequence.
-fn begin(workgroup_index: u32, thread: u32) -> u32 {
+// Returns the first token of the workgroup's own tile, within its sequence. The workgroup has `own_heads` heads of
+// queries, and starts with the first.
+fn begin(workgroup_index: u32, thread: u32, own_heads: u32) -> u32 {
   let slabs = ceil_div(p.head_size, CHUNKS * TILE);
   let group = workgroup_index / slabs;
   first_chunk = workgroup_index % slabs * CHUNKS;
   let tiles = ceil_div(p.length, TILE);
   own_row = thread / 8u;
   own_column = thread % 8u;
-  head = group / tiles % p.heads;
-  first_token = group / tiles / p.heads * p.length;
-  first_query = group / tiles * p.length;
+  let of_all_heads = group / tiles * own_heads;
+  head = of_all_heads % p.heads;
+  key_head = head * p.key_heads / p.heads;
+  first_token = of_all_heads / p.heads * p.length;
+  first_query = of_all_heads * p.length;
   return group % tiles * TILE;
 }
 
+// Within a group.
+fn next_head() {
+  head++;
+  first_query += p.length;
+}
+
 fn index_of(source: u32, t: u32, column: u32) -> u32 {
-  let row = select(3u * (first_token + t) + source, first_token + t, source >= Y);
-  return ((row * p.heads + head) * p.head_size + column) / LANES;
+  let row_heads = select(p.heads + 2u * p.key_heads, p.heads, source >= Y);
+  let own = select(head, p.heads + select(0u, p.key_heads, source == V) + key_head, source == K || source == V);
+  return (((first_token + t) * row_heads + own) * p.head_size + column) / LANES;
 }
 
 // Each shader defines `element(source, at)` and `put(at, value)` for the tensors that it has.
@@ -196,6 +209,23 @@ fn queries_from(first: u32) -> Queries {
 #end
 #end
   return Queries(t, first_query + inside, select(t + 1u, first_key, t == inside), dropout_rows(first_token + t, head));
+}
+
+// The start of the first tile that any query of a tile sees. All threads must call it.
+fn first_tile_seen(first: u32) -> u32 {
+#if positions
+  if own_row == 0u {
+    tile_first_keys[own_column] = queries_from(first + own_column).first_key;
+  }
+  let first_keys = workgroupUniformLoad(&tile_first_keys);
+  var least = vec4u(first);
+#for i 8
+  least = min(least, first_keys[{i}]);
+#end
+  return min(min(least.x, least.y), min(least.z, least.w)) / TILE * TILE;
+#else
+  return 0u;
+#end
 }
 
 fn sees(queries: Queries, key: u32) -> vec4<bool> { return (queries.first_key <= vec4u(key)) & (vec4u(key) <= queries.t); }

@@ -9,6 +9,7 @@
 #write cache: Vector
 #write y: Vector
 #parameter heads: u32
+#parameter key_heads: u32
 #parameter head_size: u32
 #parameter scale: f32
 #parameter length: u32
@@ -22,22 +23,27 @@ var<workgroup> weights: array<f32, THREADS>;
 
 fn run(group: u32, thread: u32) {
   let token = group / p.heads;
-  let width = p.heads * p.head_size;
-  let query = 3u * token * width + group % p.heads * p.head_size;
+  let head = group % p.heads;
+  let sharing = p.heads / p.key_heads;
+  let row = token * (p.heads + 2u * p.key_heads) * p.head_size;
+  let key_width = p.key_heads * p.head_size;
+  let key_column = head / sharing * p.head_size;
   let slot = slots[token / p.length];
-  let keys = 2u * slot * p.capacity * width + group % p.heads * p.head_size;
+  let keys = 2u * slot * p.capacity * key_width + key_column;
   let is_padding = slot >= p.slot_count || positions[token] >= p.capacity;
 
 #if APPEND
-  for (var d = thread; d < p.head_size && !is_padding; d += THREADS) {
-    store_cache(keys + 2u * positions[token] * width + d, load_qkv(query + width + d));
-    store_cache(keys + (2u * positions[token] + 1u) * width + d, load_qkv(query + 2u * width + d));
+  let new_keys = row + p.heads * p.head_size + key_column;
+  for (var d = thread; d < p.head_size && !is_padding && head % sharing == 0u; d += THREADS) {
+    store_cache(keys + 2u * positions[token] * key_width + d, load_qkv(new_keys + d));
+    store_cache(keys + (2u * positions[token] + 1u) * key_width + d, load_qkv(new_keys + key_width + d));
   }
 #else
   if thread == 0u {
     visible = select(positions[token] + 1u, 0u, is_padding);
   }
   let count = workgroupUniformLoad(&visible);
+  let query = row + head * p.head_size;
   let columns = thread + THREADS * vec4u(0u, 1u, 2u, 3u);
   var mixed = vec4f();
   var top = LOWEST;
@@ -46,7 +52,7 @@ fn run(group: u32, thread: u32) {
     let key = min(first + thread, count - 1u);
     var score = 0.0;
     for (var d = 0u; d < p.head_size; d++) {
-      score = fma(load_qkv(query + d), load_cache(keys + 2u * key * width + d), score);
+      score = fma(load_qkv(query + d), load_cache(keys + 2u * key * key_width + d), score);
     }
     score *= p.scale;
     let new_top = max(top, workgroup_max(score, thread));
@@ -58,7 +64,7 @@ fn run(group: u32, thread: u32) {
     for (var other = 0u; other < min(THREADS, count - first); other++) {
 #for i 4
       if columns[{i}] < p.head_size {
-        mixed[{i}] += weights[other] * load_cache(keys + (2u * (first + other) + 1u) * width + columns[{i}]);
+        mixed[{i}] += weights[other] * load_cache(keys + (2u * (first + other) + 1u) * key_width + columns[{i}]);
       }
 #end
     }

@@ -5,11 +5,19 @@
 #include dropout
 #read a: Vector
 #read b: Vector
+#read dy: Vector
 #write result: Vector
+#write db: Vector
 #parameter count: u32
 #parameter vectors: u32
+#if SCALE
+#parameter factor: f32
+#end
 
 const THREADS = 256u;
+
+// The argument is clamped, because WGSL does not define an overflow.
+fn sigmoid(x: Vector) -> Vector { return 1.0 / (1.0 + exp(min(-x, Vector(80.0)))); }
 
 fn run(group: u32, thread: u32) {
   let at = group * THREADS + thread;
@@ -24,6 +32,19 @@ fn run(group: u32, thread: u32) {
 #end
 #if CAST
   store_result(at, load_a(at));
+#end
+#if SCALE
+  store_result(at, load_a(at) * p.factor);
+#end
+#if SILU_GATE
+  store_result(at, load_a(at) * sigmoid(load_a(at)) * load_b(at));
+#end
+#if SILU_GATE_GRAD
+  let gradient = load_dy(at);
+  let gate = load_a(at);
+  let open = sigmoid(gate);
+  store_result(at, gradient * load_b(at) * open * (1.0 + gate * (1.0 - open)));
+  store_db(at, gradient * gate * open);
 #end
 #if GELU
   store_result(at, gelu(load_a(at)));

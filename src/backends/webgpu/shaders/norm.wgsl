@@ -13,6 +13,7 @@
 #write statistics: vec2f
 #parameter vectors: u32
 #parameter epsilon: f32
+#parameter centered: u32
 
 fn input(at: u32) -> Vector {
 #if residual
@@ -33,7 +34,7 @@ fn run(row: u32, thread: u32) {
 #end
     own += input(start + n);
   }
-  let mean = workgroup_sum(total(own), thread) / width;
+  let mean = select(0.0, workgroup_sum(total(own), thread) / width, p.centered != 0u);
 
   own = Vector();
   for (var n = thread; n < p.vectors; n += THREADS) {

@@ -8,6 +8,7 @@
 #read statistics: vec2f
 #write dx: Vector
 #parameter vectors: u32
+#parameter centered: u32
 
 fn dnormal(start: u32, n: u32) -> Vector {
 #if weight
@@ -28,9 +29,10 @@ fn run(row: u32, thread: u32) {
   }
   // Of dnormal, on the ones and on the normalised row.
   let projections = workgroup_sums(own, thread) / f32(p.vectors * LANES);
+  let along_ones = select(0.0, projections.x, p.centered != 0u);
 
   for (var n = thread; n < p.vectors; n += THREADS) {
-    var value = scale * (dnormal(start, n) - projections.x - (load_x(start + n) - mean) * scale * projections.y);
+    var value = scale * (dnormal(start, n) - along_ones - (load_x(start + n) - mean) * scale * projections.y);
 #if ACCUMULATE
     value += load_dx(start + n);
 #end

@@ -1,0 +1,64 @@
+// Rotary or, with BACK, its gradient. A thread for each pair of a row of qkv. Bound by memory.
+
+#include vector
+#include turns
+#read positions: i32
+#if BACK
+#read qkv: Vector
+#write queries: Vector
+#write keys: Vector
+#write values: Vector
+#else
+#read queries: Vector
+#read keys: Vector
+#read values: Vector
+#write qkv: Vector
+#end
+#parameter count: u32
+#parameter width: u32
+#parameter key_width: u32
+#parameter head_pairs: u32
+
+const THREADS = 256u;
+
+fn run(group: u32, thread: u32) {
+  let index = group * THREADS + thread;
+  if index >= p.count {
+    return;
+  }
+  let pair = index % p.head_pairs;
+  let in_qkv = 2u * index - pair + vec2u(0u, p.head_pairs);
+  let row_length = p.width + 2u * p.key_width;
+  let token = in_qkv.x / row_length;
+  let columns = in_qkv - token * row_length;
+  let by = turn_at(pair, u32(max(positions[token], 0)));
+
+  let is_query = columns.x < p.width;
+  let is_value = columns.x >= p.width + p.key_width;
+  let in_keys = token * p.key_width + columns - p.width - select(0u, p.key_width, is_value);
+  let at = select(in_keys, token * p.width + columns, is_query);
+#if BACK
+  let gradient = vec2f(load_qkv(in_qkv.x), load_qkv(in_qkv.y));
+  let turned = turn(gradient, vec2f(by.x, -by.y));
+#for i 2
+  if is_query {
+    store_queries(at[{i}], turned[{i}]);
+  } else if is_value {
+    store_values(at[{i}], gradient[{i}]);
+  } else {
+    store_keys(at[{i}], turned[{i}]);
+  }
+#end
+#else
+  var result: vec2f;
+  if is_query {
+    result = turn(vec2f(load_queries(at.x), load_queries(at.y)), by);
+  } else if is_value {
+    result = vec2f(load_values(at.x), load_values(at.y));
+  } else {
+    result = turn(vec2f(load_keys(at.x), load_keys(at.y)), by);
+  }
+  store_qkv(in_qkv.x, result.x);
+  store_qkv(in_qkv.y, result.y);
+#end
+}
