@@ -45,6 +45,7 @@ StepConfig in_chunks(StepConfig config, int64_t chunks, StateForm state = StateF
 
 std::vector<double> shares(const StepFigures& figures) {
   std::vector<double> means;
+  means.reserve(figures.measures.size());
   for (const Measure& measure : figures.measures) means.push_back(measure.mean);
   return means;
 }
