@@ -27,6 +27,7 @@ Function* from_libcurl(const char* symbol) {
 }
 
 struct Curl {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared
 #define WHELP_FROM_LIBCURL(name) decltype(&curl_##name) name = from_libcurl<decltype(curl_##name)>("curl_" #name)
   WHELP_FROM_LIBCURL(easy_init);
   WHELP_FROM_LIBCURL(easy_cleanup);

@@ -39,6 +39,7 @@ void Sha256::add(std::string_view bytes) {
     if (pending_.size() < kBlockBytes) return;
     compress(pending_.data());
   }
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it reads one block, not a C string
   for (; bytes.size() >= kBlockBytes; bytes.remove_prefix(kBlockBytes)) compress(bytes.data());
   pending_ = bytes;
 }
