@@ -90,12 +90,15 @@ def loss_on_answers(model, tokenizer):
 
 def assert_answers_and_stops(whelp, folder):
     model, tokenizer = load(folder).eval(), transformers.AutoTokenizer.from_pretrained(folder)
+    # PEFT takes the end tokens from the base model's folder alone.
+    ends = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+    greedy = {"max_new_tokens": 40, "do_sample": False, "eos_token_id": ends}
     for question, answer in ANSWERS.items():
         options = ("--chat", "--prompt", question, "--temperature", 0, "--max-tokens", 40, "--device", DEVICE)
         ours = whelp.json("generate", folder, *options)
         assert ours["text"] == answer
         prompt = torch.tensor([ids_of(tokenizer, chat(question), add_generation_prompt=True)])
-        theirs = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=40, do_sample=False)
+        theirs = model.generate(prompt, attention_mask=torch.ones_like(prompt), **greedy)
         assert theirs[0, prompt.shape[1] :].tolist() == ours["ids"]
 
 
