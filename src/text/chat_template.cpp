@@ -215,16 +215,20 @@ class ChatTemplate::Renderer {
     for (const LeadIn& each : known) {
       if (is_adjacent && each.role == role && !each.text.empty() && gap.starts_with(each.text)) return each.text.size();
     }
-    size_t length = 0;
-    try {
-      length = common_prefix(gap, after_message(run(conversation, answer, true).text, anchor));
-    } catch (const InputError&) {
-      if (answer > 0) throw;
-      // Few templates take an empty conversation. The answer then starts with its own text.
-      return gap.size();
-    }
+    if (answer == 0 && !prompts_from_nothing(conversation)) return gap.size();
+    const size_t length = common_prefix(gap, after_message(run(conversation, answer, true).text, anchor));
     if (is_adjacent) known.push_back({role, gap.substr(0, length)});
     return length;
+  }
+
+  /// Many templates refuse an empty conversation, or write a prompt only after a message. An answer that opens a
+  /// conversation then starts with its own text.
+  [[nodiscard]] bool prompts_from_nothing(const Conversation& conversation) const {
+    try {
+      return run(conversation, 0, true).text.view() != run(conversation, 0, false).text.view();
+    } catch (const InputError&) {
+      return false;
+    }
   }
 
   jinja::Template template_;
