@@ -98,10 +98,10 @@ TEST(ChatTemplate, LimitsHold) {
   };
   for (const auto& [jinja, cause] : std::vector<std::pair<std::string, std::string>>{
            {std::string((1 << 20) + 1, ' '), "bytes"},
-           {"{{" + repeated("(", 9999), "levels"},
-           {"{{" + repeated("not ", 9999), "levels"},
-           {"{{" + repeated("-", 9999), "levels"},
-           {"{{" + repeated("1+", 9999), "operators"},
+           {"{{" + repeated("(", 9999) + "1" + repeated(")", 9999) + "}}", "levels"},
+           {"{{" + repeated("not ", 9999) + "1}}", "levels"},
+           {"{{ " + repeated("-", 9999) + "1}}", "levels"},
+           {"{{" + repeated("1+", 9999) + "1}}", "operators"},
            {repeated("{% if 1 %}", 9999), "levels"},
            {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "levels"},
            {"{% for i in range(9999) %}{% for j in range(9999) %}{% endfor %}{% endfor %}", "steps"},
