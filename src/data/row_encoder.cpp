@@ -3,29 +3,10 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "text/chat_encoding.h"
 
 namespace whelp {
 namespace {
-
-ChatTemplate template_of(const Tokenizer& tokenizer) {
-  const TokenRoles& roles = tokenizer.roles();
-  if (roles.ends.empty()) {
-    refuse(
-        "a chat needs a token that ends each turn, and this tokenizer has none; give --tokenizer bpe:N, or a "
-        "pretrained --model");
-  }
-  ChatTokens tokens;
-  const auto name = [&](const char* variable, std::optional<int32_t> id) {
-    if (id) tokens.named.emplace_back(variable, tokenizer.spelling(*id));
-  };
-  name("bos_token", roles.begin);
-  name("eos_token", roles.ends.front());
-  name("pad_token", roles.padding);
-  name("unk_token", roles.unknown);
-  for (const int32_t id : roles.ends) tokens.ends.emplace_back(tokenizer.spelling(id));
-  const std::optional<std::string>& own = tokenizer.chat_template();
-  return {own ? std::string_view(*own) : default_chat_template(), "the chat template", tokens};
-}
 
 /// The first token that reaches past this byte. One that holds both a prompt's end and an answer's start is scored.
 int64_t first_token_after(const Encoding& encoding, size_t byte, size_t text_bytes) {
@@ -39,8 +20,14 @@ int64_t first_token_after(const Encoding& encoding, size_t byte, size_t text_byt
 
 RowEncoder::RowEncoder(const Tokenizer& tokenizer, bool special_tokens)
     : tokenizer_(tokenizer), special_tokens_(special_tokens) {
+  if (tokenizer.roles().ends.empty()) {
+    no_template_ =
+        "a chat needs a token that ends each turn, and this tokenizer has none; give --tokenizer bpe:N, or a "
+        "pretrained --model";
+    return;
+  }
   try {
-    template_ = template_of(tokenizer);
+    template_ = chat_template_of(tokenizer);
   } catch (const InputError& error) {
     no_template_ = error.what();
   }
@@ -87,21 +74,11 @@ EncodedRow RowEncoder::encode_chat(const Row& row) const {
   if (std::ranges::count(row.messages, "assistant", &ChatMessage::role) == 0) return {};
   const RenderedChat chat =
       template_->render(row.messages, {.find_answers = true, .variables_json = row.variables_json});
-
-  const std::string_view text = chat.text;
-  std::vector<TextSpan> spans;
-  size_t done = 0;
-  for (const auto [begin, end] : chat.literal) {
-    spans.push_back({text.substr(done, begin - done)});
-    spans.push_back({text.substr(begin, end - begin), true});
-    done = end;
-  }
-  spans.push_back({text.substr(done)});
-  Encoding encoding = tokenizer_.encode_spans(spans, {.threads = 1});
+  Encoding encoding = encode_rendered(chat, tokenizer_);
 
   EncodedRow encoded{.is_chat = true};
   for (size_t i = row.given_answers; i < chat.answers.size(); ++i) {
-    const int64_t begin = std::max(first_token_after(encoding, chat.answers[i].begin, text.size()),
+    const int64_t begin = std::max(first_token_after(encoding, chat.answers[i].begin, chat.text.size()),
                                    encoded.answers.empty() ? 1 : encoded.answers.back());
     const int64_t end = std::ranges::lower_bound(encoding.offsets, chat.answers[i].end) - encoding.offsets.begin();
     if (begin < end) encoded.answers.insert(encoded.answers.end(), {begin, end});

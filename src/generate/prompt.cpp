@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "formats/messages.h"
-#include "text/chat_template.h"
+#include "text/chat_encoding.h"
 #include "text/utf8.h"
 
 namespace whelp {
@@ -36,34 +36,9 @@ Ids encode_text(const GenerateOptions& options, const Tokenizer& tokenizer) {
   }
 }
 
-ChatTemplate template_of(const Tokenizer& tokenizer, const NoticeCallback& on_notice) {
-  const TokenRoles& roles = tokenizer.roles();
-  ChatTokens tokens;
-  for (const int32_t id : roles.ends) tokens.ends.emplace_back(tokenizer.spelling(id));
-  if (!roles.ends.empty()) tokens.named.emplace_back("eos_token", tokens.ends.front());
-  for (const auto& [name, id] :
-       {std::pair{"bos_token", roles.begin}, {"pad_token", roles.padding}, {"unk_token", roles.unknown}}) {
-    if (id) tokens.named.emplace_back(name, tokenizer.spelling(*id));
-  }
-  if (const auto& own = tokenizer.chat_template()) return {*own, "the model's chat template", tokens};
-  if (roles.ends.empty())
-    refuse("the model has no chat template and no end token, so it cannot chat; leave --chat out");
-  notify(on_notice, "the model has no chat template, so it gets whelp's plain one");
-  return {default_chat_template(), "the default chat template", tokens};
-}
-
 Ids encode_chat(const RenderedChat& chat, const Tokenizer& tokenizer) {
-  const std::string_view text = chat.text;
-  std::vector<TextSpan> spans;
-  size_t at = 0;
-  for (const auto [begin, end] : chat.literal) {
-    spans.push_back({text.substr(at, begin - at)});
-    spans.push_back({text.substr(begin, end - begin), true});
-    at = end;
-  }
-  spans.push_back({text.substr(at)});
   try {
-    return tokenizer.encode_spans(spans).ids;
+    return encode_rendered(chat, tokenizer).ids;
   } catch (const UnknownText& unknown) {
     refuse("in the chat, {}; leave it out", unknown.cause());
   }
@@ -78,7 +53,13 @@ void add_chat(const GenerateOptions& options, const Tokenizer& tokenizer, const 
   for (const ChatMessage& message : messages) {
     if (find_invalid_utf8(message.content)) refuse("the {} message is not valid UTF-8", message.role);
   }
-  const ChatTemplate chat = template_of(tokenizer, on_notice);
+  if (!tokenizer.chat_template()) {
+    if (tokenizer.roles().ends.empty()) {
+      refuse("the model has no chat template and no end token, so it cannot chat; leave --chat out");
+    }
+    notify(on_notice, "the model has no chat template, so it gets whelp's plain one");
+  }
+  const ChatTemplate chat = chat_template_of(tokenizer);
   prompt.tokens = encode_chat(chat.render(messages, {.add_generation_prompt = true}), tokenizer);
   if (prompt.tokens.empty()) refuse("the model's chat template gives no text for this message");
 
