@@ -19,7 +19,6 @@ dependencies:
   - libutf8proc >=2.9,<3
   - nlohmann_json >=3.11,<4
   - onednn >=3.11,<4
-  - pcre2 >=10.42,<11
   - simdjson >=4,<5
   - tomlplusplus >=3.3,<4
   - zlib >=1.3,<2

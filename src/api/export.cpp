@@ -16,12 +16,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Whether whelp or transformers would read a file of this name as a part of its folder's model.
+/// Whether whelp or transformers would read a file of this name as a part of its folder's model or run.
 bool is_model_file(std::string_view name) {
   constexpr auto kNames = std::to_array<std::string_view>(
       {kConfigFile, kWeightsFile, kShardIndexFile, kAdapterConfigFile, kAdapterWeightsFile, "generation_config.json",
        "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-       "merges.txt", "tokenizer.model", "chat_template.jinja"});
+       "merges.txt", "tokenizer.model", "chat_template.jinja", "run.toml", "metrics.jsonl"});
   return std::ranges::find(kNames, name) != kNames.end() ||
          (name.starts_with("model-") && name.ends_with(".safetensors"));
 }

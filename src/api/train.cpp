@@ -28,13 +28,12 @@ HubCallbacks hub_callbacks(const TrainCallbacks& callbacks) {
 
 TrainingData read_data(Request& request, const RunFolder& folder, const TrainCallbacks& callbacks) {
   const auto read = [&](const NoticeCallback& on_notice) {
-    Settings settings = request.first_settings();
-    // A share must be above 0, and counts to a millionth.
-    if (validation_share(settings.val) == 0.0) settings.val = "1e-9";
-    return TrainingData(
-        request.data(), settings, folder.path(), request.base() != nullptr ? &request.base()->tokenizer() : nullptr,
-        on_notice,
-        {.format = settings.format, .special_tokens = settings.special_tokens, .cancelled = callbacks.should_stop});
+    const Settings& settings = request.first_settings();
+    return TrainingData(request.data(), settings, folder.path(),
+                        request.base() != nullptr ? &request.base()->tokenizer() : nullptr, on_notice,
+                        {.format = settings.format,
+                         .special_tokens = !settings.split_special_tokens,
+                         .cancelled = callbacks.should_stop});
   };
   TrainingData data = read(callbacks.on_notice);
   if (request.waive_validation(data)) return read({});

@@ -23,8 +23,8 @@ uint64_t mixed(uint64_t hash, int64_t value) {
 }  // namespace
 
 int64_t share_parts(double validation_fraction) {
-  if (!(validation_fraction > 0 && validation_fraction < 1)) {
-    refuse("the validation fraction must be above 0 and below 1, not {}", validation_fraction);
+  if (!(validation_fraction >= 0 && validation_fraction < 1)) {
+    refuse("the validation fraction must be at least 0 and below 1, not {}", validation_fraction);
   }
   return std::llround(validation_fraction * kShareParts);
 }

@@ -51,7 +51,7 @@ struct Settings {
   std::string format = "auto";
   std::string encoding;
   bool raw = false;
-  bool special_tokens = true;
+  bool split_special_tokens = false;
   bool pack = true;
   std::string val = "0.1";
 

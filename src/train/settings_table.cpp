@@ -72,7 +72,7 @@ std::vector<Setting> make_table() {
     {"format", &S::format, "Of the files", {}, free, {kDataFormats.begin(), kDataFormats.end()}},
     {"encoding", &S::encoding, "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1", {}, free},
     {"raw", &S::raw, "Keep byte-order marks and line ends as they are", {}, free},
-    {"special_tokens", &S::special_tokens, "Text that spells a special token is that token, but not in a chat", {}, free},
+    {"split_special_tokens", &S::split_special_tokens, "Keep text that spells a special token as text", {}, free},
     {"pack", &S::pack, "Put several rows in a sequence, where they do not see each other"},
     {"val", &S::val, "What to validate on: a share of the data, or a file or folder", {1, 4096}}});
   group("Length", {

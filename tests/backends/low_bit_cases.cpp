@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <cmath>
 
 #include "backends/cases.h"
 #include "core/arithmetic.h"
@@ -105,6 +106,18 @@ Cases code_cases() {
       t.observe(rearrange(
           x, {{2, 3 * rows * columns}, {rows, columns}, {3, rows * columns}, {columns + 1, 1, (columns + 1) / 2}},
           {2 * rows, 3 * (columns + 1)}));
+    });
+  }
+  // Its code is 0, so only the scale can show it.
+  for (const int64_t columns : {7, 40000}) {
+    add(cases, fmt::format("nan_reaches_the_scale_{}", columns), [=](Trial& t) {
+      std::vector<double> values = t.draw(2 * columns, {0, 1});
+      values[columns + 3] = NAN;
+      observe(t, quantize(t.input({t.dtype(), {2, columns}}, values), {}));
+      const Value wide_values = t.variable({wide(t.dtype()), {2, columns}}, values);
+      observe(t, pack_state(wide_values, 5));
+      for (const WeightFormat format : {WeightFormat::int8, WeightFormat::ternary})
+        observe(t, quantize_weights(wide_values, format, 2));
     });
   }
   for (const auto [tokens, heads, n, k] : kProducts) {

@@ -137,6 +137,7 @@ TEST_P(Recurrence, DecodingMatchesTheParallelFormInLowBits) {
   Rig rig(device(), low_bit(150));
   EXPECT_LT(decoding_error(rig, {}), 0.02);
   EXPECT_LT(decoding_error(rig, {.dense = true}), 0.02);
+  EXPECT_LT(decoding_error(rig, {.packed_state = true}), 0.02);
 }
 
 TEST_P(Recurrence, APackedStateFoldsItsRecentTokensAsAChunkWould) {

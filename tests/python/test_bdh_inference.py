@@ -105,8 +105,8 @@ def test_a_float_model_is_rounded_only_when_asked(whelp, floats, tmp_path):
     [
         (("export", FOLDER, "--out", "x"), "--format packed"),
         (("export", FOLDER, "--format", "packed"), "--out"),
-        (("export", FOLDER, "--format", "gguf", "--out", "x"), "'gguf'"),
-        (("export", FOLDER, "--format", "hf", "--out", "x"), "'hf'"),
+        (("export", FOLDER, "--format", "gguf", "--out", "x"), "BDH"),
+        (("export", FOLDER, "--format", "onnx", "--out", "x"), "'onnx'"),
         (pack(FOLDER, "--force"), "looks like a flag"),
         (pack(FOLDER, "x", "--quant", "int4"), "'int4'"),
         (pack(PACKED, "x"), "packed already"),

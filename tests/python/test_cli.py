@@ -102,7 +102,7 @@ def test_a_path_in_brackets_is_no_list(whelp, model, tmp_path):
 
 
 def test_any_bytes_stay_harmless(whelp, start, new_run, tmp_path):
-    data = tmp_path / os.fsdecode(b"\xff.bin")
+    data = tmp_path / os.fsdecode(b"\xff.txt")
     data.write_bytes(b"\x1b[2J\x07\xc2\x9b\xff\r" * 200)
     run = new_run(data=data, tokenizer="byte", steps=60, sample_every=60, sample_prompt="\x1b[2J")
     shown = whelp(*run.args()).stderr

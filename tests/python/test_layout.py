@@ -18,7 +18,7 @@ SYSTEM_FILES = {"app/system.cpp", "src/backends/cpu/chip.cpp", "src/core/system.
 PORTABLE_HEADER = re.compile(
     r"(?!csignal|csetjmp)[a-z_]+"
     r"|(CLI|cub|curl|fmt|hwy|nlohmann|oneapi|toml\+\+|vulkan)/.+"
-    r"|(cublas\w*|cuda\w*|cudnn\w*|nvrtc|omp|pcre2|simdjson|utf8proc|webgpu|wgpu|zlib)\.h"
+    r"|(cublas\w*|cuda\w*|cudnn\w*|nvrtc|omp|simdjson|utf8proc|webgpu|wgpu|zlib)\.h"
 )
 # What needs no header of its own: the macros that name a target, and what standard headers let through on POSIX.
 SYSTEM_WORD = re.compile(

@@ -1,3 +1,4 @@
+#include <bit>
 #include <cstring>
 #include <span>
 
@@ -8,6 +9,9 @@
 
 namespace whelp::cpu {
 namespace {
+
+/// Orders magnitudes with NaN above all, so that it reaches the scale and is not rounded away.
+uint32_t by_magnitude(float magnitude) { return std::bit_cast<uint32_t>(magnitude); }
 
 constexpr int64_t kPieceColumns = 4096;
 
@@ -62,7 +66,8 @@ Kernel prepare(const op::Quantize& quantize, const Instruction& plan, Machine ma
     };
     const auto own_scale = [&](const Piece& piece) {
       const float scale = quantize.range.scale_for(
-          cuts ? std::ranges::max(std::span(tops + piece.row * pieces.per_row, pieces.per_row)) : measure(piece));
+          cuts ? std::ranges::max(std::span(tops + piece.row * pieces.per_row, pieces.per_row), {}, by_magnitude)
+               : measure(piece));
       if (piece.columns.begin == 0) scales[piece.row] = scale;
       return scale;
     };
@@ -95,7 +100,7 @@ Kernel prepare(const op::QuantizeWeights& quantize, const Instruction& plan, Mac
     for (int64_t matrix = 0; matrix < matrices; ++matrix) {
       AbsoluteValues all{};
       for (const auto& [sum, largest] : std::span(measured + matrix * measuring.per_row, measuring.per_row)) {
-        all = {all.sum + sum, std::max(all.largest, largest)};
+        all = {all.sum + sum, std::ranges::max(all.largest, largest, {}, by_magnitude)};
       }
       const auto mean = static_cast<float>(all.sum / static_cast<double>(measuring.columns));
       data<float>(call.outputs[Op::kScales])[matrix] = weight_scale(format, all.largest, mean);

@@ -4,6 +4,20 @@
 
 namespace whelp::cuda {
 
+/// The larger of a magnitude and that of x. A NaN is the largest, so that it reaches the scale and is not rounded away.
+__device__ inline float larger_magnitude(float magnitude, float x) {
+  return __uint_as_float(max(__float_as_uint(magnitude), __float_as_uint(x) & 0x7fffffffU));
+}
+
+/// Likewise, over an aligned group of lanes.
+template <int kLanes = kWarp>
+__device__ float lanes_magnitude(float magnitude) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2)
+    magnitude = larger_magnitude(magnitude, __shfl_xor_sync(kAllLanes, magnitude, step));
+  return magnitude;
+}
+
 /// code_of() in core/low_bit.h, for many values with one scale. A true division takes a slow path for each 0.
 class Coder {
  public:

@@ -22,13 +22,13 @@ Geometry row_geometry(const Operand& x) {
 __device__ int64_t own_row() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
 
 /// Over the threads along x: a warp, or a whole block.
-__device__ float row_max(float value) {
+__device__ float row_magnitude(float value) {
   __shared__ float of_warps[kWarp];
-  value = lanes_max(value);
+  value = lanes_magnitude(value);
   if (blockDim.x == kWarp) return value;
   if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
   __syncthreads();
-  return lanes_max(threadIdx.x % kWarp < blockDim.x / kWarp ? of_warps[threadIdx.x % kWarp] : 0);
+  return lanes_magnitude(threadIdx.x % kWarp < blockDim.x / kWarp ? of_warps[threadIdx.x % kWarp] : 0);
 }
 
 struct Rows {
@@ -57,9 +57,9 @@ __global__ __launch_bounds__(1024) void quantize_kernel(const T* __restrict__ x,
     for (int column = threadIdx.x * N; column < rows.columns; column += blockDim.x * N) {
       const Floats<N> values = load<N>(x + column);
 #pragma unroll
-      for (int i = 0; i < N; ++i) largest = fmaxf(largest, fabsf(values[i]));
+      for (int i = 0; i < N; ++i) largest = larger_magnitude(largest, values[i]);
     }
-    scale = range.scale_for(row_max(largest));
+    scale = range.scale_for(row_magnitude(largest));
     if (threadIdx.x == 0) scales[row] = scale;
   }
   const Coder coder(scale, range);
@@ -99,17 +99,17 @@ __global__ void magnitudes_kernel(const float* weights, int64_t size, double2* p
 #pragma unroll 8
   for (int64_t i = blockIdx.y * kThreads + threadIdx.x; i < size; i += kWeightParts * kThreads) {
     sum += fabsf(weights[i]);
-    largest = fmaxf(largest, fabsf(weights[i]));
+    largest = larger_magnitude(largest, weights[i]);
   }
   sum = block_sum(sum);
-  largest = row_max(largest);
+  largest = row_magnitude(largest);
   if (threadIdx.x == 0) parts[blockIdx.x * kWeightParts + blockIdx.y] = {sum, largest};
 }
 
 __global__ void weight_scale_kernel(const double2* parts, int64_t size, WeightFormat format, float* scales) {
   const double2 part = parts[blockIdx.x * kWeightParts + threadIdx.x];
   const double mean = block_sum(part.x) / static_cast<double>(size);
-  const float largest = row_max(static_cast<float>(part.y));
+  const float largest = row_magnitude(static_cast<float>(part.y));
   if (threadIdx.x == 0) scales[blockIdx.x] = weight_scale(format, largest, static_cast<float>(mean));
 }
 

@@ -28,9 +28,9 @@ __global__ void pack_kernel(const float* values, int8_t* codes, float* scales, i
   for (int64_t at = first; at < end; at += kLanes * N) {
     const Floats<N> own = load<N>(values + at);
 #pragma unroll
-    for (int i = 0; i < N; ++i) largest = fmaxf(largest, fabsf(own[i]));
+    for (int i = 0; i < N; ++i) largest = larger_magnitude(largest, own[i]);
   }
-  const float scale = CodeRange{}.scale_for(lanes_max<kLanes>(largest));
+  const float scale = CodeRange{}.scale_for(lanes_magnitude<kLanes>(largest));
   if (first < end && threadIdx.x % kLanes == 0) scales[index] = scale;
   const Coder coder(scale, {});
   for (int64_t at = first; at < end; at += kLanes * N) {

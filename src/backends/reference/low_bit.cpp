@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "backends/reference/kernels.h"
@@ -6,7 +7,7 @@ namespace whelp::reference {
 
 float largest_magnitude(std::span<const double> values) {
   double largest = 0;
-  for (const double value : values) largest = std::fmax(largest, std::abs(value));
+  for (const double value : values) largest = std::isnan(value) ? value : std::max(largest, std::abs(value));
   return static_cast<float>(largest);
 }
 

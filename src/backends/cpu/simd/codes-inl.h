@@ -45,9 +45,11 @@ HWY_INLINE Vector without_nan(Vector x) { return hn::IfThenZeroElse(hn::IsNaN(x)
 
 template <typename T>
 HWY_FLATTEN float largest_magnitude(const void* x, int64_t count) {
-  Vector largest = splat(0);
-  for_each_vector(count, [&](auto at) HWY_ATTR { largest = hn::Max(largest, without_nan(hn::Abs(load<T>(x, at)))); });
-  return hn::ReduceMax(kF32, largest);
+  // As integers, so that a NaN is the largest.
+  auto largest = hn::Zero(kI32);
+  for_each_vector(count,
+                  [&](auto at) HWY_ATTR { largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(load<T>(x, at)))); });
+  return hwy::BitCastScalar<float>(hn::ReduceMax(kI32, largest));
 }
 
 HWY_FLATTEN inline AbsoluteValues absolute_values(const float* x, int64_t count) {

@@ -17,7 +17,7 @@ fn run(group: u32, thread: u32) {
   }
   var peak = 0u;
   for (var at = block * p.columns_per_scale; at < min((block + 1u) * p.columns_per_scale, p.columns); at++) {
-    peak = max(peak, magnitude_of(values[p.values_start + at]));
+    peak = max(peak, magnitude_bits(values[p.values_start + at]));
   }
   scales[p.scales_start + block] = scale_for(peak, 127u);
 }

@@ -37,7 +37,7 @@ fn divide(a: u32, b: u32) -> u32 {
   return select(a, rounded_ratio(numerator, exponent_of(a) - 40 - exponent_of(b), significand_of(b)), is_finite(a));
 }
 
-// For finding the largest. That of a NaN is 0.
+// For coding: that of a NaN is 0.
 fn magnitude_of(bits: u32) -> u32 { return select(magnitude_bits(bits), 0u, magnitude_bits(bits) > INFINITY_BITS); }
 
 fn scale_for(magnitude: u32, qmax: u32) -> u32 {

@@ -19,7 +19,7 @@ fn run(row: u32, thread: u32) {
   for (var n = thread; n < p.vectors; n += THREADS) {
     let bits = bitcast<vec4u>(vec4f(load_values(row * p.vectors + n)));
 #for lane 4
-    own = max(own, magnitude_of(bits[{lane}]));
+    own = max(own, magnitude_bits(bits[{lane}]));
 #end
   }
   atomicMax(&of_row, own);

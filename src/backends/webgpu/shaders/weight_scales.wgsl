@@ -41,7 +41,7 @@ fn add(a: Tally, b: Tally) -> Tally {
 
 fn tally_of(bits: u32) -> Tally {
   let magnitude = magnitude_bits(bits);
-  return Tally(vec2u(significand_of(magnitude) << 8u, 0u), exponent_of(magnitude) - 8, magnitude_of(bits));
+  return Tally(vec2u(significand_of(magnitude) << 8u, 0u), exponent_of(magnitude) - 8, magnitude);
 }
 
 fn run(group: u32, thread: u32) {
@@ -65,6 +65,6 @@ fn run(group: u32, thread: u32) {
   tallies[p.first_row + group] = tally;
 #else
   let mean = select(rounded_ratio(tally.sum, tally.exponent, p.size), INFINITY_BITS, tally.exponent == NOT_FINITE);
-  scales[group] = select(scale_for(mean, 1u), scale_for(tally.peak, 127u), p.from_largest != 0u);
+  scales[group] = select(scale_for(mean, 1u), scale_for(tally.peak, 127u), p.from_largest != 0u || !is_finite(tally.peak));
 #end
 }
