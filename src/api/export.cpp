@@ -16,12 +16,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Whether whelp or transformers would read a file of this name as a part of its folder's model or run.
+/// Whether whelp or transformers would read a file of this name as a part of its folder's model.
 bool is_model_file(std::string_view name) {
   constexpr auto kNames = std::to_array<std::string_view>(
       {kConfigFile, kWeightsFile, kShardIndexFile, kAdapterConfigFile, kAdapterWeightsFile, "generation_config.json",
        "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-       "merges.txt", "tokenizer.model", "chat_template.jinja", "run.toml", "metrics.jsonl"});
+       "merges.txt", "tokenizer.model", "chat_template.jinja"});
   return std::ranges::find(kNames, name) != kNames.end() ||
          (name.starts_with("model-") && name.ends_with(".safetensors"));
 }
@@ -30,7 +30,9 @@ bool is_part_of(const ModelFolder& source, const fs::path& file) {
   std::error_code error;
   for (const fs::path& folder : {source.path(), source.base_path()}) {
     for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-      if (is_model_file(entry.path().filename().string()) && fs::equivalent(file, entry.path(), error)) return true;
+      const std::string name = entry.path().filename().string();
+      const bool is_needed = is_model_file(name) || name == "run.toml" || name == "metrics.jsonl";
+      if (is_needed && fs::equivalent(file, entry.path(), error)) return true;
     }
   }
   return false;

@@ -120,6 +120,7 @@ TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks) 
   Learner learner(job);
   folder.begin({values_of(job.settings), prepared->request.data(), job.fingerprint});
   if (job.data.has_chats() && !job.data.tokenizer().chat_template()) {
+    notify(callbacks.on_notice, "the model has no chat template, so it learns whelp's plain one");
     write_file(folder.path() / "chat_template.jinja", default_chat_template());
   }
   if (BaseModel* base = prepared->request.base()) {

@@ -71,7 +71,10 @@ EncodedRow RowEncoder::encode_text(const Row& row) const {
 
 EncodedRow RowEncoder::encode_chat(const Row& row) const {
   if (!template_) refuse("{}", no_template_);
-  if (std::ranges::count(row.messages, "assistant", &ChatMessage::role) == 0) return {};
+  const auto is_answer = [](const ChatMessage& message) {
+    return message.role == "assistant" && !(message.content.empty() && message.extra_json.empty());
+  };
+  if (std::ranges::none_of(row.messages, is_answer)) return {};
   const RenderedChat chat =
       template_->render(row.messages, {.find_answers = true, .variables_json = row.variables_json});
   Encoding encoding = encode_rendered(chat, tokenizer_);

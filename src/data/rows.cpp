@@ -80,7 +80,9 @@ class Members {
 std::string usual_role(const std::string& name) {
   const std::string role = plain_key(name);
   if (role == "user" || role == "human") return "user";
-  if (role == "assistant" || role == "gpt" || role == "chatgpt" || role == "bot" || role == "model") return "assistant";
+  if (role == "assistant" || role == "gpt" || role == "chatgpt" || role == "bot" || role == "model" ||
+      role == "function_call")
+    return "assistant";
   if (role == "tool" || role == "observation") return "tool";
   return role == "system" ? role : name;
 }
@@ -98,6 +100,10 @@ std::string other_members(element message) {
 
 ChatMessage read_message(element value) {
   const Members message(value, "a message");
+  if (const auto weight = message.find("weight"); weight && weight->is_number() && weight->get_double().value() != 1) {
+    refuse("a message has a weight of {}, but every answer is scored alike; remove the weight or the turn",
+           simdjson::minify(*weight));
+  }
   if (message.find("from") && message.find("value")) return {usual_role(message.text("from")), message.text("value")};
   if (!message.find("role") || !(message.find("content") || message.find("tool_calls"))) {
     refuse("a message has {}; {}", message.described(), kAcceptedRows);
@@ -123,11 +129,12 @@ void add_alpaca(Row& row, const Members& members) {
   row.messages.push_back({"assistant", members.text("output")});
 }
 
-/// Some data sets keep their tools as a string of JSON.
+/// Some data sets keep their tools as a string of JSON. Llama 3's templates print the day unless they are given one,
+/// and a run must have the same tokens when it resumes tomorrow.
 std::string template_variables(const Members& members) {
   const std::string tools =
       members.has_list("tools") ? simdjson::minify(*members.find("tools")) : members.text("tools");
-  return tools.empty() ? "" : fmt::format(R"({{"tools":{}}})", tools);
+  return fmt::format(R"({{"date_string":"26 Jul 2024"{}{}}})", tools.empty() ? "" : R"(,"tools":)", tools);
 }
 
 Row read_chat(const Members& members, std::string_view shape) {

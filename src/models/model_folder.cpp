@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "formats/checksum.h"
 #include "formats/json.h"
 #include "formats/messages.h"
 #include "models/bdh_config.h"
@@ -174,7 +175,23 @@ void ModelFolder::open_folder(const NoticeCallback& on_notice) {
   const bool has_tokenizer = exists_here(path_ / "tokenizer.json") || exists_here(path_ / "vocab.json");
   tokenizer_ = load_tokenizer(has_tokenizer ? path_ : base_path_);
   weights_->check(parameters_of(*base_));
-  if (adapter_) lora_ = adapter_->applied_to(base_);
+  if (!adapter_) return;
+  lora_ = adapter_->applied_to(base_);
+  const auto trained_on = adapter_->metadata().find(kBaseFingerprintKey);
+  if (trained_on != adapter_->metadata().end() && trained_on->second != base_fingerprint()) {
+    refuse("{} was trained on other weights than {} now holds; point base_model_name_or_path in its {} to the old ones",
+           quote_path(path_), quote_path(base_path_), kAdapterConfigFile);
+  }
+}
+
+std::string ModelFolder::base_fingerprint() const {
+  uint32_t sum = 0;
+  for (const Parameter& parameter : parameters_of(*base_)) {
+    const HostTensor stored = weight(parameter);
+    const std::span bytes = stored.as<char>();
+    sum = crc32_of({bytes.data(), bytes.size()}, sum);
+  }
+  return fmt::format("{:08x}", sum);
 }
 
 const Metadata& ModelFolder::metadata() const {

@@ -22,6 +22,9 @@ namespace whelp {
 std::unique_ptr<Architecture> read_architecture(const nlohmann::json& config, std::string_view source,
                                                 const NoticeCallback& on_notice = {});
 
+/// In the metadata of an adapter that whelp trained: ModelFolder::base_fingerprint of the model that it was trained on.
+constexpr const char* kBaseFingerprintKey = "base_fingerprint";
+
 /// kAdapterWeightsFile for a Lora, and otherwise kWeightsFile.
 const char* weights_file_of(const Architecture& model);
 
@@ -54,6 +57,8 @@ class ModelFolder {
   [[nodiscard]] const std::shared_ptr<const Architecture>& base() const { return base_; }
   /// How an adapter names base(): as the hub does, or by its absolute path.
   [[nodiscard]] const std::string& base_name() const { return base_name_; }
+  /// Reads all of base()'s weights.
+  [[nodiscard]] std::string base_fingerprint() const;
   /// Null unless it is an adapter.
   [[nodiscard]] const Lora* lora() const { return lora_.get(); }
   /// Where the model was found, and where base() was; the same unless it is an adapter.

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+#include <array>
+
 #include "core/error.h"
-#include "formats/checksum.h"
 #include "formats/hub_cache.h"
 #include "formats/json.h"
 #include "formats/messages.h"
@@ -27,12 +29,26 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Another program may have fetched only some of a snapshot, and nothing else would miss these.
+bool is_whole(const fs::path& snapshot) {
+  const fs::path known_absent = snapshot.parent_path().parent_path() / ".no_exist" / snapshot.filename();
+  std::error_code ignored;
+  return std::ranges::all_of(
+      std::array{"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"},
+      [&](const char* file) {
+        return fs::exists(snapshot / file, ignored) || fs::exists(known_absent / file, ignored);
+      });
+}
+
 /// A commit never changes, so the hub is asked for one only if the cache lacks it.
 fs::path fetch(const std::string& model, const HubName& name, const HubCallbacks& callbacks) {
   HubSettings cache_alone = HubSettings::from_environment();
   cache_alone.offline = true;
   try {
-    if (is_commit(name.revision)) return locate_model(model, ModelFiles::all, {}, cache_alone);
+    if (is_commit(name.revision)) {
+      if (fs::path snapshot = locate_model(model, ModelFiles::all, {}, cache_alone); is_whole(snapshot))
+        return snapshot;
+    }
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the hub may have it
   }
   try {
@@ -127,15 +143,7 @@ void BaseModel::keep(const fs::path& out, const Architecture& trained) const {
   if (folder_) describe_model(out, trained, tokenizer(), address_);
 }
 
-std::string BaseModel::fingerprint() const {
-  uint32_t sum = 0;
-  for (const Parameter& parameter : parameters_of(*architecture_)) {
-    const HostTensor weight = folder().weight(parameter);
-    const std::span bytes = weight.as<char>();
-    sum = crc32_of({bytes.data(), bytes.size()}, sum);
-  }
-  return fmt::format("{:08x}", sum);
-}
+std::string BaseModel::fingerprint() const { return folder().base_fingerprint(); }
 
 SettingValues BaseModel::sizes() const {
   return with_config(*architecture_, [](const auto& config) {

@@ -93,10 +93,13 @@ void TrainingData::take_fingerprint(const DataOptions& options) {
 }
 
 int64_t TrainingData::longest_row() const {
-  int64_t longest = 0;
-  int64_t start = 0;
-  for (const int64_t end : data_.row_ends) longest = std::max(longest, end - std::exchange(start, end));
-  return longest;
+  const auto longest_of = [](const Prepared& rows) {
+    int64_t longest = 0;
+    int64_t start = 0;
+    for (const int64_t end : rows.row_ends) longest = std::max(longest, end - std::exchange(start, end));
+    return longest;
+  };
+  return std::max(longest_of(data_), separate_ ? longest_of(*separate_) : 0);
 }
 
 int64_t TrainingData::training_tokens() const {

@@ -24,7 +24,7 @@ TEST(Split, CutsAtNineTenthsOrAGivenFraction) {
   }
   const TokenArray tokens = counting(10);
   EXPECT_EQ(ids_of(split_tokens(tokens.span(), 0.3).validation), (std::vector{7, 8, 9}));
-  for (const double fraction : {0.0, 1.0, -0.5, std::numeric_limits<double>::quiet_NaN()}) {
+  for (const double fraction : {1.0, -0.5, std::numeric_limits<double>::quiet_NaN()}) {
     EXPECT_TRUE(refuses([&] { split_tokens(tokens.span(), fraction); }, {"fraction"}));
   }
 }

@@ -143,7 +143,14 @@ TEST_F(Rows, NoRowIsDroppedInSilence) {
   EXPECT_TRUE(refused("a.json", "[]", {"no rows", "'messages'"}));
 }
 
+TEST_F(Rows, AnEmptyAnswerIsNotLearned) {
+  EXPECT_EQ(shown("a.jsonl", std::string(kChat) + '\n' + R"({"instruction": "Q", "output": ""})"),
+            shown("b.jsonl", kChat));
+}
+
 TEST_F(Rows, ABadRowIsRefusedWithItsLine) {
+  EXPECT_TRUE(
+      refused("a.jsonl", R"({"messages": [{"role": "assistant", "content": "A", "weight": 0}]})", {"weight of 0"}));
   const std::string good(kJsonLines);
   EXPECT_TRUE(refused("a.jsonl", good + R"({"question": "q", "answer": "a"})",
                       {"a.jsonl', line 3", "'question', 'answer'", "'text'", "'completion'", "Alpaca", "ShareGPT"}));

@@ -149,3 +149,14 @@ def test_packed_rows_score_as_transformers_scores_each_alone(whelp, instruct, tm
     result = whelp.json("eval", instruct, data, "--device", "cpu", "--precision", "f32")
     assert result["tokens"] == len(losses)
     assert result["loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-5)
+
+
+def test_the_locale_changes_nothing(whelp, new_run, tmp_path):
+    data = tmp_path / "d\u00e9j\u00e0 vu.txt"
+    data.write_text("\u00c7a va? \u0130yi, 1.5 \u20ac.\n" * 200, encoding="utf-8")
+    models = set()
+    for index, locale in enumerate(["C", "C.UTF-8", "tr_TR.ISO-8859-9"]):
+        run = new_run(f"run{index}", data=data, steps=3)
+        whelp(*run.args(), env=os.environ | {"LC_ALL": locale})
+        models.add((run.files()["tokenizer.json"], run.files()["model.safetensors"]))
+    assert len(models) == 1

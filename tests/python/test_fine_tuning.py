@@ -270,6 +270,7 @@ def test_an_adapter_resumes_on_its_own_base_alone(whelp, tuning, base, tmp_path)
     run = tuning(lora=4, steps=14)
     whelp(*run.args())
     adapter = run.files()["adapter_model.safetensors"]
+    finished = shutil.copytree(run.out, tmp_path / "finished")
     break_off(run)
     moved = shutil.copytree(base, tmp_path / "moved")
     weights = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
@@ -278,6 +279,7 @@ def test_an_adapter_resumes_on_its_own_base_alone(whelp, tuning, base, tmp_path)
 
     before = run.files()
     assert "another base model" in whelp.refusal(*run.args(resume=True))
+    assert "trained on other weights" in whelp.refusal("generate", finished, "--prompt", "a")
     assert "lora is 4 in the run" in whelp.refusal(*run.args(resume=True, model=moved, lora=8))
     assert run.files() == before
     whelp(*run.args(resume=True, model=moved))
