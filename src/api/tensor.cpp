@@ -65,6 +65,7 @@ DeviceHandle::DeviceHandle(const DeviceChoice& choice, const NoticeCallback& on_
 
 const std::string& DeviceHandle::id() const { return Internals::of(*this).device->info().id; }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): nothing moves from a tensor's own handle
 Tensor::Impl::~Impl() {
   const bool is_last = storage.use_count() == 1;
   storage.reset();

@@ -26,7 +26,7 @@ bool is_there(const fs::path& path) {
 }
 
 /// A token is named by its text, or by an object that has its flags too.
-const json& content_of(const json& token) { return token.is_object() ? member(token, "content") : token; }
+json content_of(const json& token) { return token.is_object() ? member(token, "content") : token; }
 
 std::optional<std::string> template_in(const json& config, std::string_view source) {
   const json& value = member(config, "chat_template");
@@ -78,7 +78,7 @@ class AddedList {
   }
 
   json& find_or_add(const json& token, bool special) {
-    const json& content = content_of(token);
+    const json content = content_of(token);
     if (!content.is_string()) refuse("{} is damaged: {} should be a token", source_, excerpt(token));
     const auto [place, is_new] = places_.emplace(content, list_.size());
     if (is_new) {
@@ -127,7 +127,7 @@ std::string TokenizerSettings::kind() const {
 }
 
 std::optional<std::string> TokenizerSettings::token(std::string_view key) const {
-  const json& content = content_of(at(key));
+  const json content = content_of(at(key));
   return content.is_string() && content != json("") ? std::optional(content.get<std::string>()) : std::nullopt;
 }
 

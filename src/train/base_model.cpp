@@ -3,10 +3,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
-
-#include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "formats/hub_cache.h"

@@ -118,7 +118,7 @@ def write_folder(folder, model, sizes, weights):
     config["quantization"] = {matrix: {"weights": weights} for matrix in ("encoder", "encoder_v", "decoder")}
     vocabulary = {chr(code): code for code in range(sizes.vocabulary)}
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer.json").write_text(json.dumps({"model": {"type": "BPE", "vocab": vocabulary}}))
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}}))
     save_file({name: tensor.detach() for name, tensor in named_tensors(model).items()}, folder / "model.safetensors")
 
 

@@ -122,6 +122,7 @@ TEST(ChatTemplate, LimitsHold) {
 TEST(ChatTemplate, ThreadsShareItForLongChats) {
   // Rendering each answer's prompt anew would take minutes.
   std::vector<ChatMessage> messages;
+  messages.reserve(30'000);
   for (int i = 0; i < 30'000; ++i)
     messages.push_back({i % 2 == 1 ? "assistant" : (i % 4 == 0 ? "user" : "tool"), "text"});
   const ChatTemplate chat_template = parsed(default_chat_template());

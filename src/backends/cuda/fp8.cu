@@ -97,7 +97,7 @@ __device__ void store_partial_sums(Floats<kPatch> sum, const Cast& p) {
   if (thread >= kTile || column >= p.tiling.columns) return;
   float total = 0;
 #pragma unroll
-  for (int y = 0; y < kSide; ++y) total += of_patches[y][thread / kPatch][thread % kPatch];
+  for (const auto& patches : of_patches) total += patches[thread / kPatch][thread % kPatch];
   p.partial_sums[p.tiling.first_row() / kTile * p.tiling.columns + column] = total;
 }
 

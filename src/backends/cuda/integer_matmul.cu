@@ -64,7 +64,7 @@ __device__ void multiply(int (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
       "{%0, %1, %2, %3};"                                          \
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-  if constexpr (kUnsigned) {
+  if constexpr (kUnsigned) {  // NOLINT(bugprone-branch-clone): it does not compare the instructions' text
     WHELP_MMA("u8.s8");
   } else {
     WHELP_MMA("s8.s8");
@@ -153,8 +153,9 @@ __global__ __launch_bounds__(kThreads, kGeneral ? 1 : 2) void product_kernel(con
     if (kGeneral && slice > 0 && slice % kExactSlices == 0) {
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
-        earlier[i / 16][i / 4 % 4][i % 4] += static_cast<float>(sums[i / 16][i / 4 % 4][i % 4]);
-        sums[i / 16][i / 4 % 4][i % 4] = 0;
+        int& sum = sums[i / 16][i / 4 % 4][i % 4];
+        earlier[i / 16][i / 4 % 4][i % 4] += static_cast<float>(sum);
+        sum = 0;
       }
     }
     const uint32_t stage = stages + slice % kStages * kStageBytes;

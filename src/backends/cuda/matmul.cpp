@@ -65,13 +65,13 @@ Launch compile(Context& context, const op::Matmul& product, const Instruction& c
 
 int64_t scratch_bytes(Context&, const op::BatchedMatmul&, const Instruction&) { return Cublas::kWorkspaceBytes; }
 
-Launch compile(Context& context, const op::BatchedMatmul& batched, const Instruction& call) {
-  return pick_product(context, batched.layout, call, [&](const Instruction& trial) {
-    Product product = plain_product(batched.layout, trial, {}, trial.outputs[0]);
-    product.factor = batched.factor;
-    product.addend = trial.inputs[op::BatchedMatmul::kAddend];
-    product.addend_factor = batched.addend_factor;
-    return product_candidates(context, product);
+Launch compile(Context& context, const op::BatchedMatmul& product, const Instruction& call) {
+  return pick_product(context, product.layout, call, [&](const Instruction& trial) {
+    Product batch = plain_product(product.layout, trial, {}, trial.outputs[0]);
+    batch.factor = product.factor;
+    batch.addend = trial.inputs[op::BatchedMatmul::kAddend];
+    batch.addend_factor = product.addend_factor;
+    return product_candidates(context, batch);
   });
 }
 

@@ -47,7 +47,9 @@ Launch with_table(const Context& context, void (*kernel)(const Row*, Parameters.
                   const std::vector<Row>& rows, Arguments... arguments) {
   const size_t bytes = std::span(rows).size_bytes();
   const std::shared_ptr<std::byte> table = allocate_device(static_cast<int64_t>(bytes));
-  check(cudaMemcpyAsync(table.get(), rows.data(), bytes, cudaMemcpyHostToDevice, context.stream), "copying a table");
+  check(cudaMemcpyAsync(table.get(), std::as_bytes(std::span(rows)).data(), bytes, cudaMemcpyHostToDevice,
+                        context.stream),
+        "copying a table");
   check(cudaStreamSynchronize(context.stream), "copying a table");
   const Launch launch = launcher(kernel, geometry, reinterpret_cast<const Row*>(table.get()), arguments...);
   return [table, launch](cudaStream_t stream) { launch(stream); };

@@ -144,22 +144,22 @@ Value unpack_state(const Codes& packed, int64_t block, DType dtype) {
   return emit(op::UnpackState{block}, {codes, scales}, {dtype, codes.type().shape});
 }
 
-Value recurrent_step(Value keys, Value values, const RecurrentState& given, const op::RecurrentStep& step) {
+Value recurrent_step(Value keys, Value values, const RecurrentState& state, const op::RecurrentStep& step) {
   constexpr op::Traits kTraits = op::RecurrentStep::kTraits;
-  const auto& [state, scales, recent_keys, recent_values, recent_count] = given;
+  const auto& [rho, scales, recent_keys, recent_values, recent_count] = state;
   const Shape shape = state_shape(kTraits, keys, values, step.heads, 1);
-  require(is_variable(state) && state.type() == TensorType{scales ? DType::i8 : wide(keys.dtype()), shape}, kTraits,
-          "a variable with a row for each neuron of each sequence as its state", {keys, state});
+  require(is_variable(rho) && rho.type() == TensorType{scales ? DType::i8 : wide(keys.dtype()), shape}, kTraits,
+          "a variable with a row for each neuron of each sequence as its state", {keys, rho});
   if (scales) {
     const int64_t rows = recent_keys.rows();
-    require(scales.type() == block_scales(state, step.block) && rows % keys.rows() == 0 &&
+    require(scales.type() == block_scales(rho, step.block) && rows % keys.rows() == 0 &&
                 recent_keys.type() == TensorType{keys.dtype(), {rows, keys.columns()}} &&
                 recent_values.type() == TensorType{keys.dtype(), {rows, values.columns()}} &&
                 is_variable(recent_keys) && is_variable(recent_values) && is_per_token(recent_count, keys.rows()),
             kTraits, "a scale for each block, and variables for the recent tokens",
             {scales, recent_keys, recent_values, recent_count});
   }
-  return emit(step, {keys, values, state, scales, recent_keys, recent_values, recent_count},
+  return emit(step, {keys, values, rho, scales, recent_keys, recent_values, recent_count},
               head_vectors(values, step.heads));
 }
 

@@ -109,7 +109,8 @@ Expression ExpressionParser::target() {
       continue;
     }
     Expression name = node(Kind::variable, expect(Token::Kind::name, "a name"));
-    add(all, accept(".") ? with(node(Kind::attribute, expect(Token::Kind::name, "a name")), std::move(name)) : name);
+    if (accept(".")) name = with(node(Kind::attribute, expect(Token::Kind::name, "a name")), std::move(name));
+    add(all, std::move(name));
   } while (accept(","));
   return std::move(all.operands.size() == 1 ? all.operands[0] : all);
 }
