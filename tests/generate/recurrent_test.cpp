@@ -42,7 +42,9 @@ Ids random_ids(int64_t count, uint64_t seed) {
 
 /// A small BDH, and its parallel form as an oracle.
 struct Rig {
-  Rig(Device& device, const BdhConfig& config) : model(config), runtime(device) {
+  Rig(Device& device, const BdhConfig& config, DType decoding = DType::f32)
+      : model(config), runtime(device), precision(decoding) {
+    runtime.reserve(plans({}));
     for (const CodeSource codes : {CodeSource::weights, CodeSource::variables}) {
       const Plan plan = plan_evaluation(device, model, {}, codes);
       runtime.reserve({&plan, 1});
@@ -74,7 +76,7 @@ struct Rig {
   }
 
   std::vector<Plan> plans(const DecodingForm& form) {
-    return plan_generation(runtime.device(), model, DType::f32, form);
+    return plan_generation(runtime.device(), model, precision, form);
   }
 
   double loss(const Ids& ids, const PassShape& shape, int64_t window = 0, CodeSource codes = CodeSource::variables) {
@@ -86,6 +88,8 @@ struct Rig {
 
   Bdh model;
   Runtime runtime;
+  /// Of decoding. The oracle is in f32.
+  DType precision;
   std::vector<Parameter> parameters = parameters_of(model);
 };
 
@@ -131,6 +135,15 @@ TEST_P(Recurrence, DecodingMatchesTheParallelFormInFloats) {
   EXPECT_LT(decoding_error(rig, {}), 1e-4);
   EXPECT_LT(decoding_error(rig, {.dense = true}), 1e-4);
   EXPECT_LT(decoding_error(rig, {.packed_state = true}), 0.02);
+}
+
+TEST_P(Recurrence, DecodingInSixteenBitsStaysNearTheParallelForm) {
+  for (const DType precision : device().info().precisions) {
+    if (precision == DType::f32) continue;
+    Rig rig(device(), floats(150), precision);
+    EXPECT_LT(decoding_error(rig, {}), 0.03) << format_as(precision);
+    EXPECT_LT(decoding_error(rig, {.packed_state = true}), 0.03) << format_as(precision);
+  }
 }
 
 TEST_P(Recurrence, DecodingMatchesTheParallelFormInLowBits) {
