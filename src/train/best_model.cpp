@@ -35,7 +35,10 @@ BestModel::BestModel(std::filesystem::path folder, const Job& job) : folder_(std
 void BestModel::offer(int64_t step, double loss, const Runtime& runtime) {
   if (job_->settings.keep == "last" ? !std::isfinite(loss) || step <= step_ : !improves(loss, loss_)) return;
   Metadata metadata{{kStepKey, fmt::to_string(step)}, {kLossKey, fmt::to_string(loss)}};
-  if (job_->settings.lora > 0) metadata[kBaseFingerprintKey] = job_->base->fingerprint();
+  if (job_->settings.lora > 0) {
+    if (base_fingerprint_.empty()) base_fingerprint_ = job_->base->fingerprint();
+    metadata[kBaseFingerprintKey] = base_fingerprint_;
+  }
   save_model_folder(folder_, *job_->model, job_->data.tokenizer(), runtime, metadata,
                     job_->base != nullptr ? job_->base->address() : "");
   step_ = step;

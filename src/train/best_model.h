@@ -24,6 +24,8 @@ class BestModel {
  private:
   std::filesystem::path folder_;
   const Job* job_;
+  /// For an adapter. Finding it reads all of the base's weights.
+  std::string base_fingerprint_;
   int64_t step_ = 0;
   double loss_ = kNoLoss;
 };
