@@ -103,7 +103,8 @@ BdhConfig read_settings(const json& file) {
   // The last four are what transformers adds to any config.
   check_keys(file, "the model",
              {"model_type", "format_version", "vocab_size", "n_positions", "n_layer", "n_head", "n_embd", "n_neuron"},
-             {"dropout", "quantization", "architectures", "dtype", "torch_dtype", "transformers_version"});
+             {"dropout", "quantization", "architectures", "dtype", "torch_dtype", "transformers_version",
+              "bos_token_id", "eos_token_id", "pad_token_id"});
   BdhConfig config{.vocabulary = read_size(file, "vocab_size", 0),
                    .context = read_size(file, "n_positions", 0),
                    .layers = read_size(file, "n_layer", 0),

@@ -11,8 +11,7 @@
 #include "formats/json.h"
 #include "formats/messages.h"
 #include "models/passes.h"
-#include "text/simple_tokenizers.h"
-#include "text/utf8.h"
+#include "text/tokenizer_json.h"
 
 namespace whelp {
 namespace {
@@ -145,22 +144,7 @@ json packed_config(const SafetensorsFile& file) {
 }
 
 std::unique_ptr<Tokenizer> packed_tokenizer(const SafetensorsFile& file) {
-  const json stored = json_at(file, "tokenizer");
-  if (auto bytes = byte_tokenizer(); bytes->tokenizer_json() == stored) return bytes;
-
-  std::map<uint64_t, char32_t> by_id;
-  for (const auto& item : member(member(stored, "model"), "vocab").items()) {
-    if (!item.value().is_number_unsigned() || item.key().empty()) continue;
-    by_id[item.value().get<uint64_t>()] = first_character(item.key()).code_point;
-  }
-  std::vector<char32_t> characters;
-  characters.reserve(by_id.size());
-  for (const auto& [id, character] : by_id) characters.push_back(character);
-  if (!characters.empty()) {
-    auto tokenizer = std::make_unique<CharacterTokenizer>(characters);
-    if (tokenizer->tokenizer_json() == stored) return tokenizer;
-  }
-  refuse_damaged(file, "its tokenizer is not one that whelp writes");
+  return read_tokenizer(json_at(file, "tokenizer"), quote_path(file.path()) + ": its tokenizer");
 }
 
 void check_packed_tensors(const SafetensorsFile& file, std::span<const Parameter> parameters) {

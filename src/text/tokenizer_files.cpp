@@ -9,6 +9,7 @@
 #include "text/bpe/bpe_tokenizer.h"
 #include "text/decoding.h"
 #include "text/simple_tokenizers.h"
+#include "text/tokenizer_json.h"
 #include "text/tokenizer_settings.h"
 #include "text/utf8.h"
 
@@ -81,7 +82,16 @@ std::unique_ptr<Tokenizer> as_simple(const bpe::Spec& spec) {
   return std::make_unique<CharacterTokenizer>(characters);
 }
 
+std::unique_ptr<Tokenizer> make_tokenizer(const bpe::Spec& spec, const json& file) {
+  if (std::unique_ptr<Tokenizer> simple = as_simple(spec)) return simple;
+  return std::make_unique<bpe::BpeTokenizer>(spec, file.dump());
+}
+
 }  // namespace
+
+std::unique_ptr<Tokenizer> read_tokenizer(const json& file, const std::string& source) {
+  return make_tokenizer(bpe::read_spec(file, source), file);
+}
 
 void save_tokenizer(const fs::path& folder, const Tokenizer& tokenizer) {
   write_json(folder / kTokenizerFile, tokenizer.tokenizer_json());
@@ -114,8 +124,7 @@ std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder) {
     }
   }
 
-  std::unique_ptr<Tokenizer> tokenizer = as_simple(spec);
-  if (!tokenizer) tokenizer = std::make_unique<bpe::BpeTokenizer>(spec, file.dump());
+  std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(spec, file);
   TokenizerInfo info = settings.info(*tokenizer);
   info.roles.first = spec.first;
   info.roles.last = spec.last;

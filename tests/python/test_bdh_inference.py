@@ -160,3 +160,13 @@ def test_the_state_restarts_unless_told_not_to(whelp, tmp_path):
     assert "restart" not in kept.stderr
     assert kept.stdout != restarted.stdout
     assert kept.stdout == continuation(whelp, copy_with(tmp_path / "long", n_positions=200), "--max-tokens", 100).stdout
+
+
+def test_a_model_with_a_learned_vocabulary_loads_and_packs(whelp, verse, tmp_path):
+    run, packed = tmp_path / "run", tmp_path / "packed.safetensors"
+    sizes = ("--model", "bdh-tiny", "--neurons", 16, "--context", 16, "--quant", "ternary", "--steps", 2)
+    whelp("train", verse, *sizes, "--tokenizer", "bpe:270", "--device", "cpu", "--out", run)
+    whelp("export", run, "--format", "packed", "--out", packed)
+    of_folder, of_file = (whelp.json("eval", model, verse, "--device", "cpu") for model in (run, packed))
+    assert of_file == of_folder
+    assert of_file["tokens"] < len(verse.read_bytes()) - 1
