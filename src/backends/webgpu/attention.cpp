@@ -99,24 +99,36 @@ void lower(Lowering& out, const op::CachedAttention& attention, const Instructio
   const Operand& qkv = call.inputs[Op::kQkv];
   const Operand& cache = call.inputs[Op::kCache];
   const int64_t head_size = head_size_of({attention, call});
-  Kernel kernel{.shader = "cached_attention",
-                .constants = {{"APPEND", true}},
-                .buffers = {{"qkv", whole(qkv)},
-                            {"positions", whole(call.inputs[Op::kPositions])},
-                            {"slots", whole(call.inputs[Op::kSlots])},
-                            {"cache", whole(cache)},
-                            {"y", whole(call.outputs[0])}},
-                .parameters = {{"heads", attention.heads},
-                               {"key_heads", attention.heads / attention.group},
-                               {"head_size", head_size},
-                               {"scale", 1 / std::sqrt(head_size)},
-                               {"length", qkv.rows() / call.inputs[Op::kSlots].elements()},
-                               {"slot_count", cache.shape[0]},
-                               {"capacity", cache.shape[1]}},
-                .workgroups = qkv.rows() * attention.heads};
-  out.kernels.push_back(kernel);
-  kernel.constants.clear();
-  out.kernels.push_back(kernel);
+  const int64_t length = qkv.rows() / call.inputs[Op::kSlots].elements();
+  const int64_t capacity = cache.shape[1];
+  const std::vector<Run> pieces = runs(cache.rows(), {&cache});
+  if (capacity > pieces.front().count) {
+    refuse("this GPU's bindings hold the keys and values of {} tokens, not {}: lower --context", pieces.front().count,
+           capacity);
+  }
+  for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
+    Kernel kernel{.shader = "cached_attention",
+                  .constants = {{"WIDE", lanes_for(head_size) > 1}},
+                  .buffers = {{"qkv", whole(qkv)},
+                              {"positions", whole(call.inputs[Op::kPositions])},
+                              {"slots", whole(call.inputs[Op::kSlots])},
+                              {"cache", piece->of(cache)},
+                              {"next_piece", piece + 1 == pieces.end() ? Slice{} : piece[1].of(cache)},
+                              {"y", whole(call.outputs[0])}},
+                  .parameters = {{"first_row", piece->first},
+                                 {"piece_rows", piece->count},
+                                 {"heads", attention.heads},
+                                 {"key_heads", attention.heads / attention.group},
+                                 {"vectors", head_size / lanes_for(head_size)},
+                                 {"scale", 1 / std::sqrt(head_size)},
+                                 {"length", length},
+                                 {"slot_count", cache.shape[0]},
+                                 {"capacity", capacity}},
+                  .workgroups = qkv.rows() * attention.heads};
+    // The tokens of a longer sequence read what the others append.
+    if (length > 1) out.kernels.emplace_back(kernel).parameters.insert({{"appends", true}, {"attends", false}});
+    out.kernels.emplace_back(kernel).parameters.insert({{"appends", length == 1}, {"attends", true}});
+  }
 }
 
 }  // namespace whelp::webgpu

@@ -20,6 +20,7 @@ DeviceInfo describe(int index, const Adapter& adapter, const Limits& limits, std
                   .features = {adapter.api, fmt::format("bindings of {} MiB", limits.binding_bytes >> 20)},
                   .max_buffer_bytes = limits.buffer_bytes,
                   .max_tensor_bytes = limits.binding_bytes,
+                  .is_asynchronous = true,
                   .is_slow = is_software};
   if (limits.subgroups) info.features.emplace_back("subgroups");
   if (limits.f16) {

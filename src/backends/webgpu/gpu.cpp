@@ -22,6 +22,9 @@ using EncoderOwner = Owner<WGPUCommandEncoder, wgpuCommandEncoderRelease>;
 
 /// Shaders index with 32 bits.
 constexpr int64_t kLargestBuffer = (int64_t{2} << 30) - kTensorAlignment;
+/// Decoding reads a few bytes at every step, so buffers for such reads have one size and are used again.
+constexpr int64_t kSmallReadBytes = 4096;
+constexpr size_t kMostSpareBuffers = 16;
 constexpr auto kSubgroups = static_cast<WGPUFeatureName>(WGPUNativeFeature_Subgroup);
 
 WGPUStringView view(std::string_view text) { return {text.data(), text.size()}; }
@@ -118,6 +121,15 @@ struct Gpu::State {
     return buffer;
   }
 
+  BufferOwner staging_buffer(int64_t bytes) {
+    if (bytes > kSmallReadBytes || spare_staging.empty()) {
+      return create_buffer(std::max(bytes, kSmallReadBytes), WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst);
+    }
+    BufferOwner buffer = std::move(spare_staging.back());
+    spare_staging.pop_back();
+    return buffer;
+  }
+
   [[nodiscard]] EncoderOwner begin() const {
     return EncoderOwner(wgpuDeviceCreateCommandEncoder(device.get(), nullptr));
   }
@@ -144,6 +156,7 @@ struct Gpu::State {
   Owner<WGPUDevice, wgpuDeviceRelease> device;
   Owner<WGPUQueue, wgpuQueueRelease> queue;
   std::map<std::string, Pipeline> pipelines;
+  std::vector<BufferOwner> spare_staging;
 };
 
 namespace {
@@ -169,10 +182,7 @@ class GpuBuffer final : public Buffer {
 class MappedReadback final : public Readback {
  public:
   MappedReadback(Gpu::State& gpu, Address source, int64_t bytes)
-      : gpu_(gpu),
-        skipped_(source.offset % kWordBytes),
-        bytes_(bytes),
-        staging_(gpu.create_buffer(staged_bytes(), WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst)) {
+      : gpu_(gpu), skipped_(source.offset % kWordBytes), bytes_(bytes), staging_(gpu.staging_buffer(staged_bytes())) {
     const EncoderOwner encoder = gpu.begin();
     wgpuCommandEncoderCopyBufferToBuffer(encoder.get(), GpuBuffer::at(source), source.offset - skipped_, staging_.get(),
                                          0, staged_bytes());
@@ -194,7 +204,12 @@ class MappedReadback final : public Readback {
     const void* mapped = nullptr;
     gpu_.guard("reading a tensor", [&] { mapped = wgpuBufferGetConstMappedRange(staging_.get(), 0, staged_bytes()); });
     const auto* first = static_cast<const std::byte*>(mapped) + skipped_;
-    return {first, first + bytes_};
+    std::vector<std::byte> bytes(first, first + bytes_);
+    if (staged_bytes() <= kSmallReadBytes && gpu_.spare_staging.size() < kMostSpareBuffers) {
+      gpu_.guard("reading a tensor", [&] { wgpuBufferUnmap(staging_.get()); });
+      gpu_.spare_staging.push_back(std::move(staging_));
+    }
+    return bytes;
   }
 
  private:

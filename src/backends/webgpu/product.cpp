@@ -51,7 +51,7 @@ struct Sides {
 
 int64_t splits_for(const Product& product, const Box& box) {
   const auto& [sequences, heads, m, n, k] = box;
-  if (!product.is_plain || product.bias || product.epilogue != nullptr || m.total == 1 || n.count < n.total) return 1;
+  if (!product.is_plain || product.bias || product.epilogue != nullptr || n.count < n.total) return 1;
   return std::max<int64_t>(std::min(kOutputsToFill / (m.count * n.count), k.count / kShortestSplit), 1);
 }
 
@@ -73,9 +73,8 @@ void lower_box(Lowering& out, const Product& product, const Sides& sides, const 
   const bool accumulate = product.accumulate || product.result.tensor.accumulate || k.first > 0;
   const int64_t splits = splits_for(product, box);
   const int64_t k_per_batch = round_up(ceil_div(k.count, splits), 16);
-  const bool is_row = product.is_plain && m.total == 1;
   Kernel kernel{
-      .shader = is_row ? "matmul_row" : "matmul",
+      .shader = "matmul",
       .constants = {{"FLIP_A", product.layout.transpose_a}, {"FLIP_B", product.layout.transpose_b}},
       .parameters = {{"heads", heads.count * splits},
                      {"m", m.count},
@@ -89,7 +88,6 @@ void lower_box(Lowering& out, const Product& product, const Sides& sides, const 
                      {"bias_start", n.first},
                      {"factor", product.factor},
                      {"addend_factor", product.addend_factor}},
-      .workgroups = ceil_div(n.count, 16),
       .flops = flops_of(box)};
   sides.a.bind(kernel, "a", box);
   sides.b.bind(kernel, "b", box);
@@ -100,10 +98,8 @@ void lower_box(Lowering& out, const Product& product, const Sides& sides, const 
     sides.addend.bind(kernel, "addend", box);
     if (product.epilogue != nullptr) kernel.constants[product.epilogue] = true;
   }
-  if (!is_row) {
-    kernel.constants["WIDE"] = sides.a.is_in_quads(box) && sides.b.is_in_quads(box) && sides.result.is_in_quads(box);
-    cut_into_tiles(kernel, out, m.count, n.count, sequences.count * heads.count * splits);
-  }
+  kernel.constants["WIDE"] = sides.a.is_in_quads(box) && sides.b.is_in_quads(box) && sides.result.is_in_quads(box);
+  cut_into_tiles(kernel, out, m.count, n.count, sequences.count * heads.count * splits);
   if (splits == 1) {
     out.kernels.push_back(kernel);
     return;

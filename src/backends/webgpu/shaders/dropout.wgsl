@@ -6,19 +6,12 @@ struct DropoutRows {
 }
 
 #if dropout_key
+#include scramble
 #read dropout_key: u32
 #parameter dropout_stream: u32
 #parameter dropout_threshold: u32
 #parameter dropout_scale: f32
 #parameter first_token: u32
-
-fn scramble(counter: vec4u, offset: vec4u, salt: vec4u) -> vec4u {
-  var bits = counter + offset;
-  bits = (bits ^ (bits >> vec4u(17u))) * 0xed5ad4bbu;
-  bits = (bits ^ (bits >> vec4u(11u)) ^ salt) * 0xac4c1b51u;
-  bits = (bits ^ (bits >> vec4u(15u))) * 0x31848babu;
-  return bits ^ (bits >> vec4u(14u));
-}
 
 fn dropout_rows(tokens: vec4u, head: u32) -> DropoutRows {
   let stream = vec4u(p.dropout_stream + head);

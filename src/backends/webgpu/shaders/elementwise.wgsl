@@ -2,6 +2,7 @@
 
 #include vector
 #include gelu
+#include sigmoid
 #include dropout
 #read a: Vector
 #read b: Vector
@@ -15,9 +16,6 @@
 #end
 
 const THREADS = 256u;
-
-// The argument is clamped, because WGSL does not define an overflow.
-fn sigmoid(x: Vector) -> Vector { return 1.0 / (1.0 + exp(min(-x, Vector(80.0)))); }
 
 fn run(group: u32, thread: u32) {
   let at = group * THREADS + thread;

@@ -1,5 +1,4 @@
-// What both product shaders share: their operands, and what happens to a sum on its way to memory. Starts and strides
-// count elements.
+// A product's operands, and what happens to a sum on its way to memory. Starts and strides count elements.
 
 #include vector
 #include gelu
