@@ -1,10 +1,14 @@
 #include <gtest/gtest.h>
 
+#include <bit>
+
+#include "core/sampling.h"
+#include "graph/neuron_functions.h"
 #include "support/devices.h"
 #include "support/forwarding_device.h"
 #include "train/trainee.h"
 
-// WebGPU takes large tensors in pieces, and must still train as the CPU does.
+// WebGPU takes large tensors in pieces, and must still train and decode as the CPU does.
 
 namespace whelp::testing {
 namespace {
@@ -167,6 +171,140 @@ TEST_F(WebGpuInF16, BdhIsCut) {
   expect_bdh_steps_like(*open_device("reference"), small, kBdh, {.micro_batch = {5, 32, DType::f16}}, 1e-3, 5e-2);
 }
 
+/// A graph whose variables hold seeded numbers.
+class SeededGraph {
+ public:
+  explicit SeededGraph(DType dtype) : dtype_(dtype) {}
+
+  Value given(const TensorType& type, const std::vector<double>& values) {
+    return variable(HostTensor::from(type, values));
+  }
+  Value drawn(const Shape& shape, float mean = 0, float deviation = 1) {
+    return normal({dtype_, shape}, mean, deviation);
+  }
+  Value wide_vector(int64_t size, float mean, float deviation) { return normal({DType::f32, {size}}, mean, deviation); }
+  Value codes(const Shape& shape) { return normal({DType::i8, shape}, 0, 16); }
+  void observe(Value value) { graph_.output(std::to_string(graph_.outputs.size()), value); }
+
+  /// After a second run, which sees what the first has stored.
+  void expect_like_the_reference(Device& device) {
+    const auto expected = run(*open_device("reference"));
+    for (const auto& [name, values] : run(device)) {
+      EXPECT_LE(relative_error(values, expected.at(name)), dtype_ == DType::f32 ? 2e-5 : 2e-3) << name;
+    }
+  }
+
+ private:
+  Value variable(HostTensor tensor) {
+    const VariableName name{Role::weight, std::to_string(data_.size())};
+    return graph_.variable(name, data_.emplace(name, std::move(tensor)).first->second.type);
+  }
+
+  Value normal(const TensorType& type, float mean, float deviation) {
+    HostTensor tensor = HostTensor::zeros({DType::f32, type.shape});
+    Random(data_.size()).fill_normal(tensor.as<float>(), mean, deviation);
+    return variable(tensor.to(type.dtype));
+  }
+
+  std::map<std::string, std::vector<double>> run(Device& device) {
+    Runtime runtime(device);
+    Executable executable = runtime.load(Plan(device, graph_));
+    for (const auto& [name, tensor] : data_) runtime.write(name, tensor);
+    executable.run();
+    executable.run();
+    std::map<std::string, std::vector<double>> results;
+    for (const auto& [name, id] : graph_.outputs) results[name] = executable.read(name).wait().values();
+    return results;
+  }
+
+  DType dtype_;
+  Graph graph_;
+  std::map<VariableName, HostTensor> data_;
+};
+
+/// The head of a decoding step, from floats and from codes, and that of a prompt.
+void expect_heads_like_the_reference(Device& device, DType dtype, int64_t rows, int64_t width, int64_t entries) {
+  SeededGraph d(dtype);
+  const Value x = d.drawn({rows, width}, 1);
+  const Value normed = layer_norm(x, d.wide_vector(width, 1, 0.3F), d.wide_vector(width, 0, 0.3F));
+  const Codes table{d.codes({entries, width}), d.wide_vector(entries, 0.02F, 0.004F)};
+  d.observe(thin_matmul(normed, d.drawn({entries, width}), {.wide_result = true}));
+  d.observe(thin_matmul(normed, table.codes, {.scales = table.scales, .wide_result = true}));
+  d.observe(matmul(x, dequantize(table, 0, dtype, width), {.transpose_b = true, .wide_result = true}));
+  d.expect_like_the_reference(device);
+}
+
+TEST_F(SmallBindings, HeadsAreCut) {
+  expect_heads_like_the_reference(device(), DType::f32, 1, 520, 640);
+  expect_heads_like_the_reference(device(), DType::f32, 70, 520, 601);
+}
+
+TEST_F(WebGpuInF16, HeadsAreCut) {
+  ForwardingDevice small(device());
+  small.claimed.max_tensor_bytes = 160 << 10;
+  expect_heads_like_the_reference(small, DType::f16, 6, 520, 640);
+}
+
+TEST_F(SmallBindings, FusedThinProductsAreCut) {
+  constexpr int64_t kWidth = 420;
+  SeededGraph d(DType::f32);
+  const Value x = d.drawn({5, kWidth});
+  const auto product = [&](Value input) {
+    return thin_matmul(input, d.codes({kWidth, kWidth}),
+                       {.scales = d.wide_vector(kWidth, 0.003F, 0.001F), .bias = d.drawn({kWidth})});
+  };
+  const Value hidden = gelu(product(x));
+  const Value normed = layer_norm(hidden, d.wide_vector(kWidth, 1, 0.3F), d.wide_vector(kWidth, 0, 0.3F));
+  const Value sum = hidden + product(normed);
+  d.observe(silu_gate(x, product(sum)));
+  d.expect_like_the_reference(device());
+}
+
+/// A piece holds 320 rows, so slots 1 and 3 each lie in two.
+TEST_F(SmallBindings, ACacheIsCutWithinSlots) {
+  for (const int length : {1, 3}) {
+    SeededGraph d(DType::f32);
+    std::vector<double> positions;
+    for (const int start : {119, 0, 199, 150, 4}) {
+      for (int i = 0; i < length; ++i) positions.push_back(start + i);
+    }
+    const Value cache = d.drawn({5, 200, 128});
+    const auto attend = [&] {
+      const Value qkv = d.drawn({std::ssize(positions), 256});
+      d.observe(cached_attention(qkv, d.given({DType::i32, {qkv.rows()}}, positions),
+                                 d.given({DType::i32, {5}}, {1, 0, 4, 3, -1}), cache, 4, 2));
+    };
+    attend();
+    for (double& position : positions) position += length;
+    attend();
+    d.expect_like_the_reference(device());
+  }
+}
+
+TEST_F(SmallBindings, ASlotThatIsLargerThanAPieceIsRefused) {
+  SeededGraph d(DType::f32);
+  const Value zero = d.given({DType::i32, {1}}, {0});
+  d.observe(cached_attention(d.drawn({1, 256}), zero, zero, d.drawn({1, 321, 128}), 4, 2));
+  EXPECT_THROW(d.expect_like_the_reference(device()), InputError);
+}
+
+TEST_F(SmallBindings, LogitsToDrawFromAreCut) {
+  constexpr int64_t kRows = 70;
+  SeededGraph d(DType::f32);
+  std::vector<double> settings;
+  for (uint32_t row = 0; row < kRows; ++row) {
+    const Sampling sampling{1.5F, static_cast<int32_t>(row * 8), 0.9F, 0, 1.3F, row};
+    const auto words = std::bit_cast<std::array<int32_t, kSamplingWords>>(sampling);
+    settings.insert(settings.end(), words.begin(), words.end());
+  }
+  d.observe(sample(d.drawn({kRows, 608}), d.given({DType::i32, {kRows, kSamplingWords}}, settings),
+                   d.given({DType::i32, {kRows}}, std::vector<double>(kRows)),
+                   d.given({DType::i32, {kRows, 19}}, std::vector<double>(kRows * 19)), 600));
+  ForwardingDevice roomy(device());
+  roomy.claimed.max_buffer_bytes = 2 << 20;  // for the scratch
+  d.expect_like_the_reference(roomy);
+}
+
 constexpr const char* kTooSlow = "it takes minutes on a GPU in software: set WHELP_TEST_HUGE=1";
 
 bool is_too_slow(const Device& gpu) {
@@ -180,9 +318,10 @@ TEST(DefaultLimits, EveryPassOfBdh25mCanBePlanned) {
     for (const StateForm state : {StateForm::none, StateForm::f32, StateForm::int8}) {
       const PassShape batch{.sequences = 32, .length = 512, .state = state};
       EXPECT_NO_THROW(plan_step(*gpu, model, {.micro_batch = batch}));
-      EXPECT_NO_THROW(Plan(*gpu, evaluation_graph(model, batch, CodeSource::variables)));
+      EXPECT_NO_THROW(Plan(*gpu, evaluation_graph(model, batch, WeightForm::trained)));
       if (state == StateForm::none) continue;
-      EXPECT_NO_THROW(Plan(*gpu, recurrent_graph(model, {.sequences = 32, .state = state}, true)));
+      const Decoding step{.kind = Decoding::Kind::step, .classes = sizes.vocabulary, .sparse = true};
+      EXPECT_NO_THROW(Plan(*gpu, decoding_graph(model, {.sequences = 32, .state = state}, step)));
     }
   }
   EXPECT_THROW(plan_step(*gpu, Bdh({.context = 4096}), {.micro_batch = {1, 4096}}), InputError);
@@ -202,6 +341,12 @@ TEST(DefaultLimits, Gpt2sEmbeddingTrains) {
   if (is_too_slow(*gpu)) GTEST_SKIP() << kTooSlow;
   EXPECT_EQ(gpu->info().max_tensor_bytes, 128 << 20);
   expect_steps_like_the_cpus(*gpu, {.layers = 1}, {.micro_batch = {1, 1024}});
+}
+
+TEST(DefaultLimits, Gpt2sHeadDecodes) {
+  const auto gpu = open_device("webgpu", {.deterministic = true, .portable = true});
+  if (is_too_slow(*gpu)) GTEST_SKIP() << kTooSlow;
+  expect_heads_like_the_reference(*gpu, DType::f32, 2, 768, 50304);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // The draw of core/sampling.h, with a workgroup for each row and no sort. The first pass turns the penalized logits
-// into ranks, which are integers in the same order; each thread reads back only its own. Bound by the latency of memory,
-// so a thread takes four quads of tokens at a time.
+// into ranks, which are integers in the same order; each thread reads back only its own. Bound by the latency of
+// memory, so a thread takes four quads of tokens at a time.
 
 #include finite
 #include reduce

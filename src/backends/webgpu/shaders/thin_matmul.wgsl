@@ -1,4 +1,4 @@
-// finish(norm(x) · matrixᵀ) for a few rows. Bound by the latency of reading the matrix, so that is asked for early. A
+// finish(norm(x) · matrixᵀ) for a few rows. Bound by the latency of reading the matrix, so that starts early. A
 // team of threads shares the sums for one Vector of the result's columns in up to four rows.
 
 #include vector
