@@ -24,6 +24,7 @@ double flops(const op::BatchedMatmul& product, const Instruction& call) {
 /// Matrix units do two of these in the time of one in bf16.
 double flops(const op::Fp8Matmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
 double flops(const op::IntegerMatmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
+double flops(const op::FusedThinMatmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call); }
 double flops(const op::HeadProduct& product, const Instruction& call) {
   const Operand& neurons = product.result == op::HeadProduct::Result::neurons ? call.outputs[0] : call.inputs[0];
   return 2 * static_cast<double>(neurons.elements()) * static_cast<double>(call.inputs[1].columns());
@@ -51,6 +52,10 @@ double flops(const op::AttentionGrad& grad, const Instruction& call) { return 2.
 /// What differs from touching each operand once.
 int64_t byte_correction(const op::Embedding&, const Instruction& call) {
   return std::min<int64_t>(call.outputs[0].bytes() - call.inputs[0].bytes(), 0);
+}
+/// How much of the cache it reads depends on the positions, so none of it counts.
+int64_t byte_correction(const op::CachedAttention&, const Instruction& call) {
+  return -call.inputs[op::CachedAttention::kCache].bytes();
 }
 int64_t byte_correction(const op::EmbeddingGrad&, const Instruction& call) {
   const Operand& dtable = call.outputs[0];

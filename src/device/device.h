@@ -31,6 +31,8 @@ struct DeviceInfo {
   int64_t max_buffer_bytes = std::numeric_limits<int64_t>::max();
   /// The most that a kernel can see of a buffer at once. Larger tensors reach the device in pieces.
   int64_t max_tensor_bytes = std::numeric_limits<int64_t>::max();
+  /// Program::run returns before its work is done.
+  bool is_asynchronous = false;
   /// A check or an emulation, which "auto" never takes.
   bool is_slow = false;
 };

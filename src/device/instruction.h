@@ -62,6 +62,13 @@ inline Instruction as_residual_norm(const Instruction& call) {
           .outputs = {{}, call.outputs[Op::kY], call.outputs[Op::kStatistics]}};
 }
 
+/// Likewise, a ThinMatmul as a FusedThinMatmul.
+inline Instruction as_fused_thin_matmul(Instruction call) {
+  call.op = op::FusedThinMatmul{};
+  call.inputs.resize(op::FusedThinMatmul::kOther + 1);
+  return call;
+}
+
 /// The operands of one of an optimizer's tensors, to be indexed by op::Update::TensorInput.
 inline std::span<const Operand> updated_tensor(const Instruction& call, size_t index) {
   using Op = op::Update;

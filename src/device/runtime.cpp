@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
 #include "graph/pieces.h"
 
@@ -73,6 +74,14 @@ void Runtime::adopt(const VariableName& name, DeviceTensor tensor) {
   if (!variables_.emplace(name, std::move(tensor)).second) fail("there is already a variable '{}'", name.name);
 }
 
+Runtime Runtime::borrow_weights() const {
+  Runtime borrower(*device_);
+  for (const auto& [name, tensor] : variables_) {
+    if (name.role == Role::weight || name.role == Role::working_copy) borrower.adopt(name, tensor);
+  }
+  return borrower;
+}
+
 void Runtime::reserve_variables(std::span<const Plan> plans) {
   std::map<Role, std::map<VariableName, DeviceTensor>> missing;
   std::map<VariableName, HostTensor> initial_values;
@@ -114,6 +123,15 @@ void Runtime::reserve(std::span<const Plan> plans) {
     // Plans that are already loaded keep the smaller buffer.
     if (workspaces_[i].bytes < sizes[i]) workspaces_[i] = {allocate(sizes[i], kPoison), sizes[i]};
   }
+}
+
+int64_t Runtime::missing_bytes(std::span<const Plan> plans) const {
+  int64_t bytes = MemoryNeed(plans).total_bytes();
+  for (const auto& [name, tensor] : variables_) {
+    const auto uses = [&](const Plan& plan) { return plan.graph.variables.contains(name); };
+    if (std::ranges::any_of(plans, uses)) bytes -= round_up(tensor.bytes(), kTensorAlignment);
+  }
+  return bytes;
 }
 
 Executable Runtime::load(const Plan& plan) {

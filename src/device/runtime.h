@@ -65,9 +65,13 @@ class Runtime {
 
   /// Makes a variable of memory that the caller owns and keeps. It must be cut into pieces as a variable is.
   void adopt(const VariableName& name, DeviceTensor tensor);
+  /// A runtime that adopts this one's weights and must not outlive it. All else that it allocates goes when it does.
+  [[nodiscard]] Runtime borrow_weights() const;
   /// Allocates the plans' new variables, as zeros or as their StateTensor says, and a workspace that is large enough
   /// for each.
   void reserve(std::span<const Plan> plans);
+  /// What reserving the plans and loading each would allocate, at most.
+  [[nodiscard]] int64_t missing_bytes(std::span<const Plan> plans) const;
   /// Compiles a plan, reserving it first if need be. Kernels are timed on the weights, so write those beforehand.
   Executable load(const Plan& plan);
 

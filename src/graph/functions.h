@@ -30,6 +30,13 @@ struct MatmulOptions {
 };
 Value matmul(Value a, Value b, const MatmulOptions& options = {});
 
+struct ThinMatmulOptions {
+  Value scales;
+  Value bias;
+  bool wide_result = false;
+};
+Value thin_matmul(Value x, Value matrix, const ThinMatmulOptions& options = {});
+
 Value batched_matmul(Value a, Value b, const op::BatchedMatmul& product = {}, Value addend = {});
 
 Value embedding(Value table, Value ids);
@@ -56,6 +63,8 @@ struct Loss {
   Value per_token;
 };
 Loss cross_entropy(Value logits, Value targets, int64_t classes);
+
+Value sample(Value logits, Value settings, Value positions, Value seen, int64_t classes);
 
 struct Verdict {
   Value factor, norm, found_inf;

@@ -13,7 +13,8 @@ using namespace fusion;  // NOLINT(google-build-using-namespace)
 
 using Rule = std::optional<Rewrite> (*)(const Matcher&, int);
 
-constexpr std::array<std::pair<Fusion, Rule>, 9> kRules{{
+constexpr std::array<std::pair<Fusion, Rule>, 10> kRules{{
+    {Fusion::thin_matmul, thin_matmul},
     {Fusion::residual_norm, residual_norm},
     {Fusion::matmul_gelu, matmul_gelu},
     {Fusion::loss_with_grad, loss_with_grad},

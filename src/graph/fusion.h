@@ -8,6 +8,7 @@ namespace whelp {
 
 /// The rewrites that a device can ask for. They are applied in this order.
 enum class Fusion : uint8_t {
+  thin_matmul,         // [layer_norm →] thin_matmul [→ gelu, add or silu_gate]
   residual_norm,       // [dropout →] add → layer_norm
   matmul_gelu,         // matmul → gelu
   loss_with_grad,      // cross_entropy and its gradient

@@ -2,10 +2,12 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
 #include "core/dropout_mask.h"
+#include "graph/ops/decoding.h"
 #include "graph/ops/fp8.h"
 #include "graph/ops/low_bit.h"
 #include "graph/ops/neurons.h"
@@ -14,7 +16,8 @@
 
 // Every operation, as plain data: its attributes, and the order of its inputs and outputs. A `?` marks those that may
 // be absent. Activations are matrices with a row for each token. "wide" is f32, or f64 in a graph of f64.
-// Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers, fp8, BDH and low bits.
+// Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers, fp8, BDH, low bits and
+// decoding.
 
 namespace whelp::op {
 
@@ -247,6 +250,16 @@ struct CrossEntropyWithGrad {
   int64_t classes = 0;
 };
 
+/// ThinMatmul's inputs, norm_weight?, norm_bias?, other? → finish(ThinMatmul's result for norm(x))
+struct FusedThinMatmul {
+  static constexpr Traits kTraits{.name = "fused_thin_matmul"};
+  enum Input : uint8_t { kNormWeight = ThinMatmul::kBias + 1, kNormBias, kOther };
+  /// Of a product y: y, gelu(y), other + y, or silu_gate(other, y). `other` is like the result.
+  enum class Finish : uint8_t { none, gelu, add, silu_gate };
+  std::optional<LayerNorm> norm;
+  Finish finish = Finish::none;
+};
+
 /// ToFp8's inputs, gelu_input? → its outputs for f(x), sums? = sum_rows(f(x))
 struct MapToFp8 {
   static constexpr Traits kTraits{.name = "map_to_fp8", .addable_outputs = 0b100};
@@ -296,8 +309,10 @@ using Operation = std::variant<
 
     op::Quantize, op::QuantizeWeights, op::Dequantize, op::UnpackCodes, op::IntegerMatmul,
 
+    op::ThinMatmul, op::Sample,
+
     op::ResidualNorm, op::ResidualNormGrad, op::MatmulGelu, op::MatmulGeluGrad, op::CrossEntropyWithGrad,
-    op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8>;
+    op::FusedThinMatmul, op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8>;
 // clang-format on
 
 inline const op::Traits& traits(const Operation& operation) {

@@ -251,8 +251,9 @@ Cases loss_cases() {
 
 Cases all_cases() {
   Cases cases;
-  for (const auto family : {row_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases,
-                            loss_cases, clip_cases, optimizer_cases, neuron_cases, code_cases, scaled_code_cases}) {
+  for (const auto family :
+       {row_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases, loss_cases, clip_cases,
+        optimizer_cases, neuron_cases, code_cases, scaled_code_cases, thin_matmul_cases, sample_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }
   return cases;

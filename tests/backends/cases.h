@@ -18,6 +18,8 @@ Cases neuron_cases();
 /// Their integer results must be exact.
 Cases code_cases();
 Cases scaled_code_cases();
+Cases thin_matmul_cases();
+Cases sample_cases();
 /// All of those above.
 Cases all_cases();
 

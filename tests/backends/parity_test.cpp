@@ -79,6 +79,8 @@ TEST_P(Parity, Optimizer) { check(optimizer_cases()); }
 TEST_P(Parity, Neurons) { check(neuron_cases()); }
 TEST_P(Parity, Codes) { check(code_cases()); }
 TEST_P(Parity, ScaledCodes) { check(scaled_code_cases()); }
+TEST_P(Parity, ThinMatmul) { check(thin_matmul_cases()); }
+TEST_P(Parity, Sample) { check(sample_cases()); }
 
 TEST_P(Parity, Fp8) {
   if (!device().info().has_fp8) GTEST_SKIP() << "this device has no fp8";

@@ -59,6 +59,8 @@ void run(const op::GeluGrad&, const Instruction& call);
 void run(const op::SumRows&, const Instruction& call);
 void run(const op::Matmul& product, const Instruction& call);
 void run(const op::BatchedMatmul& product, const Instruction& call);
+void run(const op::ThinMatmul&, const Instruction& call);
+void run(const op::Sample& sample, const Instruction& call);
 void run(const op::Embedding&, const Instruction& call);
 void run(const op::EmbeddingGrad&, const Instruction& call);
 void run(const op::LayerNorm& norm, const Instruction& call);

@@ -20,6 +20,23 @@ void run(const op::Matmul& product, const Instruction& call) {
   store(y, call.outputs[0]);
 }
 
+void run(const op::ThinMatmul&, const Instruction& call) {
+  using Op = op::ThinMatmul;
+  const Array x = load(call.inputs[Op::kX]);
+  const Array matrix = load(call.inputs[Op::kMatrix]);
+  const Array scales = load(call.inputs[Op::kScales]);
+  const Array bias = load(call.inputs[Op::kBias]);
+  Array y(call.outputs[0]);
+  for (int64_t i = 0; i < y.rows; ++i) {
+    for (int64_t j = 0; j < y.columns; ++j) {
+      double sum = 0;
+      for (int64_t l = 0; l < x.columns; ++l) sum += x(i, l) * matrix(j, l);
+      y(i, j) = sum * (scales ? scales[j] : 1) + (bias ? bias[j] : 0);
+    }
+  }
+  store(y, call.outputs[0]);
+}
+
 void run(const op::BatchedMatmul& product, const Instruction& call) {
   using Op = op::BatchedMatmul;
   const Array a = load(call.inputs[Op::kA]);

@@ -88,6 +88,8 @@ inline void absorb_sum(Rewrite& rewrite, const Matcher& graph, int sum) {
   rewrite.absorbed.push_back(sum);
 }
 
+std::optional<Rewrite> thin_matmul(const Matcher& graph, int product);
+
 std::optional<Rewrite> residual_norm(const Matcher& graph, int add);
 std::optional<Rewrite> matmul_gelu(const Matcher& graph, int matmul);
 std::optional<Rewrite> loss_with_grad(const Matcher& graph, int loss);

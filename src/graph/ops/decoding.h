@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+
+#include "graph/ops/traits.h"
+
+// The operations that only generation has. None has a gradient.
+
+namespace whelp::op {
+
+/// x [rows, k], a matrix that is a variable [n, k], scales?, bias? [n] → x · matrixᵀ + bias, in x's type or wide
+///
+/// For a few rows, where reading the matrix is all the cost. With scales, f32 [n], the matrix is codes as
+/// graph/ops/low_bit.h lays them out, and each of its rows is multiplied by its scale; x is not rounded. The bias has
+/// x's type.
+struct ThinMatmul {
+  static constexpr Traits kTraits{.name = "thin_matmul"};
+  enum Input : uint8_t { kX, kMatrix, kScales, kBias };
+  /// It takes more, but a Matmul is then faster.
+  static constexpr int64_t kMostRows = 16;
+};
+
+/// logits wide [rows, ≥ classes], settings i32 [rows, kSamplingWords], and two variables: positions i32 [rows] and seen
+/// i32 [rows, ⌈classes / 32⌉] → tokens i32 [rows]
+///
+/// Draws each row's next token as core/sampling.h defines it, sets that token's bit in `seen`, and adds 1 to the row's
+/// position. The penalty is for the tokens whose bit is set: bit t % 32 of word t / 32. A row whose position is
+/// negative is padding: it gives 0 and changes nothing. One with a NaN, or with no finite largest logit after the
+/// penalty, gives kBroken and changes nothing.
+struct Sample {
+  static constexpr Traits kTraits{.name = "sample", .mutates = true};
+  enum Input : uint8_t { kLogits, kSettings, kPositions, kSeen };
+  static constexpr int32_t kBroken = -1;
+  int64_t classes = 0;
+};
+
+}  // namespace whelp::op
