@@ -27,7 +27,8 @@ DeviceInfo describe(int index, const cudaDeviceProp& properties) {
           .precisions = {DType::bf16, DType::f32, DType::f16},
           .has_fp8 = properties.major * 10 + properties.minor >= 89,
           .features = {fmt::format("sm_{}{}", properties.major, properties.minor), Cublas::version(),
-                       CudnnAttention::version()}};
+                       CudnnAttention::version()},
+          .is_asynchronous = true};
 }
 
 /// CUDA's numbers for the GPUs that have bf16.
@@ -94,6 +95,7 @@ class CudaDevice final : public Device {
                  info_.name,
                  properties.multiProcessorCount,
                  static_cast<int>(properties.sharedMemPerMultiprocessor),
+                 properties.major >= 9 && !options.portable,
                  stream_.get(),
                  tuning(),
                  cublas_,

@@ -16,6 +16,8 @@ struct Context {
   std::string name;
   int multiprocessors;
   int shared_bytes_per_multiprocessor;
+  /// A kernel may start while the one before it still runs; see overlap.cuh.
+  bool overlaps_kernels;
   cudaStream_t stream;
   Tuning& tuning;
   Cublas& cublas;
@@ -32,6 +34,9 @@ Launch compile(Context& context, const op::Matmul& product, const Instruction& c
 Launch compile(Context& context, const op::BatchedMatmul& product, const Instruction& call);
 Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction& call);
 Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruction& call);
+Launch compile(Context& context, const op::ThinMatmul&, const Instruction& call);
+Launch compile(Context& context, const op::FusedThinMatmul& fused, const Instruction& call);
+Launch compile(Context& context, const op::Sample& sample, const Instruction& call);
 Launch compile(Context& context, const op::Embedding&, const Instruction& call);
 Launch compile(Context& context, const op::EmbeddingGrad&, const Instruction& call);
 Launch compile(Context& context, const op::LayerNorm& norm, const Instruction& call);
