@@ -12,6 +12,7 @@ dependencies:
   - cxx-compiler >=2,<3
   # Libraries
   - cli11 >=2.4,<3
+  - cpp-httplib >=0.20,<1
   - fmt >=11,<13
   - gtest >=1.15,<2
   - libcurl >=8,<9
@@ -30,11 +31,13 @@ dependencies:
   - pytorch-cpu >=2.10,<3
   - transformers >=5,<6
   - peft >=0.18,<1
+  - openai >=2,<3
   - pytest
   - pip
   # Lint
   - mypy
   - ruff
-  # The oracle for event files. conda-forge's build needs an older protobuf, which would hold PyTorch back.
   - pip:
+      - playwright >=1.50,<2 # drives the system's Chromium
+      # The oracle for event files. conda-forge's build needs an older protobuf, which would hold PyTorch back.
       - tensorboard >=2.20,<3

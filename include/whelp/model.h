@@ -2,58 +2,51 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <memory>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "whelp/error.h"
+#include "whelp/generation.h"
 #include "whelp/options.h"
+#include "whelp/trace.h"
 
 namespace whelp {
 
-struct GenerateOptions {
-  /// UTF-8. An empty one starts a new line.
-  std::string prompt;
-  int64_t max_tokens = 500;
-  /// 0 always takes the likeliest token.
-  double temperature = 0.8;
-  /// Draws among this many of the likeliest tokens; 0 means all.
-  int64_t top_k = 0;
-  /// Draws among the fewest tokens whose probabilities add up to this.
-  double top_p = 1;
-  uint64_t seed = 0;
-  /// The text ends just before the first of these that it holds.
-  std::vector<std::string> stop;
-  /// The prompt is a user's message, which the model's chat template wraps, and the result is the answer.
-  bool chat = false;
-  /// With `chat`, a system message in place of the template's own.
-  std::optional<std::string> system;
-  /// Text that spells a special token stays text, as it always does in a chat's messages.
-  bool split_special_tokens = false;
+/// How a model is held on its device.
+struct ModelOptions {
+  /// "int8" rounds the matrices to 8 bits as they are loaded; empty keeps them in the precision's type.
+  std::string quant;
+  /// The generations that run together, up to kMostSequences. Others wait for a place.
+  int64_t batch_size = 1;
+  /// The most tokens that a generation sees at once. 0 means the model's context, with a cache that grows on demand.
+  int64_t context = 0;
 
-  // The rest are for a recurrent model, such as BDH. Any other refuses them.
+  // These two are for a recurrent model, such as BDH. Any other refuses them.
 
-  /// The form of the state: "f32", which empty means too, or "int8".
+  /// The form of the state in generation: "f32", which empty means too, or "int8".
   std::string state;
   /// Reads the rows of every neuron, and not only of those that fire. It is slower, and serves as a check.
   bool dense = false;
-  /// Past the model's context, the state starts again from the latest tokens.
-  bool restart = true;
+
+  static constexpr int64_t kMostSequences = 64;
 };
 
-/// Called after each token with the text that has become certain: whole UTF-8 characters, perhaps none. Generation ends
-/// when it returns false.
-using TextCallback = std::function<bool(std::string_view)>;
-
-struct Generation {
-  /// The continuation alone, as valid UTF-8.
-  std::string text;
-  /// Every token that was drawn, an end token and those of a stop string too.
-  std::vector<int32_t> ids;
-  double tokens_per_s = 0;
+struct ModelInfo {
+  /// The model_type of its config.json.
+  std::string architecture;
+  int64_t parameters = 0;
+  int64_t vocabulary = 0;
+  /// The model's own, or ModelOptions::context.
+  int64_t context = 0;
+  int layers = 0;
+  /// It has a chat template, or an end token with which whelp's plain one works.
+  bool can_chat = false;
+  /// Its folder or file.
+  std::filesystem::path path;
+  /// As they were chosen, such as "cuda:0" and "bf16".
+  std::string device;
+  std::string precision;
 };
 
 struct EvalOptions {
@@ -85,24 +78,38 @@ struct Evaluation {
   int64_t state_bytes = 0;
 };
 
-/// A trained model on a device, for one thread at a time. Its calls throw InputError and Error.
+/// A trained model on a device. Any number of threads may call it at once, and their generations join one running
+/// batch. Its calls throw InputError and Error.
 class Model {
  public:
   /// Opens a Hugging Face folder, a PEFT adapter's folder, a packed model's file, or a name on the hub, which is
-  /// downloaded if need be. `on_notice` serves later calls too.
-  explicit Model(const std::filesystem::path& path, const DeviceChoice& device = {}, NoticeCallback on_notice = {});
+  /// downloaded if need be. `on_notice` serves later calls too, on their threads.
+  explicit Model(const std::filesystem::path& path, const DeviceChoice& device = {}, const ModelOptions& options = {},
+                 NoticeCallback on_notice = {});
   Model(Model&&) noexcept;
   Model& operator=(Model&&) noexcept;
   ~Model();
 
+  [[nodiscard]] const ModelInfo& info() const;
+
+  /// The tokens of the prompt. It refuses whatever stream() would.
+  [[nodiscard]] std::vector<int32_t> encode(const GenerateOptions& options) const;
+
+  /// Starts a generation, and returns at once. A prompt that begins as an earlier text did reuses that text's cache.
+  /// The stream keeps the model alive.
+  GenerationStream stream(const GenerateOptions& options);
+  /// A whole stream.
   Generation generate(const GenerateOptions& options, const TextCallback& on_text = {});
+
+  /// Layers count from 0. It refuses more tokens than the context or Trace::kMostTokens.
+  Trace trace(const std::vector<int32_t>& ids, int layer);
 
   /// Scores a text in consecutive windows, or rows one by one.
   Evaluation eval(const EvalOptions& options);
 
  private:
   class Impl;
-  std::unique_ptr<Impl> impl_;
+  std::shared_ptr<Impl> impl_;
 };
 
 }  // namespace whelp

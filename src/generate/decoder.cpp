@@ -1,127 +1,208 @@
 #include "generate/decoder.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <numeric>
-#include <optional>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
 #include "models/neuron_layers.h"
 
 namespace whelp {
 namespace {
 
-enum PlanIndex : uint8_t { kChunk, kStep, kFold };
+using Kind = Decoding::Kind;
 
-int64_t cache_tokens(const Graph& graph) {
-  for (const auto& [name, id] : graph.variables) {
-    if (name.role == Role::cache) return graph.values[id].type.shape[1];
-  }
-  fail("the plan has no key-value cache");
+constexpr int32_t kPaddingPosition = -1;
+
+int64_t power_of_two_from(int64_t count) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))); }
+
+Graph graph_in_form(const Architecture& model, const DecodingForm& form, Kind kind, int64_t size, int slot) {
+  const bool steps = kind == Kind::step;
+  PassShape shape{.sequences = steps ? size : 1, .length = steps ? 1 : size, .precision = form.precision};
+  if (model.is_recurrent()) shape.state = form.packed_state ? StateForm::int8 : StateForm::f32;
+  return decoding_graph(model, shape,
+                        {.kind = kind,
+                         .weights = form.weights,
+                         .classes = form.classes,
+                         .slot_count = form.slots,
+                         .capacity = std::min(form.cache_tokens, model.context()),
+                         .slot = slot,
+                         .sparse = steps && model.is_recurrent() && !form.dense});
 }
 
-class CachedDecoder final : public Decoder {
- public:
-  CachedDecoder(Runtime& runtime, std::span<const Plan> plans)
-      : capacity_(cache_tokens(plans[kStep].graph)), chunk_(runtime, plans[kChunk]), step_(runtime, plans[kStep]) {
-    for (Stage* stage : {&chunk_, &step_}) stage->executable.write_one(port::kSlots, int32_t{0});
-  }
-
-  [[nodiscard]] int64_t capacity() const override { return capacity_; }
-
- private:
-  Stage& prepare(int64_t count) override { return count == 1 ? step_ : chunk_; }
-
-  int64_t capacity_;
-  Stage chunk_;
-  Stage step_;
-};
-
-class RecurrentDecoder final : public Decoder {
- public:
-  RecurrentDecoder(Runtime& runtime, std::span<const Plan> plans)
-      : chunk_(runtime, plans[kChunk]), step_(runtime, plans[kStep]) {
-    if (plans.size() > kFold) fold_ = runtime.load(plans[kFold]);
-  }
-
-  [[nodiscard]] int64_t capacity() const override { return std::numeric_limits<int32_t>::max(); }
-
- private:
-  Stage& prepare(int64_t count) override {
-    // Only a chunk forgets the state, and only a fold clears the recent tokens, so a new sequence needs both.
-    const bool chunked = count > 1 || position() == 0;
-    if (recent_ == kRecentTokens || (chunked && recent_ > 0)) {
-      fold_->run();
-      recent_ = 0;
-    }
-    if (chunked) return chunk_;
-    if (fold_) step_.executable.write_one(port::kRecentCount, recent_++);
-    return step_;
-  }
-
-  Stage chunk_;
-  Stage step_;
-  /// These two are for a packed state.
-  std::optional<Executable> fold_;
-  int32_t recent_ = 0;
-};
+bool keeps_recent_tokens(const DecodingForm& form) { return form.packed_state && !form.dense; }
 
 }  // namespace
 
-std::vector<Plan> plan_generation(Device& device, const Architecture& model, DType precision,
-                                  const DecodingForm& form) {
-  PassShape chunk{.length = std::min(model.context(), kChunkTokens), .precision = precision};
-  PassShape step{.precision = precision};
+std::vector<Plan> largest_decoding_plans(Device& device, const Architecture& model, const DecodingForm& form) {
   std::vector<Plan> plans;
-  if (!model.is_recurrent()) {
-    const int64_t capacity = std::min(form.cache_tokens, model.context());
-    for (const PassShape& shape : {chunk, step}) plans.emplace_back(device, decoding_graph(model, shape, 1, capacity));
-    return plans;
+  plans.emplace_back(device, graph_in_form(model, form, Kind::chunk, std::min(form.longest_chunk, model.context()), 0));
+  for (int slot = 0; slot < (model.is_recurrent() ? form.slots : 1); ++slot) {
+    const Graph step = graph_in_form(model, form, Kind::step, model.is_recurrent() ? 1 : form.slots, slot);
+    plans.emplace_back(device, step);
+    if (slot == 0 && keeps_recent_tokens(form)) plans.emplace_back(device, folding_graph(step));
   }
-  chunk.state = step.state = form.packed_state ? StateForm::int8 : StateForm::f32;
-  const Graph step_graph = recurrent_graph(model, step, !form.dense);
-  plans.emplace_back(device, recurrent_graph(model, chunk, false));
-  plans.emplace_back(device, step_graph);
-  if (step_graph.inputs.contains(port::kRecentCount)) plans.emplace_back(device, folding_graph(step_graph));
   return plans;
 }
 
-Decoder::Stage::Stage(Runtime& runtime, const Plan& plan)
-    : executable(runtime.load(plan)), length(plan.tensor(plan.graph.inputs.at(port::kTokens)).elements()) {
-  executable.write_one(port::kPredicted, int32_t{0});
+void PendingDraws::add(Executable& executable, size_t rows, bool with_logits) {
+  parts_.push_back({rows, executable.read(port::kDrawn)});
+  if (with_logits) parts_.back().logits = executable.read(port::kLogits);
 }
 
-HostTensor Decoder::feed(std::span<const int32_t> tokens) {
-  if (tokens.empty() || std::ssize(tokens) > capacity() - position_) {
-    fail("cannot feed {} tokens with room for {}", tokens.size(), capacity() - position_);
+std::vector<Draw> PendingDraws::wait() && {
+  std::vector<Draw> draws;
+  for (Part& part : parts_) {
+    const HostTensor tokens = std::move(part.tokens).wait();
+    const std::optional logits = part.logits ? std::optional(std::move(*part.logits).wait()) : std::nullopt;
+    for (size_t row = 0; row < part.rows; ++row) {
+      draws.push_back({tokens.as<int32_t>()[row]});
+      if (!logits) continue;
+      const std::span own = logits->as<float>().subspan(row * logits->type.columns(), logits->type.columns());
+      draws.back().logits.assign(own.begin(), own.end());
+    }
   }
-  while (true) {
-    Stage& stage = prepare(std::ssize(tokens));
-    const int64_t count = std::min<int64_t>(stage.length, std::ssize(tokens));
-    run(stage, tokens.first(count));
-    tokens = tokens.subspan(count);
-    if (tokens.empty()) return stage.executable.read(port::kLogits).wait().to(DType::f32);
-  }
+  return draws;
 }
 
-void Decoder::run(Stage& stage, std::span<const int32_t> tokens) {
-  constexpr int32_t kPaddingPosition = -1;
+Decoder::Decoder(Runtime& runtime, const Architecture& model, const DecodingForm& form)
+    : runtime_(&runtime), model_(&model), form_(form), recent_(form.slots) {}
+
+int64_t Decoder::capacity() const {
+  return model_->is_recurrent() ? std::numeric_limits<int32_t>::max() : std::min(form_.cache_tokens, model_->context());
+}
+
+std::chrono::steady_clock::time_point Decoder::now() const { return std::chrono::steady_clock::now() - compiling_; }
+
+int64_t Decoder::chunk_for(int64_t count) const {
+  count = std::min({count, form_.longest_chunk, model_->context()});
+  // Padding costs as much as tokens do, so a long chunk may be a quarter padding at most.
+  const int64_t padded = std::min(power_of_two_from(count), model_->context());
+  return count <= kChunkTokens || 4 * count >= 3 * padded ? count : power_of_two_from(count) / 2;
+}
+
+Decoder::Key Decoder::key_for(Kind kind, int64_t size, int slot) const {
+  const int64_t least = kind == Kind::step ? 1 : op::ThinMatmul::kMostRows;
+  const int64_t most = kind == Kind::step ? form_.slots : model_->context();
+  return {kind, std::min(power_of_two_from(std::max(size, least)), most), model_->is_recurrent() ? slot : 0};
+}
+
+Graph Decoder::graph_for(const Key& key) const { return graph_in_form(*model_, form_, key.kind, key.size, key.slot); }
+
+Executable& Decoder::executable(const Key& key) {
+  if (const auto found = executables_.find(key); found != executables_.end()) return found->second;
+  const auto start = std::chrono::steady_clock::now();
+  const Graph graph = graph_for(key);
+  if (key.kind == Kind::step && keeps_recent_tokens(form_)) {
+    recent_[key.slot].fold = runtime_->load(Plan(runtime_->device(), folding_graph(graph)));
+  }
+  Executable& loaded = executables_.emplace(key, runtime_->load(Plan(runtime_->device(), graph))).first->second;
+  compiling_ += std::chrono::steady_clock::now() - start;
+  return loaded;
+}
+
+void Decoder::fold_recent_tokens(int slot) {
+  Recent& recent = recent_[slot];
+  if (recent.fold && std::exchange(recent.tokens, 0) > 0) recent.fold->run();
+}
+
+Executable& Decoder::feed(const Key& key, int slot, int32_t position, std::span<const int32_t> tokens) {
+  if (tokens.empty() || std::ssize(tokens) > std::min(key.size, capacity() - position)) {
+    fail("a chunk of {} cannot take {} tokens at position {}", key.size, tokens.size(), position);
+  }
+  // Even a new sequence needs this: only a fold clears the recent tokens.
+  fold_recent_tokens(slot);
   std::vector<int32_t> padded(tokens.begin(), tokens.end());
   std::vector<int32_t> positions(tokens.size());
-  std::iota(positions.begin(), positions.end(), static_cast<int32_t>(position_));
-  padded.resize(stage.length, 0);
-  positions.resize(stage.length, kPaddingPosition);
+  std::iota(positions.begin(), positions.end(), position);
+  padded.resize(key.size, 0);
+  positions.resize(key.size, kPaddingPosition);
 
-  stage.executable.write<int32_t>(port::kTokens, padded);
-  stage.executable.write<int32_t>(port::kPositions, positions);
-  if (stage.length > 1) stage.executable.write_one(port::kPredicted, static_cast<int32_t>(tokens.size() - 1));
-  stage.executable.run();
-  position_ += std::ssize(tokens);
+  Executable& chunk = executable(key);
+  chunk.write<int32_t>(port::kTokens, padded);
+  chunk.write<int32_t>(port::kPositions, positions);
+  if (!model_->is_recurrent()) chunk.write_one(port::kSlots, int32_t{slot});
+  return chunk;
 }
 
-std::unique_ptr<Decoder> make_decoder(Runtime& runtime, std::span<const Plan> plans, const Architecture& model) {
-  if (model.is_recurrent()) return std::make_unique<RecurrentDecoder>(runtime, plans);
-  return std::make_unique<CachedDecoder>(runtime, plans);
+void Decoder::write_cursors(const Key& key, int64_t rows, std::span<const Cursor> cursors) {
+  HostTensor tokens = HostTensor::zeros({DType::i32, {rows}});
+  HostTensor positions = tokens;
+  std::ranges::fill(positions.as<int32_t>(), kPaddingPosition);
+  std::vector<int32_t> slots(rows);
+  std::vector<Sampling> settings(rows);
+  std::ranges::transform(cursors, tokens.as<int32_t>().begin(), &Cursor::token);
+  std::ranges::transform(cursors, positions.as<int32_t>().begin(), &Cursor::position);
+  std::ranges::transform(cursors, slots.begin(), &Cursor::slot);
+  std::ranges::transform(cursors, settings.begin(), &Cursor::sampling);
+
+  Executable& target = executable(key);
+  const DrawVariables variables(rows, form_.classes, key.slot);
+  target.write<Sampling>(port::kSampling, settings);
+  runtime_->write(variables.positions, positions);
+  if (key.kind == Kind::step) runtime_->write(variables.tokens, tokens);
+  if (!model_->is_recurrent()) target.write<int32_t>(port::kSlots, slots);
+
+  if (std::ranges::all_of(settings, [](const Sampling& own) { return own.repetition_penalty == 1; })) return;
+  const int64_t words = ceil_div(form_.classes, 32);
+  HostTensor seen = HostTensor::zeros({DType::i32, {rows, words}});
+  for (int64_t row = 0; row < std::ssize(cursors); ++row) {
+    for (const int32_t token : cursors[row].text) seen.as<uint32_t>()[row * words + token / 32] |= 1U << token % 32;
+  }
+  runtime_->write(variables.seen, seen);
+}
+
+PendingDraws Decoder::prefill(const Cursor& cursor, std::span<const int32_t> tokens, bool with_logits) {
+  batch_.clear();
+  const auto last = static_cast<int32_t>(tokens.size()) - 1;
+  const Key key = key_for(Kind::chunk, std::ssize(tokens), cursor.slot);
+  Executable& chunk = feed(key, cursor.slot, cursor.position - last, tokens);
+  chunk.write_one(port::kPredicted, last);
+  write_cursors(key, 1, {&cursor, 1});
+  chunk.run();
+  PendingDraws draws;
+  draws.add(chunk, 1, with_logits);
+  return draws;
+}
+
+HostTensor Decoder::score(int slot, int32_t position, std::span<const int32_t> tokens) {
+  Executable& chunk = feed(key_for(Kind::scores, std::ssize(tokens), slot), slot, position, tokens);
+  chunk.run();
+  return chunk.read(port::kLogits).wait();
+}
+
+void Decoder::begin_batch(std::span<const Cursor> cursors) {
+  batch_.clear();
+  while (!cursors.empty()) {
+    const size_t rows = model_->is_recurrent() ? 1 : cursors.size();
+    const Key key = key_for(Kind::step, static_cast<int64_t>(rows), cursors.front().slot);
+    write_cursors(key, key.size, cursors.first(rows));
+    batch_.push_back({key, rows});
+    cursors = cursors.subspan(rows);
+  }
+}
+
+PendingDraws Decoder::step(bool with_logits) {
+  PendingDraws draws;
+  for (const auto& [key, rows] : batch_) {
+    Executable& step = executable(key);
+    if (keeps_recent_tokens(form_)) {
+      if (recent_[key.slot].tokens == kRecentTokens) fold_recent_tokens(key.slot);
+      step.write_one(port::kRecentCount, recent_[key.slot].tokens++);
+    }
+    step.run();
+    draws.add(step, rows, with_logits);
+  }
+  return draws;
+}
+
+std::pair<Plan, std::vector<double>> Decoder::profile_step(std::span<const Cursor> cursors) {
+  begin_batch(cursors);
+  step(false).wait();
+  const Key key = batch_.front().key;
+  return {Plan(runtime_->device(), graph_for(key)), executable(key).profile()};
 }
 
 }  // namespace whelp

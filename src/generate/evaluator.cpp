@@ -34,8 +34,9 @@ int64_t scored_length(const Batch& batch) {
 
 }  // namespace
 
-Plan plan_evaluation(Device& device, const Architecture& model, const PassShape& shape, CodeSource codes) {
-  return {device, evaluation_graph(model, shape, codes)};
+Plan plan_evaluation(Device& device, const Architecture& model, const PassShape& shape,
+                     std::optional<WeightForm> weights) {
+  return {device, evaluation_graph(model, shape, weights)};
 }
 
 Evaluator::Evaluator(Runtime& runtime, const Plan& plan, const PassShape& shape, int64_t window)

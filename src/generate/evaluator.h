@@ -11,7 +11,7 @@
 namespace whelp {
 
 Plan plan_evaluation(Device& device, const Architecture& model, const PassShape& shape,
-                     CodeSource codes = CodeSource::weights);
+                     std::optional<WeightForm> weights = {});
 
 struct Score {
   /// The mean, in nats a token.

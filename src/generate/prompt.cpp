@@ -1,6 +1,7 @@
 #include "generate/prompt.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/error.h"
 #include "formats/messages.h"
@@ -46,16 +47,16 @@ Ids encode_chat(const RenderedChat& chat, const Tokenizer& tokenizer) {
 
 void add_chat(const GenerateOptions& options, const Tokenizer& tokenizer, const NoticeCallback& on_notice,
               Prompt& prompt) {
-  if (options.prompt.empty()) refuse("--chat needs a message; give it with --prompt");
   std::vector<ChatMessage> messages;
-  if (options.system) messages.push_back({"system", *options.system});
-  messages.push_back({"user", options.prompt});
-  for (const ChatMessage& message : messages) {
-    if (find_invalid_utf8(message.content)) refuse("the {} message is not valid UTF-8", message.role);
+  for (const auto& [role, content] : options.messages) {
+    if (find_invalid_utf8(role) || find_invalid_utf8(content)) {
+      refuse("message {}, of the role {}, is not valid UTF-8", messages.size() + 1, quote(role));
+    }
+    messages.push_back({role, content});
   }
   if (!tokenizer.chat_template()) {
     if (tokenizer.roles().ends.empty()) {
-      refuse("the model has no chat template and no end token, so it cannot chat; leave --chat out");
+      refuse("the model has no chat template and no end token, so it cannot chat; it can continue a prompt");
     }
     notify(on_notice, "the model has no chat template, so it gets whelp's plain one");
   }
@@ -75,12 +76,19 @@ void add_chat(const GenerateOptions& options, const Tokenizer& tokenizer, const 
 
 Prompt make_prompt(const GenerateOptions& options, const Tokenizer& tokenizer, const NoticeCallback& on_notice) {
   Prompt prompt{.ends = tokenizer.roles().ends, .stops = options.stop};
-  if (options.chat) {
+  if (std::ranges::count(std::array{options.prompt.empty(), options.prompt_ids.empty(), options.messages.empty()},
+                         false) > 1) {
+    refuse("give a prompt, its ids or messages, but only one of them");
+  }
+  if (!options.messages.empty()) {
     add_chat(options, tokenizer, on_notice, prompt);
     return prompt;
   }
-  if (options.system) refuse("--system is a message of a chat; add --chat");
-  prompt.tokens = encode_text(options, tokenizer);
+  for (const int32_t id : options.prompt_ids) {
+    if (id < 0 || id >= tokenizer.size())
+      refuse("the prompt has the id {}, but ids end at {}", id, tokenizer.size() - 1);
+  }
+  prompt.tokens = options.prompt_ids.empty() ? encode_text(options, tokenizer) : options.prompt_ids;
   if (prompt.tokens.empty()) {
     prompt.tokens = start_of_text(tokenizer);
     notify(on_notice, "the prompt is empty, so the model starts from {}", quote(tokenizer.bytes(prompt.tokens.back())));

@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "text/tokenizer.h"
-#include "whelp/model.h"
+#include "whelp/generation.h"
+#include "whelp/options.h"
 
 namespace whelp {
 

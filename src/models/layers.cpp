@@ -52,11 +52,13 @@ Value transposed_table(const Scope& scope, int64_t entries, int64_t width, float
 
 Value output_head(const Scope& scope, Value x, Value table) {
   const Value predicted = scope.pass().predicted;
-  return matmul(predicted ? embedding(x, predicted) : x, table, {.transpose_b = true});
+  return matmul(predicted ? embedding(x, predicted) : x, table,
+                {.transpose_b = true, .wide_result = scope.pass().wide_logits});
 }
 
 Value causal_attention(const Scope& scope, Value qkv, const CausalAttentionOptions& options) {
   const Pass& pass = scope.pass();
+  if (pass.taps != nullptr) pass.taps->push_back({options.heads, options.group, qkv});
   if (!pass.cache) {
     return attention(
         qkv, {options.heads, pass.length, options.dropout, pass.packed ? pass.positions : Value{}, options.group});

@@ -13,12 +13,14 @@ constexpr int64_t kStateBlock = 32;
 
 bool is_sparse(const Scope& scope) { return scope.pass().recurrence && scope.pass().recurrence->sparse; }
 
-/// A layer's variables, without the recent tokens. Graphs with as many sequences and the same form share them.
+/// A layer's variables, without the recent tokens. Graphs with as many sequences, the same form and the same slot
+/// share them.
 RecurrentState state_of(const Scope& scope, Value keys, Value values) {
   const int64_t sequences = keys.rows() / scope.pass().length;
   const Shape shape{sequences * keys.columns(), values.columns()};
   const auto variable = [&](const char* part, const TensorType& type) {
-    return scope.graph().variable({Role::cache, fmt::format("{}.{} of {}", scope.name(), part, sequences)}, type);
+    const std::string name = fmt::format("{}.{} of {} in slot {}", scope.name(), part, sequences, scope.pass().slot);
+    return scope.graph().variable({Role::cache, name}, type);
   };
   const Pass::Recurrence& recurrence = *scope.pass().recurrence;
   if (!recurrence.packed) return {variable("state", {wide(keys.dtype()), shape})};
@@ -98,6 +100,7 @@ Value recall(const Scope& scope, Value excitation, Value x, int heads) {
   const Pass& pass = scope.pass();
   const auto [keys, fired] = relu_rotate(cast(excitation, dtype), pass.positions, {heads}, pass.training);
   if (fired) scope.measure("fired", sum_rows(fired));
+  if (pass.taps != nullptr) pass.taps->push_back({.heads = heads, .excitation = excitation, .keys = keys});
   return attend(scope, keys, cast(x, dtype), heads);
 }
 

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <optional>
+
 #include "graph/functions.h"
 #include "graph/low_bit_products.h"
 #include "models/architecture.h"
+#include "models/inference_weights.h"
 
 // The graphs that run a model. All come from its one function, and share its weights by name.
 
@@ -22,8 +25,15 @@ constexpr const char* kPredicted = "predicted";
 constexpr const char* kRecentCount = "recent_count";
 /// f32 [1]: the sum over the scored tokens.
 constexpr const char* kLoss = "loss";
-/// In the pass's precision. Columns past the vocabulary are padding.
+/// Columns past the vocabulary are padding.
 constexpr const char* kLogits = "logits";
+/// [sequences, kSamplingWords] and [sequences]: op::Sample's settings and its tokens.
+constexpr const char* kSampling = "sampling";
+constexpr const char* kDrawn = "drawn";
+/// What a Tap holds.
+constexpr const char* kQkv = "qkv";
+constexpr const char* kExcitation = "excitation";
+constexpr const char* kKeys = "keys";
 }  // namespace port
 
 /// Whether a recurrent model carries its state from one run to the next, and in which form.
@@ -46,17 +56,46 @@ struct Scored {
 /// Adds kTokens, kPositions, kTargets → kLoss to a graph.
 Scored add_scoring(Graph& graph, const Architecture& model, const PassShape& shape, bool training = false);
 
-/// Nothing but add_scoring.
-Graph evaluation_graph(const Architecture& model, const PassShape& shape, CodeSource codes = CodeSource::weights);
+/// Nothing but add_scoring. Without a form of the weights, each run quantizes the low-bit matrices, as in training.
+Graph evaluation_graph(const Architecture& model, const PassShape& shape, std::optional<WeightForm> weights = {});
 
-/// kTokens, kPositions, kSlots, kPredicted → kLogits [sequences, ≥ vocabulary], through a key-value cache with
-/// `slot_count` slots of `capacity` tokens. A token at position −1 is padding. Prefill and decoding differ only in
-/// their length.
-Graph decoding_graph(const Architecture& model, const PassShape& shape, int64_t slot_count, int64_t capacity);
+/// A pass that goes on from a key-value cache or, if its shape has one, from a recurrent state.
+struct Decoding {
+  enum class Kind : uint8_t {
+    /// kTokens, kPositions → the kLogits of every token
+    scores,
+    /// kTokens, kPositions, kPredicted, kSampling → kLogits and kDrawn, for each sequence's last token
+    chunk,
+    /// Likewise for a length of 1, but its tokens and positions are those that the last draw left in the variables. So
+    /// it runs again and again with no word from the host.
+    step,
+  };
+  Kind kind = Kind::scores;
+  WeightForm weights = WeightForm::trained;
+  /// The tokens that may be drawn.
+  int64_t classes = 0;
 
-/// kTokens, kPositions, kPredicted → kLogits, for a recurrent model whose shape has a state. Low-bit matrices come from
-/// their packed variables. A `sparse` graph has a length of 1 and, with a packed state, takes kRecentCount too.
-Graph recurrent_graph(const Architecture& model, const PassShape& shape, bool sparse);
+  /// Of a cache, which takes kSlots too.
+  int64_t slot_count = 1;
+  int64_t capacity = 1;
+  /// Of a state. A sparse step with a packed one takes kRecentCount too.
+  int slot = 0;
+  bool sparse = false;
+};
+
+/// The variables through which one draw leads to the next: see op::Sample.
+struct DrawVariables {
+  DrawVariables(int64_t sequences, int64_t classes, int slot);
+
+  VariableName tokens, positions, seen;
+};
+
+/// Its logits are wide. A token at position −1 is padding.
+Graph decoding_graph(const Architecture& model, const PassShape& shape, const Decoding& decoding);
+
+/// kTokens, kPositions → the values of one layer's tap, whose heads and group are copied to `tap`.
+Graph tapped_graph(const Architecture& model, const PassShape& shape, WeightForm weights, int layer, Tap& tap);
+int count_tapped_layers(const Architecture& model);
 
 /// In the order that the model declares them.
 std::vector<Parameter> parameters_of(const Architecture& model);

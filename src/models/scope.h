@@ -3,10 +3,22 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "graph/graph.h"
 
 namespace whelp {
+
+/// What a layer shows of its attention to whoever looks inside the model.
+struct Tap {
+  int heads = 1;
+  /// Softmax attention: see op::Attention.
+  int group = 1;
+  Value qkv;
+  /// Linear attention instead: the neuron tensors before the ReLU and after the rotation.
+  Value excitation;
+  Value keys;
+};
 
 /// What differs between training, evaluation and decoding. Layers read it, so that models need not.
 struct Pass {
@@ -39,6 +51,12 @@ struct Pass {
   bool training = false;
   /// If present, only these tokens get logits.
   Value predicted;
+  /// Logits are wide: near GPT-2's −100, bf16 moves in steps of a half.
+  bool wide_logits = false;
+  /// Whose state a recurrent model uses.
+  int slot = 0;
+  /// If not null, layers add to it.
+  std::vector<Tap>* taps = nullptr;
 };
 
 /// Outputs whose names start with this are what Scope::measure reports.

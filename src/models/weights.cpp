@@ -4,9 +4,11 @@
 #include <cmath>
 #include <utility>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "graph/low_bit_products.h"
+#include "models/inference_weights.h"
 
 namespace whelp {
 namespace {
@@ -23,7 +25,7 @@ float scale_of(WeightFormat format, std::span<const float> weights) {
 }
 
 bool has_codes(const Runtime& runtime, const Parameter& parameter) {
-  return is_low_bit(parameter) && runtime.variables().contains(codes_name(parameter));
+  return runtime.variables().contains(codes_name(parameter));
 }
 
 /// Of each of the matrices that lie one below the other.
@@ -45,10 +47,37 @@ HostTensor transpose(const HostTensor& tensor, int64_t matrices, Shape result_sh
   return result;
 }
 
+/// int8, with a scale for each row.
+PackedMatrix pack_rows(const HostTensor& floats) {
+  const int64_t rows = floats.type.rows();
+  const int64_t columns = floats.type.columns();
+  const int64_t length = round_up(columns, 4);
+  PackedMatrix packed{HostTensor::zeros({DType::i8, {rows, length}}), HostTensor::zeros({DType::f32, {rows}})};
+  for (int64_t r = 0; r < rows; ++r) {
+    const std::span row = floats.as<float>().subspan(r * columns, columns);
+    const float scale = packed.scales.as<float>()[r] = scale_of(WeightFormat::int8, row);
+    if (!std::isfinite(scale)) continue;
+    // No weight is out of range, so this rounds as code_of does, and several times as fast.
+    std::ranges::transform(row, &packed.codes.as<int8_t>()[r * length], [&](float weight) {
+      return static_cast<int8_t>(weight / scale + std::copysign(0.5F, weight));
+    });
+  }
+  return packed;
+}
+
+void write_rows(Runtime& runtime, const Parameter& parameter, const HostTensor& tensor) {
+  const HostTensor rows =
+      parameter.hidden == HiddenLayout::inputs_by_outputs ? transposed(tensor) : tensor.to(DType::f32);
+  if (!runtime.variables().contains(row_scales_name(parameter))) return runtime.write(rows_name(parameter), rows);
+  const PackedMatrix packed = pack_rows(rows);
+  runtime.write(rows_name(parameter), packed.codes);
+  runtime.write(row_scales_name(parameter), packed.scales);
+}
+
 }  // namespace
 
 PackedMatrix pack_matrix(const Parameter& parameter, const HostTensor& weights) {
-  const WeightFormat format = parameter.quantization.weights;
+  const WeightFormat format = is_low_bit(parameter) ? parameter.quantization.weights : WeightFormat::int8;
   const int bits = bits_of(format);
   const int64_t rows = parameter.shape[0] / parameter.matrices();
   const int64_t columns = parameter.shape[1];
@@ -79,6 +108,10 @@ void write_weight(Runtime& runtime, const Parameter& parameter, const HostTensor
   }
   bool found = has_codes(runtime, parameter);
   if (found) write_codes(runtime, parameter, pack_matrix(parameter, tensor));
+  if (runtime.variables().contains(rows_name(parameter))) {
+    write_rows(runtime, parameter, tensor);
+    found = true;
+  }
   for (const Role role : {Role::weight, Role::working_copy}) {
     const VariableName name{role, parameter.name};
     if (!runtime.variables().contains(name)) continue;

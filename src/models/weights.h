@@ -18,10 +18,11 @@ struct PackedMatrix {
   HostTensor scales;
 };
 
+/// A matrix without a low-bit format gets int8.
 PackedMatrix pack_matrix(const Parameter& parameter, const HostTensor& weights);
 void write_codes(Runtime& runtime, const Parameter& parameter, const PackedMatrix& matrix);
 
-/// Writes the weight, its working copy and its packed codes, whichever the runtime has.
+/// Writes the weight, its working copy, its packed codes and its rows for inference, whichever the runtime has.
 void write_weight(Runtime& runtime, const Parameter& parameter, const HostTensor& tensor);
 
 /// Packs the master weights again, for those whose packed codes the runtime has. A training step does not.

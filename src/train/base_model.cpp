@@ -189,7 +189,7 @@ void BaseModel::end_at_turns() {
   if (!folder_) return;
   TokenizerInfo info = tokenizer().info();
   try {
-    for (const int32_t id : make_prompt({.prompt = "Hello", .chat = true}, tokenizer()).ends) {
+    for (const int32_t id : make_prompt({.messages = {{"user", "Hello"}}}, tokenizer()).ends) {
       if (std::ranges::count(info.roles.ends, id) == 0) info.roles.ends.push_back(id);
     }
   } catch (const InputError&) {

@@ -40,7 +40,8 @@ RunPlans::RunPlans(Device& device, const Architecture& model, const Settings& se
   step_plans_ = plans_.size();
   plans_.push_back(plan_evaluation(device, model, config_.micro_batch));
   if (settings.sample_every == 0) return;
-  std::ranges::move(plan_generation(device, model, config_.micro_batch.precision), std::back_inserter(plans_));
+  const DecodingForm samples{.precision = config_.micro_batch.precision, .classes = model.vocabulary()};
+  std::ranges::move(largest_decoding_plans(device, model, samples), std::back_inserter(plans_));
 }
 
 TrainMemory RunPlans::memory() const {

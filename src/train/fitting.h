@@ -19,8 +19,6 @@ class RunPlans {
   [[nodiscard]] std::span<const Plan> all() const { return plans_; }
   [[nodiscard]] std::span<const Plan> step() const { return all().first(step_plans_); }
   [[nodiscard]] const Plan& evaluation() const { return plans_[step_plans_]; }
-  /// Empty for a run without samples.
-  [[nodiscard]] std::span<const Plan> generation() const { return all().subspan(step_plans_ + 1); }
 
   /// All but `available`.
   [[nodiscard]] TrainMemory memory() const;

@@ -7,7 +7,7 @@
 #include "train/fitting.h"
 #include "train/request.h"
 #include "train/training_data.h"
-#include "whelp/model.h"
+#include "whelp/generation.h"
 
 namespace whelp {
 

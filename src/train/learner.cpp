@@ -1,5 +1,6 @@
 #include "train/learner.h"
 
+#include "generate/scheduler.h"
 #include "models/weights.h"
 
 namespace whelp {
@@ -30,10 +31,14 @@ Evaluator& Learner::evaluator() {
   return *evaluator_;
 }
 
-Generator& Learner::generator() {
+Generation Learner::sample(const TextCallback& on_text) {
   refresh_codes(runtime_, job_->trained);
-  if (!generator_) generator_.emplace(runtime_, job_->plans.generation(), *job_->model, job_->data.tokenizer());
-  return *generator_;
+  const Tokenizer& tokenizer = job_->data.tokenizer();
+  if (!decoder_) {
+    const DType precision = job_->plans.config().micro_batch.precision;
+    decoder_.emplace(runtime_, *job_->model, DecodingForm{.precision = precision, .classes = tokenizer.size()});
+  }
+  return generate_alone(*decoder_, tokenizer, job_->sample, on_text);
 }
 
 }  // namespace whelp

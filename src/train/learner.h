@@ -2,9 +2,10 @@
 
 #include <optional>
 
+#include "generate/decoder.h"
 #include "generate/evaluator.h"
-#include "generate/generator.h"
 #include "train/job.h"
+#include "whelp/generation.h"
 
 namespace whelp {
 
@@ -20,15 +21,15 @@ class Learner {
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   TrainingStep& step() { return step_; }
   Evaluator& evaluator();
-  /// For the weights as they are now.
-  Generator& generator();
+  /// The job's sample, from the weights as they are now.
+  Generation sample(const TextCallback& on_text);
 
  private:
   const Job* job_;
   Runtime runtime_;
   TrainingStep step_;
   std::optional<Evaluator> evaluator_;
-  std::optional<Generator> generator_;
+  std::optional<Decoder> decoder_;
 };
 
 }  // namespace whelp

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "generate/generator.h"
+#include "generate/prompt.h"
 
 namespace whelp {
 namespace {
@@ -26,17 +26,19 @@ std::string first_prompt(const Examples& rows, const Tokenizer& tokenizer) {
 }  // namespace
 
 GenerateOptions sample_options(const Settings& settings, const TrainingData& data, const Examples& validation) {
-  GenerateOptions options{.prompt = settings.sample_prompt,
-                          .max_tokens = settings.sample_tokens,
-                          .seed = static_cast<uint64_t>(settings.seed),
-                          .chat = data.has_chats() && !settings.sample_prompt.empty()};
+  GenerateOptions options{.max_tokens = settings.sample_tokens, .seed = static_cast<uint64_t>(settings.seed)};
+  if (data.has_chats() && !settings.sample_prompt.empty()) {
+    options.messages = {{"user", settings.sample_prompt}};
+  } else {
+    options.prompt = settings.sample_prompt;
+  }
   if (settings.sample_every == 0) return options;
   try {
-    check_generation(options, data.tokenizer());
+    make_prompt(options, data.tokenizer());
   } catch (const InputError& error) {
     refuse("sample_prompt: {}", error.what());
   }
-  if (options.prompt.empty() && data.has_rows()) options.prompt = first_prompt(validation, data.tokenizer());
+  if (settings.sample_prompt.empty() && data.has_rows()) options.prompt = first_prompt(validation, data.tokenizer());
   return options;
 }
 

@@ -3,7 +3,7 @@
 #include "data/examples.h"
 #include "train/settings.h"
 #include "train/training_data.h"
-#include "whelp/model.h"
+#include "whelp/generation.h"
 
 namespace whelp {
 

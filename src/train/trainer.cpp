@@ -191,9 +191,10 @@ void Trainer::validate() {
 
 void Trainer::sample() {
   if (!callbacks_.on_sample || stopping()) return;
-  std::string text = shown_part(job_.sample.prompt) + (job_.sample.chat ? "\n" : "");
+  const std::vector<Message>& chat = job_.sample.messages;
+  std::string text = chat.empty() ? shown_part(job_.sample.prompt) : shown_part(chat.front().content) + '\n';
   try {
-    text += learner_.generator().generate(job_.sample, [&](std::string_view) { return !stopping(); }).text;
+    text += learner_.sample([&](std::string_view) { return !stopping(); }).text;
   } catch (const Error& error) {
     notify(callbacks_.on_notice, "no sample at step {}: {}", state_.step, error.what());
     return;

@@ -2,9 +2,8 @@
 
 #include "data/batch.h"
 #include "generate/evaluator.h"
-#include "generate/generator.h"
+#include "generate/scheduler.h"
 #include "models/bdh.h"
-#include "models/gpt2.h"
 #include "models/neuron_layers.h"
 #include "models/weights.h"
 #include "support/bad_input.h"
@@ -15,8 +14,10 @@ namespace {
 
 using Ids = std::vector<int32_t>;
 using Logits = std::vector<double>;
+using Form = std::optional<WeightForm>;
 using testing::relative_error;
 
+constexpr Form kPacked = WeightForm::trained;
 constexpr std::string_view kAlphabet = "\nabcdefghijklmnopqrst";
 constexpr int64_t kVocabulary = kAlphabet.size();
 
@@ -44,9 +45,9 @@ Ids random_ids(int64_t count, uint64_t seed) {
 struct Rig {
   Rig(Device& device, const BdhConfig& config, DType decoding = DType::f32)
       : model(config), runtime(device), precision(decoding) {
-    runtime.reserve(plans({}));
-    for (const CodeSource codes : {CodeSource::weights, CodeSource::variables}) {
-      const Plan plan = plan_evaluation(device, model, {}, codes);
+    runtime.reserve(largest_decoding_plans(device, model, {.precision = precision, .classes = kVocabulary}));
+    for (const Form weights : {Form{}, kPacked}) {
+      const Plan plan = plan_evaluation(device, model, {}, weights);
       runtime.reserve({&plan, 1});
     }
     for (Parameter& parameter : parameters) parameter.init.deviation = 0.2F;
@@ -75,14 +76,16 @@ struct Rig {
     return rows;
   }
 
-  std::vector<Plan> plans(const DecodingForm& form) {
-    return plan_generation(runtime.device(), model, precision, form);
+  Decoder decoder(DecodingForm form) {
+    form.precision = precision;
+    form.classes = kVocabulary;
+    return {runtime, model, form};
   }
 
-  double loss(const Ids& ids, const PassShape& shape, int64_t window = 0, CodeSource codes = CodeSource::variables) {
+  double loss(const Ids& ids, const PassShape& shape, int64_t window = 0, Form weights = kPacked) {
     TokenArray tokens;
     for (const int32_t id : ids) tokens.push_back(id);
-    Evaluator evaluator(runtime, plan_evaluation(runtime.device(), model, shape, codes), shape, window);
+    Evaluator evaluator(runtime, plan_evaluation(runtime.device(), model, shape, weights), shape, window);
     return evaluator.evaluate(tokens.span()).value().loss;
   }
 
@@ -99,10 +102,19 @@ Logits joined(const std::vector<Logits>& rows) {
   return all;
 }
 
-Logits feed(Decoder& decoder, std::span<const int32_t> tokens) {
-  Logits logits = decoder.feed(tokens).values();
-  logits.resize(kVocabulary);
-  return logits;
+/// The logits after the tokens from `first` up to `end`. One alone takes a step, unless it starts the sequence.
+Logits feed(Decoder& decoder, const Ids& tokens, int32_t first, int32_t end) {
+  std::vector<Draw> draws;
+  if (first > 0 && end == first + 1) {
+    decoder.begin_batch(std::array{Cursor{0, tokens[first], first}});
+    draws = decoder.step(true).wait();
+  } else {
+    for (int32_t count = 0; first < end; first += count) {
+      count = static_cast<int32_t>(decoder.chunk_for(end - first));
+      draws = decoder.prefill({.position = first + count - 1}, std::span(tokens).subspan(first, count), true).wait();
+    }
+  }
+  return {draws.at(0).logits.begin(), draws.at(0).logits.begin() + kVocabulary};
 }
 
 /// Feeds two sequences in pieces of many sizes, and gives the larger error against the parallel form. The first has a
@@ -111,16 +123,16 @@ double decoding_error(Rig& rig, const DecodingForm& form) {
   std::vector<int> first(kRecentTokens + 6, 1);
   first.insert(first.end(), {3, 1, 1, 65, 1, 1, 1});
   const std::vector<int> second{2, 1, 1, 5, 1};
-  const std::unique_ptr<Decoder> decoder = make_decoder(rig.runtime, rig.plans(form), rig.model);
+  Decoder decoder = rig.decoder(form);
   double worst = 0;
   for (const std::vector<int>& counts : {first, second}) {
     const Ids tokens = random_ids(rig.model.context(), counts.size());
     const std::vector<Logits> parallel = rig.parallel(tokens);
     std::vector<Logits> actual, expected;
-    decoder->reset();
-    for (const int count : counts) {
-      actual.push_back(feed(*decoder, std::span(tokens).subspan(decoder->position(), count)));
-      expected.push_back(parallel[decoder->position() - 1]);
+    for (int32_t position = 0; const int count : counts) {
+      actual.push_back(feed(decoder, tokens, position, position + count));
+      position += count;
+      expected.push_back(parallel[position - 1]);
     }
     const double error = relative_error(joined(actual), joined(expected));
     if (!(error <= worst) && !std::isnan(worst)) worst = error;
@@ -155,16 +167,15 @@ TEST_P(Recurrence, DecodingMatchesTheParallelFormInLowBits) {
 
 TEST_P(Recurrence, APackedStateFoldsItsRecentTokensAsAChunkWould) {
   Rig rig(device(), floats(150));
-  const Ids ids = random_ids(2 * kRecentTokens + 8, 3);
-  const std::span tokens(ids);
-  const std::unique_ptr<Decoder> decoder = make_decoder(rig.runtime, rig.plans({.packed_state = true}), rig.model);
-  decoder->feed(tokens.first(2));
-  const Logits by_chunks = feed(*decoder, tokens.subspan(2));
+  constexpr int32_t kEnd = 2 * kRecentTokens + 8;
+  const Ids tokens = random_ids(kEnd, 3);
+  Decoder decoder = rig.decoder({.packed_state = true});
+  feed(decoder, tokens, 0, 2);
+  const Logits by_chunks = feed(decoder, tokens, 2, kEnd);
 
-  decoder->reset();
-  decoder->feed(tokens.first(2));
+  feed(decoder, tokens, 0, 2);
   Logits by_tokens;
-  for (size_t t = 2; t < tokens.size(); ++t) by_tokens = feed(*decoder, tokens.subspan(t, 1));
+  for (int32_t t = 2; t < kEnd; ++t) by_tokens = feed(decoder, tokens, t, t + 1);
   EXPECT_LT(relative_error(by_tokens, by_chunks), 1e-3);
 }
 
@@ -172,7 +183,7 @@ TEST_P(Recurrence, ChunksScoreAsTheParallelFormDoes) {
   const Ids ids = random_ids(400, 4);
   for (const auto& [config, tolerance] : {std::pair{floats(40), 1e-5}, {low_bit(40), 1e-3}}) {
     Rig rig(device(), config);
-    const double expected = rig.loss(ids, {.sequences = 3, .length = 40}, 0, CodeSource::weights);
+    const double expected = rig.loss(ids, {.sequences = 3, .length = 40}, 0, {});
     EXPECT_NEAR(rig.loss(ids, {.sequences = 3, .length = 40}), expected, tolerance);
     EXPECT_NEAR(rig.loss(ids, {.sequences = 3, .length = 7, .state = StateForm::f32}, 40), expected, tolerance);
     EXPECT_NEAR(rig.loss(ids, {.sequences = 3, .length = 7, .state = StateForm::int8}, 40), expected, 0.01);
@@ -216,12 +227,14 @@ class OnReference : public ::testing::Test {
 TEST_F(OnReference, TheStateRestartsWithOneNoticeUnlessThatIsOff) {
   Rig rig(*device, floats(8));
   Rig unlimited(*device, floats(40));
-  Generator generator(rig.runtime, rig.plans({}), rig.model, *tokenizer);
+  Decoder decoder = rig.decoder({});
   for (const std::string prompt : {"a", "abc", "abcdefgh", "tsrqponmlkjih"}) {
     std::vector<std::string> notices;
     const auto generate = [&](bool restart) {
       const GenerateOptions options{.prompt = prompt, .max_tokens = 20, .temperature = 0, .restart = restart};
-      return generator.generate(options, {}, [&](std::string_view line) { notices.emplace_back(line); }).ids;
+      return generate_alone(decoder, *tokenizer, options, {},
+                            [&](std::string_view line) { notices.emplace_back(line); })
+          .ids;
     };
     EXPECT_EQ(generate(false), greedy(unlimited, prompt, 40, 40));
     EXPECT_TRUE(notices.empty());
@@ -257,24 +270,13 @@ TEST_F(OnReference, CodesFollowTheMasterWeightsOnceRefreshed) {
 }
 
 TEST_F(OnReference, DecodingHoldsNoFloatsOfALowBitMatrix) {
-  for (const Plan& plan : plan_generation(*device, Bdh(low_bit(8)), DType::f32)) {
+  for (const Plan& plan : largest_decoding_plans(*device, Bdh(low_bit(8)), {.classes = kVocabulary})) {
     for (const auto& [name, id] : plan.graph.variables) {
       EXPECT_TRUE(name.role != Role::weight || name.name == "embed.weight" || name.name == "lm_head") << name.name;
     }
     EXPECT_TRUE(std::ranges::none_of(plan.graph.nodes,
                                      [](const Node& node) { return std::holds_alternative<op::Dequantize>(node.op); }));
   }
-}
-
-TEST(DecodingForm, RefusesFlagsThatDoNotApply) {
-  const Gpt2 gpt2({});
-  const Bdh bdh({});
-  EXPECT_TRUE(refuses([&] { decoding_form({.state = "f32"}, gpt2); }, {"--state", "BDH"}));
-  EXPECT_TRUE(refuses([&] { decoding_form({.dense = true}, gpt2); }, {"--dense", "BDH"}));
-  EXPECT_TRUE(refuses([&] { decoding_form({.restart = false}, gpt2); }, {"--no-restart", "BDH"}));
-  EXPECT_TRUE(refuses([&] { decoding_form({.state = "int4"}, bdh); }, {"--state", "'int4'"}));
-  EXPECT_TRUE(refuses([&] { decoding_form({.state = "int8", .dense = true}, bdh); }, {"--dense", "--state int8"}));
-  EXPECT_TRUE(decoding_form({.state = "int8"}, bdh).packed_state);
 }
 
 }  // namespace

@@ -26,13 +26,13 @@ constexpr std::string_view kText = "the cat sat on é\n";
 fs::path stored_folder() { return fs::path(__FILE__).parent_path() / "../stored/bdh-v1"; }
 fs::path stored_file() { return fs::path(__FILE__).parent_path() / "../stored/packed-v1.safetensors"; }
 
-double loss_of(const fs::path& path, Runtime& runtime, CodeSource codes) {
+double loss_of(const fs::path& path, Runtime& runtime, std::optional<WeightForm> weights) {
   const ModelFolder model(path);
   const std::vector<int32_t> ids = model.tokenizer().encode(kText).span().ids();
   const int64_t length = std::ssize(ids) - 1;
   std::vector<int32_t> positions(length);
   std::iota(positions.begin(), positions.end(), 0);
-  const Plan plan(runtime.device(), evaluation_graph(model.architecture(), {.length = length}, codes));
+  const Plan plan(runtime.device(), evaluation_graph(model.architecture(), {.length = length}, weights));
   runtime.reserve({&plan, 1});
   model.load_weights(runtime);
   Executable executable = runtime.load(plan);
@@ -46,13 +46,13 @@ double loss_of(const fs::path& path, Runtime& runtime, CodeSource codes) {
 class StoredBdh : public testing::OnEveryTarget {};
 
 TEST_P(StoredBdh, ThePackedFileScoresAsItsFolderDoes) {
-  const auto loss = [&](const fs::path& path, CodeSource codes) {
+  const auto loss = [&](const fs::path& path, std::optional<WeightForm> weights) {
     Runtime runtime(device());
-    return loss_of(path, runtime, codes);
+    return loss_of(path, runtime, weights);
   };
-  EXPECT_NEAR(loss(stored_folder(), CodeSource::weights), kLowBitLoss, 1e-3);
-  EXPECT_NEAR(loss(stored_file(), CodeSource::variables), kLowBitLoss, 1e-3);
-  EXPECT_EQ(loss(stored_file(), CodeSource::variables), loss(stored_folder(), CodeSource::variables));
+  EXPECT_NEAR(loss(stored_folder(), std::nullopt), kLowBitLoss, 1e-3);
+  EXPECT_NEAR(loss(stored_file(), WeightForm::trained), kLowBitLoss, 1e-3);
+  EXPECT_EQ(loss(stored_file(), WeightForm::trained), loss(stored_folder(), WeightForm::trained));
 }
 
 WHELP_RUN_ON_EVERY_TARGET(StoredBdh);
@@ -75,13 +75,13 @@ class BdhFolder : public ::testing::Test {
 
 TEST_F(BdhFolder, KeepsItsLossInLowBitsAndInFloats) {
   EXPECT_FALSE(ModelFolder(folder.path()).is_packed());
-  EXPECT_NEAR(loss_of(folder.path(), runtime, CodeSource::variables), kLowBitLoss, 1e-5);
+  EXPECT_NEAR(loss_of(folder.path(), runtime, WeightForm::trained), kLowBitLoss, 1e-5);
   configure(R"({"quantization": null})");
-  EXPECT_NEAR(loss_of(folder.path(), runtime, CodeSource::variables), kFloatLoss, 1e-5);
+  EXPECT_NEAR(loss_of(folder.path(), runtime, WeightForm::trained), kFloatLoss, 1e-5);
 }
 
 TEST_F(BdhFolder, SavingWhatWasLoadedGivesTheSameConfigAndTensors) {
-  loss_of(folder.path(), runtime, CodeSource::weights);
+  loss_of(folder.path(), runtime, std::nullopt);
   const ModelFolder model(folder.path());
   save_model_folder(folder / "copy", model.architecture(), model.tokenizer(), runtime);
   EXPECT_EQ(read_file(folder / "copy" / kConfigFile), read_file(folder / kConfigFile));
@@ -229,14 +229,14 @@ TEST_F(PackedFile, RefusesTensorsByName) {
 TEST_F(PackedFile, DamageIsRefusedOrChangesNothing) {
   const std::unique_ptr<Device> device = open_device("reference");
   Runtime runtime(*device);
-  const double loss = loss_of(stored_file(), runtime, CodeSource::variables);
+  const double loss = loss_of(stored_file(), runtime, WeightForm::trained);
   EXPECT_NEAR(loss, kLowBitLoss, 1e-5);
 
   const std::string bytes = read_file(stored_file());
   Random random(2);
   for (int trial = 0; trial < 2000; ++trial) {
     try {
-      ASSERT_EQ(loss_of(folder.write("damaged", mutated(bytes, random)), runtime, CodeSource::variables), loss);
+      ASSERT_EQ(loss_of(folder.write("damaged", mutated(bytes, random)), runtime, WeightForm::trained), loss);
     } catch (const InputError& error) {
       ASSERT_TRUE(mentions(error.what(), {"damaged'"}));
     }

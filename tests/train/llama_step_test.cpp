@@ -258,21 +258,15 @@ TEST_P(LlamaStep, CachedDecodingEqualsTheUncachedPass) {
     const std::vector<double> all =
         logits_of(device(), *model, uncached,
                   {{{port::kTokens, text.tokens}, {port::kPositions, text.positions}, {port::kTargets, text.targets}}});
-    const int64_t columns = std::ssize(all) / kLength;
 
     for (const int32_t length : {1, 12}) {
       std::vector<std::map<std::string, Ids>> runs;
-      std::vector<double> expected;
       for (int32_t first = 0; first < kLength; first += length) {
         const Batch chunk = text.chunk(first, length);
-        runs.push_back({{port::kTokens, chunk.tokens},
-                        {port::kPositions, chunk.positions},
-                        {port::kSlots, {1}},
-                        {port::kPredicted, {length - 1}}});
-        std::copy_n(all.begin() + (first + length - 1) * columns, columns, back_inserter(expected));
+        runs.push_back({{port::kTokens, chunk.tokens}, {port::kPositions, chunk.positions}, {port::kSlots, {1}}});
       }
-      const Graph cached = decoding_graph(*model, {1, length}, 2, kContext);
-      EXPECT_LE(relative_error(logits_of(device(), *model, cached, runs), expected), 2e-5) << name << ' ' << length;
+      const Graph cached = decoding_graph(*model, {1, length}, {.slot_count = 2, .capacity = kContext});
+      EXPECT_LE(relative_error(logits_of(device(), *model, cached, runs), all), 2e-5) << name << ' ' << length;
     }
   }
 }
@@ -306,7 +300,7 @@ TEST(LlamaInPieces, SmolLm2CanBePlannedAtWebGpusDefaultLimits) {
   const Model base = std::make_shared<Llama>(LlamaConfig{});
   for (const Model& model : {base, with_lora(base, 16)}) {
     EXPECT_NO_THROW(plan_step(*gpu, *model, {.micro_batch = {.sequences = 4, .length = 2048, .packed = true}}));
-    EXPECT_NO_THROW(Plan(*gpu, decoding_graph(*model, {4, 1}, 4, 2048)));
+    EXPECT_NO_THROW(Plan(*gpu, decoding_graph(*model, {4, 1}, {.slot_count = 4, .capacity = 2048})));
   }
 }
 

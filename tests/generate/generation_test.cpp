@@ -1,10 +1,10 @@
-#include "generate/generator.h"
-
 #include <algorithm>
+#include <cmath>
 
 #include "data/batch.h"
 #include "device/registry.h"
 #include "generate/evaluator.h"
+#include "generate/scheduler.h"
 #include "models/gpt2.h"
 #include "models/weights.h"
 #include "support/bad_input.h"
@@ -22,8 +22,8 @@ struct Rig {
   Rig(std::unique_ptr<Tokenizer> chosen, int64_t context)
       : tokenizer(std::move(chosen)),
         model({.vocabulary = tokenizer->size(), .context = context, .layers = 2, .heads = 2, .width = 8}),
-        plans(plan_generation(*device, model, DType::f32)) {
-    runtime.reserve(plans);
+        decoder(runtime, model, {.classes = tokenizer->size()}) {
+    runtime.reserve(largest_decoding_plans(*device, model, decoder.form()));
     std::vector<Parameter> parameters = parameters_of(model);
     for (Parameter& parameter : parameters) parameter.init.deviation = 0.5;
     initialize_weights(runtime, parameters, 1);
@@ -55,40 +55,22 @@ struct Rig {
   }
 
   Generation generate(const GenerateOptions& options, const TextCallback& on_text = {}) {
-    if (!generator) generator.emplace(runtime, plans, model, *tokenizer);
     notices.clear();
-    return generator->generate(options, on_text, [&](std::string_view line) { notices.emplace_back(line); });
+    return generate_alone(decoder, *tokenizer, options, on_text,
+                          [&](std::string_view line) { notices.emplace_back(line); });
   }
 
   std::unique_ptr<Device> device = open_device("reference");
   std::unique_ptr<Tokenizer> tokenizer;
   Gpt2 model;
   Runtime runtime{*device};
-  std::vector<Plan> plans;
-  std::optional<Generator> generator;
+  Decoder decoder;
   std::vector<std::string> notices;
 };
 
 constexpr std::string_view kAlphabet = "\n abcdefghijklmnopqré";
 
-TEST(CachedDecoder, GivesTheLogitsOfTheForwardPass) {
-  Rig rig(characters_of(kAlphabet), 150);
-  const std::unique_ptr<Decoder> decoder = make_decoder(rig.runtime, rig.plans, rig.model);
-  Random random(6);
-  for (const auto& counts : {std::vector{1, 1, 64, 3, 1, 79, 1}, std::vector{129, 1}}) {
-    decoder->reset();
-    Ids tokens;
-    for (const int count : counts) {
-      for (int i = 0; i < count; ++i) tokens.push_back(static_cast<int32_t>(random.below(rig.model.vocabulary())));
-      const std::vector<double> cached = decoder->feed(std::span(tokens).last(count)).values();
-      const std::vector<double> expected = rig.forward(tokens).last_logits;
-      for (size_t id = 0; id < expected.size(); ++id) ASSERT_NEAR(cached[id], expected[id], 1e-5) << tokens.size();
-      ASSERT_EQ(decoder->position(), std::ssize(tokens));
-    }
-  }
-}
-
-TEST(Generator, SlidesItsWindowWithOneNotice) {
+TEST(Generation, SlidesItsWindowWithOneNotice) {
   Rig rig(characters_of(kAlphabet), 8);
   for (const std::string prompt : {"abc", "abcdefgh", "qrabc défgh ijk"}) {
     Ids tokens = rig.tokenizer->encode(prompt).span().ids();
@@ -106,7 +88,7 @@ TEST(Generator, SlidesItsWindowWithOneNotice) {
   EXPECT_TRUE(rig.notices.empty());
 }
 
-TEST(Generator, StartsAnEmptyPromptOnANewLineIfItCan) {
+TEST(Generation, StartsAnEmptyPromptOnANewLineIfItCan) {
   Rig rig(characters_of(kAlphabet), 8);
   const Ids expected = rig.generate({.prompt = "\n", .max_tokens = 6}).ids;
   EXPECT_EQ(rig.generate({.max_tokens = 6}).ids, expected);
@@ -114,7 +96,7 @@ TEST(Generator, StartsAnEmptyPromptOnANewLineIfItCan) {
   EXPECT_EQ(Rig(characters_of("a"), 1).generate({.max_tokens = 3}).text, "aaa");
 }
 
-TEST(Generator, RepeatsItselfForOneSeed) {
+TEST(Generation, RepeatsItselfForOneSeed) {
   Rig rig(characters_of(kAlphabet), 8);
   const auto text = [&](uint64_t seed) {
     return rig.generate({.max_tokens = 30, .temperature = 3, .seed = seed}).text;
@@ -123,7 +105,7 @@ TEST(Generator, RepeatsItselfForOneSeed) {
   EXPECT_NE(text(1), text(2));
 }
 
-TEST(Generator, StopsAtAStopStringOrWhenTold) {
+TEST(Generation, StopsAtAStopStringOrWhenTold) {
   Rig rig(characters_of("abcdefghijkl"), 8);
   GenerateOptions options{.prompt = "a", .max_tokens = 40, .temperature = 5};
   const std::string whole = rig.generate(options).text;
@@ -141,7 +123,7 @@ TEST(Generator, StopsAtAStopStringOrWhenTold) {
   EXPECT_EQ(streamed, stopped.text);
 }
 
-TEST(Generator, StreamsOnlyWholeCharactersFromBytes) {
+TEST(Generation, StreamsOnlyWholeCharactersFromBytes) {
   Rig rig(byte_tokenizer(), 8);
   const Generation result = rig.generate({.prompt = "\xff", .max_tokens = 200, .temperature = 5},
                                          [](std::string_view text) { return !find_invalid_utf8(text); });
@@ -151,11 +133,19 @@ TEST(Generator, StreamsOnlyWholeCharactersFromBytes) {
   EXPECT_EQ(result.text, text + decoder.finish());
 }
 
-TEST(Generator, RefusesBadOptions) {
+TEST(Generation, RefusesBadOptions) {
   Rig rig(characters_of(kAlphabet), 8);
   EXPECT_TRUE(refuses([&] { rig.generate({.prompt = "aéZ"}); }, {"prompt", "column 3", "'Z' (U+005A)"}));
   EXPECT_TRUE(refuses([&] { rig.generate({.max_tokens = -1}); }, {"--max-tokens"}));
   EXPECT_TRUE(refuses([&] { rig.generate({.stop = {""}}); }, {"--stop"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.temperature = -1}); }, {"--temperature"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.temperature = NAN}); }, {"--temperature"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.top_k = -1}); }, {"--top-k"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.top_p = 1.5}); }, {"--top-p"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.min_p = -0.1}); }, {"--min-p"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.repetition_penalty = 0}); }, {"--repetition-penalty"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.restart = false}); }, {"--no-restart", "BDH"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.alternatives = 21}); }, {"alternatives", "20"}));
   EXPECT_EQ(rig.generate({.max_tokens = 0}).text, "");
 }
 

@@ -1,0 +1,120 @@
+#include "api/evaluation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/arithmetic.h"
+#include "core/error.h"
+#include "data/data_set.h"
+#include "data/preparation.h"
+#include "formats/files.h"
+#include "formats/messages.h"
+#include "generate/evaluator.h"
+
+namespace whelp {
+namespace {
+
+/// Enough to keep a GPU busy while it evaluates.
+constexpr int64_t kUsualBatchTokens = 1 << 13;
+/// A window's logits are held at once, and for a context of 131,072 they would not fit.
+constexpr int64_t kUsualWindow = 2048;
+constexpr int64_t kMaxBatchTokens = 1 << 24;
+/// A batch whose size was left open stays within this, beside the weights.
+constexpr int64_t kUsualBatchBytes = int64_t{1} << 30;
+
+/// The form of state that the options ask for, once they are found to fit the model.
+StateForm checked_state(const EvalOptions& options, const Architecture& model) {
+  const StateForm state = state_form_named(options.state);
+  if (!model.is_recurrent() && (state != StateForm::none || options.chunk != 0)) {
+    refuse("{} is for a recurrent model, such as BDH; leave it out", options.chunk != 0 ? "--chunk" : "--state");
+  }
+  if (options.chunk != 0 && state == StateForm::none) refuse("--chunk needs --state f32 or --state int8");
+  if (options.chunk < 0 || options.chunk > model.context()) {
+    refuse("--chunk must be from 1 to the model's context of {}, not {}", model.context(), options.chunk);
+  }
+  if (state == StateForm::none && (options.context < 0 || options.context > model.context())) {
+    refuse("--context must be from 1 to the model's {}, not {}{}", model.context(), options.context,
+           model.is_recurrent() && options.context > 0 ? "; with --state f32 it may be longer" : "");
+  }
+  if (options.context < 0 || options.context > kMaxBatchTokens) {
+    refuse("--context must be from 1 to {}, not {}", kMaxBatchTokens, options.context);
+  }
+  if (options.batch_size < 0) refuse("--batch-size must be 1 or more, not {}", options.batch_size);
+  return state;
+}
+
+/// Of one sequence.
+int64_t state_bytes(const Architecture& model, StateForm state) {
+  const Graph graph = evaluation_graph(model, {.state = state});
+  int64_t bytes = 0;
+  for (const auto& [name, id] : graph.variables) {
+    if (name.role == Role::cache) bytes += graph.values[id].type.bytes();
+  }
+  return bytes;
+}
+
+int64_t window_for(const EvalOptions& options, int64_t context, int64_t scored, const NoticeCallback& on_notice) {
+  if (options.context == 0 && std::min(context, scored) > kUsualWindow) {
+    notify(on_notice, "scoring windows of {} tokens; --context takes up to the model's {}", kUsualWindow, context);
+  }
+  const int64_t window = options.context > 0 ? options.context : std::min(context, kUsualWindow);
+  // A short text is padded only to whole chunks.
+  return std::min(window, round_up(std::max<int64_t>(scored, 1), kChunkTokens));
+}
+
+/// Halves the sequences until the device takes the plan and has room for it, or one is left.
+Plan largest_plan(const Runtime& runtime, const Architecture& model, WeightForm weights, PassShape& shape,
+                  int64_t most_bytes) {
+  Device& device = runtime.device();
+  for (;; shape.sequences = ceil_div(shape.sequences, 2)) {
+    try {
+      Plan plan = plan_evaluation(device, model, shape, weights);
+      const bool fits = runtime.missing_bytes({&plan, 1}) <= std::min(most_bytes, device.available_bytes());
+      if (fits || shape.sequences == 1) return plan;
+    } catch (const Error&) {
+      if (shape.sequences == 1) throw;
+    }
+  }
+}
+
+}  // namespace
+
+Evaluation evaluate(Inference& inference, const Architecture& model, const Tokenizer& tokenizer,
+                    const EvalOptions& options, const NoticeCallback& on_notice) {
+  const StateForm state = checked_state(options, model);
+  const Corpus corpus(options.data, {options.text, options.format, !options.split_special_tokens},
+                      tokenizer.takes_any_bytes(), on_notice);
+  const Prepared data = prepare(corpus, tokenizer, on_notice);
+  const int64_t window = window_for(options, model.context(), data.tokens.size() - 1, on_notice);
+  const auto examples = examples_to_score(data, {.context = window, .pack = state == StateForm::none}, on_notice);
+  PassShape shape{
+      .length = window, .precision = inference.form().precision, .packed = examples->packed(), .state = state};
+  if (state != StateForm::none) {
+    shape.length = std::min({options.chunk > 0 ? options.chunk : kChunkTokens, window, model.context()});
+  }
+  const bool sized = options.batch_size > 0;
+  const int64_t wanted = std::min(examples->sequences(), sized ? options.batch_size : kUsualBatchTokens / shape.length);
+  shape.sequences = std::clamp<int64_t>(wanted, 1, kMaxBatchTokens / shape.length);
+
+  Score score;
+  inference.borrow([&](Runtime& runtime) {
+    const int64_t most_bytes = sized ? runtime.device().available_bytes() : kUsualBatchBytes;
+    const Plan plan = largest_plan(runtime, model, inference.form().weights, shape, most_bytes);
+    Inference::reserve(runtime, {&plan, 1}, "a shorter --context, ");
+    score = Evaluator(runtime, plan, shape, window).evaluate(*examples).value_or(Score{});
+  });
+  if (sized && shape.sequences < wanted) {
+    notify(on_notice, "a batch of {} does not fit the device: scoring {} at a time", options.batch_size,
+           shape.sequences);
+  }
+  if (!std::isfinite(score.loss)) {
+    fail("the loss is {}: the model's weights are damaged, or its training diverged", score.loss);
+  }
+
+  const double bits = score.loss * static_cast<double>(score.tokens) / std::numbers::ln2;
+  const auto bytes = static_cast<double>(scored_bytes(*examples, tokenizer));
+  return {score.loss, score.tokens, bits / bytes, state_bytes(model, shape.state)};
+}
+
+}  // namespace whelp

@@ -1,0 +1,205 @@
+#include "api/inference.h"
+
+#include <algorithm>
+#include <bit>
+#include <future>
+#include <utility>
+
+#include "core/error.h"
+#include "formats/messages.h"
+
+namespace whelp {
+namespace {
+
+/// A GPU is as busy with this as with more, and the running batch waits for no more than one such chunk.
+constexpr int64_t kLongestChunk = 512;
+
+DecodingForm form_of(const ModelOptions& options, const Architecture& model, DType precision, int64_t classes) {
+  return {.precision = precision,
+          .weights = options.quant.empty() ? WeightForm::rows : WeightForm::int8,
+          .classes = classes,
+          .slots = static_cast<int>(options.batch_size),
+          .longest_chunk = model.is_recurrent() ? kChunkTokens : kLongestChunk,
+          .cache_tokens = options.context > 0 ? options.context : kLeastCacheTokens,
+          .packed_state = state_form_named(options.state) == StateForm::int8,
+          .dense = options.dense};
+}
+
+}  // namespace
+
+StateForm state_form_named(std::string_view name) {
+  if (name.empty()) return StateForm::none;
+  if (name != "f32" && name != "int8") refuse("--state takes f32 or int8, not {}", quote(name));
+  return name == "f32" ? StateForm::f32 : StateForm::int8;
+}
+
+void check_model_options(const ModelOptions& options, const Architecture& model) {
+  if (!options.quant.empty() && options.quant != "int8") {
+    refuse("to run a model, --quant takes int8, not {}", quote(options.quant));
+  }
+  if (options.batch_size < 1 || options.batch_size > ModelOptions::kMostSequences) {
+    refuse("--batch-size must be from 1 to {}, not {}", ModelOptions::kMostSequences, options.batch_size);
+  }
+  if (options.context < 0 || options.context > model.context()) {
+    refuse("--context must be from 1 to the model's {}, not {}", model.context(), options.context);
+  }
+  const bool packed = state_form_named(options.state) == StateForm::int8;
+  if (!model.is_recurrent() && (options.dense || !options.state.empty())) {
+    refuse("{} is for a recurrent model, such as BDH; leave it out", options.dense ? "--dense" : "--state");
+  }
+  if (options.dense && packed) {
+    refuse("--dense would repack --state int8 after every token, which rounds small updates away; leave one out");
+  }
+}
+
+Inference::Decoding::Decoding(Runtime weights, const Architecture& model, const DecodingForm& form, int64_t context)
+    : runtime(std::move(weights)), decoder(runtime, model, form), scheduler(decoder, context) {
+  reserve(runtime, largest_decoding_plans(runtime.device(), model, form),
+          form.slots > 1 ? "a smaller --batch-size, a shorter --context, " : "fewer --max-tokens, ");
+}
+
+Inference::Tracing::Tracing(Runtime weights, const Architecture& model, const DecodingForm& form)
+    : runtime(std::move(weights)), tracer(runtime, model, form.precision, form.weights) {}
+
+Inference::Inference(const ChosenDevice& chosen, const Architecture& model, const Tokenizer& tokenizer,
+                     const ModelOptions& options, WriteWeights write_weights, NoticeCallback on_notice)
+    : device_(chosen.device.get()),
+      model_(&model),
+      tokenizer_(&tokenizer),
+      write_weights_(std::move(write_weights)),
+      on_notice_(std::move(on_notice)),
+      context_(options.context > 0 ? options.context : model.context()),
+      form_(form_of(options, model, chosen.precision.dtype, tokenizer.size())),
+      thread_([this] { serve(); }) {}
+
+Inference::~Inference() {
+  post([this] { closing_ = true; });
+  thread_.join();
+}
+
+void Inference::post(std::function<void()> task) {
+  const std::scoped_lock lock(mutex_);
+  tasks_.push_back(std::move(task));
+  posted_.notify_one();
+}
+
+void Inference::call(const std::function<void()>& task) {
+  const auto packaged = std::make_shared<std::packaged_task<void()>>(task);
+  std::future<void> done = packaged->get_future();
+  post([packaged] { (*packaged)(); });
+  done.get();
+}
+
+void Inference::serve() {
+  while (!closing_) {
+    const bool idle = arrivals_.empty() && (!decoding_ || decoding_->scheduler.is_idle());
+    std::unique_lock lock(mutex_);
+    if (idle) posted_.wait(lock, [&] { return !tasks_.empty(); });
+    const std::vector<std::function<void()>> tasks = std::exchange(tasks_, {});
+    lock.unlock();
+    for (const std::function<void()>& task : tasks) task();
+    if (!closing_) advance();
+  }
+}
+
+Session Inference::start(const GenerateOptions& options) {
+  check_options(options, *model_);
+  Session session(options, make_prompt(options, *tokenizer_, on_notice_), *tokenizer_, on_notice_);
+  post([this, sequence = session.sequence()] { arrivals_.push_back(sequence); });
+  return session;
+}
+
+void Inference::reserve(Runtime& runtime, std::span<const Plan> plans, std::string_view remedy) {
+  const Device& device = runtime.device();
+  if (const int64_t bytes = runtime.missing_bytes(plans); bytes > device.available_bytes()) {
+    refuse("the model needs {} MiB{}, but {} has {} MiB free; use {}another device, or a narrower --precision",
+           bytes >> 20, runtime.variables().empty() ? "" : " beside its weights", device.info().id,
+           device.available_bytes() >> 20, remedy);
+  }
+  runtime.reserve(plans);
+}
+
+Runtime Inference::borrow_weights() {
+  if (!weights_) {
+    Runtime runtime(*device_);
+    const Plan plan(*device_, evaluation_graph(*model_, {.precision = form_.precision}, form_.weights));
+    reserve(runtime, {&plan, 1}, form_.weights == WeightForm::int8 ? "" : "--quant int8, ");
+    write_weights_(runtime);
+    weights_ = std::move(runtime);
+  }
+  return weights_->borrow_weights();
+}
+
+bool Inference::has_room_for(int64_t tokens) const {
+  return decoding_ && decoding_->decoder.capacity() >= std::min(tokens, context_);
+}
+
+Inference::Decoding& Inference::decoding_for(int64_t tokens) {
+  if (decoding_ && has_room_for(tokens)) return *decoding_;
+  DecodingForm form = form_;
+  const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens)));
+  form.cache_tokens = std::min(std::max(form.cache_tokens, rounded), context_);
+  decoding_.reset();
+  return decoding_.emplace(borrow_weights(), *model_, form, context_);
+}
+
+void Inference::advance() {
+  for (; !arrivals_.empty(); arrivals_.pop_front()) {
+    const std::shared_ptr<Sequence>& sequence = arrivals_.front();
+    if (sequence->is_over()) continue;
+    const int64_t tokens = sequence->prompt_tokens() + std::min(sequence->tokens_left(), context_);
+    if (decoding_ && !has_room_for(tokens) && !decoding_->scheduler.is_idle()) break;
+    try {
+      decoding_for(tokens).scheduler.add(sequence);
+    } catch (...) {
+      sequence->end_with(std::current_exception());
+    }
+  }
+  if (!decoding_) return;
+  try {
+    decoding_->scheduler.advance();
+  } catch (...) {
+    decoding_->scheduler.end_all(std::current_exception());
+    decoding_.reset();
+  }
+}
+
+void Inference::borrow(const std::function<void(Runtime&)>& work) {
+  call([&] {
+    Runtime runtime = borrow_weights();
+    work(runtime);
+  });
+}
+
+Trace Inference::trace(std::span<const int32_t> tokens, int layer) {
+  Trace trace;
+  call([&] {
+    if (!tracing_) tracing_.emplace(borrow_weights(), *model_, form_);
+    trace = tracing_->tracer.trace(tokens, layer);
+  });
+  return trace;
+}
+
+std::vector<TimedCall> Inference::profile(int64_t tokens) {
+  std::vector<TimedCall> calls;
+  call([&] {
+    Decoder& decoder = decoding_for(tokens).decoder;
+    // The step and its timed run each move one position on.
+    const auto position = static_cast<int32_t>(std::max<int64_t>(std::min(tokens, context_) - 2, 1));
+    std::vector<Cursor> cursors;
+    for (int slot = 0; slot < form_.slots; ++slot) cursors.push_back({slot, 0, position, {.temperature = 0}});
+    calls = time_calls(decoder.profile_step(cursors).first, [&] { return decoder.profile_step(cursors).second; });
+    decoding_.reset();
+  });
+  return calls;
+}
+
+int64_t Inference::allocated_bytes() {
+  int64_t bytes = 0;
+  call([&] {
+    bytes = (weights_ ? weights_->allocated_bytes() : 0) + (decoding_ ? decoding_->runtime.allocated_bytes() : 0);
+  });
+  return bytes;
+}
+
+}  // namespace whelp

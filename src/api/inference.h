@@ -1,0 +1,104 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "api/open_device.h"
+#include "api/session.h"
+#include "api/timing.h"
+#include "generate/scheduler.h"
+#include "generate/tracer.h"
+#include "whelp/model.h"
+
+namespace whelp {
+
+/// Refuses options that are out of range, or that the model has no use for.
+void check_model_options(const ModelOptions& options, const Architecture& model);
+/// The value of --state. An empty one gives `none`.
+StateForm state_form_named(std::string_view name);
+
+/// A model on a device, for any number of threads. One thread of its own does all the work there, and loads the weights
+/// when they are first needed.
+class Inference {
+ public:
+  /// Gets a runtime that has the weights' variables.
+  using WriteWeights = std::function<void(Runtime&)>;
+
+  /// The options have been checked. The device, the model and the tokenizer outlive this, and this its sessions.
+  Inference(const ChosenDevice& chosen, const Architecture& model, const Tokenizer& tokenizer,
+            const ModelOptions& options, WriteWeights write_weights, NoticeCallback on_notice = {});
+  Inference(const Inference&) = delete;
+  Inference& operator=(const Inference&) = delete;
+  ~Inference();
+
+  [[nodiscard]] int64_t context() const { return context_; }
+  [[nodiscard]] const DecodingForm& form() const { return form_; }
+
+  Session start(const GenerateOptions& options);
+  Trace trace(std::span<const int32_t> tokens, int layer);
+
+  /// Runs `work` on the device's thread, between two steps, and waits for it. The runtime holds the weights, and goes
+  /// with all else that was allocated in it.
+  void borrow(const std::function<void(Runtime&)>& work);
+  /// Allocates for the plans, or refuses. `remedy` is empty, or the first items of a list.
+  static void reserve(Runtime& runtime, std::span<const Plan> plans, std::string_view remedy);
+
+  /// The operations of a step of the whole batch, in which every sequence holds `tokens`. No generation may be running.
+  std::vector<TimedCall> profile(int64_t tokens);
+  /// Of the weights and of what generation has allocated.
+  int64_t allocated_bytes();
+
+ private:
+  /// A cache of one size, and all that depends on it.
+  struct Decoding {
+    Decoding(Runtime weights, const Architecture& model, const DecodingForm& form, int64_t context);
+
+    Runtime runtime;
+    Decoder decoder;
+    Scheduler scheduler;
+  };
+  struct Tracing {
+    Tracing(Runtime weights, const Architecture& model, const DecodingForm& form);
+
+    Runtime runtime;
+    Tracer tracer;
+  };
+
+  void post(std::function<void()> task);
+  void call(const std::function<void()>& task);
+
+  // These are for the device's thread.
+  void serve();
+  Runtime borrow_weights();
+  [[nodiscard]] bool has_room_for(int64_t tokens) const;
+  Decoding& decoding_for(int64_t tokens);
+  void advance();
+
+  Device* device_;
+  const Architecture* model_;
+  const Tokenizer* tokenizer_;
+  WriteWeights write_weights_;
+  NoticeCallback on_notice_;
+  int64_t context_;
+  /// Its cache is the least.
+  DecodingForm form_;
+
+  std::optional<Runtime> weights_;
+  std::optional<Decoding> decoding_;
+  std::optional<Tracing> tracing_;
+  /// They wait for a larger cache, or behind one that does.
+  std::deque<std::shared_ptr<Sequence>> arrivals_;
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::vector<std::function<void()>> tasks_;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace whelp

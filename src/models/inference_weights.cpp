@@ -1,0 +1,81 @@
+#include "models/inference_weights.h"
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "graph/functions.h"
+#include "graph/low_bit_products.h"
+#include "graph/neuron_functions.h"
+
+namespace whelp {
+namespace {
+
+/// Absent if the form leaves the matrix with a row for each input.
+Codes rows_of(Graph& graph, const Parameter& parameter, const op::Matmul& product, WeightForm form) {
+  const Value matrix = graph[parameter.value];
+  const int64_t outputs = product.transpose_b ? matrix.rows() : matrix.columns();
+  const int64_t inputs = product.transpose_b ? matrix.columns() : matrix.rows();
+  if (form == WeightForm::int8) {
+    return {graph.variable(rows_name(parameter), {DType::i8, {outputs, round_up(inputs, 4)}}),
+            graph.variable(row_scales_name(parameter), {DType::f32, {outputs}})};
+  }
+  if (product.transpose_b) return {matrix};
+  if (form == WeightForm::trained) return {};
+  return {graph.variable(rows_name(parameter), {matrix.dtype(), {outputs, inputs}})};
+}
+
+void append_product(Graph& graph, const Node& node, const Codes& rows) {
+  const Value x = graph[node.inputs[op::Matmul::kA]];
+  const Value bias = graph[node.inputs[op::Matmul::kBias]];
+  const bool wide_result = graph[node.outputs[0]].dtype() != x.dtype();
+  if (x.rows() <= op::ThinMatmul::kMostRows) {
+    thin_matmul(x, rows.codes, {rows.scales, bias, wide_result});
+  } else {
+    const Value floats = rows.scales ? dequantize(rows, 0, x.dtype(), x.columns()) : rows.codes;
+    matmul(x, floats, {.transpose_b = true, .bias = bias, .wide_result = wide_result});
+  }
+  graph.nodes.back().outputs = node.outputs;
+}
+
+void use_rows(Graph& graph, WeightForm form) {
+  std::map<ValueId, const Parameter*> parameters;
+  for (const Parameter& parameter : graph.parameters) parameters[parameter.value] = &parameter;
+  std::set<ValueId> replaced;
+  // The builders append to the graph, so it is emptied and filled again.
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    const auto* product = std::get_if<op::Matmul>(&node.op);
+    const bool qualifies = product && !product->transpose_a && parameters.contains(node.inputs[op::Matmul::kB]);
+    const Codes rows = qualifies ? rows_of(graph, *parameters[node.inputs[op::Matmul::kB]], *product, form) : Codes{};
+    if (rows.codes) {
+      replaced.insert(node.inputs[op::Matmul::kB]);
+      append_product(graph, node, rows);
+    } else {
+      graph.nodes.push_back(std::move(node));
+    }
+  }
+  for (const Node& node : graph.nodes) {
+    for (const ValueId id : node.inputs) replaced.erase(id);
+  }
+  std::erase_if(graph.variables, [&](const auto& variable) { return replaced.contains(variable.second); });
+}
+
+}  // namespace
+
+VariableName rows_name(const Parameter& matrix) { return {Role::working_copy, matrix.name + ".rows"}; }
+VariableName row_scales_name(const Parameter& matrix) { return {Role::working_copy, matrix.name + ".row_scales"}; }
+
+void use_inference_weights(Graph& graph, const Architecture& model, WeightForm form) {
+  if (model.is_recurrent() && form == WeightForm::int8) {
+    for (Parameter& parameter : graph.parameters) {
+      WeightFormat& format = parameter.quantization.weights;
+      if (parameter.hidden != HiddenLayout::none && format == WeightFormat::floats) format = WeightFormat::int8;
+    }
+  }
+  use_low_bit_products(graph, CodeSource::variables);
+  // Sparse products read a row for each neuron, be it an input or an output.
+  use_rows(graph, model.is_recurrent() ? WeightForm::trained : form);
+}
+
+}  // namespace whelp

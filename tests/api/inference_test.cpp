@@ -1,0 +1,85 @@
+#include "api/inference.h"
+
+#include <gtest/gtest.h>
+
+#include <future>
+
+#include "models/bdh.h"
+#include "models/gpt2.h"
+#include "models/weights.h"
+#include "support/bad_input.h"
+
+namespace whelp {
+namespace {
+
+struct Rig {
+  explicit Rig(const ModelOptions& options)
+      : inference(chosen, model, *tokenizer, options, [this](Runtime& runtime) {
+          std::vector<Parameter> parameters = parameters_of(model);
+          for (Parameter& parameter : parameters) parameter.init.deviation = 0.4F;
+          initialize_weights(runtime, parameters, 1);
+        }) {}
+
+  Generation generate(const GenerateOptions& options) {
+    Session session = inference.start(options);
+    while (session.next()) {
+    }
+    return session.so_far();
+  }
+
+  ChosenDevice chosen = open_device({.device = "cpu", .precision = "f32", .threads = 1}, {});
+  Gpt2 model{{.vocabulary = 256, .context = 5000, .layers = 1, .heads = 2, .width = 16}};
+  std::unique_ptr<Tokenizer> tokenizer = byte_tokenizer();
+  Inference inference;
+};
+
+TEST(Inference, ThreadsShareABatchWhileTheCacheGrows) {
+  const auto options = [](uint64_t seed) {
+    return GenerateOptions{.prompt = std::string(seed == 5 ? 1100 : 1 + seed, 'a'), .max_tokens = 40, .seed = seed};
+  };
+  Rig shared({.batch_size = 3});
+  std::vector<std::future<Generation>> results;
+  for (uint64_t seed = 0; seed < 10; ++seed) {
+    results.push_back(std::async(std::launch::async, [&, seed] { return shared.generate(options(seed)); }));
+  }
+  Rig alone({});
+  for (uint64_t seed = 0; seed < 10; ++seed) EXPECT_EQ(results[seed].get().ids, alone.generate(options(seed)).ids);
+}
+
+TEST(Inference, TheCacheIsAsLargeAsTheJob) {
+  constexpr int64_t kTokenBytes = int64_t{2} * 16 * 4;
+  Rig rig({});
+  rig.generate({.prompt = "a", .max_tokens = 1});
+  const int64_t least = rig.inference.allocated_bytes();
+  rig.generate({.prompt = "b", .max_tokens = 3000, .stop = {"e", "f", "g"}});
+  EXPECT_NEAR(rig.inference.allocated_bytes() - least, (4096 - 1024) * kTokenBytes, 8192);
+}
+
+TEST(Inference, ADroppedSessionGivesItsPlaceToTheNext) {
+  Rig rig({.context = 8});
+  std::optional endless(rig.inference.start({.max_tokens = INT64_MAX}));
+  Session waiting = rig.inference.start({.max_tokens = 3});
+  EXPECT_EQ(waiting.next(), "");
+  EXPECT_TRUE(waiting.so_far().ids.empty());
+  endless.reset();
+  while (waiting.next()) {
+  }
+  EXPECT_EQ(waiting.so_far().ids.size(), 3);
+}
+
+TEST(ModelOptions, ThoseThatDoNotApplyAreRefused) {
+  const Gpt2 gpt2({});
+  const Bdh bdh({});
+  EXPECT_TRUE(refuses([&] { check_model_options({.state = "f32"}, gpt2); }, {"--state", "BDH"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.dense = true}, gpt2); }, {"--dense", "BDH"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.quant = "int4"}, gpt2); }, {"--quant", "'int4'"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.batch_size = 65}, gpt2); }, {"--batch-size", "64"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.context = 1 << 20}, gpt2); }, {"--context"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.state = "int4"}, bdh); }, {"--state", "'int4'"}));
+  EXPECT_TRUE(
+      refuses([&] { check_model_options({.state = "int8", .dense = true}, bdh); }, {"--dense", "--state int8"}));
+  EXPECT_NO_THROW(check_model_options({.quant = "int8", .state = "int8"}, bdh));
+}
+
+}  // namespace
+}  // namespace whelp
