@@ -60,6 +60,7 @@ int64_t HostDevice::available_bytes() const { return available_host_memory() / 1
 
 std::unique_ptr<Buffer> HostDevice::allocate(int64_t bytes, std::byte fill) {
   auto buffer = std::make_unique<HostBuffer>(bytes);
+  advise({buffer->data(), static_cast<size_t>(bytes)});
   std::fill_n(buffer->data(), bytes, fill);
   return buffer;
 }

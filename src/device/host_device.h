@@ -22,6 +22,8 @@ class HostDevice : public Device {
   std::unique_ptr<Program> compile(std::vector<Instruction> instructions) override;
 
  protected:
+  /// Sees the memory of each new buffer before anything has touched it.
+  virtual void advise(std::span<std::byte>) {}
   /// It may look at the operands' types, but not at their addresses.
   virtual Kernel prepare(const Instruction& instruction) = 0;
 };

@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "backends/cpu/attention_head.h"
+#include "backends/cpu/simd_decoding.h"
 
 // Reading the cache bounds decoding, and arithmetic bounds prefill.
 
@@ -36,32 +37,76 @@ class CacheIndex {
   int64_t slot_count_, capacity_, length_;
 };
 
-/// Each token on its own, straight from the cache. `space` holds its query, its result and its scores.
-void decode(const Head& head, const CacheIndex& index, float* space) {
-  const AttentionLayout& layout = head.layout;
-  const Matrix qkv(head.call.inputs[op::CachedAttention::kQkv]);
-  const Matrix cache(head.call.inputs[op::CachedAttention::kCache]);
-  const Matrix y(head.call.outputs[0]);
-  const Floats query{space};
-  const Floats mixed{query.data + layout.head_size};
-  const Floats scores{mixed.data + layout.head_size};
-  for (int64_t token = head.first_token; token < head.first_token + layout.length; ++token) {
-    const int64_t seen = index.seen(token);
-    if (seen == 0) {
-      y.zero(token, head.column, layout.head_size);
-      continue;
-    }
-    const void* keys = cache.at(index.first_row(token), head.key_column);
-    const void* values = cache.at(index.first_row(token), layout.key_width() + head.key_column);
-    head.gather(qkv, token, head.column, 1, query);
-    layout.simd->f32.narrow(query.data, layout.scale, query.data, layout.head_size);
-    std::fill(mixed.data, scores.data + seen, 0.F);
-    layout.rows->dot_rows({query, keys, cache.columns(), scores, 1, seen, layout.head_size});
-    const float sum = layout.simd->f32.exponentiate(scores.data, scores.data, seen).sum;
-    layout.rows->mix_rows({scores, values, cache.columns(), mixed, 1, layout.head_size, seen});
-    head.scatter(mixed, 1 / sum, 1, y, token, head.column);
+/// Each token on its own. The threads share out its keys and not its heads, so that each reads one stretch of memory,
+/// and all have as much to do however long the sequences are. Their results are then merged.
+class Decoder {
+ public:
+  Decoder(AttentionLayout& layout, const Operand& qkv, Machine machine)
+      : scan_(machine.decoding->of(qkv.dtype).scan_cache),
+        tokens_(qkv.rows()),
+        scanning_(machine.threads, layout.keys, tokens_ * layout.width(), kLeastKeys),
+        merging_(machine.threads, tokens_, scanning_.parts() * layout.width()),
+        queries_(layout.scratch.reserve(scanning_.parts(), layout.width())),
+        partials_(layout.scratch.reserve(scanning_.parts(), tokens_ * partial_size(layout))) {}
+
+  void operator()(const AttentionLayout& layout, const Instruction& call, const CacheIndex& index) const {
+    const Matrix qkv(call.inputs[op::CachedAttention::kQkv]);
+    const Matrix cache(call.inputs[op::CachedAttention::kCache]);
+    const Matrix y(call.outputs[0]);
+    scanning_.run([&](int part, Range) {
+      float* queries = queries_.of(call, part);
+      for (int64_t token = 0; token < tokens_; ++token) {
+        if (index.seen(token) == 0) continue;
+        const Range keys = Range{0, index.seen(token)}.part(part, scanning_.parts(), 4);
+        layout.rows->widen(qkv.at(token), queries, layout.width());
+        layout.simd->f32.scale(queries, layout.scale, queries, layout.width());
+        scan_({queries, cache.at(index.first_row(token) + keys.begin), keys.size(), layout.heads, layout.group,
+               layout.head_size, partial(layout, call, part, token)});
+      }
+    });
+    merging_.for_each([&](int, int64_t token) {
+      if (index.seen(token) == 0) return y.zero(token, 0, layout.width());
+      for (int head = 0; head < layout.heads; ++head) merge(layout, call, token, head, y);
+    });
   }
-}
+
+ private:
+  /// A cache with fewer rows than this for each thread is read by fewer threads.
+  static constexpr int64_t kLeastKeys = 32;
+
+  static int64_t partial_size(const HeadSizes& sizes) {
+    return round_up(sizes.width() + 2 * int64_t{sizes.heads}, kLineFloats);
+  }
+
+  [[nodiscard]] PartialAttention partial(const HeadSizes& sizes, const Instruction& call, int part,
+                                         int64_t token) const {
+    float* mixed = partials_.of(call, part) + token * partial_size(sizes);
+    return {.tops = mixed + sizes.width(), .sums = mixed + sizes.width() + sizes.heads, .mixed = mixed};
+  }
+
+  void merge(const AttentionLayout& layout, const Instruction& call, int64_t token, int head, const Matrix& y) const {
+    const int64_t column = head * layout.head_size;
+    const PartialAttention first = partial(layout, call, 0, token);
+    float top = first.tops[head];
+    for (int part = 1; part < scanning_.parts(); ++part)
+      top = std::max(top, partial(layout, call, part, token).tops[head]);
+
+    float* mixed = first.mixed + column;
+    float sum = 0;
+    for (int part = 0; part < scanning_.parts(); ++part) {
+      const PartialAttention own = partial(layout, call, part, token);
+      const float share = std::exp(own.tops[head] - top);
+      sum += share * own.sums[head];
+      layout.simd->f32.blend(own.mixed + column, share, part == 0 ? nullptr : mixed, 1, mixed, layout.head_size);
+    }
+    layout.rows->narrow(mixed, 1 / sum, y.at(token, column), layout.head_size);
+  }
+
+  void (*scan_)(CacheScan);
+  int64_t tokens_;
+  Split scanning_, merging_;
+  Scratch::Arrays queries_, partials_;
+};
 
 void prefill(const Head& head, const CacheIndex& index, const HeadScratch& space) {
   const int64_t length = head.layout.length;
@@ -86,7 +131,7 @@ Kernel prepare(const op::CachedAttention& attention, const Instruction& plan, Ma
   const int64_t length = tokens / plan.inputs[Op::kSlots].elements();
   AttentionLayout layout({attention, plan}, plan.inputs[Op::kQkv], length, plan.inputs[Op::kCache].shape[1], machine);
   const auto blocks = length < kFewTokens ? std::nullopt : std::optional<HeadScratch>(layout);
-  const Scratch::Arrays single = layout.reserve(1, 2 * layout.head_size + layout.keys);
+  const auto decode = blocks ? std::nullopt : std::make_optional<Decoder>(layout, plan.inputs[Op::kQkv], machine);
   // By columns, so that of two tokens with one place in the cache the later always stays.
   const Split storing(machine.threads, 2 * layout.key_width(), tokens, 4 * kLineFloats);
 
@@ -101,10 +146,8 @@ Kernel prepare(const op::CachedAttention& attention, const Instruction& plan, Ma
         cache.copy(qkv.at(token, layout.width() + own.begin), row, own.begin, own.size());
       }
     });
-    layout.split.for_each([&](int part, int64_t task) {
-      const Head head{layout, call, part, task};
-      blocks ? prefill(head, index, *blocks) : decode(head, index, single.of(call, part));
-    });
+    if (decode) return (*decode)(layout, call, index);
+    layout.split.for_each([&](int part, int64_t task) { prefill({layout, call, part, task}, index, *blocks); });
   };
   return {run, layout.scratch.bytes()};
 }

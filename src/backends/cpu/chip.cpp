@@ -7,9 +7,13 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 
 #include "core/system.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 #ifdef __x86_64__
 #include <pmmintrin.h>
 #endif
@@ -25,6 +29,17 @@ std::string chip_name() {
 }
 
 int usable_cores() { return static_cast<int>(std::min<int64_t>(omp_get_max_threads(), group_limits().cores)); }
+
+void prefer_huge_pages([[maybe_unused]] std::span<std::byte> memory) {
+#ifdef __linux__
+  constexpr size_t kHugePage = size_t{2} << 20;
+  void* first = memory.data();
+  size_t bytes = memory.size();
+  // It is only advice, so a refusal is no error.
+  if (std::align(kHugePage, kHugePage, first, bytes) != nullptr)
+    madvise(first, bytes - bytes % kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 #ifdef __x86_64__
 namespace {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 
 // What the back end asks of the processor.
@@ -11,6 +13,9 @@ std::string chip_name();
 
 /// As many as OpenMP would use, but no more than the container's share of processor time keeps busy.
 int usable_cores();
+
+/// Asks for huge pages, where the system has them. A pass over the weights then misses the TLB far less often.
+void prefer_huge_pages(std::span<std::byte> memory);
 
 enum class Vectors : uint8_t {
   portable,  // those that all chips of this family have

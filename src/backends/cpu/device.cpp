@@ -1,4 +1,5 @@
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/simd_decoding.h"
 #include "backends/cpu/simd_integers.h"
 #include "core/error.h"
 #include "core/system.h"
@@ -12,6 +13,7 @@ Machine choose_machine(const DeviceOptions& options) {
           .panels = &choose_panel_routines(vectors),
           .neurons = &choose_neuron_routines(vectors),
           .integers = &choose_integer_routines(vectors),
+          .decoding = &choose_decoding_routines(vectors),
           .threads = options.threads > 0 ? options.threads : usable_cores(),
           .native_bf16 = !options.portable && has_fast_bf16()};
 }
@@ -52,6 +54,8 @@ class CpuDevice final : public HostDevice {
   [[nodiscard]] std::set<Fusion> fusions() const override { return all_fusions(); }
 
  protected:
+  void advise(std::span<std::byte> memory) override { prefer_huge_pages(memory); }
+
   Kernel prepare(const Instruction& instruction) override {
     check_types(instruction);
     return std::visit(

@@ -7,6 +7,7 @@ namespace whelp::cpu {
 struct PanelRoutines;
 struct NeuronRoutines;
 struct IntegerRoutines;
+struct DecodingRoutines;
 
 /// What a device's kernels run on.
 struct Machine {
@@ -14,6 +15,7 @@ struct Machine {
   const PanelRoutines* panels;
   const NeuronRoutines* neurons;
   const IntegerRoutines* integers;
+  const DecodingRoutines* decoding;
   int threads;
   /// Products in bf16 go to oneDNN as they are, instead of being widened.
   bool native_bf16;
@@ -79,5 +81,8 @@ Kernel prepare(const op::QuantizeWeights& quantize, const Instruction& plan, Mac
 Kernel prepare(const op::Dequantize& dequantize, const Instruction& plan, Machine machine);
 Kernel prepare(const op::UnpackCodes& unpack, const Instruction& plan, Machine machine);
 Kernel prepare(const op::IntegerMatmul& product, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ThinMatmul&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::FusedThinMatmul& fused, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Sample& sample, const Instruction& plan, Machine machine);
 
 }  // namespace whelp::cpu

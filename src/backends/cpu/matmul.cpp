@@ -52,7 +52,9 @@ int64_t block_side(int64_t length) {
 
 /// The kernel that stores the whole product by itself, where one is faster than blocks of f32.
 std::optional<Kernel> whole_product(const Product& product, const Instruction& plan, Machine machine) {
-  if (product.m <= kThinRows && !product.transpose_a) return thin_product(product, plan, machine);
+  if (product.m <= kThinRows && !product.transpose_a) {
+    return product.transpose_b ? streamed_product(product, plan, machine) : thin_product(product, plan, machine);
+  }
   if (plan.inputs[0].dtype == DType::bf16 && machine.native_bf16) return native_product(product, plan, machine.threads);
   const bool is_narrow = product.transpose_a && product.n <= kNarrowColumns && product.m >= 8 * kNarrowColumns;
   if (is_narrow && !product.biased && product.result == 0) {

@@ -14,7 +14,8 @@ struct Product : op::Matmul, ProductSizes {
   int result;
 };
 
-/// For a few rows of an `a` that is not transposed.
+/// For a few rows of an `a` that is not transposed: the first if b is transposed, and the second if it is not.
+Kernel streamed_product(const Product& product, const Instruction& plan, Machine machine);
 Kernel thin_product(const Product& product, const Instruction& plan, Machine machine);
 
 /// In the operands' own types, on oneDNN's threads. Nothing if all that oneDNN has for it here is its reference code.

@@ -2,8 +2,7 @@
 
 namespace whelp::cpu {
 
-/// Reading b bounds it, so each thread takes consecutive rows of b. Unless b is transposed, that gives each of them a
-/// part of every sum.
+/// Reading b bounds it, so each thread takes consecutive rows of b, which give it a part of every sum.
 Kernel thin_product(const Product& product, const Instruction& plan, Machine machine) {
   const int64_t m = product.m;
   const int64_t n = product.n;
@@ -12,7 +11,7 @@ Kernel thin_product(const Product& product, const Instruction& plan, Machine mac
   const RowRoutines& in = machine.simd->rows(weights.dtype);
   const RowRoutines& out = machine.simd->rows(plan.outputs[product.result].dtype);
   const Split multiplying(machine.threads, weights.rows(), weights.columns(), kLineFloats);
-  const int terms = product.transpose_b ? 1 : multiplying.parts();
+  const int terms = multiplying.parts();
   const Split finishing(machine.threads, n, m * terms, kLineFloats);
   Scratch scratch;
   const Scratch::Arrays wide_a = scratch.reserve(1, m * k);
@@ -26,13 +25,8 @@ Kernel thin_product(const Product& product, const Instruction& plan, Machine mac
     in.widen(data<void>(call.inputs[op::Matmul::kA]), a, m * k);
 
     multiplying.run([&](int part, Range own) {
-      const Floats sums{product.transpose_b ? partial.of(call) + own.begin : partial.of(call, part), n};
-      for (int64_t r = 0; r < m; ++r) std::fill_n(sums[r], product.transpose_b ? own.size() : n, 0.F);
-      if (product.transpose_b) {
-        in.dot_rows({{a, k}, b.at(own.begin), k, sums, m, own.size(), k});
-      } else {
-        in.mix_rows({{a + own.begin, k}, b.at(own.begin), n, sums, m, n, own.size()});
-      }
+      std::fill_n(partial.of(call, part), m * n, 0.F);
+      in.mix_rows({{a + own.begin, k}, b.at(own.begin), n, {partial.of(call, part), n}, m, n, own.size()});
     });
     finishing.run([&](int, Range own) {
       for (int64_t r = 0; r < m; ++r) {

@@ -9,6 +9,8 @@
 
 #include <hwy/highway.h>
 
+#include <limits>
+
 #include "backends/cpu/simd.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -21,6 +23,7 @@ constexpr hn::RebindToSigned<decltype(kF32)> kI32;
 constexpr hn::RebindToUnsigned<decltype(kF32)> kU32;
 constexpr hn::ScalableTag<double> kF64;
 constexpr int64_t kLanes = hn::MaxLanes(kF32);
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 using Vector = hn::Vec<decltype(kF32)>;
 using Bits = hn::Vec<decltype(kU32)>;
@@ -53,16 +56,19 @@ struct Tail {
   size_t count;
 };
 
+template <typename T, typename Place>
+HWY_INLINE auto load_stored(const void* row, Place at) {
+  const hn::Rebind<T, decltype(kF32)> tag;
+  if constexpr (hwy::IsSame<Place, Tail>()) {
+    return hn::LoadN(tag, static_cast<const T*>(row) + at.index, at.count);
+  } else {
+    return hn::LoadU(tag, static_cast<const T*>(row) + at.index);
+  }
+}
+
 template <typename T = float, typename Place>
 HWY_INLINE Vector load(const void* row, Place at) {
-  const hn::Rebind<T, decltype(kF32)> tag;
-  hn::Vec<decltype(tag)> stored;
-  if constexpr (hwy::IsSame<Place, Tail>()) {
-    stored = hn::LoadN(tag, static_cast<const T*>(row) + at.index, at.count);
-  } else {
-    stored = hn::LoadU(tag, static_cast<const T*>(row) + at.index);
-  }
-  return widened(stored);
+  return widened(load_stored<T>(row, at));
 }
 
 template <typename T = float, typename Place>
@@ -122,12 +128,17 @@ HWY_INLINE Vector exp_bounded(Vector x) {
   return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, power));
 }
 
-/// `scale` in the lanes where DropoutRow::keeps, and 0 in the others. `counter` is the column plus the row's offset.
-HWY_INLINE Vector dropout_factor(Bits counter, Bits salt, uint32_t threshold, float scale) {
+/// scramble(), of counters to which the offset has been added.
+HWY_INLINE Bits scrambled(Bits counter, Bits salt) {
   Bits x = hn::Mul(hn::Xor(counter, hn::ShiftRight<17>(counter)), hn::Set(kU32, 0xed5ad4bbU));
   x = hn::Mul(hn::Xor3(x, hn::ShiftRight<11>(x), salt), hn::Set(kU32, 0xac4c1b51U));
   x = hn::Mul(hn::Xor(x, hn::ShiftRight<15>(x)), hn::Set(kU32, 0x31848babU));
-  x = hn::Xor(x, hn::ShiftRight<14>(x));
+  return hn::Xor(x, hn::ShiftRight<14>(x));
+}
+
+/// `scale` in the lanes where DropoutRow::keeps, and 0 in the others. `counter` is the column plus the row's offset.
+HWY_INLINE Vector dropout_factor(Bits counter, Bits salt, uint32_t threshold, float scale) {
+  const Bits x = scrambled(counter, salt);
   return hn::IfThenZeroElse(hn::RebindMask(kF32, hn::Lt(x, hn::Set(kU32, threshold))), splat(scale));
 }
 

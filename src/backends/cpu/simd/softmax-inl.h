@@ -7,14 +7,10 @@
 #define WHELP_CPU_SIMD_SOFTMAX_INL_H
 #endif
 
-#include <limits>
-
 #include "backends/cpu/simd/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {
-
-constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 template <typename T>
 HWY_FLATTEN Exponentials exponentiate(const void* x, float* y, int64_t count) {
