@@ -1,0 +1,140 @@
+#include "server/json.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "server/exchange.h"
+
+namespace whelp::app {
+namespace {
+
+/// Copying and comparing values is recursive, so their depth is bounded before any is built.
+void check_nesting(std::string_view body) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < body.size(); ++i) {
+    const char letter = body[i];
+    if (letter == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (letter == '\\') ++i;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > kMostNesting) {
+      throw HttpError(400, fmt::format("the body is nested more than {} levels deep", kMostNesting), "invalid_json");
+    }
+  }
+}
+
+/// Without the library's tag in front, or the text that it quotes, which may be the whole body.
+std::string_view cause_of(const Json::exception& error) {
+  constexpr size_t kMostBytes = 200;
+  std::string_view cause = error.what();
+  cause.remove_prefix(cause.find(' ') + 1);
+  return cause.substr(0, std::min(cause.find("; last read"), kMostBytes));
+}
+
+std::string describe(const Json& value) {
+  if (value.is_string()) return excerpt(value.get_ref<const std::string&>());
+  if (value.is_array()) return value.empty() ? "an empty list" : fmt::format("a list of {}", value.size());
+  return value.is_object() ? "an object" : value.dump();
+}
+
+[[noreturn]] void refuse_field(const std::string& field) {
+  throw HttpError(400, fmt::format("{} is not supported; leave it out", excerpt(field)), "unsupported_parameter",
+                  field);
+}
+
+}  // namespace
+
+Json parse_body(std::string_view body) {
+  // The parser would take a zero byte for the end.
+  if (body.find('\0') != std::string_view::npos) {
+    throw HttpError(400, "the body is not valid JSON: it holds a zero byte, as UTF-16 does; send UTF-8",
+                    "invalid_json");
+  }
+  check_nesting(body);
+  Json value;
+  try {
+    value = Json::parse(body);
+  } catch (const Json::exception& error) {
+    throw HttpError(400, fmt::format("the body is not valid JSON: {}", cause_of(error)), "invalid_json");
+  }
+  if (!value.is_object()) {
+    throw HttpError(400, fmt::format("the body must be a JSON object, not {}", describe(value)), "invalid_json");
+  }
+  return value;
+}
+
+void refuse_value(const std::string& field, std::string_view expected, const Json& value) {
+  throw HttpError(400, fmt::format("\"{}\" must be {}, not {}", field, expected, describe(value)), "invalid_value",
+                  field);
+}
+
+int64_t as_integer(const Json& value, const std::string& field, int64_t least, int64_t most) {
+  const double number = value.is_number() ? value.get<double>() : std::nan("");
+  if (number != std::floor(number) || number < static_cast<double>(least) || number > static_cast<double>(most)) {
+    refuse_value(field, fmt::format("a whole number from {} to {}", least, most), value);
+  }
+  return static_cast<int64_t>(number);
+}
+
+Fields::Fields(const Json& object, std::string path) : object_(&object), path_(std::move(path)) {
+  if (!object.is_object()) refuse_value(path_, "an object", object);
+}
+
+std::string Fields::path_of(std::string_view name) const {
+  return path_.empty() ? std::string(name) : fmt::format("{}.{}", path_, name);
+}
+
+const Json* Fields::find(std::string_view name) {
+  const auto found = object_->find(name);
+  return found == object_->end() || found->is_null() ? nullptr : read_.emplace_back(&*found);
+}
+
+const Json& Fields::require(std::string_view name) {
+  if (const Json* value = find(name)) return *value;
+  throw HttpError(400, fmt::format("\"{}\" is missing", path_of(name)), "missing_required_parameter", path_of(name));
+}
+
+std::string Fields::require_text(std::string_view name) {
+  const Json& value = require(name);
+  if (!value.is_string()) refuse_value(path_of(name), "a string", value);
+  return value.get<std::string>();
+}
+
+bool Fields::flag(std::string_view name) {
+  const Json* value = find(name);
+  if (value == nullptr) return false;
+  if (!value->is_boolean()) refuse_value(path_of(name), "true or false", *value);
+  return value->get<bool>();
+}
+
+std::optional<int64_t> Fields::integer(std::string_view name, int64_t least, int64_t most) {
+  const Json* value = find(name);
+  return value == nullptr ? std::nullopt : std::optional(as_integer(*value, path_of(name), least, most));
+}
+
+std::optional<double> Fields::number(std::string_view name, double least, double most) {
+  const Json* value = find(name);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_number() || value->get<double>() < least || value->get<double>() > most) {
+    refuse_value(path_of(name), fmt::format("a number from {} to {}", least, most), *value);
+  }
+  return value->get<double>();
+}
+
+void Fields::expect_off(std::string_view name, const std::vector<Json>& off) {
+  const Json* value = find(name);
+  if (value != nullptr && std::ranges::find(off, *value) == off.end()) refuse_field(path_of(name));
+}
+
+void Fields::finish() const {
+  for (const auto& [name, value] : object_->items()) {
+    if (!value.is_null() && std::ranges::find(read_, &value) == read_.end()) refuse_field(path_of(name));
+  }
+}
+
+}  // namespace whelp::app
