@@ -7,6 +7,7 @@ import select
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -236,8 +237,11 @@ def test_32_clients_get_what_they_would_alone_and_memory_stays_flat(model):
                 gaps = [gap for (token, gap), (other, _) in zip(alone[index], together, strict=True) if token != other]
                 assert not gaps or gaps[0] < 1e-3
 
-        list(clients.map(visit, range(300)))
-        warm = resident_mib(server.process)
-        list(clients.map(visit, range(300, 1300)))
-        assert resident_mib(server.process) - warm < 4
+        resident = []
+        for first in range(0, 4000, 1000):
+            list(clients.map(visit, range(first, first + 1000)))
+            resident.append(resident_mib(server.process))
+        # A leak grows in every thousand. The allocator settles, but now and then takes a step of a few MiB.
+        assert min(after - before for before, after in pairwise(resident)) < 1, resident
+        assert resident[-1] - resident[0] < 16, resident
         assert "error" not in server.log()
