@@ -12,7 +12,7 @@ dependencies:
   - cxx-compiler >=2,<3
   # Libraries
   - cli11 >=2.4,<3
-  - cpp-httplib >=0.20,<1
+  - cpp-httplib >=0.43,<0.44
   - fmt >=11,<13
   - gtest >=1.15,<2
   - libcurl >=8,<9

@@ -13,6 +13,8 @@
 
 namespace whelp {
 
+class Definition;
+
 /// How a model is held on its device.
 struct ModelOptions {
   /// "int8" rounds the matrices to 8 bits as they are loaded; empty keeps them in the precision's type.
@@ -21,6 +23,8 @@ struct ModelOptions {
   int64_t batch_size = 1;
   /// The most tokens that a generation sees at once. 0 means the model's context, with a cache that grows on demand.
   int64_t context = 0;
+  /// For a model with an architecture of the caller's own: see whelp/definition.h.
+  std::shared_ptr<const Definition> definition;
 
   // These two are for a recurrent model, such as BDH. Any other refuses them.
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +15,8 @@
 #include "whelp/options.h"
 
 namespace whelp {
+
+class Definition;
 
 enum class SettingType : uint8_t { boolean, integer, number, text };
 
@@ -43,6 +46,8 @@ struct TrainOptions {
   SettingValues settings;
   /// Continues the run in `out`, or starts it if there is none.
   bool resume = false;
+  /// An architecture of the caller's own, in place of the preset's: see whelp/definition.h.
+  std::shared_ptr<const Definition> definition;
 };
 
 /// Bytes of the device's memory.
@@ -83,6 +88,8 @@ struct TrainPlan {
   /// These two as they fit in memory.
   int64_t batch_size = 0;
   int64_t grad_accum = 0;
+  /// The processes that share each step.
+  int ranks = 1;
   TrainMemory memory;
 };
 

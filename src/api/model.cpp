@@ -43,7 +43,7 @@ class Model::Impl {
   Impl(const std::filesystem::path& path, const DeviceChoice& choice, const ModelOptions& options,
        NoticeCallback notices)
       : on_notice(std::move(notices)),
-        folder(path, hub_notices(on_notice)),
+        folder(path, hub_notices(on_notice), options.definition),
         chosen(open_device_for(folder.architecture(), choice, options, on_notice)),
         inference(
             chosen, folder.architecture(), folder.tokenizer(), options,

@@ -31,6 +31,9 @@ struct DeviceInfo {
   int64_t max_buffer_bytes = std::numeric_limits<int64_t>::max();
   /// The most that a kernel can see of a buffer at once. Larger tensors reach the device in pieces.
   int64_t max_tensor_bytes = std::numeric_limits<int64_t>::max();
+  /// If not empty, it has the operations of graph/ops/reduction.h. Two processes see the same text only if they have
+  /// the same piece of hardware.
+  std::string link_id;
   /// Program::run returns before its work is done.
   bool is_asynchronous = false;
   /// A check or an emulation, which "auto" never takes.
@@ -114,6 +117,20 @@ class Device {
   /// Asked while planning, so the operands have no addresses yet. An operation that the device lacks is an error.
   virtual int64_t scratch_bytes(const Instruction& instruction) = 0;
   virtual std::unique_ptr<Program> compile(std::vector<Instruction> instructions) = 0;
+
+  // Memory that is shared with another library in this process. A device that cannot share refuses.
+
+  /// The caller keeps the memory alive.
+  virtual std::unique_ptr<Buffer> wrap(void* memory, int64_t bytes);
+  virtual void* pointer_to(Address address);
+  /// Later work waits for what is now in the other library's queue, which on CUDA is a cudaStream_t.
+  virtual void wait_for(uintptr_t /*queue*/) {}
+  /// Later work in that queue waits for what is now in this one.
+  virtual void hand_over(uintptr_t /*queue*/) {}
+
+  /// Joins the devices of other processes, which all call this, for the operations of graph/ops/reduction.h.
+  /// `broadcast` gives every rank the bytes of rank 0.
+  virtual void link(int rank, int ranks, const std::function<void(std::span<std::byte>)>& broadcast);
 
   Tuning& tuning() { return tuning_; }
 

@@ -12,12 +12,13 @@
 #include "graph/ops/low_bit.h"
 #include "graph/ops/neurons.h"
 #include "graph/ops/optimizer.h"
+#include "graph/ops/reduction.h"
 #include "graph/ops/traits.h"
 
 // Every operation, as plain data: its attributes, and the order of its inputs and outputs. A `?` marks those that may
 // be absent. Activations are matrices with a row for each token. "wide" is f32, or f64 in a graph of f64.
-// Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers, fp8, BDH, low bits and
-// decoding.
+// Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers, fp8, BDH, low bits,
+// decoding and reductions.
 
 namespace whelp::op {
 
@@ -179,7 +180,7 @@ struct AttentionGrad {
 ///
 /// First every token's keys and values go to cache[its sequence's slot][its position]; then each token attends to rows
 /// 0 … position there. A token whose position or slot is outside the cache is padding: it stores nothing, and its y is
-/// 0.
+/// 0. No two sequences that are not all padding have the same slot.
 struct CachedAttention {
   static constexpr Traits kTraits{.name = "cached_attention", .mutates = true};
   enum Input : uint8_t { kQkv, kPositions, kSlots, kCache };
@@ -309,7 +310,7 @@ using Operation = std::variant<
 
     op::Quantize, op::QuantizeWeights, op::Dequantize, op::UnpackCodes, op::IntegerMatmul,
 
-    op::ThinMatmul, op::Sample,
+    op::ThinMatmul, op::Sample, op::StartReduction, op::FinishReductions,
 
     op::ResidualNorm, op::ResidualNormGrad, op::MatmulGelu, op::MatmulGeluGrad, op::CrossEntropyWithGrad,
     op::FusedThinMatmul, op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8>;

@@ -123,8 +123,12 @@ HubCallbacks hub_notices(const NoticeCallback& on_notice) {
           }};
 }
 
-ModelFolder::ModelFolder(const fs::path& model, const HubCallbacks& callbacks)
-    : path_(locate(model, callbacks)), base_path_(path_), base_name_(lasting_name(model)) {
+ModelFolder::ModelFolder(const fs::path& model, const HubCallbacks& callbacks,
+                         std::shared_ptr<const Definition> definition)
+    : definition_(std::move(definition)),
+      path_(locate(model, callbacks)),
+      base_path_(path_),
+      base_name_(lasting_name(model)) {
   if (std::error_code error; fs::is_regular_file(path_, error)) {
     open_packed_file();
   } else {

@@ -18,6 +18,8 @@
 
 namespace whelp {
 
+class Definition;
+
 /// `source` names the config.json in a refusal, and comes quoted.
 std::unique_ptr<Architecture> read_architecture(const nlohmann::json& config, std::string_view source,
                                                 const NoticeCallback& on_notice = {});
@@ -49,7 +51,8 @@ HubCallbacks hub_notices(const NoticeCallback& on_notice);
 class ModelFolder {
  public:
   /// `model` is what a user gave: a model's or an adapter's folder, a packed model's file, or a name on the hub.
-  explicit ModelFolder(const std::filesystem::path& model, const HubCallbacks& callbacks = {});
+  explicit ModelFolder(const std::filesystem::path& model, const HubCallbacks& callbacks = {},
+                       std::shared_ptr<const Definition> definition = {});
 
   /// For an adapter, a Lora.
   [[nodiscard]] const Architecture& architecture() const { return lora_ ? *lora_ : *base_; }
@@ -84,6 +87,7 @@ class ModelFolder {
   void open_folder(const NoticeCallback& on_notice);
   void locate_base(const std::string& name, const HubCallbacks& callbacks);
 
+  std::shared_ptr<const Definition> definition_;
   std::filesystem::path path_;
   std::filesystem::path base_path_;
   std::string base_name_;

@@ -62,7 +62,7 @@ Job::Job(const Request& request, TrainingData text, Device& target, Precision pr
       base(request.base()),
       data(std::move(text)),
       checkpoint(std::move(start)),
-      model(base != nullptr ? base->architecture_for(settings) : make_architecture(settings, data.tokenizer().size())),
+      model(request.architecture_for(settings, data.tokenizer().size())),
       trained(parameters_if(*model, true)),
       frozen(parameters_if(*model, false)),
       sample(sample_options(settings, data, *examples.validation)),

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "formats/hub_cache.h"
 #include "formats/messages.h"
+#include "train/architecture_settings.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_table.h"
 #include "train/tuning.h"
@@ -226,6 +227,10 @@ void Request::check_length(const Settings& settings, const NoticeCallback& on_no
     notify(on_notice, "the run grows from {} to {} steps{}", planned, settings.steps,
            settings.schedule == "constant" ? "" : ", and from here on the rate follows the longer schedule");
   }
+}
+
+std::shared_ptr<const Architecture> Request::architecture_for(const Settings& settings, int64_t vocabulary) const {
+  return base_ ? base_->architecture_for(settings) : make_architecture(settings, vocabulary);
 }
 
 }  // namespace whelp

@@ -41,6 +41,10 @@ class Request {
   /// data, and a resumed run's other data or other base model.
   [[nodiscard]] Course settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const;
 
+  /// For the settled settings.
+  [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings,
+                                                                     int64_t vocabulary) const;
+
  private:
   [[nodiscard]] bool is_tuning() const { return base_ && !stored_ && base_preset_.empty(); }
   Settings start_anew(const RunFolder& folder, const HubCallbacks& hub);

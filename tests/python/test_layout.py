@@ -13,7 +13,13 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 PUBLIC = "include/whelp"
 
 # Outside the tests, all that a port to another system or chip has to change.
-SYSTEM_FILES = {"app/system.cpp", "src/backends/cpu/chip.cpp", "src/core/system.cpp", "src/formats/files.cpp"}
+SYSTEM_FILES = {
+    "app/server/http.cpp",
+    "app/system.cpp",
+    "src/backends/cpu/chip.cpp",
+    "src/core/system.cpp",
+    "src/formats/files.cpp",
+}
 # The C++ library, whose headers have no extension, and the libraries that are the same everywhere. Signals are not.
 PORTABLE_HEADER = re.compile(
     r"(?!csignal|csetjmp)[a-z_]+"
