@@ -17,13 +17,18 @@ class HostBuffer final : public Buffer {
   explicit HostBuffer(int64_t bytes) : data_(static_cast<std::byte*>(operator new(bytes, kAlignment, std::nothrow))) {
     if (data_ == nullptr) fail("out of memory: {} bytes could not be allocated", bytes);
   }
-  ~HostBuffer() override { operator delete(data_, kAlignment); }
+  /// Over another library's memory.
+  explicit HostBuffer(std::byte* foreign) : data_(foreign), is_owner_(false) {}
+  ~HostBuffer() override {
+    if (is_owner_) operator delete(data_, kAlignment);
+  }
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
  private:
   static constexpr std::align_val_t kAlignment{kTensorAlignment};
   std::byte* data_;
+  bool is_owner_ = true;
 };
 
 class HostProgram final : public Program {
@@ -73,6 +78,12 @@ std::unique_ptr<Readback> HostDevice::read(Address source, int64_t bytes) {
   const std::byte* first = host_pointer(source);
   return std::make_unique<FinishedReadback>(std::vector(first, first + bytes));
 }
+
+std::unique_ptr<Buffer> HostDevice::wrap(void* memory, int64_t) {
+  return std::make_unique<HostBuffer>(static_cast<std::byte*>(memory));
+}
+
+void* HostDevice::pointer_to(Address address) { return host_pointer(address); }
 
 int64_t HostDevice::scratch_bytes(const Instruction& instruction) { return prepare(instruction).scratch_bytes; }
 

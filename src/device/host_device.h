@@ -20,6 +20,8 @@ class HostDevice : public Device {
   std::unique_ptr<Readback> read(Address source, int64_t bytes) override;
   int64_t scratch_bytes(const Instruction& instruction) override;
   std::unique_ptr<Program> compile(std::vector<Instruction> instructions) override;
+  std::unique_ptr<Buffer> wrap(void* memory, int64_t bytes) override;
+  void* pointer_to(Address address) override;
 
  protected:
   /// Sees the memory of each new buffer before anything has touched it.

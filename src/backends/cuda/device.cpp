@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "backends/cuda/cublas.h"
@@ -130,6 +131,40 @@ class CudaDevice final : public Device {
     return transfers_.read(pointer(source), bytes);
   }
 
+  std::unique_ptr<Buffer> wrap(void* memory, int64_t bytes) override {
+    // Kernels move up to 16 bytes at once, and never more than a tensor has.
+    const uint64_t alignment = std::bit_floor(static_cast<uint64_t>(std::clamp<int64_t>(bytes, 1, 16)));
+    if (reinterpret_cast<uintptr_t>(memory) % alignment != 0) {
+      refuse("its address must be a multiple of {} bytes on {}: use a copy of it", alignment, info_.id);
+    }
+    cudaPointerAttributes attributes{};
+    check(cudaPointerGetAttributes(&attributes, memory), "looking up an address");
+    if (attributes.type != cudaMemoryTypeManaged &&
+        (attributes.type != cudaMemoryTypeDevice || attributes.device != ordinal_)) {
+      refuse("its memory is not on {}, which is CUDA's device {}", info_.id, ordinal_);
+    }
+    return std::make_unique<CudaBuffer>(static_cast<std::byte*>(memory));
+  }
+
+  void* pointer_to(Address address) override { return pointer(address); }
+
+  void wait_for(uintptr_t queue) override {
+    if (callers_ordinal_ < 0) check(cudaGetDevice(&callers_ordinal_), "finding the current device");
+    select(ordinal_);
+    auto* const theirs = std::bit_cast<cudaStream_t>(queue);
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(theirs, &capture), "looking at the caller's stream");
+    if (capture != cudaStreamCaptureStatusNone) refuse("whelp cannot be called while a CUDA graph is being captured");
+    order(theirs, stream_.get());
+  }
+
+  /// It also gives the thread back the device that was current at wait_for.
+  void hand_over(uintptr_t queue) override {
+    select(ordinal_);
+    order(stream_.get(), std::bit_cast<cudaStream_t>(queue));
+    if (const int callers = std::exchange(callers_ordinal_, -1); callers >= 0 && callers != ordinal_) select(callers);
+  }
+
   int64_t scratch_bytes(const Instruction& call) override {
     select(ordinal_);
     return std::visit(
@@ -161,7 +196,15 @@ class CudaDevice final : public Device {
   }
 
  private:
+  /// A wait is for what the event held when it was queued, so one event serves them all.
+  void order(cudaStream_t earlier, cudaStream_t later) const {
+    check(cudaEventRecord(between_streams_.get(), earlier), "marking a stream");
+    check(cudaStreamWaitEvent(later, between_streams_.get(), 0), "ordering two streams");
+  }
+
   int ordinal_;
+  int callers_ordinal_ = -1;
+  Event between_streams_ = make_event(cudaEventDisableTiming);
   DeviceInfo info_;
   Stream stream_ = make_stream();
   Transfers transfers_{stream_.get()};

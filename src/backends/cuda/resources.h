@@ -29,15 +29,18 @@ PinnedMemory allocate_pinned(int64_t bytes);
 double seconds_between(const Event& start, const Event& stop);
 
 struct CudaBuffer final : Buffer {
-  explicit CudaBuffer(int64_t bytes) : memory(allocate_device(bytes)) {}
+  explicit CudaBuffer(int64_t bytes) : memory(allocate_device(bytes)), start(memory.get()) {}
+  /// Over another library's memory, which it does not own.
+  explicit CudaBuffer(std::byte* foreign) : start(foreign) {}
   DeviceMemory memory;
+  std::byte* start;
 };
 
 /// Null for the address of an absent operand.
 template <typename T = std::byte>
 T* pointer(Address address) {
   if (address.buffer == nullptr) return nullptr;
-  return reinterpret_cast<T*>(static_cast<CudaBuffer*>(address.buffer)->memory.get() + address.offset);
+  return reinterpret_cast<T*>(static_cast<CudaBuffer*>(address.buffer)->start + address.offset);
 }
 template <typename T = std::byte>
 T* pointer(const Operand& operand) {
