@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.28)
 project(whelp VERSION 0.1.0 LANGUAGES CXX)
 
 option(WHELP_CUDA "Build the CUDA back end if a toolkit is found" ON)
+option(WHELP_PYTHON "Build the Python package" ON)
 option(WHELP_TESTS "Build the tests" ON)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -20,6 +21,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(CLI11 REQUIRED)
+find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 find_package(ZLIB REQUIRED)
 find_path(CURL_HEADERS_DIR curl/curl.h REQUIRED)  # the library is loaded only to download
 find_package(simdjson REQUIRED)
@@ -53,12 +55,29 @@ if(WHELP_CUDA)
   add_subdirectory(src/backends/cuda)
 endif()
 
-file(GLOB app_sources CONFIGURE_DEPENDS app/*.cpp)
+# libwhelp: the rooms as one library, which exports what src/api/ defines and nothing else.
+set_target_properties(whelp_api PROPERTIES CXX_VISIBILITY_PRESET default)
+add_library(whelp_library SHARED $<TARGET_OBJECTS:whelp_api>)
+add_library(whelp::whelp ALIAS whelp_library)
+target_include_directories(whelp_library INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(whelp_library INTERFACE cxx_std_20)
+target_link_libraries(whelp_library PRIVATE whelp_api)
+set_target_properties(whelp_library PROPERTIES OUTPUT_NAME whelp EXPORT_NAME whelp LINKER_LANGUAGE CXX
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+whelp_export(whelp_library library.map)
+
+file(GLOB_RECURSE app_sources CONFIGURE_DEPENDS app/*.cpp)
 add_executable(whelp ${app_sources})
-target_include_directories(whelp PRIVATE include)
+target_include_directories(whelp PRIVATE include app)
+target_include_directories(whelp SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 target_compile_definitions(whelp PRIVATE WHELP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(whelp PRIVATE whelp_api CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(whelp PRIVATE whelp::whelp Threads::Threads CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+whelp_embed(whelp page app/page/[a-z]* KEEP_EXTENSIONS)
 add_dependencies(whelp backends)
+
+if(WHELP_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(WHELP_TESTS)
   enable_testing()

@@ -11,6 +11,14 @@ function(whelp_room name)
   target_link_libraries(whelp_${name} PUBLIC ${ARGN})
 endfunction()
 
+# On Linux a target exports what a map in cmake/ names and nothing else. On macOS it must export the types of its
+# exceptions too: libc++ compares them by address, so the program could not catch a hidden one.
+function(whelp_export target map)
+  if(LINUX)
+    target_link_options(${target} PRIVATE LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/${map})
+  endif()
+endfunction()
+
 # A back end: the current folder as the module lib/whelp/<name>.so.
 function(whelp_backend name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
@@ -18,11 +26,6 @@ function(whelp_backend name)
   target_link_libraries(whelp_${name} PRIVATE whelp_device ${ARGN})
   set_target_properties(whelp_${name} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} SUFFIX .so LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/whelp)
-  # On Linux it exports its entry point and nothing else. On macOS it must export the types of its exceptions too:
-  # libc++ compares them by address, so the program could not catch a hidden one.
-  if(LINUX)
-    target_link_options(whelp_${name} PRIVATE
-      LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/backend.map)
-  endif()
+  whelp_export(whelp_${name} backend.map)
   add_dependencies(backends whelp_${name})
 endfunction()

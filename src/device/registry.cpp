@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/system.h"
+#include "device/installation.h"
 
 namespace whelp {
 namespace {
@@ -15,7 +16,7 @@ namespace {
 constexpr std::array<std::string_view, 4> kBackends{"cuda", "webgpu", "cpu", "reference"};
 
 const Backend& load_backend(std::string_view name) {
-  const auto module = executable_path().parent_path().parent_path() / "lib" / "whelp" / fmt::format("{}.so", name);
+  const auto module = module_folder() / fmt::format("{}.so", name);
   if (!std::filesystem::exists(module)) fail("it was not built: there is no {}", module.string());
   return *reinterpret_cast<const Backend* (*)()>(load_symbol(module, kBackendEntryPoint))();
 }

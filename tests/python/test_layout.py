@@ -18,6 +18,7 @@ SYSTEM_FILES = {
     "app/system.cpp",
     "src/backends/cpu/chip.cpp",
     "src/core/system.cpp",
+    "src/device/installation.cpp",
     "src/formats/files.cpp",
 }
 # The C++ library, whose headers have no extension, and the libraries that are the same everywhere. Signals are not.
