@@ -10,12 +10,15 @@ export CUDA CUDA_ARCHITECTURES
 # What `make demo` trains on: files and folders, as a shell reads them.
 DATA ?= src app include docs
 
-BIN := .env/bin
-SOURCES = $$(find app bench include src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-# Python outside the tests, with or without an extension.
-SCRIPTS = $$(find bench scripts -type f \( -name '*.py' -o ! -name '*.*' -exec grep -q '^.!/.*python' {} \; \) -print)
+# Where `make install` puts the program and the C++ library.
+PREFIX ?= /usr/local
 
-.PHONY: build demo test sanitize lint format configure environment clean
+BIN := .env/bin
+SOURCES = $$(find app bench examples include python src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+# Python outside the tests, with or without an extension.
+SCRIPTS = $$(find bench examples python scripts -type f \( -name '*.py' -o -name '*.pyi' -o ! -name '*.*' -exec grep -q '^.!/.*python' {} \; \) -print)
+
+.PHONY: build demo install wheel test sanitize lint format configure environment clean
 .NOTPARALLEL:
 
 build: configure
@@ -26,6 +29,14 @@ demo: configure
 	@run=$$(mktemp -d build/demo-XXXXXX) && set -x && \
 	  build/bin/whelp train $(DATA) --model gpt2-tiny --steps 1200 --sample-every 0 --out "$$run" && \
 	  build/bin/whelp generate "$$run"
+
+install: configure
+	$(BIN)/cmake --build --preset release --target whelp
+	$(BIN)/cmake --install build --prefix "$(PREFIX)"
+
+wheel: configure
+	$(BIN)/cmake --build --preset release --target whelp whelp_python
+	$(BIN)/python scripts/make_wheel.py dist
 
 test: build
 	$(BIN)/ctest --preset release
@@ -57,4 +68,4 @@ environment:
 	@scripts/environment
 
 clean:
-	rm -rf build build-sanitize
+	rm -rf build build-sanitize dist

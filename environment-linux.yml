@@ -5,13 +5,16 @@ channels:
   - nodefaults
 dependencies:
   - binutils
+  - libgomp
+  - patchelf >=0.17
+  - pip
+  - pip:
+      # For its C++ headers alone.
+      - nvidia-cudnn-frontend ==1.23.0
+  # Development only: `pip install` leaves out the rest.
   - libvulkan-loader
   - mesa-lavapipe # a GPU in software, for the tests
   - llama.cpp * cpu* # the oracle for GGUF files
   # Lint. On macOS the compiler is a Clang of another version, which these could clash with.
   - clang-22 # for its own headers, which clang-tidy reads
   - clang-tools >=22,<23
-  - pip
-  - pip:
-      # For its C++ headers alone.
-      - nvidia-cudnn-frontend ==1.23.0

@@ -15,7 +15,8 @@ endfunction()
 # exceptions too: libc++ compares them by address, so the program could not catch a hidden one.
 function(whelp_export target map)
   if(LINUX)
-    target_link_options(${target} PRIVATE LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/${map})
+    target_link_options(${target} PRIVATE
+      LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/${map})
   endif()
 endfunction()
 
@@ -27,5 +28,6 @@ function(whelp_backend name)
   set_target_properties(whelp_${name} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} SUFFIX .so LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/whelp)
   whelp_export(whelp_${name} backend.map)
+  install(TARGETS whelp_${name} LIBRARY DESTINATION lib/whelp COMPONENT runtime)
   add_dependencies(backends whelp_${name})
 endfunction()

@@ -1,4 +1,4 @@
-"""Runs clang-tidy, on all cores, on the files of build/compile_commands.json that it has not passed as they are now.
+"""Runs clang-tidy, on all cores, on the sources of build/ and of examples/ that it has not passed as they are now.
 
 A pass is an empty file in the user's cache, named by a hash of what the verdict depends on. The checkout's path is
 left out of the hash, so a fresh clone gains from it too.
@@ -80,7 +80,11 @@ def clang_flags(command: str) -> list[str]:
 def read_units() -> list[Unit]:
     entries = json.loads((ROOT / "build" / "compile_commands.json").read_text(encoding="utf-8"))
     common = common_flags()
-    return [Unit(Path(entry["file"]).resolve(), (*clang_flags(entry["command"]), *common)) for entry in entries]
+    units = [Unit(Path(entry["file"]).resolve(), (*clang_flags(entry["command"]), *common)) for entry in entries]
+    # The examples are projects of their own, and nanobind's sources are not ours.
+    flags = (f"-I{ROOT / 'include'}", "-std=c++20", *common)
+    examples = [Unit(source, flags) for source in sorted(ROOT.glob("examples/**/*.cpp"))]
+    return [unit for unit in units if not unit.source.is_relative_to(ENVIRONMENT.resolve())] + examples
 
 
 def check(unit: Unit, tool: bytes) -> bool:

@@ -18,7 +18,15 @@ constexpr std::array<std::string_view, 4> kBackends{"cuda", "webgpu", "cpu", "re
 const Backend& load_backend(std::string_view name) {
   const auto module = module_folder() / fmt::format("{}.so", name);
   if (!std::filesystem::exists(module)) fail("it was not built: there is no {}", module.string());
-  return *reinterpret_cast<const Backend* (*)()>(load_symbol(module, kBackendEntryPoint))();
+  try {
+    return *reinterpret_cast<const Backend* (*)()>(load_symbol(module, kBackendEntryPoint))();
+  } catch (const Error& error) {
+    const std::string_view cause = error.what();
+    const size_t end = cause.find(": cannot open shared object file");
+    if (name != "cuda" || end == std::string_view::npos || !cause.starts_with("lib")) throw;
+    fail("NVIDIA's {} was not found: run `pip install 'whelp[cuda]'`, or name its folder in LD_LIBRARY_PATH",
+         cause.substr(0, end));
+  }
 }
 
 BackendStatus survey(std::string_view name) {

@@ -19,12 +19,13 @@ SYSTEM_FILES = {
     "src/backends/cpu/chip.cpp",
     "src/core/system.cpp",
     "src/device/installation.cpp",
+    "src/distributed/system.cpp",
     "src/formats/files.cpp",
 }
 # The C++ library, whose headers have no extension, and the libraries that are the same everywhere. Signals are not.
 PORTABLE_HEADER = re.compile(
     r"(?!csignal|csetjmp)[a-z_]+"
-    r"|(CLI|cub|curl|fmt|hwy|nlohmann|oneapi|toml\+\+|vulkan)/.+"
+    r"|(CLI|cub|curl|fmt|hwy|nanobind|nlohmann|oneapi|toml\+\+|vulkan|whelp)/.+"
     r"|(cublas\w*|cuda\w*|cudnn\w*|nvrtc|omp|simdjson|utf8proc|webgpu|wgpu|zlib)\.h"
 )
 # What needs no header of its own: the macros that name a target, and what standard headers let through on POSIX.
@@ -74,7 +75,7 @@ def sources(*tops):
 
 def includes():
     """Every (source, header) within the repository, as the compiler would find it."""
-    for source in sources("app", "bench", "include", "src", "tests"):
+    for source in sources("app", "bench", "examples", "include", "python", "src", "tests"):
         folders = [source.parent, *(REPOSITORY / folder for folder in ("src", "include", "tests"))]
         for name in INCLUDE.findall(source.read_text(encoding="utf-8")):
             header = next(((folder / name).resolve() for folder in folders if (folder / name).is_file()), None)
@@ -111,6 +112,8 @@ def test_every_include_is_allowed():
         ("src/backends/cuda/a.cu", "src/models/b.h"),
         ("tests/backends/a.cpp", "src/backends/cpu/b.h"),
         ("app/a.cpp", "src/core/b.h"),
+        ("python/src/a.cpp", "src/api/b.h"),
+        ("examples/cpp/a/main.cpp", "src/core/b.h"),
         ("include/whelp/a.h", "src/core/b.h"),
     ],
 )
@@ -120,7 +123,8 @@ def test_the_rules_forbid(source, header):
 
 def test_only_the_system_files_know_the_system_or_the_chip():
     # Kernels are left out: their assembly is the GPU's.
-    host = [path for path in sources("app", "bench", "include", "src") if path.suffix in (".cpp", ".h")]
+    tops = ("app", "bench", "examples", "include", "python", "src")
+    host = [path for path in sources(*tops) if path.suffix in (".cpp", ".h")]
     ties = {path.relative_to(REPOSITORY).as_posix(): system_ties(path.read_text(encoding="utf-8")) for path in host}
     assert {name: found for name, found in ties.items() if found and name not in SYSTEM_FILES} == {}
     assert all(ties[name] for name in SYSTEM_FILES)
