@@ -62,6 +62,8 @@ struct Command {
 
 Command train_command();
 Command generate_command();
+Command chat_command();
+Command serve_command();
 Command eval_command();
 Command tokenize_command();
 Command export_command();

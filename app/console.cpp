@@ -25,13 +25,14 @@ bool print_result(std::string_view text) {
   throw Error("cannot write to standard output: " + std::generic_category().message(errno));
 }
 
-void print_json(const nlohmann::ordered_json& object) {
-  print_result(object.dump(-1, ' ', true, nlohmann::ordered_json::error_handler_t::replace) + '\n');
+bool print_json(const nlohmann::ordered_json& object) {
+  return print_result(object.dump(-1, ' ', true, nlohmann::ordered_json::error_handler_t::replace) + '\n');
 }
 
 void print_line(std::string_view text) { put(stderr, harmless(text) + '\n'); }
 void print_notice(std::string_view text) { print_line(fmt::format("note: {}", text)); }
 void print_error(std::string_view text) { print_line(fmt::format("error: {}", text)); }
+void print_prompt(std::string_view text) { put(stderr, harmless(text)); }
 
 std::string harmless(std::string_view text) {
   const auto byte = [&](size_t index) { return index < text.size() ? static_cast<unsigned char>(text[index]) : 0; };

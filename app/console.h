@@ -10,12 +10,14 @@ namespace whelp::app {
 /// Writes to standard output at once; on a terminal, harmlessly. Returns false if the reader has gone.
 bool print_result(std::string_view text);
 /// On one line. NaN becomes null, and invalid UTF-8 becomes U+FFFD.
-void print_json(const nlohmann::ordered_json& object);
+bool print_json(const nlohmann::ordered_json& object);
 
 // These write a line to standard error, harmlessly, and never fail.
 void print_line(std::string_view text);
 void print_notice(std::string_view text);
 void print_error(std::string_view text);
+/// The same, but it leaves the line open for the user to type on.
+void print_prompt(std::string_view text);
 
 /// With visible stand-ins for the control characters, other than line ends and tabs, that a terminal would obey.
 std::string harmless(std::string_view text);

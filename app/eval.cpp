@@ -21,8 +21,9 @@ ExitStatus run_eval(const Arguments& arguments) {
                             .format = arguments.text("format").value_or("auto"),
                             .split_special_tokens = arguments.on("split-special-tokens")};
   const bool json = arguments.on("json");
-  const Evaluation result =
-      Model(arguments.list("MODEL").front(), device_choice(arguments), print_notice).eval(options);
+  Model model(arguments.list("MODEL").front(), device_choice(arguments),
+              {.quant = arguments.text("quant").value_or("")}, print_notice);
+  const Evaluation result = model.eval(options);
   if (json) {
     nlohmann::ordered_json report{
         {"loss", result.loss}, {"tokens", result.tokens}, {"bits_per_byte", result.bits_per_byte}};
@@ -48,6 +49,7 @@ Command eval_command() {
       .flags = with_device_flags({
           {"context", "N", "Tokens in each window; by default the model's context, up to 2048"},
           {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
+          {"quant", "FORMAT", "int8: round the matrices to 8 bits as they are loaded"},
           {"encoding", "NAME", "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1"},
           {"format", "NAME", "Of the files: text, json, csv, tsv or tokens; by default their names tell"},
           {"split-special-tokens", "", "Keep text that spells a special token as text"},

@@ -1,88 +1,118 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "commands.h"
 #include "console.h"
 #include "device_flags.h"
+#include "generation_flags.h"
+#include "text_printer.h"
 #include "whelp/model.h"
 
 namespace whelp::app {
 namespace {
 
-GenerateOptions generate_options(const Arguments& arguments) {
-  const int64_t seed = arguments.integer("seed").value_or(0);
-  if (seed < 0) throw InputError(fmt::format("--seed takes a whole number from 0 up, not {}", seed));
-  const GenerateOptions defaults;
-  return {.prompt = arguments.text("prompt").value_or(""),
-          .max_tokens = arguments.integer("max-tokens").value_or(defaults.max_tokens),
-          .temperature = arguments.number("temperature").value_or(defaults.temperature),
-          .top_k = arguments.integer("top-k").value_or(defaults.top_k),
-          .top_p = arguments.number("top-p").value_or(defaults.top_p),
-          .seed = static_cast<uint64_t>(seed),
-          .stop = arguments.list("stop"),
-          .chat = arguments.on("chat"),
-          .system = arguments.text("system"),
-          .split_special_tokens = arguments.on("split-special-tokens"),
-          .state = arguments.text("state").value_or(""),
-          .dense = arguments.on("dense"),
-          .restart = !arguments.on("no-restart")};
+/// One for each --prompt, and at least one.
+std::vector<GenerateOptions> requests_of(const Arguments& arguments) {
+  GenerateOptions common = sampling_options(arguments);
+  common.split_special_tokens = arguments.on("split-special-tokens");
+  const bool chat = arguments.on("chat");
+  if (const std::optional<std::string> system = arguments.text("system")) {
+    if (!chat) throw InputError("--system is a message of a chat; add --chat");
+    common.messages.push_back({"system", *system});
+  }
+
+  std::vector<std::string> prompts = arguments.list("prompt");
+  if (prompts.empty()) prompts.emplace_back();
+  std::vector<GenerateOptions> requests;
+  for (std::string& prompt : prompts) {
+    GenerateOptions& request = requests.emplace_back(common);
+    if (!chat) {
+      request.prompt = std::move(prompt);
+    } else if (prompt.empty()) {
+      throw InputError("--chat needs a message; give it with --prompt");
+    } else {
+      request.messages.push_back({"user", std::move(prompt)});
+    }
+  }
+  return requests;
+}
+
+/// They all decode at once, in whatever order they are read.
+std::vector<GenerationStream> start_all(Model& model, const std::vector<GenerateOptions>& requests) {
+  std::vector<GenerationStream> streams;
+  streams.reserve(requests.size());
+  for (const GenerateOptions& request : requests) {
+    try {
+      streams.push_back(model.stream(request));
+    } catch (const InputError& error) {
+      if (requests.size() == 1) throw;
+      throw InputError(fmt::format("--prompt {} of {}: {}", streams.size() + 1, requests.size(), error.what()));
+    }
+  }
+  return streams;
+}
+
+void print_as_json(std::vector<GenerationStream>& streams) {
+  nlohmann::ordered_json results;
+  for (GenerationStream& stream : streams) {
+    while (stream.next()) {
+    }
+    const Generation& result = stream.so_far();
+    results.push_back({{"text", result.text}, {"ids", result.ids}, {"tokens_per_s", result.tokens_per_s}});
+  }
+  print_json(streams.size() == 1 ? results.front() : nlohmann::ordered_json{{"results", results}});
+}
+
+/// The lead waits for the first token, so that a failure prints nothing. Returns false if the reader has gone.
+bool print_text(TextPrinter& printer, std::string lead, GenerationStream& stream) {
+  while (const std::optional<std::string> piece = stream.next()) {
+    if (!stream.so_far().ids.empty() && !printer.print(std::exchange(lead, "") + *piece)) return false;
+  }
+  return printer.print(lead) && printer.end_text();
 }
 
 ExitStatus run_generate(const Arguments& arguments) {
-  const GenerateOptions options = generate_options(arguments);
+  const std::vector<GenerateOptions> requests = requests_of(arguments);
   const bool json = arguments.on("json");
-  bool streaming = false;
-  std::vector<std::string> late_notices;  // they would land in the middle of the text
-  Model model(arguments.list("MODEL").front(), device_choice(arguments), [&](std::string_view notice) {
-    if (streaming) {
-      late_notices.emplace_back(notice);
-    } else {
-      print_notice(notice);
-    }
-  });
+  ModelOptions options = model_options(arguments);
+  options.batch_size = std::min<int64_t>(std::ssize(requests), ModelOptions::kMostSequences);
+  TextPrinter printer;
+  Model model(arguments.list("MODEL").front(), device_choice(arguments), options, printer.on_notice());
+  if (arguments.on("chat") && !model.info().can_chat) {
+    throw InputError("the model has no chat template and no end token, so it cannot chat; leave --chat out");
+  }
 
+  std::vector<GenerationStream> streams = start_all(model, requests);
   if (json) {
-    const Generation result = model.generate(options);
-    print_json({{"text", result.text}, {"ids", result.ids}, {"tokens_per_s", result.tokens_per_s}});
+    print_as_json(streams);
     return kDone;
   }
-  // The prompt waits for the first token, so that a refusal prints nothing.
-  const auto stream = [&](std::string_view text) {
-    const bool echoes = !std::exchange(streaming, true) && !options.chat;
-    return print_result((echoes ? options.prompt : "") + std::string(text));
-  };
-  model.generate(options, stream);
-  stream("\n");
-  for (const std::string& notice : late_notices) print_notice(notice);
+  for (size_t i = 0; i < streams.size(); ++i) {
+    const std::string heading =
+        streams.size() == 1 ? "" : fmt::format("{}==> {} of {} <==\n", i == 0 ? "" : "\n", i + 1, streams.size());
+    if (!print_text(printer, heading + requests[i].prompt, streams[i])) break;
+  }
   return kDone;
 }
 
 }  // namespace
 
 Command generate_command() {
-  const GenerateOptions defaults;
   return {.name = "generate",
           .summary = "Continue a prompt with a trained model",
           .positionals = {{"MODEL",
                            "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file"}},
-          .flags = with_device_flags({
-              {"prompt", "TEXT", "The text to continue; by default a new line"},
+          .flags = with_device_flags(with_model_flags(with_sampling_flags({
+              {"prompt", "TEXT", "The text to continue; by default a new line. Several decode in one batch"},
               {"chat", "", "Answer the prompt as a user's message, through the model's chat template"},
               {"system", "TEXT", "With --chat, a system message"},
               {"split-special-tokens", "", "Keep text that spells a special token as text"},
-              {"max-tokens", "N", fmt::format("The most tokens to draw [{}]", defaults.max_tokens)},
-              {"temperature", "X",
-               fmt::format("Higher is more varied; 0 takes the likeliest token [{}]", defaults.temperature)},
-              {"top-k", "N", "Draw among this many of the likeliest tokens; 0 means all"},
-              {"top-p", "X", "Draw among the fewest tokens whose probabilities add up to this [1]"},
-              {"seed", "N", "The same seed gives the same text [0]"},
-              {"stop", "TEXT", "End just before this text; may be given more than once"},
-              {"state", "NAME", "f32, or int8 to pack the recurrent state [f32]", "BDH"},
-              {"no-restart", "", "Keep the state past the context that the model was trained with", "BDH"},
-              {"dense", "", "Read every neuron, and not only those that fire: slower, as a check", "BDH"},
-          }),
+          }))),
           .examples = {R"(whelp generate run --prompt "ROMEO:" --max-tokens 300)",
+                       R"(whelp generate run --prompt "ROMEO:" --prompt "JULIET:" --quant int8 --json)",
                        R"(whelp generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt "Why is the sky blue?")"},
           .run = run_generate};
 }

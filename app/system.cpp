@@ -1,5 +1,6 @@
 #include "system.h"
 
+#include <poll.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -24,13 +25,16 @@ std::atomic<bool> deferred{false};
 std::atomic<Clock::time_point> first_interrupt{};
 // NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
 
+[[noreturn]] void exit_at_once(int /*signal*/) {
+  if (isatty(STDERR_FILENO) != 0) std::ignore = write(STDERR_FILENO, "\n", 1);
+  _exit(kInterrupted);
+}
+
 void on_interrupt(int signal) {
   const Clock::time_point now = Clock::now();
   Clock::time_point first{};
   const bool repeated = !first_interrupt.compare_exchange_strong(first, now) && now - first > kEcho;
-  if (deferred && !(repeated && signal == SIGINT)) return;
-  if (isatty(STDERR_FILENO) != 0) std::ignore = write(STDERR_FILENO, "\n", 1);
-  _exit(kInterrupted);
+  if (!deferred || (repeated && signal == SIGINT)) exit_at_once(signal);
 }
 
 void set_handler(int signal, void (*handler)(int)) {
@@ -49,7 +53,23 @@ void handle_signals() {
 
 void defer_interrupts() { deferred = true; }
 
+void defer_ctrl_c() {
+  set_handler(SIGTERM, exit_at_once);
+  defer_interrupts();
+}
+
 bool interrupted() { return first_interrupt.load() != Clock::time_point{}; }
+
+void forget_interrupt() { first_interrupt = Clock::time_point{}; }
+
+bool wait_for_input() {
+  constexpr int kPatienceMs = 100;  // the signal may go to another thread, and then it does not wake this one
+  pollfd input{.fd = STDIN_FILENO, .events = POLLIN, .revents = 0};
+  while (!interrupted()) {
+    if (poll(&input, 1, kPatienceMs) > 0) return true;
+  }
+  return false;
+}
 
 bool is_terminal(std::FILE* stream) { return isatty(fileno(stream)) != 0; }
 

@@ -11,7 +11,14 @@ namespace whelp::app {
 void handle_signals();
 /// From now on Ctrl-C and SIGTERM only set interrupted(). A second Ctrl-C still exits at once.
 void defer_interrupts();
+/// The same for Ctrl-C alone: SIGTERM still exits at once.
+void defer_ctrl_c();
 bool interrupted();
+/// The next Ctrl-C is a first one again.
+void forget_interrupt();
+
+/// Until a line has been typed on standard input, or it has ended. Returns false if interrupted() comes first.
+bool wait_for_input();
 
 bool is_terminal(std::FILE* stream);
 int terminal_columns(std::FILE* stream);

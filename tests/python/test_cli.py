@@ -39,7 +39,13 @@ def on_terminal(start, *args, columns=80):
 
 def test_version_and_help(whelp):
     assert re.fullmatch(r"whelp \d+\.\d+\.\d+\n", whelp("--version").stdout)
-    flags = {"train": "--grad-accum", "generate": "--top-p", "eval": "--context", "export": "--format"}
+    flags = {
+        "train": "--grad-accum",
+        "generate": "--top-p",
+        "chat": "--system",
+        "eval": "--context",
+        "export": "--format",
+    }
     for command, flag in flags.items():
         assert command in whelp("--help").stdout
         assert flag in whelp(command, "--help").stdout

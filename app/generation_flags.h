@@ -1,0 +1,20 @@
+#pragma once
+
+#include "commands.h"
+#include "whelp/model.h"
+
+// The flags that the commands which generate have in common.
+
+namespace whelp::app {
+
+/// Adds --quant, --state and --dense.
+std::vector<Flag> with_model_flags(std::vector<Flag> flags);
+/// It leaves the batch size and the context to the command.
+ModelOptions model_options(const Arguments& arguments);
+
+/// Adds --max-tokens, --temperature and the others that say how to draw and when to stop.
+std::vector<Flag> with_sampling_flags(std::vector<Flag> flags);
+/// It has no prompt yet.
+GenerateOptions sampling_options(const Arguments& arguments);
+
+}  // namespace whelp::app
