@@ -48,7 +48,8 @@ ExitStatus run_bench(const Arguments& arguments) {
                                     .recompute = arguments.on("recompute"),
                                     .profile = arguments.on("profile"),
                                     .optimizer = arguments.text("optimizer").value_or(""),
-                                    .quant = arguments.text("quant").value_or("")},
+                                    .quant = arguments.text("quant").value_or(""),
+                                    .model = arguments.text("model").value_or("")},
                                    print_notice);
   if (json) {
     print_json(as_json(result));
@@ -66,19 +67,20 @@ ExitStatus run_bench(const Arguments& arguments) {
 }  // namespace
 
 Command bench_command() {
-  return {
-      .name = "bench",
-      .summary = "Time a preset's training step on random tokens, or the optimizer alone",
-      .positionals = {{"WORKLOAD", "A preset, such as gpt2-char, smollm2-135m or bdh-tiny; or optimizer"}},
-      .flags = with_device_flags({
-          {"batch-size", "N", "Sequences in a step; by default the preset's"},
-          {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},
-          {"quant", "FORMAT", "For BDH: train for int8, ternary or binary weights"},
-          {"recompute", "", "Save memory by computing each block again in the backward pass"},
-          {"profile", "", "Show each operation's time beside its floor"},
-      }),
-      .examples = {"whelp bench gpt2-124m --profile", "whelp bench bdh-25m --quant ternary", "whelp bench optimizer"},
-      .run = run_bench};
+  return {.name = "bench",
+          .summary = "Time a preset's training step on random tokens, the optimizer alone, or decoding",
+          .positionals = {{"WORKLOAD", "A preset, such as gpt2-char, smollm2-135m or bdh-tiny; optimizer; or decode"}},
+          .flags = with_device_flags({
+              {"model", "PRESET", "For decode: the model, with random weights [gpt2-124m]"},
+              {"batch-size", "N", "Sequences in a step; by default the preset's, and for decode 1"},
+              {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},
+              {"quant", "FORMAT", "For BDH: train for int8, ternary or binary weights. For decode: int8"},
+              {"recompute", "", "Save memory by computing each block again in the backward pass"},
+              {"profile", "", "Show each operation's time beside its floor"},
+          }),
+          .examples = {"whelp bench gpt2-124m --profile", "whelp bench bdh-25m --quant ternary",
+                       "whelp bench optimizer", "whelp bench decode --model smollm2-135m --quant int8"},
+          .run = run_bench};
 }
 
 }  // namespace whelp::app

@@ -10,17 +10,19 @@
 namespace whelp {
 
 struct BenchOptions {
-  /// A preset's name, or "optimizer".
+  /// A preset's name, "optimizer" or "decode".
   std::string workload;
   DeviceChoice device;
-  /// 0 means the preset's.
+  /// 0 means the preset's, and for "decode" one sequence.
   int64_t batch_size = 0;
   bool recompute = false;
   bool profile = false;
   /// As train() takes it; empty means the preset's.
   std::string optimizer;
-  /// For BDH: "int8", "ternary" or "binary"; empty means floats.
+  /// For BDH: "int8", "ternary" or "binary"; empty means floats. For "decode": as in ModelOptions.
   std::string quant;
+  /// The preset that "decode" runs; empty means gpt2-124m.
+  std::string model;
 };
 
 /// The calls of one operation at one size, summed over a step.
@@ -53,6 +55,8 @@ struct BenchResult {
 /// Times the very step that train() runs (forward, backward, clipping and the optimizer), on random tokens.
 /// The workload "optimizer" is an Optimizer's step alone, on gpt2-124m's parameters: unscaling, clipping, the update
 /// and, in a 16-bit precision, the copy of the weights.
+/// The workload "decode" generates as a Model does, with random weights: 256 greedy tokens after a new prompt of 16.
+/// A step gives each sequence one token, and bears its share of the prompts' time.
 BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice = {});
 
 }  // namespace whelp

@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "api/bench_decode.h"
 #include "api/bench_optimizer.h"
 #include "api/open_device.h"
 #include "api/timing.h"
@@ -108,6 +109,8 @@ BenchResult bench_training(const Settings& settings, const BenchOptions& options
 }  // namespace
 
 BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) {
+  if (options.workload == "decode") return bench_decode(options, on_notice);
+  if (!options.model.empty()) refuse("--model is for the workload decode; to time training, name the preset alone");
   SettingValues overrides{{"recompute", options.recompute}, {"precision", options.device.precision}};
   if (options.batch_size != 0) overrides["batch_size"] = options.batch_size;
   if (!options.optimizer.empty()) overrides["optimizer"] = options.optimizer;

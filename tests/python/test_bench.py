@@ -56,6 +56,45 @@ def test_bench_times_bdh_in_floats_and_low_bits(whelp):
     assert "fp8" in whelp.refusal("bench", "bdh-tiny", "--quant", "ternary", "--precision", "fp8")
 
 
+@pytest.mark.parametrize("model", ["gpt2-tiny", "bdh-tiny"])
+def test_bench_decode_counts_every_sequence_and_profiles_a_step(whelp, model):
+    one, three = (
+        whelp.json("bench", "decode", "--model", model, "--device", "cpu", "--profile", *flags)
+        for flags in ((), ("--batch-size", 3, "--quant", "int8"))
+    )
+    for figures, sequences in ((one, 1), (three, 3)):
+        assert figures["batch_size"] == sequences
+        assert figures["tokens_per_s"] == pytest.approx(sequences / figures["step_ms"] * 1e3)
+        assert figures["peak_gib"] > 0
+        assert any(row["operation"].startswith("sample") for row in figures["profile"])
+        assert all(row["floor_ms"] > 0 for row in figures["profile"])
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (("decode", "--model", "gpt3"), "gpt2-char"),
+        (("decode", "--model", "gpt2-tiny", "--batch-size", 65), "64"),
+        (("decode", "--model", "gpt2-tiny", "--quant", "ternary"), "ternary"),
+        (("decode", "--recompute"), "--recompute"),
+        (("gpt2-tiny", "--model", "gpt2-char"), "--model"),
+    ],
+)
+def test_bench_decode_refuses_by_name(whelp, args, message):
+    assert message in whelp.refusal("bench", *args, "--device", "cpu")
+
+
+def test_compare_reports_decoding_in_tokens_a_second():
+    ours = {"step_ms": 2, "step_ms_range": [1, 4], "batch_size": 2, "precision": "bf16", "quant": "int8"}
+    peer = {"step_ms": 5, "step_ms_range": [5, 5], "name": "llama.cpp 1", "precision": "q8_0"}
+    result = {"workload": "decode", "model": "m", "ratio": 2.5, "whelp": ours | {"hardware": "CPU"}, "peer": peer}
+    assert [" ".join(line.split()) for line in runpy.run_path(str(COMPARE))["report"](result).splitlines()] == [
+        "decode m (batch 2, CPU): 2.50x",
+        "whelp, int8 1000.0 tokens/s (500.0 to 2000.0)",
+        "llama.cpp 1, q8_0 400.0 tokens/s (400.0 to 400.0)",
+    ]
+
+
 def test_compare_plays_each_variant_against_one_measurement_of_the_peer(whelp):
     options = ["--rounds", "1", "--whelp", whelp.program, "--python", sys.executable, "--json", "--modes", "eager"]
     command = [sys.executable, COMPARE, "bdh-tiny", *SMALL[1:], *options, "--variants", "ternary", "recompute"]
