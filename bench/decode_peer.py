@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 PROMPT_TOKENS, NEW_TOKENS = 16, 256
-LLAMA_BENCH = Path(__file__).resolve().parents[1] / ".env" / "bin" / "llama-bench"
 CONFIGS: dict[str, dict[str, Any]] = {
     "gpt2-124m": {"model_type": "gpt2"},
     "smollm2-135m": {
@@ -75,7 +74,7 @@ def make_gguf(args: argparse.Namespace) -> Path:
 def time_llama_cpp(args: argparse.Namespace) -> dict[str, Any]:
     workload = ["-p", "0", "-n", "0", "-pg", f"{PROMPT_TOKENS},{NEW_TOKENS}", "-r", "5"]
     settings = ["-t", str(args.threads), "-ngl", "0", "-dev", "none", "-fa", "0,1"]
-    command = [str(LLAMA_BENCH), "-m", str(make_gguf(args)), *workload, *settings, "-o", "json"]
+    command = [args.llama_bench, "-m", str(make_gguf(args)), *workload, *settings, "-o", "json"]
     tests = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     best = min(tests, key=lambda test: statistics.median(test["samples_ns"]))
     name = "llama.cpp, flash attention" if best["flash_attn"] else "llama.cpp"
@@ -94,6 +93,7 @@ def main() -> None:
     llama_cpp.add_argument("--format", choices=("f16", "q8_0"), required=True)
     llama_cpp.add_argument("--threads", type=int, required=True)
     llama_cpp.add_argument("--whelp", type=Path, required=True, help="the program, which writes the GGUF file")
+    llama_cpp.add_argument("--llama-bench", required=True)
     llama_cpp.add_argument("--scratch", type=Path, required=True, help="a folder for the model's files")
     llama_cpp.set_defaults(measure=time_llama_cpp)
     args = parser.parse_args()
