@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "whelp/error.h"
@@ -14,6 +16,10 @@
 namespace whelp {
 
 class Definition;
+
+/// Asked often during a long call, on the caller's thread. Once it says yes, the call throws an Error. It may be empty,
+/// and must not throw.
+using StopCallback = std::function<bool()>;
 
 /// How a model is held on its device.
 struct ModelOptions {
@@ -32,6 +38,9 @@ struct ModelOptions {
   std::string state;
   /// Reads the rows of every neuron, and not only of those that fire. It is slower, and serves as a check.
   bool dense = false;
+
+  /// For a download, whose next attempt keeps what had arrived. The model does not hold on to it.
+  StopCallback should_stop;
 
   static constexpr int64_t kMostSequences = 64;
 };
@@ -70,6 +79,7 @@ struct EvalOptions {
   std::string format = "auto";
   /// Text that spells a special token stays text.
   bool split_special_tokens = false;
+  StopCallback should_stop;
 };
 
 struct Evaluation {
@@ -80,6 +90,13 @@ struct Evaluation {
   double bits_per_byte = 0;
   /// Of one sequence's recurrent state; 0 if none was carried.
   int64_t state_bytes = 0;
+};
+
+struct TokenOptions {
+  /// Text that spells a special token stays text.
+  bool split_special_tokens = false;
+  /// Leaves out the tokens that the tokenizer puts before and after a text, such as Llama's first one.
+  bool bare = false;
 };
 
 /// A trained model on a device. Any number of threads may call it at once, and their generations join one running
@@ -96,6 +113,10 @@ class Model {
 
   [[nodiscard]] const ModelInfo& info() const;
 
+  [[nodiscard]] std::vector<int32_t> tokenize(std::string_view text, const TokenOptions& options = {}) const;
+  /// Valid UTF-8, with U+FFFD for a part of a character. Special tokens come out as they are spelled.
+  [[nodiscard]] std::string detokenize(const std::vector<int32_t>& ids) const;
+
   /// The tokens of the prompt. It refuses whatever stream() would.
   [[nodiscard]] std::vector<int32_t> encode(const GenerateOptions& options) const;
 
@@ -104,6 +125,9 @@ class Model {
   GenerationStream stream(const GenerateOptions& options);
   /// A whole stream.
   Generation generate(const GenerateOptions& options, const TextCallback& on_text = {});
+
+  /// [ids, ModelInfo::vocabulary]: row i scores the token that follows ids[i]. It refuses more tokens than the context.
+  std::vector<float> logits(const std::vector<int32_t>& ids, const StopCallback& should_stop = {});
 
   /// Layers count from 0. It refuses more tokens than the context or Trace::kMostTokens.
   Trace trace(const std::vector<int32_t>& ids, int layer);

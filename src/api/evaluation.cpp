@@ -83,8 +83,11 @@ Plan largest_plan(const Runtime& runtime, const Architecture& model, WeightForm 
 Evaluation evaluate(Inference& inference, const Architecture& model, const Tokenizer& tokenizer,
                     const EvalOptions& options, const NoticeCallback& on_notice) {
   const StateForm state = checked_state(options, model);
-  const Corpus corpus(options.data, {options.text, options.format, !options.split_special_tokens},
-                      tokenizer.takes_any_bytes(), on_notice);
+  const DataOptions reading{.text = options.text,
+                            .format = options.format,
+                            .special_tokens = !options.split_special_tokens,
+                            .cancelled = options.should_stop};
+  const Corpus corpus(options.data, reading, tokenizer.takes_any_bytes(), on_notice);
   const Prepared data = prepare(corpus, tokenizer, on_notice);
   const int64_t window = window_for(options, model.context(), data.tokens.size() - 1, on_notice);
   const auto examples = examples_to_score(data, {.context = window, .pack = state == StateForm::none}, on_notice);
@@ -98,12 +101,13 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
   shape.sequences = std::clamp<int64_t>(wanted, 1, kMaxBatchTokens / shape.length);
 
   Score score;
-  inference.borrow([&](Runtime& runtime) {
+  const auto run = [&](Runtime& runtime, const StopCallback& stopped) {
     const int64_t most_bytes = sized ? runtime.device().available_bytes() : kUsualBatchBytes;
     const Plan plan = largest_plan(runtime, model, inference.form().weights, shape, most_bytes);
     Inference::reserve(runtime, {&plan, 1}, "a shorter --context, ");
-    score = Evaluator(runtime, plan, shape, window).evaluate(*examples).value_or(Score{});
-  });
+    score = Evaluator(runtime, plan, shape, window).evaluate(*examples, stopped).value_or(Score{});
+  };
+  inference.borrow(run, options.should_stop);
   if (sized && shape.sequences < wanted) {
     notify(on_notice, "a batch of {} does not fit the device: scoring {} at a time", options.batch_size,
            shape.sequences);

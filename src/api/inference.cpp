@@ -1,6 +1,7 @@
 #include "api/inference.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <future>
 #include <utility>
@@ -90,6 +91,25 @@ void Inference::call(const std::function<void()>& task) {
   done.get();
 }
 
+void Inference::call(const std::function<void(const StopCallback&)>& task, const StopCallback& should_stop) {
+  constexpr std::chrono::milliseconds kPause{20};
+  struct Errand {
+    std::packaged_task<void()> task;
+    /// By the device's thread to run it, or by the caller's to withdraw it.
+    std::atomic_flag taken;
+  };
+  std::atomic_bool stopped = false;
+  const auto errand = std::make_shared<Errand>();
+  errand->task = std::packaged_task<void()>([&] { task([&] { return stopped.load(); }); });
+  std::future<void> done = errand->task.get_future();
+  post([errand] {
+    if (!errand->taken.test_and_set()) errand->task();
+  });
+  while (should_stop && !stopped && done.wait_for(kPause) == std::future_status::timeout) stopped = should_stop();
+  if (!stopped || errand->taken.test_and_set()) done.get();
+  if (stopped) fail("stopped before the model was done");
+}
+
 void Inference::serve() {
   while (!closing_) {
     const bool idle = arrivals_.empty() && (!decoding_ || decoding_->scheduler.is_idle());
@@ -134,13 +154,26 @@ bool Inference::has_room_for(int64_t tokens) const {
   return decoding_ && decoding_->decoder.capacity() >= std::min(tokens, context_);
 }
 
-Inference::Decoding& Inference::decoding_for(int64_t tokens) {
-  if (decoding_ && has_room_for(tokens)) return *decoding_;
+DecodingForm Inference::form_for(int64_t tokens) const {
   DecodingForm form = form_;
   const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens)));
   form.cache_tokens = std::min(std::max(form.cache_tokens, rounded), context_);
+  return form;
+}
+
+Decoder& Inference::scorer_for(int64_t tokens) {
+  if (scoring_ && scoring_->decoder.capacity() >= tokens) return scoring_->decoder;
+  DecodingForm form = form_for(tokens);
+  form.slots = 1;
+  form.longest_chunk = kChunkTokens;
+  scoring_.reset();
+  return scoring_.emplace(borrow_weights(), *model_, form, context_).decoder;
+}
+
+Inference::Decoding& Inference::decoding_for(int64_t tokens) {
+  if (decoding_ && has_room_for(tokens)) return *decoding_;
   decoding_.reset();
-  return decoding_.emplace(borrow_weights(), *model_, form, context_);
+  return decoding_.emplace(borrow_weights(), *model_, form_for(tokens), context_);
 }
 
 void Inference::advance() {
@@ -164,11 +197,30 @@ void Inference::advance() {
   }
 }
 
-void Inference::borrow(const std::function<void(Runtime&)>& work) {
-  call([&] {
+void Inference::borrow(const Work& work, const StopCallback& should_stop) {
+  const auto lend = [&](const StopCallback& stopped) {
     Runtime runtime = borrow_weights();
-    work(runtime);
-  });
+    work(runtime, stopped);
+  };
+  call(lend, should_stop);
+}
+
+std::vector<float> Inference::logits(std::span<const int32_t> tokens, const StopCallback& should_stop) {
+  std::vector<float> logits;
+  logits.reserve(tokens.size() * form_.classes);
+  const auto score = [&](const StopCallback& stopped) {
+    Decoder& decoder = scorer_for(std::ssize(tokens));
+    for (int64_t first = 0; first < std::ssize(tokens) && !stopped(); first += decoder.scored_tokens()) {
+      const int64_t count = std::min(decoder.scored_tokens(), std::ssize(tokens) - first);
+      const HostTensor padded = decoder.score(0, static_cast<int32_t>(first), tokens.subspan(first, count));
+      for (int64_t row = 0; row < count; ++row) {
+        const std::span own = padded.as<float>().subspan(row * padded.type.columns(), form_.classes);
+        logits.insert(logits.end(), own.begin(), own.end());
+      }
+    }
+  };
+  call(score, should_stop);
+  return logits;
 }
 
 Trace Inference::trace(std::span<const int32_t> tokens, int layer) {

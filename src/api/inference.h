@@ -28,6 +28,8 @@ class Inference {
  public:
   /// Gets a runtime that has the weights' variables.
   using WriteWeights = std::function<void(Runtime&)>;
+  /// It may end early once `stopped` says yes.
+  using Work = std::function<void(Runtime&, const StopCallback& stopped)>;
 
   /// The options have been checked. The device, the model and the tokenizer outlive this, and this its sessions.
   Inference(const ChosenDevice& chosen, const Architecture& model, const Tokenizer& tokenizer,
@@ -41,10 +43,11 @@ class Inference {
 
   Session start(const GenerateOptions& options);
   Trace trace(std::span<const int32_t> tokens, int layer);
+  std::vector<float> logits(std::span<const int32_t> tokens, const StopCallback& should_stop);
 
   /// Runs `work` on the device's thread, between two steps, and waits for it. The runtime holds the weights, and goes
   /// with all else that was allocated in it.
-  void borrow(const std::function<void(Runtime&)>& work);
+  void borrow(const Work& work, const StopCallback& should_stop);
   /// Allocates for the plans, or refuses. `remedy` is empty, or the first items of a list.
   static void reserve(Runtime& runtime, std::span<const Plan> plans, std::string_view remedy);
 
@@ -71,11 +74,15 @@ class Inference {
 
   void post(std::function<void()> task);
   void call(const std::function<void()>& task);
+  /// Asks `should_stop` while it waits, and passes a yes on to the task, or withdraws one that has not begun.
+  void call(const std::function<void(const StopCallback& stopped)>& task, const StopCallback& should_stop);
 
   // These are for the device's thread.
   void serve();
   Runtime borrow_weights();
   [[nodiscard]] bool has_room_for(int64_t tokens) const;
+  [[nodiscard]] DecodingForm form_for(int64_t tokens) const;
+  Decoder& scorer_for(int64_t tokens);
   Decoding& decoding_for(int64_t tokens);
   void advance();
 
@@ -90,6 +97,8 @@ class Inference {
 
   std::optional<Runtime> weights_;
   std::optional<Decoding> decoding_;
+  /// For logits, which leave the caches of generations alone.
+  std::optional<Decoding> scoring_;
   std::optional<Tracing> tracing_;
   /// They wait for a larger cache, or behind one that does.
   std::deque<std::shared_ptr<Sequence>> arrivals_;

@@ -10,6 +10,7 @@
 #include "formats/messages.h"
 #include "models/model_folder.h"
 #include "models/weights.h"
+#include "text/streams.h"
 
 namespace whelp {
 namespace {
@@ -20,6 +21,18 @@ ChosenDevice open_device_for(const Architecture& model, const DeviceChoice& choi
   ChosenDevice chosen = open_device(choice, on_notice);
   if (chosen.precision.fp8) notify(on_notice, "fp8 is for training steps: the model runs in bf16");
   return chosen;
+}
+
+HubCallbacks hub_callbacks(const NoticeCallback& on_notice, const StopCallback& should_stop) {
+  HubCallbacks callbacks = hub_notices(on_notice);
+  callbacks.cancelled = should_stop;
+  return callbacks;
+}
+
+void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= vocabulary) refuse("there is no token {}: ids run from 0 to {}", id, vocabulary - 1);
+  }
 }
 
 ModelInfo describe(const ModelFolder& folder, const ChosenDevice& chosen, int64_t context) {
@@ -43,7 +56,7 @@ class Model::Impl {
   Impl(const std::filesystem::path& path, const DeviceChoice& choice, const ModelOptions& options,
        NoticeCallback notices)
       : on_notice(std::move(notices)),
-        folder(path, hub_notices(on_notice), options.definition),
+        folder(path, hub_callbacks(on_notice, options.should_stop), options.definition),
         chosen(open_device_for(folder.architecture(), choice, options, on_notice)),
         inference(
             chosen, folder.architecture(), folder.tokenizer(), options,
@@ -79,6 +92,19 @@ Model::~Model() = default;
 
 const ModelInfo& Model::info() const { return impl_->info; }
 
+std::vector<int32_t> Model::tokenize(std::string_view text, const TokenOptions& options) const {
+  const EncodeOptions encoding{.special_tokens = !options.split_special_tokens, .framed = !options.bare};
+  return impl_->folder.tokenizer().encode(text, encoding).span().ids();
+}
+
+std::string Model::detokenize(const std::vector<int32_t>& ids) const {
+  check_ids(ids, info().vocabulary);
+  Detokenizer characters(impl_->folder.tokenizer(), true);
+  std::string text;
+  for (const int32_t id : ids) text += characters.push(id);
+  return text + characters.finish();
+}
+
 std::vector<int32_t> Model::encode(const GenerateOptions& options) const {
   check_options(options, impl_->folder.architecture());
   return make_prompt(options, impl_->folder.tokenizer()).tokens;
@@ -94,6 +120,14 @@ Generation Model::generate(const GenerateOptions& options, const TextCallback& o
     if (on_text && !on_text(*text)) break;
   }
   return pieces.so_far();
+}
+
+std::vector<float> Model::logits(const std::vector<int32_t>& ids, const StopCallback& should_stop) {
+  if (ids.empty() || std::ssize(ids) > info().context) {
+    refuse("logits take from 1 token to the context of {}, not {}", info().context, ids.size());
+  }
+  check_ids(ids, info().vocabulary);
+  return impl_->inference.logits(ids, should_stop);
 }
 
 Trace Model::trace(const std::vector<int32_t>& ids, int layer) {

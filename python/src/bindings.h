@@ -1,0 +1,13 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+// The parts of the module whelp._core.
+
+namespace whelp::python {
+
+void bind_training(nanobind::module_& module);
+void bind_model(nanobind::module_& module);
+void bind_tensors(nanobind::module_& module);
+
+}  // namespace whelp::python

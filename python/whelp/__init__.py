@@ -1,0 +1,38 @@
+"""Train and run small language models.
+
+For example:
+
+    whelp.train("shakespeare.txt", steps=500, out="run")
+    print(whelp.load("run").generate("ROMEO:"))
+"""
+
+from ._core import Error, InputError, __version__
+from ._events import Download, Event, Notice, Plan, Sample, Step, Validation
+from ._machine import Device, devices
+from ._model import Evaluation, Model, ModelInfo, Stream, Tokenizer, export, load
+from ._training import StopTraining, TrainResult, train
+
+__all__ = [
+    "Device",
+    "Download",
+    "Error",
+    "Evaluation",
+    "Event",
+    "InputError",
+    "Model",
+    "ModelInfo",
+    "Notice",
+    "Plan",
+    "Sample",
+    "Step",
+    "StopTraining",
+    "Stream",
+    "Tokenizer",
+    "TrainResult",
+    "Validation",
+    "__version__",
+    "devices",
+    "export",
+    "load",
+    "train",
+]

@@ -1,0 +1,95 @@
+"""Keeps calls into the engine safe across forks and the interpreter's exit."""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import _core
+from ._wording import in_python_terms
+
+# Long enough to save a large checkpoint.
+_EXIT_PATIENCE_S = 60
+
+
+class Handle[T]:
+    """Owns an object of the engine. Once it is closed, the object goes as the last call that uses it returns."""
+
+    def __init__(self, held: T, name: str) -> None:
+        self.held: T | None = held
+        self._name = name
+        _process.handles.add(self)
+
+    def get(self) -> T:
+        if (held := self.held) is None:
+            raise _core.InputError(f"the {self._name} is closed")
+        return held
+
+    def close(self) -> None:
+        self.held = None
+
+
+class _Process:
+    """No lock guards this: a fork could copy one that is held, and each change is atomic."""
+
+    def __init__(self) -> None:
+        self.handles: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()
+        self.calls: dict[object, threading.Thread] = {}
+        self.has_used_devices = False
+        self.has_lost_devices = False
+        self.has_lost_locks = False
+        self.is_exiting = False
+
+    def after_fork(self) -> None:
+        """The child has none of the engine's threads, so a call or a destructor would wait for them for ever."""
+        self.has_lost_devices = self.has_used_devices
+        self.has_lost_locks |= bool(self.calls)
+        self.calls.clear()
+        for handle in list(self.handles):
+            _core.never_free(handle.held)
+
+    def before_exit(self) -> None:
+        """A daemon thread that is still in the engine would crash as Python and the drivers are torn down."""
+        self.is_exiting = True
+        deadline = time.monotonic() + _EXIT_PATIENCE_S
+        while {*self.calls.copy().values()} - {threading.current_thread()} and time.monotonic() < deadline:
+            time.sleep(0.01)
+        for handle in list(self.handles):
+            handle.close()
+
+
+_process = _Process()
+os.register_at_fork(after_in_child=_process.after_fork)
+atexit.register(_process.before_exit)
+
+
+def poll() -> None:
+    """Ends a call when the interpreter exits. The engine calls it often, which also lets Ctrl-C through."""
+    if _process.is_exiting:
+        raise SystemExit
+
+
+@contextmanager
+def engine_call(*, needs_device: bool = True) -> Iterator[None]:
+    """Surrounds each call into the engine, and words its errors for Python."""
+    if _process.has_lost_locks or (needs_device and _process.has_lost_devices):
+        raise _core.Error(
+            "this process was forked after whelp had used a device, whose threads do not survive a fork: "
+            'start it with multiprocessing.get_context("spawn"), or use threads'
+        )
+    if needs_device:
+        _process.has_used_devices = True
+    call = object()
+    try:
+        _process.calls[call] = threading.current_thread()
+        poll()
+        yield
+    except _core.Error as error:
+        error.args = (in_python_terms(str(error)),)
+        raise
+    finally:
+        _process.calls.pop(call, None)

@@ -1,0 +1,72 @@
+"""What a run tells its callback."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notice:
+    """Something that whelp chose, changed or left out on your behalf."""
+
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Download:
+    """How much of a model's file has come from the hub."""
+
+    file: str
+    bytes: int
+    total_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What a run is going to do. It comes just before the first step."""
+
+    model: str
+    device: str
+    precision: str
+    parameters: int
+    trainable_parameters: int
+    vocabulary: int
+    train_tokens: int
+    val_tokens: int
+    """0 if there are too few rows to hold any out; validation then scores the training rows."""
+    steps: int
+    epochs: float
+    context: int
+    batch_size: int
+    grad_accum: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One update of the weights. Steps count from 1."""
+
+    step: int
+    loss: float
+    """In nats a token. It may be NaN."""
+    tokens_per_s: float
+    seconds_left: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    """The loss on the data that is held out."""
+
+    step: int
+    loss: float
+    best: bool
+    """No earlier loss was as low."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """The sample's prompt, and what the model made of it."""
+
+    step: int
+    text: str
+
+
+Event = Notice | Download | Plan | Step | Validation | Sample

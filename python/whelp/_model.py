@@ -1,0 +1,270 @@
+"""A trained model, and all that can be asked of it."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self, Unpack, overload
+
+from . import _core
+from ._data import Data, PathLike, Spool
+from ._engine import Handle, engine_call, poll
+from ._prompts import Prompt, Sampling, as_ids, given, prompt_fields, sampling_fields, split_prompts
+from ._wording import in_python_terms, log_notice
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What a model is, and where it runs."""
+
+    architecture: str
+    parameters: int
+    vocabulary: int
+    context: int
+    path: Path
+    device: str
+    precision: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """How well a model predicts some data."""
+
+    loss: float
+    """In nats a token."""
+    tokens: int
+    """How many were scored: all of a text but the first, or the answers of rows."""
+    bits_per_byte: float
+
+
+class _Calls:
+    """The calls of one model, whose notices go to the logger."""
+
+    def __init__(self) -> None:
+        self.notices = _core.Notices()
+
+    def poll(self) -> None:
+        self._log_notices()
+        poll()
+
+    @contextmanager
+    def call(self, *, needs_device: bool = True) -> Iterator[None]:
+        with engine_call(needs_device=needs_device):
+            try:
+                yield
+            finally:
+                if needs_device:
+                    self._log_notices()
+
+    def _log_notices(self) -> None:
+        for notice in self.notices.take():
+            log_notice(in_python_terms(notice))
+
+
+class Stream:
+    """The text of one generation, piece by piece. Closing or dropping it frees its place in the model's batch."""
+
+    def __init__(self, stream: Handle[_core.Stream], calls: _Calls) -> None:
+        self._stream = stream
+        self._calls = calls
+        self._reading = threading.Lock()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        while self._stream.held is not None:
+            # The engine gives an empty piece after a tenth of a second, so that Ctrl-C and close() are noticed.
+            if piece := self._read():
+                return piece
+        raise StopIteration
+
+    def close(self) -> None:
+        """Ends the generation. Any thread may call it."""
+        self._stream.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _read(self) -> str | None:
+        piece = stream = None
+        try:
+            with self._calls.call(), self._reading:
+                if (stream := self._stream.held) is not None:
+                    piece = stream.next()
+                return piece
+        finally:
+            # A traceback keeps this frame, and a notebook keeps the last traceback.
+            del stream
+            if piece is None:
+                self.close()
+
+
+class Tokenizer:
+    """A model's way from text to ids, and back."""
+
+    def __init__(self, model: Handle[_core.Model], calls: _Calls, size: int) -> None:
+        self._model = model
+        self._calls = calls
+        self._size = size
+
+    @property
+    def size(self) -> int:
+        """Ids run from 0 to size - 1."""
+        return self._size
+
+    def encode(self, text: str, *, bare: bool = False, split_special_tokens: bool = False) -> list[int]:
+        """`bare` leaves out the tokens that the tokenizer puts around a text, such as Llama's first one."""
+        with self._calls.call(needs_device=False):
+            return self._model.get().tokenize(
+                {"text": text, "bare": bare, "split_special_tokens": split_special_tokens}
+            )
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens come out as they are spelled, and a part of a character as U+FFFD."""
+        with self._calls.call(needs_device=False):
+            return self._model.get().detokenize(as_ids(ids))
+
+
+class Model:
+    """What `load` gives. Any number of threads may call it, and their generations run as one batch."""
+
+    def __init__(self, model: Handle[_core.Model], calls: _Calls) -> None:
+        self._model = model
+        self._calls = calls
+        self.info = ModelInfo(**model.get().info())
+        self.tokenizer = Tokenizer(model, calls, self.info.vocabulary)
+
+    def __repr__(self) -> str:
+        info = self.info
+        return f"<whelp.Model {str(info.path)!r}: {info.architecture}, {info.parameters:,} parameters, {info.device}>"
+
+    @overload
+    def generate(self, prompt: Prompt = "", *, stream: Literal[True], **options: Unpack[Sampling]) -> Stream: ...
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # a str is a sequence of strs
+        self, prompt: Prompt = "", *, stream: Literal[False] = False, **options: Unpack[Sampling]
+    ) -> str: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, stream: Literal[False] = False, **options: Unpack[Sampling]
+    ) -> list[str]: ...
+    def generate(
+        self, prompt: Prompt | Sequence[Prompt] = "", *, stream: bool = False, **options: Unpack[Sampling]
+    ) -> str | list[str] | Stream:
+        """Continues a text or a list of ids, or answers a list of messages. The result leaves the prompt out.
+
+        Args:
+            prompt: One prompt, or a list of them, which run as a batch and give a list.
+            stream: Returns at once, with an iterator over the pieces of one prompt's text.
+            **options: `max_tokens` (500), `temperature` (0.8; 0 takes the likeliest token), `top_k`, `top_p`, `min_p`,
+                `repetition_penalty`, `seed` (a new one for each prompt), `stop` (a text or several), `ignore_end`,
+                `split_special_tokens`, and BDH's `restart`.
+        """
+        prompts = split_prompts(prompt)
+        if prompts is None:
+            if stream:
+                return self._start(prompt, options)
+            with self._start(prompt, options) as pieces:
+                return "".join(pieces)
+        if stream:
+            raise _core.InputError("stream=True takes one prompt; streams that are open at once run as one batch")
+        with ExitStack() as open_streams:
+            streams = []
+            for index, each in enumerate(prompts):
+                try:
+                    streams.append(open_streams.enter_context(self._start(each, options)))
+                except _core.InputError as error:
+                    error.add_note(f"This is about prompt[{index}].")
+                    raise
+            return ["".join(pieces) for pieces in streams]
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        """An array [tokens, vocabulary], whose row i scores the token that follows the prompt's token i."""
+        with self._calls.call():
+            return self._model.get().logits(prompt_fields(prompt), self._calls.poll)
+
+    def eval(
+        self,
+        data: Data,
+        *,
+        context: int | None = None,
+        batch_size: int | None = None,
+        format: str | None = None,
+        encoding: str | None = None,
+        raw: bool = False,
+        split_special_tokens: bool = False,
+        state: str | None = None,
+        chunk: int | None = None,
+    ) -> Evaluation:
+        """Scores data, given as for `train`, with the options of `whelp eval`."""
+        options = given(context=context, batch_size=batch_size, state=state, chunk=chunk)
+        options |= given(format=format, encoding=encoding, raw=raw, split_special_tokens=split_special_tokens)
+        with tempfile.TemporaryDirectory(prefix="whelp-") as folder:
+            options["data"] = Spool(Path(folder), options).files(data, "data")
+            with self._calls.call():
+                return Evaluation(**self._model.get().eval(options, self._calls.poll))
+
+    def close(self) -> None:
+        """Frees the device's memory, once the calls and streams under way have ended. So does dropping the model."""
+        self._model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, prompt: object, options: Sampling) -> Stream:
+        fields = prompt_fields(prompt) | sampling_fields(options)
+        with self._calls.call():
+            return Stream(Handle(self._model.get().stream(fields), "stream"), self._calls)
+
+
+def load(
+    model: PathLike,
+    *,
+    device: str = "auto",
+    precision: str = "auto",
+    quant: str | None = None,
+    batch_size: int = 8,
+    context: int | None = None,
+    state: str | None = None,
+    threads: int | None = None,
+    deterministic: bool = False,
+    portable: bool = False,
+) -> Model:
+    """Opens a model's or an adapter's folder, a packed file, or a name on the hub, which is downloaded if need be.
+
+    `batch_size` generations run at once, and others wait for a place. The rest is as for `whelp generate`.
+    """
+    options = given(device=device, precision=precision, threads=threads, deterministic=deterministic, portable=portable)
+    options |= given(quant=quant, batch_size=batch_size, context=context, state=state)
+    calls = _Calls()
+    with calls.call():
+        return Model(Handle(_core.load(model, options, calls.notices, calls.poll), "model"), calls)
+
+
+def export(
+    model: PathLike,
+    out: PathLike,
+    *,
+    format: Literal["hf", "gguf", "packed"],
+    quant: str | None = None,
+    force: bool = False,
+) -> Path:
+    """Writes a model, named as for `load`, in another format, whole or not at all, as `whelp export` does."""
+    calls = _Calls()
+    with calls.call():
+        return _core.export(model, given(out=Path(out), format=format, quant=quant, force=force), calls.notices)

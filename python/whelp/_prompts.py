@@ -1,0 +1,80 @@
+"""What a model is asked to go on from, and how."""
+
+import reprlib
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from ._core import InputError
+from ._data import Message
+from ._wording import check_names
+
+type Prompt = str | Sequence[Message] | Sequence[int]
+
+
+class Sampling(TypedDict, total=False):
+    """The options of `Model.generate`."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    seed: int | None
+    stop: str | Sequence[str]
+    ignore_end: bool
+    split_special_tokens: bool
+    restart: bool
+
+
+def plain(value: Any) -> Any:
+    """Python's own lists and numbers for those of NumPy or PyTorch."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def given(**options: object) -> dict[str, Any]:
+    """Without those that are None."""
+    return {name: plain(value) for name, value in options.items() if value is not None}
+
+
+def as_ids(ids: Iterable[int]) -> list[int]:
+    checked = [plain(token) for token in plain(ids)]
+    for token in checked:
+        if not isinstance(token, int) or not 0 <= token < 2**31:
+            raise InputError(f"{reprlib.repr(token)} is not the id of a token")
+    return checked
+
+
+def split_prompts(prompts: Any) -> list[Any] | None:
+    """None if this is one prompt: a text, or a list of messages or of ids."""
+    prompts = plain(prompts)
+    if not isinstance(prompts, list | tuple):
+        return None
+    return list(prompts) if not prompts or isinstance(plain(prompts[0]), str | list | tuple) else None
+
+
+def prompt_fields(prompt: Any) -> dict[str, Any]:
+    prompt = plain(prompt)
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if not isinstance(prompt, list | tuple) or not prompt:
+        raise InputError(f"a prompt is a text, a list of messages or a list of ids, not {reprlib.repr(prompt)}")
+    if not isinstance(prompt[0], Mapping):
+        return {"ids": as_ids(prompt)}
+    return {"messages": [_role_and_content(message, index) for index, message in enumerate(prompt)]}
+
+
+def _role_and_content(message: object, index: int) -> tuple[str, str]:
+    match message:
+        case {"role": str(role), "content": str(content)}:
+            return role, content
+    raise InputError(f'message {index} needs a "role" and a "content" that are texts, but is {reprlib.repr(message)}')
+
+
+def sampling_fields(options: Sampling) -> dict[str, Any]:
+    check_names(options, Sampling.__optional_keys__)
+    fields = {"seed": secrets.randbits(63), **given(**options)}
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    return fields

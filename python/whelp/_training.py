@@ -1,0 +1,160 @@
+"""Training and fine-tuning."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args, overload
+
+from . import _core
+from ._data import Data, PathLike, Spool
+from ._engine import engine_call, poll
+from ._events import Event, Notice, Plan
+from ._progress import Progress
+from ._wording import check_names, in_python_terms, log_notice
+
+type Callback = Callable[[Event], object]
+type Setting = bool | float | Data | None
+
+_EVENTS: dict[str, Callable[..., Event]] = {event.__name__.lower(): event for event in get_args(Event)}
+_ARGUMENTS = ("out", "config", "resume", "dry_run", "callback", "progress")
+
+
+class StopTraining(Exception):  # noqa: N818 - like StopIteration, it is no error
+    """A callback raises this to end the run, which saves a checkpoint and returns."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    """How a run ended."""
+
+    out: Path
+    """The run's folder, which `load` takes."""
+    steps: int
+    """How many are done, those before a resume too."""
+    train_loss: float
+    best_val_loss: float
+    """Of the model in `out`; NaN if there is none yet."""
+    best_step: int
+    tokens_per_s: float
+    interrupted: bool
+    """The callback ended the run early."""
+
+
+@overload
+def train(
+    data: Data | None = None,
+    *,
+    out: PathLike = "run",
+    config: PathLike | None = None,
+    resume: bool = False,
+    dry_run: Literal[False] = False,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Setting,
+) -> TrainResult: ...
+@overload
+def train(
+    data: Data | None = None,
+    *,
+    out: PathLike = "run",
+    config: PathLike | None = None,
+    resume: bool = False,
+    dry_run: Literal[True],
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Setting,
+) -> Plan: ...
+def train(
+    data: Data | None = None,
+    *,
+    out: PathLike = "run",
+    config: PathLike | None = None,
+    resume: bool = False,
+    dry_run: bool = False,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Setting,
+) -> TrainResult | Plan:
+    """Trains a model, or fine-tunes one. Ctrl-C saves a checkpoint, and then raises KeyboardInterrupt.
+
+    Args:
+        data: A path, or an iterable of `pathlib.Path`s; or an iterable of texts, of chats (lists of messages) or of
+            rows (dicts). Inside an iterable, a str is always a text.
+        out: A new or empty folder, for the best model and the records of the run.
+        config: A TOML file of settings, which those given here override.
+        resume: Continues the run in `out`, with its settings and data, or starts it if there is none.
+        dry_run: Returns the plan, and trains nothing.
+        callback: Gets each event, on this thread. What it raises ends the run and, unless it is `StopTraining`, is
+            raised again once a checkpoint is saved.
+        progress: Shows the run. Without it, notices go to the logger "whelp".
+        **settings: The flags of `whelp train`, as in `model="gpt2-tiny", steps=500, batch_size=16`. None leaves one
+            out. `val` takes a share, a path or an iterable of items.
+    """
+    check_names(settings, [*_core.setting_names(), *_ARGUMENTS])
+    if not (callback is None or callable(callback)):
+        raise _core.InputError(f"`callback` must be a function that takes an event, not {callback!r}")
+    if not isinstance(out, str | os.PathLike) or not os.fspath(out):
+        raise _core.InputError(f"`out` needs the name of a folder, not {out!r}")
+    if not (resume or dry_run):
+        _refuse_a_run_in(Path(out))
+
+    with ExitStack() as cleanup:
+        spool = Spool(Path(out), settings)
+        cleanup.callback(spool.tidy)
+        values = {name: _plain(name, value, spool) for name, value in settings.items() if value is not None}
+        if data is not None:
+            files = spool.files(data, "data")
+        else:
+            files = spool.kept_data() if resume and config is None else []
+        given = {"data": files, "out": out, "config": config or "", "resume": resume}
+
+        on_event = _announcer(cleanup.enter_context(closing(Progress())) if progress else _log, callback)
+        with engine_call():
+            if dry_run:
+                return Plan(**_core.plan_training(given, values, on_event, poll))
+            fields, raised = _core.train(given, values, on_event, poll)
+
+    result = TrainResult(out=Path(out), **fields)
+    if raised is None or isinstance(raised, StopTraining):
+        return result
+    if result.interrupted and result.steps > 0:
+        raised.add_note(f"The run in {str(out)!r} was saved after step {result.steps}; resume=True continues it.")
+    raise raised
+
+
+def _refuse_a_run_in(out: Path) -> None:
+    """The engine would too, but only once a generator has been used up."""
+    if os.path.lexists(out / "run.toml"):
+        raise _core.InputError(
+            f"{str(out)!r} already holds a run: continue it with resume=True, or choose another `out`"
+        )
+
+
+def _plain(name: str, value: Any, spool: Spool) -> object:
+    """A setting as the engine takes it: a bool, a number or a text."""
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    if name == "lora_modules" and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    if name == "val" and not isinstance(value, int | float):
+        value, *others = spool.files(value, "val")
+        if others:
+            raise _core.InputError("`val` takes one file or folder, not several")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _log(event: Event) -> None:
+    if isinstance(event, Notice):
+        log_notice(event.text)
+
+
+def _announcer(show: Callback, callback: Callback | None) -> Callable[[str, Mapping[str, Any]], None]:
+    def announce(kind: str, fields: Mapping[str, Any]) -> None:
+        event = Notice(text=in_python_terms(fields["text"])) if kind == "notice" else _EVENTS[kind](**fields)
+        show(event)
+        if callback is not None:
+            callback(event)
+
+    return announce
