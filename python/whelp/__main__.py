@@ -11,7 +11,7 @@ def main() -> NoReturn:
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    program = Path(__file__).parent / "bin" / "whelp"
+    program = str(Path(__file__).parent / "bin" / "whelp")
     os.execv(program, [program, *sys.argv[1:]])
 
 
