@@ -17,6 +17,8 @@ BIN := .env/bin
 SOURCES = $$(find app bench examples include python src tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 # Python outside the tests, with or without an extension.
 SCRIPTS = $$(find bench examples python scripts -type f \( -name '*.py' -o -name '*.pyi' -o ! -name '*.*' -exec grep -q '^.!/.*python' {} \; \) -print)
+# The sanitizers' build has no Python module.
+WITHOUT_PACKAGE = $$(grep -lE '^(import|from) whelp' tests/python/*.py | sed 's/^/--ignore=/')
 
 .PHONY: build demo install wheel test sanitize lint format configure environment clean
 .NOTPARALLEL:
@@ -47,7 +49,7 @@ sanitize: environment
 	$(BIN)/cmake --preset sanitize
 	$(BIN)/cmake --build --preset sanitize
 	$(BIN)/ctest --preset sanitize
-	WHELP=build-sanitize/bin/whelp $(BIN)/python -m pytest
+	WHELP=build-sanitize/bin/whelp $(BIN)/python -m pytest $(WITHOUT_PACKAGE)
 
 lint: configure
 	@$(BIN)/clang-format --dry-run --Werror $(SOURCES)
