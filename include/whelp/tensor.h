@@ -28,6 +28,12 @@ class DeviceHandle {
   /// As in "cuda:0".
   [[nodiscard]] const std::string& id() const;
 
+  /// These two go around calls on memory that is shared with a cudaStream_t. The first makes later calls wait for what
+  /// is now in the stream. The second makes the stream wait for the calls so far, and gives the thread back the CUDA
+  /// device that was current before. The host never waits, and on a CPU they do nothing.
+  void wait_for(void* stream) const;
+  void hand_over(void* stream) const;
+
   /// A device that is opened twice counts as two, whose tensors cannot be mixed.
   bool operator==(const DeviceHandle&) const = default;
 
@@ -48,6 +54,9 @@ class Tensor {
   /// Places the tensors side by side, so that WebGPU can work on many in one dispatch. They are freed together.
   static std::vector<Tensor> many_zeros(const DeviceHandle& device, ElementType type,
                                         const std::vector<std::vector<int64_t>>& shapes);
+  /// A tensor over the caller's dense memory on a CPU or a CUDA device, which must last until the calls on it are
+  /// done. It must be aligned to an element, and on CUDA to 16 bytes. Wrapping it again compiles nothing again.
+  static Tensor wrap(const DeviceHandle& device, ElementType type, const std::vector<int64_t>& shape, void* memory);
   /// See write().
   template <std::ranges::contiguous_range Values>
   static Tensor from(const DeviceHandle& device, ElementType type, const std::vector<int64_t>& shape,
@@ -62,6 +71,8 @@ class Tensor {
   [[nodiscard]] ElementType type() const;
   [[nodiscard]] const std::vector<int64_t>& shape() const;
   [[nodiscard]] int64_t elements() const;
+  /// Where the elements are on a CPU or a CUDA device, for as long as a handle is held. Null if there are none.
+  [[nodiscard]] void* data() const;
 
   /// Takes a value for each element: float or double for any float type, rounded to nearest; int32_t for i32; int8_t
   /// for i8. The values may be reused as soon as it returns.

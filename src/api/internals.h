@@ -3,6 +3,7 @@
 #include <memory>
 #include <utility>
 
+#include "api/foreign_memory.h"
 #include "api/open_device.h"
 #include "api/tensor_program.h"
 #include "whelp/optimizer.h"
@@ -12,8 +13,9 @@
 namespace whelp {
 
 struct DeviceHandle::Impl : ChosenDevice {
-  explicit Impl(ChosenDevice chosen) : ChosenDevice(std::move(chosen)), programs(*device) {}
+  explicit Impl(ChosenDevice chosen) : ChosenDevice(std::move(chosen)), foreign(*device), programs(*device) {}
 
+  ForeignMemory foreign;
   ProgramCache programs;
 };
 

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "graph/memory_planner.h"
+
 namespace whelp {
 namespace {
 
@@ -52,6 +54,12 @@ void LowBitCall::require_precision(DType dtype, const std::string& name) const {
   const DeviceInfo& info = Internals::of(device()).device->info();
   if (std::ranges::find(info.precisions, dtype) != info.precisions.end()) return;
   reject("{} is {}, and must be {} on {}", name, dtype, fmt::join(info.precisions, " or "), info.id);
+}
+
+void LowBitCall::require_aligned(const Tensor& tensor, const std::string& name) const {
+  const DeviceInfo& info = Internals::of(device()).device->info();
+  if (!info.is_asynchronous || Internals::of(tensor).storage->foreign_address % kTensorAlignment == 0) return;
+  reject("the address of {} must be a multiple of {} bytes on {}: use a copy of it", name, kTensorAlignment, info.id);
 }
 
 void LowBitCall::require_shape(const Tensor& tensor, const std::string& name, const std::vector<Shape>& shapes) const {

@@ -82,6 +82,7 @@ class Product {
     add_gradient(g);
     if (master) {
       call_.add_floats(master, "master");
+      call_.require_aligned(master, "master");
       call_.require_shape(master, "master", {shape_of(w_)});
     } else {
       call_.skip();
@@ -147,6 +148,7 @@ class Product {
   void add_gradient(const Tensor& g) {
     add_scales();
     call_.add_floats(g, "g");
+    call_.require_aligned(g, "g");
     if (!is_tail()) neurons = std::min(Internals::type_of(g).columns(), all_neurons);
     call_.require_shape(g, "g", {result_shape()});
   }

@@ -16,11 +16,16 @@ namespace whelp {
 namespace {
 
 constexpr std::string_view kFunction = "Optimizer";
-constexpr const char* kRate = "rate";
 constexpr const char* kLossScale = "loss_scale";
 
 /// The arguments of a step: these for each tensor, and then the caller's loss scale.
 enum Argument : uint8_t { kWeight, kGradient, kCopy, kArgumentsPerTensor };
+
+std::string rate_name(size_t group) { return fmt::format("rate {}", group); }
+
+std::span<const UpdateRule> rules_of(const OptimizerOptions& options) {
+  return options.group_rules.empty() ? std::span(&options.rule, 1) : std::span(options.group_rules);
+}
 
 float checked_factor(std::string_view name, double value) {
   if (!(value >= 0 && value <= std::numeric_limits<float>::max())) {
@@ -62,6 +67,9 @@ TensorCall call_on(const std::vector<LearnedTensor>& tensors, const OptimizerOpt
   const LearnedTensor* first_with_copy = nullptr;
   for (const LearnedTensor& tensor : tensors) {
     add_tensor(call, tensor);
+    if (const size_t groups = rules_of(options).size(); tensor.group >= groups) {
+      refuse("{}: the group of {} is {}, but the last is {}", kFunction, quote(tensor.name), tensor.group, groups - 1);
+    }
     if (!tensor.copy) continue;
     if (first_with_copy == nullptr) first_with_copy = &tensor;
     if (tensor.copy.type() != first_with_copy->copy.type()) {
@@ -107,21 +115,33 @@ Impl& unless_moved(const std::unique_ptr<Impl>& impl) {
   return *impl;
 }
 
+/// Gives a group's counts of steps, the only states in i32 from `first` on, names of their own.
+void number_counts(Graph& graph, size_t first, size_t group) {
+  for (StateTensor& state : std::span(graph.states).subspan(first)) {
+    if (graph.values[graph.variables.at(state.name)].type.dtype != DType::i32) continue;
+    auto variable = graph.variables.extract(state.name);
+    state.name.name += fmt::format(".{}", group);
+    variable.key() = state.name;
+    graph.variables.insert(std::move(variable));
+  }
+}
+
 /// Gives the norm and found_inf.
 std::vector<Value> add_update(Graph& graph, std::span<const Value> arguments, std::span<const LearnedTensor> tensors,
                               const OptimizerOptions& options, const ChosenDevice& chosen) {
   const DeviceInfo& device = chosen.device->info();
   std::vector<Value> gradients;
-  std::vector<Optimized> optimized;
+  const std::span<const UpdateRule> rules = rules_of(options);
+  std::vector<std::vector<Optimized>> groups(rules.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const LearnedTensor& tensor = tensors[i];
     const std::span own = arguments.subspan(i * kArgumentsPerTensor);
     const float decay = checked_factor("the weight_decay of " + quote(tensor.name), tensor.weight_decay);
     if (!own[kWeight]) continue;
     gradients.push_back(own[kGradient]);
-    optimized.push_back(
+    groups[tensor.group].push_back(
         {tensor.name, tensor.weight.shape(), own[kWeight], own[kGradient], own[kCopy], decay,
-         std::holds_alternative<MuonRule>(options.rule) ? layout_for_muon(tensor, device) : HiddenLayout::none});
+         std::holds_alternative<MuonRule>(rules[tensor.group]) ? layout_for_muon(tensor, device) : HiddenLayout::none});
   }
 
   const auto* scaling = std::get_if<LossScaling>(&options.loss_scale);
@@ -129,8 +149,14 @@ std::vector<Value> add_update(Graph& graph, std::span<const Value> arguments, st
   const Value scale = scaling != nullptr ? dynamic_loss_scale(graph, *scaling) : arguments.back();
   const Verdict verdict = gradient_clip(gradients, checked_max_norm(kFunction, options.max_norm), scale);
   const DType product_type = muon_product_type(chosen.precision.dtype, device.precisions.front());
-  add_optimizer_step(
-      options.rule, {optimized, verdict, graph.input(kRate, {DType::f32, {1}}), product_type, device.max_tensor_bytes});
+  for (size_t group = 0; group < groups.size(); ++group) {
+    check_rule(rules[group]);
+    const Value rate = graph.input(rate_name(group), {DType::f32, {1}});
+    if (groups[group].empty()) continue;
+    const size_t first_state = graph.states.size();
+    add_optimizer_step(rules[group], {groups[group], verdict, rate, product_type, device.max_tensor_bytes});
+    if (!options.group_rules.empty()) number_counts(graph, first_state, group);
+  }
   if (scaling != nullptr) add_loss_scale_update(*scaling, verdict.found_inf);
   return {verdict.norm, verdict.found_inf};
 }
@@ -139,7 +165,7 @@ std::vector<Value> add_update(Graph& graph, std::span<const Value> arguments, st
 
 struct Optimizer::Impl {
   Impl(std::vector<LearnedTensor> named, const OptimizerOptions& options)
-      : tensors(std::move(named)), program(compile(options)) {
+      : tensors(std::move(named)), groups(rules_of(options).size()), program(compile(options)) {
     const DeviceHandle& device = tensors.front().weight.device();
     check = {Internals::tensor(device, program.results()[0]), Internals::tensor(device, program.results()[1])};
     for (const auto& [name, storage] : program.states()) state[name] = Internals::tensor(device, storage);
@@ -148,11 +174,18 @@ struct Optimizer::Impl {
   }
 
   [[nodiscard]] TensorProgram compile(const OptimizerOptions& options) const {
-    const TensorCall call = call_on(tensors, options);
+    TensorCall call = call_on(tensors, options);
+    const Storages operands = call.arguments();
+    NamedStorages given;
+    for (const auto& [name, tensor] : options.state) {
+      call.add(tensor, "the state " + quote(name), {DType::f32, DType::i32});
+      given[name] = call.arguments().back();
+    }
     const ChosenDevice& chosen = Internals::of(call.device());
-    return {*chosen.device, kFunction, call.arguments(), [&](Graph& graph, std::span<const Value> arguments) {
-              return add_update(graph, arguments, tensors, options, chosen);
-            }};
+    const auto build = [&](Graph& graph, std::span<const Value> arguments) {
+      return add_update(graph, arguments, tensors, options, chosen);
+    };
+    return {*chosen.device, kFunction, operands, build, {}, std::move(given)};
   }
 
   // The handles come first, so that the program goes before its tensors and its device do.
@@ -160,6 +193,9 @@ struct Optimizer::Impl {
   Tensor loss_scale;
   GradientCheck check;
   std::map<std::string, Tensor> state;
+  size_t groups;
+  /// As the device has them.
+  std::vector<float> rates;
   TensorProgram program;
 };
 
@@ -169,9 +205,19 @@ Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
 
-GradientCheck Optimizer::step(double rate) {
+GradientCheck Optimizer::step(double rate) { return step(std::vector(unless_moved(impl_).groups, rate)); }
+
+GradientCheck Optimizer::step(std::span<const double> rates) {
   Executable& executable = unless_moved(impl_).program.executable();
-  executable.write_one(kRate, checked_factor("the rate", rate));
+  if (rates.size() != impl_->groups) {
+    refuse("{}: a step needs a rate for each of {} groups, but has {}", kFunction, impl_->groups, rates.size());
+  }
+  impl_->rates.resize(rates.size(), -1);
+  for (size_t group = 0; group < rates.size(); ++group) {
+    const float rate = checked_factor("the rate", rates[group]);
+    if (rate != impl_->rates[group]) executable.write_one(rate_name(group), rate);
+    impl_->rates[group] = rate;
+  }
   executable.run();
   return impl_->check;
 }

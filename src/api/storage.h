@@ -15,6 +15,8 @@ struct Storage {
   /// As a graph sees it: see shape_in_graphs. It has no pieces if there are no elements.
   DeviceTensor placed;
   std::vector<std::shared_ptr<Buffer>> buffers;
+  /// Of memory that belongs to another library; else 0.
+  uintptr_t foreign_address = 0;
 };
 
 /// Mostly the shape itself. A tensor that must lie in pieces, but whose rows are too long to cut between, is a vector.

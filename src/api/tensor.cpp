@@ -65,6 +65,14 @@ DeviceHandle::DeviceHandle(const DeviceChoice& choice, const NoticeCallback& on_
 
 const std::string& DeviceHandle::id() const { return Internals::of(*this).device->info().id; }
 
+void DeviceHandle::wait_for(void* stream) const {
+  Internals::of(*this).device->wait_for(reinterpret_cast<uintptr_t>(stream));
+}
+
+void DeviceHandle::hand_over(void* stream) const {
+  Internals::of(*this).device->hand_over(reinterpret_cast<uintptr_t>(stream));
+}
+
 // NOLINTNEXTLINE(bugprone-exception-escape): nothing moves from a tensor's own handle
 Tensor::Impl::~Impl() {
   const bool is_last = storage.use_count() == 1;
@@ -88,6 +96,18 @@ std::vector<Tensor> Tensor::many_zeros(const DeviceHandle& device, ElementType t
     tensors.push_back(Internals::tensor(device, std::move(storage)));
   }
   return tensors;
+}
+
+Tensor Tensor::wrap(const DeviceHandle& device, ElementType type, const std::vector<int64_t>& shape, void* memory) {
+  check_shape(shape);
+  auto& owner = Internals::of(device);
+  if (owner.foreign.trim()) owner.programs.drop_stale();
+  return Internals::tensor(device, owner.foreign.wrap({dtype_of(type), shape}, memory));
+}
+
+void* Tensor::data() const {
+  if (elements() == 0) return nullptr;
+  return Internals::of(device()).device->pointer_to(impl_->storage->placed.address());
 }
 
 const DeviceHandle& Tensor::device() const { return Internals::of(*this).device; }

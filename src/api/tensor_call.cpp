@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <iterator>
 
 #include "core/error.h"
 
@@ -25,10 +26,22 @@ const TensorType& TensorCall::check(const Tensor& tensor, const std::string& nam
 void TensorCall::add(const Tensor& tensor, const std::string& name, std::initializer_list<DType> types) {
   check(tensor, name, types);
   const auto& storage = Internals::of(tensor).storage;
-  if (const auto [first, is_new] = names_.emplace(storage.get(), name); !is_new) {
+  if (const auto [first, is_new] = names_.emplace(storage.get(), name); !is_new && tensor.elements() > 0) {
     refuse("{}: {} and {} are the same tensor: give each one once", function_, first->second, name);
   }
+  if (storage->foreign_address != 0) refuse_overlap(*storage);
   arguments_.push_back(storage);
+}
+
+void TensorCall::refuse_overlap(const Storage& storage) {
+  const auto check_order = [&](const Storage& lower, const Storage& upper) {
+    if (lower.foreign_address + lower.type.bytes() <= upper.foreign_address) return;
+    refuse("{}: {} and {} overlap in memory: give each its own", function_, names_.at(&lower), names_.at(&upper));
+  };
+  const auto next = foreign_.lower_bound(storage.foreign_address);
+  if (next != foreign_.end()) check_order(storage, *next->second);
+  if (next != foreign_.begin()) check_order(*std::prev(next)->second, storage);
+  foreign_.emplace(storage.foreign_address, &storage);
 }
 
 void TensorCall::add_number(const Tensor& tensor, const std::string& name, DType type) {

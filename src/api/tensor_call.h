@@ -19,7 +19,7 @@ class TensorCall {
 
   /// Refuses an empty handle, another type, and another device than the first's. Gives the tensor's type.
   const TensorType& check(const Tensor& tensor, const std::string& name, std::initializer_list<DType> types);
-  /// Checks it, and refuses a tensor that is already there.
+  /// Checks it, and refuses a tensor that is already there or overlaps one that is.
   void add(const Tensor& tensor, const std::string& name, std::initializer_list<DType> types);
   /// Likewise, for a tensor of the shape [1] or [].
   void add_number(const Tensor& tensor, const std::string& name, DType type);
@@ -42,11 +42,15 @@ class TensorCall {
                           const std::map<std::string, float>& inputs = {}) const;
 
  private:
+  void refuse_overlap(const Storage& storage);
+
   std::string_view function_;
   std::optional<DeviceHandle> device_;
   Storages arguments_;
   Views views_;
   std::map<const Storage*, std::string> names_;
+  /// Those of `names_` that are in another library's memory, by address.
+  std::map<uintptr_t, const Storage*> foreign_;
 };
 
 }  // namespace whelp

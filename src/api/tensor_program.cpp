@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "formats/messages.h"
 
 namespace whelp {
 namespace {
@@ -19,8 +20,17 @@ bool same_owner(const std::weak_ptr<const Storage>& a, const std::shared_ptr<con
 }  // namespace
 
 TensorProgram::TensorProgram(Device& device, std::string_view function, const Storages& arguments,
-                             const GraphBuilder& build, const Views& views)
-    : runtime_(device), plan_(make_plan(function, arguments, build, views)), executable_(runtime_.load(plan_)) {}
+                             const GraphBuilder& build, const Views& views, NamedStorages given_states)
+    : runtime_(device),
+      states_(std::move(given_states)),
+      plan_(make_plan(function, arguments, build, views)),
+      executable_(runtime_.load(plan_)) {}
+
+int64_t TensorProgram::idle_bytes() const {
+  int64_t bytes = runtime_.allocated_bytes();
+  for (const auto& result : results_) bytes += result.use_count() == 1 ? result->type.bytes() : 0;
+  return bytes;
+}
 
 Plan TensorProgram::make_plan(std::string_view function, const Storages& arguments, const GraphBuilder& build,
                               const Views& views) {
@@ -33,7 +43,7 @@ Plan TensorProgram::make_plan(std::string_view function, const Storages& argumen
                       views.arguments.contains(i) ? views.arguments.at(i) : placed);
   }
   allocate_results(graph, build(graph, values), views.results);
-  allocate_states(graph);
+  allocate_states(function, graph);
   try {
     return {runtime_.device(), std::move(graph)};
   } catch (const Error& lack) {
@@ -62,14 +72,30 @@ Value TensorProgram::adopt(Graph& graph, const VariableName& name, const Storage
   return graph.variable(name, view);
 }
 
-void TensorProgram::allocate_states(const Graph& graph) {
-  // In the order of their names, each kind of moment lies together.
-  std::vector<StateTensor> states = graph.states;
-  std::ranges::sort(states, {}, &StateTensor::name);
-  std::vector<TensorType> types(states.size());
-  std::ranges::transform(states, types.begin(), [&](const StateTensor& state) {
+void TensorProgram::allocate_states(std::string_view function, Graph& graph) {
+  const auto type_of = [&](const StateTensor& state) {
     return TensorType{graph.values[graph.variables.at(state.name)].type.dtype, state.shape};
-  });
+  };
+  std::map<std::string, StateTensor*> missing;
+  for (StateTensor& state : graph.states) missing[state.name.name] = &state;
+  for (const auto& [name, given] : states_) {
+    const auto found = missing.find(name);
+    if (found == missing.end()) refuse("{} has no state named {}", function, quote(name));
+    StateTensor& state = *found->second;
+    if (given->type != type_of(state)) {
+      refuse("{}: the state {} is {}, and must be {}", function, quote(name), given->type, type_of(state));
+    }
+    state.initial.clear();
+    runtime_.adopt(state.name, given->placed);
+    missing.erase(found);
+  }
+
+  // In the order of their names, each kind of moment lies together.
+  std::vector<StateTensor> states;
+  states.reserve(missing.size());
+  for (const auto& [name, state] : missing) states.push_back(*state);
+  std::vector<TensorType> types(states.size());
+  std::ranges::transform(states, types.begin(), type_of);
   const Storages storages = allocate_storage(runtime_.device(), types);
   for (size_t i = 0; i < states.size(); ++i) {
     runtime_.adopt(states[i].name, storages[i]->placed);
@@ -94,10 +120,22 @@ TensorProgram& ProgramCache::find(const std::string& call, const Storages& argum
     entries_.splice(entries_.begin(), entries_, found);
   } else {
     auto program = std::make_unique<TensorProgram>(*device_, call, arguments, build, views);
-    if (entries_.size() == kCapacity) entries_.pop_back();
+    make_room();
     entries_.push_front({call, {arguments.begin(), arguments.end()}, std::move(program)});
   }
   return *entries_.front().program;
+}
+
+void ProgramCache::make_room() {
+  // Nothing tells when another library frees an argument, so its programs would pile up.
+  const int64_t memory = device_->info().memory_bytes;
+  const int64_t most_bytes = std::max(memory / 16, int64_t{1} << 30);
+  int64_t bytes = 0;
+  for (const Entry& entry : entries_) bytes += entry.program->idle_bytes();
+  while (entries_.size() >= kCapacity || bytes > most_bytes) {
+    bytes -= entries_.back().program->idle_bytes();
+    entries_.pop_back();
+  }
 }
 
 void ProgramCache::drop_stale() {

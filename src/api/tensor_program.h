@@ -16,6 +16,7 @@
 namespace whelp {
 
 using Storages = std::vector<std::shared_ptr<const Storage>>;
+using NamedStorages = std::map<std::string, std::shared_ptr<const Storage>>;
 
 /// Appends a function to a graph and gives its results. There is a variable for each argument, except that one without
 /// elements, or a null one, is absent.
@@ -32,25 +33,28 @@ struct Views {
 /// A graph that is compiled for some tensors. It does not keep them alive, and owns its results and StateTensors.
 class TensorProgram {
  public:
-  /// Refuses what the device cannot compute, in the name of `function`.
+  /// Refuses what the device cannot compute, in the name of `function`. The caller keeps the `given_states`, whose
+  /// values stay as they are.
   TensorProgram(Device& device, std::string_view function, const Storages& arguments, const GraphBuilder& build,
-                const Views& views = {});
+                const Views& views = {}, NamedStorages given_states = {});
 
   /// For writing the graph's inputs, and running it.
   Executable& executable() { return executable_; }
   [[nodiscard]] const Plan& plan() const { return plan_; }
   [[nodiscard]] const Storages& results() const { return results_; }
-  [[nodiscard]] const std::map<std::string, std::shared_ptr<const Storage>>& states() const { return states_; }
+  [[nodiscard]] const NamedStorages& states() const { return states_; }
+  /// Its working memory, and the results that no one else holds.
+  [[nodiscard]] int64_t idle_bytes() const;
 
  private:
   Plan make_plan(std::string_view function, const Storages& arguments, const GraphBuilder& build, const Views& views);
   void allocate_results(Graph& graph, std::span<const Value> values, std::vector<TensorType> types);
   Value adopt(Graph& graph, const VariableName& name, const Storage& storage, const TensorType& view);
-  void allocate_states(const Graph& graph);
+  void allocate_states(std::string_view function, Graph& graph);
 
   Runtime runtime_;
   Storages results_;
-  std::map<std::string, std::shared_ptr<const Storage>> states_;
+  NamedStorages states_;
   Plan plan_;
   Executable executable_;
 };
@@ -82,6 +86,9 @@ class ProgramCache {
     [[nodiscard]] bool serves(const std::string& wanted_call, const Storages& wanted_arguments) const;
     [[nodiscard]] bool is_stale() const;
   };
+
+  /// Drops the oldest programs, until there is room for another.
+  void make_room();
 
   Device* device_;
   /// The latest first.
