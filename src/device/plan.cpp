@@ -9,6 +9,7 @@
 #include "graph/aliasing.h"
 #include "graph/pieces.h"
 #include "graph/recompute.h"
+#include "graph/reductions.h"
 #include "graph/uses.h"
 
 namespace whelp {
@@ -17,9 +18,11 @@ using Region = Plan::Place::Region;
 
 Plan::Plan(Device& device, Graph source, const PlanOptions& options)
     : graph(std::move(source)), limits{device.info().max_buffer_bytes, options.isolate} {
+  std::vector<Node> reductions = detach_reductions(graph);
   prune(graph);
   fuse(graph, device.fusions());
   if (options.recompute) recompute_between_landmarks(graph);
+  place_reductions(graph, std::move(reductions));
 
   const Uses uses(graph);
   const std::vector<ValueId> owners = find_owners(graph, uses);

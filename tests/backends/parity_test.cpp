@@ -1,4 +1,5 @@
 #include "backends/cases.h"
+#include "graph/reductions.h"
 #include "support/on_every_target.h"
 
 namespace whelp::testing {
@@ -91,10 +92,41 @@ TEST_P(Parity, Fp8) {
 
 WHELP_RUN_ON_EVERY_TARGET(Parity);
 
+/// Two stored values in buckets of their own, of which the first is read again after the second is computed.
+Case reduction_case() {
+  return {"reductions", [](Trial& trial) {
+            const TensorType type{DType::f32, {3}};
+            const Value x = trial.input(type, {1, 2, 3});
+            const std::array stored{x + x, x * x};
+            for (const Value value : stored) x.graph().store(trial.variable(type, {0, 0, 0}), value);
+            trial.observe(stored[0] + x);
+            add_reductions(stored, 1);
+            return Value{};
+          }};
+}
+
+void expect_sums_over(Device& device, int ranks) {
+  device.link(0, ranks, [](std::span<std::byte>) {});
+  const Results results = Trial(reduction_case(), {}).run(device, true);
+  const double n = ranks;
+  EXPECT_EQ(results.at("t2"), std::vector({2 * n, 4 * n, 6 * n}));
+  EXPECT_EQ(results.at("t3"), std::vector({n, 4 * n, 9 * n}));
+  EXPECT_EQ(results.at("observed0"), std::vector({3.0, 6.0, 9.0}));
+}
+
+TEST(Reductions, SumOverMirroredRanks) { expect_sums_over(*open_device("reference"), 3); }
+
+TEST(Reductions, RunWithOneRankOnCuda) {
+  const auto device = Target{"cuda", "cuda", {}}.open();
+  if (!device) GTEST_SKIP() << "this machine has no cuda device";
+  expect_sums_over(*device, 1);
+}
+
 TEST(Cases, CoverEveryOperation) {
   std::set<size_t> seen;
   Cases cases = all_cases();
   std::ranges::move(fp8_block_cases(), std::back_inserter(cases));
+  cases.push_back(reduction_case());
   for (const Case& test : cases) {
     Graph graph = Trial(test, {}).graph();
     for (const Node& node : graph.nodes) seen.insert(node.op.index());

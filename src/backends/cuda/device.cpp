@@ -1,10 +1,14 @@
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <bit>
+#include <optional>
 #include <utility>
 
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/cudnn_attention.h"
 #include "backends/cuda/kernels.h"
+#include "backends/cuda/nccl.h"
 #include "backends/cuda/transfers.h"
 #include "core/error.h"
 
@@ -29,6 +33,7 @@ DeviceInfo describe(int index, const cudaDeviceProp& properties) {
           .has_fp8 = properties.major * 10 + properties.minor >= 89,
           .features = {fmt::format("sm_{}{}", properties.major, properties.minor), Cublas::version(),
                        CudnnAttention::version()},
+          .link_id = fmt::format("{:02x}", fmt::join(std::bit_cast<std::array<uint8_t, 16>>(properties.uuid), "")),
           .is_asynchronous = true};
 }
 
@@ -165,6 +170,11 @@ class CudaDevice final : public Device {
     if (const int callers = std::exchange(callers_ordinal_, -1); callers >= 0 && callers != ordinal_) select(callers);
   }
 
+  void link(int rank, int ranks, const std::function<void(std::span<std::byte>)>& broadcast) override {
+    select(ordinal_);
+    nccl_.emplace(rank, ranks, broadcast);
+  }
+
   int64_t scratch_bytes(const Instruction& call) override {
     select(ordinal_);
     return std::visit(
@@ -186,6 +196,9 @@ class CudaDevice final : public Device {
           [&](const auto& kind) -> Launch {
             if constexpr (requires { cuda::compile(context_, kind, call); }) {
               return cuda::compile(context_, kind, call);
+            } else if constexpr (requires { nccl_->compile(kind, call); }) {
+              if (!nccl_) fail("{} needs a device that is linked to others", kind.kTraits.name);
+              return nccl_->compile(kind, call);
             } else {
               fail("device cuda has no operation {}", kind.kTraits.name);
             }
@@ -211,6 +224,7 @@ class CudaDevice final : public Device {
   Cublas cublas_;
   CudnnAttention cudnn_;
   Context context_;
+  std::optional<Nccl> nccl_;
 };
 
 std::vector<DeviceInfo> list_devices() {

@@ -1,5 +1,6 @@
 
 #include "backends/reference/kernels.h"
+#include "backends/reference/mirrored_ranks.h"
 #include "core/error.h"
 #include "core/system.h"
 
@@ -20,6 +21,10 @@ class ReferenceDevice final : public HostDevice {
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   /// None: what a fused operation means is what this back end computes without it.
   [[nodiscard]] std::set<Fusion> fusions() const override { return {}; }
+  /// For tests alone: it reaches no other process, and so it has no link_id.
+  void link(int, int ranks, const std::function<void(std::span<std::byte>)>&) override {
+    others_ = MirroredRanks(ranks);
+  }
 
  protected:
   Kernel prepare(const Instruction& instruction) override {
@@ -27,6 +32,8 @@ class ReferenceDevice final : public HostDevice {
         [&](const auto& kind) -> Kernel {
           if constexpr (requires { run(kind, instruction); }) {
             return {[kind](const Instruction& call) { run(kind, call); }};
+          } else if constexpr (requires { others_.run(kind, instruction); }) {
+            return {[this, kind](const Instruction& call) { others_.run(kind, call); }};
           } else {
             fail("device reference has no operation {}", kind.kTraits.name);
           }
@@ -36,6 +43,7 @@ class ReferenceDevice final : public HostDevice {
 
  private:
   DeviceInfo info_ = describe();
+  MirroredRanks others_;
 };
 
 constexpr Backend kBackend{
