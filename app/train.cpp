@@ -39,11 +39,24 @@ SettingValue given_value(const Arguments& arguments, const std::string& flag, Se
   return arguments.on(flag);
 }
 
+/// Words that mean the same as those that were typed.
+std::vector<std::string> retype(const Arguments& arguments) {
+  std::vector<std::string> words{"train"};
+  for (const Flag& flag : train_command().flags) {
+    for (const std::string& value : arguments.list(flag.name))
+      words.push_back(fmt::format("--{}={}", flag.name, value));
+  }
+  words.emplace_back("--");
+  for (const std::string& path : arguments.list("DATA")) words.push_back(path);
+  return words;
+}
+
 TrainOptions train_options(const Arguments& arguments) {
   const std::vector<std::string> data = arguments.list("DATA");
   TrainOptions options{.data = {data.begin(), data.end()},
                        .config = arguments.text("config").value_or(""),
-                       .resume = arguments.on("resume")};
+                       .resume = arguments.on("resume"),
+                       .local_ranks = {arguments.integer("devices").value_or(1), retype(arguments)}};
   if (const auto out = arguments.text("out")) {
     // As when an empty variable leaves `--out --resume`.
     if (out->starts_with("--")) throw InputError(fmt::format("--out takes a folder, not the flag {:?}", *out));
@@ -57,6 +70,7 @@ TrainOptions train_options(const Arguments& arguments) {
 }
 
 std::string describe(const TrainPlan& plan) {
+  const std::string ranks = plan.ranks > 1 ? fmt::format("{} ranks x ", plan.ranks) : "";
   const std::string accumulation = plan.grad_accum > 1 ? fmt::format("{} x ", plan.grad_accum) : "";
   const std::string quant = plan.quant.empty() ? "" : ", " + plan.quant;
   const std::string chunks = plan.chunk > 0 ? fmt::format(", in chunks of {}", plan.chunk) : "";
@@ -72,7 +86,7 @@ std::string describe(const TrainPlan& plan) {
       "steps   {} of {}{} x {} tokens{}{}\n"
       "memory  {} of {} on {}, in {}",
       plan.model, parameters, quant, plan.padding ? "rows" : "text", with_commas(plan.train_tokens), answers,
-      with_commas(plan.val_tokens), with_commas(plan.vocabulary), with_commas(plan.steps), accumulation,
+      with_commas(plan.val_tokens), with_commas(plan.vocabulary), with_commas(plan.steps), ranks + accumulation,
       plan.batch_size, plan.context, chunks, rows, memory_size(plan.memory.total), memory_size(plan.memory.available),
       plan.device, plan.precision);
 }
@@ -100,6 +114,7 @@ void print_plan(const TrainPlan& plan, bool json) {
   if (plan.padding) object.update({{"scored_tokens", plan.scored_tokens}, {"padding", *plan.padding}});
   if (!plan.quant.empty()) object["quant"] = plan.quant;
   if (plan.chunk > 0) object["chunk"] = plan.chunk;
+  if (plan.ranks > 1) object["ranks"] = plan.ranks;
   print_json(object);
 }
 
@@ -149,8 +164,24 @@ std::pair<TrainPlan, TrainResult> train_with_display(const TrainOptions& options
   return {plan, result};
 }
 
+/// Rank 0 speaks for the run, so the others print only an error that it cannot know of.
+ExitStatus follow(const TrainOptions& options, bool dry_run) {
+  defer_interrupts();
+  try {
+    if (!dry_run) return train(options, {.should_stop = interrupted}).interrupted ? kInterrupted : kDone;
+    plan_training(options);
+    return kDone;
+  } catch (const RelayedError& error) {
+    return error.is_input_error ? kBadInput : kFailed;
+  } catch (const Error&) {
+    if (!interrupted()) throw;
+    return kInterrupted;
+  }
+}
+
 ExitStatus run_train(const Arguments& arguments) {
   const TrainOptions options = train_options(arguments);
+  if (own_rank() > 0) return follow(options, arguments.on("dry-run"));
   const bool json = arguments.on("json");
   if (arguments.on("dry-run")) {
     print_plan(plan_with_display(options), json);
@@ -158,6 +189,7 @@ ExitStatus run_train(const Arguments& arguments) {
   }
 
   const auto [plan, result] = train_with_display(options);
+  if (plan.steps == 0) return kInterrupted;  // another rank was, before the start
   if (result.interrupted)
     print_notice(fmt::format("interrupted and saved after step {}; --resume continues the run", result.steps));
   if (json) {
@@ -166,6 +198,7 @@ ExitStatus run_train(const Arguments& arguments) {
                                   {"best_val_loss", result.best_val_loss},
                                   {"tokens_per_s", result.tokens_per_s}};
     if (plan.padding) object["padding"] = *plan.padding;
+    if (plan.ranks > 1) object["ranks"] = plan.ranks;
     print_json(object);
   } else if (std::isfinite(result.best_val_loss)) {
     print_result(fmt::format("{} holds the {} {}: {}, at step {} of {}\n", options.out.string(),
@@ -184,7 +217,9 @@ Command train_command() {
        fmt::format("A new folder for the best model and the run's records [{}]", TrainOptions{}.out.string())},
       {"config", "FILE", "TOML settings, named as the flags below; flags override it, and it overrides the preset"},
       {"resume", "", "Continue the run in --out, with its settings and data, or start it if there is none"},
-      {"dry-run", "", "Print the parameters and the memory needed, and write nothing"}};
+      {"dry-run", "", "Print the parameters and the memory needed, and write nothing"},
+      {"devices", "N",
+       "Share each step among N processes on this machine, one for each GPU; the batch stays the total"}};
   for (const SettingInfo& setting : training_settings()) {
     flags.push_back({flag_name(setting.name), placeholder(setting.type), setting.help, setting.group});
   }

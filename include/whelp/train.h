@@ -13,6 +13,7 @@
 
 #include "whelp/error.h"
 #include "whelp/options.h"
+#include "whelp/ranks.h"
 
 namespace whelp {
 
@@ -48,6 +49,7 @@ struct TrainOptions {
   bool resume = false;
   /// An architecture of the caller's own, in place of the preset's: see whelp/definition.h.
   std::shared_ptr<const Definition> definition;
+  LocalRanks local_ranks;
 };
 
 /// Bytes of the device's memory.
@@ -85,7 +87,7 @@ struct TrainPlan {
   int64_t context = 0;
   /// The tokens of a sequence that are taken at once, if a state is carried; otherwise 0.
   int64_t chunk = 0;
-  /// These two as they fit in memory.
+  /// These two as they fit in memory, and for each rank.
   int64_t batch_size = 0;
   int64_t grad_accum = 0;
   /// The processes that share each step.
@@ -110,7 +112,7 @@ struct Validation {
   bool best = false;
 };
 
-/// Each may be empty. All are called on the thread that called train().
+/// Each may be empty. All are called on the thread that called train(), and all but should_stop only on rank 0.
 struct TrainCallbacks {
   NoticeCallback on_notice;
   /// Called often while a model's file comes from the hub. `total_bytes` is −1 if the hub does not say.
@@ -121,7 +123,7 @@ struct TrainCallbacks {
   std::function<void(const Validation&)> on_validation;
   /// The prompt and its continuation.
   std::function<void(int64_t step, std::string_view text)> on_sample;
-  /// Asked often. Once it says yes, the run returns; after on_start, it saves a checkpoint first.
+  /// Asked often. Once it says yes, the run returns, on every rank; after on_start, it saves a checkpoint first.
   std::function<bool()> should_stop;
 };
 

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "api/open_device.h"
+#include "api/ranks.h"
+#include "distributed/launch.h"
 #include "formats/messages.h"
 #include "text/chat_template.h"
 #include "train/optimizer_settings.h"
@@ -40,17 +41,90 @@ TrainingData read_data(Request& request, const RunFolder& folder, const TrainCal
   return data;
 }
 
-/// A job, with the device that it is planned for.
-struct Preparation {
-  Preparation(const TrainOptions& options, const RunFolder& folder, const TrainCallbacks& callbacks)
-      : request(options, folder, hub_callbacks(callbacks)),
-        chosen(open_device(device_choice(request.first_settings()), callbacks.on_notice)),
-        job(request, read_data(request, folder, callbacks), *chosen.device, chosen.precision,
-            options.resume ? folder.newest_checkpoint(callbacks.on_notice) : std::nullopt, callbacks.on_notice) {}
+template <typename Kind>
+bool is(const std::exception& error) {
+  return dynamic_cast<const Kind*>(&error) != nullptr;
+}
 
-  Request request;
-  ChosenDevice chosen;
-  Job job;
+/// One rank's part in a run. The members end in reverse, so the team keeps watch while the device is released.
+class Part {
+ public:
+  Part(const TrainOptions& options, const TrainCallbacks& callbacks)
+      : options_(options),
+        folder_(options.out),
+        team_(join_team(options.local_ranks)),
+        callbacks_(team_.leads() ? callbacks : TrainCallbacks{}) {
+    callbacks_.should_stop = [this, &callbacks] {
+      return team_.is_troubled() || (callbacks.should_stop && callbacks.should_stop());
+    };
+  }
+
+  TrainPlan plan() {
+    return together([&] { return prepare().summary(); });
+  }
+
+  TrainResult train() {
+    return together([&] {
+      if (team_.leads()) folder_.claim(options_.resume);
+      const Job& job = prepare();
+      if (options_.resume && !job.checkpoint) {
+        notify(callbacks_.on_notice, "there is no checkpoint yet: starting at step 0");
+      }
+      learner_.emplace(job);
+      if (team_.leads()) begin_folder(job);
+      return Trainer(job, *learner_, folder_, callbacks_).run();
+    });
+  }
+
+ private:
+  /// Whatever ends the work on one rank ends it on all.
+  template <typename Work>
+  std::invoke_result_t<Work> together(const Work& work) {
+    try {
+      return work();
+    } catch (const std::exception& error) {
+      const bool is_stop = is<Cancelled>(error) || is<DownloadCancelled>(error);
+      using enum Note::Kind;
+      team_.abandon(is_stop ? stop : is<InputError>(error) ? refusal : failure, error.what());
+      throw;
+    } catch (...) {
+      team_.abandon(Note::Kind::failure, "a callback has thrown");
+      throw;
+    }
+  }
+
+  const Job& prepare() {
+    const NoticeCallback& on_notice = callbacks_.on_notice;
+    team_.in_turns([&] { check_all_can_read(team_, request_.emplace(options_, folder_, hub_callbacks(callbacks_))); });
+    chosen_ = open_own_device(team_, device_choice(request_->first_settings()), on_notice);
+    std::optional<TrainingData> data;
+    team_.in_turns([&] { data.emplace(read_data(*request_, folder_, callbacks_)); });
+    job_.emplace(*request_, std::move(*data), *chosen_.device, chosen_.precision, take_seat(team_, *chosen_.device),
+                 options_.resume ? folder_.newest_checkpoint(on_notice) : std::nullopt, on_notice);
+    check_agreement(*job_);
+    return *job_;
+  }
+
+  void begin_folder(const Job& job) {
+    folder_.begin({values_of(job.settings), request_->data(), job.fingerprint});
+    if (job.data.has_chats() && !job.data.tokenizer().chat_template()) {
+      notify(callbacks_.on_notice, "the model has no chat template, so it learns whelp's plain one");
+      write_file(folder_.path() / "chat_template.jinja", default_chat_template());
+    }
+    if (BaseModel* base = request_->base()) {
+      if (job.data.has_chats()) base->end_at_turns();
+      base->keep(folder_.path(), *job.model);
+    }
+  }
+
+  const TrainOptions& options_;
+  RunFolder folder_;
+  Team team_;
+  TrainCallbacks callbacks_;
+  std::optional<Request> request_;
+  ChosenDevice chosen_;
+  std::optional<Job> job_;
+  std::optional<Learner> learner_;
 };
 
 std::string as_text(const SettingValue& value) {
@@ -103,35 +177,20 @@ std::vector<SettingInfo> training_settings() {
 }
 
 TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks) {
-  RunFolder folder(options.out);
-  folder.claim(options.resume);
-  std::optional<Preparation> prepared;
   const TrainResult never_started{.train_loss = kNoLoss, .best_val_loss = kNoLoss, .interrupted = true};
   try {
-    prepared.emplace(options, folder, callbacks);
+    return Part(options, callbacks).train();
   } catch (const DownloadCancelled&) {
     return never_started;
   } catch (const Cancelled&) {
     return never_started;
+  } catch (const TeamStopped&) {
+    return never_started;
   }
-  const Job& job = prepared->job;
-  if (options.resume && !job.checkpoint) notify(callbacks.on_notice, "there is no checkpoint yet: starting at step 0");
-
-  Learner learner(job);
-  folder.begin({values_of(job.settings), prepared->request.data(), job.fingerprint});
-  if (job.data.has_chats() && !job.data.tokenizer().chat_template()) {
-    notify(callbacks.on_notice, "the model has no chat template, so it learns whelp's plain one");
-    write_file(folder.path() / "chat_template.jinja", default_chat_template());
-  }
-  if (BaseModel* base = prepared->request.base()) {
-    if (job.data.has_chats()) base->end_at_turns();
-    base->keep(folder.path(), *job.model);
-  }
-  return Trainer(job, learner, folder, callbacks).run();
 }
 
 TrainPlan plan_training(const TrainOptions& options, const TrainCallbacks& callbacks) {
-  return Preparation(options, RunFolder(options.out), callbacks).job.summary();
+  return Part(options, callbacks).plan();
 }
 
 }  // namespace whelp

@@ -12,6 +12,8 @@ namespace {
 
 constexpr int64_t kVersion = 1;
 constexpr const char* kVersionKey = "whelp_checkpoint";
+/// Absent for one process.
+constexpr const char* kRanksKey = "ranks";
 constexpr std::string_view kPickPrefix = "pick.";
 constexpr std::string_view kScalingPrefix = "scaling.";
 
@@ -66,6 +68,7 @@ void write_checkpoint(const std::filesystem::path& path, const RunState& state, 
 
   Metadata metadata{{kVersionKey, fmt::to_string(kVersion)}};
   for_each_field(state, [&](const char* key, const auto& field) { metadata[key] = fmt::to_string(field); });
+  if (state.ranks > 1) metadata[kRanksKey] = fmt::to_string(state.ranks);
   for (const auto& [problem, kernel] : state.picks) metadata[std::string(kPickPrefix) + problem] = kernel;
   write_safetensors(path, tensors, metadata);
 }
@@ -78,6 +81,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& path) : file_(path) {
                                       quote_path(path), version, kVersion));
   }
   for_each_field(state_, [&](const char* key, auto& field) { read_field(file_, key, field); });
+  if (file_.metadata().contains(kRanksKey)) read_field(file_, kRanksKey, state_.ranks);
   if (state_.micro_batch == 0 || state_.validated_step > state_.step) {
     refuse("{} is damaged: its counters contradict each other", quote_path(path));
   }

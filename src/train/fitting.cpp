@@ -35,7 +35,7 @@ std::string size_text(int64_t bytes) {
 
 RunPlans::RunPlans(Device& device, const Architecture& model, const Settings& settings, const StepConfig& config)
     : config_(config) {
-  config_.micro_batches = ceil_div(settings.sequences_per_step(), sequences());
+  config_.micro_batches = ceil_div(config.sharing.largest_share(settings.sequences_per_step()), sequences());
   plans_ = plan_step(device, model, config_);
   step_plans_ = plans_.size();
   plans_.push_back(plan_evaluation(device, model, config_.micro_batch));
@@ -53,15 +53,14 @@ TrainMemory RunPlans::memory() const {
           .total = need.total_bytes()};
 }
 
-int64_t memory_budget(const Device& device, const Settings& settings) {
-  const int64_t available = std::max<int64_t>(device.available_bytes(), 0);
+int64_t memory_budget(int64_t available, const Settings& settings) {
   return settings.max_memory > 0 ? std::min(available, static_cast<int64_t>(settings.max_memory * 0x1p30)) : available;
 }
 
 RunPlans fit_plans(Device& device, const Architecture& model, const Settings& settings, StepConfig config,
                    int64_t budget, const NoticeCallback& on_notice) {
   const int64_t micro_batch = config.micro_batch.sequences;
-  const int64_t per_step = settings.sequences_per_step();
+  const int64_t per_step = config.sharing.largest_share(settings.sequences_per_step());
   std::string obstacle;
   // Plans for fewer sequences where a single tensor would be too large for the device.
   const auto plan_at_most = [&](int64_t sequences) {
@@ -102,9 +101,9 @@ RunPlans fit_plans(Device& device, const Architecture& model, const Settings& se
     }
   }
   if (plans.sequences() < micro_batch) {
-    notify(on_notice, "batches of {} do not fit {}: each step takes its {} sequences in {} batches of {}", micro_batch,
-           obstacle.empty() ? fmt::format("in {} of memory", size_text(budget)) : obstacle, per_step,
-           plans.config().micro_batches, plans.sequences());
+    notify(on_notice, "batches of {} do not fit {}: each {} takes its {} sequences in {} batches of {}", micro_batch,
+           obstacle.empty() ? fmt::format("in {} of memory", size_text(budget)) : obstacle,
+           config.sharing.ranks > 1 ? "rank" : "step", per_step, plans.config().micro_batches, plans.sequences());
   }
   return plans;
 }

@@ -29,8 +29,8 @@ class RunPlans {
   size_t step_plans_;
 };
 
-/// What the device has free, or `max_memory` if that is less.
-int64_t memory_budget(const Device& device, const Settings& settings);
+/// What is available, or `max_memory` if that is less.
+int64_t memory_budget(int64_t available, const Settings& settings);
 
 /// Plans for the micro-batch of `config`, or for a smaller one, with a notice, if that needs more than `budget`. A step
 /// keeps its number of sequences. If one at a time is too many it recomputes, and if that does not help it refuses.

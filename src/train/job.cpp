@@ -21,6 +21,7 @@ std::string describe_platform(const Device& device, const StepConfig& config, co
   if (settings.deterministic && is_gpu(device)) text += ", deterministic";
   if (settings.portable) text += ", portable";
   if (config.recompute) text += ", recomputing";
+  if (config.sharing.ranks > 1) text += fmt::format(", {} ranks", config.sharing.ranks);
   return text;
 }
 
@@ -31,12 +32,16 @@ std::vector<Parameter> parameters_if(const Architecture& model, bool trainable) 
 }
 
 /// A resumed run keeps its kernels and its micro-batch, since others round differently.
-StepConfig wanted_step(const Course& course, Device& device, Precision precision,
+StepConfig wanted_step(const Course& course, Device& device, Precision precision, const Sharing& sharing,
                        const std::optional<Checkpoint>& checkpoint) {
   StepConfig config = make_step_config(course.settings, precision);
   config.micro_batch.packed = course.examples.training->packed() || course.examples.validation->packed();
+  config.sharing = sharing;
+  const int64_t share = sharing.largest_share(course.settings.sequences_per_step());
+  config.micro_batch.sequences = ceil_div(share, ceil_div(share, course.settings.batch_size));
   if (!checkpoint) return config;
   for (const auto& [problem, kernel] : checkpoint->state().picks) device.tuning().picks[problem] = kernel;
+  if (checkpoint->state().ranks != sharing.ranks) return config;
   config.micro_batch.sequences = std::min(checkpoint->state().micro_batch, course.settings.batch_size);
   return config;
 }
@@ -53,12 +58,32 @@ void check_checkpoint(const Checkpoint& checkpoint, const RunState& now, int64_t
   }
 }
 
+void tell_of_ranks(const Job& job, const NoticeCallback& on_notice) {
+  const auto& [team, sharing, available_bytes, obstacle] = job.seat;
+  if (sharing.sums == Sharing::Sums::on_device) {
+    const std::vector<Node>& nodes = job.plans.step().rbegin()[1].graph.nodes;
+    const auto starts_bucket = [](const Node& node) { return std::holds_alternative<op::StartReduction>(node.op); };
+    notify(on_notice, "{}: NCCL sums the gradients in {}, while the backward pass runs", counted(team.size(), "rank"),
+           counted(std::ranges::count_if(nodes, starts_bucket), "bucket"));
+  } else if (sharing.sums == Sharing::Sums::on_host) {
+    notify(on_notice, "{} ranks: the gradients are summed on the host, through {}{}", team.size(), team.medium(),
+           obstacle.empty() ? "" : ", since " + obstacle);
+  } else if (!obstacle.empty()) {
+    notify(on_notice, "{}, which one rank does not need", obstacle);
+  }
+  if (const int64_t sequences = job.settings.sequences_per_step(); sequences < team.size()) {
+    notify(on_notice, "a step has only {}, so some ranks have nothing to do; raise --batch-size or --grad-accum",
+           counted(sequences, "sequence"));
+  }
+}
+
 }  // namespace
 
-Job::Job(const Request& request, TrainingData text, Device& target, Precision precision,
+Job::Job(const Request& request, TrainingData text, Device& target, Precision precision, Seat place,
          std::optional<Checkpoint> start, const NoticeCallback& on_notice)
     : Course(request.settle(text, is_gpu(target), on_notice)),
       device(target),
+      seat(std::move(place)),
       base(request.base()),
       data(std::move(text)),
       checkpoint(std::move(start)),
@@ -66,8 +91,10 @@ Job::Job(const Request& request, TrainingData text, Device& target, Precision pr
       trained(parameters_if(*model, true)),
       frozen(parameters_if(*model, false)),
       sample(sample_options(settings, data, *examples.validation)),
-      budget(memory_budget(device, settings)),
-      plans(fit_plans(device, *model, settings, wanted_step(*this, device, precision, checkpoint), budget, on_notice)) {
+      budget(memory_budget(seat.available_bytes, settings)),
+      plans(fit_plans(device, *model, settings, wanted_step(*this, device, precision, seat.sharing, checkpoint), budget,
+                      on_notice)) {
+  tell_of_ranks(*this, on_notice);
   if (checkpoint) check_checkpoint(*checkpoint, first_state(), settings.steps, on_notice);
   const LossScaling usual;
   if (precision.dtype != DType::f16 &&
@@ -106,6 +133,7 @@ TrainPlan Job::summary() const {
       .chunk = settings.chunk,
       .batch_size = config.micro_batch.sequences,
       .grad_accum = config.micro_batches,
+      .ranks = config.sharing.ranks,
       .memory = memory};
 }
 
@@ -113,6 +141,7 @@ RunState Job::first_state() const {
   const PassShape& shape = plans.config().micro_batch;
   RunState state = checkpoint ? checkpoint->state() : RunState{};
   state.micro_batch = shape.sequences;
+  state.ranks = seat.sharing.ranks;
   state.fingerprint = fingerprint;
   state.platform = describe_platform(device, plans.config(), settings);
   return state;

@@ -6,6 +6,7 @@
 #include "train/checkpoint.h"
 #include "train/fitting.h"
 #include "train/request.h"
+#include "train/seat.h"
 #include "train/training_data.h"
 #include "whelp/generation.h"
 
@@ -13,14 +14,15 @@ namespace whelp {
 
 /// A run that has been checked and planned. Making it writes nothing, and allocates nothing on the device.
 struct Job : Course {
-  Job(const Request& request, TrainingData text, Device& target, Precision precision, std::optional<Checkpoint> start,
-      const NoticeCallback& on_notice);
+  Job(const Request& request, TrainingData text, Device& target, Precision precision, Seat place,
+      std::optional<Checkpoint> start, const NoticeCallback& on_notice);
 
   [[nodiscard]] TrainPlan summary() const;
   /// The checkpoint's, or a new run's, as it is on this device.
   [[nodiscard]] RunState first_state() const;
 
   Device& device;
+  Seat seat;
   /// The request's, which outlives this.
   const BaseModel* base;
   TrainingData data;

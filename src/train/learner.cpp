@@ -23,7 +23,9 @@ Runtime runtime_with_weights(const Job& job) {
 }  // namespace
 
 Learner::Learner(const Job& job)
-    : job_(&job), runtime_(runtime_with_weights(job)), step_(runtime_, job.plans.step(), job.plans.config()) {}
+    : job_(&job),
+      runtime_(runtime_with_weights(job)),
+      step_(runtime_, job.plans.step(), job.plans.config(), &job.seat.team) {}
 
 Evaluator& Learner::evaluator() {
   const StepConfig& config = job_->plans.config();

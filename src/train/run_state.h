@@ -24,6 +24,7 @@ struct RunState {
 
   /// Sequences that the device takes at once.
   int64_t micro_batch = 1;
+  int64_t ranks = 1;
   /// See Course::fingerprint.
   std::string fingerprint;
   /// In words, whatever else decides how the run rounds: the device, its precision, its threads.

@@ -8,8 +8,10 @@
 #include "core/error.h"
 #include "graph/autodiff.h"
 #include "graph/fp8_products.h"
+#include "graph/reductions.h"
 #include "optim/loss_scaling.h"
 #include "optim/optimizer.h"
+#include "train/teamwork.h"
 
 namespace whelp {
 namespace {
@@ -45,8 +47,8 @@ std::vector<Gradient> gradient_variables(Graph& graph) {
 }
 
 /// Appends forward and backward, and returns the gradients that they leave in the variables.
-std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, const StepConfig& config,
-                                    bool accumulate) {
+std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, const StepConfig& config, int64_t pass) {
+  const bool accumulate = pass > 0;
   graph.enable_dropout(kDropoutKey);
   Value seed = graph.input(kTokenWeight, {DType::f32, {1}});
   if (const Value scale = loss_scale(graph, config)) seed = seed * scale;
@@ -63,6 +65,9 @@ std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, con
   for (size_t i = 0; i < gradients.size(); ++i) graph.store(std::exchange(gradients[i].value, values[i]), values[i]);
   use_low_bit_products(graph, CodeSource::weights);
   if (config.fp8) use_fp8_products(graph, !accumulate);
+  if (config.sharing.sums == Sharing::Sums::on_device && pass == config.passes() - 1) {
+    add_reductions(values, config.sharing.bucket_bytes);
+  }
   return gradients;
 }
 
@@ -111,7 +116,7 @@ std::vector<std::string> measure_names(const Graph& graph) {
 /// measures nothing but text.
 Batch with_text_as_padding(Batch batch, int64_t real) {
   const int64_t period = real * batch.length;
-  for (int64_t i = period; i < std::ssize(batch.tokens); ++i) batch.tokens[i] = batch.tokens[i - period];
+  for (int64_t i = period; real > 0 && i < std::ssize(batch.tokens); ++i) batch.tokens[i] = batch.tokens[i - period];
   return batch;
 }
 
@@ -119,10 +124,14 @@ Batch with_text_as_padding(Batch batch, int64_t real) {
 
 std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config) {
   if (config.chunks > 1 && config.micro_batch.state == StateForm::none) fail("chunks need a state to carry");
-  std::vector<Graph> graphs(config.passes() > 1 ? 3 : 1 + static_cast<int>(config.fp8));
-  std::vector<Gradient> gradients = add_gradients(graphs[0], model, config, false);
-  if (config.passes() > 1) add_gradients(graphs[1], model, config, true);
-  if (graphs.size() > 1) {
+  std::vector<int64_t> passes{0};  // the first that each plan runs
+  if (config.passes() > 1) passes.push_back(1);
+  if (config.passes() > 2 && config.sharing.sums == Sharing::Sums::on_device) passes.push_back(config.passes() - 1);
+  const bool updates_apart = passes.size() > 1 || config.fp8 || config.sharing.sums != Sharing::Sums::nowhere;
+  std::vector<Graph> graphs(passes.size() + (updates_apart ? 1 : 0));
+  std::vector<Gradient> gradients;
+  for (size_t i = 0; i < passes.size(); ++i) gradients = add_gradients(graphs[i], model, config, passes[i]);
+  if (updates_apart) {
     for (const Parameter& parameter : graphs[0].parameters) {
       graphs.back().parameter(parameter, graphs[0][parameter.value].type());
     }
@@ -152,15 +161,18 @@ StepFigures PendingStep::wait() && {
   return figures;
 }
 
-TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config)
-    : runtime_(&runtime), config_(config), measure_names_(measure_names(plans.front().graph)) {
+TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config, Team* team)
+    : runtime_(&runtime), team_(team), config_(config), measure_names_(measure_names(plans.front().graph)) {
   runtime.reserve(plans);
-  for (const Plan& plan : plans) executables_.push_back(runtime.load(plan));
+  // The update comes first, before any rank has settled on kernels of its own.
+  Executable update = team != nullptr ? load_alike(*team, runtime, plans.back()) : runtime.load(plans.back());
+  for (const Plan& plan : plans.first(plans.size() - 1)) executables_.push_back(runtime.load(plan));
+  executables_.push_back(std::move(update));
   lacks_fp8_scales_ = lacks_fp8_scales(runtime);
 }
 
 PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
-  const int64_t sequences = config_.micro_batch.sequences;
+  const int64_t sequences = config_.micro_batch.sequences * config_.sharing.ranks;
   if (batch.length != config_.context() || batch.sequences() > sequences * config_.micro_batches) {
     fail("a batch of {} x {} tokens does not fit a step of {} x {}", batch.sequences(), batch.length,
          sequences * config_.micro_batches, config_.context());
@@ -178,20 +190,31 @@ PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
   }
   executables_.back().write_one(kRate, rate);
   std::vector<PendingPass> passes = run_passes(batch, scored_tokens, key);
+  if (config_.sharing.sums == Sharing::Sums::on_host) sum_gradients(*team_, *runtime_, config_.sharing.bucket_bytes);
   if (executables_.size() > 1) executables_.back().run();
   return {scored_tokens, std::move(scale), measure_names_, std::move(passes), executables_.back().read(kNorm)};
+}
+
+Executable& TrainingStep::executable_for(int64_t pass) {
+  if (pass == 0) return executables_.front();
+  return executables_[pass + 1 < config_.passes() ? 1 : executables_.size() - 2];
 }
 
 std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t scored_tokens, uint64_t key) {
   const int64_t sequences = config_.micro_batch.sequences;
   const int64_t length = config_.micro_batch.length;
   std::vector<PendingPass> passes;
-  for (int64_t first = 0; first < batch.sequences(); first += sequences) {
-    const int64_t real = std::min(sequences, batch.sequences() - first);
-    const Batch whole = with_text_as_padding(batch.slice(first, sequences), real);
+  const int64_t begin = config_.sharing.begin(batch.sequences());
+  const int64_t end = config_.sharing.end(batch.sequences());
+  // A rank runs every pass, if need be on nothing but padding: the first clears the gradients, and the last sums them.
+  const int64_t padded_end =
+      config_.sharing.sums == Sharing::Sums::nowhere ? end : begin + config_.micro_batches * sequences;
+  for (int64_t first = begin; first < padded_end; first += sequences) {
+    const int64_t real = std::clamp<int64_t>(end - first, 0, sequences);
+    const Batch whole = with_text_as_padding(batch.slice(first, real).slice(0, sequences), real);
     const double measure_weight = static_cast<double>(real) / static_cast<double>(sequences * std::ssize(batch.tokens));
     for (int64_t start = 0; start < batch.length; start += length) {
-      Executable& executable = executables_[passes.empty() ? 0 : 1];
+      Executable& executable = executable_for(std::ssize(passes));
       const Batch part = whole.chunk(start, length);
       executable.write<int32_t>(port::kTokens, part.tokens);
       executable.write<int32_t>(port::kPositions, part.positions);

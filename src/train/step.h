@@ -9,12 +9,16 @@
 #include "data/batch.h"
 #include "device/runtime.h"
 #include "models/passes.h"
+#include "train/sharing.h"
 #include "whelp/update_rules.h"
 
 namespace whelp {
 
+class Team;
+
 struct StepConfig {
   PassShape micro_batch;
+  /// On each rank.
   int64_t micro_batches = 1;
   /// A sequence is this many times micro_batch.length. More than one needs micro_batch.state, which is carried from
   /// each chunk to the next; gradients stop at it.
@@ -29,6 +33,7 @@ struct StepConfig {
   bool decay_vectors = false;
   /// For f16 alone.
   LossScaling loss_scaling;
+  Sharing sharing;
 
   [[nodiscard]] Precision precision() const { return {micro_batch.precision, fp8}; }
   [[nodiscard]] int64_t context() const { return chunks * micro_batch.length; }
@@ -39,6 +44,8 @@ struct StepConfig {
 /// The plans of a training step. Mostly there is one, from tokens to updated weights. With several passes there are
 /// three: the first pass writes the gradients, the others add to them, and the last plan updates the weights. In
 /// fp8 the update is always a plan of its own, so that the scales can be found without it.
+///
+/// So it is among ranks. If their devices sum the gradients, the last pass does that too, and has a plan to itself.
 std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config);
 
 /// What a layer measured (see Scope::measure), as a mean over the step's tokens.
@@ -47,6 +54,7 @@ struct Measure {
   double mean = 0;
 };
 
+/// Among ranks, the loss and the measures are this rank's part, and add up to the step's.
 struct StepFigures {
   /// The mean over the step's scored tokens.
   double loss = 0;
@@ -81,11 +89,13 @@ struct PendingStep {
 
 class TrainingStep {
  public:
-  /// `plans` are plan_step's, for the same config. The runtime already holds the weights.
-  TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config);
+  /// `plans` are plan_step's, for the same config. The runtime already holds the weights. Sums on the host need
+  /// the team, which outlives this.
+  TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config, Team* team = nullptr);
 
-  /// Queues one step. The batch has at most micro_batches · micro_batch.sequences sequences, of the config's
-  /// context; how they are shared out changes nothing but rounding. `dropout` is a stream of this step's own.
+  /// Queues one step. The batch is that of all ranks, with at most micro_batches · micro_batch.sequences sequences for
+  /// each, of the config's context; how they are shared out changes nothing but rounding. `dropout` is a stream of this
+  /// step's own.
   PendingStep run(const Batch& batch, float rate, Random dropout);
 
   /// Runs a plan again on its last inputs, and gives the seconds that each of its nodes took.
@@ -93,8 +103,10 @@ class TrainingStep {
 
  private:
   std::vector<PendingPass> run_passes(const Batch& batch, int64_t scored_tokens, uint64_t key);
+  Executable& executable_for(int64_t pass);
 
   Runtime* runtime_;
+  Team* team_;
   StepConfig config_;
   std::vector<Executable> executables_;
   std::vector<std::string> measure_names_;

@@ -1,12 +1,14 @@
 #include "train/trainer.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/error.h"
 #include "formats/messages.h"
 #include "train/architecture_settings.h"
 #include "train/schedule.h"
+#include "train/teamwork.h"
 
 namespace whelp {
 namespace {
@@ -59,23 +61,21 @@ std::string shown_part(std::string_view prompt) {
 Trainer::Trainer(const Job& job, Learner& learner, const RunFolder& folder, const TrainCallbacks& callbacks)
     : job_(job),
       settings_(job.settings),
+      team_(job.seat.team),
       learner_(learner),
       folder_(folder),
       callbacks_(callbacks),
       state_(job.first_state()),
-      metrics_(folder.metrics_path(), state_),
-      best_(folder.path(), job),
-      batches_(batch_maker(job), state_.step) {}
+      batches_(batch_maker(job), state_.step) {
+  if (!team_.leads()) return;
+  metrics_.emplace(folder.metrics_path(), state_);
+  best_.emplace(folder.path(), job);
+}
 
 TrainResult Trainer::run() {
-  if (job_.checkpoint) {
+  if (job_.checkpoint && team_.leads()) {
     if (healthy()) folder_.prune_checkpoints(state_.step);
-    notify(callbacks_.on_notice, "{} step {}", finished() ? "the run has already ended, at" : "resuming after",
-           state_.step);
-    if (std::isfinite(state_.best_loss) && std::isnan(best_.loss())) {
-      notify(callbacks_.on_notice, "{} is missing or damaged: {}", quote_path(best_.weights_path()),
-             finished() ? "train for more --steps to write it again" : "the next validation writes it again");
-    }
+    tell_of_resuming();
   }
   if (callbacks_.on_start) callbacks_.on_start(job_.summary());
   try {
@@ -83,14 +83,32 @@ TrainResult Trainer::run() {
   } catch (const Error& error) {
     fail("{}. The run stopped at step {}; --resume continues it from its last checkpoint", error.what(), state_.step);
   }
+  if (team_.leads()) tell_of_ending();
+
+  // No rank returns before rank 0 has saved the run and found it sound.
+  std::array best{best_ ? best_->loss() : 0, best_ ? static_cast<double>(best_->step()) : 0};
+  team_.sum(best);
+  return {state_.step, state_.train_loss, best[0], static_cast<int64_t>(best[1]), tokens_per_s_, !finished()};
+}
+
+void Trainer::tell_of_resuming() const {
+  notify(callbacks_.on_notice, "{} step {}", finished() ? "the run has already ended, at" : "resuming after",
+         state_.step);
+  if (std::isfinite(state_.best_loss) && std::isnan(best_->loss())) {
+    notify(callbacks_.on_notice, "{} is missing or damaged: {}", quote_path(best_->weights_path()),
+           finished() ? "train for more --steps to write it again" : "the next validation writes it again");
+  }
+}
+
+void Trainer::tell_of_ending() const {
   if (diverged()) {
     fail("training diverged: at step {}, {}. {}. Start a new run with a lower --lr (it was {}){}", state_.step,
          state_.skipped_in_a_row > 0 ? counted(state_.skipped_in_a_row, "step") + " in a row had no finite gradient"
                                      : "the validation loss is not finite",
-         best_.step() > 0 ? fmt::format("The best model, from step {}, is kept", best_.step()) : "No model was saved",
+         best_->step() > 0 ? fmt::format("The best model, from step {}, is kept", best_->step()) : "No model was saved",
          settings_.lr, other_remedies(job_));
   }
-  if (const int64_t skipped = metrics_.skipped_steps(); skipped > 0) {
+  if (const int64_t skipped = metrics_->skipped_steps(); skipped > 0) {
     notify(callbacks_.on_notice, "skipped {} of {}, for a gradient that was not finite", skipped,
            counted(state_.step, "step"));
   }
@@ -98,7 +116,6 @@ TrainResult Trainer::run() {
     notify(callbacks_.on_notice, "stopped early, after {} with no new best (--patience)",
            counted(state_.validations_since_best, "validation"));
   }
-  return {state_.step, state_.train_loss, best_.loss(), best_.step(), tokens_per_s_, !finished()};
 }
 
 void Trainer::loop() {
@@ -129,6 +146,7 @@ void Trainer::train_until(int64_t end) {
   };
   const auto collect = [&](Queued& queued) {
     StepFigures figures = std::move(queued.step).wait();
+    combine(figures);
     if (job_.data.has_rows()) {
       figures.measures.push_back(
           {"padding", static_cast<double>(queued.padding) / static_cast<double>(settings_.tokens_per_step())});
@@ -137,9 +155,11 @@ void Trainer::train_until(int64_t end) {
     record(figures);
   };
 
-  // A step's figures are read only once the next is queued, so the device always has work.
+  // A step's figures are read only once the next is queued, so the device always has work. Ranks vote on stopping
+  // with those figures, for the same reason.
+  const auto goes_on = [&] { return !diverged() && !(team_.size() > 1 ? stopping_ : stopping()); };
   std::optional<Queued> previous;
-  for (int64_t step = state_.step; step < end && !diverged() && !stopping(); ++step) {
+  for (int64_t step = state_.step; step < end && goes_on(); ++step) {
     const Batch batch = batches_.next();
     Queued queued{learner_.step().run(batch, rate_at(settings_, step), dropout.fork(step)), count_padding(batch)};
     ++queued_steps_;
@@ -150,11 +170,22 @@ void Trainer::train_until(int64_t end) {
   if (previous) collect(*previous);
 }
 
+void Trainer::combine(StepFigures& figures) {
+  if (team_.size() == 1) return;
+  std::vector<double> sums{asked_to_stop() ? 1.0 : 0.0, figures.loss};
+  for (const Measure& measure : figures.measures) sums.push_back(measure.mean);
+  team_.sum(sums);
+  auto sum = sums.begin();
+  stopping_ = *sum++ > 0;
+  figures.loss = *sum++;
+  for (Measure& measure : figures.measures) measure.mean = *sum++;
+}
+
 void Trainer::record(const StepFigures& figures) {
   const float rate = rate_at(settings_, state_.step);
   ++state_.step;
   unsaved_ = true;
-  metrics_.add_step(state_.step, figures, rate, tokens_per_s_);
+  if (metrics_) metrics_->add_step(state_.step, figures, rate, tokens_per_s_);
 
   if (!figures.skipped) {
     state_.train_loss = figures.loss;
@@ -172,48 +203,51 @@ void Trainer::record(const StepFigures& figures) {
 
 void Trainer::validate() {
   if (stopping()) return;
-  const std::optional<Score> score =
-      learner_.evaluator().evaluate(*job_.examples.validation, [&] { return stopping(); });
-  if (!score) return;
+  const std::optional<double> loss = evaluate_together(team_, learner_.evaluator(), *job_.examples.validation,
+                                                       job_.plans.sequences(), [&] { return asked_to_stop(); });
+  if (!loss) return;
 
-  const Validation validation{state_.step, score->loss, improves(score->loss, state_.best_loss)};
+  const Validation validation{state_.step, *loss, improves(*loss, state_.best_loss)};
   state_.validated_step = state_.step;
   state_.validations_since_best = validation.best ? 0 : state_.validations_since_best + 1;
   if (validation.best) state_.best_loss = validation.loss;
   validation_is_finite_ = std::isfinite(validation.loss);
   unsaved_ = true;
 
-  metrics_.add_validation(validation);
-  best_.offer(state_.step, validation.loss, learner_.runtime());
+  if (!team_.leads()) return;
+  metrics_->add_validation(validation);
+  best_->offer(state_.step, validation.loss, learner_.runtime());
   draw_chart();
   if (callbacks_.on_validation) callbacks_.on_validation(validation);
 }
 
 void Trainer::sample() {
-  if (!callbacks_.on_sample || stopping()) return;
+  if (!callbacks_.on_sample || asked_to_stop()) return;
   const std::vector<Message>& chat = job_.sample.messages;
   std::string text = chat.empty() ? shown_part(job_.sample.prompt) : shown_part(chat.front().content) + '\n';
   try {
-    text += learner_.sample([&](std::string_view) { return !stopping(); }).text;
+    text += learner_.sample([&](std::string_view) { return !asked_to_stop(); }).text;
   } catch (const Error& error) {
     notify(callbacks_.on_notice, "no sample at step {}: {}", state_.step, error.what());
     return;
   }
-  if (!stopping()) callbacks_.on_sample(state_.step, text);
+  if (!asked_to_stop()) callbacks_.on_sample(state_.step, text);
 }
 
 void Trainer::save() {
-  metrics_.sync();
+  unsaved_ = false;
+  if (!team_.leads()) return;
+  metrics_->sync();
   if (state_.validated_step != state_.step) draw_chart();
   state_.picks = job_.device.tuning().picks;
   write_checkpoint(folder_.checkpoint_path(state_.step), state_, learner_.runtime(), job_.trained);
   if (healthy()) folder_.prune_checkpoints(state_.step);
-  unsaved_ = false;
 }
 
 void Trainer::draw_chart() const {
+  if (!metrics_) return;
   const int64_t steps = finished() ? state_.step : settings_.steps;
-  write_file(folder_.chart_path(), metrics_.chart().svg(describe_architecture(settings_), steps));
+  write_file(folder_.chart_path(), metrics_->chart().svg(describe_architecture(settings_), steps));
 }
 
 int64_t Trainer::next_pause() const {
@@ -233,8 +267,13 @@ bool Trainer::diverged() const {
   return state_.skipped_in_a_row >= kMaxSkippedInARow || (finished() && !validation_is_finite_);
 }
 
+bool Trainer::asked_to_stop() {
+  asked_to_stop_ = asked_to_stop_ || (callbacks_.should_stop && callbacks_.should_stop());
+  return asked_to_stop_;
+}
+
 bool Trainer::stopping() {
-  stopping_ = stopping_ || (callbacks_.should_stop && callbacks_.should_stop());
+  stopping_ = team_.any(asked_to_stop());
   return stopping_;
 }
 

@@ -12,6 +12,8 @@ namespace whelp {
 
 /// The training loop. It writes a step's checkpoint after all else that belongs to that step, so whenever the process
 /// dies, what is missing is what a resumed run does again.
+///
+/// Ranks keep the same state, and so take the same turns. Only rank 0 writes.
 class Trainer {
  public:
   /// The folder has begun. All four outlive this.
@@ -22,6 +24,8 @@ class Trainer {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void tell_of_resuming() const;
+  void tell_of_ending() const;
   void loop();
   void train_until(int64_t end);
   void record(const StepFigures& figures);
@@ -35,20 +39,29 @@ class Trainer {
   [[nodiscard]] bool finished() const;
   [[nodiscard]] bool healthy() const { return state_.skipped_in_a_row == 0 && validation_is_finite_; }
   [[nodiscard]] bool diverged() const;
+  /// This rank was, or need not go on.
+  bool asked_to_stop();
+  /// The ranks' vote on that.
   bool stopping();
+  /// Sums the figures over the ranks, which vote on stopping too.
+  void combine(StepFigures& figures);
 
   const Job& job_;
   const Settings& settings_;
+  Team& team_;
   Learner& learner_;
   const RunFolder& folder_;
   const TrainCallbacks& callbacks_;
 
   RunState state_;
-  MetricsLog metrics_;
-  BestModel best_;
+  // On rank 0.
+  std::optional<MetricsLog> metrics_;
+  std::optional<BestModel> best_;
+
   Prefetcher batches_;
   bool unsaved_ = false;
   bool validation_is_finite_ = true;
+  bool asked_to_stop_ = false;
   bool stopping_ = false;
 
   // Of this process alone.

@@ -54,7 +54,7 @@ TEST(Checkpoint, CarriesTrainingOnToTheBit) {
 TEST(Checkpoint, KeepsTheRunsState) {
   const TempFolder folder;
   const KernelPicks picks{{"matmul 4x4 \"H100\"", "algorithm 7"}};
-  Student(1).save(folder / "c", {9, 8, 0.1 + 0.2, kNoLoss, 3, 4, 5, "abc", "a chip", picks});
+  Student(1).save(folder / "c", {9, 8, 0.1 + 0.2, kNoLoss, 3, 4, 5, 6, "abc", "a chip", picks});
   const RunState state = Checkpoint(folder / "c").state();
   EXPECT_EQ(state.step, 9);
   EXPECT_EQ(state.validated_step, 8);
@@ -63,6 +63,7 @@ TEST(Checkpoint, KeepsTheRunsState) {
   EXPECT_EQ(state.validations_since_best, 3);
   EXPECT_EQ(state.skipped_in_a_row, 4);
   EXPECT_EQ(state.micro_batch, 5);
+  EXPECT_EQ(state.ranks, 6);
   EXPECT_EQ(state.fingerprint, "abc");
   EXPECT_EQ(state.platform, "a chip");
   EXPECT_EQ(state.picks, picks);

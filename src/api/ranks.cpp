@@ -1,0 +1,100 @@
+#include "api/ranks.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "core/error.h"
+#include "core/system.h"
+#include "device/registry.h"
+#include "distributed/launch.h"
+#include "distributed/system.h"
+#include "formats/messages.h"
+#include "train/settings_table.h"
+
+namespace whelp {
+namespace {
+
+/// The same on every rank, since the number of threads may change how a CPU rounds.
+int share_of_cores(Team& team) {
+  const std::vector<int> cores = allowed_cores();
+  const int64_t by_binding = std::ssize(cores) / team.local_peers(fmt::to_string(fmt::join(cores, " "))).count;
+  int64_t least = std::min(by_binding, group_limits().cores / team.local_peers().count);
+  for (const std::string& share : team.gather(fmt::to_string(least)))
+    least = std::min<int64_t>(least, std::stoll(share));
+  return static_cast<int>(std::max<int64_t>(least, 1));
+}
+
+/// Goes round the GPUs that are like the back end's first. A scheduler may show each rank only one.
+std::string device_at(const std::string& backend, int place) {
+  std::vector<std::string> alike;
+  if (place == 0 || backend == "cpu" || backend == "reference") return backend;
+  for (const BackendStatus& status : survey_backends()) {
+    for (const DeviceInfo& device : status.devices) {
+      if (status.name == backend && device.name == status.devices.front().name) alike.push_back(device.id);
+    }
+  }
+  return alike.empty() ? backend : alike[place % alike.size()];
+}
+
+/// A line for each thing that the ranks must have in common. Data may lie elsewhere on each.
+std::string describe_terms(const Job& job) {
+  const RunState state = job.first_state();
+  std::string lines = fmt::format("data with the fingerprint {}\na checkpoint of step {} in --out\nthe device {}\n",
+                                  state.fingerprint, state.step, quote(state.platform));
+  for (const auto& [name, value] : values_of(job.settings)) {
+    if (name != "device" && name != "val") lines += fmt::format("{} = {}\n", name, describe(value));
+  }
+  return lines +
+         fmt::format("{} parameters to train\nbatches of {}\n", job.summary().trainable_parameters, state.micro_batch);
+}
+
+}  // namespace
+
+int own_rank() { return launched_rank(); }
+
+ChosenDevice open_own_device(Team& team, DeviceChoice choice, const NoticeCallback& on_notice) {
+  if (team.size() == 1) return open_device(choice, on_notice);
+  const int cores = share_of_cores(team);
+  if (choice.threads == 0) choice.threads = cores;
+  const int place = team.local_peers().index;
+
+  ChosenDevice first = team.leads() ? open_device(choice, on_notice) : ChosenDevice{};
+  const std::string id = team.broadcast(team.leads() ? first.device->info().id : "");
+  if (team.leads()) return first;
+  if (choice.device == "auto") choice.device = id.substr(0, id.find(':'));
+  if (choice.device.find(':') == std::string::npos) choice.device = device_at(choice.device, place);
+  return open_device(choice, on_notice);
+}
+
+void check_all_can_read(const Team& team, const Request& request) {
+  if (team.size() == 1) return;
+  std::vector<std::filesystem::path> paths = request.data();
+  if (const std::string& val = request.first_settings().val; !validation_share(val)) paths.emplace_back(val);
+  for (const std::filesystem::path& path : paths) {
+    if (std::error_code ignored; path == "-" || std::filesystem::is_other(path, ignored)) {
+      refuse("each of the {} ranks reads the data, and {} can be read only once: save it to a file first", team.size(),
+             path == "-" ? "standard input" : quote_path(path));
+    }
+  }
+}
+
+void check_agreement(const Job& job) {
+  Team& team = job.seat.team;
+  if (team.size() == 1) return;
+  const std::string terms = describe_terms(job);
+  std::istringstream own(terms);
+  std::istringstream first(team.broadcast(terms));
+  for (std::string here, there; std::getline(own, here) && std::getline(first, there);) {
+    if (here == there) continue;
+    refuse(
+        "this rank has {}, and rank 0 has {}. Give all ranks the same command, the same files and the same kind of "
+        "device, and an --out that they share",
+        here, there);
+  }
+  // Rank 0 writes nothing until all agree.
+  team.any(false);
+}
+
+}  // namespace whelp

@@ -1,0 +1,52 @@
+#include "distributed/launch.h"
+
+#include <charconv>
+
+#include "core/error.h"
+#include "distributed/mpi_wire.h"
+#include "distributed/socket_wire.h"
+#include "distributed/system.h"
+#include "formats/messages.h"
+
+namespace whelp {
+namespace {
+
+constexpr int kMaxLocalRanks = 64;
+
+Seconds rank_timeout() {
+  constexpr int kUsual = 30;
+  const std::string text = environment_value("WHELP_RANK_TIMEOUT");
+  int seconds = kUsual;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
+  if (!text.empty() && (error != std::errc{} || end != text.data() + text.size() || seconds < 1)) {
+    refuse("WHELP_RANK_TIMEOUT must be a whole number of seconds, at least 1, not {}", quote(text));
+  }
+  return Seconds(seconds);
+}
+
+}  // namespace
+
+int launched_rank() {
+  if (const auto parent = parentage()) return parent->rank;
+  return mpi_launch().value_or(MpiLaunch{}).rank;
+}
+
+Team join_team(const LocalRanks& local) {
+  if (local.count < 1 || local.count > kMaxLocalRanks) {
+    refuse("--devices must be from 1 to {}, not {}", kMaxLocalRanks, local.count);
+  }
+  const std::optional<Parentage> parent = parentage();
+  const std::optional<MpiLaunch> launch = mpi_launch();
+  if (!parent && !launch && local.count == 1) return {};
+
+  const Seconds timeout = rank_timeout();
+  if (parent) return {join_parent(*parent), "sockets", timeout};
+  if (local.count == 1) return {join_through_mpi(*launch), "MPI", timeout};
+  if (launch && launch->ranks > 1) {
+    refuse("a launcher has started {} ranks already: leave out --devices, and start one for each device",
+           launch->ranks);
+  }
+  return {start_children(static_cast<int>(local.count), local.arguments), "sockets", timeout};
+}
+
+}  // namespace whelp
