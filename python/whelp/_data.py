@@ -64,9 +64,9 @@ class Spool:
                 raise InputError(f"cannot write `{name}` to {str(self._folder)!r}: {error.strerror}") from None
             raise
 
-    def kept_data(self) -> list[PathLike]:
-        """The items that the run in the folder trains on, if any, even if the folder has moved."""
-        return [path for path in self._folder.glob(".data-*.jsonl") if path.name in self._run_settings()]
+    def kept(self, name: str) -> list[PathLike]:
+        """The items that the run in the folder was given, if any, even if the folder has moved."""
+        return [path for path in self._folder.glob(f".{name}-*.jsonl") if path.name in self._run_settings()]
 
     def tidy(self) -> None:
         """Removes what it wrote, unless the run in the folder has begun with it."""

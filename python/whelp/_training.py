@@ -104,10 +104,11 @@ def train(
         spool = Spool(Path(out), settings)
         cleanup.callback(spool.tidy)
         values = {name: _plain(name, value, spool) for name, value in settings.items() if value is not None}
-        if data is not None:
-            files = spool.files(data, "data")
-        else:
-            files = spool.kept_data() if resume and config is None else []
+        files = [] if data is None else spool.files(data, "data")
+        if resume and config is None:
+            files = files or spool.kept("data")
+            for path in spool.kept("val"):
+                values.setdefault("val", os.fspath(path))
         given = {"data": files, "out": out, "config": config or "", "resume": resume}
 
         on_event = _announcer(cleanup.enter_context(closing(Progress())) if progress else _log, callback)
