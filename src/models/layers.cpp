@@ -39,6 +39,17 @@ Value rms_norm(const Scope& scope, Value x, float epsilon, int parts) {
   return reshape(rms_norm(rows, norm_vector(scope / "weight", rows, 1), epsilon), x.type().shape);
 }
 
+Value learned_vector(const Scope& scope, int64_t width, Parameter::Init init) {
+  Graph& graph = scope.graph();
+  const Pass& pass = scope.pass();
+  const TensorType type{wide(pass.precision), {width}};
+  const Value vector = graph.parameter({(scope / "weight").name(), type.shape, init}, type);
+  // Every token looks up row 0 of a table of one row: a variable starts as zeros, and nothing writes this one.
+  const Value zeros =
+      graph.variable({Role::cache, "zeros of " + std::to_string(pass.positions.columns())}, pass.positions.type());
+  return cast(embedding(reshape(vector, {1, width}), zeros), pass.precision);
+}
+
 Value embedding_table(const Scope& scope, int64_t entries, int64_t width, float deviation) {
   return padded_table(scope, {(scope / "weight").name(), {entries, width}, {.deviation = deviation}});
 }

@@ -18,6 +18,9 @@ Value layer_norm(const Scope& scope, Value x, float epsilon);
 /// Each of a row's equal `parts` by itself, with one weight for all.
 Value rms_norm(const Scope& scope, Value x, float epsilon, int parts = 1);
 
+/// The same row for each token.
+Value learned_vector(const Scope& scope, int64_t width, Parameter::Init init);
+
 /// A table for `embedding` and `output_head`. Rows of zeros pad it to a size that suits matrix units.
 Value embedding_table(const Scope& scope, int64_t entries, int64_t width, float deviation);
 /// Likewise, but files hold it as [width, entries], under the scope's own name.

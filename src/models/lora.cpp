@@ -38,6 +38,7 @@ Lora::Lora(std::shared_ptr<const Architecture> base, LoraConfig config)
   for (const Parameter& parameter : parameters_of(*base_)) {
     if (parameter.hidden != HiddenLayout::none) hidden.insert(module_of(parameter));
   }
+  if (hidden.empty()) refuse("LoRA adapts linear layers, and the model has none");
   if (config_.modules.empty()) config_.modules = hidden;
   for (const std::string& module : config_.modules) {
     if (!hidden.contains(module)) refuse("LoRA cannot adapt {}: the model's blocks have no such matrix", quote(module));

@@ -8,6 +8,7 @@
 #include "formats/json.h"
 #include "formats/messages.h"
 #include "models/bdh_config.h"
+#include "models/defined_model.h"
 #include "models/gpt2_config.h"
 #include "models/llama_config.h"
 #include "models/packed_model.h"
@@ -57,10 +58,22 @@ std::string lasting_name(const fs::path& model) {
   return exists_here(model) ? fs::canonical(model).string() : model.string();
 }
 
+void check_defined_weights(const StoredWeights& weights, const DefinedModel& model) {
+  try {
+    weights.check(parameters_of(model));
+  } catch (const InputError& error) {
+    refuse("the definition gives other parameters than the model has; use the code that trained it ({})", error.what());
+  }
+}
+
 }  // namespace
 
 std::unique_ptr<Architecture> read_architecture(const json& config, std::string_view source,
-                                                const NoticeCallback& on_notice) {
+                                                const NoticeCallback& on_notice,
+                                                const std::shared_ptr<const Definition>& definition) {
+  if (definition || is_defined_config(config)) {
+    return std::make_unique<DefinedModel>(read_defined_config(config, source, definition));
+  }
   const json& type = member(config, "model_type");
   if (type == "gpt2") return std::make_unique<Gpt2>(read_gpt2_config(config, source, on_notice));
   if (type == "bdh") return std::make_unique<Bdh>(read_bdh_config(config, source));
@@ -153,7 +166,7 @@ void ModelFolder::open_packed_file() {
     refuse("{} (a model is a folder with {}, or a file from `whelp export --format packed`)", error.what(),
            kConfigFile);
   }
-  base_ = read_architecture(packed_config(*packed_), "the config in " + quote_path(path_));
+  base_ = read_architecture(packed_config(*packed_), "the config in " + quote_path(path_), {}, definition_);
   tokenizer_ = packed_tokenizer(*packed_);
   check_packed_tensors(*packed_, parameters_of(*base_));
 }
@@ -174,11 +187,17 @@ void ModelFolder::locate_base(const std::string& name, const HubCallbacks& callb
 
 void ModelFolder::open_folder(const NoticeCallback& on_notice) {
   weights_ = std::make_unique<StoredWeights>(base_path_);
-  const fs::path config = base_path_ / kConfigFile;
-  base_ = read_architecture(read_json_object(config), quote_path(config), on_notice);
+  const json config = read_json_object(base_path_ / kConfigFile);
+  const std::string source = quote_path(base_path_ / kConfigFile);
+  base_ = read_architecture(config, source, on_notice, definition_);
   const bool has_tokenizer = exists_here(path_ / "tokenizer.json") || exists_here(path_ / "vocab.json");
   tokenizer_ = load_tokenizer(has_tokenizer ? path_ : base_path_);
-  weights_->check(parameters_of(*base_));
+  if (const auto* defined = dynamic_cast<const DefinedModel*>(base_.get())) {
+    check_defined_weights(*weights_, *defined);
+    defined->check_same_computation(config, source);
+  } else {
+    weights_->check(parameters_of(*base_));
+  }
   if (!adapter_) return;
   lora_ = adapter_->applied_to(base_);
   const auto trained_on = adapter_->metadata().find(kBaseFingerprintKey);

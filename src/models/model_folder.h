@@ -20,9 +20,10 @@ namespace whelp {
 
 class Definition;
 
-/// `source` names the config.json in a refusal, and comes quoted.
+/// `source` names the config.json in a refusal, and comes quoted. With a definition, it must be of that one.
 std::unique_ptr<Architecture> read_architecture(const nlohmann::json& config, std::string_view source,
-                                                const NoticeCallback& on_notice = {});
+                                                const NoticeCallback& on_notice = {},
+                                                const std::shared_ptr<const Definition>& definition = {});
 
 /// In the metadata of an adapter that whelp trained: ModelFolder::base_fingerprint of the model that it was trained on.
 constexpr const char* kBaseFingerprintKey = "base_fingerprint";

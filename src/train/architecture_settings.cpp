@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "formats/messages.h"
 #include "models/bdh_config.h"
+#include "models/defined_model.h"
 #include "models/gpt2.h"
 #include "models/llama.h"
 #include "train/settings_table.h"
@@ -58,6 +59,7 @@ void refuse_any(const Settings& settings, std::initializer_list<std::string_view
 }
 
 std::string_view title_of(const Settings& settings) {
+  if (settings.is_defined()) return std::string_view(settings.architecture).substr(kDefinedPrefix.size());
   return settings.is_bdh() ? kBdhGroup : settings.is_llama() ? kLlamaGroup : "GPT-2";
 }
 
@@ -70,8 +72,8 @@ void refuse_foreign(const Settings& settings) {
 }
 
 void check_transformer(const Settings& settings) {
-  // A trained Llama's heads have a size of their own.
-  if (settings.has_base()) return;
+  // A trained Llama's heads have a size of their own, and so may a definition's.
+  if (settings.has_base() || settings.is_defined()) return;
   if (settings.width % settings.heads != 0) {
     refuse("width ({}) must be a multiple of heads ({})", settings.width, settings.heads);
   }
@@ -132,7 +134,12 @@ void derive_sizes(Settings& settings) {
   if (settings.hidden == 0) settings.hidden = round_up(8 * settings.width / 3, kHiddenStep);
 }
 
-std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary) {
+std::string architecture_name(const Definition& definition) {
+  return std::string(kDefinedPrefix) + model_type_of(definition);
+}
+
+std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary,
+                                                const std::shared_ptr<const Definition>& definition) {
   const auto sized = [&](auto config) {
     config.vocabulary = vocabulary;
     config.context = settings.context;
@@ -142,6 +149,10 @@ std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_
     return config;
   };
   const auto dropout = static_cast<float>(settings.dropout);
+  if (settings.is_defined()) {
+    if (!definition) fail("the architecture {} needs its definition", quote(settings.architecture));
+    return std::make_unique<DefinedModel>(DefinedConfig{sized(nn::Sizes{.dropout = dropout}), definition});
+  }
   if (settings.is_llama()) {
     return std::make_unique<Llama>(sized(LlamaConfig{.key_heads = static_cast<int>(settings.key_heads),
                                                      .head_size = settings.width / settings.heads,

@@ -25,7 +25,12 @@ void check_architecture(const Settings& settings);
 /// Fills in the unset sizes that follow from others. Refuses a context that no chunk of a usual size divides.
 void derive_sizes(Settings& settings);
 
-std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary);
+/// The value of the setting `architecture`.
+std::string architecture_name(const Definition& definition);
+
+/// A definition is needed if the settings name one.
+std::unique_ptr<Architecture> make_architecture(const Settings& settings, int64_t vocabulary,
+                                                const std::shared_ptr<const Definition>& definition = {});
 
 /// The settings that give a model's low-bit formats; none for floats.
 SettingValues low_bit_values(const BdhConfig& config);

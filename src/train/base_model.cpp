@@ -13,6 +13,7 @@
 #include "generate/prompt.h"
 #include "models/bdh.h"
 #include "models/config_values.h"
+#include "models/defined_model.h"
 #include "models/gpt2.h"
 #include "models/llama.h"
 #include "models/weights.h"
@@ -61,6 +62,7 @@ template <typename Visit>
 auto with_config(const Architecture& model, Visit visit) {
   if (const auto* bdh = dynamic_cast<const Bdh*>(&model)) return visit(bdh->config());
   if (const auto* llama = dynamic_cast<const Llama*>(&model)) return visit(llama->config());
+  if (const auto* defined = dynamic_cast<const DefinedModel*>(&model)) return visit(defined->config());
   return visit(dynamic_cast<const Gpt2&>(model).config());
 }
 
@@ -70,6 +72,9 @@ SettingValues own_sizes(const BdhConfig& config) {
 }
 SettingValues own_sizes(const LlamaConfig& config) {
   return {{"architecture", std::string("llama")}, {"key_heads", int64_t{config.key_heads}}, {"hidden", config.hidden}};
+}
+SettingValues own_sizes(const DefinedConfig& config) {
+  return {{"architecture", architecture_name(*config.definition)}};
 }
 
 float dropout_of(const LlamaConfig& config) { return config.attention_dropout; }
@@ -82,6 +87,10 @@ std::shared_ptr<const Architecture> as_set(Gpt2Config config, const Settings& se
 std::shared_ptr<const Architecture> as_set(LlamaConfig config, const Settings& settings) {
   config.attention_dropout = static_cast<float>(settings.dropout);
   return std::make_shared<Llama>(config);
+}
+std::shared_ptr<const Architecture> as_set(DefinedConfig config, const Settings& settings) {
+  config.dropout = static_cast<float>(settings.dropout);
+  return std::make_shared<DefinedModel>(std::move(config));
 }
 std::shared_ptr<const Architecture> as_set(const BdhConfig& config, const Settings& settings) {
   return make_architecture(settings, config.vocabulary);
@@ -96,7 +105,8 @@ std::string kind_of(const Tokenizer& tokenizer) {
 
 }  // namespace
 
-BaseModel BaseModel::open(const std::string& model, const fs::path& out, const HubCallbacks& callbacks) {
+BaseModel BaseModel::open(const std::string& model, const fs::path& out, const HubCallbacks& callbacks,
+                          const std::shared_ptr<const Definition>& definition) {
   BaseModel base;
   base.name_ = quote_path(model);
   std::error_code ignored;
@@ -119,7 +129,7 @@ BaseModel BaseModel::open(const std::string& model, const fs::path& out, const H
         "its own run longer, use --resume with more --steps",
         base.name_);
   }
-  const ModelFolder& folder = base.folder_.emplace(path, callbacks);
+  const ModelFolder& folder = base.folder_.emplace(path, callbacks, definition);
   if (folder.is_packed()) {
     refuse("{} is packed, and lacks the float weights that training needs: use the folder that it was exported from",
            base.name_);
@@ -129,10 +139,11 @@ BaseModel BaseModel::open(const std::string& model, const fs::path& out, const H
   return base;
 }
 
-BaseModel BaseModel::kept_in(const fs::path& out) {
+BaseModel BaseModel::kept_in(const fs::path& out, const std::shared_ptr<const Definition>& definition) {
   BaseModel base;
   base.name_ = quote_path(out);
-  base.architecture_ = read_architecture(read_json_object(out / kConfigFile), quote_path(out / kConfigFile));
+  base.architecture_ =
+      read_architecture(read_json_object(out / kConfigFile), quote_path(out / kConfigFile), {}, definition);
   base.kept_tokenizer_ = load_tokenizer(out);
   return base;
 }

@@ -15,9 +15,10 @@ class BaseModel {
  public:
   /// `model` is a folder or a name on the hub. Refuses what is no model that can be trained, and the folder that the
   /// run writes to.
-  static BaseModel open(const std::string& model, const std::filesystem::path& out, const HubCallbacks& callbacks);
+  static BaseModel open(const std::string& model, const std::filesystem::path& out, const HubCallbacks& callbacks,
+                        const std::shared_ptr<const Definition>& definition = {});
   /// What keep() left in a run's folder. It has no weights: those are in the run's checkpoints.
-  static BaseModel kept_in(const std::filesystem::path& out);
+  static BaseModel kept_in(const std::filesystem::path& out, const std::shared_ptr<const Definition>& definition = {});
 
   /// Writes all but the weights to a run's folder, so that its checkpoints are enough to go on from, unless they lack
   /// frozen weights.

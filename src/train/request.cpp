@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "formats/hub_cache.h"
 #include "formats/messages.h"
+#include "models/defined_model.h"
 #include "train/architecture_settings.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_table.h"
@@ -28,6 +29,9 @@ DefaultPresets default_presets(const SettingValues& given) {
 
 /// On fewer, the large preset only learns the text by heart.
 constexpr int64_t kLargePresetTokens = 500'000;
+
+/// In a fingerprint, before a definition's checksum.
+constexpr char kDefinitionMark = '/';
 
 /// A run records the commit that a name on the hub stood for, and the name still means that commit.
 bool names_same_snapshot(const std::string& given, const std::string& stored) {
@@ -87,9 +91,12 @@ int64_t steps_in_epochs(const Settings& settings, const Examples& training) {
 }  // namespace
 
 Request::Request(const TrainOptions& options, const RunFolder& folder, const HubCallbacks& hub)
-    : stored_(options.resume ? folder.stored_settings() : std::nullopt), data_(options.data) {
+    : definition_(options.definition),
+      stored_(options.resume ? folder.stored_settings() : std::nullopt),
+      data_(options.data) {
   const SettingsFile config = options.config.empty() ? SettingsFile{} : read_settings_file(options.config);
   given_ = overlay(config.values, check_settings(options.settings));
+  name_definition();
 
   first_settings_ = stored_ ? resume(folder, hub) : start_anew(folder, hub);
 
@@ -110,6 +117,19 @@ Request::Request(const TrainOptions& options, const RunFolder& folder, const Hub
   if (std::ranges::count(data_, "-") > 0) refuse("standard input (-) can be read only once: as DATA or as --val");
 }
 
+void Request::name_definition() {
+  if (!definition_) {
+    const std::string named = architecture_in(stored_ ? stored_->values : given_);
+    if (!named.starts_with(kDefinedPrefix)) return;
+    refuse("{} {}, {}", stored_ ? "cannot resume: the run trains" : "the settings name",
+           quote(named.substr(kDefinedPrefix.size())), kNeedsDefinition);
+  }
+  const SettingValue own = architecture_name(*definition_);
+  if (const SettingValue& named = given_.try_emplace("architecture", own).first->second; named != own) {
+    refuse("architecture is {}, but the definition makes it {}: leave out one of them", describe(named), describe(own));
+  }
+}
+
 Settings Request::start_anew(const RunFolder& folder, const HubCallbacks& hub) {
   const auto named = given_.find("model");
   if (named == given_.end()) return preset_settings(default_presets(given_).small, given_);
@@ -119,7 +139,7 @@ Settings Request::start_anew(const RunFolder& folder, const HubCallbacks& hub) {
     return preset_settings(model, given_);
   }
 
-  const BaseModel& base = base_.emplace(BaseModel::open(model, folder.path(), hub));
+  const BaseModel& base = base_.emplace(BaseModel::open(model, folder.path(), hub, definition_));
   const SettingValues values = base.under(given_);
   if (architecture_in(values) != "bdh") return tuning_settings(values);
   // A BDH mostly goes on for low bits, which is more like training than tuning.
@@ -136,7 +156,8 @@ Settings Request::resume(const RunFolder& folder, const HubCallbacks& hub) {
   auto& model = std::get<std::string>(values["model"]);
   const bool needs_base = stored.lora > 0 || !folder.has_checkpoints();
   if (!needs_base || names_same_snapshot(model, stored.model)) model = stored.model;
-  base_.emplace(needs_base ? BaseModel::open(model, folder.path(), hub) : BaseModel::kept_in(folder.path()));
+  base_.emplace(needs_base ? BaseModel::open(model, folder.path(), hub, definition_)
+                           : BaseModel::kept_in(folder.path(), definition_));
   return settings_from(base_->under(values));
 }
 
@@ -155,6 +176,12 @@ Course Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallba
                 data.fingerprint()};
   Settings& settings = course.settings;
   if (settings.lora > 0) course.fingerprint += '+' + base_->fingerprint();
+  if (definition_) {
+    Settings unadapted = settings;
+    unadapted.lora = 0;
+    const auto model = architecture_for(unadapted, data.tokenizer().size());
+    course.fingerprint += kDefinitionMark + dynamic_cast<const DefinedModel&>(*model).checksum();
+  }
   if (stored_) check_same_inputs(course, data);
   if (!base_preset_.empty()) {
     notify(on_notice, "starting from the weights in {}: the steps, batches and rates that are not set come from {}",
@@ -195,7 +222,8 @@ Course Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallba
 std::string_view Request::pick_preset(int64_t tokens, bool on_gpu, const NoticeCallback& on_notice) const {
   const auto [small, large] = default_presets(given_);
   // Sizes of one's own mean the same model on every machine.
-  if (given_.contains("layers") || given_.contains("heads") || given_.contains("width") || given_.contains("neurons")) {
+  if (definition_ || given_.contains("layers") || given_.contains("heads") || given_.contains("width") ||
+      given_.contains("neurons")) {
     notify(on_notice, "no --model was named: what is not set comes from {}", small);
     return small;
   }
@@ -207,6 +235,12 @@ std::string_view Request::pick_preset(int64_t tokens, bool on_gpu, const NoticeC
 
 void Request::check_same_inputs(const Course& course, const TrainingData& data) const {
   if (course.fingerprint == stored_->fingerprint) return;
+  if (definition_ &&
+      stored_->fingerprint.starts_with(course.fingerprint.substr(0, course.fingerprint.rfind(kDefinitionMark)))) {
+    refuse(
+        "cannot resume with another definition: it gives other parameters, or computes something else, than when the "
+        "run began. Use the code that began it, or choose another --out");
+  }
   if (course.settings.lora > 0 && stored_->fingerprint.starts_with(data.fingerprint())) {
     refuse(
         "cannot resume with another base model: the weights of {} are not those that the adapter was trained on. "
@@ -230,7 +264,7 @@ void Request::check_length(const Settings& settings, const NoticeCallback& on_no
 }
 
 std::shared_ptr<const Architecture> Request::architecture_for(const Settings& settings, int64_t vocabulary) const {
-  return base_ ? base_->architecture_for(settings) : make_architecture(settings, vocabulary);
+  return base_ ? base_->architecture_for(settings) : make_architecture(settings, vocabulary, definition_);
 }
 
 }  // namespace whelp

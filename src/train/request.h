@@ -16,7 +16,7 @@ namespace whelp {
 struct Course {
   Settings settings;
   DataSet examples;
-  /// Of all that a checkpoint does not hold: the data and, with LoRA, the frozen weights.
+  /// Of all that a checkpoint does not hold: the data, LoRA's frozen weights, and a definition's computation.
   std::string fingerprint;
 };
 
@@ -47,12 +47,14 @@ class Request {
 
  private:
   [[nodiscard]] bool is_tuning() const { return base_ && !stored_ && base_preset_.empty(); }
+  void name_definition();
   Settings start_anew(const RunFolder& folder, const HubCallbacks& hub);
   Settings resume(const RunFolder& folder, const HubCallbacks& hub);
   [[nodiscard]] std::string_view pick_preset(int64_t tokens, bool on_gpu, const NoticeCallback& on_notice) const;
   void check_same_inputs(const Course& course, const TrainingData& data) const;
   void check_length(const Settings& settings, const NoticeCallback& on_notice) const;
 
+  std::shared_ptr<const Definition> definition_;
   SettingValues given_;
   std::optional<SettingsFile> stored_;
   std::optional<BaseModel> base_;

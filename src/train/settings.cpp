@@ -85,8 +85,12 @@ Settings settings_from(const SettingValues& given) {
 Settings preset_settings(std::string_view name, const SettingValues& overrides) {
   const SettingValues preset = read_preset(name).values;
   const SettingValues given = check_settings(overrides);
-  if (const std::string own = architecture_in(preset);
-      given.contains("architecture") && architecture_in(given) != own) {
+  const std::string own = architecture_in(preset);
+  if (architecture_in(given).starts_with(kDefinedPrefix)) {
+    // GPT-2's presets are those that set nothing but what a definition takes.
+    if (own != "gpt2")
+      refuse("a definition takes its defaults from a preset of GPT-2, such as gpt2-tiny, not {}", name);
+  } else if (given.contains("architecture") && architecture_in(given) != own) {
     refuse("architecture is {} in the preset {}, not {}: leave out one of them", own, name, architecture_in(given));
   }
   Settings settings = settings_from(overlay(preset_for(optimizer_in(overlay(preset, given)), preset), given));

@@ -15,6 +15,9 @@ constexpr int64_t kMaxSteps = 1'000'000'000;
 /// `tokenizer` is this and a number of tokens, for a vocabulary that is learned from the data.
 constexpr std::string_view kLearnedPrefix = "bpe:";
 
+/// `architecture` is this and a model_type, in a run that has a Definition.
+constexpr std::string_view kDefinedPrefix = "defined:";
+
 /// Everything that can be set about a run. The table in settings_table.cpp gives each field's meaning and range.
 struct Settings {
   std::string model;
@@ -103,6 +106,7 @@ struct Settings {
 
   [[nodiscard]] bool is_bdh() const { return architecture == "bdh"; }
   [[nodiscard]] bool is_llama() const { return architecture == "llama"; }
+  [[nodiscard]] bool is_defined() const { return architecture.starts_with(kDefinedPrefix); }
   /// As against a preset, which starts from random weights.
   [[nodiscard]] bool has_base() const;
   [[nodiscard]] int64_t sequences_per_step() const { return batch_size * grad_accum; }

@@ -160,7 +160,8 @@ bool accepts(const Setting& setting, const SettingValue& value) {
   if (const auto* integer = std::get_if<int64_t>(&value)) return holds(setting.range, static_cast<double>(*integer));
   if (const auto* number = std::get_if<double>(&value)) return holds(setting.range, *number);
   if (const auto* text = std::get_if<std::string>(&value)) {
-    if (!setting.choices.empty()) return std::ranges::count(setting.choices, *text) > 0;
+    const bool is_defined = setting.name == "architecture" && text->starts_with(kDefinedPrefix);
+    if (!setting.choices.empty() && !is_defined) return std::ranges::count(setting.choices, *text) > 0;
     return holds(setting.range, static_cast<double>(text->size())) && !find_invalid_utf8(*text);
   }
   return true;

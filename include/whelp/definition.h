@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "whelp/nn.h"
+
+namespace whelp {
+
+/// An architecture of the caller's own. Give it to train() as TrainOptions::definition, and to a Model of the run's
+/// folder as ModelOptions::definition.
+class Definition {
+ public:
+  Definition() = default;
+  Definition(const Definition&) = default;
+  Definition& operator=(const Definition&) = default;
+  virtual ~Definition() = default;
+
+  /// Its name in config.json: up to 64 of a-z, 0-9, `_` and `-`, and not that of a model that whelp has.
+  [[nodiscard]] virtual std::string model_type() const = 0;
+
+  /// Describes the way from a token to the logits of the next one. It must describe the same whenever the sizes are the
+  /// same. It is called before any work begins, on the thread of train() or of Model's constructor, and what it throws
+  /// leaves them unchanged.
+  [[nodiscard]] virtual nn::Logits logits(const nn::Scope& root, const nn::Sizes& sizes) const = 0;
+};
+
+}  // namespace whelp
