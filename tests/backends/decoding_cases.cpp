@@ -111,6 +111,8 @@ Cases thin_matmul_cases() {
                                     {3, 37, 131},
                                     {5, 130, 4100},
                                     {7, 576, 52},
+                                    {9, 16, 13000},
+                                    {13, 264, 40},
                                     {19, 100, 21}}) {
       const auto name = [&](const char* kind) {
         return fmt::format("thin_{}_{}x{}x{}{}", kind, rows, k, n, coded ? "_int8" : "");

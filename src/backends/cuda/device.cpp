@@ -159,7 +159,10 @@ class CudaDevice final : public Device {
     auto* const theirs = std::bit_cast<cudaStream_t>(queue);
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     check(cudaStreamIsCapturing(theirs, &capture), "looking at the caller's stream");
-    if (capture != cudaStreamCaptureStatusNone) refuse("whelp cannot be called while a CUDA graph is being captured");
+    if (capture != cudaStreamCaptureStatusNone) {
+      restore_callers_device();
+      refuse("whelp cannot be called while a CUDA graph is being captured");
+    }
     order(theirs, stream_.get());
   }
 
@@ -167,7 +170,7 @@ class CudaDevice final : public Device {
   void hand_over(uintptr_t queue) override {
     select(ordinal_);
     order(stream_.get(), std::bit_cast<cudaStream_t>(queue));
-    if (const int callers = std::exchange(callers_ordinal_, -1); callers >= 0 && callers != ordinal_) select(callers);
+    restore_callers_device();
   }
 
   void link(int rank, int ranks, const std::function<void(std::span<std::byte>)>& broadcast) override {
@@ -209,6 +212,10 @@ class CudaDevice final : public Device {
   }
 
  private:
+  void restore_callers_device() {
+    if (const int callers = std::exchange(callers_ordinal_, -1); callers >= 0 && callers != ordinal_) select(callers);
+  }
+
   /// A wait is for what the event held when it was queued, so one event serves them all.
   void order(cudaStream_t earlier, cudaStream_t later) const {
     check(cudaEventRecord(between_streams_.get(), earlier), "marking a stream");

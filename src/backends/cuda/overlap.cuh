@@ -30,7 +30,8 @@ Launch overlapping_launcher(const Context& context, void (*kernel)(Arguments), c
   return [=](cudaStream_t stream) {
     cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{geometry.blocks, geometry.threads, 0, stream, &overlap, overlaps ? 1U : 0U};
+    const cudaLaunchConfig_t config{geometry.blocks, geometry.threads, static_cast<size_t>(geometry.shared_bytes),
+                                    stream,          &overlap,         overlaps ? 1U : 0U};
     check(cudaLaunchKernelEx(&config, kernel, arguments), "launching a kernel");
   };
 }
