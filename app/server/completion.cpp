@@ -124,7 +124,7 @@ Reply Completer::generate(const Job& job, const HasLeft& has_left, const Progres
   std::deque<GenerationStream> under_way;
   int64_t started = 0;
   for (int64_t index = 0; index < job.choices(); ++index) {
-    for (; started < std::min(index + batch_size_, job.choices()); ++started) {
+    for (; started < std::min(index + most_under_way_, job.choices()); ++started) {
       GenerateOptions options = prompt_of(job, started);
       options.seed += static_cast<uint64_t>(started % job.samples);
       under_way.push_back(model_->stream(options));

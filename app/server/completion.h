@@ -13,9 +13,9 @@ class Completer {
  public:
   using HasLeft = std::function<bool()>;
 
-  /// A job has at most `batch_size` of its choices under way.
+  /// A job has at most half a batch of its choices under way, so that it leaves room for others.
   Completer(Model& model, std::string model_name, int64_t batch_size)
-      : model_(&model), model_name_(std::move(model_name)), batch_size_(batch_size) {}
+      : model_(&model), model_name_(std::move(model_name)), most_under_way_((batch_size + 1) / 2) {}
 
   [[nodiscard]] Reply complete(const Job& job, const HasLeft& has_left) const;
   /// The chunks of one choice come before those of the next.
@@ -31,7 +31,7 @@ class Completer {
 
   Model* model_;
   std::string model_name_;
-  int64_t batch_size_;
+  int64_t most_under_way_;
 };
 
 /// Seconds since 1970.

@@ -27,6 +27,10 @@ constexpr auto kTimeToArrive = 5s;
 constexpr auto kTimeForByte = 16us;
 constexpr std::chrono::seconds kTimeToWrite = 10s;
 constexpr auto kTimeToHangUp = 2s;
+/// Of a whole request. Headers and the framing of chunks earn time, and are not part of the body.
+constexpr size_t kMostRawBytes = 2 * kMostBodyBytes;
+/// The library matches a POST's path with a regular expression, which recurses for each character.
+constexpr size_t kLongestRoute = 256;
 /// How often a wait looks for an interrupt.
 constexpr std::chrono::microseconds kGlance = 50ms;
 
@@ -55,8 +59,10 @@ class Connection final : public httplib::Stream {
   }
 
   ssize_t read(char* bytes, size_t size) override {
-    const ssize_t count = wait_readable() ? stream_.read(bytes, size) : -1;
-    if (count > 0) deadline_ += count * kTimeForByte;
+    const ssize_t count = received_ < kMostRawBytes && wait_readable() ? stream_.read(bytes, size) : -1;
+    if (count <= 0) return count;
+    deadline_ += count * kTimeForByte;
+    received_ += count;
     return count;
   }
 
@@ -71,6 +77,7 @@ class Connection final : public httplib::Stream {
  private:
   httplib::detail::SocketStream stream_;
   Clock::time_point deadline_ = Clock::now() + kTimeToArrive;
+  size_t received_ = 0;
 };
 
 /// The library's pool may leave a connection waiting behind a long generation, though it could start a thread.
@@ -189,7 +196,7 @@ void HttpServer::run(const Handler& handler, size_t most_connections) {
   listener_->set_default_headers({{"X-Content-Type-Options", "nosniff"}, {"Cache-Control", "no-store"}});
 
   listener_->set_pre_routing_handler([&](const httplib::Request& request, httplib::Response& response) {
-    if (request.method == "POST") return Routing::Unhandled;
+    if (request.method == "POST" && request.path.size() <= kLongestRoute) return Routing::Unhandled;
     respond(handler(plain_request(request)), response);
     return Routing::Handled;
   });

@@ -158,11 +158,17 @@ json inspect_surprise(Model& model, const json& request, const std::function<boo
   return {{"total_tokens", total}, {"tokens", std::move(tokens)}};
 }
 
-json inspect_layer(Model& model, const json& request) {
+json inspect_layer(Model& model, const json& request, const std::function<bool()>& has_left) {
   std::vector<int32_t> ids = encode_text(model, request);
   const int64_t total = std::ssize(ids);
   ids.resize(std::min({total, model.info().context, Trace::kMostTokens}));
-  const Trace trace = model.trace(ids, index_below(model.info().layers, request, "layer"));
+  Trace trace;
+  try {
+    trace = model.trace(ids, index_below(model.info().layers, request, "layer"), has_left);
+  } catch (const Error&) {
+    if (has_left()) return json::object();
+    throw;
+  }
   const int head = index_below(trace.heads, request, "head");
 
   json reply{{"total_tokens", total}};

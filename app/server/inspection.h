@@ -15,7 +15,7 @@ nlohmann::json inspect_model(const Model& model);
 nlohmann::json inspect_curves(const Model& model);
 /// POST /inspect/surprise. It gives up once the client has left.
 nlohmann::json inspect_surprise(Model& model, const nlohmann::json& request, const std::function<bool()>& has_left);
-/// POST /inspect/layer
-nlohmann::json inspect_layer(Model& model, const nlohmann::json& request);
+/// POST /inspect/layer. Likewise.
+nlohmann::json inspect_layer(Model& model, const nlohmann::json& request, const std::function<bool()>& has_left);
 
 }  // namespace whelp::app

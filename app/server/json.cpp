@@ -10,9 +10,11 @@
 namespace whelp::app {
 namespace {
 
-/// Copying and comparing values is recursive, so their depth is bounded before any is built.
-void check_nesting(std::string_view body) {
+/// Copying and comparing values is recursive, and each takes many times its text, so both their depth and their number
+/// are bounded before any is built.
+void check_size(std::string_view body) {
   int depth = 0;
+  int values = 0;
   bool in_string = false;
   for (size_t i = 0; i < body.size(); ++i) {
     const char letter = body[i];
@@ -22,6 +24,8 @@ void check_nesting(std::string_view body) {
       if (letter == '\\') ++i;
     } else if (letter == ']' || letter == '}') {
       --depth;
+    } else if ((letter == '[' || letter == '{' || letter == ',') && ++values > kMostValues) {
+      throw HttpError(400, fmt::format("the body has more than {} values", kMostValues), "invalid_json");
     } else if ((letter == '[' || letter == '{') && ++depth > kMostNesting) {
       throw HttpError(400, fmt::format("the body is nested more than {} levels deep", kMostNesting), "invalid_json");
     }
@@ -55,7 +59,7 @@ Json parse_body(std::string_view body) {
     throw HttpError(400, "the body is not valid JSON: it holds a zero byte, as UTF-16 does; send UTF-8",
                     "invalid_json");
   }
-  check_nesting(body);
+  check_size(body);
   Json value;
   try {
     value = Json::parse(body);

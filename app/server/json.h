@@ -17,6 +17,8 @@ using Json = nlohmann::json;
 using Reply = nlohmann::ordered_json;
 
 constexpr int kMostNesting = 32;
+/// Room for 128 prompts of 4,096 ids.
+constexpr int kMostValues = 600'000;
 
 /// It must be an object.
 Json parse_body(std::string_view body);

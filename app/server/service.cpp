@@ -133,7 +133,7 @@ Response Service::inspect(const Request& request) {
   const Place place = take_place();
   const Json question = parse_body(body);
   return json_response(serialize(request.path == "/inspect/layer"
-                                     ? inspect_layer(*model_, question)
+                                     ? inspect_layer(*model_, question, request.has_left)
                                      : inspect_surprise(*model_, question, request.has_left)));
 }
 

@@ -130,7 +130,7 @@ class Model {
   std::vector<float> logits(const std::vector<int32_t>& ids, const StopCallback& should_stop = {});
 
   /// Layers count from 0. It refuses more tokens than the context or Trace::kMostTokens.
-  Trace trace(const std::vector<int32_t>& ids, int layer);
+  Trace trace(const std::vector<int32_t>& ids, int layer, const StopCallback& should_stop = {});
 
   /// Scores a text in consecutive windows, or rows one by one.
   Evaluation eval(const EvalOptions& options);

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ._core import InputError
+from ._engine import engine_call
 
 native: Any = importlib.import_module("whelp._core").tensors
 
@@ -87,19 +88,20 @@ class Call:
     def device(self) -> Any:
         if not self._place:
             raise InputError(f"{self.function} needs at least one tensor")
-        with _opening:
+        with engine_call(), _opening:
             return _open(self._ordinal)
 
     def on_stream(self, function: Callable[..., Any], target: Any, *arguments: Any) -> Any:
         """Calls function(target, the current stream, *arguments), and leaves the current CUDA device as it is."""
-        if self._ordinal < 0:
-            return function(target, 0, *arguments)
-        cuda = self._torch.cuda
-        stream = cuda.current_stream(self._ordinal).cuda_stream
-        if cuda.current_device() == self._ordinal:
-            return function(target, stream, *arguments)
-        with cuda.device(self._ordinal):
-            return function(target, stream, *arguments)
+        with engine_call():
+            if self._ordinal < 0:
+                return function(target, 0, *arguments)
+            cuda = self._torch.cuda
+            stream = cuda.current_stream(self._ordinal).cuda_stream
+            if cuda.current_device() == self._ordinal:
+                return function(target, stream, *arguments)
+            with cuda.device(self._ordinal):
+                return function(target, stream, *arguments)
 
     def mark_written(self) -> None:
         """Tells autograd, so that it notices a backward pass through values that are gone."""

@@ -84,13 +84,6 @@ void Inference::post(std::function<void()> task) {
   posted_.notify_one();
 }
 
-void Inference::call(const std::function<void()>& task) {
-  const auto packaged = std::make_shared<std::packaged_task<void()>>(task);
-  std::future<void> done = packaged->get_future();
-  post([packaged] { (*packaged)(); });
-  done.get();
-}
-
 void Inference::call(const std::function<void(const StopCallback&)>& task, const StopCallback& should_stop) {
   constexpr std::chrono::milliseconds kPause{20};
   struct Errand {
@@ -105,19 +98,36 @@ void Inference::call(const std::function<void(const StopCallback&)>& task, const
   post([errand] {
     if (!errand->taken.test_and_set()) errand->task();
   });
-  while (should_stop && !stopped && done.wait_for(kPause) == std::future_status::timeout) stopped = should_stop();
-  if (!stopped || errand->taken.test_and_set()) done.get();
-  if (stopped) fail("stopped before the model was done");
+  try {
+    while (should_stop && done.wait_for(kPause) == std::future_status::timeout) {
+      if (should_stop()) fail("stopped before the model was done");
+    }
+  } catch (...) {
+    // The task refers to the caller's stack, so it must be withdrawn or over before that unwinds.
+    stopped = true;
+    if (errand->taken.test_and_set()) done.wait();
+    throw;
+  }
+  done.get();
 }
 
 void Inference::serve() {
+  constexpr std::chrono::milliseconds kNap{10};
   while (!closing_) {
     const bool idle = arrivals_.empty() && (!decoding_ || decoding_->scheduler.is_idle());
+    const bool stalled = arrivals_.empty() && !idle && decoding_ && decoding_->scheduler.is_far_ahead();
     std::unique_lock lock(mutex_);
-    if (idle) posted_.wait(lock, [&] { return !tasks_.empty(); });
-    const std::vector<std::function<void()>> tasks = std::exchange(tasks_, {});
+    const auto has_task = [&] { return !tasks_.empty(); };
+    if (idle) posted_.wait(lock, has_task);
+    if (stalled && !posted_.wait_for(lock, kNap, has_task)) continue;
+    // One task for each step, so that neither kind of work keeps the other waiting.
+    std::function<void()> task;
+    if (has_task()) {
+      task = std::move(tasks_.front());
+      tasks_.pop_front();
+    }
     lock.unlock();
-    for (const std::function<void()>& task : tasks) task();
+    if (task) task();
     if (!closing_) advance();
   }
 }
@@ -223,18 +233,20 @@ std::vector<float> Inference::logits(std::span<const int32_t> tokens, const Stop
   return logits;
 }
 
-Trace Inference::trace(std::span<const int32_t> tokens, int layer) {
+Trace Inference::trace(std::span<const int32_t> tokens, int layer, const StopCallback& should_stop) {
   Trace trace;
-  call([&] {
-    if (!tracing_) tracing_.emplace(borrow_weights(), *model_, form_);
-    trace = tracing_->tracer.trace(tokens, layer);
-  });
+  call(
+      [&](const StopCallback&) {
+        if (!tracing_) tracing_.emplace(borrow_weights(), *model_, form_);
+        trace = tracing_->tracer.trace(tokens, layer);
+      },
+      should_stop);
   return trace;
 }
 
 std::vector<TimedCall> Inference::profile(int64_t tokens) {
   std::vector<TimedCall> calls;
-  call([&] {
+  call([&](const StopCallback&) {
     Decoder& decoder = decoding_for(tokens).decoder;
     // The step and its timed run each move one position on.
     const auto position = static_cast<int32_t>(std::max<int64_t>(std::min(tokens, context_) - 2, 1));
@@ -248,7 +260,7 @@ std::vector<TimedCall> Inference::profile(int64_t tokens) {
 
 int64_t Inference::allocated_bytes() {
   int64_t bytes = 0;
-  call([&] {
+  call([&](const StopCallback&) {
     bytes = (weights_ ? weights_->allocated_bytes() : 0) + (decoding_ ? decoding_->runtime.allocated_bytes() : 0);
   });
   return bytes;

@@ -42,7 +42,7 @@ class Inference {
   [[nodiscard]] const DecodingForm& form() const { return form_; }
 
   Session start(const GenerateOptions& options);
-  Trace trace(std::span<const int32_t> tokens, int layer);
+  Trace trace(std::span<const int32_t> tokens, int layer, const StopCallback& should_stop);
   std::vector<float> logits(std::span<const int32_t> tokens, const StopCallback& should_stop);
 
   /// Runs `work` on the device's thread, between two steps, and waits for it. The runtime holds the weights, and goes
@@ -73,9 +73,8 @@ class Inference {
   };
 
   void post(std::function<void()> task);
-  void call(const std::function<void()>& task);
   /// Asks `should_stop` while it waits, and passes a yes on to the task, or withdraws one that has not begun.
-  void call(const std::function<void(const StopCallback& stopped)>& task, const StopCallback& should_stop);
+  void call(const std::function<void(const StopCallback& stopped)>& task, const StopCallback& should_stop = {});
 
   // These are for the device's thread.
   void serve();
@@ -105,7 +104,7 @@ class Inference {
 
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::vector<std::function<void()>> tasks_;
+  std::deque<std::function<void()>> tasks_;
   bool closing_ = false;
   std::thread thread_;
 };

@@ -130,11 +130,11 @@ std::vector<float> Model::logits(const std::vector<int32_t>& ids, const StopCall
   return impl_->inference.logits(ids, should_stop);
 }
 
-Trace Model::trace(const std::vector<int32_t>& ids, int layer) {
+Trace Model::trace(const std::vector<int32_t>& ids, int layer, const StopCallback& should_stop) {
   const int64_t most = std::min(info().context, Trace::kMostTokens);
   if (ids.empty() || std::ssize(ids) > most) refuse("a trace takes from 1 to {} tokens, not {}", most, ids.size());
   if (layer < 0 || layer >= info().layers) refuse("the layer must be from 0 to {}, not {}", info().layers - 1, layer);
-  Trace trace = impl_->inference.trace(encode({.prompt_ids = ids}), layer);
+  Trace trace = impl_->inference.trace(encode({.prompt_ids = ids}), layer, should_stop);
   for (const int32_t id : ids) trace.tokens.emplace_back(impl_->folder.tokenizer().bytes(id));
   return trace;
 }

@@ -49,6 +49,7 @@ std::optional<std::string> Session::next() {
     std::optional<Progress> progress = mailbox_->take();
     if (!progress) return "";
     error_ = progress->error;
+    sequence_->set_read(std::ssize(generation_.ids));
     if (std::optional text = std::move(*progress).add_to(generation_, on_notice_)) return text;
   }
   return std::nullopt;

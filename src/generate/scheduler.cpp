@@ -27,7 +27,7 @@ std::string sliding_notice(const std::string& cause, int64_t limit, const Archit
           : "the window slides, and the model sees only the latest part");
 }
 
-/// Logits that are broken end their own sequence, and no other.
+/// Logits that are broken, or that find no memory, end their own sequence and no other.
 template <typename Use>
 void ending_on_error(Sequence& sequence, Use use) {
   try {
@@ -45,6 +45,13 @@ Scheduler::Scheduler(Decoder& decoder, int64_t context) : decoder_(&decoder), co
 
 bool Scheduler::is_idle() const {
   return waiting_.empty() && std::ranges::none_of(slots_, [](const Slot& slot) { return slot.sequence != nullptr; });
+}
+
+bool Scheduler::is_far_ahead() const {
+  constexpr int64_t kFar = 4096;
+  return waiting_.empty() && std::ranges::all_of(slots_, [](const Slot& slot) {
+           return !slot.sequence || (!slot.sequence->is_over() && slot.sequence->unread_tokens() >= kFar);
+         });
 }
 
 int64_t Scheduler::limit_of(const Sequence& sequence) const {
@@ -160,9 +167,11 @@ void Scheduler::score_chunk(Slot& slot, int64_t unscored) {
   const int64_t first = slot.next();
   const std::span tokens = slot.unread().first(
       std::min({std::ssize(slot.unread()) - 1, decoder_->scored_tokens(), limit_of(sequence) - std::ssize(slot.held)}));
-  const HostTensor logits = decoder_->score(slot.index, static_cast<int32_t>(slot.held.size()), tokens);
-  slot.held.insert(slot.held.end(), tokens.begin(), tokens.end());
   ending_on_error(sequence, [&] {
+    std::vector<int32_t> held = std::exchange(slot.held, {});  // unknown, if the pass fails
+    const HostTensor logits = decoder_->score(slot.index, static_cast<int32_t>(held.size()), tokens);
+    held.insert(held.end(), tokens.begin(), tokens.end());
+    slot.held = std::move(held);
     for (int64_t row = unscored - 1 - first; row < std::ssize(tokens); ++row) {
       sequence.add_prompt_score(
           logits.as<float>().subspan(row * logits.type.columns(), decoder_->model().vocabulary()));

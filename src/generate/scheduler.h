@@ -18,6 +18,8 @@ class Scheduler {
 
   void add(std::shared_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }
   [[nodiscard]] bool is_idle() const;
+  /// Nothing waits, and all that runs is thousands of tokens ahead of its reader.
+  [[nodiscard]] bool is_far_ahead() const;
 
   /// Reads at most one chunk of a prompt, and draws a token or two for the batch. If it throws, the device has failed:
   /// call end_all, and drop this.

@@ -48,12 +48,15 @@ class Sequence {
   [[nodiscard]] std::span<const int32_t> tokens() const { return prompt_.tokens; }
   [[nodiscard]] int64_t prompt_tokens() const { return prompt_tokens_; }
   [[nodiscard]] int64_t tokens_left() const { return options_.max_tokens - (std::ssize(tokens()) - prompt_tokens_); }
+  [[nodiscard]] int64_t unread_tokens() const { return std::ssize(tokens()) - prompt_tokens_ - read_; }
   /// The index of the prompt's next token that wants a score, if any does.
   [[nodiscard]] std::optional<int64_t> unscored() const;
 
-  /// These two are for any thread.
+  /// These are for any thread.
   [[nodiscard]] bool is_over() const { return over_; }
   void abandon() { over_ = true; }
+  /// How many of the tokens that were drawn its reader has taken.
+  void set_read(int64_t tokens) { read_ = tokens; }
 
   /// It has its place in the batch.
   void begin(int64_t reused_tokens, Time now);
@@ -81,6 +84,7 @@ class Sequence {
   Detokenizer characters_;
   StopFilter filter_;
   std::atomic<bool> over_ = false;
+  std::atomic<int64_t> read_ = 0;
 };
 
 }  // namespace whelp

@@ -67,6 +67,34 @@ TEST(Inference, ADroppedSessionGivesItsPlaceToTheNext) {
   EXPECT_EQ(waiting.so_far().ids.size(), 3);
 }
 
+TEST(Inference, AGenerationThatNobodyReadsWaitsForItsReader) {
+  Rig rig({.context = 64});
+  Session unread = rig.inference.start({.max_tokens = INT64_MAX});
+  // Each errand lets one more step through, and only the device's thread may look at the sequence.
+  const auto drawn = [&] {
+    int64_t tokens = 0;
+    rig.inference.borrow([&](Runtime&, const StopCallback&) { tokens = unread.sequence()->unread_tokens(); }, {});
+    return tokens;
+  };
+  while (drawn() < 4096) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  const int64_t before = drawn();
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  EXPECT_LE(drawn(), before + 2);
+  while (unread.so_far().ids.size() < 5000) unread.next();
+}
+
+TEST(Inference, AnErrandEndsBeforeAnExceptionOfItsCallerLeaves) {
+  Rig rig({});
+  std::atomic_bool running = false;
+  const auto work = [&](Runtime&, const StopCallback& stopped) {
+    for (running = true; !stopped();) std::this_thread::yield();
+    running = false;
+  };
+  EXPECT_THROW(rig.inference.borrow(work, [&] { return running ? throw std::logic_error("leave") : false; }),
+               std::logic_error);
+  EXPECT_FALSE(running);
+}
+
 TEST(ModelOptions, ThoseThatDoNotApplyAreRefused) {
   const Gpt2 gpt2({});
   const Bdh bdh({});

@@ -100,6 +100,8 @@ def test_bodies_at_the_limits(server):
     for depth, status in [(31, 200), (32, 400)]:
         nested = {"prompt": '"' + "[" * 40, "metadata": json.loads("[" * depth + "]" * depth)}
         assert server.ask(PATH, nested).status == status
+    assert "values" in error_of(server.ask(PATH, SHORT | {"metadata": [{}] * 300_001}), 400)["message"]
+    error_of(server.ask("/" + "a" * 8000, SHORT), 404)
 
 
 def test_damaged_requests_never_fault_the_server(server):
@@ -203,6 +205,10 @@ def scores_of(server, body):
     return [(token, max(top.values()) - sorted(top.values())[-2]) for token, top in pairs]
 
 
+def text_of(server, body):
+    return json.loads(server.ask(PATH, body).text)["choices"][0]["text"]
+
+
 def resident_mib(process):
     return int(Path(f"/proc/{process.pid}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
 
@@ -215,9 +221,13 @@ def test_32_clients_get_what_they_would_alone_and_memory_stays_flat(model):
         "the wolf " * draw.randrange(6) + "".join(draw.choices("abcé ", k=draw.randrange(1, 20))) for _ in range(40)
     ]
     bodies = [common | {"prompt": prompt, "max_tokens": draw.randrange(1, 50)} for prompt in prompts]
+    for body in bodies[::3]:
+        body["repetition_penalty"] = 1.3
+    plain = [body | {"logprobs": None, "temperature": 1, "seed": seed} for seed, body in enumerate(bodies)]
 
     with serve(model, *F32, "--context", 96) as server, ThreadPoolExecutor(32) as clients:
         alone = [scores_of(server, body) for body in bodies]
+        texts = [text_of(server, body) for body in plain]
 
         def visit(number):
             dice = random.Random(number)
@@ -232,6 +242,8 @@ def test_32_clients_get_what_they_would_alone_and_memory_stays_flat(model):
                     with leaver.getresponse() as response:
                         response.readline()
                 leaver.close()
+            elif kind < 0.5:
+                assert text_of(server, plain[index]) == texts[index]
             else:
                 together = scores_of(server, bodies[index] | {"stream": stream})
                 gaps = [gap for (token, gap), (other, _) in zip(alone[index], together, strict=True) if token != other]
