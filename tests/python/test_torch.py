@@ -60,6 +60,8 @@ def test_it_follows_pytorch_with_groups_a_schedule_and_missing_gradients(name):
         if step == 5:
             optimizers[0].add_param_group({"params": ours[3:], "lr": 0.02})
             optimizers[1].add_param_group({"params": theirs[3:], "lr": 0.02})
+            if name == "Adagrad":  # PyTorch 2.11's makes its state only in its constructor
+                optimizers[1].state[theirs[3]] = {"step": torch.tensor(0.0), "sum": torch.zeros_like(theirs[3])}
             schedules = []
         give_gradients(ours, theirs, without=without)
         norm = torch.nn.utils.clip_grad_norm_(theirs, 2)
