@@ -76,7 +76,22 @@ struct Session : MpiLibrary {
   ~Session() {
     int is_over = 0;
     finalized(&is_over);
-    if (is_borrowed == 0 && is_over == 0 && !is_severed) finalize();
+    if (is_borrowed != 0 || is_over != 0 || is_severed) return;
+    if (has_parted || meet(true) == 0) finalize();
+  }
+
+  /// Waits until each rank has come to its next run or to its exit, and gives MPI's status. Ranks that leave take part,
+  /// or one that goes on to train would wait for them for ever.
+  int meet(bool is_leaving) {
+    leavers = is_leaving ? 1 : 0;
+    Handle request = 0;
+    int result = iallreduce(in_place, &leavers, 1, floats, sum, comm, &request);
+    for (int is_done = 0; result == 0 && is_done == 0; std::this_thread::sleep_for(1ms)) {
+      Status status{};
+      result = test(&request, &is_done, &status);
+    }
+    has_parted = leavers > 0;
+    return result;
   }
 
   Handle comm = 0;
@@ -84,6 +99,9 @@ struct Session : MpiLibrary {
   int size = 0;
   int is_borrowed = 0;
   bool is_severed = false;
+  /// Some rank is exiting, so there is no further meeting.
+  bool has_parted = false;
+  float leavers = 0;
   std::mutex mutex;
   std::vector<std::byte> summed;
   std::list<Sending> sendings;
@@ -172,6 +190,9 @@ std::optional<MpiLaunch> mpi_launch() {
 std::unique_ptr<Wire> join_through_mpi(const MpiLaunch& launch) {
   static Session session(launch);
   if (session.is_severed) fail("the ranks cannot train again after a run that failed: launch them anew");
+  // A rank may be busy for any time between two runs, so its silence must not count until it is here.
+  if (!session.has_parted) check_mpi(session.meet(false), "waiting for the other ranks");
+  if (session.has_parted) fail("another rank has ended without joining this run: every rank must make the same calls");
   return std::make_unique<MpiWire>(session);
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <limits>
 #include <utility>
 
 namespace whelp {
@@ -17,11 +18,15 @@ constexpr Seconds kTick{0.02};
 /// A longer one means that this process stood still, as when a whole job is suspended, and says nothing of the others.
 constexpr Seconds kLongestTick{0.5};
 constexpr int kBeatsPerTimeout = 30;
+/// A silence that does not grow until the first note. A child may need any time to reach its run, and its wire tells if
+/// it dies before.
+constexpr Seconds kNotYetHeard{-std::numeric_limits<double>::infinity()};
 
 }  // namespace
 
 Watch::Watch(Wire& wire, Seconds timeout) : wire_(wire), timeout_(timeout) {
-  for (int other = leads() ? 1 : 0; other < (leads() ? wire.size : 1); ++other) silences_[other] = {};
+  if (!leads()) silences_[0] = {};
+  for (int other = 1; leads() && other < wire.size; ++other) silences_[other] = kNotYetHeard;
   thread_ = std::thread(&Watch::run, this);
 }
 
@@ -49,7 +54,7 @@ Trouble Watch::report(Kind kind, std::string message) {
 
 void Watch::run() {
   std::unique_lock lock(mutex_);
-  Seconds since_beat{};
+  Seconds since_beat = timeout_;  // the first goes out at once
   Seconds since_trouble{};
   bool has_told = false;
   bool is_done = false;

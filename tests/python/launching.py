@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import struct
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ class Launcher(Whelp):
         super().__init__(whelp.program)
         mpirun = shutil.which("mpirun") or shutil.which("mpirun", path=REPOSITORY / ".env" / "bin")
         if mpirun is None:
+            assert sys.platform != "linux", "there is no mpirun, though the environment that `make` sets up has one"
             pytest.skip("there is no mpirun")
         options = [word for name, value in OPEN_MPI.items() for word in ("--mca", name, value)]
         options += ["-x", "NCCL_SOCKET_IFNAME=lo", "-x", "NCCL_IB_DISABLE=1"]

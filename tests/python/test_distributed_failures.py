@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -132,6 +133,21 @@ def test_a_slow_rank_is_not_lost(whelp, new_run, start, tmp_path, monkeypatch):
         time.sleep(pause)
         assert parent.poll() is None
         config.write_text("seed = 2\n")
+    _, errors = parent.communicate(timeout=60)
+    assert parent.returncode == 0, errors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs LD_PRELOAD")
+def test_a_child_that_is_slow_to_start_is_not_lost(new_run, start, tmp_path):
+    # The loader of each process waits for this pipe, and goes on without it when it proves empty.
+    gate = tmp_path / "gate"
+    os.mkfifo(gate)
+    env = os.environ | {"WHELP_RANK_TIMEOUT": "2", "LD_PRELOAD": str(gate)}
+    parent = start(*new_run(steps=2).args(devices=2), env=env)
+    gate.write_bytes(b"")
+    time.sleep(3.5)
+    assert parent.poll() is None
+    gate.write_bytes(b"")
     _, errors = parent.communicate(timeout=60)
     assert parent.returncode == 0, errors
 
