@@ -59,8 +59,8 @@ std::vector<Lent> SharedDevice::run(uintptr_t stream, const std::function<std::v
     const nb::gil_scoped_release released;
     const std::scoped_lock turn(shared_->turn);
     device_.wait_for(theirs);
-    take_back_loans(theirs);
     try {
+      take_back_loans(theirs);
       results = work();
     } catch (...) {
       device_.hand_over(theirs);
