@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 
 #include "whelp/error.h"
@@ -20,6 +21,8 @@ struct ExportOptions {
   std::string quant;
   /// Replaces a file, or the model in a folder, that is already at `out`.
   bool force = false;
+  /// Asked during a download, which it ends with an Error. The next attempt keeps what had arrived.
+  std::function<bool()> should_stop;
 };
 
 struct Exported {

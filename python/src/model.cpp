@@ -146,14 +146,18 @@ nb::dict evaluate(Model& model, const nb::dict& given, const nb::callable& poll)
                 Field{"bits_per_byte", result.bits_per_byte});
 }
 
-fs::path write_model(const fs::path& model, const nb::dict& given, const Notices& notices) {
+fs::path write_model(const fs::path& model, const nb::dict& given, const Notices& notices, const nb::callable& poll) {
   ExportOptions options;
   read_option(given, "format", options.format);
   read_option(given, "out", options.out);
   read_option(given, "quant", options.quant);
   read_option(given, "force", options.force);
-  const nb::gil_scoped_release release;
-  return export_model(model, options, notices.callback()).path;
+
+  Watcher watcher(poll);
+  options.should_stop = watcher.should_stop();
+  Exported exported;
+  watcher.run([&] { exported = export_model(model, options, notices.callback()); });
+  return exported.path;
 }
 
 nb::list devices() {

@@ -3,6 +3,7 @@
 #include "bindings.h"
 #include "conversions.h"
 #include "whelp/error.h"
+#include "whelp/ranks.h"
 
 namespace whelp::python {
 namespace {
@@ -15,6 +16,8 @@ void translate(const std::exception_ptr& thrown, void* module) {
     std::rethrow_exception(thrown);
   } catch (const InputError& error) {
     raise("InputError", error);
+  } catch (const RelayedError& error) {
+    raise(error.is_input_error ? "InputError" : "Error", error);
   } catch (const Error& error) {
     raise("Error", error);
   }

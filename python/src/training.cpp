@@ -19,7 +19,8 @@ nb::dict to_record(const TrainPlan& plan) {
                 Field{"vocabulary", plan.vocabulary}, Field{"train_tokens", plan.train_tokens},
                 Field{"val_tokens", plan.val_tokens}, Field{"steps", plan.steps}, Field{"epochs", plan.epochs},
                 Field{"context", plan.context}, Field{"batch_size", plan.batch_size},
-                Field{"grad_accum", plan.grad_accum}, Field{"memory_bytes", plan.memory.total});
+                Field{"grad_accum", plan.grad_accum}, Field{"ranks", plan.ranks},
+                Field{"memory_bytes", plan.memory.total});
 }
 
 TrainOptions train_options(const nb::dict& given, const nb::dict& settings) {
@@ -99,6 +100,7 @@ std::vector<std::string> setting_names() {
 
 void bind_training(nb::module_& module) {
   module.def("train", run_training).def("plan_training", run_planning).def("setting_names", setting_names);
+  module.def("rank", own_rank);
 }
 
 }  // namespace whelp::python

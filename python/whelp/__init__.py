@@ -8,7 +8,7 @@ For example:
 
 from ._core import Error, InputError, __version__
 from ._events import Download, Event, Notice, Plan, Sample, Step, Validation
-from ._machine import Device, devices
+from ._machine import Device, devices, rank
 from ._model import Evaluation, Model, ModelInfo, Stream, Tokenizer, export, load
 from ._training import StopTraining, TrainResult, train
 
@@ -34,5 +34,6 @@ __all__ = [
     "devices",
     "export",
     "load",
+    "rank",
     "train",
 ]

@@ -8,10 +8,11 @@ import re
 import reprlib
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ._core import InputError
+from ._core import InputError, rank
 
 type PathLike = str | os.PathLike[str]
 type Message = Mapping[str, Any]
@@ -26,12 +27,14 @@ _ROW_KEYS = {
 _FILE_OPTIONS = ("format", "encoding", "raw")
 _DATA_FILE = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv|bin|gz|parquet)", re.IGNORECASE)
 _LONGEST_PATH = 4096
+_SPOOLED = re.compile(r"\.(data|val)-[0-9a-f]{16,32}\.jsonl")
 
 
 class Spool:
     """Writes iterables to hidden files in a folder, an item to a line.
 
-    A file is named for its contents, so the same items give the same file, whose tokens may be in the cache.
+    A file is named for its contents, so the same items give the same file, whose tokens may be in the cache. Ranks
+    share it: each removes its own draft, and rank 0 alone removes anything else.
     """
 
     def __init__(self, folder: Path, options: Mapping[str, object]) -> None:
@@ -66,53 +69,83 @@ class Spool:
 
     def kept(self, name: str) -> list[PathLike]:
         """The items that the run in the folder was given, if any, even if the folder has moved."""
-        return [path for path in self._folder.glob(f".{name}-*.jsonl") if path.name in self._run_settings()]
+        try:
+            return [path for path in self._folder.glob(f".{name}-*.jsonl") if path.name in self._run_settings()]
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename!r}: {error.strerror}") from None
+
+    def sweep(self) -> None:
+        """Removes what a killed process left, and earlier forms of the same rows.
+
+        It is for rank 0 as a run begins, when the folder is locked and no rank is writing for this run or the next.
+        """
+        self._remove_unused(path for path in self._folder.glob(".*.jsonl") if _SPOOLED.fullmatch(path.name))
 
     def tidy(self) -> None:
         """Removes what it wrote, unless the run in the folder has begun with it."""
-        settings = self._run_settings()
-        unused = self._new_files
-        if any(path.name in settings for path in self._new_files):
-            # What a killed process left, or an earlier form of the same rows.
-            unused = [*self._folder.glob(".data-*.jsonl"), *self._folder.glob(".val-*.jsonl")]
-        for path in unused:
-            if path.name not in settings and path.exists():
-                path.unlink()
+        if rank() != 0:
+            return
+        self._remove_unused(self._new_files)
         for folder in self._new_folders:
-            if folder.is_dir() and not any(folder.iterdir()):
+            with suppress(OSError):  # it is not empty
                 folder.rmdir()
+
+    def _remove_unused(self, paths: Iterable[Path]) -> None:
+        # If the settings cannot be read, any of these may be the run's only copy of its data.
+        with suppress(OSError):
+            settings = self._run_settings()
+            for path in paths:
+                if path.name not in settings:
+                    path.unlink(missing_ok=True)
 
     def _run_settings(self) -> str:
         try:
             return (self._folder / "run.toml").read_text(encoding="utf-8", errors="replace")
-        except OSError:
+        except FileNotFoundError:
             return ""
 
     def _write(self, items: Iterable[object], name: str) -> Path:
-        self._new_folders += [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
-        self._folder.mkdir(parents=True, exist_ok=True)
         draft = self._folder / f".{name}-{uuid.uuid4().hex}.jsonl"
-        self._new_files.append(draft)
+        self._create(draft)
+        try:
+            path = draft.with_name(f".{name}-{_write_lines(draft, items, name)}.jsonl")
+            # Ranks that race here put the same bytes in place, and none reads them until all have.
+            if not path.exists():
+                self._new_files.append(path)
+                draft.replace(path)
+            return path
+        finally:
+            draft.unlink(missing_ok=True)
 
-        digest = hashlib.sha256()
-        only_file_names = True
-        with draft.open("xb") as file:
-            for index, item in enumerate(items):
-                line = _as_line(item, f"{name}[{index}]")
-                file.write(line)
-                digest.update(line)
-                only_file_names = only_file_names and _is_file_name(item)
-        if only_file_names:
-            raise InputError(
-                f"each str in `{name}` is a text, but these all look like names of files: "
-                'give pathlib.Path(name) to read a file, or {"text": name} to learn the name itself'
-            )
+    def _create(self, draft: Path) -> None:
+        self._new_folders += [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
+        # Rank 0 may still be tidying after the call before, and remove each new folder once.
+        for tries_left in reversed(range(len(draft.parents))):
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                draft.touch(exist_ok=False)
+                return
+            except FileNotFoundError:
+                if tries_left == 0:
+                    raise
 
-        path = draft.with_name(f".{name}-{digest.hexdigest()[:16]}.jsonl")
-        if not path.exists():
-            self._new_files.append(path)
-            draft.rename(path)
-        return path
+
+def _write_lines(path: Path, items: Iterable[object], name: str) -> str:
+    """Gives a hash of what it wrote."""
+    digest = hashlib.sha256()
+    only_file_names = True
+    with path.open("wb") as file:
+        for index, item in enumerate(items):
+            line = _as_line(item, f"{name}[{index}]")
+            file.write(line)
+            digest.update(line)
+            only_file_names = only_file_names and _is_file_name(item)
+    if only_file_names:
+        raise InputError(
+            f"each str in `{name}` is a text, but these all look like names of files: "
+            'give pathlib.Path(name) to read a file, or {"text": name} to learn the name itself'
+        )
+    return digest.hexdigest()[:16]
 
 
 def _is_within(file: object, folder: Path) -> bool:

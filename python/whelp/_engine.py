@@ -1,11 +1,13 @@
-"""Keeps calls into the engine safe across forks and the interpreter's exit."""
+"""Keeps calls into the engine safe across forks, SIGTERM and the interpreter's exit."""
 
 import atexit
 import os
+import signal
 import threading
 import time
+import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -71,6 +73,48 @@ def poll() -> None:
     """Ends a call when the interpreter exits. The engine calls it often, which also lets Ctrl-C through."""
     if _process.is_exiting:
         raise SystemExit
+
+
+@contextmanager
+def deferred_sigterm() -> Iterator[Callable[[], None]]:
+    """Puts off SIGTERM's default action until the block ends. Gives a `poll` that ends a call once it has come."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield poll
+        return
+
+    owner = os.getpid()
+    has_come = False
+
+    def note(*_: object) -> None:
+        nonlocal has_come
+        has_come = True
+        if os.getpid() != owner:  # a callback has forked
+            _terminate()
+
+    def poll_for_it() -> None:
+        if has_come:
+            raise SystemExit
+        poll()
+
+    signal.signal(signal.SIGTERM, note)
+    try:
+        yield poll_for_it
+    except Exception:
+        if has_come:  # the caller will never see it, and it may say why nothing was saved
+            traceback.print_exc()
+        raise
+    finally:
+        if signal.getsignal(signal.SIGTERM) is note:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if has_come:
+            _terminate()
+
+
+def _terminate() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+    # A container's first process outlives that.
+    raise SystemExit(128 + signal.SIGTERM)
 
 
 @contextmanager

@@ -37,6 +37,8 @@ class Plan:
     context: int
     batch_size: int
     grad_accum: int
+    ranks: int
+    """How many processes share the run. `batch_size` and `grad_accum` are for each."""
     memory_bytes: int
 
 

@@ -1,4 +1,4 @@
-"""The devices of this machine."""
+"""The devices of this machine, and the place of this process among several."""
 
 from dataclasses import dataclass
 
@@ -23,3 +23,8 @@ def devices() -> list[Device]:
     """The first is what "auto" means. For a back end that has none, the command `whelp devices` says why."""
     with engine_call():
         return [Device(**fields) for fields in _core.devices()]
+
+
+def rank() -> int:
+    """The number of this process among those that mpirun or srun has started, or else 0. It does not start MPI."""
+    return _core.rank()

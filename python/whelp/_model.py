@@ -265,6 +265,7 @@ def export(
     force: bool = False,
 ) -> Path:
     """Writes a model, named as for `load`, in another format, whole or not at all, as `whelp export` does."""
+    options = given(out=Path(out), format=format, quant=quant, force=force)
     calls = _Calls()
     with calls.call():
-        return _core.export(model, given(out=Path(out), format=format, quant=quant, force=force), calls.notices)
+        return _core.export(model, options, calls.notices, calls.poll)

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, overload
 
 from . import _core
 from ._data import Data, PathLike, Spool
-from ._engine import engine_call, poll
+from ._engine import deferred_sigterm, engine_call
 from ._events import Event, Notice, Plan
 from ._progress import Progress
 from ._wording import check_names, in_python_terms, log_notice
@@ -39,7 +39,7 @@ class TrainResult:
     best_step: int
     tokens_per_s: float
     interrupted: bool
-    """The callback ended the run early."""
+    """The callback, or another rank, ended the run early."""
 
 
 @overload
@@ -79,6 +79,8 @@ def train(
 ) -> TrainResult | Plan:
     """Trains a model, or fine-tunes one. Ctrl-C saves a checkpoint, and then raises KeyboardInterrupt.
 
+    On the main thread, a SIGTERM that has no handler saves one too, and then ends the process.
+
     Args:
         data: A path, or an iterable of `pathlib.Path`s; or an iterable of texts, of chats (lists of messages) or of
             rows (dicts). Inside an iterable, a str is always a text.
@@ -100,7 +102,7 @@ def train(
     if not (resume or dry_run):
         _refuse_a_run_in(Path(out))
 
-    with ExitStack() as cleanup:
+    with ExitStack() as after_cleanup, ExitStack() as cleanup:
         spool = Spool(Path(out), settings)
         cleanup.callback(spool.tidy)
         values = {name: _plain(name, value, spool) for name, value in settings.items() if value is not None}
@@ -111,7 +113,9 @@ def train(
                 values.setdefault("val", os.fspath(path))
         given = {"data": files, "out": out, "config": config or "", "resume": resume}
 
-        on_event = _announcer(cleanup.enter_context(closing(Progress())) if progress else _log, callback)
+        show = cleanup.enter_context(closing(Progress())) if progress else _log
+        on_event = _announcer(show, callback, on_start=spool.sweep)
+        poll = after_cleanup.enter_context(deferred_sigterm())
         with engine_call():
             if dry_run:
                 return Plan(**_core.plan_training(given, values, on_event, poll))
@@ -151,9 +155,13 @@ def _log(event: Event) -> None:
         log_notice(event.text)
 
 
-def _announcer(show: Callback, callback: Callback | None) -> Callable[[str, Mapping[str, Any]], None]:
+def _announcer(
+    show: Callback, callback: Callback | None, on_start: Callable[[], None]
+) -> Callable[[str, Mapping[str, Any]], None]:
     def announce(kind: str, fields: Mapping[str, Any]) -> None:
         event = Notice(text=in_python_terms(fields["text"])) if kind == "notice" else _EVENTS[kind](**fields)
+        if isinstance(event, Plan):
+            on_start()
         show(event)
         if callback is not None:
             callback(event)

@@ -203,7 +203,9 @@ const Format& format_named(std::string_view name) {
 
 Exported export_model(const fs::path& model, const ExportOptions& options, const NoticeCallback& on_notice) {
   const Format& format = format_named(options.format);
-  const ModelFolder source(model, hub_notices(on_notice));
+  HubCallbacks hub = hub_notices(on_notice);
+  hub.cancelled = options.should_stop;
+  const ModelFolder source(model, hub);
   if (source.is_packed()) refuse("{} is packed already; export the folder that it came from", quote_path(model));
   return {options.out, format.write(source, options, on_notice)};
 }

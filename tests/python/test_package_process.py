@@ -73,6 +73,31 @@ def test_ctrl_c_saves_a_run_and_then_raises(python, tmp_path):
     assert f"KeyboardInterrupt\nThe run in 'run' was saved after step {step};" in stderr
 
 
+def test_sigterm_saves_a_run_and_then_ends_the_process(python, tmp_path):
+    code = """
+        threading.Thread(target=lambda: stepped.wait() and os.kill(os.getpid(), signal.SIGTERM)).start()
+        try:
+            calls["train"]()
+        finally:
+            print("outlived", flush=True)
+    """
+    done = python(code, status=-signal.SIGTERM)
+    assert done.stdout == ""
+    assert "Traceback" not in done.stderr
+    assert list((tmp_path / "run/checkpoints").iterdir())
+
+
+def test_sigterm_is_left_as_it_was(python):
+    python("""
+        whelp.train(verse, out="first", **settings)
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        heard = []
+        signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
+        result = whelp.train(verse, callback=lambda _: signal.raise_signal(signal.SIGTERM), **settings)
+        assert heard and not result.interrupted
+    """)
+
+
 @pytest.mark.parametrize("call", ["generate", "eval"])
 def test_ctrl_c_ends_a_call_and_leaves_the_model_whole(python, call):
     """The signal comes from a Python thread, which runs only if the call has released the GIL."""
@@ -100,7 +125,8 @@ def test_ctrl_c_ends_logits_that_wait_for_the_device(python):
     assert python(code, status=-signal.SIGINT).stderr.endswith("KeyboardInterrupt\n")
 
 
-def test_ctrl_c_ends_a_download(python, tmp_path):
+@pytest.mark.parametrize("call", ["load('org/name')", "export('org/name', 'out', format='hf')"])
+def test_ctrl_c_ends_a_download(python, tmp_path, call):
     over = threading.Event()
 
     class Silent(BaseHTTPRequestHandler):
@@ -114,7 +140,7 @@ def test_ctrl_c_ends_a_download(python, tmp_path):
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
         try:
-            done = python("interrupt_soon(); whelp.load('org/name')", -signal.SIGINT, HF_HOME=str(tmp_path), **env)
+            done = python(f"interrupt_soon(); whelp.{call}", -signal.SIGINT, HF_HOME=str(tmp_path), **env)
         finally:
             over.set()
             hub.shutdown()

@@ -99,6 +99,29 @@ def test_a_stopped_run_resumes_with_its_items_or_without(again):
     assert len(list(Path("moved").glob(".data-*"))) == 1
 
 
+def test_a_resumed_run_holds_one_copy_of_its_items_from_its_first_step():
+    train(texts(), callback=raise_at(3, whelp.StopTraining))
+    kept = list(Path("run").glob(".data-*"))
+    Path(f"run/.data-{'0' * 32}.jsonl").write_text("the draft of a process that was killed")
+    seen = []
+    train(
+        texts(), resume=True, callback=lambda e: isinstance(e, whelp.Step) and seen.append([*Path("run").glob(".d*")])
+    )
+    assert seen[0] == seen[-1] == kept
+
+
+def test_items_stay_if_the_runs_settings_cannot_be_read():
+    def spoil(event):
+        if isinstance(event, whelp.Step) and event.step == 1:
+            Path("run/run.toml").unlink()
+            Path("run/run.toml").mkdir()
+
+    train(texts(), callback=spoil)
+    with pytest.raises(whelp.InputError, match=r"cannot read .*run\.toml"):
+        train(None, resume=True)
+    assert len(list(Path("run").glob(".data-*"))) == 1
+
+
 def test_a_callbacks_exception_comes_after_the_checkpoint(verse):
     with pytest.raises(ZeroDivisionError, match="resume=True continues it"):
         train(verse, callback=raise_at(5, ZeroDivisionError()))
