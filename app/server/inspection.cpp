@@ -53,7 +53,7 @@ int index_below(int count, const json& request, const char* key) {
   return index->get<int>();
 }
 
-json describe(const ScoredToken& token) {
+json describe(const TokenScore& token) {
   return {{"id", token.id}, {"bytes", byte_array(token.bytes)}, {"logprob", rounded(token.log_probability)}};
 }
 
@@ -153,7 +153,7 @@ json inspect_surprise(Model& model, const json& request, const std::function<boo
   json tokens = json::array();
   for (const ScoredToken& token : stream.so_far().prompt_scores) {
     json& alternatives = tokens.emplace_back(describe(token))["alternatives"] = json::array();
-    for (const ScoredToken& alternative : token.alternatives) alternatives.push_back(describe(alternative));
+    for (const TokenScore& alternative : token.alternatives) alternatives.push_back(describe(alternative));
   }
   return {{"total_tokens", total}, {"tokens", std::move(tokens)}};
 }

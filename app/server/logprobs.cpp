@@ -17,12 +17,12 @@ int bytes_after(unsigned char first) {
   return first < 0xe0 ? 1 : first < 0xf0 ? 2 : 3;
 }
 
-Reply log_probability(const ScoredToken& token) {
+Reply log_probability(const TokenScore& token) {
   return std::isnan(token.log_probability) ? Reply() : Reply(std::max(token.log_probability, kLeastLogProbability));
 }
 
 /// One that is not whole characters is spelled as in "bytes:\xe2\x80", so that no two look alike.
-std::string spelling(const ScoredToken& token) {
+std::string spelling(const TokenScore& token) {
   CharacterCounter characters;
   characters.add(token.bytes);
   if (characters.is_valid()) return token.bytes;
@@ -31,7 +31,7 @@ std::string spelling(const ScoredToken& token) {
   return spelled;
 }
 
-Reply chat_entry(const ScoredToken& token) {
+Reply chat_entry(const TokenScore& token) {
   return {{"token", spelling(token)},
           {"logprob", log_probability(token)},
           {"bytes", std::vector<unsigned char>(token.bytes.begin(), token.bytes.end())}};
@@ -83,7 +83,7 @@ Reply completion_logprobs() {
 
 void add_completion_logprob(Reply& logprobs, const ScoredToken& token, int64_t offset) {
   Reply likeliest;  // null for the first token of a prompt
-  for (const ScoredToken& other : token.alternatives) likeliest.emplace(spelling(other), log_probability(other));
+  for (const TokenScore& other : token.alternatives) likeliest.emplace(spelling(other), log_probability(other));
   if (!std::isnan(token.log_probability)) likeliest.emplace(spelling(token), log_probability(token));
 
   logprobs["tokens"].push_back(spelling(token));
@@ -96,7 +96,7 @@ Reply chat_logprobs(std::span<const ScoredToken> tokens) {
   Reply content = Reply::array();
   for (const ScoredToken& token : tokens) {
     Reply& likeliest = content.emplace_back(chat_entry(token))["top_logprobs"] = Reply::array();
-    for (const ScoredToken& other : token.alternatives) likeliest.push_back(chat_entry(other));
+    for (const TokenScore& other : token.alternatives) likeliest.push_back(chat_entry(other));
   }
   return {{"content", std::move(content)}, {"refusal", nullptr}};
 }

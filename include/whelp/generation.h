@@ -57,14 +57,18 @@ struct GenerateOptions {
   static constexpr int kMostAlternatives = 20;
 };
 
-struct ScoredToken {
+struct TokenScore {
   int32_t id = 0;
   /// They may be only part of a character.
   std::string bytes;
   /// Natural, and the model's own: before the penalty, the temperature and the filters. NaN for a prompt's first token.
   double log_probability = 0;
-  /// The likeliest tokens in this place, the likeliest first. They have none of their own.
-  std::vector<ScoredToken> alternatives;
+};
+
+/// A token of a text.
+struct ScoredToken : TokenScore {
+  /// The likeliest tokens in its place, the likeliest first.
+  std::vector<TokenScore> alternatives;
 };
 
 enum class Finish : uint8_t {

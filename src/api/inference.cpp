@@ -250,8 +250,8 @@ std::vector<TimedCall> Inference::profile(int64_t tokens) {
     Decoder& decoder = decoding_for(tokens).decoder;
     // The step and its timed run each move one position on.
     const auto position = static_cast<int32_t>(std::max<int64_t>(std::min(tokens, context_) - 2, 1));
-    std::vector<Cursor> cursors;
-    for (int slot = 0; slot < form_.slots; ++slot) cursors.push_back({slot, 0, position, {.temperature = 0}});
+    std::vector<Cursor> cursors(form_.slots);
+    for (int slot = 0; slot < form_.slots; ++slot) cursors[slot] = {slot, 0, position, {.temperature = 0}};
     calls = time_calls(decoder.profile_step(cursors).first, [&] { return decoder.profile_step(cursors).second; });
     decoding_.reset();
   });

@@ -104,7 +104,8 @@ void Sequence::begin(int64_t reused_tokens, Time now) {
   start_ = now;
   if (scores_prompt_) {
     const int32_t first = prompt_.tokens.front();
-    prompt_scores_.push_back({first, std::string(tokenizer_->bytes(first)), std::numeric_limits<double>::quiet_NaN()});
+    prompt_scores_.push_back(
+        {{first, std::string(tokenizer_->bytes(first)), std::numeric_limits<double>::quiet_NaN()}});
   }
   if (scores_prompt_ ? prompt_tokens_ == 1 : options_.max_tokens == 0) report_prompt();
 }
