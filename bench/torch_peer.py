@@ -59,11 +59,12 @@ class Gpt2Block(nn.Module):
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        rate = self.dropout if self.training else 0.0
         q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout, is_causal=True)
-        x = x + functional.dropout(self.out(mixed.transpose(1, 2).flatten(2)), self.dropout)
+        mixed = functional.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True)
+        x = x + functional.dropout(self.out(mixed.transpose(1, 2).flatten(2)), rate)
         hidden = functional.gelu(self.up(self.norm2(x)), approximate="tanh")
-        return x + functional.dropout(self.down(hidden), self.dropout)
+        return x + functional.dropout(self.down(hidden), rate)
 
 
 class Gpt2(nn.Module):

@@ -167,7 +167,10 @@ std::string full_help(const Setting& setting, const SettingValues& preset) {
 
 std::vector<SettingInfo> training_settings() {
   SettingValues in_presets;
-  for (const std::string_view name : preset_names()) in_presets.merge(read_preset(name).values);
+  for (const std::string_view name : preset_names()) {
+    // The help describes what the presets of the default optimizer set.
+    if (SettingValues values = read_preset(name).values; !values.contains("optimizer")) in_presets.merge(values);
+  }
   std::vector<SettingInfo> infos;
   for (const Setting& setting : settings_table()) {
     infos.push_back(

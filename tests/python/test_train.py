@@ -209,7 +209,7 @@ def test_a_short_run_that_ends_diverged_fails(whelp, new_run):
         ({"epsilon": 0}, "epsilon must be"),
         ({"loss_scale": 0.5}, "loss-scale must be a number of at least 1 and at most 16777216"),
         ({"loss_scale_interval": 0}, "loss-scale-interval must be"),
-        ({"model": "gpt2-tinny"}, "gpt2-124m, gpt2-char, gpt2-tiny, llama-tiny, smollm2-135m"),
+        ({"model": "gpt2-tinny"}, "gpt2-124m, gpt2-char, gpt2-tiny, llama-char, llama-tiny, smollm2-135m"),
         ({"model": "./missing"}, "is not a preset or a folder"),
         ({"lora": 4}, "a preset starts from random weights"),
         ({"lora": 4, "model": "bdh-tiny"}, "the model is a BDH"),

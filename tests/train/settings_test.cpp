@@ -29,6 +29,7 @@ TEST(Presets, HaveTheirPublishedSizes) {
   EXPECT_EQ(parameters("gpt2-char"), 10'770'816);
   EXPECT_EQ(parameters("gpt2-124m"), 124'439'808);
   EXPECT_EQ(parameters("llama-tiny"), 861'440);
+  EXPECT_EQ(parameters("llama-char"), 3'230'208);
   EXPECT_EQ(parameters("smollm2-135m"), 134'515'008);
   EXPECT_EQ(parameters("bdh-tiny"), 425'984);
   EXPECT_EQ(parameters("bdh-25m"), 25'296'896);
