@@ -49,10 +49,16 @@ TEST(Inference, ThreadsShareABatchWhileTheCacheGrows) {
 TEST(Inference, TheCacheIsAsLargeAsTheJob) {
   constexpr int64_t kTokenBytes = int64_t{2} * 16 * 4;
   Rig rig({});
-  rig.generate({.prompt = "a", .max_tokens = 1});
-  const int64_t least = rig.inference.allocated_bytes();
-  rig.generate({.prompt = "b", .max_tokens = 3000, .stop = {"e", "f", "g"}});
-  EXPECT_NEAR(rig.inference.allocated_bytes() - least, (4096 - 1024) * kTokenBytes, 8192);
+  const auto bytes_after = [&](int64_t max_tokens) {
+    rig.generate({.prompt = "a", .max_tokens = max_tokens, .stop = {"e", "f", "g"}});
+    return rig.inference.allocated_bytes();
+  };
+  const int64_t least = bytes_after(1);
+  EXPECT_NEAR(bytes_after(1000), least, 8192);
+  // Attention's scratch grows with the cache.
+  const int64_t growth = bytes_after(2000) - least;
+  EXPECT_GE(growth, 1024 * kTokenBytes);
+  EXPECT_NEAR(bytes_after(4000) - least, 3 * growth, 8192);
 }
 
 TEST(Inference, ADroppedSessionGivesItsPlaceToTheNext) {

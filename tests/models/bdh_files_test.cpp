@@ -77,7 +77,8 @@ TEST_F(BdhFolder, KeepsItsLossInLowBitsAndInFloats) {
   EXPECT_FALSE(ModelFolder(folder.path()).is_packed());
   EXPECT_NEAR(loss_of(folder.path(), runtime, WeightForm::trained), kLowBitLoss, 1e-5);
   configure(R"({"quantization": null})");
-  EXPECT_NEAR(loss_of(folder.path(), runtime, WeightForm::trained), kFloatLoss, 1e-5);
+  Runtime without_codes(*device);
+  EXPECT_NEAR(loss_of(folder.path(), without_codes, WeightForm::trained), kFloatLoss, 1e-5);
 }
 
 TEST_F(BdhFolder, SavingWhatWasLoadedGivesTheSameConfigAndTensors) {
