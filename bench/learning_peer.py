@@ -1,4 +1,4 @@
-"""PyTorch on the recipe of gpt2-char, until a validation reaches a target. Prints one JSON object, as `whelp train` does.
+"""PyTorch on the recipe of gpt2-char, until a validation reaches a target. Prints one JSON object.
 
 The first 90% of the text trains, and the rest is scored in consecutive windows. Nothing is saved.
 """
