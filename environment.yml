@@ -38,7 +38,7 @@ dependencies:
   - peft >=0.18,<1
   - openai >=2,<3
   - pytest
-  - openmpi >=4.1,<6
+  - openmpi >=4.1,<5
   # Lint
   - mypy
   - ruff
