@@ -16,7 +16,8 @@ namespace nb = nanobind;
 
 /// A message may hold a path, which need not be UTF-8.
 inline nb::str to_str(std::string_view text) {
-  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
 }
 
 template <typename T>

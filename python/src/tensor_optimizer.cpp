@@ -61,6 +61,7 @@ class BoundOptimizer {
     }
     device.run(stream, [&] {
       std::vector<LearnedTensor> tensors;
+      tensors.reserve(learned.size());
       for (const auto& [name, weight, gradient, copy, decay, hidden, group] : learned) {
         tensors.push_back({name, device.wrap(weight), device.wrap(gradient), device.wrap(copy), decay,
                            static_cast<HiddenMatrix>(hidden), group});

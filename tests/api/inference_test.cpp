@@ -38,9 +38,9 @@ TEST(Inference, ThreadsShareABatchWhileTheCacheGrows) {
     return GenerateOptions{.prompt = std::string(seed == 5 ? 1100 : 1 + seed, 'a'), .max_tokens = 40, .seed = seed};
   };
   Rig shared({.batch_size = 3});
-  std::vector<std::future<Generation>> results;
+  std::vector<std::future<Generation>> results(10);
   for (uint64_t seed = 0; seed < 10; ++seed) {
-    results.push_back(std::async(std::launch::async, [&, seed] { return shared.generate(options(seed)); }));
+    results[seed] = std::async(std::launch::async, [&, seed] { return shared.generate(options(seed)); });
   }
   Rig alone({});
   for (uint64_t seed = 0; seed < 10; ++seed) EXPECT_EQ(results[seed].get().ids, alone.generate(options(seed)).ids);

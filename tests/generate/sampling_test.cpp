@@ -86,12 +86,12 @@ TEST_P(Draws, FollowTheDistribution) {
 
 TEST_P(Draws, FollowALongTail) {
   constexpr double kOneInAThousand = 148.23;  // for 99 degrees of freedom
-  std::vector<double> weights;
-  std::vector<float> logits;
-  for (int rank = 0; rank < 100; ++rank) {
-    logits.push_back(static_cast<float>(std::log(weights.emplace_back(1.0 / (1 + rank * 37 % 100)))));
+  std::vector<double> weights(100);
+  std::vector<float> logits(101, 100);
+  for (int id = 0; id < 100; ++id) {
+    weights[id] = 1.0 / (1 + id * 37 % 100);
+    logits[id] = static_cast<float>(std::log(weights[id]));
   }
-  logits.push_back(100);
   EXPECT_LT(chi_square(draw(logits, {.key_high = 7}, 10, 1000), weights), kOneInAThousand);
 }
 

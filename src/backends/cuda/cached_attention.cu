@@ -199,7 +199,7 @@ Launch compile(Context& context, const op::CachedAttention& attention, const Ins
     // Where there are blocks enough to fill the device, small ones have less to merge.
     const bool is_crowded = tokens * attention.heads > 2U * context.multiprocessors;
     const Geometry geometry{dim3(tokens, attention.heads), (is_crowded ? 4U : kMostWarps) * kWarp};
-    const Launch attend = overlapping_launcher(context, attend_kernel_for<T>(p.head_size), geometry, p);
+    Launch attend = overlapping_launcher(context, attend_kernel_for<T>(p.head_size), geometry, p);
     if (p.appends) return attend;
     return in_order({overlapping_launcher(context, append_kernel<T>, {tokens, kMostWarps * kWarp}, p), attend});
   });

@@ -117,6 +117,7 @@ void Nccl::warm_up() const {
 
 Launch Nccl::compile(const op::StartReduction&, const Instruction& call) const {
   std::vector<std::span<float>> tensors;
+  tensors.reserve(call.inputs.size());
   for (const Operand& input : call.inputs) tensors.emplace_back(pointer<float>(input), input.elements());
   return [this, tensors](cudaStream_t stream) {
     follow(stream, stream_.get(), forked_);

@@ -34,8 +34,8 @@ __device__ void multiply(float (&sums)[4], const Vector<T, kPerLane>& upper, con
         "r"(word(x, i + 1)))
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
-    if constexpr (std::is_same_v<T,
-                                 bf16>) {  // NOLINT(bugprone-branch-clone): it does not compare the instructions' text
+    // NOLINTNEXTLINE(bugprone-branch-clone): it does not compare the instructions' text
+    if constexpr (std::is_same_v<T, bf16>) {
       WHELP_MMA("bf16.bf16");
     } else {
       WHELP_MMA("f16.f16");
@@ -57,7 +57,7 @@ __device__ Vector<T, kPerLane> widened(const Vector<Weight, kPerLane>& weights) 
 template <typename T, typename Weight, int kLoads>
 __global__ __launch_bounds__(kThinWarps* kWarp,
                              kLoads > 4 ? 1 : 3) void thin_tiles_kernel(const ThinProduct<T, Weight> p) {
-  extern __shared__ uint4 staged_words[];
+  extern __shared__ uint4 staged_words[];  // NOLINT(*-non-const-global-variables): each block has its own
   __shared__ float parts[kThinWarps][kTileTokens][kTileRows];
   const int lane = threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp;
