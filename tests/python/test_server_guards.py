@@ -253,7 +253,12 @@ def test_32_clients_get_what_they_would_alone_and_memory_stays_flat(model):
         for first in range(0, 4000, 1000):
             list(clients.map(visit, range(first, first + 1000)))
             resident.append(resident_mib(server.process))
-        # A leak grows in every thousand. The allocator settles, but now and then takes a step of a few MiB.
-        assert min(after - before for before, after in pairwise(resident)) < 1, resident
-        assert resident[-1] - resident[0] < 16, resident
+        if "libasan" in Path(f"/proc/{server.process.pid}/maps").read_text():
+            # It holds freed memory back, and looks for leaks itself when the program ends.
+            server.process.terminate()
+            assert server.process.wait(60) == 0, server.log()
+        else:
+            # A leak grows in every thousand. The allocator settles, but now and then takes a step of a few MiB.
+            assert min(after - before for before, after in pairwise(resident)) < 1, resident
+            assert resident[-1] - resident[0] < 16, resident
         assert "error" not in server.log()
