@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <future>
 #include <utility>
 
@@ -166,8 +165,7 @@ bool Inference::has_room_for(int64_t tokens) const {
 
 DecodingForm Inference::form_for(int64_t tokens) const {
   DecodingForm form = form_;
-  const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens)));
-  form.cache_tokens = std::min(std::max(form.cache_tokens, rounded), context_);
+  form.cache_tokens = std::min(std::max(form.cache_tokens, power_of_two_from(tokens)), context_);
   return form;
 }
 

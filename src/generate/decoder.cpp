@@ -16,8 +16,6 @@ using Kind = Decoding::Kind;
 
 constexpr int32_t kPaddingPosition = -1;
 
-int64_t power_of_two_from(int64_t count) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))); }
-
 Graph graph_in_form(const Architecture& model, const DecodingForm& form, Kind kind, int64_t size, int slot) {
   const bool steps = kind == Kind::step;
   PassShape shape{.sequences = steps ? size : 1, .length = steps ? 1 : size, .precision = form.precision};
@@ -35,6 +33,8 @@ Graph graph_in_form(const Architecture& model, const DecodingForm& form, Kind ki
 bool keeps_recent_tokens(const DecodingForm& form) { return form.packed_state && !form.dense; }
 
 }  // namespace
+
+int64_t power_of_two_from(int64_t count) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))); }
 
 std::vector<Plan> largest_decoding_plans(Device& device, const Architecture& model, const DecodingForm& form) {
   std::vector<Plan> plans;

@@ -18,6 +18,9 @@ constexpr int64_t kChunkTokens = 64;
 /// What a key-value cache holds at first, unless the model's context is less.
 constexpr int64_t kLeastCacheTokens = 1024;
 
+/// The sizes of plans and of caches are rounded up with this.
+int64_t power_of_two_from(int64_t count);
+
 struct DecodingForm {
   DType precision = DType::f32;
   WeightForm weights = WeightForm::trained;

@@ -57,7 +57,7 @@ PackedMatrix pack_rows(const HostTensor& floats) {
     const std::span row = floats.as<float>().subspan(r * columns, columns);
     const float scale = packed.scales.as<float>()[r] = scale_of(WeightFormat::int8, row);
     if (!std::isfinite(scale)) continue;
-    // No weight is out of range, so this rounds as code_of does, and several times as fast.
+    // No weight is out of range, so this needs neither code_of's clamp nor its call of std::round.
     std::ranges::transform(row, &packed.codes.as<int8_t>()[r * length], [&](float weight) {
       return static_cast<int8_t>(weight / scale + std::copysign(0.5F, weight));
     });
