@@ -37,8 +37,8 @@ def random_model(name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def figures(peer: str, precision: str, rounds: list[float]) -> dict[str, Any]:
-    return {"name": peer, "precision": precision, "step_ms": 1e3 * statistics.median(rounds) / NEW_TOKENS}
+def figures(peer: str, mode: str, precision: str, rounds: list[float]) -> dict[str, Any]:
+    return {"name": peer, "mode": mode, "precision": precision, "step_ms": 1e3 * statistics.median(rounds) / NEW_TOKENS}
 
 
 def time_transformers(args: argparse.Namespace) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def time_transformers(args: argparse.Namespace) -> dict[str, Any]:
         return time.perf_counter() - start
 
     rounds = [seconds() for _ in range(7)][2:]  # two to compile and warm up
-    return figures(f"transformers {transformers.__version__}, static cache", "bf16", rounds)
+    return figures(f"transformers {transformers.__version__}", "static cache", "bf16", rounds)
 
 
 def make_gguf(args: argparse.Namespace) -> Path:
@@ -77,8 +77,8 @@ def time_llama_cpp(args: argparse.Namespace) -> dict[str, Any]:
     command = [args.llama_bench, "-m", str(make_gguf(args)), *workload, *settings, "-o", "json"]
     tests = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     best = min(tests, key=lambda test: statistics.median(test["samples_ns"]))
-    name = "llama.cpp, flash attention" if best["flash_attn"] else "llama.cpp"
-    return figures(name, args.format, [sample / 1e9 for sample in best["samples_ns"]])
+    mode = "flash attention" if best["flash_attn"] else ""
+    return figures("llama.cpp", mode, args.format, [sample / 1e9 for sample in best["samples_ns"]])
 
 
 def main() -> None:

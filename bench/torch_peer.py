@@ -204,7 +204,10 @@ def main() -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--precision", choices=("bf16", "f32"), default="bf16")
     parser.add_argument("--batch-size", type=int)
+    parser.add_argument("--threads", type=int)
     args = parser.parse_args()
+    if args.threads:
+        torch.set_num_threads(args.threads)
 
     if args.workload == "optimizer":
         step, tokens = make_optimizer_step(args.device), 0
@@ -223,7 +226,9 @@ def main() -> None:
     # The other modes' graph pools escape PyTorch's counter.
     counts_memory = args.device == "cuda" and args.mode in ("eager", "default")
     figures = {
-        "version": torch.__version__,
+        "name": f"PyTorch {torch.__version__.partition('+')[0]}",
+        "mode": "compiled" if args.mode == "default" else args.mode,
+        "precision": "f32" if args.workload == "optimizer" else args.precision,
         "step_ms": 1e3 * seconds,
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if counts_memory else None,
         "first_step_s": first_step,

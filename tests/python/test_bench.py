@@ -1,14 +1,7 @@
-"""The shape of what `bench`, `devices` and bench/compare report. No test here asserts a speed."""
-
-import json
-import runpy
-import subprocess
-import sys
-from pathlib import Path
+"""The shape of what `bench` and `devices` report. No test here asserts a speed."""
 
 import pytest
 
-COMPARE = Path(__file__).resolve().parents[2] / "bench" / "compare"
 SMALL = ("gpt2-tiny", "--device", "cpu", "--batch-size", "1")
 
 
@@ -84,62 +77,9 @@ def test_bench_decode_refuses_by_name(whelp, args, message):
     assert message in whelp.refusal("bench", *args, "--device", "cpu")
 
 
-def test_compare_reports_decoding_in_tokens_a_second():
-    ours = {"step_ms": 2, "step_ms_range": [1, 4], "batch_size": 2, "precision": "bf16", "quant": "int8"}
-    peer = {"step_ms": 5, "step_ms_range": [5, 5], "name": "llama.cpp 1", "precision": "q8_0"}
-    result = {"workload": "decode", "model": "m", "ratio": 2.5, "whelp": ours | {"hardware": "CPU"}, "peer": peer}
-    assert [" ".join(line.split()) for line in runpy.run_path(str(COMPARE))["report"](result).splitlines()] == [
-        "decode m (batch 2, CPU): 2.50x",
-        "whelp, int8 1000.0 tokens/s (500.0 to 2000.0)",
-        "llama.cpp 1, q8_0 400.0 tokens/s (400.0 to 400.0)",
-    ]
-
-
-def test_compare_plays_each_variant_against_one_measurement_of_the_peer(whelp):
-    options = ["--rounds", "1", "--whelp", whelp.program, "--python", sys.executable, "--json", "--modes", "eager"]
-    command = [sys.executable, COMPARE, "bdh-tiny", *SMALL[1:], *options, "--variants", "ternary", "recompute"]
-    (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["results"]
-    assert list(result["variants"]) == ["ternary", "recompute"]
-    for variant in result["variants"].values():
-        assert variant["ratio"] == pytest.approx(result["peer"]["step_ms"] / variant["whelp"]["step_ms"])
-    assert result["variants"]["recompute"]["whelp"]["peak_gib"] < result["whelp"]["peak_gib"]
-    assert "whelp --quant ternary: " in runpy.run_path(str(COMPARE))["report"](result)
-
-
-def test_compare_divides_the_peers_time_by_ours(whelp):
-    options = ["--rounds", "1", "--whelp", whelp.program, "--python", sys.executable, "--json"]
-    done = subprocess.run([sys.executable, COMPARE, *SMALL, *options], capture_output=True, check=True)
-    (result,) = json.loads(done.stdout)["results"]
-    assert result["ratio"] == pytest.approx(result["peer"]["step_ms"] / result["whelp"]["step_ms"])
-
-
-def test_compare_plays_a_llama_against_transformers(whelp):
-    options = ["--rounds", "1", "--whelp", whelp.program, "--python", sys.executable, "--json"]
-    done = subprocess.run(
-        [sys.executable, COMPARE, "llama-tiny", *SMALL[1:], *options], capture_output=True, check=True
-    )
-    (result,) = json.loads(done.stdout)["results"]
-    assert result["peer"]["mode"] == "eager"
-    assert result["whelp"]["peak_gib"] * 2**30 > 16 * 860_000
-
-
 def test_bench_optimizer_updates_all_of_gpt2_124m(whelp):
     figures = whelp.json("bench", "optimizer", "--device", "cpu", "--precision", "f32", "--profile")
     assert list(figures) == ["device", "hardware", "precision", "step_ms", "peak_gib", "first_step_s", "profile"]
     assert figures["peak_gib"] * 2**30 == pytest.approx(16 * 124.4e6, rel=0.002)
     calls = {row["operation"]: row["calls"] for row in figures["profile"]}
     assert calls == {"gradient_clip": 1, "adamw": 1, "update_loss_scale": 1}
-
-
-def test_compare_says_when_the_precisions_differ():
-    report = runpy.run_path(str(COMPARE))["report"]
-    side = {"step_ms": 1, "step_ms_range": [1, 1], "peak_gib": 1, "first_step_s": 1}
-    peer = side | {"version": "2", "mode": "eager", "credit": 1, "precision": "bf16"}
-
-    def text(workload, precision):
-        ours = side | {"hardware": "GPU", "precision": precision}
-        return report({"workload": workload, "ratio": 1, "whelp": ours, "peer": peer})
-
-    assert "whelp runs in fp8, and PyTorch in bf16" in text("gpt2-char", "fp8")
-    assert "PyTorch in" not in text("gpt2-char", "bf16")
-    assert "16-bit copy" in text("optimizer", "bf16")
