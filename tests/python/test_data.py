@@ -9,7 +9,7 @@ import struct
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from downloading import TOKENIZER, downloaded
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 PAIRS = [(f'Who runs, "{i}"?\n', f"The wolf; café {'and ' * (i % 5)}moon\u2028{i}.") for i in range(24)]
@@ -105,11 +105,7 @@ def test_a_large_text_is_cached_and_a_pipe_is_not(whelp, new_run, verse, tmp_pat
 @pytest.fixture(scope="module")
 def instruct(tmp_path_factory):
     """A tiny random model with a real tokenizer and chat template, whose padding is its end token."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(snapshot_download(name, allow_patterns=["tokenizer*.json"]))
-    except OSError as error:
-        pytest.skip(f"needs {name}, which could not be downloaded: {error}")
+    tokenizer = AutoTokenizer.from_pretrained(downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", TOKENIZER))
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -6,12 +6,12 @@ import re
 import shutil
 import tomllib
 
-import huggingface_hub
 import peft
 import pytest
 import torch
 import transformers
 from conftest import DEVICE, Run
+from downloading import downloaded
 from safetensors.torch import load_file, save_file
 from test_hub import Hub
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -330,10 +330,7 @@ def test_what_cannot_be_tuned_is_refused(whelp, tuning):
 
 def test_the_defaults_teach_a_real_model_a_few_chats(whelp, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*")
-    except OSError as error:
-        pytest.skip(f"needs {name}, which could not be downloaded: {error}")
+    downloaded(name)
     chats = write_chats(tmp_path / "chats.jsonl")
     whelp("train", chats, "--model", name, "--lora", 16, "--out", tmp_path / "run", "--device", DEVICE)
     assert_answers_and_stops(whelp, tmp_path / "run")

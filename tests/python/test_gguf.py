@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from downloading import downloaded
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -236,15 +237,6 @@ def test_models_trained_from_scratch(whelp, tmp_path, preset, tokenizer):
     exported.check_text("f16")
 
 
-def downloaded(name):
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]))
-    except OSError as error:
-        pytest.skip(f"needs {name}, which could not be downloaded: {error}")
-
-
 def test_distilgpt2(whelp, tmp_path):
     exported = Exported(whelp, downloaded("distilbert/distilgpt2"), tmp_path)
     exported.check_tokens(TEXT + STRANGE)
@@ -256,21 +248,8 @@ def test_distilgpt2(whelp, tmp_path):
 def test_smollm2_and_its_chat_template(whelp, tmp_path):
     exported = Exported(whelp, downloaded("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path)
     exported.check_tokens(TEXT + STRANGE)
-    flags = (
-        "--jinja",
-        "-cnv",
-        "--single-turn",
-        "--special",
-        "--offline",
-        "--temp",
-        0,
-        "-n",
-        TOKENS,
-        "-c",
-        256,
-        "-t",
-        1,
-    )
+    flags = ("--jinja", "-cnv", "--single-turn", "--special", "--offline", "--temp", 0)
+    flags += ("-n", TOKENS, "-c", 256, "-t", 1)
     chat = llama_cpp("llama-completion", "-m", exported.file("q8_0"), *flags, "-p", "What is the capital of France?")
     assert b"<|im_start|>system\nYou are a helpful AI assistant named SmolLM" in chat
     assert b"Paris" in chat

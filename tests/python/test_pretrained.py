@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from downloading import downloaded
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,12 +16,9 @@ PROMPT = "Alan Turing theorized that computers would one day become"
 
 
 @functools.cache
-def downloaded(name):
-    try:
-        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
-        return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-    except OSError as error:
-        pytest.skip(f"needs {name}, which could not be downloaded: {error}")
+def loaded(name):
+    folder = downloaded(name)
+    return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 def greedy(model, ids):
@@ -37,7 +34,7 @@ def generate(folder, prompt):
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_logits_and_fifty_greedy_tokens_are_the_same(whelp, tmp_path, name):
-    folder, model = downloaded(name)
+    folder, model = loaded(name)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer(PROMPT).input_ids
     expected = greedy(model, prompt)
@@ -58,7 +55,7 @@ def test_logits_and_fifty_greedy_tokens_are_the_same(whelp, tmp_path, name):
 
 
 def test_a_chat_gives_the_same_answer_and_stops(whelp):
-    folder, model = downloaded(SMOL)
+    folder, model = loaded(SMOL)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     question = "What is the capital of France?"
     text = tokenizer.apply_chat_template(

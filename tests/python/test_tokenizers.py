@@ -6,6 +6,7 @@ import struct
 from pathlib import Path
 
 import pytest
+from downloading import TOKENIZER, downloaded
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
@@ -129,17 +130,6 @@ def agrees(whelp, tmp_path):
     return check
 
 
-def downloaded(name):
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(
-            snapshot_download(name, allow_patterns=["*config.json", "tokenizer.json", "vocab.json", "merges.txt"])
-        )
-    except OSError as error:
-        pytest.skip(f"needs the tokenizer of {name}, which could not be downloaded: {error}")
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ids_equal_hugging_faces(agrees, tmp_path, family):
     oracle = saved(build(**FAMILIES[family]), tmp_path)
@@ -161,7 +151,7 @@ def test_every_character_is_classed_and_composed_alike(agrees, tmp_path):
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_published_tokenizers(agrees, name):
-    folder = downloaded(name)
+    folder = downloaded(name, TOKENIZER)
     text = random_text(name, 70_000) + Path(__file__).read_text(encoding="utf-8")
     agrees(folder, text, Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
 
