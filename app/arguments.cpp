@@ -36,8 +36,25 @@ std::optional<int64_t> Arguments::integer(const std::string& name) const {
   return parse<int64_t>(text(name), name, "a whole number");
 }
 
+std::optional<int64_t> Arguments::integer(const std::string& name, int64_t least, int64_t most) const {
+  const std::optional<int64_t> value = integer(name);
+  if (value && (*value < least || *value > most)) {
+    throw InputError(fmt::format("--{} must be from {} to {}, not {}", name, least, most, *value));
+  }
+  return value;
+}
+
 std::optional<double> Arguments::number(const std::string& name) const {
   return parse<double>(text(name), name, "a finite number");
+}
+
+std::optional<std::string> Arguments::path(const std::string& name) const {
+  std::optional<std::string> value = text(name);
+  if (value && (value->empty() || value->starts_with("--"))) {
+    throw InputError(
+        fmt::format("--{} takes a path, but {:?} {}", name, *value, value->empty() ? "is empty" : "looks like a flag"));
+  }
+  return value;
 }
 
 bool Arguments::on(const std::string& name) const {

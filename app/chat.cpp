@@ -175,8 +175,7 @@ ExitStatus run_chat(const Arguments& arguments) {
 Command chat_command() {
   return {.name = "chat",
           .summary = "Talk with a model in the terminal",
-          .positionals = {{"MODEL",
-                           "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file"}},
+          .positionals = {{"MODEL", kModelHelp}},
           .flags = with_device_flags(with_model_flags(with_sampling_flags({
               {"system", "TEXT", "A system message; by default the chat template's"},
           }))),

@@ -31,6 +31,10 @@ struct Positional {
   bool repeatable = false;
 };
 
+/// Of the commands that run a model.
+constexpr const char* kModelHelp =
+    "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file";
+
 /// What was typed, by the names of flags and positionals. Of a repeated flag, list() gives every value and the others
 /// the last. They refuse a value of another type by name.
 class Arguments {
@@ -40,8 +44,11 @@ class Arguments {
   [[nodiscard]] std::vector<std::string> list(const std::string& name) const;
   [[nodiscard]] std::optional<std::string> text(const std::string& name) const;
   [[nodiscard]] std::optional<int64_t> integer(const std::string& name) const;
+  [[nodiscard]] std::optional<int64_t> integer(const std::string& name, int64_t least, int64_t most) const;
   /// Never NaN or infinite.
   [[nodiscard]] std::optional<double> number(const std::string& name) const;
+  /// Refuses what a shell variable that is not set would leave: an empty text, or the next flag.
+  [[nodiscard]] std::optional<std::string> path(const std::string& name) const;
   /// A switch was given, and not as --name=false.
   [[nodiscard]] bool on(const std::string& name) const;
 

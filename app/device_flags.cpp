@@ -1,9 +1,5 @@
 #include "device_flags.h"
 
-#include <fmt/format.h>
-
-#include "whelp/error.h"
-
 namespace whelp::app {
 
 std::vector<Flag> with_device_flags(std::vector<Flag> flags) {
@@ -18,13 +14,9 @@ std::vector<Flag> with_device_flags(std::vector<Flag> flags) {
 
 DeviceChoice device_choice(const Arguments& arguments) {
   constexpr int64_t kMaxThreads = 1024;
-  const int64_t threads = arguments.integer("threads").value_or(0);
-  if (threads < 0 || threads > kMaxThreads) {
-    throw InputError(fmt::format("--threads takes a whole number from 0 to {}, not {}", kMaxThreads, threads));
-  }
   return {.device = arguments.text("device").value_or("auto"),
           .precision = arguments.text("precision").value_or("auto"),
-          .threads = static_cast<int>(threads),
+          .threads = static_cast<int>(arguments.integer("threads", 0, kMaxThreads).value_or(0)),
           .deterministic = arguments.on("deterministic"),
           .portable = arguments.on("portable")};
 }

@@ -40,25 +40,25 @@ ExitStatus run_eval(const Arguments& arguments) {
 }  // namespace
 
 Command eval_command() {
-  return {
-      .name = "eval",
-      .summary = "Score a text with a trained model",
-      .positionals =
-          {{"MODEL", "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file"},
-           {.name = "DATA", .help = "Text, rows or token files, folders, or - for standard input", .repeatable = true}},
-      .flags = with_device_flags({
-          {"context", "N", "Tokens in each window; by default the model's context, up to 2048"},
-          {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
-          {"quant", "FORMAT", "int8: round the matrices to 8 bits as they are loaded"},
-          {"encoding", "NAME", "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1"},
-          {"format", "NAME", "Of the files: text, json, csv, tsv or tokens; by default their names tell"},
-          {"split-special-tokens", "", "Keep text that spells a special token as text"},
-          {"raw", "", "Keep byte-order marks and line ends as they are"},
-          {"state", "NAME", "f32 or int8: score each window in chunks, carrying a state of this form", "BDH"},
-          {"chunk", "N", "With --state, the tokens in each chunk [64]", "BDH"},
-      }),
-      .examples = {"whelp eval run held-out.txt --json"},
-      .run = run_eval};
+  return {.name = "eval",
+          .summary = "Score a text with a trained model",
+          .positionals = {{"MODEL", kModelHelp},
+                          {.name = "DATA",
+                           .help = "Text, rows or token files, folders, or - for standard input",
+                           .repeatable = true}},
+          .flags = with_device_flags({
+              {"context", "N", "Tokens in each window; by default the model's context, up to 2048"},
+              {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
+              {"quant", "FORMAT", "int8: round the matrices to 8 bits as they are loaded"},
+              {"encoding", "NAME", "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1"},
+              {"format", "NAME", "Of the files: text, json, csv, tsv or tokens; by default their names tell"},
+              {"split-special-tokens", "", "Keep text that spells a special token as text"},
+              {"raw", "", "Keep byte-order marks and line ends as they are"},
+              {"state", "NAME", "f32 or int8: score each window in chunks, carrying a state of this form", "BDH"},
+              {"chunk", "N", "With --state, the tokens in each chunk [64]", "BDH"},
+          }),
+          .examples = {"whelp eval run held-out.txt --json"},
+          .run = run_eval};
 }
 
 }  // namespace whelp::app

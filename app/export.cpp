@@ -12,12 +12,9 @@ namespace {
 
 ExitStatus run_export(const Arguments& arguments) {
   const ExportOptions options{.format = arguments.text("format").value_or(""),
-                              .out = arguments.text("out").value_or(""),
+                              .out = arguments.path("out").value_or(""),
                               .quant = arguments.text("quant").value_or(""),
                               .force = arguments.on("force")};
-  if (options.out.string().starts_with("--")) {
-    throw InputError(fmt::format("--out takes a path, but {:?} looks like a flag", options.out.string()));
-  }
   const bool json = arguments.on("json");
   const Exported result = export_model(arguments.list("MODEL").front(), options, print_notice);
   if (json) {

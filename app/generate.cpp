@@ -103,8 +103,7 @@ ExitStatus run_generate(const Arguments& arguments) {
 Command generate_command() {
   return {.name = "generate",
           .summary = "Continue a prompt with a trained model",
-          .positionals = {{"MODEL",
-                           "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file"}},
+          .positionals = {{"MODEL", kModelHelp}},
           .flags = with_device_flags(with_model_flags(with_sampling_flags({
               {"prompt", "TEXT", "The text to continue; by default a new line. Several decode in one batch"},
               {"chat", "", "Answer the prompt as a user's message, through the model's chat template"},

@@ -27,15 +27,6 @@ constexpr int64_t kMostQueue = 512;
 /// For requests that hold no place: those that are arriving, being refused, or fetching the page.
 constexpr int64_t kSpareConnections = 256;
 
-std::optional<int64_t> integer_within(const Arguments& arguments, const std::string& name, int64_t least,
-                                      int64_t most) {
-  const auto value = arguments.integer(name);
-  if (value && (*value < least || *value > most)) {
-    throw InputError(fmt::format("--{} must be from {} to {}, not {}", name, least, most, *value));
-  }
-  return value;
-}
-
 Access read_access(const Arguments& arguments, const std::string& host) {
   std::optional<std::string> key = arguments.text("api-key");
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread runs yet
@@ -78,12 +69,11 @@ Model open_model(const Arguments& arguments, int64_t batch_size, const NoticeCal
 
 ExitStatus run_serve(const Arguments& arguments) {
   const std::string host = arguments.text("host").value_or(std::string(kDefaultHost));
-  const auto port = static_cast<int>(integer_within(arguments, "port", 0, 65'535).value_or(kDefaultPort));
+  const auto port = static_cast<int>(arguments.integer("port", 0, 65'535).value_or(kDefaultPort));
   const ServiceOptions options{
       .model_name = model_name(arguments.list("MODEL").front()),
-      .batch_size =
-          integer_within(arguments, "batch-size", 1, ModelOptions::kMostSequences).value_or(kDefaultBatchSize),
-      .queue = integer_within(arguments, "queue", 0, kMostQueue).value_or(kDefaultQueue)};
+      .batch_size = arguments.integer("batch-size", 1, ModelOptions::kMostSequences).value_or(kDefaultBatchSize),
+      .queue = arguments.integer("queue", 0, kMostQueue).value_or(kDefaultQueue)};
   const Access access = read_access(arguments, host);
   const bool json = arguments.on("json");
 
@@ -117,8 +107,7 @@ Command serve_command() {
   return {
       .name = "serve",
       .summary = "Serve a model with OpenAI's API, and a page that shows what it thinks",
-      .positionals = {{"MODEL",
-                       "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file"}},
+      .positionals = {{"MODEL", kModelHelp}},
       .flags = with_device_flags(with_model_flags({
           {"host", "ADDRESS", fmt::format("Where to listen; 0.0.0.0 lets other machines in [{}]", kDefaultHost)},
           {"port", "N", fmt::format("0 picks a free one [{}]", kDefaultPort)},

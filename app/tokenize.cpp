@@ -14,12 +14,9 @@ ExitStatus run_tokenize(const Arguments& arguments) {
   const TokenizeOptions options{.file = arguments.list("FILE").front(),
                                 .split_special_tokens = arguments.on("split-special-tokens"),
                                 .bare = arguments.on("bare"),
-                                .out = arguments.text("out").value_or(""),
+                                .out = arguments.path("out").value_or(""),
                                 .force = arguments.on("force"),
                                 .threads = device_choice(arguments).threads};
-  if (arguments.text("out") && (options.out.empty() || options.out.string().starts_with("--"))) {
-    throw InputError(fmt::format("--out takes a path, not {:?}", options.out.string()));
-  }
   const bool json = arguments.on("json");
   const Tokenized result = tokenize_file(arguments.list("MODEL").front(), options, print_notice);
   if (options.out.empty()) {

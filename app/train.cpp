@@ -54,14 +54,10 @@ std::vector<std::string> retype(const Arguments& arguments) {
 TrainOptions train_options(const Arguments& arguments) {
   const std::vector<std::string> data = arguments.list("DATA");
   TrainOptions options{.data = {data.begin(), data.end()},
-                       .config = arguments.text("config").value_or(""),
+                       .config = arguments.path("config").value_or(""),
                        .resume = arguments.on("resume"),
                        .local_ranks = {arguments.integer("devices").value_or(1), retype(arguments)}};
-  if (const auto out = arguments.text("out")) {
-    // As when an empty variable leaves `--out --resume`.
-    if (out->starts_with("--")) throw InputError(fmt::format("--out takes a folder, not the flag {:?}", *out));
-    options.out = *out;
-  }
+  if (const auto out = arguments.path("out")) options.out = *out;
   for (const SettingInfo& setting : training_settings()) {
     const std::string flag = flag_name(setting.name);
     if (arguments.text(flag)) options.settings[flag] = given_value(arguments, flag, setting.type);
