@@ -12,14 +12,6 @@ namespace {
 
 constexpr size_t kBatchesAhead = 4;
 
-/// Fills a sequence from token `first` on, as far as there are targets.
-void fill_window(Batch& batch, int64_t sequence, const TokenChain& tokens, int64_t first) {
-  const int64_t count = std::min(batch.length, tokens.size() - 1 - first);
-  if (count <= 0) return;
-  tokens.copy(first, std::span(batch.tokens).subspan(sequence * batch.length, count));
-  tokens.copy(first + 1, std::span(batch.targets).subspan(sequence * batch.length, count));
-}
-
 class Windows : public Examples {
  public:
   Windows(TokenChain tokens, int64_t length) : tokens_(std::move(tokens)), length_(length) {}
@@ -33,13 +25,28 @@ class Windows : public Examples {
   }
   [[nodiscard]] double padding(int64_t /*batch*/) const override { return 0; }
   [[nodiscard]] Batch training_batch(int64_t batch, uint64_t seed, int64_t step) const override {
-    return whelp::training_batch(tokens_, {batch, length_}, seed, step);
+    const int64_t starts = tokens() - length_;
+    if (starts < 1) fail("{} tokens cannot fill a window of {} and its last target", tokens(), length_);
+    Random random = Random(seed).fork("batches").fork(step);
+    Batch result = Batch::blank(batch, length_);
+    for (int64_t slot = 0; slot < batch; ++slot) fill(result, slot, random.below(starts));
+    return result;
   }
   [[nodiscard]] Batch evaluation_batch(int64_t batch, int64_t index) const override {
-    return whelp::evaluation_batch(tokens_, {batch, length_}, index);
+    Batch result = Batch::blank(batch, length_);
+    for (int64_t slot = 0; slot < batch; ++slot) fill(result, slot, (index * batch + slot) * length_);
+    return result;
   }
 
  private:
+  /// From token `first` on, as far as there are targets.
+  void fill(Batch& batch, int64_t slot, int64_t first) const {
+    const int64_t count = std::min(length_, scored_tokens() - first);
+    if (count <= 0) return;
+    tokens_.copy(first, std::span(batch.tokens).subspan(slot * length_, count));
+    tokens_.copy(first + 1, std::span(batch.targets).subspan(slot * length_, count));
+  }
+
   TokenChain tokens_;
   int64_t length_;
 };
@@ -48,25 +55,6 @@ class Windows : public Examples {
 
 std::unique_ptr<Examples> windows_of(TokenChain tokens, int64_t length) {
   return std::make_unique<Windows>(std::move(tokens), length);
-}
-
-Batch training_batch(const TokenChain& tokens, BatchShape shape, uint64_t seed, int64_t step) {
-  const int64_t starts = tokens.size() - shape.length;
-  if (starts < 1) fail("{} tokens cannot fill a window of {} and its last target", tokens.size(), shape.length);
-  Random random = Random(seed).fork("batches").fork(step);
-  Batch batch = Batch::blank(shape.sequences, shape.length);
-  for (int64_t sequence = 0; sequence < shape.sequences; ++sequence) {
-    fill_window(batch, sequence, tokens, random.below(starts));
-  }
-  return batch;
-}
-
-Batch evaluation_batch(const TokenChain& tokens, BatchShape shape, int64_t index) {
-  Batch batch = Batch::blank(shape.sequences, shape.length);
-  for (int64_t sequence = 0; sequence < shape.sequences; ++sequence) {
-    fill_window(batch, sequence, tokens, (index * shape.sequences + sequence) * shape.length);
-  }
-  return batch;
 }
 
 Prefetcher::Prefetcher(std::function<Batch(int64_t)> make, int64_t first_step)

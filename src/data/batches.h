@@ -12,19 +12,8 @@
 
 namespace whelp {
 
-struct BatchShape {
-  int64_t sequences = 1;
-  int64_t length = 1;
-};
-
-/// Windows drawn at random from more than `shape.length` tokens. It depends on its arguments alone, so a run's position
-/// in its data is its step.
-Batch training_batch(const TokenChain& tokens, BatchShape shape, uint64_t seed, int64_t step);
-
-/// Consecutive windows score every token but the first, once. The last batch is padded with ignored targets.
-Batch evaluation_batch(const TokenChain& tokens, BatchShape shape, int64_t index);
-
-/// A text as the functions above lay it out.
+/// A text, whose training batches are windows drawn at random, and whose evaluation batches are consecutive windows. To
+/// train, it needs more than `length` tokens.
 std::unique_ptr<Examples> windows_of(TokenChain tokens, int64_t length);
 
 /// Makes batches on a thread of its own, a few steps ahead of their use.

@@ -56,12 +56,9 @@ bool is_about_data(const Input& input) {
 
 class InputLister {
  public:
-  InputLister(const DataOptions& options, bool any_bytes, const NoticeCallback& on_notice)
-      : options_(options),
-        on_notice_(on_notice),
-        decoder_(options.text, any_bytes),
-        forced_(format_named(options.format)) {
-    if (!forced_ && options.format != "auto") {
+  InputLister(const DataOptions& options, const NoticeCallback& on_notice)
+      : options_(options), on_notice_(on_notice), decoder_(options.text), forced_(format_named(options.format)) {
+    if (std::ranges::count(kDataFormats, options.format) == 0) {
       refuse("unknown format {}: --format takes {}", quote(options.format), fmt::join(kDataFormats, ", "));
     }
   }
@@ -103,7 +100,7 @@ class InputLister {
     if (!extension.empty()) return format_named(extension).value_or(DataFormat::kText);
     std::string text;
     try {
-      TextReader(input, options_.text, false, kSniffedBytes).next(text);
+      TextReader(input, options_.text, kSniffedBytes).next(text);
     } catch (const InputError&) {
       // Reading it will say what is wrong, or take it as bytes.
       text = start;
@@ -173,42 +170,51 @@ Corpus::Corpus(std::span<const fs::path> paths, DataOptions options, bool any_by
   if (std::ranges::count(paths, fs::path("-")) > 1) refuse("standard input (-) can be read only once");
   name_ = paths[0] == "-" ? "standard input" : quote_path(paths[0]);
   if (paths.size() > 1) name_ += " or the rest of the data";
-  InputLister lister(options_, any_bytes, on_notice);
+  InputLister lister(options_, on_notice);
   for (const fs::path& path : paths) lister.add(path);
   inputs_ = std::move(lister).finish();
 }
 
 Corpus::Kind Corpus::kind() const { return inputs_.empty() ? Kind::kText : kind_of(inputs_[0]); }
 
-bool Corpus::is_text(const Input& input) const {
+bool Corpus::is_taken_as_bytes(const Input& input) const {
+  if (!any_bytes_ || !options_.text.encoding.empty()) return false;
+  if (options_.text.raw) return true;
   try {
-    TextReader reader(input, options_.text, false, kBlockBytes);
+    TextReader reader(input, options_.text, kBlockBytes);
     for (std::string text; reader.next(text);) options_.stop_if_cancelled();
-    return true;
-  } catch (const InputError&) {
     return false;
+  } catch (const InputError&) {
+    return true;
   }
 }
 
 void Corpus::read_text(const TextCallback& on_text, Notes& notes) const {
   const Input* last = nullptr;
   bool needs_line_end = false;
-  std::string text;
+  const auto pass_on = [&](const Input& input, std::string_view block) {
+    options_.stop_if_cancelled();
+    if (block.empty()) return;
+    if (needs_line_end && last != &input) on_text(*last, "\n");
+    on_text(input, block);
+    last = &input;
+    needs_line_end = !options_.text.raw && block.back() != '\n';
+  };
+
+  std::string block;
   for (const Input& input : inputs_) {
-    const bool as_bytes = any_bytes_ && (options_.text.raw || (options_.text.encoding.empty() && !is_text(input)));
-    TextReader reader(input, as_bytes ? TextOptions{.raw = true} : options_.text, as_bytes, kBlockBytes);
-    while (reader.next(text)) {
-      options_.stop_if_cancelled();
-      if (text.empty()) continue;
-      if (needs_line_end && last != &input) on_text(*last, "\n");
-      on_text(input, text);
-      last = &input;
-      needs_line_end = !options_.text.raw && text.back() != '\n';
+    if (!is_taken_as_bytes(input)) {
+      TextReader reader(input, options_.text, kBlockBytes);
+      while (reader.next(block)) pass_on(input, block);
+      reader.report(notes);
+      continue;
     }
-    reader.report(notes);
-    if (as_bytes && !options_.text.raw) {
-      notes.add(input.name, "not UTF-8 text, so taken as bytes (--encoding would convert it)");
+    ByteReader reader(input);
+    for (bool more = true; more; pass_on(input, block)) {
+      block.clear();
+      more = reader.append_to(block, kBlockBytes);
     }
+    if (!options_.text.raw) notes.add(input.name, "not UTF-8 text, so taken as bytes (--encoding would convert it)");
   }
   if (last == nullptr) refuse("there is no text in {}: it has 0 tokens", name_);
 }
@@ -218,7 +224,7 @@ void Corpus::read_records(const RecordCallback& on_record, Notes& notes) const {
   for (const Input& input : inputs_) {
     const auto splitter =
         input.format == DataFormat::kJson ? json_splitter(input, on_record) : table_splitter(input, on_record, notes);
-    TextReader reader(input, {options_.text.encoding}, false, kBlockBytes);
+    TextReader reader(input, {options_.text.encoding}, kBlockBytes);
     while (reader.next(text)) {
       options_.stop_if_cancelled();
       splitter->push(text);

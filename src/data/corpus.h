@@ -24,12 +24,12 @@ class Corpus {
   /// As in "'a.txt' or the rest of the data".
   [[nodiscard]] const std::string& name() const { return name_; }
 
-  /// In blocks of whole characters. Refuses if there is no text at all.
+  /// In blocks of whole characters, unless a file is taken as bytes. Refuses if there is no text at all.
   void read_text(const TextCallback& on_text, Notes& notes) const;
   void read_records(const RecordCallback& on_record, Notes& notes) const;
 
  private:
-  [[nodiscard]] bool is_text(const Input& input) const;
+  [[nodiscard]] bool is_taken_as_bytes(const Input& input) const;
 
   DataOptions options_;
   bool any_bytes_;

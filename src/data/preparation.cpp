@@ -1,10 +1,8 @@
 #include "data/preparation.h"
 
-#include <atomic>
 #include <fstream>
 #include <future>
 #include <nlohmann/json.hpp>
-#include <thread>
 
 #include "core/error.h"
 #include "core/system.h"
@@ -14,6 +12,8 @@
 #include "formats/sha256.h"
 #include "formats/signatures.h"
 #include "formats/token_file.h"
+#include "text/streams.h"
+#include "text/tasks.h"
 
 namespace whelp {
 namespace {
@@ -22,6 +22,7 @@ namespace fs = std::filesystem;
 
 /// How much text the cores share at a time.
 constexpr size_t kRoundBytes = 4 << 20;
+constexpr std::string_view kUnknownTextRemedy = "remove it, or use a model that was trained on bytes";
 
 /// Reads the text again to say where a byte of it is, so that the first reading need not keep track.
 [[noreturn]] void refuse_unknown(const Corpus& corpus, size_t offset, const std::string& cause) {
@@ -32,8 +33,7 @@ constexpr size_t kRoundBytes = 4 << 20;
     if (std::exchange(current, &input) != &input) position = {};
     position.advance(text.substr(0, offset));
     if (offset < text.size()) {
-      refuse("{}, line {}, column {}: {}; remove it, or use a model that was trained on bytes", input.name,
-             position.line, position.column, cause);
+      refuse("{}, line {}, column {}: {}; {}", input.name, position.line, position.column, cause, kUnknownTextRemedy);
     }
     offset -= text.size();
   };
@@ -42,28 +42,22 @@ constexpr size_t kRoundBytes = 4 << 20;
 }
 
 void write_text(const Corpus& corpus, const Tokenizer& tokenizer, TokenWriter& writer, Notes& notes) {
-  std::string pending;
-  size_t done = 0;
-  size_t cut_at = kRoundBytes;
-  const auto encode = [&](size_t bytes) {
-    try {
-      writer.append(tokenizer.encode(std::string_view(pending).substr(0, bytes),
-                                     {.special_tokens = corpus.options().special_tokens, .continues = done > 0}));
-    } catch (const UnknownText& unknown) {
-      refuse_unknown(corpus, done + unknown.offset(), unknown.cause());
-    }
-    pending.erase(0, bytes);
-    done += bytes;
-  };
+  StreamEncoder encoder(tokenizer, {.special_tokens = corpus.options().special_tokens});
+  // One small file would not keep the cores busy.
+  std::string gathered;
   const auto take = [&](const Input& /*input*/, std::string_view text) {
-    pending.append(text);
-    if (pending.size() < cut_at) return;
-    if (const size_t cut = tokenizer.safe_cut(pending); cut > 0) encode(cut);
-    // Text that cannot be cut is tried again once it has doubled, which keeps the time linear.
-    cut_at = std::max(kRoundBytes / 2, 2 * pending.size());
+    gathered.append(text);
+    if (gathered.size() < kRoundBytes / 2) return;
+    writer.append(encoder.push(gathered));
+    gathered.clear();
   };
-  corpus.read_text(take, notes);
-  encode(pending.size());
+  try {
+    corpus.read_text(take, notes);
+    writer.append(encoder.push(gathered));
+    writer.append(encoder.finish());
+  } catch (const UnknownText& unknown) {
+    refuse_unknown(corpus, encoder.encoded_bytes() + unknown.offset(), unknown.cause());
+  }
 }
 
 /// Records, and what has become of each.
@@ -75,30 +69,15 @@ struct Round {
 /// If several records are bad, it refuses the first.
 Round encode_round(std::vector<Record> records, const RowEncoder& encoder) {
   std::vector<EncodedRow> rows(records.size());
-  std::vector<std::string> problems(records.size());
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < records.size(); i = next++) {
-      try {
-        rows[i] = encoder.encode(parse_row(records[i].json));
-      } catch (const UnknownText& unknown) {
-        problems[i] = unknown.cause() + "; remove it, or use a model that was trained on bytes";
-      } catch (const InputError& error) {
-        problems[i] = error.what();
-      }
-      if (!problems[i].empty()) next = records.size();
+  run_tasks(records.size(), 0, [&](size_t i) {
+    try {
+      rows[i] = encoder.encode(parse_row(records[i].json));
+    } catch (const UnknownText& unknown) {
+      refuse("{}: {}; {}", records[i].place(), unknown.cause(), kUnknownTextRemedy);
+    } catch (const InputError& error) {
+      refuse("{}: {}", records[i].place(), error.what());
     }
-  };
-  const int64_t cores = std::min<int64_t>(std::thread::hardware_concurrency(), group_limits().cores);
-  std::vector<std::future<void>> others;
-  for (int64_t i = 1; i < std::min(cores, std::ssize(records)); ++i) {
-    others.push_back(std::async(std::launch::async, work));
-  }
-  work();
-  for (std::future<void>& other : others) other.get();
-  for (size_t i = 0; i < records.size(); ++i) {
-    if (!problems[i].empty()) refuse("{}: {}", records[i].place(), problems[i]);
-  }
+  });
   return {std::move(records), std::move(rows)};
 }
 

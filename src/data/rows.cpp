@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "core/error.h"
+#include "formats/ascii.h"
 #include "formats/messages.h"
 
 namespace whelp {
@@ -174,11 +175,7 @@ bool is_json(std::string_view text) { return parse(text).error() == simdjson::SU
 
 std::string plain_key(std::string_view name) {
   name.remove_prefix(std::min(name.find_first_not_of(' '), name.size()));
-  std::string key(name.substr(0, name.find_last_not_of(' ') + 1));
-  for (char& letter : key) {
-    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
-  }
-  return key;
+  return lower_case(name.substr(0, name.find_last_not_of(' ') + 1));
 }
 
 std::vector<std::string_view> keys_of_shape(std::span<const std::string> keys) {

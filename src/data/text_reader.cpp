@@ -1,6 +1,7 @@
 #include "data/text_reader.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "core/error.h"
 #include "text/utf8.h"
@@ -8,16 +9,7 @@
 namespace whelp {
 namespace {
 
-using namespace std::string_view_literals;
-
 constexpr size_t kLongestMark = 4;
-
-size_t mark_bytes(std::string_view start) {
-  for (const auto mark : {"\xff\xfe\0\0"sv, "\0\0\xfe\xff"sv, "\xef\xbb\xbf"sv, "\xff\xfe"sv, "\xfe\xff"sv}) {
-    if (start.starts_with(mark)) return mark.size();
-  }
-  return 0;
-}
 
 }  // namespace
 
@@ -27,17 +19,17 @@ void TextPosition::advance(std::string_view text) {
     column = 1;
     text.remove_prefix(last + 1);
   }
-  column += std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
+  column += std::ranges::count_if(text, std::not_fn(continues_character));
 }
 
-TextReader::TextReader(const Input& input, const TextOptions& options, bool any_bytes, size_t block_bytes)
-    : input_(input), options_(options), decoder_(options, any_bytes), block_bytes_(block_bytes), bytes_(input) {
+TextReader::TextReader(const Input& input, const TextOptions& options, size_t block_bytes)
+    : input_(input), options_(options), decoder_(options), block_bytes_(block_bytes), bytes_(input) {
   bytes_.append_to(unread_, kLongestMark);
   if (!options.raw) read_mark();
 }
 
 void TextReader::read_mark() {
-  const size_t mark = mark_bytes(unread_);
+  const size_t mark = mark_length(unread_);
   lead_ = unread_.substr(0, mark) + "  ";
   unread_.erase(0, mark);
   offset_ = static_cast<int64_t>(mark);
@@ -77,7 +69,7 @@ bool TextReader::next(std::string& text) {
 }
 
 void TextReader::refuse_block(std::string_view bytes) const {
-  const size_t mark = mark_bytes(lead_);
+  const size_t mark = mark_length(lead_);
   std::string again = lead_.substr(0, mark).append(bytes);
   if (offset_ == static_cast<int64_t>(mark)) decoder_.decode(again, input_.name);
 

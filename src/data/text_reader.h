@@ -19,8 +19,7 @@ struct TextPosition {
 /// An input's text in blocks of whole characters, as TextDecoder would give all of it.
 class TextReader {
  public:
-  /// With `any_bytes`, the options must be raw: a block cannot tell whether all of its file is text.
-  TextReader(const Input& input, const TextOptions& options, bool any_bytes, size_t block_bytes);
+  TextReader(const Input& input, const TextOptions& options, size_t block_bytes);
 
   /// Replaces `text` with the next block, which may be empty. False at the end.
   bool next(std::string& text);

@@ -44,7 +44,7 @@ class Sample {
   void add(std::string_view text) {
     while (!text.empty()) {
       size_t count = std::min(text.size(), part_bytes_ - open_.size());
-      while (count < text.size() && (text[count] & 0xc0) == 0x80) ++count;
+      while (count < text.size() && continues_character(text[count])) ++count;
       open_.append(text.substr(0, count));
       text.remove_prefix(count);
       if (open_.size() >= part_bytes_) close_part();

@@ -68,14 +68,6 @@ std::string read_about(int file, int64_t wanted, std::string_view name) {
   return contents;
 }
 
-std::string read_whole(int file, int64_t max_bytes, std::string_view name) {
-  if (regular_size(file).value_or(0) <= max_bytes) {
-    std::string contents = read_about(file, max_bytes, name);
-    if (std::ssize(contents) <= max_bytes) return contents;
-  }
-  refuse("{} is too large: at most {} bytes can be read here", name, max_bytes);
-}
-
 bool is_full_disk(int error) { return error == ENOSPC || error == EDQUOT || error == EFBIG; }
 
 [[noreturn]] void fail_to_write(const fs::path& path) {
@@ -111,10 +103,13 @@ Descriptor::~Descriptor() {
 }
 
 std::string read_file(const fs::path& path, int64_t max_bytes) {
-  return read_whole(open_to_read(path).number(), max_bytes, quote_path(path));
+  const Descriptor file = open_to_read(path);
+  if (regular_size(file.number()).value_or(0) <= max_bytes) {
+    std::string contents = read_about(file.number(), max_bytes, quote_path(path));
+    if (std::ssize(contents) <= max_bytes) return contents;
+  }
+  refuse("{} is too large: at most {} bytes can be read here", quote_path(path), max_bytes);
 }
-
-std::string read_standard_input(int64_t max_bytes) { return read_whole(STDIN_FILENO, max_bytes, "standard input"); }
 
 std::string read_file_start(const fs::path& path, int64_t bytes) {
   return read_about(open_to_read(path).number(), bytes, quote_path(path)).substr(0, bytes);

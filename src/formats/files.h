@@ -36,7 +36,7 @@ constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
 
 /// Reads a file or a pipe to its end. Refuses one of more than `max_bytes`.
 std::string read_file(const std::filesystem::path& path, int64_t max_bytes = kNoLimit);
-std::string read_standard_input(int64_t max_bytes = kNoLimit);
+
 /// The first `bytes` of a file, or all of a shorter one.
 std::string read_file_start(const std::filesystem::path& path, int64_t bytes);
 

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/system.h"
+#include "formats/ascii.h"
 
 namespace whelp {
 namespace {
@@ -53,12 +54,6 @@ const Curl& curl() {
   return kCurl;
 }
 
-std::string lowered(std::string_view text) {
-  std::string result(text);
-  for (char& letter : result) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter + 32) : letter;
-  return result;
-}
-
 /// What libcurl's callbacks share. No exception may pass through libcurl, so one waits here.
 struct Transfer {
   static size_t on_header(char* bytes, size_t /*one*/, size_t count, Transfer* self) {
@@ -93,7 +88,7 @@ struct Transfer {
     response.status = static_cast<int>(status);
     if (const size_t colon = line.find(':'); colon != std::string::npos) {
       const size_t start = std::min(line.find_first_not_of(" \t", colon + 1), line.size());
-      response.headers[lowered(line.substr(0, colon))] = line.substr(start);
+      response.headers[lower_case(line.substr(0, colon))] = line.substr(start);
     }
   }
 
@@ -171,7 +166,7 @@ std::string origin_of(const std::string& url) {
     char* text = nullptr;
     curl().url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT);
     const std::unique_ptr<char, void (*)(void*)> owner(text, curl().free);
-    return lowered(text != nullptr ? text : "");
+    return lower_case(text != nullptr ? text : "");
   };
   return fmt::format("{}://{}:{}", part(CURLUPART_SCHEME), part(CURLUPART_HOST), part(CURLUPART_PORT));
 }

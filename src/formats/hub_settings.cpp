@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
+#include "formats/ascii.h"
 #include "formats/files.h"
 #include "formats/hub.h"
 
@@ -27,8 +28,7 @@ fs::path path_in(std::initializer_list<const char*> names, const fs::path& other
 }
 
 bool is_on(std::initializer_list<const char*> names) {
-  std::string value = variable(names);
-  for (char& letter : value) letter = static_cast<char>(letter | 32);
+  const std::string value = lower_case(variable(names));
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 

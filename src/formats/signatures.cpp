@@ -20,11 +20,12 @@ bool is_tar(std::string_view bytes) {
   return bytes.size() > kMagicOffset && bytes.substr(kMagicOffset).starts_with("ustar") && bytes[kMagicOffset - 1] == 0;
 }
 
+bool is_lfs_pointer(std::string_view bytes) { return bytes.starts_with("version https://git-lfs.github.com/spec/"); }
+
 }  // namespace
 
 bool is_gzip(std::string_view bytes) { return bytes.starts_with("\x1f\x8b\x08"); }
 bool is_zip(std::string_view bytes) { return bytes.starts_with("PK\x03\x04"); }
-bool is_lfs_pointer(std::string_view bytes) { return bytes.starts_with("version https://git-lfs.github.com/spec/"); }
 
 std::optional<ForeignFormat> recognize_format(std::string_view bytes) {
   if (is_parquet(bytes)) {

@@ -17,6 +17,5 @@ std::optional<ForeignFormat> recognize_format(std::string_view bytes);
 
 bool is_gzip(std::string_view bytes);
 bool is_zip(std::string_view bytes);
-bool is_lfs_pointer(std::string_view bytes);
 
 }  // namespace whelp

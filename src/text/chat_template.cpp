@@ -5,6 +5,7 @@
 
 #include "text/jinja/conversion.h"
 #include "text/jinja/template.h"
+#include "text/utf8.h"
 
 namespace whelp {
 namespace {
@@ -60,7 +61,7 @@ std::string_view after_message(const Text& text, size_t message) {
 /// In whole characters.
 size_t common_prefix(std::string_view a, std::string_view b) {
   size_t length = std::ranges::mismatch(a, b).in1 - a.begin();
-  while (length > 0 && length < a.size() && (a[length] & 0xc0) == 0x80) --length;
+  while (length > 0 && length < a.size() && continues_character(a[length])) --length;
   return length;
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "formats/ascii.h"
 #include "formats/messages.h"
 #include "text/utf8.h"
 
@@ -25,11 +26,8 @@ constexpr std::string_view kUtf32 = "utf-32";
 using Problem = std::optional<std::string>;
 
 std::string_view encoding_named(std::string_view name) {
-  std::string key;
-  for (const char letter : name) {
-    if (letter == '-' || letter == '_') continue;
-    key += letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  }
+  std::string key = lower_case(name);
+  std::erase_if(key, [](char letter) { return letter == '-' || letter == '_'; });
   if (key == "utf8") return kUtf8;
   if (key == "utf16le") return kUtf16Le;
   if (key == "utf16be") return kUtf16Be;
@@ -111,7 +109,6 @@ void convert_single_bytes(std::string& bytes, bool windows) {
   bytes = std::move(text);
 }
 
-/// Leaves the bytes as they were if there is a problem.
 Problem convert_to_utf8(std::string& bytes, const Marked& marked) {
   if (marked.encoding == kUtf32) return "is UTF-32; convert it with: iconv -f utf-32 -t utf-8 FILE";
   if (marked.encoding == kUtf16Le || marked.encoding == kUtf16Be) return convert_utf16(bytes, marked);
@@ -138,24 +135,21 @@ bool unify_line_ends(std::string& text) {
 
 }  // namespace
 
-TextDecoder::TextDecoder(const TextOptions& options, bool any_bytes)
-    : encoding_(options.encoding.empty() ? "" : encoding_named(options.encoding)),
-      raw_(options.raw),
-      any_bytes_(any_bytes) {
+size_t mark_length(std::string_view start) { return read_mark(start, {}).mark_bytes; }
+
+TextDecoder::TextDecoder(const TextOptions& options)
+    : encoding_(options.encoding.empty() ? "" : encoding_named(options.encoding)), raw_(options.raw) {
   if (raw_ && !encoding_.empty()) refuse("--raw takes the bytes as they are, so it cannot go with --encoding");
 }
 
 TextChanges TextDecoder::decode(std::string& bytes, std::string_view source) const {
   if (raw_) {
-    if (const Problem problem = any_bytes_ ? std::nullopt : check_utf8(bytes)) {
-      refuse("{} {}, in place of --raw", source, *problem);
-    }
+    if (const Problem problem = check_utf8(bytes)) refuse("{} {}, in place of --raw", source, *problem);
     return {};
   }
   const Marked marked = read_mark(bytes, encoding_);
   Problem problem = encoding_.empty() && marked.mark_bytes == 0 ? check_no_zeros(bytes) : std::nullopt;
   if (!problem) problem = convert_to_utf8(bytes, marked);
-  if (problem && any_bytes_ && encoding_.empty()) return {.kept_as_bytes = true};
   if (problem) refuse("{} {}", source, *problem);
   return {.converted_from = marked.encoding == kUtf8 ? "" : marked.encoding,
           .byte_order_mark = marked.mark_bytes > 0,

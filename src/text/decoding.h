@@ -13,15 +13,16 @@ struct TextChanges {
   std::string_view converted_from;
   bool byte_order_mark = false;
   bool line_ends = false;
-  /// It is not UTF-8, and was left as it is.
-  bool kept_as_bytes = false;
 };
+
+/// Of the byte-order mark that a file starts with, in any encoding; 0 if it has none.
+size_t mark_length(std::string_view start);
 
 /// Turns the bytes of files into UTF-8 with no byte-order mark and with "\n" at the ends of lines.
 class TextDecoder {
  public:
-  /// Refuses options that make no sense. With `any_bytes`, a file that is not text passes unchanged.
-  TextDecoder(const TextOptions& options, bool any_bytes);
+  /// Refuses options that make no sense.
+  explicit TextDecoder(const TextOptions& options);
 
   /// Works in place. `source` names the file in a refusal, and comes quoted.
   TextChanges decode(std::string& bytes, std::string_view source) const;
@@ -33,7 +34,6 @@ class TextDecoder {
   /// By its usual name; empty if none was given.
   std::string_view encoding_;
   bool raw_;
-  bool any_bytes_;
 };
 
 }  // namespace whelp

@@ -25,7 +25,7 @@ json read_merges(const fs::path& path) {
   std::string text = read_file(path, kMaxJsonBytes);
   const std::string source = quote_path(path);
   if (const auto format = recognize_format(text)) refuse("{} is {}; {}", source, format->name, format->remedy);
-  TextDecoder({}, false).decode(text, source);
+  TextDecoder(TextOptions{}).decode(text, source);
   json merges = json::array();
   for (std::string_view rest = text; !rest.empty();) {
     const std::string_view line = rest.substr(0, rest.find('\n'));

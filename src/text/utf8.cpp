@@ -5,14 +5,13 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 namespace whelp {
 namespace {
 
 constexpr char32_t kReplacement = 0xfffd;
 constexpr size_t kLongestCharacter = 4;
-
-bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xc0U) != 0x80; }
 
 /// Whether more bytes could make these one character.
 bool can_be_completed(std::string_view start) {
@@ -36,7 +35,7 @@ Character first_character(std::string_view text) {
 
 size_t last_character_start(std::string_view text) {
   for (size_t length = 1; length <= std::min(text.size(), kLongestCharacter); ++length) {
-    if (starts_character(text[text.size() - length])) return text.size() - length;
+    if (!continues_character(text[text.size() - length])) return text.size() - length;
   }
   return text.empty() ? 0 : text.size() - 1;
 }
@@ -61,7 +60,7 @@ std::string line_and_column(std::string_view text, size_t offset) {
   const std::string_view before = text.substr(0, offset);
   const std::string_view line = before.substr(before.rfind('\n') + 1);  // npos + 1 is 0
   return fmt::format("line {}, column {}", 1 + std::ranges::count(before, '\n'),
-                     1 + std::ranges::count_if(line, starts_character));
+                     1 + std::ranges::count_if(line, std::not_fn(continues_character)));
 }
 
 std::string StreamDecoder::push(std::string_view bytes) {

@@ -12,6 +12,9 @@ struct Character {
   size_t length = 0;
 };
 
+/// No character starts with such a byte.
+constexpr bool continues_character(char byte) { return (byte & 0xc0) == 0x80; }
+
 /// Reads the start of a text that is not empty.
 Character first_character(std::string_view text);
 /// Where the last character starts, whole or not; 0 in an empty text.

@@ -44,7 +44,7 @@ TEST(TrainingBatch, DrawsEveryWindowAndNothingElse) {
   const TokenArray tokens = counting(12);
   std::set<int32_t> starts;
   for (int64_t step = 0; step < 500; ++step) {
-    const Batch batch = training_batch(tokens.span(), {3, 4}, 7, step);
+    const Batch batch = windows_of(tokens.span(), 4)->training_batch(3, 7, step);
     ASSERT_EQ(batch.scored_tokens(), 12);
     for (int32_t i = 0; i < 12; ++i) {
       ASSERT_EQ(batch.positions[i], i % 4);
@@ -59,7 +59,7 @@ TEST(TrainingBatch, DrawsEveryWindowAndNothingElse) {
 TEST(TrainingBatch, DependsOnTheSeedAndTheStepAlone) {
   const TokenArray tokens = counting(1000);
   const auto batch = [&](uint64_t seed, int64_t step) {
-    return training_batch(tokens.span(), {4, 2}, seed, step).tokens;
+    return windows_of(tokens.span(), 2)->training_batch(4, seed, step).tokens;
   };
   EXPECT_EQ(batch(1, 5), batch(1, 5));
   EXPECT_NE(batch(1, 5), batch(1, 6));
@@ -67,12 +67,12 @@ TEST(TrainingBatch, DependsOnTheSeedAndTheStepAlone) {
 }
 
 TEST(EvaluationBatch, ScoresEveryTokenButTheFirstOnce) {
-  const BatchShape shape{2, 3};
   for (int32_t count = 1; count < 30; ++count) {
     const TokenArray tokens = counting(count);
+    const auto windows = windows_of(tokens.span(), 3);
     int32_t next = 1;
-    for (int64_t index = 0; index < (windows_of(tokens.span(), 3)->sequences() + 1) / 2; ++index) {
-      const Batch batch = evaluation_batch(tokens.span(), shape, index);
+    for (int64_t index = 0; index < (windows->sequences() + 1) / 2; ++index) {
+      const Batch batch = windows->evaluation_batch(2, index);
       ASSERT_GT(batch.scored_tokens(), 0);
       for (size_t i = 0; i < batch.targets.size() && next < count; ++i, ++next) {
         ASSERT_EQ(batch.tokens[i], next - 1);

@@ -27,7 +27,7 @@ class CorpusTest : public DataTest {
 
 std::string in_blocks(const std::string& bytes, size_t block_bytes, const TextOptions& options = {}) {
   const Input input{.name = "f", .held = bytes};
-  TextReader reader(input, options, false, block_bytes);
+  TextReader reader(input, options, block_bytes);
   std::string all;
   for (std::string text; reader.next(text);) all += text;
   return all;
@@ -110,6 +110,23 @@ TEST_F(CorpusTest, RefusesWhatIsMissingEmptyOrNotUtf8) {
   EXPECT_EQ(read({folder.path()}, {.text = {"windows-1252"}}), "café");
   EXPECT_EQ(read({folder.path()}, {}, true), "caf\xe9");
   EXPECT_TRUE(mentions(notices, {"old.txt", "taken as bytes"}));
+}
+
+TEST_F(CorpusTest, AByteModelTakesTextAsTextAndTheRestAsItIs) {
+  const auto as_bytes = [&](const std::string& bytes, const TextOptions& options = {}) {
+    return read({folder.write("a.txt", bytes)}, {.text = options}, true);
+  };
+  EXPECT_EQ(as_bytes(utf16(u"é\r\n")), "é\n");
+  EXPECT_EQ(as_bytes(utf16(u"é\r\n"), {.raw = true}), utf16(u"é\r\n"));
+  EXPECT_EQ(as_bytes("\xe9\r\n\0"s), "\xe9\r\n\0"s);
+  EXPECT_EQ(as_bytes("\xe9\r\n", {"latin-1"}), "é\n");
+  const std::string two_blocks = std::string(4 << 20, 'x') + "\r\n\xff";
+  EXPECT_TRUE(as_bytes(two_blocks) == two_blocks);
+}
+
+TEST_F(CorpusTest, AnExtensionIsNotAFormat) {
+  EXPECT_TRUE(
+      refuses([&] { read({folder.write("a.txt", "a")}, {.format = "jsonl"}); }, {"'jsonl'", "text, json, csv"}));
 }
 
 TEST_F(CorpusTest, AnUnknownCharacterIsTracedToItsFile) {

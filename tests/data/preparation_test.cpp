@@ -85,6 +85,7 @@ TEST_F(Preparation, ReadsAStoredCacheFileOfItsOwnVersionAlone) {
   EXPECT_TRUE(std::ranges::equal(data.row_ends, std::array{3}));
   EXPECT_TRUE(std::ranges::equal(data.answers, std::array{1, 3}));
   EXPECT_EQ(data.notices, std::vector{"a notice"s});
+  EXPECT_EQ(rows_fingerprint(data), "207b00f0d68d2793");  // checkpoints store it, so it must not change
   bytes[8] = 2;
   EXPECT_FALSE(open_cached(folder.write("f", bytes), {}));
 }

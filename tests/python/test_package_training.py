@@ -110,6 +110,14 @@ def test_a_resumed_run_holds_one_copy_of_its_items_from_its_first_step():
     assert seen[0] == seen[-1] == kept
 
 
+def test_a_run_keeps_its_items_as_plain_rows_named_for_their_hash():
+    items = ["wolf é", {"prompt": "b", "completion": "c", "id": 7}]
+    train(items, steps=1)
+    assert Path("run/.data-cac71fcbc555ec08.jsonl").read_bytes() == (
+        '{"text":"wolf é"}\n{"prompt":"b","completion":"c","id":0}\n'.encode()
+    )
+
+
 def test_items_stay_if_the_runs_settings_cannot_be_read():
     def spoil(event):
         if isinstance(event, whelp.Step) and event.step == 1:

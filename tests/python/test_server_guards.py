@@ -213,6 +213,17 @@ def resident_mib(process):
     return int(Path(f"/proc/{process.pid}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
 
 
+def is_sanitized(process):
+    return "libasan" in Path(f"/proc/{process.pid}/maps").read_text()
+
+
+def test_a_refused_prompt_of_one_long_word_leaves_no_memory_taken(server):
+    before = resident_mib(server.process)
+    assert error_of(server.ask(PATH, {"prompt": "a" * (LIMIT - 100)}), 400)["code"] == "context_length_exceeded"
+    # Merging it takes 96 MiB, and the allocator keeps up to 64 of what is freed.
+    assert is_sanitized(server.process) or resident_mib(server.process) - before < 96
+
+
 def test_32_clients_get_what_they_would_alone_and_memory_stays_flat(model):
     draw = random.Random(0)
     common = {"temperature": 0, "logprobs": 2, "ignore_eos": True}
@@ -253,7 +264,7 @@ def test_32_clients_get_what_they_would_alone_and_memory_stays_flat(model):
         for first in range(0, 4000, 1000):
             list(clients.map(visit, range(first, first + 1000)))
             resident.append(resident_mib(server.process))
-        if "libasan" in Path(f"/proc/{server.process.pid}/maps").read_text():
+        if is_sanitized(server.process):
             # It holds freed memory back, and looks for leaks itself when the program ends.
             server.process.terminate()
             assert server.process.wait(60) == 0, server.log()

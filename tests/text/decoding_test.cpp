@@ -8,8 +8,8 @@ namespace {
 
 using namespace std::string_literals;
 
-std::string decoded(std::string bytes, const TextOptions& options = {}, bool any_bytes = false) {
-  TextDecoder(options, any_bytes).decode(bytes, "'a.txt'");
+std::string decoded(std::string bytes, const TextOptions& options = {}) {
+  TextDecoder(options).decode(bytes, "'a.txt'");
   return bytes;
 }
 
@@ -23,15 +23,13 @@ std::string utf16(std::u16string_view text, bool big_endian) {
 
 TEST(Decoding, EveryFormGivesTheCleanText) {
   const std::string clean = "café 🐕\n\nend\n";
-  for (const bool any_bytes : {false, true}) {
-    EXPECT_EQ(decoded(clean, {}, any_bytes), clean);
-    EXPECT_EQ(decoded("\xef\xbb\xbf" + clean, {}, any_bytes), clean);
-    EXPECT_EQ(decoded("café 🐕\r\n\r\nend\r\n", {}, any_bytes), clean);
-    EXPECT_EQ(decoded("café 🐕\r\rend\r", {}, any_bytes), clean);
-    for (const bool big : {false, true}) {
-      EXPECT_EQ(decoded(utf16(u"\ufeffcafé 🐕\r\n\r\nend\r\n", big), {}, any_bytes), clean);
-      EXPECT_EQ(decoded(utf16(u"café 🐕\n\nend\n", big), {big ? "UTF-16BE" : "utf-16le"}, any_bytes), clean);
-    }
+  EXPECT_EQ(decoded(clean), clean);
+  EXPECT_EQ(decoded("\xef\xbb\xbf" + clean), clean);
+  EXPECT_EQ(decoded("café 🐕\r\n\r\nend\r\n"), clean);
+  EXPECT_EQ(decoded("café 🐕\r\rend\r"), clean);
+  for (const bool big : {false, true}) {
+    EXPECT_EQ(decoded(utf16(u"\ufeffcafé 🐕\r\n\r\nend\r\n", big)), clean);
+    EXPECT_EQ(decoded(utf16(u"café 🐕\n\nend\n", big), {big ? "UTF-16BE" : "utf-16le"}), clean);
   }
 }
 
@@ -56,11 +54,9 @@ TEST(Decoding, RefusesWhatIsNotTextWithItsOffset) {
   EXPECT_EQ(decoded("a\0b"s, {"utf-8"}), "a\0b"s);
 }
 
-TEST(Decoding, RawTextAndByteModelsTakeTheBytesAsTheyAre) {
+TEST(Decoding, RawTextStaysAsItIs) {
   EXPECT_EQ(decoded("\xef\xbb\xbfhi\r\n", {.raw = true}), "\xef\xbb\xbfhi\r\n");
   EXPECT_TRUE(refuses([] { decoded("\xe9", {.raw = true}); }, {"offset 0"}));
-  EXPECT_EQ(decoded("\xff\xfeh\0"s, {.raw = true}, true), "\xff\xfeh\0"s);
-  EXPECT_EQ(decoded("\xe9\r\n\0"s, {}, true), "\xe9\r\n\0"s);
 }
 
 TEST(Decoding, DamageGivesValidTextOrARefusal) {
@@ -74,7 +70,7 @@ TEST(Decoding, DamageGivesValidTextOrARefusal) {
         ASSERT_FALSE(find_invalid_utf8(text));
         ASSERT_EQ(text.find('\r'), std::string::npos);
       } catch (const InputError&) {
-        ASSERT_EQ(decoded(bytes, {}, true), bytes);
+        continue;
       }
     }
   }

@@ -39,6 +39,8 @@ TEST(TokenFile, IsWrittenInTheWidthOfItsVocabulary) {
     writer.commit();
     const TokenFile file(folder / "tokens.bin");
     EXPECT_EQ(file.width(), vocabulary > 65536 ? 4 : 2);
+    EXPECT_EQ(read_file(folder / "tokens.bin").substr(0, 1024),
+              file.width() == 4 ? header({20240801, 7, 4}) : header({20240520, 1, 4}));
     EXPECT_EQ(ids_in(file), (Ids{0, vocabulary - 1, 0, vocabulary - 1}));
     file.check_ids(vocabulary);
   }

@@ -1,14 +1,10 @@
 #include "text/bpe/bpe_tokenizer.h"
 
 #include <algorithm>
-#include <atomic>
-#include <exception>
-#include <future>
 #include <nlohmann/json.hpp>
-#include <thread>
 
-#include "core/system.h"
 #include "text/byte_level.h"
+#include "text/tasks.h"
 #include "text/utf8.h"
 
 namespace whelp::bpe {
@@ -16,33 +12,6 @@ namespace {
 
 /// What a thread takes at a time.
 constexpr size_t kPartBytes = 1 << 16;
-
-/// Starts the tasks in order. If some throw, the first of them is what the caller sees, whatever the timing.
-void run_tasks(size_t count, int threads, const std::function<void(size_t)>& task) {
-  if (count == 1) return task(0);
-  std::atomic<size_t> next = 0;
-  std::vector<std::exception_ptr> errors(count);
-  const auto work = [&] {
-    for (size_t index = next++; index < count; index = next++) {
-      try {
-        task(index);
-      } catch (...) {
-        errors[index] = std::current_exception();
-        next = count;
-      }
-    }
-  };
-  const int64_t cores =
-      threads > 0 ? threads : std::min<int64_t>(std::thread::hardware_concurrency(), group_limits().cores);
-  std::vector<std::future<void>> others;
-  while (std::ssize(others) + 1 < std::min<int64_t>(cores, count))
-    others.push_back(std::async(std::launch::async, work));
-  work();
-  others.clear();
-  for (const std::exception_ptr& error : errors) {
-    if (error) std::rethrow_exception(error);
-  }
-}
 
 std::string decoded(const std::string& spelling, const Spec& spec) {
   if (spec.pre_tokenizer.byte_level) return spelled_bytes(spelling).value_or(spelling);
@@ -96,6 +65,7 @@ void BpeTokenizer::run(const Pipeline::Request& request, Encoding& encoding) con
   }
   if (!workspace) workspace = Merger::Workspace();
   pipeline_.encode(request, *workspace, encoding);
+  if (workspace->is_overgrown()) return;
   const std::scoped_lock lock(mutex_);
   idle_workspaces_.push_back(std::move(*workspace));
 }

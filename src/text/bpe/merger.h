@@ -30,6 +30,11 @@ class Merger {
 
   /// One thread's memory, which also remembers short words.
   class Workspace {
+   public:
+    /// A long word has left it with some 30 bytes for each of its own, which are not worth keeping.
+    [[nodiscard]] bool is_overgrown() const { return symbols_.capacity() > cache_.size(); }
+
+   private:
     friend class Merger;
 
     struct Symbol {

@@ -14,8 +14,6 @@ void check_size(size_t bytes) {
   if (bytes > kMaxTextBytes) refuse("it makes a text of more than {} bytes", kMaxTextBytes);
 }
 
-bool continues_character(char byte) { return (byte & 0xc0) == 0x80; }
-
 std::string_view last_character(std::string_view text) {
   size_t start = text.size() - 1;
   while (start > 0 && text.size() - start < 4 && continues_character(text[start])) --start;
