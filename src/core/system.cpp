@@ -134,13 +134,15 @@ bool survives(const std::function<void()>& call) {
   return true;
 }
 
+std::string environment_value(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): whelp never changes the environment
+  return value != nullptr ? value : "";
+}
+
 fs::path cache_folder() {
-  // NOLINTBEGIN(concurrency-mt-unsafe): whelp never changes the environment
-  const char* chosen = std::getenv("XDG_CACHE_HOME");
-  const char* home = std::getenv("HOME");
-  // NOLINTEND(concurrency-mt-unsafe)
-  if (chosen != nullptr && *chosen != '\0') return chosen;
-  return home != nullptr && *home != '\0' ? fs::path(home) / kCacheInHome : fs::path();
+  if (const std::string chosen = environment_value("XDG_CACHE_HOME"); !chosen.empty()) return chosen;
+  const std::string home = environment_value("HOME");
+  return home.empty() ? fs::path() : fs::path(home) / kCacheInHome;
 }
 
 GroupLimits group_limits(const fs::path& root) {

@@ -4,12 +4,16 @@
 #include <filesystem>
 #include <functional>
 #include <limits>
+#include <string>
 
 // What whelp asks of the operating system, other than files.
 
 namespace whelp {
 
 std::filesystem::path executable_path();
+
+/// Empty if it is not set.
+std::string environment_value(const char* name);
 
 /// Loads a shared library for the rest of the process and returns one of its symbols. Throws the loader's reason.
 void* load_symbol(const std::filesystem::path& library, const char* symbol);

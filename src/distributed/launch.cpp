@@ -3,9 +3,9 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "core/system.h"
 #include "distributed/mpi_wire.h"
 #include "distributed/socket_wire.h"
-#include "distributed/system.h"
 #include "formats/messages.h"
 
 namespace whelp {

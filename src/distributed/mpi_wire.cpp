@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "core/error.h"
+#include "core/system.h"
 #include "distributed/mpi_library.h"
-#include "distributed/system.h"
 
 namespace whelp {
 namespace {

@@ -7,6 +7,7 @@
 #include <sstream>
 #include <thread>
 
+#include "core/system.h"
 #include "distributed/system.h"
 
 namespace whelp {

@@ -11,7 +11,6 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
-#include <cstdlib>
 #include <numeric>
 #include <system_error>
 #include <thread>
@@ -54,11 +53,6 @@ std::vector<int> allowed_cores() {
   cores.resize(std::thread::hardware_concurrency());
   std::iota(cores.begin(), cores.end(), 0);
   return cores;
-}
-
-std::string environment_value(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): whelp never changes the environment
-  return value != nullptr ? value : "";
 }
 
 std::pair<Socket, Socket> Socket::make_pair() {

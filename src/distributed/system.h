@@ -17,8 +17,6 @@ namespace whelp {
 std::string host_name();
 /// The cores that this process may run on, which a launcher may have narrowed.
 std::vector<int> allowed_cores();
-/// Empty if it is not set.
-std::string environment_value(const char* name);
 
 /// One end of a stream between two processes of this machine. No call but wait() waits.
 class Socket {
