@@ -48,6 +48,16 @@ void store(const RecurrentState& variables, Value state) {
   graph.store(variables.scales, packed.scales);
 }
 
+/// Leaves zeros in a variable. A product with 0 would keep a NaN, so every row looks up a table that nothing writes.
+void clear(Value matrix) {
+  Graph& graph = matrix.graph();
+  const auto zeros = [&](const TensorType& type) {
+    return graph.variable({Role::cache, "zeros " + format_as(type)}, type);
+  };
+  const Value table = zeros({matrix.dtype(), {1, matrix.columns()}});
+  graph.store(matrix, embedding(table, zeros({DType::i32, {matrix.rows()}})));
+}
+
 Value attend(const Scope& scope, Value keys, Value values, int heads) {
   const Pass& pass = scope.pass();
   if (!pass.recurrence)
@@ -111,18 +121,19 @@ Graph folding_graph(const Graph& step) {
   for (const auto& [name, id] : step.variables) {
     if (name.role == Role::cache) variables[id] = graph.variable(name, step.values[id].type);
   }
-  std::vector<Value> recent;
   for (const Node& node : step.nodes) {
     const auto* recurrent = std::get_if<Op>(&node.op);
     if (recurrent == nullptr || node.inputs[Op::kScales] == kAbsent) continue;
     const auto input = [&](int which) { return variables.at(node.inputs[which]); };
     const RecurrentState state{input(Op::kState), input(Op::kScales)};
-    const Value keys = recent.emplace_back(input(Op::kRecentKeys));
+    const Value keys = input(Op::kRecentKeys);
+    const Value values = input(Op::kRecentValues);
     const Value before = load(state, keys.dtype());
-    store(state, before + key_value_sums(keys, input(Op::kRecentValues), {recurrent->heads, kRecentTokens}));
+    store(state, before + key_value_sums(keys, values, {recurrent->heads, kRecentTokens}));
+    // A row that no later token writes adds nothing to the next fold.
+    clear(keys);
+    clear(values);
   }
-  // A row that no later token writes adds nothing to the next fold.
-  scale_in_place(graph.variable({Role::cache, "zero"}, {DType::f32, {1}}), recent);
   return graph;
 }
 

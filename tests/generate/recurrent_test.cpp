@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 
 #include "data/batch.h"
 #include "generate/evaluator.h"
@@ -177,6 +178,27 @@ TEST_P(Recurrence, APackedStateFoldsItsRecentTokensAsAChunkWould) {
   Logits by_tokens;
   for (int32_t t = 2; t < kEnd; ++t) by_tokens = feed(decoder, tokens, t, t + 1);
   EXPECT_LT(relative_error(by_tokens, by_chunks), 1e-3);
+}
+
+TEST_P(Recurrence, ASequenceThatBreaksLeavesNothingInItsSlot) {
+  Rig rig(device(), floats(16));
+  const Parameter& table = rig.parameters.front();
+  ASSERT_EQ(table.name, "embed.weight");
+  HostTensor rows = read_weight(rig.runtime, table);
+  constexpr int32_t kBroken = 9;
+  rows.as<float>()[kBroken * rows.type.columns()] = std::numeric_limits<float>::quiet_NaN();
+  write_weight(rig.runtime, table, rows);
+
+  Decoder decoder = rig.decoder({.packed_state = true});
+  const auto sound_logits = [&] {
+    const Ids tokens{1, 2, 3, 4, 5};
+    feed(decoder, tokens, 0, 2);
+    feed(decoder, tokens, 2, 3);
+    return feed(decoder, tokens, 3, 5);
+  };
+  const Logits expected = sound_logits();
+  for (int32_t t = 0; t < 4; ++t) feed(decoder, {1, kBroken, kBroken, kBroken}, t, t + 1);
+  EXPECT_EQ(sound_logits(), expected);
 }
 
 TEST_P(Recurrence, ChunksScoreAsTheParallelFormDoes) {
