@@ -32,14 +32,16 @@ DeviceInfo describe(const Machine& machine) {
   return info;
 }
 
-/// Clipping takes any float, and an optimizer's copies may be f16. All else is in f32 or bf16.
+/// Clipping takes any float. A cast's two sides and an optimizer's copies may be f16. All else is in f32 or bf16.
 void check_types(const Instruction& instruction) {
   std::visit(
       [&]<typename Kind>(const Kind&) {
         if (std::is_same_v<Kind, op::GradientClip> || std::is_same_v<Kind, op::ScaleInPlace>) return;
-        for (const Operand& input : instruction.inputs) {
-          if (input.dtype == DType::f64 || (input.dtype == DType::f16 && !std::is_base_of_v<op::Update, Kind>)) {
-            fail("device cpu has no operation {} in {}", Kind::kTraits.name, input.dtype);
+        constexpr bool kTakesF16 = std::is_same_v<Kind, op::Cast> || std::is_base_of_v<op::Update, Kind>;
+        for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
+          for (const Operand& operand : *operands) {
+            if (operand.dtype != DType::f64 && (operand.dtype != DType::f16 || kTakesF16)) continue;
+            fail("device cpu has no operation {} in {}", Kind::kTraits.name, operand.dtype);
           }
         }
       },
