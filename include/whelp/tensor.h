@@ -88,7 +88,7 @@ class Tensor {
     return values;
   }
 
-  /// Queues a copy of another float tensor of this shape on this device, rounded to this type.
+  /// Queues a copy of another tensor of this shape on this device, rounded to this type. Both are f32, f16 or bf16.
   void copy_from(const Tensor& source) const;
 
   /// These two copy all the elements as they are stored.

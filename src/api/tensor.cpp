@@ -119,7 +119,7 @@ ElementType Tensor::type() const {
 }
 
 void Tensor::copy_from(const Tensor& source) const {
-  const auto floats = {DType::f64, DType::f32, DType::f16, DType::bf16};
+  const auto floats = {DType::f32, DType::f16, DType::bf16};
   TensorCall call("copy_from");
   call.add(*this, "the target", floats);
   call.add(source, "the source", floats);

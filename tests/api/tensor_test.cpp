@@ -54,6 +54,22 @@ TEST_P(Tensors, TheLastHandleFreesTheMemory) {
   EXPECT_EQ(number_in(vector_of({7})), 7);
 }
 
+TEST_P(Tensors, CopiesBetweenFloatTypesButF64) {
+  const std::vector<double> values{1, -2.5, 0.375};
+  for (const ElementType from : float_types()) {
+    for (const ElementType to : float_types()) {
+      const Tensor target = Tensor::zeros(device(), to, {3});
+      const auto copy = [&] { target.copy_from(vector_of(values, from)); };
+      if (from == f64 || to == f64) {
+        EXPECT_TRUE(refuses(copy, {"copy_from", "f64[3]"}));
+        continue;
+      }
+      copy();
+      EXPECT_EQ(target.read<double>(), values);
+    }
+  }
+}
+
 WHELP_RUN_ON_EVERY_DEVICE(Tensors);
 
 TEST(Tensor, BadArgumentsAreRefused) {

@@ -171,7 +171,7 @@ struct Routines {
   /// Turns scores into the probabilities after dropout, and the gradients of those into the gradients of the scores.
   void (*softmax_grad)(const QueryBlock& block, const PerQuery<float>& log_sums, float* scores, float* gradients);
 
-  // Only clipping and the optimizers' copies are ever in f16, and only clipping in f64.
+  // Only casts, clipping and the optimizers' copies are ever in f16, and only clipping in f64.
   void (*widen_f16)(const void* x, float* y, int64_t count);
   void (*narrow_f16)(const float* x, float factor, void* y, int64_t count);
   Magnitudes (*measure)(const float* x, int64_t count);
