@@ -6,8 +6,8 @@
 
 namespace whelp {
 
-/// An architecture of the caller's own. Give it to train() as TrainOptions::definition, and to a Model of the run's
-/// folder as ModelOptions::definition.
+/// An architecture of the caller's own. Give it to train() as TrainOptions::definition, and with the run's folder
+/// as ModelOptions::definition or ExportOptions::definition.
 class Definition {
  public:
   Definition() = default;

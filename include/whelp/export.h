@@ -3,12 +3,15 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <string>
 
 #include "whelp/error.h"
 #include "whelp/options.h"
 
 namespace whelp {
+
+class Definition;
 
 struct ExportOptions {
   /// "hf": a Hugging Face folder in f32, with an adapter merged into its base.
@@ -23,6 +26,8 @@ struct ExportOptions {
   bool force = false;
   /// Asked during a download, which it ends with an Error. The next attempt keeps what had arrived.
   std::function<bool()> should_stop;
+  /// For a model with an architecture of the caller's own, which only "hf" takes: see whelp/definition.h.
+  std::shared_ptr<const Definition> definition;
 };
 
 struct Exported {

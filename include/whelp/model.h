@@ -52,6 +52,7 @@ struct ModelInfo {
   int64_t vocabulary = 0;
   /// The model's own, or ModelOptions::context.
   int64_t context = 0;
+  /// Those with attention, as trace() counts them.
   int layers = 0;
   /// It has a chat template, or an end token with which whelp's plain one works.
   bool can_chat = false;

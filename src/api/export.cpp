@@ -8,6 +8,7 @@
 #include "models/bdh_config.h"
 #include "models/gguf_model.h"
 #include "models/model_folder.h"
+#include "models/model_saving.h"
 #include "models/packed_model.h"
 #include "models/passes.h"
 
@@ -131,6 +132,7 @@ int64_t export_folder(const ModelFolder& source, const ExportOptions& options, c
 }
 
 int64_t export_gguf(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& on_notice) {
+  if (options.definition) refuse("llama.cpp cannot run a definition's model; the format hf writes it for whelp");
   if (dynamic_cast<const Bdh*>(source.base().get()) != nullptr) {
     refuse("{} holds a BDH, which llama.cpp cannot run; --format packed writes it as one small file for whelp",
            quote_path(source.path()));
@@ -203,9 +205,7 @@ const Format& format_named(std::string_view name) {
 
 Exported export_model(const fs::path& model, const ExportOptions& options, const NoticeCallback& on_notice) {
   const Format& format = format_named(options.format);
-  HubCallbacks hub = hub_notices(on_notice);
-  hub.cancelled = options.should_stop;
-  const ModelFolder source(model, hub);
+  const ModelFolder source(model, hub_notices(on_notice, options.should_stop), options.definition);
   if (source.is_packed()) refuse("{} is packed already; export the folder that it came from", quote_path(model));
   return {options.out, format.write(source, options, on_notice)};
 }

@@ -250,7 +250,7 @@ std::vector<TimedCall> Inference::profile(int64_t tokens) {
     const auto position = static_cast<int32_t>(std::max<int64_t>(std::min(tokens, context_) - 2, 1));
     std::vector<Cursor> cursors(form_.slots);
     for (int slot = 0; slot < form_.slots; ++slot) cursors[slot] = {slot, 0, position, {.temperature = 0}};
-    calls = time_calls(decoder.profile_step(cursors).first, [&] { return decoder.profile_step(cursors).second; });
+    calls = time_calls(decoder.step_plan(form_.slots), [&] { return decoder.profile_step(cursors); });
     decoding_.reset();
   });
   return calls;

@@ -23,12 +23,6 @@ ChosenDevice open_device_for(const Architecture& model, const DeviceChoice& choi
   return chosen;
 }
 
-HubCallbacks hub_callbacks(const NoticeCallback& on_notice, const StopCallback& should_stop) {
-  HubCallbacks callbacks = hub_notices(on_notice);
-  callbacks.cancelled = should_stop;
-  return callbacks;
-}
-
 void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
   for (const int32_t id : ids) {
     if (id < 0 || id >= vocabulary) refuse("there is no token {}: ids run from 0 to {}", id, vocabulary - 1);
@@ -56,7 +50,7 @@ class Model::Impl {
   Impl(const std::filesystem::path& path, const DeviceChoice& choice, const ModelOptions& options,
        NoticeCallback notices)
       : on_notice(std::move(notices)),
-        folder(path, hub_callbacks(on_notice, options.should_stop), options.definition),
+        folder(path, hub_notices(on_notice, options.should_stop), options.definition),
         chosen(open_device_for(folder.architecture(), choice, options, on_notice)),
         inference(
             chosen, folder.architecture(), folder.tokenizer(), options,

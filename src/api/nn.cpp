@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "api/nn_call.h"
+#include "core/rotation.h"
 #include "formats/messages.h"
 #include "models/config_values.h"
 #include "models/layers.h"
@@ -171,10 +172,8 @@ Value causal_attention(const Scope& scope, const Value& queries, const Value& ke
   call.require(base == 0 || (base >= 1 && std::isfinite(base)), "rotary_base must be 0, or at least 1, not {}", base);
 
   // At frequencies of 0 the operation only puts the three side by side.
-  std::vector<double> frequencies(head_size / 2);
-  for (size_t j = 0; base != 0 && j < frequencies.size(); ++j) {
-    frequencies[j] = std::pow(base, -static_cast<double>(j) / static_cast<double>(frequencies.size()));
-  }
+  const int64_t pairs = head_size / 2;
+  const std::vector<double> frequencies = base == 0 ? std::vector<double>(pairs) : geometric_frequencies(pairs, base);
   const auto build = [=](const Site& site) {
     const std::vector<whelp::Value>& in = site.inputs;
     return attend(site, rotary(in[0], in[1], in[2], site.scope.pass().positions, frequencies), own);

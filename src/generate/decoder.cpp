@@ -198,11 +198,14 @@ PendingDraws Decoder::step(bool with_logits) {
   return draws;
 }
 
-std::pair<Plan, std::vector<double>> Decoder::profile_step(std::span<const Cursor> cursors) {
+std::vector<double> Decoder::profile_step(std::span<const Cursor> cursors) {
   begin_batch(cursors);
   step(false).wait();
-  const Key key = batch_.front().key;
-  return {Plan(runtime_->device(), graph_for(key)), executable(key).profile()};
+  return executable(batch_.front().key).profile();
+}
+
+Plan Decoder::step_plan(int64_t cursors) const {
+  return {runtime_->device(), graph_for(key_for(Kind::step, model_->is_recurrent() ? 1 : cursors, 0))};
 }
 
 }  // namespace whelp

@@ -101,8 +101,10 @@ class Decoder {
   /// Takes each cursor's token, and moves the cursor on to the token that is drawn. It does not wait for the device.
   PendingDraws step(bool with_logits);
 
-  /// The plan of a step, and the seconds that its nodes take. What the slots held is lost.
-  std::pair<Plan, std::vector<double>> profile_step(std::span<const Cursor> cursors);
+  /// The seconds that each node of step_plan takes. What the slots held is lost.
+  std::vector<double> profile_step(std::span<const Cursor> cursors);
+  /// For so many cursors or, in a recurrent model, for one of them.
+  [[nodiscard]] Plan step_plan(int64_t cursors) const;
 
  private:
   struct Key {

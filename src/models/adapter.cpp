@@ -89,16 +89,6 @@ Modules modules_in(const SafetensorsFile& file) {
   return modules;
 }
 
-/// PEFT takes a module's full name, or any end of it from a dot on.
-bool is_listed(std::string_view module, const Modules& list) {
-  while (!list.contains(std::string(module))) {
-    const size_t dot = module.find('.');
-    if (dot == std::string_view::npos) return false;
-    module.remove_prefix(dot + 1);
-  }
-  return true;
-}
-
 void check_targets(const json& targets, const Modules& modules) {
   if (!targets.is_array()) return;
   Modules list;

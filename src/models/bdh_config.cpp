@@ -16,7 +16,7 @@ namespace {
 using nlohmann::json;
 
 constexpr int kVersion = 1;
-constexpr int64_t kMaxHeads = 1 << 8;
+constexpr int64_t kMaxNeuronHeads = 1 << 8;
 /// In all the heads together.
 constexpr int64_t kMaxNeurons = 1 << 24;
 
@@ -49,11 +49,8 @@ std::string_view name_in(const std::array<Named<T>, kCount>& table, T value) {
 }
 
 void check_config(const BdhConfig& config) {
-  check_range("the vocabulary", config.vocabulary, kMaxVocabulary);
-  check_range("the context", config.context, kMaxContext);
-  check_range("the number of layers", config.layers, kMaxLayers);
-  check_range("the width", config.width, kMaxWidth);
-  check_range("the number of heads", config.heads, kMaxHeads);
+  check_common_sizes(config);
+  check_range("the number of heads", config.heads, kMaxNeuronHeads);
   check_range("the number of neurons in a head", config.neurons, kMaxNeurons / config.heads);
   if (config.neurons % 2 != 0) {
     refuse("the number of neurons in a head must be even, because they turn in pairs, not {}", config.neurons);

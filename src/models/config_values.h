@@ -19,6 +19,14 @@ constexpr int64_t kMaxHeadSize = 256;
 void check_range(std::string_view name, int64_t value, int64_t most);
 void check_dropout(float rate);
 
+/// Those that every architecture has.
+void check_common_sizes(const auto& config) {
+  check_range("the vocabulary", config.vocabulary, kMaxVocabulary);
+  check_range("the context", config.context, kMaxContext);
+  check_range("the number of layers", config.layers, kMaxLayers);
+  check_range("the width", config.width, kMaxWidth);
+}
+
 int read_size(const nlohmann::json& file, const char* key, int64_t otherwise);
 float read_fraction(const nlohmann::json& file, const char* key, float otherwise);
 double read_number(const nlohmann::json& file, const char* key, double otherwise);

@@ -21,11 +21,8 @@ constexpr const char* kChecksumKey = "definition_checksum";
 constexpr size_t kLongestModelType = 64;
 
 void check_sizes(const nn::Sizes& sizes) {
-  check_range("the vocabulary", sizes.vocabulary, kMaxVocabulary);
-  check_range("the context", sizes.context, kMaxContext);
-  check_range("the number of layers", sizes.layers, kMaxLayers);
+  check_common_sizes(sizes);
   check_range("the number of heads", sizes.heads, kMaxWidth);
-  check_range("the width", sizes.width, kMaxWidth);
   check_dropout(sizes.dropout);
 }
 

@@ -41,8 +41,8 @@ std::string model_type_of(const Definition& definition);
 
 /// Completes a refusal that has named a model whose definition is not at hand.
 constexpr std::string_view kNeedsDefinition =
-    "an architecture that a C++ program defines. Only a program that passes that whelp::Definition in its TrainOptions "
-    "or ModelOptions can train or run it, and it cannot be exported";
+    "an architecture that a C++ program defines. Only a program that passes that whelp::Definition in its options "
+    "can train, run or export it";
 
 bool is_defined_config(const nlohmann::json& file);
 /// Refuses a file that is not of this definition, which may be null.

@@ -139,18 +139,6 @@ Description describe(const Architecture& model) {
   fail("GGUF has no form for this architecture");
 }
 
-HostTensor transposed(const HostTensor& matrix) {
-  const int64_t rows = matrix.type.rows();
-  const int64_t columns = matrix.type.columns();
-  HostTensor result = HostTensor::zeros({DType::f32, {columns, rows}});
-  const std::span<const float> source = matrix.as<float>();
-  const std::span<float> target = result.as<float>();
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = 0; column < columns; ++column) target[column * rows + row] = source[row * columns + column];
-  }
-  return result;
-}
-
 /// Hugging Face turns output j of a head together with j + size / 2. llama.cpp's "llama" turns 2j with 2j + 1.
 HostTensor interleaved(const HostTensor& tensor, int64_t head_size) {
   const int64_t outputs = tensor.type.shape[0];
@@ -164,16 +152,14 @@ HostTensor interleaved(const HostTensor& tensor, int64_t head_size) {
   return result;
 }
 
-GgufTensor converted(const Parameter& parameter, const std::function<HostTensor(const Parameter&)>& weight_of,
-                     int64_t interleaved_head) {
+GgufTensor converted(const Parameter& parameter, const WeightSource& weight_of, int64_t interleaved_head) {
   GgufTensor tensor{renamed(parameter.name), parameter.shape};
   const auto is_part = [&](std::string_view part) { return tensor.name.find(part) != std::string::npos; };
   const bool transposes = parameter.hidden == HiddenLayout::inputs_by_outputs;
   const bool interleaves = interleaved_head != 0 && (is_part(".attn_q.") || is_part(".attn_k."));
   if (transposes) std::ranges::reverse(tensor.shape);
   tensor.values = [=, &weight_of] {
-    HostTensor weight = weight_of(parameter);
-    if (weight.type.dtype != DType::f32) weight = weight.to(DType::f32);
+    HostTensor weight = in_f32(weight_of(parameter));
     if (transposes) return transposed(weight);
     if (interleaves) return interleaved(weight, interleaved_head);
     return weight;
@@ -198,8 +184,7 @@ void choose_types(std::span<GgufTensor> tensors, GgufType matrices, const Notice
 }  // namespace
 
 void write_gguf_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                      const std::function<HostTensor(const Parameter&)>& weight_of, GgufType matrices,
-                      const NoticeCallback& on_notice) {
+                      const WeightSource& weight_of, GgufType matrices, const NoticeCallback& on_notice) {
   auto [metadata, tensors, interleaved_head] = describe(model);
   metadata.add_count("general.file_type", matrices == GgufType::q8_0 ? kMostlyQ8 : kMostlyF16);
   metadata.add_count("general.quantization_version", kQuantizationVersion);

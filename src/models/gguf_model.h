@@ -1,10 +1,10 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 
 #include "formats/gguf.h"
 #include "models/architecture.h"
+#include "models/weights.h"
 #include "text/tokenizer.h"
 #include "whelp/options.h"
 
@@ -12,10 +12,9 @@
 
 namespace whelp {
 
-/// Writes GPT-2 or one of the Llama family atomically, with its matrices in f16 or q8_0. `weight_of` gives a
-/// parameter's floats, in its own shape. Refuses a model that llama.cpp would run differently.
+/// Writes GPT-2 or one of the Llama family atomically, with its matrices in f16 or q8_0. Refuses a model that
+/// llama.cpp would run differently.
 void write_gguf_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                      const std::function<HostTensor(const Parameter&)>& weight_of, GgufType matrices,
-                      const NoticeCallback& on_notice = {});
+                      const WeightSource& weight_of, GgufType matrices, const NoticeCallback& on_notice = {});
 
 }  // namespace whelp

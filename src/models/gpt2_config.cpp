@@ -13,10 +13,7 @@ namespace {
 using nlohmann::json;
 
 void check_sizes(const Gpt2Config& config) {
-  check_range("the vocabulary", config.vocabulary, kMaxVocabulary);
-  check_range("the context", config.context, kMaxContext);
-  check_range("the number of layers", config.layers, kMaxLayers);
-  check_range("the width", config.width, kMaxWidth);
+  check_common_sizes(config);
   check_range("the number of heads", config.heads, config.width);
   if (config.width % config.heads != 0) {
     refuse("the width, {}, must be a multiple of the number of heads, {}", config.width, config.heads);

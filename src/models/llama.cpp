@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/rotation.h"
 #include "models/layers.h"
 
 namespace whelp {
@@ -47,13 +48,12 @@ Value block(const Scope& scope, Value x, const LlamaConfig& config) {
 }  // namespace
 
 std::vector<double> rotary_frequencies(const LlamaConfig& config) {
-  std::vector<double> frequencies(config.head_size / 2);
-  for (size_t j = 0; j < frequencies.size(); ++j) {
-    frequencies[j] = std::pow(config.rope_theta, -static_cast<double>(j) / static_cast<double>(frequencies.size()));
-    if (!config.rope_scaling) continue;
-    const auto [factor, low, high, context] = *config.rope_scaling;
-    const double turns = frequencies[j] * static_cast<double>(context) / (2 * std::numbers::pi);
-    frequencies[j] *= std::lerp(1 / factor, 1.0, std::clamp((turns - low) / (high - low), 0.0, 1.0));
+  std::vector<double> frequencies = geometric_frequencies(config.head_size / 2, config.rope_theta);
+  if (!config.rope_scaling) return frequencies;
+  const auto [factor, low, high, context] = *config.rope_scaling;
+  for (double& frequency : frequencies) {
+    const double turns = frequency * static_cast<double>(context) / (2 * std::numbers::pi);
+    frequency *= std::lerp(1 / factor, 1.0, std::clamp((turns - low) / (high - low), 0.0, 1.0));
   }
   return frequencies;
 }

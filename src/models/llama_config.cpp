@@ -61,10 +61,7 @@ bool fits_its_family(const LlamaConfig& config) {
 }
 
 void check_sizes(const LlamaConfig& config) {
-  check_range("the vocabulary", config.vocabulary, kMaxVocabulary);
-  check_range("the context", config.context, kMaxContext);
-  check_range("the number of layers", config.layers, kMaxLayers);
-  check_range("the width", config.width, kMaxWidth);
+  check_common_sizes(config);
   check_range("the width of the MLP", config.hidden, kMaxHidden);
   check_range("the number of heads", config.heads, kMaxQueryHeads);
   check_range("the number of key heads", config.key_heads, config.heads);

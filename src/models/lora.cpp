@@ -27,6 +27,15 @@ Value low_rank_term(const Scope& root, const std::string& module, Value x, int64
 
 std::string module_of(const Parameter& matrix) { return matrix.name.substr(0, matrix.name.rfind('.')); }
 
+bool is_listed(std::string_view module, const std::set<std::string>& list) {
+  while (!list.contains(std::string(module))) {
+    const size_t dot = module.find('.');
+    if (dot == std::string_view::npos) return false;
+    module.remove_prefix(dot + 1);
+  }
+  return true;
+}
+
 Lora::Lora(std::shared_ptr<const Architecture> base, LoraConfig config)
     : base_(std::move(base)), config_(std::move(config)) {
   if (base_->is_recurrent())

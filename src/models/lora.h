@@ -23,6 +23,9 @@ constexpr std::string_view kLoraB = ".lora_B.weight";
 /// Its name without ".weight".
 std::string module_of(const Parameter& matrix);
 
+/// PEFT takes a module's full name, or any end of it from a dot on.
+bool is_listed(std::string_view module, const std::set<std::string>& list);
+
 /// A model whose own weights are frozen, and whose hidden matrices each gain a trainable term of low rank (Hu et al.,
 /// 2021). B starts as 0, so at first it is the same model.
 class Lora final : public Architecture {

@@ -28,25 +28,8 @@ std::unique_ptr<Architecture> read_architecture(const nlohmann::json& config, st
 /// In the metadata of an adapter that whelp trained: ModelFolder::base_fingerprint of the model that it was trained on.
 constexpr const char* kBaseFingerprintKey = "base_fingerprint";
 
-/// kAdapterWeightsFile for a Lora, and otherwise kWeightsFile.
-const char* weights_file_of(const Architecture& model);
-
-/// Writes all of a folder but its weights. A Lora needs `base`, which is ModelFolder::base_name.
-void describe_model(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                    const std::string& base = {});
-
-/// Gives a parameter's floats, in its own shape.
-using WeightSource = std::function<HostTensor(const Parameter&)>;
-
-/// Writes each file atomically, and the weights last, so a folder that has them is whole. Creates the folder if need
-/// be. A Lora is saved as an adapter.
-void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const WeightSource& weight_of, const Metadata& metadata = {}, const std::string& base = {});
-void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const Runtime& runtime, const Metadata& metadata = {}, const std::string& base = {});
-
 /// For a caller that has no bar to show: a large download gives a notice as it starts, and for each tenth of it.
-HubCallbacks hub_notices(const NoticeCallback& on_notice);
+HubCallbacks hub_notices(const NoticeCallback& on_notice, const std::function<bool()>& cancelled = {});
 
 /// A model whose config, tokenizer and weights have been found to agree. The weights are mapped, not copied.
 class ModelFolder {

@@ -98,11 +98,11 @@ void check_scales(const SafetensorsFile& file, const Parameter& matrix) {
 }  // namespace
 
 void write_packed_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                        const std::function<HostTensor(const Parameter&)>& weight_of) {
+                        const WeightSource& weight_of) {
   const std::vector<Parameter> parameters = parameters_of(model);
   std::map<std::string, HostTensor> tensors;
   for (const Parameter& parameter : parameters) {
-    HostTensor weight = weight_of(parameter).to(DType::f32);
+    HostTensor weight = in_f32(weight_of(parameter));
     if (!is_finite(weight)) {
       refuse("tensor {} is not finite: the model is damaged, or its training diverged", quote(parameter.name));
     }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <span>
 
@@ -14,9 +13,9 @@
 
 namespace whelp {
 
-/// Writes atomically. `weight_of` gives a parameter's floats, in its own shape. Refuses any that is not finite.
+/// Writes atomically. Refuses a weight that is not finite.
 void write_packed_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                        const std::function<HostTensor(const Parameter&)>& weight_of);
+                        const WeightSource& weight_of);
 
 bool is_packed_model(const SafetensorsFile& file);
 

@@ -13,6 +13,11 @@
 namespace whelp {
 namespace {
 
+/// The tensor itself if it is f32, and otherwise its conversion, which `spare` then holds.
+const HostTensor& as_f32(const HostTensor& tensor, HostTensor& spare) {
+  return tensor.type.dtype == DType::f32 ? tensor : spare = tensor.to(DType::f32);
+}
+
 float scale_of(WeightFormat format, std::span<const float> weights) {
   float largest = 0;
   double sum = 0;
@@ -31,7 +36,8 @@ bool has_codes(const Runtime& runtime, const Parameter& parameter) {
 /// Of each of the matrices that lie one below the other.
 HostTensor transpose(const HostTensor& tensor, int64_t matrices, Shape result_shape) {
   constexpr int64_t kTile = 16;
-  const HostTensor source = tensor.to(DType::f32);
+  HostTensor spare;
+  const HostTensor& source = as_f32(tensor, spare);
   HostTensor result = HostTensor::zeros({DType::f32, std::move(result_shape)});
   const int64_t rows = source.type.rows() / matrices;
   const int64_t columns = source.type.columns();
@@ -48,7 +54,9 @@ HostTensor transpose(const HostTensor& tensor, int64_t matrices, Shape result_sh
 }
 
 /// int8, with a scale for each row.
-PackedMatrix pack_rows(const HostTensor& floats) {
+PackedMatrix pack_rows(const HostTensor& matrix) {
+  HostTensor spare;
+  const HostTensor& floats = as_f32(matrix, spare);
   const int64_t rows = floats.type.rows();
   const int64_t columns = floats.type.columns();
   const int64_t length = round_up(columns, 4);
@@ -66,8 +74,8 @@ PackedMatrix pack_rows(const HostTensor& floats) {
 }
 
 void write_rows(Runtime& runtime, const Parameter& parameter, const HostTensor& tensor) {
-  const HostTensor rows =
-      parameter.hidden == HiddenLayout::inputs_by_outputs ? transposed(tensor) : tensor.to(DType::f32);
+  HostTensor flipped;
+  const HostTensor& rows = parameter.hidden == HiddenLayout::inputs_by_outputs ? flipped = transposed(tensor) : tensor;
   if (!runtime.variables().contains(row_scales_name(parameter))) return runtime.write(rows_name(parameter), rows);
   const PackedMatrix packed = pack_rows(rows);
   runtime.write(rows_name(parameter), packed.codes);
@@ -76,13 +84,18 @@ void write_rows(Runtime& runtime, const Parameter& parameter, const HostTensor& 
 
 }  // namespace
 
+HostTensor in_f32(HostTensor tensor) {
+  return tensor.type.dtype == DType::f32 ? std::move(tensor) : tensor.to(DType::f32);
+}
+
 PackedMatrix pack_matrix(const Parameter& parameter, const HostTensor& weights) {
   const WeightFormat format = is_low_bit(parameter) ? parameter.quantization.weights : WeightFormat::int8;
   const int bits = bits_of(format);
   const int64_t rows = parameter.shape[0] / parameter.matrices();
   const int64_t columns = parameter.shape[1];
   const int64_t row_bytes = packed_row_bytes(columns, bits);
-  const HostTensor floats = weights.to(DType::f32);
+  HostTensor spare;
+  const HostTensor& floats = as_f32(weights, spare);
   PackedMatrix packed{HostTensor::zeros({DType::i8, {parameter.shape[0], row_bytes}}),
                       HostTensor::zeros({DType::f32, {parameter.matrices()}})};
   for (int64_t index = 0; index < parameter.matrices(); ++index) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "device/runtime.h"
@@ -9,6 +10,12 @@
 namespace whelp {
 
 inline bool is_low_bit(const Parameter& parameter) { return parameter.quantization.weights != WeightFormat::floats; }
+
+/// Gives a parameter's floats, in its own shape.
+using WeightSource = std::function<HostTensor(const Parameter&)>;
+
+/// It copies nothing that is f32 already and is moved in.
+HostTensor in_f32(HostTensor tensor);
 
 /// A low-bit matrix as core/low_bit.h defines it.
 struct PackedMatrix {

@@ -16,12 +16,13 @@
 #include "models/defined_model.h"
 #include "models/gpt2.h"
 #include "models/llama.h"
+#include "models/model_saving.h"
 #include "models/weights.h"
 #include "train/architecture_settings.h"
+#include "train/fine_tuning.h"
 #include "train/lora_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"
-#include "train/tuning.h"
 
 namespace whelp {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "models/model_saving.h"
 #include "train/job.h"
 
 namespace whelp {

@@ -11,11 +11,6 @@
 namespace whelp {
 namespace {
 
-/// PEFT takes a module's full name, or any end of it from a dot on.
-bool matches(const std::string& module, const std::string& target) {
-  return module == target || module.ends_with('.' + target);
-}
-
 /// Commas and spaces part them.
 std::vector<std::string> names_in(std::string list) {
   std::ranges::replace(list, ' ', ',');
@@ -53,8 +48,12 @@ LoraConfig lora_config(const Settings& settings, const Architecture& model) {
     const std::string& module = modules.emplace_back(module_of(parameter));
     short_names.insert(module.substr(module.rfind('.') + 1));
   }
-  for (const std::string& target : names_in(settings.lora_modules)) {
-    auto found = modules | std::views::filter([&](const std::string& module) { return matches(module, target); });
+  const std::vector<std::string> targets = names_in(settings.lora_modules);
+  if (targets.empty() && !settings.lora_modules.empty()) {
+    refuse("lora_modules names no matrix; choose among {}, or leave it out", fmt::join(short_names, ", "));
+  }
+  for (const std::string& target : targets) {
+    auto found = modules | std::views::filter([&](const std::string& module) { return is_listed(module, {target}); });
     if (found.empty()) {
       refuse("lora_modules: the model's blocks have no matrix {}; choose among {}", quote(target),
              fmt::join(short_names, ", "));

@@ -10,9 +10,9 @@
 #include "formats/messages.h"
 #include "models/defined_model.h"
 #include "train/architecture_settings.h"
+#include "train/fine_tuning.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_table.h"
-#include "train/tuning.h"
 
 namespace whelp {
 namespace {
@@ -159,6 +159,11 @@ Settings Request::resume(const RunFolder& folder, const HubCallbacks& hub) {
   base_.emplace(needs_base ? BaseModel::open(model, folder.path(), hub, definition_)
                            : BaseModel::kept_in(folder.path(), definition_));
   return settings_from(base_->under(values));
+}
+
+bool Request::changes(const std::string& setting) const {
+  if (!stored_ || !given_.contains(setting)) return false;
+  return given_.at(setting) != values_of(settings_from(stored_->values))[setting];
 }
 
 bool Request::waive_validation(const TrainingData& data) {

@@ -34,6 +34,8 @@ class Request {
   /// Good for opening the device and reading the data, in which an architecture's presets do not differ.
   [[nodiscard]] const Settings& first_settings() const { return first_settings_; }
 
+  /// Whether it gives a resumed run another value for a setting than the run had.
+  [[nodiscard]] bool changes(const std::string& setting) const;
   /// Fine-tuning on a few rows wants to learn every one. If that changes first_settings(), the data must be read again.
   bool waive_validation(const TrainingData& data);
 

@@ -113,11 +113,13 @@ void change_paths(SettingsFile& file, Change change) {
 std::string to_toml(const SettingValue& value) {
   const auto* text = std::get_if<std::string>(&value);
   if (text == nullptr) return describe(value);
+  // A long list of modules may have more dots than the reader takes in a line.
+  const bool hides_dots = std::ranges::count(*text, '.') > kMaxDotsInLine;
   std::string quoted = "\"";
   for (const char letter : *text) {
     if (letter == '"' || letter == '\\') quoted += '\\';
     const bool control = static_cast<unsigned char>(letter) < 0x20 || letter == 0x7f;
-    quoted += control ? fmt::format("\\u{:04X}", int{letter}) : std::string(1, letter);
+    quoted += control || (hides_dots && letter == '.') ? fmt::format("\\u{:04X}", int{letter}) : std::string(1, letter);
   }
   return quoted + '"';
 }

@@ -175,7 +175,11 @@ TEST(DefinedFolder, OpensOnlyWithItsDefinition) {
   const TempFolder folder;
   EXPECT_TRUE(is_refused(nullptr, {"\"mine\"", "whelp::Definition"}, {{"model", path.string()}}));
   for (const char* format : {"hf", "gguf", "packed"}) {
-    EXPECT_TRUE(refuses([&] { export_model(path, {format, folder / "out"}); }, {"\"mine\"", "cannot be exported"}));
+    EXPECT_TRUE(refuses([&] { export_model(path, {format, folder / "out"}); }, {"\"mine\"", "whelp::Definition"}));
+  }
+  for (const auto& [format, cause] : {std::pair{"gguf", "llama.cpp cannot run"}, {"packed", "is for BDH"}}) {
+    const ExportOptions options{.format = format, .out = folder / "out", .definition = small()};
+    EXPECT_TRUE(refuses([&] { export_model(path, options); }, {cause}));
   }
 }
 

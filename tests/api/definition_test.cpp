@@ -8,6 +8,7 @@
 #include "defined_models.h"
 #include "formats/files.h"
 #include "on_every_device.h"
+#include "whelp/export.h"
 #include "whelp/model.h"
 
 namespace whelp::nn::testing {
@@ -209,6 +210,11 @@ TEST(DefinedRun, IsFineTunedWholeOrWithLora) {
     EXPECT_LT(after, before * (rank == 0 ? 0.5 : 0.9)) << rank;
     Model model(options.out, {"cpu", "f32"}, {.definition = definition});
     EXPECT_NEAR(model.eval({.data = {held_out}}).loss, after, 1e-4) << rank;
+
+    const ExportOptions merging{.format = "hf", .out = folder / "merged", .force = true, .definition = definition};
+    Model merged(export_model(options.out, merging).path, {"cpu", "f32"}, {.definition = definition});
+    EXPECT_EQ(merged.info().parameters == model.info().parameters, rank == 0);
+    EXPECT_NEAR(merged.eval({.data = {held_out}}).loss, after, 1e-4) << rank;
   }
 }
 

@@ -6,6 +6,7 @@
 #include "formats/json.h"
 #include "models/bdh_config.h"
 #include "models/model_folder.h"
+#include "models/model_saving.h"
 #include "models/packed_model.h"
 #include "models/passes.h"
 #include "support/bad_input.h"

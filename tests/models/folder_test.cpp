@@ -5,6 +5,7 @@
 #include "formats/json.h"
 #include "models/gpt2_config.h"
 #include "models/model_folder.h"
+#include "models/model_saving.h"
 #include "models/passes.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
@@ -70,6 +71,11 @@ class ModelFolderTest : public ::testing::Test {
 };
 
 TEST_F(ModelFolderTest, TheStoredModelKeepsItsLoss) { EXPECT_NEAR(loss(), kStoredLoss, 1e-5); }
+
+// Adapters hold it, and would be refused if it ever changed. zlib gives this for the tensors in the model's order.
+TEST_F(ModelFolderTest, TheStoredModelKeepsItsFingerprint) {
+  EXPECT_EQ(ModelFolder(folder.path()).base_fingerprint(), "4485945d");
+}
 
 TEST_F(ModelFolderTest, SavingWhatWasLoadedGivesTheSameFiles) {
   loss();

@@ -3,6 +3,7 @@
 #include "formats/json.h"
 #include "models/llama_config.h"
 #include "models/model_folder.h"
+#include "models/model_saving.h"
 #include "models/passes.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"

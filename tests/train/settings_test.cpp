@@ -6,11 +6,11 @@
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
 #include "train/architecture_settings.h"
+#include "train/fine_tuning.h"
 #include "train/lora_settings.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"
-#include "train/tuning.h"
 
 namespace whelp {
 namespace {
@@ -258,6 +258,24 @@ TEST(SettingsFile, ReadsBackWhatItWrote) {
     EXPECT_EQ(back.data, file.data);
     EXPECT_EQ(back.fingerprint, "f");
   }
+}
+
+TEST(SettingsFile, ReadsBackTheModulesOfADeepModel) {
+  std::string modules;
+  for (int index = 0; index < 300; ++index) modules += "model.layers." + std::to_string(index) + ".mlp.up_proj,";
+  const SettingsFile file{{{"lora_modules", modules}}, {}, "f"};
+  EXPECT_EQ(parse_settings(format_settings(file), "'x'").values, file.values);
+}
+
+TEST(LoraModules, MustNameAMatrix) {
+  Settings settings = preset_settings("gpt2-tiny");
+  const auto model = make_architecture(settings, 10);
+  settings.lora = 1;
+  settings.lora_modules = "0.attn.c_attn, h.1.mlp.c_fc";
+  EXPECT_EQ(lora_config(settings, *model).modules,
+            (std::set<std::string>{"transformer.h.0.attn.c_attn", "transformer.h.1.mlp.c_fc"}));
+  settings.lora_modules = " ,";
+  EXPECT_TRUE(refuses([&] { lora_config(settings, *model); }, {"names no matrix", "c_attn"}));
 }
 
 TEST(SettingsFile, DamageGivesRefusalsAlone) {

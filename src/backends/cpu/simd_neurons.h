@@ -31,7 +31,7 @@ struct PackedRows {
   int64_t first;
 };
 
-/// A NaN shows in the sum, but not in the largest.
+/// A NaN shows in both.
 struct AbsoluteValues {
   double sum;
   float largest;
@@ -53,7 +53,7 @@ struct NeuronRowRoutines {
   /// sums += factor · row
   void (*mix_chosen)(ChosenRows rows, const void* matrix, float* sums, int64_t width);
 
-  /// It ignores NaN.
+  /// A NaN is the largest.
   float (*largest_magnitude)(const void* x, int64_t count);
   /// code_of(), less the range's offset
   void (*quantize)(const void* x, float scale, CodeRange range, int8_t* codes, int64_t count);

@@ -29,12 +29,6 @@ struct Query {
   }
 };
 
-/// The first token that `token` sees.
-int64_t first_key(int64_t token, int64_t length, const Array& positions) {
-  const int64_t t = token % length;
-  return token - (positions ? std::clamp<int64_t>(static_cast<int64_t>(positions[token]), 0, t) : t);
-}
-
 }  // namespace
 
 void run(const op::Attention& attention, const Instruction& call) {
@@ -49,7 +43,7 @@ void run(const op::Attention& attention, const Instruction& call) {
   for (int64_t token = 0; token < y.rows; ++token) {
     for (int head = 0; head < heads; ++head) {
       const Query query{token, head, sizes};
-      const int64_t first = first_key(token, length, positions);
+      const int64_t first = first_seen(token, length, positions);
       std::vector<double> p = query.scores(qkv, qkv, query.key_column, first, token);
       log_sums(token / length * heads + head, token % length) = softmax(p);
       for (int64_t key = first; key <= token; ++key) {
@@ -74,7 +68,7 @@ void run(const op::AttentionGrad& grad, const Instruction& call) {
   for (int64_t token = 0; token < dy.rows; ++token) {
     for (int head = 0; head < heads; ++head) {
       const Query query{token, head, sizes};
-      const int64_t first = first_key(token, length, positions);
+      const int64_t first = first_seen(token, length, positions);
       std::vector<double> p = query.scores(qkv, qkv, query.key_column, first, token);
       softmax(p);
 

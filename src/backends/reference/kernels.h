@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "core/host_tensor.h"
@@ -43,6 +44,12 @@ inline double dropout_factor(const DropoutSite& site, const Operand& key, int64_
   if (!site.active()) return 1;
   const DropoutRow mask = site.row(*reinterpret_cast<const DropoutKey*>(host_pointer(key.address())), token, head);
   return mask.keeps(column) ? site.scale() : 0;
+}
+
+/// The first token that `token` sees.
+inline int64_t first_seen(int64_t token, int64_t length, const Array& positions) {
+  const int64_t t = token % length;
+  return token - (positions ? std::clamp<int64_t>(static_cast<int64_t>(positions[token]), 0, t) : t);
 }
 
 float largest_magnitude(std::span<const double> values);

@@ -24,11 +24,6 @@ void for_each_head(const Array& keys, int heads, int64_t length, Visitor visit) 
   }
 }
 
-int64_t first_seen(int64_t token, int64_t length, const Array& positions) {
-  const int64_t t = token % length;
-  return token - (positions ? std::clamp(static_cast<int64_t>(positions[token]), int64_t{0}, t) : t);
-}
-
 double score(const Array& queries, const Place& at, const Array& keys, int64_t key_row) {
   double sum = 0;
   for (int64_t i = at.first_neuron; i < at.first_neuron + at.neurons; ++i)

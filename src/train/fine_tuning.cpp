@@ -1,4 +1,4 @@
-#include "train/tuning.h"
+#include "train/fine_tuning.h"
 
 #include <algorithm>
 #include <bit>
