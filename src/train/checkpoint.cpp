@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "formats/messages.h"
 #include "models/weights.h"
+#include "optim/loss_scaling.h"
 
 namespace whelp {
 namespace {
@@ -89,6 +90,8 @@ Checkpoint::Checkpoint(const std::filesystem::path& path) : file_(path) {
     if (key.starts_with(kPickPrefix)) state_.picks[key.substr(kPickPrefix.size())] = kernel;
   }
 }
+
+bool Checkpoint::has_loss_scale() const { return file_.entries().contains(state_key(loss_scale_name())); }
 
 void Checkpoint::restore(Runtime& runtime, std::span<const Parameter> parameters) const {
   // Scalings belong to a precision, which a resumed run may change.

@@ -28,6 +28,8 @@ class Checkpoint {
 
   [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
   [[nodiscard]] const RunState& state() const { return state_; }
+  /// Only a run in f16 saves one.
+  [[nodiscard]] bool has_loss_scale() const;
 
   /// The runtime has reserved a training step's plans. Refuses tensors of another model.
   void restore(Runtime& runtime, std::span<const Parameter> parameters) const;

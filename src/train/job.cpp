@@ -58,6 +58,18 @@ void check_checkpoint(const Checkpoint& checkpoint, const RunState& now, int64_t
   }
 }
 
+void tell_of_loss_scale(const Job& job, const Request& request, const NoticeCallback& on_notice) {
+  const Precision precision = job.plans.config().precision();
+  if (precision.dtype != DType::f16) {
+    const LossScaling usual;
+    if (job.settings.loss_scale == usual.initial_scale && job.settings.loss_scale_interval == usual.growth_interval)
+      return;
+    notify(on_notice, "--loss-scale and --loss-scale-interval do nothing in {}: only f16 scales its loss", precision);
+  } else if (job.checkpoint && job.checkpoint->has_loss_scale() && request.changes("loss_scale")) {
+    notify(on_notice, "--loss-scale is only a run's first scale: this one goes on with that of its checkpoint");
+  }
+}
+
 void tell_of_ranks(const Job& job, const NoticeCallback& on_notice) {
   const auto& [team, sharing, available_bytes, obstacle] = job.seat;
   if (sharing.sums == Sharing::Sums::on_device) {
@@ -96,11 +108,7 @@ Job::Job(const Request& request, TrainingData text, Device& target, Precision pr
                       on_notice)) {
   tell_of_ranks(*this, on_notice);
   if (checkpoint) check_checkpoint(*checkpoint, first_state(), settings.steps, on_notice);
-  const LossScaling usual;
-  if (precision.dtype != DType::f16 &&
-      (settings.loss_scale != usual.initial_scale || settings.loss_scale_interval != usual.growth_interval)) {
-    notify(on_notice, "--loss-scale and --loss-scale-interval do nothing in {}: only f16 scales its loss", precision);
-  }
+  tell_of_loss_scale(*this, request, on_notice);
   // A text's first token is not scored.
   if (settings.eval_tokens > 0 && settings.eval_tokens + 1 < examples.held_out_tokens &&
       examples.validation->tokens() < examples.held_out_tokens) {

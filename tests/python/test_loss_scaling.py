@@ -63,6 +63,14 @@ def test_resume_keeps_the_scale_and_its_tracker(whelp, new_run):
     assert f"skipped {sum(step['skipped'] for step in run.metrics('loss'))} of 27 steps" in notices
 
 
+def test_resume_says_that_another_first_scale_comes_too_late(whelp, new_run):
+    run = new_run(**SMALL, precision="f16", loss_scale=64, steps=1)
+    assert "first scale" not in whelp(*run.args()).stderr
+    assert "first scale" not in whelp(*run.args(steps=2, resume=True)).stderr
+    assert "first scale" in whelp(*run.args(steps=3, loss_scale=8, resume=True)).stderr
+    assert [step["loss_scale"] for step in run.metrics("loss")] == [64, 64, 64]
+
+
 def test_fp8_resumes_byte_for_byte(whelp, new_run):
     run = new_run(**SMALL, precision="fp8", steps=9, save_every=5)
     whelp(*run.args())
