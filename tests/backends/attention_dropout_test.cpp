@@ -7,8 +7,9 @@
 namespace whelp::testing {
 namespace {
 
-constexpr int64_t kLength = 64;
-constexpr int64_t kSequences = 4;
+/// Also the head size. At 64, Hopper has kernels of whelp's own.
+constexpr int64_t kLength = 128;
+constexpr int64_t kSequences = 2;
 constexpr int64_t kTokens = kSequences * kLength;
 constexpr float kRate = 0.25F;
 constexpr size_t kVisible = kSequences * kLength * (kLength + 1) / 2;

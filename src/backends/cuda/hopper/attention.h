@@ -1,0 +1,18 @@
+#pragma once
+
+#include "backends/cuda/kernels.h"
+
+// Attention on Hopper's matrix units, for heads of 64 in bf16: any length, groups, dropout and packed documents. Every
+// sum has one owner and a fixed order, so results are the same on every run.
+
+namespace whelp::cuda::hopper {
+
+/// For an Attention or an AttentionGrad instruction.
+bool takes_attention(const Context& context, const op::Attention& attention, const Instruction& call);
+
+Launch attention(const Context& context, const op::Attention& attention, const Instruction& call);
+
+int64_t attention_grad_scratch_bytes(const op::Attention& attention, const Instruction& call);
+Launch attention_grad(const Context& context, const op::Attention& attention, const Instruction& call);
+
+}  // namespace whelp::cuda::hopper
