@@ -23,6 +23,7 @@ double flops(const op::BatchedMatmul& product, const Instruction& call) {
 }
 /// Matrix units do two of these in the time of one in bf16.
 double flops(const op::Fp8Matmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
+double flops(const op::Fp8MatmulToFp8&, const Instruction& call) { return flops(op::Fp8Matmul{}, call); }
 double flops(const op::IntegerMatmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
 double flops(const op::FusedThinMatmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call); }
 double flops(const op::HeadProduct& product, const Instruction& call) {
@@ -42,12 +43,26 @@ double flops(const op::KeyValueSums&, const Instruction& call) {
   return 2 * static_cast<double>(call.inputs[0].elements()) * static_cast<double>(call.inputs[1].columns());
 }
 
+/// Of the op::Projection, or the two plain factors, from input `first` on.
+double projection_flops(const Instruction& call, int first) {
+  const Operand& x = call.inputs[first];
+  return static_cast<double>(call.outputs[0].elements()) * static_cast<double>(x.columns() * size_of(x.dtype));
+}
+double flops(const op::ProjectedRotate&, const Instruction& call) { return projection_flops(call, 0); }
+double flops(const op::ProjectedGate&, const Instruction& call) { return 2 * projection_flops(call, 0); }
+double flops(const op::ProjectedGateGrad&, const Instruction& call) {
+  return projection_flops(call, 0) + projection_flops(call, op::ProjectedGateGrad::kGradient);
+}
+double flops(const op::ProjectedAttentionGrad& fused, const Instruction& call) { return flops(fused.grad, call); }
+double flops(const op::DequantizedMatmul&, const Instruction& call) { return flops(op::Matmul{true, false}, call); }
+
 /// Two products over the unmasked half; the gradient has five.
 double flops(const op::Attention& attention, const Instruction& call) {
   return 2 * static_cast<double>(call.inputs[0].rows() * HeadSizes(attention, call).width()) *
          static_cast<double>(attention.length);
 }
 double flops(const op::AttentionGrad& grad, const Instruction& call) { return 2.5 * flops(grad.attention, call); }
+double flops(const op::AttentionGradWithSums& fused, const Instruction& call) { return flops(fused.grad, call); }
 
 /// What differs from touching each operand once.
 int64_t byte_correction(const op::Embedding&, const Instruction& call) {

@@ -50,6 +50,8 @@ std::vector<Value> differentiate(Value output, Value seed, std::span<const Value
   const auto has_gradient = [&](ValueId id) { return id != kAbsent && static_cast<bool>(gradients[id]); };
   for (const Node& node : std::views::reverse(forward)) {
     if (std::ranges::none_of(node.outputs, has_gradient)) continue;
+    // The node that computes a source.
+    if (std::ranges::none_of(node.reads(), [&](ValueId id) { return wanted[id]; })) continue;
     if (std::ranges::any_of(node.outputs | std::views::drop(1), has_gradient)) {
       fail("only the first output of {} has a gradient", traits(node.op).name);
     }

@@ -13,7 +13,7 @@ using namespace fusion;  // NOLINT(google-build-using-namespace)
 
 using Rule = std::optional<Rewrite> (*)(const Matcher&, int);
 
-constexpr std::array<std::pair<Fusion, Rule>, 10> kRules{{
+constexpr std::array<std::pair<Fusion, Rule>, 17> kRules{{
     {Fusion::thin_matmul, thin_matmul},
     {Fusion::residual_norm, residual_norm},
     {Fusion::matmul_gelu, matmul_gelu},
@@ -24,6 +24,13 @@ constexpr std::array<std::pair<Fusion, Rule>, 10> kRules{{
     {Fusion::to_fp8, residual_norm_to_fp8},
     {Fusion::to_fp8, residual_norm_grad_to_fp8},
     {Fusion::to_fp8, map_to_fp8},
+    {Fusion::fp8_matmul_to_fp8, fp8_matmul_to_fp8},
+    {Fusion::attention_grad_sums, attention_grad_sums},
+    {Fusion::projections, projected_rotate},
+    {Fusion::projections, projected_gate},
+    {Fusion::projections, projected_gate_grad},
+    {Fusion::projections, projected_attention_grad},
+    {Fusion::dequantized_matmul, dequantized_matmul},
 }};
 
 /// Edits nodes in place and keeps their indices, so that a rewrite costs only as much as the nodes that it touches.
@@ -36,6 +43,10 @@ class Editor {
       if (gone_[index]) continue;
       std::optional<Rewrite> rewrite = rule(matcher_, index);
       if (!rewrite || !matcher_.is_sound(*rewrite)) continue;
+      if (rewrite->new_output) {
+        rewrite->node.outputs.back() = graph_.declare(*rewrite->new_output).id();
+        matcher_.uses.add_value();
+      }
       for (const int absorbed : rewrite->absorbed) {
         matcher_.uses.forget(graph_.nodes[absorbed], absorbed);
         gone_[absorbed] = true;
@@ -70,12 +81,20 @@ std::set<Fusion> all_fusions() {
   return all;
 }
 
+std::set<Fusion> common_fusions() {
+  std::set<Fusion> common = all_fusions();
+  common.erase(common.find(Fusion::fp8_matmul_to_fp8), common.end());
+  return common;
+}
+
 void fuse(Graph& graph, const std::set<Fusion>& rules) {
   Editor editor(graph);
   for (const auto& [name, rule] : kRules) {
     if (rules.contains(name)) editor.apply(rule);
   }
   graph.nodes = std::move(editor).remaining_nodes();
+  // Some rules take over from a node without absorbing it, since it may have other readers.
+  prune(graph);
 }
 
 }  // namespace whelp

@@ -16,9 +16,16 @@ enum class Fusion : uint8_t {
   matmul_gelu_grad,    // matmul → gelu_grad [→ sum_rows]
   residual_norm_grad,  // layer_norm_grad → [dropout →] sum_rows
   to_fp8,              // a fused norm, gelu or gelu_grad → to_fp8, with a sum_rows of the same value
+
+  fp8_matmul_to_fp8,    // fp8_matmul → gelu or gelu_grad → to_fp8
+  attention_grad_sums,  // attention_grad → sum_rows
+  projections,          // a product that gives neurons → relu_rotate, relu_gate or the gradient of either
+  dequantized_matmul,   // dequantize → matmul
 };
 
 std::set<Fusion> all_fusions();
+/// Those before fp8_matmul_to_fp8. The others pay only where an epilogue runs beside the next product.
+std::set<Fusion> common_fusions();
 
 void fuse(Graph& graph, const std::set<Fusion>& rules);
 

@@ -12,6 +12,7 @@
 #include "graph/ops/low_bit.h"
 #include "graph/ops/neurons.h"
 #include "graph/ops/optimizer.h"
+#include "graph/ops/projected.h"
 #include "graph/ops/reduction.h"
 #include "graph/ops/traits.h"
 
@@ -205,7 +206,7 @@ struct CrossEntropyGrad {
   int64_t classes = 0;
 };
 
-// Fused operations. Only the rules in graph/fusion.cpp make them, and only for a device that takes them. Each means
+// Fused operations. Only the rules in graph/fusion/ make them, and only for a device that takes them. Each means
 // exactly the operations that it replaces.
 
 /// branch, residual, weight?, bias?, key? → sum = residual + dropout(branch), then LayerNorm's outputs for the sum
@@ -243,6 +244,13 @@ struct MatmulGeluGrad {
   Matmul matmul;
 };
 
+/// AttentionGrad's inputs → dqkv, sums = sum_rows(dqkv)
+struct AttentionGradWithSums {
+  static constexpr Traits kTraits{.name = "attention_grad_with_sums", .addable_outputs = 0b10};
+  enum Output : uint8_t { kDqkv, kSums };
+  AttentionGrad grad;
+};
+
 /// CrossEntropyGrad's inputs → dlogits, then CrossEntropy's outputs
 struct CrossEntropyWithGrad {
   static constexpr Traits kTraits{.name = "cross_entropy_with_grad", .reuses_input = 0};
@@ -269,6 +277,18 @@ struct MapToFp8 {
   /// f(x) is x, gelu(x), or gelu_grad(x, gelu_input).
   enum class Function : uint8_t { identity, gelu, gelu_grad };
   Function function = Function::identity;
+};
+
+/// Fp8Matmul's inputs, scaling, gelu_input? → MapToFp8's outputs for the product, product?
+///
+/// The map is gelu_grad, from and to e5m2, if there is a gelu_input, and else gelu, from and to e4m3. The codes are
+/// present. Only the gradient has sums, and only GELU a bias or the product.
+struct Fp8MatmulToFp8 {
+  static constexpr Traits kTraits{.name = "fp8_matmul_to_fp8", .addable_outputs = 0b100};
+  enum Input : uint8_t { kScaling = Fp8Matmul::kBScaling + 1, kGeluInput };
+  enum Output : uint8_t { kCodes, kTransposed, kSums, kProduct };
+  /// Matrix units keep some 14 bits of an fp8 sum. Up to this length, they lose less than the rounding to bf16 does.
+  static constexpr int64_t kMaxTerms = 1024;
 };
 
 /// ResidualNorm's inputs, scaling → its outputs without y, then ToFp8's for y. The codes are present.
@@ -313,7 +333,10 @@ using Operation = std::variant<
     op::ThinMatmul, op::Sample, op::StartReduction, op::FinishReductions,
 
     op::ResidualNorm, op::ResidualNormGrad, op::MatmulGelu, op::MatmulGeluGrad, op::CrossEntropyWithGrad,
-    op::FusedThinMatmul, op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8>;
+    op::FusedThinMatmul, op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8,
+
+    op::Fp8MatmulToFp8, op::AttentionGradWithSums, op::ProjectedRotate, op::ProjectedGate, op::ProjectedGateGrad,
+    op::ProjectedAttentionGrad, op::DequantizedMatmul>;
 // clang-format on
 
 inline const op::Traits& traits(const Operation& operation) {

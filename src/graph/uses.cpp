@@ -30,6 +30,13 @@ void Uses::record(const Node& node, int index) {
   }
 }
 
+void Uses::add_value() {
+  definition.push_back(kBeforeStart);
+  readers.emplace_back();
+  is_result.push_back(false);
+  is_replaced.push_back(false);
+}
+
 int Uses::last(ValueId id) const {
   if (is_result[id]) return end;
   return readers[id].empty() ? definition[id] : readers[id].back();

@@ -15,6 +15,7 @@ struct Uses {
   /// Keep the record true while a node is replaced.
   void forget(const Node& node, int index);
   void record(const Node& node, int index);
+  void add_value();
 
   /// The last node that needs the value; one past the end for a result.
   [[nodiscard]] int last(ValueId id) const;

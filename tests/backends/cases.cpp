@@ -29,10 +29,10 @@ Value linear(Trial& t, Value x, int64_t outputs) {
 }
 
 /// Documents of 1 to 45 tokens, the first of which claims to have begun before its sequence.
-std::vector<double> packed_positions(Trial& t, int64_t tokens) {
+std::vector<double> packed_positions(Trial& t, int64_t tokens, int longest = 45) {
   std::vector<double> positions{3};
   while (std::ssize(positions) < tokens) {
-    const double length = t.draw_integers(1, 1, 45)[0];
+    const double length = t.draw_integers(1, 1, longest)[0];
     for (int i = 0; i < length; ++i) positions.push_back(i);
   }
   positions.resize(tokens);
@@ -173,6 +173,22 @@ Cases attention_cases() {
                        kind == "dropout"});
     }
   }
+  // The gradient of the bias before it.
+  for (const auto [length, size] : {std::array<int, 2>{5, 6}, {70, 32}, {131, 64}}) {
+    cases.push_back({fmt::format("attention_of_linear_{}x{}", length, size), [=](Trial& t) {
+                       const Value qkv = linear(t, t.activation({int64_t{2} * length, 8}), int64_t{4} * size);
+                       const Value positions = size == 6 ? t.integers(packed_positions(t, qkv.rows())) : Value{};
+                       return attention(qkv, {2, length, 0, positions, 2});
+                     }});
+  }
+  // Less than a tile, and so many tiles that documents both span them and leave some out.
+  for (const auto [length, longest] : {std::array<int, 2>{9, 0}, {449, 0}, {449, 200}}) {
+    cases.push_back({fmt::format("attention_tiles_{}_documents_to_{}", length, longest), [=](Trial& t) {
+                       const Value qkv = t.activation({length, int64_t{4} * 64}, {0, 1.2});
+                       if (longest == 0) return attention(qkv, {2, length, 0, {}, 2});
+                       return attention(qkv, {2, length, 0.2F, t.integers(packed_positions(t, length, longest)), 2});
+                     }});
+  }
   for (const auto [length, heads, group, size] : {std::array<int, 4>{5, 4, 2, 6}, {131, 6, 3, 64}, {128, 2, 2, 64}}) {
     for (const bool packed : {false, true}) {
       cases.push_back(
@@ -251,9 +267,9 @@ Cases loss_cases() {
 
 Cases all_cases() {
   Cases cases;
-  for (const auto family :
-       {row_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases, loss_cases, clip_cases,
-        optimizer_cases, neuron_cases, code_cases, scaled_code_cases, thin_matmul_cases, sample_cases}) {
+  for (const auto family : {row_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases,
+                            loss_cases, clip_cases, optimizer_cases, neuron_cases, projection_cases, code_cases,
+                            scaled_code_cases, thin_matmul_cases, sample_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }
   return cases;

@@ -15,6 +15,7 @@ Cases loss_cases();
 Cases clip_cases();
 Cases optimizer_cases();
 Cases neuron_cases();
+Cases projection_cases();
 /// Their integer results must be exact.
 Cases code_cases();
 Cases scaled_code_cases();
@@ -22,6 +23,9 @@ Cases thin_matmul_cases();
 Cases sample_cases();
 /// All of those above.
 Cases all_cases();
+
+/// With more tiles than a GPU has multiprocessors, which is too much for the reference.
+Cases large_projection_cases();
 
 /// Lone products, whose casts see the very same numbers on every device.
 Cases fp8_product_cases();

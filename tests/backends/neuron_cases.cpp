@@ -140,6 +140,8 @@ Cases neuron_cases() {
     add("recurrent_step_packed", [=](Trial& t) { return step(t, s, true); });
     add("sparse_products", [=](Trial& t) { return sparse_products(t, s); });
   }
+  // Long enough for a device to leave out scores that nothing sees.
+  cases.push_back({"linear_attention_long", [](Trial& t) { return attention(t, {2, 521, 2, 6, 5}, false, false); }});
   return cases;
 }
 

@@ -78,6 +78,7 @@ TEST_P(Parity, Loss) { check(loss_cases()); }
 TEST_P(Parity, Clip) { check(clip_cases()); }
 TEST_P(Parity, Optimizer) { check(optimizer_cases()); }
 TEST_P(Parity, Neurons) { check(neuron_cases()); }
+TEST_P(Parity, Projections) { check(projection_cases()); }
 TEST_P(Parity, Codes) { check(code_cases()); }
 TEST_P(Parity, ScaledCodes) { check(scaled_code_cases()); }
 TEST_P(Parity, ThinMatmul) { check(thin_matmul_cases()); }
@@ -128,7 +129,7 @@ TEST(Cases, CoverEveryOperation) {
   std::ranges::move(fp8_block_cases(), std::back_inserter(cases));
   cases.push_back(reduction_case());
   for (const Case& test : cases) {
-    Graph graph = Trial(test, {}).graph();
+    Graph graph = Trial(test, {DType::bf16, DType::bf16}).graph();
     for (const Node& node : graph.nodes) seen.insert(node.op.index());
     fuse(graph, all_fusions());
     for (const Node& node : graph.nodes) seen.insert(node.op.index());

@@ -6,6 +6,7 @@
 
 #include "core/dropout_mask.h"
 #include "core/host_tensor.h"
+#include "core/paired_mask.h"
 #include "core/random.h"
 #include "core/small_floats.h"
 #include "core/system.h"
@@ -78,6 +79,22 @@ TEST(DropoutMask, KeepsItsShareAndNeighboursAreIndependent) {
     EXPECT_NEAR(kept / (kSide * kSide), 0.8, 0.004);
     EXPECT_NEAR(both / (kSide * kSide), 0.64, 0.005);
   }
+}
+
+TEST(DropoutMask, TheHalvesOfAHashAreIndependent) {
+  constexpr uint32_t kSide = 500;
+  double even = 0;
+  double odd = 0;
+  double both = 0;
+  for (uint32_t i = 0; i < kSide * kSide; ++i) {
+    const KeptPair kept = kept_pair(DropoutSite{0.2F}.row({}, i / kSide), i % kSide);
+    even += kept.even ? 1 : 0;
+    odd += kept.odd ? 1 : 0;
+    both += kept.even && kept.odd ? 1 : 0;
+  }
+  EXPECT_NEAR(even / (kSide * kSide), 0.8, 0.004);
+  EXPECT_NEAR(odd / (kSide * kSide), 0.8, 0.004);
+  EXPECT_NEAR(both / (kSide * kSide), 0.64, 0.005);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "graph/autodiff.h"
 #include "graph/functions.h"
 #include "graph/fusion.h"
+#include "graph/neuron_functions.h"
 #include "whelp/error.h"
 
 namespace whelp {
@@ -93,6 +94,45 @@ TEST_F(GraphTest, AResidualBranchFusesBothWays) {
   for (const Value& gradient : differentiate(loss.total, input({1}), sources)) output(gradient);
   EXPECT_EQ(fused(),
             "matmul_gelu matmul residual_norm cross_entropy_with_grad residual_norm_grad matmul_gelu_grad matmul");
+}
+
+class BdhLayerTest : public GraphTest {
+ protected:
+  /// Of two heads, forward and backward.
+  void build(DType dtype, int64_t neurons, bool with_state = false) {
+    const auto matrix = [&] { return input({2 * neurons, 8}, dtype); };
+    const Value x = input({16, 8}, dtype);
+    const Value u = matmul(x, matrix(), {.transpose_b = true});
+    const Value keys = relu_rotate(u, input({16}, DType::i32), {2}).keys;
+    const Value o = linear_attention(keys, input({16, 8}, dtype), {2, 16}, {}, with_state ? matrix() : Value{});
+    const Value y = matmul(relu_gate(u, head_product(o, matrix(), {2})), matrix());
+    output(y);
+    output(differentiate(y, input({16, 8}, dtype), {&x, 1})[0]);
+  }
+};
+
+TEST_F(BdhLayerTest, StoresNoExcitation) {
+  build(DType::bf16, 8);
+  EXPECT_EQ(fused(),
+            "projected_rotate linear_attention projected_gate matmul projected_gate_grad head_product "
+            "projected_attention_grad+ matmul");
+}
+
+TEST_F(BdhLayerTest, KeepsTheExcitationForAReaderThatDoesNotFuse) {
+  build(DType::bf16, 8, true);
+  EXPECT_EQ(fused(),
+            "matmul projected_rotate linear_attention projected_gate matmul projected_gate_grad head_product "
+            "linear_attention_grad relu_rotate_grad+ matmul");
+}
+
+TEST_F(BdhLayerTest, OfFloatsStaysUnfused) {
+  build(DType::f32, 8);
+  EXPECT_EQ(fused().find("projected"), std::string::npos);
+}
+
+TEST_F(BdhLayerTest, WithHeadsOfBrokenChunksStaysUnfused) {
+  build(DType::bf16, 6);
+  EXPECT_EQ(fused().find("projected"), std::string::npos);
 }
 
 TEST_F(GraphTest, NothingIsAddedToWhileItIsStillNeeded) {

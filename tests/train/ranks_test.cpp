@@ -101,7 +101,7 @@ TEST(Buckets, StartEarlyAndChangeNoFusionOrMemory) {
   const auto reference = open_device("reference");
   class Fusing : public ForwardingDevice {
    public:
-    explicit Fusing(Device& inner) : ForwardingDevice(inner) { taken = all_fusions(); }
+    explicit Fusing(Device& inner) : ForwardingDevice(inner) { taken = common_fusions(); }
     int64_t scratch_bytes(const Instruction&) override { return 0; }
   } device(*reference);
   const Gpt2 model(kModel);

@@ -53,7 +53,7 @@ class CpuDevice final : public HostDevice {
   explicit CpuDevice(const DeviceOptions& options) : machine_(choose_machine(options)), info_(describe(machine_)) {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
-  [[nodiscard]] std::set<Fusion> fusions() const override { return all_fusions(); }
+  [[nodiscard]] std::set<Fusion> fusions() const override { return common_fusions(); }
 
  protected:
   void advise(std::span<std::byte> memory) override { prefer_huge_pages(memory); }

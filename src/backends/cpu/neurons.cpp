@@ -132,7 +132,7 @@ Kernel prepare(const op::ReluGate& gate, const Instruction& plan, Machine machin
     pieces.for_each([&](int, const Piece& piece) {
       const auto& [index, t, columns] = piece;
       DropoutRow mask = site.active() ? site.row(*key, t) : DropoutRow{};
-      mask.offset += static_cast<uint32_t>(columns.begin);
+      mask.offset += static_cast<uint32_t>(columns.begin / 2);
       apply(v.at(t, columns.begin), u.at(t, columns.begin), mask, site.scale(), y.at(t, columns.begin), columns.size());
     });
   }};

@@ -31,9 +31,17 @@ find_package(CUDAToolkit 13 REQUIRED)
 file(GLOB python_packages ${CMAKE_PREFIX_PATH}/lib/python3*/site-packages)
 find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${python_packages} PATH_SUFFIXES include REQUIRED)
 
-whelp_backend(cuda CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
-target_compile_options(whelp_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xcompiler=-Wall,-Wno-unknown-pragmas>")
+# Hopper's own instructions exist on no other architecture, older or newer.
+file(GLOB hopper_sources CONFIGURE_DEPENDS hopper/*.cpp hopper/*.cu)
+add_library(whelp_hopper OBJECT ${hopper_sources})
+target_link_libraries(whelp_hopper PRIVATE whelp_device CUDA::cudart_static)
+set_target_properties(whelp_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+
+whelp_backend(cuda whelp_hopper CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
+foreach(target whelp_cuda whelp_hopper)
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xcompiler=-Wall,-Wno-unknown-pragmas>")
+endforeach()
 # After the system's folders, so that a cuDNN in /usr/include does not bring another C library's headers with it.
 set_source_files_properties(cudnn_attention.cpp PROPERTIES
   COMPILE_OPTIONS "-O1;-isystem${CUDNN_FRONTEND_INCLUDE_DIR};-idirafter${CUDNN_INCLUDE_DIR}"

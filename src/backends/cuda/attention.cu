@@ -1,9 +1,13 @@
+#include <algorithm>
+
+#include "backends/cuda/column_sums.h"
 #include "backends/cuda/cudnn_attention.h"
+#include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/tiled_attention.h"
 #include "backends/cuda/vectors.cuh"
 #include "graph/memory_planner.h"
 
-// Sends attention to cuDNN where it takes it, and else to the tiled kernels.
+// Sends attention to the first that takes it: the kernels for Hopper, cuDNN, the tiled kernels.
 
 namespace whelp::cuda {
 namespace {
@@ -41,24 +45,50 @@ Launch through_cudnn(Context& context, const op::Attention& attention, const Ins
        fused});
 }
 
+Instruction without_sums(const op::AttentionGradWithSums& fused, const Instruction& call) {
+  return {fused.grad, call.inputs, {call.outputs[0]}, call.scratch};
+}
+
 }  // namespace
 
 int64_t scratch_bytes(Context& context, const op::Attention& attention, const Instruction& call) {
+  if (hopper::takes_attention(context, attention, call)) return 0;
   return cudnn_scratch_bytes(context, attention, call).value_or(0);
 }
 
 Launch compile(Context& context, const op::Attention& attention, const Instruction& call) {
+  if (hopper::takes_attention(context, attention, call)) return hopper::attention(context, attention, call);
   return cudnn_scratch_bytes(context, attention, call) ? through_cudnn(context, attention, call)
                                                        : tiled_attention(attention, call);
 }
 
 int64_t scratch_bytes(Context& context, const op::AttentionGrad& grad, const Instruction& call) {
+  if (hopper::takes_attention(context, grad.attention, call)) {
+    return hopper::attention_grad_scratch_bytes(grad.attention, call);
+  }
   return cudnn_scratch_bytes(context, grad.attention, call).value_or(call.inputs[op::AttentionGrad::kLogSums].bytes());
 }
 
 Launch compile(Context& context, const op::AttentionGrad& grad, const Instruction& call) {
+  if (hopper::takes_attention(context, grad.attention, call))
+    return hopper::attention_grad(context, grad.attention, call);
   return cudnn_scratch_bytes(context, grad.attention, call) ? through_cudnn(context, grad.attention, call)
                                                             : tiled_attention_grad(grad.attention, call);
+}
+
+int64_t scratch_bytes(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call) {
+  const op::Attention& attention = fused.grad.attention;
+  if (hopper::takes_attention(context, attention, call)) return hopper::attention_grad_scratch_bytes(attention, call);
+  return std::max(scratch_bytes(context, fused.grad, without_sums(fused, call)),
+                  column_sums_scratch_bytes(context, call.outputs[0]));
+}
+
+Launch compile(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call) {
+  const op::Attention& attention = fused.grad.attention;
+  if (hopper::takes_attention(context, attention, call)) return hopper::attention_grad(context, attention, call);
+  return in_order(
+      {compile(context, fused.grad, without_sums(fused, call)),
+       sum_columns(context, call.outputs[0], call.outputs[op::AttentionGradWithSums::kSums], call.scratch)});
 }
 
 }  // namespace whelp::cuda

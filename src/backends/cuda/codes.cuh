@@ -9,6 +9,21 @@ __device__ inline float larger_magnitude(float magnitude, float x) {
   return __uint_as_float(max(__float_as_uint(magnitude), __float_as_uint(x) & 0x7fffffffU));
 }
 
+/// Likewise, of a vector. Two bf16 are compared at once, as integers.
+template <typename T, int N>
+__device__ float larger_magnitude(float magnitude, const Vector<T, N>& values) {
+  if constexpr (std::is_same_v<T, bf16> && N % 2 == 0) {
+    uint32_t pair = 0;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) pair = __vmaxu2(pair, reinterpret_cast<const uint32_t&>(values[i]) & 0x7fff7fffU);
+    return larger_magnitude(magnitude, __uint_as_float(max(pair << 16, pair & 0xffff0000U)));
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) magnitude = larger_magnitude(magnitude, static_cast<float>(values[i]));
+    return magnitude;
+  }
+}
+
 /// Likewise, over an aligned group of lanes.
 template <int kLanes = kWarp>
 __device__ float lanes_magnitude(float magnitude) {

@@ -102,6 +102,7 @@ class CudaDevice final : public Device {
                  properties.multiProcessorCount,
                  static_cast<int>(properties.sharedMemPerMultiprocessor),
                  properties.major >= 9 && !options.portable,
+                 properties.major == 9 && !options.portable,
                  stream_.get(),
                  tuning(),
                  cublas_,
@@ -109,7 +110,9 @@ class CudaDevice final : public Device {
   ~CudaDevice() override { cudaStreamSynchronize(stream_.get()); }
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
-  [[nodiscard]] std::set<Fusion> fusions() const override { return all_fusions(); }
+  [[nodiscard]] std::set<Fusion> fusions() const override {
+    return context_.is_hopper ? all_fusions() : common_fusions();
+  }
 
   [[nodiscard]] int64_t available_bytes() const override {
     select(ordinal_);

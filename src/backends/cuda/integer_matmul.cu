@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cuda/codes.cuh"
+#include "backends/cuda/hopper/products.h"
 
 // Integer products on the matrix units. With a short sum, as in BDH's projections, it is bound by writing the result,
 // so the scales are applied in registers: cuBLASLt would write i32, and a second pass would read it again.
@@ -190,7 +191,8 @@ __global__ __launch_bounds__(kThreads, kGeneral ? 1 : 2) void product_kernel(con
 
 }  // namespace
 
-Launch compile(Context&, const op::IntegerMatmul& product, const Instruction& call) {
+Launch compile(Context& context, const op::IntegerMatmul& product, const Instruction& call) {
+  if (context.is_hopper && hopper::suits(product, call)) return hopper::integer_matmul(product, call);
   using Op = op::IntegerMatmul;
   const Operand& a = call.inputs[Op::kA];
   const Operand& result = call.outputs[0];

@@ -18,6 +18,8 @@ struct Context {
   int shared_bytes_per_multiprocessor;
   /// A kernel may start while the one before it still runs; see overlap.cuh.
   bool overlaps_kernels;
+  /// The kernels of hopper/ may run.
+  bool is_hopper;
   cudaStream_t stream;
   Tuning& tuning;
   Cublas& cublas;
@@ -45,6 +47,7 @@ Launch compile(Context& context, const op::ResidualNorm& fused, const Instructio
 Launch compile(Context& context, const op::ResidualNormGrad& fused, const Instruction& call);
 Launch compile(Context& context, const op::Attention& attention, const Instruction& call);
 Launch compile(Context& context, const op::AttentionGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call);
 Launch compile(Context& context, const op::CachedAttention& attention, const Instruction& call);
 Launch compile(Context& context, const op::CrossEntropy& loss, const Instruction& call);
 Launch compile(Context& context, const op::CrossEntropyGrad& loss, const Instruction& call);
@@ -63,6 +66,7 @@ Launch compile(Context& context, const op::MapToFp8& map, const Instruction& cal
 Launch compile(Context& context, const op::ResidualNormToFp8& fused, const Instruction& call);
 Launch compile(Context& context, const op::ResidualNormGradToFp8& fused, const Instruction& call);
 Launch compile(Context& context, const op::Fp8Matmul&, const Instruction& call);
+Launch compile(Context& context, const op::Fp8MatmulToFp8&, const Instruction& call);
 Launch compile(Context& context, const op::AdvanceFp8Scalings& advance, const Instruction& call);
 Launch compile(Context& context, const op::Scale& scale, const Instruction& call);
 Launch compile(Context& context, const op::SiluGate&, const Instruction& call);
@@ -76,6 +80,10 @@ Launch compile(Context& context, const op::ReluRotate& rotation, const Instructi
 Launch compile(Context& context, const op::ReluRotateGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::ReluGate& gate, const Instruction& call);
 Launch compile(Context& context, const op::ReluGateGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::ProjectedRotate& fused, const Instruction& call);
+Launch compile(Context& context, const op::ProjectedGate& fused, const Instruction& call);
+Launch compile(Context& context, const op::ProjectedGateGrad& fused, const Instruction& call);
+Launch compile(Context& context, const op::ProjectedAttentionGrad& fused, const Instruction& call);
 Launch compile(Context& context, const op::NeuronDots& dots, const Instruction& call);
 Launch compile(Context& context, const op::NeuronSum& sum, const Instruction& call);
 Launch compile(Context& context, const op::LinearAttention& attention, const Instruction& call);
@@ -89,6 +97,7 @@ Launch compile(Context& context, const op::Quantize& quantize, const Instruction
 Launch compile(Context& context, const op::QuantizeWeights& quantize, const Instruction& call);
 Launch compile(Context& context, const op::Dequantize& dequantize, const Instruction& call);
 Launch compile(Context& context, const op::UnpackCodes& unpack, const Instruction& call);
+Launch compile(Context& context, const op::DequantizedMatmul& fused, const Instruction& call);
 Launch compile(Context& context, const op::IntegerMatmul& product, const Instruction& call);
 
 int64_t scratch_bytes(Context& context, const op::SumRows&, const Instruction& call);
@@ -100,18 +109,23 @@ int64_t scratch_bytes(Context& context, const op::LayerNormGrad&, const Instruct
 int64_t scratch_bytes(Context& context, const op::ResidualNormGrad&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::Attention& attention, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::AttentionGrad& grad, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::GradientClip&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::Update& update, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::BatchedMatmul&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::Fp8Matmul&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::MapToFp8&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::ResidualNormGradToFp8&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Fp8MatmulToFp8&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ProjectedRotate& fused, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ProjectedAttentionGrad& fused, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::HeadProduct&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::LinearAttention&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::LinearAttentionGrad&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::KeyValueSums&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::RecurrentStep& step, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::NeuronSum&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::DequantizedMatmul&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::QuantizeWeights&, const Instruction& call);
 
 }  // namespace whelp::cuda

@@ -1,4 +1,5 @@
 #include "backends/cuda/cublas.h"
+#include "backends/cuda/linear_attention.h"
 #include "backends/cuda/strided_product.h"
 #include "backends/cuda/vectors.cuh"
 
@@ -95,6 +96,30 @@ Side added_to(Side side) {
   return side;
 }
 
+/// `count` tokens of each sequence, from its `first` on.
+Side tokens_of(Side side, int64_t first, int64_t count) {
+  const int64_t skipped = first * side.row_stride;
+  side.tensor.pieces[0].offset += skipped * size_of(side.tensor.dtype);
+  side.tensor.shape = {side.tensor.elements() - skipped};
+  side.rows = count;
+  return side;
+}
+
+/// keys · keysᵀ. In long sequences, the first half of the tokens leaves out the second, which it cannot see.
+Launch scores_product(Context& context, const Views& views, const Side& keys, const Side& scores, Address workspace) {
+  constexpr int64_t kBand = 256;
+  const auto band = [&](int64_t first, int64_t end) {
+    Side result = tokens_of(scores, first, end - first);
+    result.columns = end;
+    return compile(
+        context,
+        {{.transpose_b = true}, views.by_head(), tokens_of(keys, first, end - first), tokens_of(keys, 0, end), result},
+        workspace);
+  };
+  const int64_t half = views.length / 2 / kBand * kBand;
+  return in_order({half > 0 ? band(0, half) : Launch{}, band(half, views.length)});
+}
+
 Causality causality_of(const op::LinearAttention& attention, const Instruction& call) {
   return {pointer<int32_t>(call.inputs[op::LinearAttention::kPositions]), attention.heads,
           static_cast<int>(attention.length)};
@@ -114,7 +139,7 @@ Launch compile(Context& context, const op::LinearAttention& attention, const Ins
   const Operand& state = call.inputs[Op::kState];
 
   return in_order(
-      {product({{.transpose_b = true}, views.by_head(), keys, keys, views.head_of(scores)}),
+      {scores_product(context, views, keys, views.head_of(scores), call.scratch),
        with_type(scores.dtype,
                  [&]<typename T>() {
                    return launcher(mask_kernel<T>, threads_for(scores.rows() * kWarp), pointer<T>(scores),
@@ -132,39 +157,43 @@ int64_t scratch_bytes(Context&, const op::LinearAttentionGrad&, const Instructio
   return Cublas::kWorkspaceBytes + call.inputs[op::LinearAttentionGrad::kScores].bytes();
 }
 
-Launch compile(Context& context, const op::LinearAttentionGrad& grad, const Instruction& call) {
+ScoresGradient scores_gradient(Context& context, const op::LinearAttention& attention, const Instruction& call) {
   using Op = op::LinearAttentionGrad;
-  const Views views(call, grad.attention.heads, grad.attention.length);
-  const auto product = [&](const StridedProduct& which) { return compile(context, which, call.scratch); };
+  const Views views(call, attention.heads, attention.length);
+  const auto product = [&](const op::Matmul& layout, const Operand& a, const Operand& b, const Operand& result) {
+    return compile(context,
+                   {layout, views.by_sequence(), views.sequence_of(a), views.sequence_of(b), views.sequence_of(result)},
+                   call.scratch);
+  };
   const Operand& scores = call.inputs[Op::kScores];
   const Operand& d_o = call.inputs[Op::kDo];
-  const Operand& state = call.inputs[Op::kState];
-  const Side dkeys = views.head_of(call.outputs[Op::kDkeys]);
   Operand dscores = scores;
   dscores.pieces = {{call.scratch.buffer, call.scratch.offset + Cublas::kWorkspaceBytes}};
   dscores.transient = true;
   const auto tiles = static_cast<unsigned>(ceil_div(views.length, kTile));
   const Geometry geometry{dim3(views.sequences * views.heads, tiles, tiles), dim3(kTile, kTileRows)};
 
+  return {in_order({product({.transpose_a = true}, scores, d_o, call.outputs[Op::kDvalues]),
+                    product({.transpose_b = true}, d_o, call.inputs[Op::kValues], dscores),
+                    with_type(scores.dtype,
+                              [&]<typename T>() {
+                                return launcher(mirror_kernel<T>, geometry, pointer<T>(dscores),
+                                                causality_of(attention, call));
+                              })}),
+          dscores};
+}
+
+Launch compile(Context& context, const op::LinearAttentionGrad& grad, const Instruction& call) {
+  using Op = op::LinearAttentionGrad;
+  const Views views(call, grad.attention.heads, grad.attention.length);
+  const auto product = [&](const StridedProduct& which) { return compile(context, which, call.scratch); };
+  const Side d_o = views.head_of(call.inputs[Op::kDo]);
+  const Side dkeys = views.head_of(call.outputs[Op::kDkeys]);
+  const Operand& state = call.inputs[Op::kState];
+  const auto [launch, dscores] = scores_gradient(context, grad.attention, call);
   return in_order(
-      {product({{.transpose_a = true},
-                views.by_sequence(),
-                views.sequence_of(scores),
-                views.sequence_of(d_o),
-                views.sequence_of(call.outputs[Op::kDvalues])}),
-       product({{.transpose_b = true},
-                views.by_sequence(),
-                views.sequence_of(d_o),
-                views.sequence_of(call.inputs[Op::kValues]),
-                views.sequence_of(dscores)}),
-       with_type(scores.dtype,
-                 [&]<typename T>() {
-                   return launcher(mirror_kernel<T>, geometry, pointer<T>(dscores), causality_of(grad.attention, call));
-                 }),
-       product({{}, views.by_head(), views.head_of(dscores), views.head_of(call.inputs[Op::kKeys]), dkeys}),
-       state
-           ? product({{.transpose_b = true}, views.by_head(), views.head_of(d_o), views.state(state), added_to(dkeys)})
-           : Launch{}});
+      {launch, product({{}, views.by_head(), views.head_of(dscores), views.head_of(call.inputs[Op::kKeys]), dkeys}),
+       state ? product({{.transpose_b = true}, views.by_head(), d_o, views.state(state), added_to(dkeys)}) : Launch{}});
 }
 
 int64_t scratch_bytes(Context&, const op::KeyValueSums&, const Instruction&) { return Cublas::kWorkspaceBytes; }

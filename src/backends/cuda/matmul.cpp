@@ -3,11 +3,12 @@
 #include "backends/cuda/column_sums.h"
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/elementwise.h"
+#include "backends/cuda/hopper/products.h"
 #include "backends/cuda/tuning.h"
 #include "core/error.h"
 
 // Bound by the matrix units. cuBLASLt's first guess is often not its fastest, and its GELU epilogues sometimes lose to
-// a plain product and a pass of our own, so all of them race.
+// a plain product and a pass of our own, so all of them race, with the kernels of hopper/ where those can run.
 
 namespace whelp::cuda {
 namespace {
@@ -96,6 +97,9 @@ Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction&
     const Operand& saved = trial.outputs[op::MatmulGelu::kProduct];
     Product product = plain_product(fused.matmul, trial, trial.inputs[op::Matmul::kBias], saved ? saved : y);
     std::vector<Candidate> candidates;
+    if (context.is_hopper && hopper::suits(fused.matmul, trial)) {
+      candidates.push_back({"hopper", hopper::matmul_gelu(fused.matmul, trial)});
+    }
     add_candidates(candidates, context, product, apply_gelu(product.result, y));
     if (suits_epilogue(y)) {
       product.result = y;
@@ -108,7 +112,8 @@ Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction&
 }
 
 int64_t scratch_bytes(Context& context, const op::MatmulGeluGrad&, const Instruction& call) {
-  return std::max(Cublas::kWorkspaceBytes, column_sums_scratch_bytes(context, call.outputs[0]));
+  return std::max({Cublas::kWorkspaceBytes, column_sums_scratch_bytes(context, call.outputs[0]),
+                   hopper::gelu_grad_scratch_bytes(call.outputs[0])});
 }
 
 Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruction& call) {
@@ -119,6 +124,9 @@ Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruct
     const Operand& sums = trial.outputs[Op::kSums];
     Product product = plain_product(fused.matmul, trial, {}, dx);
     std::vector<Candidate> candidates;
+    if (context.is_hopper && hopper::suits(fused.matmul, trial)) {
+      candidates.push_back({"hopper", hopper::matmul_gelu_grad(fused.matmul, trial)});
+    }
     add_candidates(candidates, context, product,
                    sums ? sum_columns_of_gelu_grad(context, dx, x, sums, trial.scratch) : apply_gelu_grad(dx, x, dx));
     if (suits_epilogue(dx)) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cuda/spans.cuh"
+#include "core/paired_mask.h"
 #include "core/rotation.h"
 
 // Passes over neuron tensors, all bound by memory. A block takes a token, so that what belongs to the token (its mask,
@@ -151,7 +152,7 @@ __global__ __launch_bounds__(kThreads) void gate_kernel(const T* v, const T* u, 
     for (int i = 0; i < N; ++i) values[i] = relu(fetched[0][i]) * relu(fetched[1][i]);
     if (mask.site.active()) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] *= kept.keeps(column + i) ? scale : 0;
+      for (int i = 0; i < N; ++i) values[i] *= keeps_in_pair(kept, column / N * N + i) ? scale : 0;
     }
     store(y + row + column, values);
   });

@@ -55,9 +55,7 @@ __global__ __launch_bounds__(1024) void quantize_kernel(const T* __restrict__ x,
     float largest = 0;
 #pragma unroll 4
     for (int column = threadIdx.x * N; column < rows.columns; column += blockDim.x * N) {
-      const Floats<N> values = load<N>(x + column);
-#pragma unroll
-      for (int i = 0; i < N; ++i) largest = larger_magnitude(largest, values[i]);
+      largest = larger_magnitude(largest, fetch<N>(x + column));
     }
     scale = range.scale_for(row_magnitude(largest));
     if (threadIdx.x == 0) scales[row] = scale;

@@ -41,17 +41,24 @@ __device__ void for_each_element(Extent extent, Visitor visit) {
   }
 }
 
-/// A launch whose first argument is a table, which it owns.
-template <typename Row, typename... Parameters, typename... Arguments>
-Launch with_table(const Context& context, void (*kernel)(const Row*, Parameters...), const Geometry& geometry,
-                  const std::vector<Row>& rows, Arguments... arguments) {
+/// A copy on the device.
+template <typename Row>
+std::shared_ptr<const Row> upload(const Context& context, const std::vector<Row>& rows) {
   const size_t bytes = std::span(rows).size_bytes();
   const std::shared_ptr<std::byte> table = allocate_device(static_cast<int64_t>(bytes));
   check(cudaMemcpyAsync(table.get(), std::as_bytes(std::span(rows)).data(), bytes, cudaMemcpyHostToDevice,
                         context.stream),
         "copying a table");
   check(cudaStreamSynchronize(context.stream), "copying a table");
-  const Launch launch = launcher(kernel, geometry, reinterpret_cast<const Row*>(table.get()), arguments...);
+  return {table, reinterpret_cast<const Row*>(table.get())};
+}
+
+/// A launch whose first argument is a table, which it owns.
+template <typename Row, typename... Parameters, typename... Arguments>
+Launch with_table(const Context& context, void (*kernel)(const Row*, Parameters...), const Geometry& geometry,
+                  const std::vector<Row>& rows, Arguments... arguments) {
+  const std::shared_ptr<const Row> table = upload(context, rows);
+  const Launch launch = launcher(kernel, geometry, table.get(), arguments...);
   return [table, launch](cudaStream_t stream) { launch(stream); };
 }
 

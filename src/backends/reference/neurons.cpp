@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "backends/reference/kernels.h"
+#include "core/paired_mask.h"
 
 namespace whelp::reference {
 namespace {
@@ -71,9 +72,12 @@ void run(const op::ReluGate& gate, const Instruction& call) {
   using Op = op::ReluGate;
   Array y = load(call.inputs[Op::kV]);
   const Array u = load(call.inputs[Op::kU]);
+  const Operand& key = call.inputs[Op::kKey];
   for (int64_t t = 0; t < y.rows; ++t) {
+    const DropoutRow mask =
+        key ? gate.dropout.row(*reinterpret_cast<const DropoutKey*>(host_pointer(key.address())), t) : DropoutRow{};
     for (int64_t i = 0; i < y.columns; ++i) {
-      y(t, i) = relu(u(t, i)) * relu(y(t, i)) * dropout_factor(gate.dropout, call.inputs[Op::kKey], t, 0, i);
+      y(t, i) = relu(u(t, i)) * relu(y(t, i)) * (keeps_in_pair(mask, i) ? gate.dropout.scale() : 0);
     }
   }
   store(y, call.outputs[0]);

@@ -47,7 +47,7 @@ class WebGpuDevice final : public Device {
   }
 
   [[nodiscard]] std::set<Fusion> fusions() const override {
-    std::set<Fusion> taken = all_fusions();
+    std::set<Fusion> taken = common_fusions();
     taken.erase(Fusion::residual_norm_grad);
     return taken;
   }

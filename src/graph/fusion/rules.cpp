@@ -108,4 +108,15 @@ std::optional<Rewrite> residual_norm_grad(const Matcher& graph, int norm) {
   return rewrite;
 }
 
+std::optional<Rewrite> attention_grad_sums(const Matcher& graph, int grad) {
+  if (graph.as<op::AttentionGrad>(grad) == nullptr) return std::nullopt;
+  const ValueId dqkv = graph[grad].outputs[0];
+  const auto sum = graph.reader<op::SumRows>(dqkv);
+  if (!sum) return std::nullopt;
+  Rewrite rewrite{
+      grad, fused(op::AttentionGradWithSums{*graph.as<op::AttentionGrad>(grad)}, graph[grad].inputs, {dqkv, kAbsent})};
+  absorb_sum(rewrite, graph, *sum);
+  return rewrite;
+}
+
 }  // namespace whelp::fusion

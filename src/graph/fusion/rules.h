@@ -15,6 +15,8 @@ struct Rewrite {
   int at;
   Node node;
   std::vector<int> absorbed;
+  /// The type of the node's last output, if that is a value which the graph does not have yet.
+  std::optional<TensorType> new_output;
 };
 
 /// Questions that rules ask of a graph.
@@ -96,9 +98,17 @@ std::optional<Rewrite> loss_with_grad(const Matcher& graph, int loss);
 std::optional<Rewrite> accumulate(const Matcher& graph, int add);
 std::optional<Rewrite> matmul_gelu_grad(const Matcher& graph, int matmul);
 std::optional<Rewrite> residual_norm_grad(const Matcher& graph, int norm);
+std::optional<Rewrite> attention_grad_sums(const Matcher& graph, int grad);
 
 std::optional<Rewrite> residual_norm_to_fp8(const Matcher& graph, int norm);
 std::optional<Rewrite> residual_norm_grad_to_fp8(const Matcher& graph, int norm);
 std::optional<Rewrite> map_to_fp8(const Matcher& graph, int cast);
+std::optional<Rewrite> fp8_matmul_to_fp8(const Matcher& graph, int map);
+
+std::optional<Rewrite> projected_rotate(const Matcher& graph, int rotate);
+std::optional<Rewrite> projected_gate(const Matcher& graph, int gate);
+std::optional<Rewrite> projected_gate_grad(const Matcher& graph, int grad);
+std::optional<Rewrite> projected_attention_grad(const Matcher& graph, int attention);
+std::optional<Rewrite> dequantized_matmul(const Matcher& graph, int matmul);
 
 }  // namespace whelp::fusion

@@ -45,7 +45,7 @@ struct ReluRotateGrad {
   ReluRotate rotation;
 };
 
-/// v, u, key? → y = dropout(relu(u) · relu(v))
+/// v, u, key? → y = dropout(relu(u) · relu(v)), with the mask of core/paired_mask.h
 struct ReluGate {
   static constexpr Traits kTraits{.name = "relu_gate", .reuses_input = 0};
   enum Input : uint8_t { kV, kU, kKey };

@@ -70,14 +70,19 @@ HWY_FLATTEN void relu_rotate_grad(const void* dkeys, const void* u, Turns turns,
   });
 }
 
+/// With the mask of core/paired_mask.h, from an even column on.
 template <typename T>
 HWY_FLATTEN void relu_gate(const void* v, const void* u, DropoutRow mask, float scale, void* y, int64_t count) {
-  Bits counter = hn::Add(hn::Iota(kU32, 0), hn::Set(kU32, mask.offset));
+  Bits column = hn::Iota(kU32, 0);
   for_each_vector(count, [&](auto at) HWY_ATTR {
     Vector value = hn::Mul(relu(load<T>(u, at)), relu(load<T>(v, at)));
     if (mask.threshold != 0) {
-      value = hn::Mul(value, dropout_factor(counter, hn::Set(kU32, mask.salt), mask.threshold, scale));
-      counter = hn::Add(counter, hn::Set(kU32, kLanes));
+      const Bits hash =
+          scrambled(hn::Add(hn::ShiftRight<1>(column), hn::Set(kU32, mask.offset)), hn::Set(kU32, mask.salt));
+      const Bits own = hn::IfThenElse(hn::TestBit(column, hn::Set(kU32, 1)), hn::ShiftLeft<16>(hash), hash);
+      const auto dropped = hn::RebindMask(kF32, hn::Lt(own, hn::Set(kU32, mask.threshold)));
+      value = hn::Mul(value, hn::IfThenZeroElse(dropped, splat(scale)));
+      column = hn::Add(column, hn::Set(kU32, kLanes));
     }
     store<T>(value, y, at);
   });

@@ -12,6 +12,7 @@ bool takes_attention(const Context& context, const op::Attention& attention, con
 
 Launch attention(const Context& context, const op::Attention& attention, const Instruction& call);
 
+/// For an AttentionGrad, or one with sums.
 int64_t attention_grad_scratch_bytes(const op::Attention& attention, const Instruction& call);
 Launch attention_grad(const Context& context, const op::Attention& attention, const Instruction& call);
 

@@ -1,5 +1,7 @@
+#include "backends/cuda/column_sums.h"
 #include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/hopper/attention_queries.cuh"
+#include "backends/cuda/hopper/warp_sums.cuh"
 
 // Bound by the matrix units, or with dropout by the integer work of the mask. One pass owns queries and one owns keys.
 // That takes seven products where five would do, but every gradient is summed in registers and written once: there
@@ -9,6 +11,19 @@
 
 namespace whelp::cuda::hopper {
 namespace {
+
+constexpr int kWarpsPerTile = kTileRows / kWarpRows;
+
+/// Of a finished gradient, whose rows past the end are zeros. `head` counts among those of qkv.
+__device__ void sum_columns_of(const Sums& gradient, const Problem& p, const Task& task, int head) {
+  if (p.partial_sums == nullptr) return;
+  WarpSums<kHeadSize / 8> totals;
+#pragma unroll
+  for (int i = 0; i < kSums; i += 2) totals.add(i / 4, {gradient[i], gradient[i + 1]});
+  const int64_t group =
+      (int64_t{task.sequence} * p.tiles + task.tile) * kWarpsPerTile + first_row_of_warp() / kWarpRows;
+  totals.store(p.partial_sums + (group * (p.heads + 2 * p.key_heads) + head) * kHeadSize, kHeadSize);
+}
 
 /// Gives dq, and the notes for KeyGrad.
 template <bool kDropout>
@@ -98,6 +113,7 @@ struct QueryGrad : QueryPass<kDropout, 2> {
     pin(dq);
     round_to_tile(staging[0], dq, filled<2>(kScoreScale * p.kept_scale));
     store_tiles(p.result, staging, {task.corner(task.head)});
+    sum_columns_of(dq, p, task, task.head);
   }
 };
 
@@ -242,6 +258,8 @@ struct KeyGrad {
     round_to_tile(staging[0], dk, filled<2>(kScoreScale * p.kept_scale));
     round_to_tile(staging[1], dv, filled<2>(kDropout ? p.kept_scale : 1));
     store_tiles(p.result, staging, {task.corner(p.keys_at(task.head)), task.corner(p.values_at(task.head))});
+    sum_columns_of(dk, p, task, p.keys_at(task.head));
+    sum_columns_of(dv, p, task, p.values_at(task.head));
   }
 };
 
@@ -251,15 +269,28 @@ Launch both_passes(const Problem& p, int multiprocessors) {
       {walk_launcher<QueryGrad<kDropout>>(p, multiprocessors), walk_launcher<KeyGrad<kDropout>>(p, multiprocessors)});
 }
 
+/// The scratch holds the notes, and then any partial sums.
+struct Scratch {
+  Scratch(const op::Attention& attention, const Instruction& call)
+      : tiles(call.outputs[0].rows() / attention.length * ceil_div(attention.length, kTileRows)),
+        note_bytes(tiles * attention.heads * int64_t{sizeof(QueryNotes)}),
+        sums(call.outputs.size() > 1 ? call.outputs[op::AttentionGradWithSums::kSums] : Operand{}) {}
+
+  int64_t tiles, note_bytes;
+  Operand sums;
+};
+
 }  // namespace
 
 int64_t attention_grad_scratch_bytes(const op::Attention& attention, const Instruction& call) {
-  const int64_t sequences = call.inputs[op::AttentionGrad::kQkv].rows() / attention.length;
-  return sequences * attention.heads * ceil_div(attention.length, kTileRows) * int64_t{sizeof(QueryNotes)};
+  const auto [tiles, note_bytes, sums] = Scratch(attention, call);
+  return note_bytes + (sums ? tiles * kWarpsPerTile * sums.bytes() : 0);
 }
 
 Launch attention_grad(const Context& context, const op::Attention& attention, const Instruction& call) {
   using Op = op::AttentionGrad;
+  const auto [tiles, note_bytes, sums] = Scratch(attention, call);
+  float* partial_sums = sums ? reinterpret_cast<float*>(pointer(call.scratch) + note_bytes) : nullptr;
   const Problem p = problem_of(attention, call.inputs[Op::kQkv].rows() / attention.length,
                                {.qkv = pointer<bf16>(call.inputs[Op::kQkv]),
                                 .positions = pointer<int32_t>(call.inputs[Op::kPositions]),
@@ -268,9 +299,12 @@ Launch attention_grad(const Context& context, const op::Attention& attention, co
                                 .log_sums = pointer<float>(call.inputs[Op::kLogSums]),
                                 .dy = pointer<bf16>(call.inputs[Op::kDy]),
                                 .dqkv = pointer<bf16>(call.outputs[0]),
-                                .notes = pointer<QueryNotes>(call.scratch)});
-  return attention.dropout.active() ? both_passes<true>(p, context.multiprocessors)
-                                    : both_passes<false>(p, context.multiprocessors);
+                                .notes = pointer<QueryNotes>(call.scratch),
+                                .partial_sums = partial_sums});
+  const auto passes = attention.dropout.active() ? both_passes<true> : both_passes<false>;
+  const auto groups = static_cast<int>(tiles * kWarpsPerTile);
+  return in_order({passes(p, context.multiprocessors),
+                   sums ? finish_column_sums(partial_sums, groups, sums.elements(), {&sums, 1}) : Launch{}});
 }
 
 }  // namespace whelp::cuda::hopper

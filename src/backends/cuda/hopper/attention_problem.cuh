@@ -35,6 +35,8 @@ struct Problem {
   const int32_t* positions;
   float* log_sums;
   QueryNotes* notes;
+  /// Of dqkv's columns, for each warp's rows; or null.
+  float* partial_sums;
   Mask mask;
   /// What the mask's site would compute.
   uint32_t threshold;
@@ -74,6 +76,7 @@ struct Tensors {
   bf16* dy;
   bf16* dqkv;
   QueryNotes* notes;
+  float* partial_sums;
 };
 
 inline Problem problem_of(const op::Attention& attention, int64_t sequences, const Tensors& tensors) {
@@ -97,6 +100,7 @@ inline Problem problem_of(const op::Attention& attention, int64_t sequences, con
           .positions = tensors.positions,
           .log_sums = tensors.log_sums,
           .notes = tensors.notes,
+          .partial_sums = tensors.partial_sums,
           .mask = {attention.dropout, tensors.key},
           .threshold = attention.dropout.threshold(),
           .kept_scale = attention.dropout.scale(),

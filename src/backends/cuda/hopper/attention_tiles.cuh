@@ -29,7 +29,6 @@ __device__ inline uint32_t address_of(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-__device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
 __device__ inline int first_row_of_warp() { return static_cast<int>(threadIdx.x % kWarpgroup / kWarp * kWarpRows); }
 
 /// Element i of a thread's sums lies in its row half_of(i), 0 or 1, and in column first_column() + column_step(i).

@@ -27,7 +27,14 @@ fn dropout_factors(rows: DropoutRows, columns: vec4u) -> vec4f {
   let keeps = scramble(columns, rows.offset, rows.salt) >= vec4u(p.dropout_threshold);
   return select(vec4f(), vec4f(p.dropout_scale), keeps);
 }
+
+// That of core/paired_mask.h.
+fn paired_factors(rows: DropoutRows, columns: vec4u) -> vec4f {
+  let own = scramble(columns / 2u, rows.offset, rows.salt) << (columns % 2u * 16u);
+  return select(vec4f(), vec4f(p.dropout_scale), own >= vec4u(p.dropout_threshold));
+}
 #else
+fn paired_factors(rows: DropoutRows, columns: vec4u) -> vec4f { return vec4f(1.0); }
 fn dropout_rows(tokens: vec4u, head: u32) -> DropoutRows { return DropoutRows(); }
 fn dropout_factors(rows: DropoutRows, columns: vec4u) -> vec4f { return vec4f(1.0); }
 #end

@@ -16,7 +16,7 @@ fn relu(x: Vector) -> Vector { return select(x, Vector(), x < Vector()); }
 fn run(group: u32, thread: u32) {
   let at = group * THREADS + thread;
   if at < p.count {
-    let kept = dropout_factors(dropout_rows(vec4u(at / p.vectors), 0u), columns_of(at % p.vectors));
+    let kept = paired_factors(dropout_rows(vec4u(at / p.vectors), 0u), columns_of(at % p.vectors));
     store_y(at, relu(load_u(at)) * relu(load_v(at)) * narrow(kept));
   }
 }
