@@ -83,7 +83,9 @@ std::set<Fusion> all_fusions() {
 
 std::set<Fusion> common_fusions() {
   std::set<Fusion> common = all_fusions();
-  common.erase(common.find(Fusion::fp8_matmul_to_fp8), common.end());
+  for (const Fusion rule :
+       {Fusion::fp8_matmul_to_fp8, Fusion::attention_grad_sums, Fusion::projections, Fusion::dequantized_matmul})
+    common.erase(rule);
   return common;
 }
 

@@ -125,6 +125,11 @@ TEST_F(BdhLayerTest, KeepsTheExcitationForAReaderThatDoesNotFuse) {
             "linear_attention_grad relu_rotate_grad+ matmul");
 }
 
+TEST_F(BdhLayerTest, FusesTheGatesGradientOnlyWithTheGate) {
+  build(DType::bf16, 4);  // both heads together are a whole chunk
+  EXPECT_EQ(fused().find("projected"), std::string::npos);
+}
+
 TEST_F(BdhLayerTest, OfFloatsStaysUnfused) {
   build(DType::f32, 8);
   EXPECT_EQ(fused().find("projected"), std::string::npos);

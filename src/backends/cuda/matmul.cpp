@@ -112,8 +112,9 @@ Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction&
 }
 
 int64_t scratch_bytes(Context& context, const op::MatmulGeluGrad&, const Instruction& call) {
-  return std::max({Cublas::kWorkspaceBytes, column_sums_scratch_bytes(context, call.outputs[0]),
-                   hopper::gelu_grad_scratch_bytes(call.outputs[0])});
+  const Operand& dx = call.outputs[op::MatmulGeluGrad::kDx];
+  return std::max({Cublas::kWorkspaceBytes, column_sums_scratch_bytes(context, dx),
+                   context.is_hopper ? hopper::gelu_grad_scratch_bytes(dx) : 0});
 }
 
 Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruction& call) {

@@ -152,7 +152,8 @@ __global__ __launch_bounds__(kThreads) void gate_kernel(const T* v, const T* u, 
     for (int i = 0; i < N; ++i) values[i] = relu(fetched[0][i]) * relu(fetched[1][i]);
     if (mask.site.active()) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] *= keeps_in_pair(kept, column / N * N + i) ? scale : 0;
+      for (int i = 0; i < N; ++i)
+        values[i] *= keeps_in_pair(kept, column / N * N + i) ? scale : 0;  // so the compiler sees the pairs
     }
     store(y + row + column, values);
   });

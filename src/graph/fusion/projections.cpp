@@ -22,6 +22,18 @@ bool has_whole_chunks(const TensorType& type, int parts = 1) {
   return type.columns() / parts * size_of(type.dtype) % kChunkBytes == 0;
 }
 
+/// Whether the inputs of the node that defines a value keep their contents for as long as the value is read.
+bool can_be_repeated(const Matcher& graph, ValueId id) {
+  const int source = graph.uses.definition[id];
+  for (int index = source + 1; index < graph.uses.last(id); ++index) {
+    if (traits(graph[index].op).mutates) return false;
+    for (const ValueId addend : graph[index].addends) {
+      if (addend != kAbsent && std::ranges::count(graph[source].inputs, addend) > 0) return false;
+    }
+  }
+  return true;
+}
+
 std::optional<Projection> projection_of(const Matcher& graph, ValueId neurons) {
   const int index = graph.uses.definition[neurons];
   if (index == Uses::kBeforeStart || type_of(graph, neurons).dtype != DType::bf16) return std::nullopt;
@@ -44,7 +56,8 @@ std::optional<Projection> projection_of(const Matcher& graph, ValueId neurons) {
       found = {node.inputs, integer->heads, DType::i8};
     }
   }
-  return found && has_whole_chunks(type_of(graph, node.inputs[0])) ? found : std::nullopt;
+  return found && has_whole_chunks(type_of(graph, node.inputs[0])) && can_be_repeated(graph, neurons) ? found
+                                                                                                      : std::nullopt;
 }
 
 /// Only one that can be cut into these heads.
@@ -98,6 +111,8 @@ std::optional<Rewrite> projected_gate_grad(const Matcher& graph, int grad) {
   if (graph.as<Op>(grad) == nullptr) return std::nullopt;
   const Node& node = graph[grad];
   const auto u = projection_of(graph, node.inputs[Op::kU]);
+  // It divides y by u, so u must have the very bits that made y: those of the same kernel.
+  if (graph.as<op::ProjectedGate>(graph.uses.definition[node.inputs[Op::kY]]) == nullptr) return std::nullopt;
   const auto dy = projection_of(graph, node.inputs[Op::kDy]);
   const int heads = u ? u->heads.value_or(1) : 1;
   if (!u || !dy || dy->heads || !has_whole_chunks(type_of(graph, node.inputs[Op::kY]), heads)) return std::nullopt;
@@ -143,7 +158,8 @@ std::optional<Rewrite> dequantized_matmul(const Matcher& graph, int matmul) {
   const TensorType& b = type_of(graph, inputs[Op::kB]);
   if (b.dtype != DType::bf16 || type_of(graph, node.outputs[0]).dtype != DType::f32 || !has_whole_chunks(b) ||
       !has_whole_chunks(type_of(graph, inputs[Op::kCodes])) ||
-      type_of(graph, inputs[Op::kScales]).elements() != b.rows()) {
+      type_of(graph, inputs[Op::kScales]).elements() != b.rows() ||
+      !can_be_repeated(graph, node.inputs[op::Matmul::kA])) {
     return std::nullopt;
   }
   return Rewrite{matmul, {Op{*dequantize}, inputs, node.outputs, node.addends}};

@@ -56,7 +56,7 @@ struct Factors {
         const Descriptor a_part = Descriptor::of_rows(stage, 2 * kAtomBytes) + (half * kAtomBytes + step * kStepBytes);
         const Descriptor b_part = SharedSide<kTransposed>::step(stage, step);
         if constexpr (std::is_same_v<A, bf16>) {
-          hopper::multiply<false, kTransposed>(sums.halves[half], a_part, b_part, add || step > 0);
+          hopper::multiply<kTransposed>(sums.halves[half], a_part, b_part, add || step > 0);
         } else {
           multiply_codes<A>(sums.halves[half], a_part, b_part, add || step > 0);
         }

@@ -36,7 +36,7 @@ struct GeluToFp8 {
   const op::Fp8Scaling* a_scaling;
   const op::Fp8Scaling* b_scaling;
   op::Fp8Scaling* scaling;
-  const uint32_t* bias;  // or null, as are the next two
+  const uint32_t* bias;  // or null, as the next two may be
   uint8_t* transposed;
   float* partial_sums;
   int rows, columns;

@@ -83,7 +83,7 @@ struct Projection : Factors<A> {
 
 __device__ inline __nv_bfloat162 as_pair(uint32_t bits) { return reinterpret_cast<const __nv_bfloat162&>(bits); }
 
-__device__ inline uint32_t bits_of(__nv_bfloat162 pair) { return reinterpret_cast<const uint32_t&>(pair); }
+__device__ inline uint32_t bits_of(const __nv_bfloat162& pair) { return reinterpret_cast<const uint32_t&>(pair); }
 
 /// All ones in each half that is above 0.
 __device__ inline uint32_t where_positive(uint32_t pair) { return __hgt2_mask(as_pair(pair), as_pair(0)); }

@@ -38,7 +38,7 @@ struct Rotation {
 
 /// Calls visit(angles), where angles(block) gives the cosine and sine for each of a lane's rows, or zeros for padding.
 /// Mostly a strip's positions are close together. Then only the first one's angle needs the exact reduction, and the
-/// others are one multiply-add away, to within 2^-17 radians.
+/// others are one multiply-add away, to within about 2^-15 radians.
 template <typename Visit>
 __device__ void with_angles(const PerPair<uint64_t>& turns, int32_t row_position, Visit visit) {
   constexpr int32_t kNear = 64;

@@ -74,22 +74,14 @@ __device__ void pin(T (&registers)[N]) {
                        "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define WHELP_WGMMA(ADD, REST) "{ .reg .pred add; setp.ne.b32 add, " ADD ", 0; wgmma.mma_async.sync.aligned." REST "; }"
 
-/// In bf16, for n of 64 or 128. Without `add`, the sums start at 0.
-template <bool kTransposeA = false, bool kTransposeB = false, int N>
-__device__ void multiply(float (&sums)[N], Descriptor a, Descriptor b, bool add) {
-  static_assert(N == 32 || N == 64);
-  if constexpr (N == 32) {
-    asm volatile(WHELP_WGMMA("%34", "m64n64k16.f32.bf16.bf16 {" WHELP_FIRST_32 "}, %32, %33, add, 1, 1, %35, %36")
-                 : WHELP_32("+f", 0)
-                 : "l"(a.bits), "l"(b.bits), "r"(int{add}), "n"(int{kTransposeA}), "n"(int{kTransposeB}));
-  } else {
-    asm volatile(WHELP_WGMMA("%66", "m64n128k16.f32.bf16.bf16 {" WHELP_FIRST_64 "}, %64, %65, add, 1, 1, %67, %68")
-                 : WHELP_64("+f")
-                 : "l"(a.bits), "l"(b.bits), "r"(int{add}), "n"(int{kTransposeA}), "n"(int{kTransposeB}));
-  }
+/// In bf16, for n of 128. Without `add`, the sums start at 0.
+template <bool kTransposeB = false>
+__device__ void multiply(float (&sums)[64], Descriptor a, Descriptor b, bool add) {
+  asm volatile(WHELP_WGMMA("%66", "m64n128k16.f32.bf16.bf16 {" WHELP_FIRST_64 "}, %64, %65, add, 1, 1, 0, %67")
+               : WHELP_64("+f") : "l"(a.bits), "l"(b.bits), "r"(int{add}), "n"(int{kTransposeB}));
 }
 
-/// With `a` in registers, laid out as sixteen columns of sums are.
+/// For n of 64 or 128, with `a` in registers, laid out as sixteen columns of sums are.
 template <bool kTransposeB = false, int N>
 __device__ void multiply(float (&sums)[N], const Fragments& a, Descriptor b, bool add) {
   static_assert(N == 32 || N == 64);
@@ -106,10 +98,11 @@ __device__ void multiply(float (&sums)[N], const Fragments& a, Descriptor b, boo
   }
 }
 
-/// Of one-byte codes, for n of 128: A is int8_t, uint8_t, e4m3 or e5m2, and b is int8 or e4m3. For integers, the
+/// Of one-byte codes, for n of 128: A is int8_t, e4m3 or e5m2, and b is int8 or e4m3. For integers, the
 /// registers hold the bits of i32 sums, so that one set of them serves products of both kinds.
 template <typename A>
 __device__ void multiply_codes(float (&sums)[64], Descriptor a, Descriptor b, bool add) {
+  static_assert(std::is_same_v<A, int8_t> || std::is_same_v<A, e4m3> || std::is_same_v<A, e5m2>);
 #define WHELP_CODES(TYPES, SIGNS)                                                                \
   asm volatile(WHELP_WGMMA("%66", "m64n128k32." TYPES " {" WHELP_FIRST_64 "}, %64, %65, add" SIGNS) \
                : WHELP_64("+f") : "l"(a.bits), "l"(b.bits), "r"(int{add}))
