@@ -4,6 +4,8 @@ include(GoogleTest)
 add_library(whelp_testing INTERFACE)
 target_include_directories(whelp_testing INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(whelp_testing INTERFACE GTest::gtest_main)
+# The tests' own code takes longer to optimize than to run.
+target_compile_options(whelp_testing INTERFACE -O1)
 
 # The program <folder>_test, from everything in tests/<folder>.
 function(whelp_test folder)

@@ -63,7 +63,7 @@ AttentionOptions settled(const Call& call, AttentionOptions options) {
 
 int64_t head_size_in(const Call& call, int64_t width, int heads) {
   call.require(width % heads == 0, "a width of {} does not divide among {} heads", width, heads);
-  call.require_size("a head's size", width / heads, kMaxHeadSize);
+  call.require_size("a head's size", width / heads, op::Attention::kMaxHeadSize);
   return width / heads;
 }
 

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "core/error.h"
-#include "data/batches.h"
 #include "data/packing.h"
 #include "data/split.h"
+#include "data/windows.h"
 #include "formats/messages.h"
 
 namespace whelp {

@@ -14,12 +14,6 @@ void check_text(std::string_view split, int64_t tokens, int64_t context, std::st
          context + 1, remedy);
 }
 
-/// Each round is one-to-one, so texts that differ in one token never agree.
-uint64_t mixed(uint64_t hash, int64_t value) {
-  hash = (hash + static_cast<uint64_t>(value) + 1) * 0x9e3779b97f4a7c15;
-  return hash ^ (hash >> 32);
-}
-
 }  // namespace
 
 int64_t share_parts(double validation_fraction) {
@@ -41,24 +35,6 @@ void check_training_text(const TokenChain& tokens, int64_t context) {
 void check_validation_text(const TokenChain& tokens, int64_t context) {
   check_text("validation", tokens.size(), context,
              "give more text, a smaller --context, or more to validate on with --val");
-}
-
-std::string fingerprint(const TokenChain& tokens, const std::function<void()>& between_blocks) {
-  auto hash = static_cast<uint64_t>(tokens.size());
-  tokens.scan([&](TokenSpan block) {
-    if (between_blocks) between_blocks();
-    uint64_t running = hash;
-    for (int64_t i = 0, size = block.size(); i < size; ++i) running = mixed(running, block[i]);
-    hash = running;
-  });
-  return fmt::format("{:016x}", hash);
-}
-
-std::string rows_fingerprint(const Prepared& rows) {
-  uint64_t hash = rows.row_ends.size();
-  for (const int64_t end : rows.row_ends) hash = mixed(hash, end);
-  for (const int64_t bound : rows.answers) hash = mixed(hash, bound);
-  return fmt::format("{:016x}", hash);
 }
 
 }  // namespace whelp

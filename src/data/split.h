@@ -1,9 +1,6 @@
 #pragma once
 
-#include <functional>
-#include <string>
-
-#include "data/prepared.h"
+#include "data/token_chain.h"
 
 namespace whelp {
 
@@ -24,11 +21,5 @@ Split split_tokens(const TokenChain& tokens, double validation_fraction = kValid
 // These refuse a text that cannot fill one window and its last target: context + 1 tokens.
 void check_training_text(const TokenChain& tokens, int64_t context);
 void check_validation_text(const TokenChain& tokens, int64_t context);
-
-/// Sixteen hexadecimal digits that depend on the ids alone. They tell whether a resumed run has the same data.
-/// `between_blocks` may throw, to stop it.
-std::string fingerprint(const TokenChain& tokens, const std::function<void()>& between_blocks = {});
-/// Likewise, of where the rows end and what is scored.
-std::string rows_fingerprint(const Prepared& rows);
 
 }  // namespace whelp

@@ -1,11 +1,6 @@
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <exception>
-#include <functional>
-#include <mutex>
-#include <thread>
+#include <memory>
 
 #include "data/examples.h"
 #include "data/token_chain.h"
@@ -15,29 +10,5 @@ namespace whelp {
 /// A text, whose training batches are windows drawn at random, and whose evaluation batches are consecutive windows. To
 /// train, it needs more than `length` tokens.
 std::unique_ptr<Examples> windows_of(TokenChain tokens, int64_t length);
-
-/// Makes batches on a thread of its own, a few steps ahead of their use.
-class Prefetcher {
- public:
-  /// `make` is called with first_step, first_step + 1, and so on without end.
-  Prefetcher(std::function<Batch(int64_t step)> make, int64_t first_step);
-  Prefetcher(const Prefetcher&) = delete;
-  Prefetcher& operator=(const Prefetcher&) = delete;
-  ~Prefetcher();
-
-  /// Throws what `make` threw for this step.
-  Batch next();
-
- private:
-  void work(int64_t step);
-
-  std::function<Batch(int64_t)> make_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Batch> ready_;
-  std::exception_ptr error_;
-  bool stopping_ = false;
-  std::thread worker_;
-};
 
 }  // namespace whelp

@@ -1,7 +1,7 @@
 #include <algorithm>
-#include <cstdlib>
 #include <initializer_list>
 
+#include "core/system.h"
 #include "formats/ascii.h"
 #include "formats/files.h"
 #include "formats/hub.h"
@@ -14,8 +14,7 @@ namespace fs = std::filesystem;
 /// The first of these variables that is set and not empty.
 std::string variable(std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): whelp never changes the environment
-    if (value != nullptr && *value != '\0') return value;
+    if (std::string value = environment_value(name); !value.empty()) return value;
   }
   return {};
 }

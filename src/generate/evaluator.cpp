@@ -5,7 +5,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
-#include "data/batches.h"
+#include "data/windows.h"
 #include "formats/messages.h"
 
 namespace whelp {

@@ -24,7 +24,7 @@ enum class Fusion : uint8_t {
 };
 
 std::set<Fusion> all_fusions();
-/// Those before fp8_matmul_to_fp8. The others pay only where an epilogue runs beside the next product.
+/// All but the last four, which pay only where an epilogue runs beside the next product.
 std::set<Fusion> common_fusions();
 
 void fuse(Graph& graph, const std::set<Fusion>& rules);

@@ -161,6 +161,8 @@ struct RotaryGrad {
 /// into one sequence do not see each other. Dropout acts on the probabilities; its columns are the keys' t.
 struct Attention {
   static constexpr Traits kTraits{.name = "attention"};
+  /// What every back end must take.
+  static constexpr int kMaxHeadSize = 256;
   enum Input : uint8_t { kQkv, kPositions, kKey };
   enum Output : uint8_t { kY, kLogSums };
   int heads = 1;

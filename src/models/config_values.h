@@ -13,7 +13,6 @@ constexpr int64_t kMaxVocabulary = 1 << 21;
 constexpr int64_t kMaxContext = 1 << 20;
 constexpr int64_t kMaxLayers = 1 << 10;
 constexpr int64_t kMaxWidth = 1 << 16;
-constexpr int64_t kMaxHeadSize = 256;
 
 /// From 1 to `most`.
 void check_range(std::string_view name, int64_t value, int64_t most);

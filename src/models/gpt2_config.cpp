@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "formats/messages.h"
+#include "graph/ops.h"
 #include "models/config_values.h"
 
 namespace whelp {
@@ -18,9 +19,9 @@ void check_sizes(const Gpt2Config& config) {
   if (config.width % config.heads != 0) {
     refuse("the width, {}, must be a multiple of the number of heads, {}", config.width, config.heads);
   }
-  if (config.width / config.heads > kMaxHeadSize) {
-    refuse("a head may be at most {} wide, but the width over the heads is {} / {} = {}; use more heads", kMaxHeadSize,
-           config.width, config.heads, config.width / config.heads);
+  if (config.width / config.heads > op::Attention::kMaxHeadSize) {
+    refuse("a head may be at most {} wide, but the width over the heads is {} / {} = {}; use more heads",
+           op::Attention::kMaxHeadSize, config.width, config.heads, config.width / config.heads);
   }
   check_dropout(config.dropout);
   if (!(config.norm_epsilon > 0 && std::isfinite(config.norm_epsilon))) {

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "formats/json.h"
 #include "formats/messages.h"
+#include "graph/ops.h"
 #include "models/config_values.h"
 
 namespace whelp {
@@ -69,7 +70,7 @@ void check_sizes(const LlamaConfig& config) {
     refuse("the number of heads, {}, must be a multiple of the number of key heads, {}", config.heads,
            config.key_heads);
   }
-  check_range("the width of a head", config.head_size, kMaxHeadSize);
+  check_range("the width of a head", config.head_size, op::Attention::kMaxHeadSize);
   if (config.head_size % 2 != 0) {
     refuse("the width of a head must be even, since rotary positions turn pairs, but it is {}", config.head_size);
   }

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "data/batches.h"
+#include "data/prefetcher.h"
 #include "train/best_model.h"
 #include "train/learner.h"
 #include "train/metrics.h"

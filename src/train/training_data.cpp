@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "data/data_set.h"
+#include "data/fingerprint.h"
 #include "data/preparation.h"
 #include "data/split.h"
 #include "data/vocabulary.h"

@@ -1,8 +1,9 @@
-#include "data/batches.h"
-
 #include <set>
 
+#include "data/fingerprint.h"
+#include "data/prefetcher.h"
 #include "data/split.h"
+#include "data/windows.h"
 #include "data_test.h"
 
 namespace whelp {

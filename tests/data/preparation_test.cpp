@@ -1,5 +1,6 @@
 #include <future>
 
+#include "data/fingerprint.h"
 #include "data/split.h"
 #include "data/token_cache.h"
 #include "data/vocabulary.h"

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kMostWarps = 16;
 /// What a lane has of a head.
-constexpr int kPerLane = kMaxHeadSize / kWarp;
+constexpr int kPerLane = op::Attention::kMaxHeadSize / kWarp;
 
 template <typename T>
 struct Arguments {

@@ -166,13 +166,13 @@ class CudaDevice final : public Device {
       restore_callers_device();
       refuse("whelp cannot be called while a CUDA graph is being captured");
     }
-    order(theirs, stream_.get());
+    order_streams(theirs, stream_.get(), between_streams_);
   }
 
   /// It also gives the thread back the device that was current at wait_for.
   void hand_over(uintptr_t queue) override {
     select(ordinal_);
-    order(stream_.get(), std::bit_cast<cudaStream_t>(queue));
+    order_streams(stream_.get(), std::bit_cast<cudaStream_t>(queue), between_streams_);
     restore_callers_device();
   }
 
@@ -219,14 +219,9 @@ class CudaDevice final : public Device {
     if (const int callers = std::exchange(callers_ordinal_, -1); callers >= 0 && callers != ordinal_) select(callers);
   }
 
-  /// A wait is for what the event held when it was queued, so one event serves them all.
-  void order(cudaStream_t earlier, cudaStream_t later) const {
-    check(cudaEventRecord(between_streams_.get(), earlier), "marking a stream");
-    check(cudaStreamWaitEvent(later, between_streams_.get(), 0), "ordering two streams");
-  }
-
   int ordinal_;
   int callers_ordinal_ = -1;
+  /// A wait is for what the event held when it was queued, so one event serves them all.
   Event between_streams_ = make_event(cudaEventDisableTiming);
   DeviceInfo info_;
   Stream stream_ = make_stream();

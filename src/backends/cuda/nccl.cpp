@@ -1,7 +1,6 @@
 #include "backends/cuda/nccl.h"
 
 #include <array>
-#include <cstdlib>
 #include <exception>
 #include <string>
 #include <vector>
@@ -23,8 +22,8 @@ struct Library {
   static constexpr int kOldestVersion = 20900;
 
   Library() {
-    const char* named = std::getenv("WHELP_NCCL");  // NOLINT(concurrency-mt-unsafe): whelp never changes it
-    const std::string file = named != nullptr && *named != '\0' ? named : "libnccl.so.2";
+    const std::string named = environment_value("WHELP_NCCL");
+    const std::string file = named.empty() ? "libnccl.so.2" : named;
     if (file == "off") fail("WHELP_NCCL is off");
     const auto load = [&]<typename Function>(Function& function, const char* name) {
       function = reinterpret_cast<Function>(load_symbol(file, name));
@@ -59,12 +58,6 @@ struct Library {
   int (*group_end)() = nullptr;
   int (*all_reduce)(const void* from, void* to, size_t count, int type, int op, void* comm, cudaStream_t) = nullptr;
 };
-
-/// Later work in `waiting` comes after all that is now in `working`. In a capture, that is an edge of the graph.
-void follow(cudaStream_t working, cudaStream_t waiting, const Event& event) {
-  check(cudaEventRecord(event.get(), working), "ordering two streams");
-  check(cudaStreamWaitEvent(waiting, event.get(), 0), "ordering two streams");
-}
 
 }  // namespace
 
@@ -120,14 +113,14 @@ Launch Nccl::compile(const op::StartReduction&, const Instruction& call) const {
   tensors.reserve(call.inputs.size());
   for (const Operand& input : call.inputs) tensors.emplace_back(pointer<float>(input), input.elements());
   return [this, tensors](cudaStream_t stream) {
-    follow(stream, stream_.get(), forked_);
+    order_streams(stream, stream_.get(), forked_);
     communicator_->sum(tensors, stream_.get());
   };
 }
 
 /// A capture must join every stream that it has forked. In a profile, this takes what the overlap did not hide.
 Launch Nccl::compile(const op::FinishReductions&, const Instruction&) const {
-  return [this](cudaStream_t stream) { follow(stream_.get(), stream, joined_); };
+  return [this](cudaStream_t stream) { order_streams(stream_.get(), stream, joined_); };
 }
 
 }  // namespace whelp::cuda

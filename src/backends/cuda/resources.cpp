@@ -43,6 +43,11 @@ double seconds_between(const Event& start, const Event& stop) {
   return milliseconds / 1e3;
 }
 
+void order_streams(cudaStream_t earlier, cudaStream_t later, const Event& event) {
+  check(cudaEventRecord(event.get(), earlier), "marking a stream");
+  check(cudaStreamWaitEvent(later, event.get(), 0), "ordering two streams");
+}
+
 Launch in_order(std::vector<Launch> launches) {
   return [launches = std::move(launches)](cudaStream_t stream) {
     for (const Launch& launch : launches) {

@@ -27,6 +27,8 @@ Event make_event(unsigned flags);
 DeviceMemory allocate_device(int64_t bytes);
 PinnedMemory allocate_pinned(int64_t bytes);
 double seconds_between(const Event& start, const Event& stop);
+/// Later work in `later` comes after all that is now in `earlier`. In a capture, that is an edge of the graph.
+void order_streams(cudaStream_t earlier, cudaStream_t later, const Event& event);
 
 struct CudaBuffer final : Buffer {
   explicit CudaBuffer(int64_t bytes) : memory(allocate_device(bytes)), start(memory.get()) {}

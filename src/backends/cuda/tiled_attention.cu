@@ -345,7 +345,8 @@ Launch launch_either(const op::Attention& attention, const Instruction& call, co
                          head_size};
     const int64_t sequences = qkv.rows() / attention.length;
     if (head_size <= 64) return launch_kernels<T, 64>(p, sequences);
-    return head_size <= 128 ? launch_kernels<T, 128>(p, sequences) : launch_kernels<T, kMaxHeadSize>(p, sequences);
+    return head_size <= 128 ? launch_kernels<T, 128>(p, sequences)
+                            : launch_kernels<T, op::Attention::kMaxHeadSize>(p, sequences);
   });
 }
 
@@ -353,7 +354,8 @@ Launch launch_either(const op::Attention& attention, const Instruction& call, co
 
 int checked_head_size(const HeadSizes& sizes) {
   const int64_t size = sizes.head_size;
-  if (size > kMaxHeadSize) throw Error("device cuda has no attention for heads of " + std::to_string(size));
+  if (size > op::Attention::kMaxHeadSize)
+    throw Error("device cuda has no attention for heads of " + std::to_string(size));
   return static_cast<int>(size);
 }
 

@@ -2,13 +2,11 @@
 
 #include "backends/cuda/kernels.h"
 
-// Attention for whatever cuDNN does not take: any type, any head size up to kMaxHeadSize, packed documents.
+// Attention for whatever cuDNN does not take: any type, any head size, packed documents.
 
 namespace whelp::cuda {
 
-constexpr int kMaxHeadSize = 256;
-
-/// Throws if it is above kMaxHeadSize.
+/// Throws if it is above op::Attention::kMaxHeadSize.
 int checked_head_size(const HeadSizes& sizes);
 
 Launch tiled_attention(const op::Attention& attention, const Instruction& call);

@@ -13,10 +13,10 @@ namespace {
 
 /// Tokens in a tile, and columns of a head that are staged at a time; as in shaders/attention_tiles.wgsl.
 constexpr int64_t kTile = 32;
-constexpr int64_t kMaxHeadSize = 256;
 
 int64_t head_size_of(const HeadSizes& sizes) {
-  if (sizes.head_size > kMaxHeadSize) fail("device webgpu has no attention for heads of {}", sizes.head_size);
+  if (sizes.head_size > op::Attention::kMaxHeadSize)
+    fail("device webgpu has no attention for heads of {}", sizes.head_size);
   return sizes.head_size;
 }
 
