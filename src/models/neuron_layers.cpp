@@ -109,7 +109,7 @@ Value recall(const Scope& scope, Value excitation, Value x, int heads) {
   const DType dtype = x.dtype() == DType::f16 ? DType::f32 : x.dtype();
   const Pass& pass = scope.pass();
   const auto [keys, fired] = relu_rotate(cast(excitation, dtype), pass.positions, {heads}, pass.training);
-  if (fired) scope.measure("fired", sum_rows(fired));
+  if (fired) scope.measure("fired", fired);
   if (pass.taps != nullptr) pass.taps->push_back({.heads = heads, .excitation = excitation, .keys = keys});
   return attend(scope, keys, cast(x, dtype), heads);
 }

@@ -19,8 +19,8 @@ Value Scope::parameter(Parameter parameter) const {
   return graph().parameter(std::move(parameter), type);
 }
 
-void Scope::measure(std::string_view what, Value sum) const {
-  graph().output(fmt::format("{}{}/{}", kMeasurePrefix, what, name_), sum);
+void Scope::measure(std::string_view what, Value by_token) const {
+  graph().output(fmt::format("{}{}/{}", kMeasurePrefix, what, name_), by_token);
 }
 
 }  // namespace whelp

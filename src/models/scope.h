@@ -77,8 +77,8 @@ class Scope {
   /// The parameter with this scope's name, in the pass's precision.
   [[nodiscard]] Value parameter(Parameter parameter) const;
 
-  /// Reports f32 [1], a sum over the tokens, as "<what>/<this scope's name>".
-  void measure(std::string_view what, Value sum) const;
+  /// Reports f32 [tokens, 1] as "<what>/<this scope's name>".
+  void measure(std::string_view what, Value by_token) const;
 
  private:
   const Pass* pass_;

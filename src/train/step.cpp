@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <numeric>
 #include <utility>
 
 #include "core/error.h"
@@ -112,14 +113,6 @@ std::vector<std::string> measure_names(const Graph& graph) {
   return names;
 }
 
-/// Measures cover padding too, so the sequences after the `real` ones repeat those, still unscored: a pass then
-/// measures nothing but text.
-Batch with_text_as_padding(Batch batch, int64_t real) {
-  const int64_t period = real * batch.length;
-  for (int64_t i = period; real > 0 && i < std::ssize(batch.tokens); ++i) batch.tokens[i] = batch.tokens[i - period];
-  return batch;
-}
-
 }  // namespace
 
 std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config) {
@@ -152,10 +145,12 @@ StepFigures PendingStep::wait() && {
   for (PendingPass& pass : passes) {
     figures.loss += number(pass.loss);
     for (size_t i = 0; i < pass.measures.size(); ++i) {
-      figures.measures[i].mean += pass.measure_weight * number(pass.measures[i]);
+      const std::vector<double> by_token = std::move(pass.measures[i]).wait().values();
+      figures.measures[i].mean += std::reduce(by_token.begin(), by_token.begin() + pass.real_tokens);
     }
   }
   figures.loss /= static_cast<double>(scored_tokens);
+  for (Measure& measure : figures.measures) measure.mean /= static_cast<double>(tokens);
   figures.gradient_norm = number(norm);
   figures.skipped = std::isinf(figures.gradient_norm);
   return figures;
@@ -192,7 +187,8 @@ PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
   std::vector<PendingPass> passes = run_passes(batch, scored_tokens, key);
   if (config_.sharing.sums == Sharing::Sums::on_host) sum_gradients(*team_, *runtime_, config_.sharing.bucket_bytes);
   if (executables_.size() > 1) executables_.back().run();
-  return {scored_tokens, std::move(scale), measure_names_, std::move(passes), executables_.back().read(kNorm)};
+  return {std::ssize(batch.tokens), scored_tokens,     std::move(scale),
+          measure_names_,           std::move(passes), executables_.back().read(kNorm)};
 }
 
 Executable& TrainingStep::executable_for(int64_t pass) {
@@ -211,8 +207,7 @@ std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t sc
       config_.sharing.sums == Sharing::Sums::nowhere ? end : begin + config_.micro_batches * sequences;
   for (int64_t first = begin; first < padded_end; first += sequences) {
     const int64_t real = std::clamp<int64_t>(end - first, 0, sequences);
-    const Batch whole = with_text_as_padding(batch.slice(first, real).slice(0, sequences), real);
-    const double measure_weight = static_cast<double>(real) / static_cast<double>(sequences * std::ssize(batch.tokens));
+    const Batch whole = batch.slice(first, real).slice(0, sequences);
     for (int64_t start = 0; start < batch.length; start += length) {
       Executable& executable = executable_for(std::ssize(passes));
       const Batch part = whole.chunk(start, length);
@@ -226,7 +221,7 @@ std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t sc
                            DropoutKey{static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32), first_token});
       executable.run();
 
-      PendingPass pass{executable.read(port::kLoss), {}, measure_weight};
+      PendingPass pass{executable.read(port::kLoss), {}, real * length};
       for (const std::string& name : measure_names_) {
         pass.measures.push_back(executable.read(std::string(kMeasurePrefix) + name));
       }

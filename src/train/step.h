@@ -67,19 +67,21 @@ struct StepFigures {
   std::vector<Measure> measures;
 };
 
-/// The sums of one run forward and backward.
+/// The figures of one run forward and backward.
 struct PendingPass {
   PendingTensor loss;
   /// In the order of PendingStep::measure_names.
   std::vector<PendingTensor> measures;
-  /// What turns those into their part of the step's means.
-  double measure_weight;
+  /// Those after these are padding, which a measure leaves out.
+  int64_t real_tokens;
 };
 
 /// A step that the device may still be working on.
 struct PendingStep {
   StepFigures wait() &&;
 
+  /// Of the whole step, on all ranks.
+  int64_t tokens;
   int64_t scored_tokens;
   std::optional<PendingTensor> loss_scale;
   std::vector<std::string> measure_names;

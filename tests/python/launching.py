@@ -60,7 +60,7 @@ def assert_same_to_rounding(run, expected, tolerance=1e-4):
         assert line.keys() == wanted.keys()
         for key, value in wanted.items():
             # The share that fired is a count, and rounding tips a few of some thousand neurons over 0.
-            slack = 1e-3 if key.startswith("fired/") else 0
+            slack = 2e-4 if key.startswith("fired/") else 0
             assert line[key] == pytest.approx(value, rel=tolerance, abs=slack), f"{key} in {line} is not {value}"
     weights = weights_of(expected)
     assert math.dist(weights_of(run), weights) <= tolerance * math.hypot(*weights)

@@ -130,7 +130,8 @@ def test_carrying_the_state_fixes_the_memory_and_still_fits_batches(whelp, bdh_r
     need = plan(context=128)["memory_bytes"]["total"]
     assert plan(context=1024)["memory_bytes"]["total"] == need
     roomy = plan(batch_size=64)
-    fitted = plan(batch_size=64, max_memory=0.6 * roomy["memory_bytes"]["total"] / 2**30)
+    halfway = (plan(batch_size=1)["memory_bytes"]["total"] + roomy["memory_bytes"]["total"]) / 2
+    fitted = plan(batch_size=64, max_memory=halfway / 2**30)
     assert (roomy["grad_accum"], fitted["chunk"]) == (1, 4)
     assert fitted["grad_accum"] > 1
 

@@ -26,7 +26,9 @@ def test_bench_figures_agree_and_the_profile_covers_the_step(whelp):
 
 def test_bench_refuses_by_name(whelp):
     assert "gpt2-char" in whelp.refusal("bench", "gpt3")
-    assert "GiB" in whelp.refusal("bench", "gpt2-124m", "--device", "cpu", "--batch-size", "60000")
+    for precision in ("f32", "bf16"):
+        huge = ("gpt2-124m", "--device", "cpu", "--batch-size", "60000", "--precision", precision)
+        assert "GiB" in whelp.refusal("bench", *huge)
     assert "tpu" in whelp.refusal("bench", "gpt2-tiny", "--device", "tpu")
     assert "--batch-size" in whelp.refusal("bench", "optimizer", "--batch-size", "2")
     assert "lamb" in whelp.refusal("bench", *SMALL, "--optimizer", "lion")

@@ -14,6 +14,12 @@ def settings_of(run):
     return tomllib.loads((run.out / "run.toml").read_text(encoding="utf-8"))
 
 
+def evaluated(whelp, run, text):
+    """With the kernels of the run's own validation: in bf16, others round differently."""
+    flags = ("--device", run.settings["device"], f"--deterministic={str(run.settings['deterministic']).lower()}")
+    return whelp.json("eval", run.out, text, *flags, "--batch-size", 4)
+
+
 def test_learns_and_keeps_the_best_model(whelp, new_run, verse, tmp_path):
     run = new_run(steps=130, eval_every=50, save_every=40)
     result = whelp.json(*run.args())
@@ -40,7 +46,7 @@ def test_learns_and_keeps_the_best_model(whelp, new_run, verse, tmp_path):
 
     held_out = tmp_path / "held-out.txt"
     held_out.write_text(text[len(text) * 9 // 10 :], encoding="utf-8")
-    scored = whelp.json("eval", run.out, held_out, "--device", run.settings["device"], "--batch-size", 4)
+    scored = evaluated(whelp, run, held_out)
     assert scored["loss"] == pytest.approx(result["best_val_loss"], rel=1e-4)
 
 
@@ -146,7 +152,7 @@ def test_patience_stops_a_run_that_overfits(whelp, new_run, tmp_path):
     validations = run.metrics("val_loss")
     assert [record["best"] for record in validations[-3:]] == [True, False, False]
     assert result["steps"] == validations[-1]["step"] < 500
-    scored = whelp.json("eval", run.out, unlike, "--device", run.settings["device"], "--batch-size", 4)
+    scored = evaluated(whelp, run, unlike)
     assert scored["loss"] == pytest.approx(validations[-3]["val_loss"], rel=1e-4)
     assert whelp.json(*run.args(resume=True))["steps"] == result["steps"]
 
@@ -156,7 +162,7 @@ def test_eval_tokens_limits_the_validation(whelp, new_run, verse, tmp_path):
     assert "scores the first 99" in whelp(*run.args()).stderr
     start = tmp_path / "start.txt"
     start.write_text(verse.read_text(encoding="utf-8")[:100], encoding="utf-8")
-    scored = whelp.json("eval", run.out, start, "--device", run.settings["device"], "--batch-size", 4)
+    scored = evaluated(whelp, run, start)
     assert scored["loss"] == pytest.approx(run.metrics("val_loss")[0]["val_loss"], rel=1e-4)
 
 

@@ -170,8 +170,7 @@ TEST_P(BdhStep, HowSequencesAreSharedOutChangesOnlyRounding) {
   const StepFigures figures = apart.step(counting_batch(3, 0));
   EXPECT_NEAR(figures.loss, wanted.loss, 1e-5);
   EXPECT_LE(relative_error(apart.all(Role::gradient), together.all(Role::gradient)), 1e-4);
-  // No dropout comes before the first layer, so there the padding measures just what it repeats.
-  EXPECT_NEAR(figures.measures.at(0).mean, wanted.measures.at(0).mean, 2e-4);
+  EXPECT_LE(relative_error(shares(figures), shares(wanted)), 2e-4);
 }
 
 WHELP_RUN_ON_EVERY_TARGET(BdhStep);

@@ -8,11 +8,13 @@
 namespace whelp::cpu {
 namespace {
 
+/// Empty if it is too large for oneDNN.
 dnnl::memory::desc describe(const Operand& operand, int64_t rows, int64_t columns, bool transposed = false) {
   using Memory = dnnl::memory;
   return {{rows, columns},
           operand.dtype == DType::bf16 ? Memory::data_type::bf16 : Memory::data_type::f32,
-          transposed ? Memory::format_tag::ba : Memory::format_tag::ab};
+          transposed ? Memory::format_tag::ba : Memory::format_tag::ab,
+          /*allow_empty=*/true};
 }
 
 /// A primitive, and handles that are pointed at an instruction's operands before each run.
@@ -81,11 +83,12 @@ std::optional<Kernel> native_product(const Product& product, const Instruction& 
     after.append_sum();
     attributes.set_post_ops(after);
   }
-  const dnnl::matmul::primitive_desc choice(
-      engine, describe(plan.inputs[op::Matmul::kA], m, k, product.transpose_a),
-      describe(plan.inputs[op::Matmul::kB], k, n, product.transpose_b),
-      product.biased ? describe(plan.inputs[op::Matmul::kBias], 1, n) : dnnl::memory::desc(),
-      describe(plan.outputs[product.result], m, n), attributes, /*allow_empty=*/true);
+  const dnnl::memory::desc a = describe(plan.inputs[op::Matmul::kA], m, k, product.transpose_a);
+  const dnnl::memory::desc b = describe(plan.inputs[op::Matmul::kB], k, n, product.transpose_b);
+  const dnnl::memory::desc c = describe(plan.outputs[product.result], m, n);
+  if (!a || !b || !c) return std::nullopt;
+  const auto bias = product.biased ? describe(plan.inputs[op::Matmul::kBias], 1, n) : dnnl::memory::desc();
+  const dnnl::matmul::primitive_desc choice(engine, a, b, bias, c, attributes, /*allow_empty=*/true);
   if (!choice || std::string_view(choice.impl_info_str()).starts_with("ref")) return std::nullopt;
   return Kernel{NativeProduct(engine, choice, product.biased, product.result, threads),
                 static_cast<int64_t>(choice.scratchpad_desc().get_size())};

@@ -18,7 +18,7 @@ struct Product : op::Matmul, ProductSizes {
 Kernel streamed_product(const Product& product, const Instruction& plan, Machine machine);
 Kernel thin_product(const Product& product, const Instruction& plan, Machine machine);
 
-/// In the operands' own types, on oneDNN's threads. Nothing if all that oneDNN has for it here is its reference code.
+/// In the operands' own types, on oneDNN's threads. Nothing if oneDNN cannot, or only with its reference code.
 std::optional<Kernel> native_product(const Product& product, const Instruction& plan, int threads);
 
 /// c = a · b, or c += a · b, on this thread. False if oneDNN had no memory to pack the operands in.

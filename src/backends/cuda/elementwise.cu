@@ -14,7 +14,7 @@ struct Times {
   __device__ float operator()(float a, float b) const { return a * b; }
 };
 struct Scale {
-  static constexpr bool kUnary = true;
+  using IsUnary = void;
   __device__ float operator()(float x, float) const { return factor * x; }
   float factor;
 };
@@ -22,7 +22,7 @@ struct SiluGate {
   __device__ float operator()(float gate, float up) const { return gate * sigmoid(gate) * up; }
 };
 struct Gelu {
-  static constexpr bool kUnary = true;
+  using IsUnary = void;
   __device__ float operator()(float x, float) const { return gelu(x); }
 };
 struct GeluGrad {
@@ -30,7 +30,7 @@ struct GeluGrad {
 };
 
 template <typename Function>
-concept Unary = Function::kUnary;
+concept Unary = requires { typename Function::IsUnary; };
 
 template <typename T, int N, typename Function>
 __global__ void map_kernel(const T* a, const T* b, T* result, int64_t count, Function function) {
