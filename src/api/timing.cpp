@@ -22,10 +22,10 @@ double median(std::array<double, kRounds> values) {
 std::string label_of(const Instruction& call) {
   const std::string_view name = traits(call.op).name;
   const auto output = std::ranges::find(call.outputs, true, &Operand::present);
-  if (output == call.outputs.end() || std::holds_alternative<op::GradientClip>(call.op)) return std::string(name);
+  if (output == call.outputs.end() || call.op.is<op::GradientClip>()) return std::string(name);
   const TensorType& first = call.inputs[0];
   const TensorType& result = *output;
-  if (first == result || std::holds_alternative<op::MuonDirections>(call.op)) return fmt::format("{} {}", name, result);
+  if (first == result || call.op.is<op::MuonDirections>()) return fmt::format("{} {}", name, result);
   return fmt::format("{} {} -> {}", name, first, result);
 }
 

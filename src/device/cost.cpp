@@ -112,12 +112,10 @@ Cost::Cost(const Instruction& instruction) {
   for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
     for (const Operand& operand : *operands) moved += operand ? operand.bytes() * (operand.accumulate ? 2 : 1) : 0;
   }
-  std::visit(
-      [&](const auto& kind) {
-        if constexpr (requires { whelp::flops(kind, instruction); }) flops = whelp::flops(kind, instruction);
-        if constexpr (requires { byte_correction(kind, instruction); }) moved += byte_correction(kind, instruction);
-      },
-      instruction.op);
+  instruction.op.visit([&](const auto& kind) {
+    if constexpr (requires { whelp::flops(kind, instruction); }) flops = whelp::flops(kind, instruction);
+    if constexpr (requires { byte_correction(kind, instruction); }) moved += byte_correction(kind, instruction);
+  });
   bytes = static_cast<double>(moved);
 }
 

@@ -57,7 +57,7 @@ struct Instruction {
 /// A LayerNorm instruction's operands in the places of a ResidualNorm's, for back ends that have one kernel for both.
 inline Instruction as_residual_norm(const Instruction& call) {
   using Op = op::LayerNorm;
-  return {.op = op::ResidualNorm{std::get<Op>(call.op)},
+  return {.op = op::ResidualNorm{*call.op.as<Op>()},
           .inputs = {call.inputs[Op::kX], {}, call.inputs[Op::kWeight], call.inputs[Op::kBias], {}},
           .outputs = {{}, call.outputs[Op::kY], call.outputs[Op::kStatistics]}};
 }

@@ -23,15 +23,13 @@ std::vector<bool> downstream_of(const Graph& graph, std::span<const Value> sourc
 }
 
 void apply_rule(const Operation& operation, Backward& node) {
-  std::visit(
-      [&](const auto& kind) {
-        if constexpr (requires { gradient_rule(kind, node); }) {
-          gradient_rule(kind, node);
-        } else {
-          fail("{} has no gradient", kind.kTraits.name);
-        }
-      },
-      operation);
+  operation.visit([&](const auto& kind) {
+    if constexpr (requires { gradient_rule(kind, node); }) {
+      gradient_rule(kind, node);
+    } else {
+      fail("{} has no gradient", kind.kTraits.name);
+    }
+  });
 }
 
 }  // namespace

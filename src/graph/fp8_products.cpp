@@ -23,7 +23,7 @@ class Rewriter {
       advance(DType::e5m2, E5m2::largest());
     }
     for (Node& node : graph_.nodes) {
-      const auto* product = std::get_if<op::Matmul>(&node.op);
+      const auto* product = node.op.as<op::Matmul>();
       if (product != nullptr && casts_.contains(node.inputs[0]) && casts_.contains(node.inputs[1])) {
         // Both sides need the summed dimension last.
         const auto [a, a_scaling] = codes_of(node.inputs[0], product->transpose_a, node.backward);
@@ -70,7 +70,7 @@ class Rewriter {
       matrices[parameter.value] = parameter.name;
     }
     for (const Node& node : graph_.nodes) {
-      if (!std::holds_alternative<op::Matmul>(node.op) || !matrices.contains(node.inputs[op::Matmul::kB])) continue;
+      if (!node.op.is<op::Matmul>() || !matrices.contains(node.inputs[op::Matmul::kB])) continue;
       const std::string& name = matrices[node.inputs[op::Matmul::kB]];
       note(node.inputs[op::Matmul::kB], name, "weight", DType::e4m3);
       note(node.inputs[op::Matmul::kA], name, node.backward ? "gradient" : "input",

@@ -8,6 +8,10 @@
 
 namespace whelp {
 
+const op::Traits& traits(const Operation& operation) {
+  return operation.visit([](const auto& kind) -> const op::Traits& { return kind.kTraits; });
+}
+
 std::vector<ValueId> Node::reads() const {
   std::vector<ValueId> ids = inputs;
   ids.insert(ids.end(), addends.begin(), addends.end());

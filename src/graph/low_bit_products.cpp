@@ -12,8 +12,8 @@ namespace whelp {
 namespace {
 
 bool is_product(const Operation& operation) {
-  return std::holds_alternative<op::Matmul>(operation) || std::holds_alternative<op::HeadProduct>(operation) ||
-         std::holds_alternative<op::NeuronDots>(operation) || std::holds_alternative<op::NeuronSum>(operation);
+  return operation.is<op::Matmul>() || operation.is<op::HeadProduct>() || operation.is<op::NeuronDots>() ||
+         operation.is<op::NeuronSum>();
 }
 
 /// A low-bit parameter, whose forms are each made when they are first needed.
@@ -110,12 +110,12 @@ class Rewriter {
     const Codes x = quantize(graph_[node.inputs[0]], range);
     inputs_.insert_or_assign(node.inputs[0], Rounded{x, range.offset()});
 
-    if (const auto* dots = std::get_if<op::NeuronDots>(&node.op)) {
+    if (const auto* dots = node.op.as<op::NeuronDots>()) {
       neuron_dots(x, matrix.packed(), {dots->heads, matrix.bits()}, result.dtype(),
                   graph_[node.inputs[op::NeuronDots::kWhere]]);
-    } else if (std::holds_alternative<op::NeuronSum>(node.op)) {
+    } else if (node.op.is<op::NeuronSum>()) {
       neuron_sum(x, matrix.packed(), {matrix.bits(), range.offset()}, result.dtype(), result.columns());
-    } else if (const auto* plain = std::get_if<op::Matmul>(&node.op)) {
+    } else if (const auto* plain = node.op.as<op::Matmul>()) {
       if (plain->transpose_a || node.inputs[op::Matmul::kBias] != kAbsent ||
           (!plain->transpose_b && matrix.heads() > 1)) {
         fail("a low-bit product takes no bias and no transposed input, and cannot sum over matrices");
@@ -123,8 +123,7 @@ class Rewriter {
       integer_matmul(x, plain->transpose_b ? matrix.codes() : matrix.transposed(), {matrix.heads(), range.offset()},
                      result.dtype());
     } else {
-      integer_matmul(x, matrix.codes(), {std::get<op::HeadProduct>(node.op).heads, range.offset()}, result.dtype(),
-                     true);
+      integer_matmul(x, matrix.codes(), {node.op.as<op::HeadProduct>()->heads, range.offset()}, result.dtype(), true);
     }
   }
 

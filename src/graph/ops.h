@@ -3,10 +3,10 @@
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <variant>
 #include <vector>
 
 #include "core/dropout_mask.h"
+#include "core/one_of.h"
 #include "graph/ops/decoding.h"
 #include "graph/ops/fp8.h"
 #include "graph/ops/low_bit.h"
@@ -315,7 +315,7 @@ struct ResidualNormGradToFp8 {
 namespace whelp {
 
 // clang-format off
-using Operation = std::variant<
+using Operation = OneOf<
     op::Add, op::Multiply, op::Dropout, op::Gelu, op::GeluGrad, op::SumRows, op::Matmul, op::BatchedMatmul,
     op::Embedding, op::EmbeddingGrad, op::LayerNorm, op::LayerNormGrad, op::Attention, op::AttentionGrad,
     op::CachedAttention, op::CrossEntropy, op::CrossEntropyGrad, op::Cast, op::Rearrange,
@@ -341,8 +341,6 @@ using Operation = std::variant<
     op::ProjectedAttentionGrad, op::DequantizedMatmul>;
 // clang-format on
 
-inline const op::Traits& traits(const Operation& operation) {
-  return std::visit([](const auto& kind) -> const op::Traits& { return kind.kTraits; }, operation);
-}
+const op::Traits& traits(const Operation& operation);
 
 }  // namespace whelp

@@ -12,9 +12,9 @@ namespace {
 int64_t sequence_rows(const Graph& graph) {
   int64_t rows = kPieceRows;
   for (const Node& node : graph.nodes) {
-    if (const auto* attention = std::get_if<op::Attention>(&node.op)) rows = std::lcm(rows, attention->length);
-    if (const auto* linear = std::get_if<op::LinearAttention>(&node.op)) rows = std::lcm(rows, linear->length);
-    if (const auto* sums = std::get_if<op::KeyValueSums>(&node.op)) rows = std::lcm(rows, sums->length);
+    if (const auto* attention = node.op.as<op::Attention>()) rows = std::lcm(rows, attention->length);
+    if (const auto* linear = node.op.as<op::LinearAttention>()) rows = std::lcm(rows, linear->length);
+    if (const auto* sums = node.op.as<op::KeyValueSums>()) rows = std::lcm(rows, sums->length);
   }
   return rows;
 }

@@ -16,9 +16,7 @@ int last_touch(const Uses& uses, ValueId id) {
   return uses.readers[id].empty() ? uses.definition[id] : uses.readers[id].back();
 }
 
-bool is_reduction(const Node& node) {
-  return std::holds_alternative<op::StartReduction>(node.op) || std::holds_alternative<op::FinishReductions>(node.op);
-}
+bool is_reduction(const Node& node) { return node.op.is<op::StartReduction>() || node.op.is<op::FinishReductions>(); }
 
 }  // namespace
 
@@ -57,7 +55,7 @@ void place_reductions(Graph& graph, std::vector<Node> reductions) {
   std::multimap<int, Node> order;
   for (int index = 0; index < uses.end; ++index) order.emplace(index, std::move(graph.nodes[index]));
   for (Node& node : reductions) {
-    int after = std::holds_alternative<op::FinishReductions>(node.op) ? uses.end : Uses::kBeforeStart;
+    int after = node.op.is<op::FinishReductions>() ? uses.end : Uses::kBeforeStart;
     for (const ValueId id : node.inputs) after = std::max(after, last_touch(uses, id));
     order.emplace(after, std::move(node));
   }

@@ -45,7 +45,7 @@ void use_rows(Graph& graph, WeightForm form) {
   std::set<ValueId> replaced;
   // The builders append to the graph, so it is emptied and filled again.
   for (Node& node : std::exchange(graph.nodes, {})) {
-    const auto* product = std::get_if<op::Matmul>(&node.op);
+    const auto* product = node.op.as<op::Matmul>();
     const bool qualifies = product && !product->transpose_a && parameters.contains(node.inputs[op::Matmul::kB]);
     const Codes rows = qualifies ? rows_of(graph, *parameters[node.inputs[op::Matmul::kB]], *product, form) : Codes{};
     if (rows.codes) {

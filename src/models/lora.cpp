@@ -66,8 +66,7 @@ Value Lora::logits(const Scope& root, Value tokens) const {
   }
   // The builders append to the graph, so it is emptied and filled again.
   for (Node& node : std::exchange(graph.nodes, {})) {
-    const auto module =
-        std::holds_alternative<op::Matmul>(node.op) ? adapted.find(node.inputs[op::Matmul::kB]) : adapted.end();
+    const auto module = node.op.is<op::Matmul>() ? adapted.find(node.inputs[op::Matmul::kB]) : adapted.end();
     if (module == adapted.end()) {
       graph.nodes.push_back(std::move(node));
       continue;

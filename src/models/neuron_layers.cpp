@@ -122,7 +122,7 @@ Graph folding_graph(const Graph& step) {
     if (name.role == Role::cache) variables[id] = graph.variable(name, step.values[id].type);
   }
   for (const Node& node : step.nodes) {
-    const auto* recurrent = std::get_if<Op>(&node.op);
+    const auto* recurrent = node.op.as<Op>();
     if (recurrent == nullptr || node.inputs[Op::kScales] == kAbsent) continue;
     const auto input = [&](int which) { return variables.at(node.inputs[which]); };
     const RecurrentState state{input(Op::kState), input(Op::kScales)};

@@ -74,7 +74,7 @@ void tell_of_ranks(const Job& job, const NoticeCallback& on_notice) {
   const auto& [team, sharing, available_bytes, obstacle] = job.seat;
   if (sharing.sums == Sharing::Sums::on_device) {
     const std::vector<Node>& nodes = job.plans.step().rbegin()[1].graph.nodes;
-    const auto starts_bucket = [](const Node& node) { return std::holds_alternative<op::StartReduction>(node.op); };
+    const auto starts_bucket = [](const Node& node) { return node.op.is<op::StartReduction>(); };
     notify(on_notice, "{}: NCCL sums the gradients in {}, while the backward pass runs", counted(team.size(), "rank"),
            counted(std::ranges::count_if(nodes, starts_bucket), "bucket"));
   } else if (sharing.sums == Sharing::Sums::on_host) {

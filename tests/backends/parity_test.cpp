@@ -134,7 +134,7 @@ TEST(Cases, CoverEveryOperation) {
     fuse(graph, all_fusions());
     for (const Node& node : graph.nodes) seen.insert(node.op.index());
   }
-  EXPECT_EQ(seen.size(), std::variant_size_v<Operation>);
+  EXPECT_EQ(seen.size(), Operation::kKinds);
 }
 
 }  // namespace

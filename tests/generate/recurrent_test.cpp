@@ -296,8 +296,7 @@ TEST_F(OnReference, DecodingHoldsNoFloatsOfALowBitMatrix) {
     for (const auto& [name, id] : plan.graph.variables) {
       EXPECT_TRUE(name.role != Role::weight || name.name == "embed.weight" || name.name == "lm_head") << name.name;
     }
-    EXPECT_TRUE(std::ranges::none_of(plan.graph.nodes,
-                                     [](const Node& node) { return std::holds_alternative<op::Dequantize>(node.op); }));
+    EXPECT_TRUE(std::ranges::none_of(plan.graph.nodes, [](const Node& node) { return node.op.is<op::Dequantize>(); }));
   }
 }
 

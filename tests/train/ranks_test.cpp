@@ -30,7 +30,7 @@ StepConfig linked(StepConfig config, int ranks) {
 
 template <typename Op>
 bool is(const Node& node) {
-  return std::holds_alternative<Op>(node.op);
+  return node.op.is<Op>();
 }
 
 TEST(Sharing, DealsEverySequenceOnce) {

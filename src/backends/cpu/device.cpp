@@ -34,18 +34,16 @@ DeviceInfo describe(const Machine& machine) {
 
 /// Clipping takes any float. A cast's two sides and an optimizer's copies may be f16. All else is in f32 or bf16.
 void check_types(const Instruction& instruction) {
-  std::visit(
-      [&]<typename Kind>(const Kind&) {
-        if (std::is_same_v<Kind, op::GradientClip> || std::is_same_v<Kind, op::ScaleInPlace>) return;
-        constexpr bool kTakesF16 = std::is_same_v<Kind, op::Cast> || std::is_base_of_v<op::Update, Kind>;
-        for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
-          for (const Operand& operand : *operands) {
-            if (operand.dtype != DType::f64 && (operand.dtype != DType::f16 || kTakesF16)) continue;
-            fail("device cpu has no operation {} in {}", Kind::kTraits.name, operand.dtype);
-          }
-        }
-      },
-      instruction.op);
+  instruction.op.visit([&]<typename Kind>(const Kind&) {
+    if (std::is_same_v<Kind, op::GradientClip> || std::is_same_v<Kind, op::ScaleInPlace>) return;
+    constexpr bool kTakesF16 = std::is_same_v<Kind, op::Cast> || std::is_base_of_v<op::Update, Kind>;
+    for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
+      for (const Operand& operand : *operands) {
+        if (operand.dtype != DType::f64 && (operand.dtype != DType::f16 || kTakesF16)) continue;
+        fail("device cpu has no operation {} in {}", Kind::kTraits.name, operand.dtype);
+      }
+    }
+  });
 }
 
 class CpuDevice final : public HostDevice {
@@ -60,15 +58,13 @@ class CpuDevice final : public HostDevice {
 
   Kernel prepare(const Instruction& instruction) override {
     check_types(instruction);
-    return std::visit(
-        [&](const auto& kind) -> Kernel {
-          if constexpr (requires { cpu::prepare(kind, instruction, machine_); }) {
-            return cpu::prepare(kind, instruction, machine_);
-          } else {
-            fail("device cpu has no operation {}", kind.kTraits.name);
-          }
-        },
-        instruction.op);
+    return instruction.op.visit([&](const auto& kind) -> Kernel {
+      if constexpr (requires { cpu::prepare(kind, instruction, machine_); }) {
+        return cpu::prepare(kind, instruction, machine_);
+      } else {
+        fail("device cpu has no operation {}", kind.kTraits.name);
+      }
+    });
   }
 
  private:

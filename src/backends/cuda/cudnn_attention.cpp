@@ -34,7 +34,7 @@ struct Problem {
         key_heads(heads / attention.group),
         dtype(call.inputs[0].dtype),
         dropout(attention.dropout.rate),
-        backward(std::holds_alternative<op::AttentionGrad>(call.op)) {}
+        backward(call.op.is<op::AttentionGrad>()) {}
 
   auto operator<=>(const Problem&) const = default;
 

@@ -183,14 +183,12 @@ class CudaDevice final : public Device {
 
   int64_t scratch_bytes(const Instruction& call) override {
     select(ordinal_);
-    return std::visit(
-        [&](const auto& kind) -> int64_t {
-          if constexpr (requires { cuda::scratch_bytes(context_, kind, call); }) {
-            return cuda::scratch_bytes(context_, kind, call);
-          }
-          return 0;
-        },
-        call.op);
+    return call.op.visit([&](const auto& kind) -> int64_t {
+      if constexpr (requires { cuda::scratch_bytes(context_, kind, call); }) {
+        return cuda::scratch_bytes(context_, kind, call);
+      }
+      return 0;
+    });
   }
 
   std::unique_ptr<Program> compile(std::vector<Instruction> instructions) override {
@@ -198,18 +196,16 @@ class CudaDevice final : public Device {
     std::vector<Launch> launches;
     launches.reserve(instructions.size());
     for (const Instruction& call : instructions) {
-      launches.push_back(std::visit(
-          [&](const auto& kind) -> Launch {
-            if constexpr (requires { cuda::compile(context_, kind, call); }) {
-              return cuda::compile(context_, kind, call);
-            } else if constexpr (requires { nccl_->compile(kind, call); }) {
-              if (!nccl_) fail("{} needs a device that is linked to others", kind.kTraits.name);
-              return nccl_->compile(kind, call);
-            } else {
-              fail("device cuda has no operation {}", kind.kTraits.name);
-            }
-          },
-          call.op));
+      launches.push_back(call.op.visit([&](const auto& kind) -> Launch {
+        if constexpr (requires { cuda::compile(context_, kind, call); }) {
+          return cuda::compile(context_, kind, call);
+        } else if constexpr (requires { nccl_->compile(kind, call); }) {
+          if (!nccl_) fail("{} needs a device that is linked to others", kind.kTraits.name);
+          return nccl_->compile(kind, call);
+        } else {
+          fail("device cuda has no operation {}", kind.kTraits.name);
+        }
+      }));
     }
     return std::make_unique<CudaProgram>(ordinal_, stream_.get(), std::move(launches));
   }

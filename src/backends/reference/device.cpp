@@ -28,17 +28,15 @@ class ReferenceDevice final : public HostDevice {
 
  protected:
   Kernel prepare(const Instruction& instruction) override {
-    return std::visit(
-        [&](const auto& kind) -> Kernel {
-          if constexpr (requires { run(kind, instruction); }) {
-            return {[kind](const Instruction& call) { run(kind, call); }};
-          } else if constexpr (requires { others_.run(kind, instruction); }) {
-            return {[this, kind](const Instruction& call) { others_.run(kind, call); }};
-          } else {
-            fail("device reference has no operation {}", kind.kTraits.name);
-          }
-        },
-        instruction.op);
+    return instruction.op.visit([&](const auto& kind) -> Kernel {
+      if constexpr (requires { run(kind, instruction); }) {
+        return {[kind](const Instruction& call) { run(kind, call); }};
+      } else if constexpr (requires { others_.run(kind, instruction); }) {
+        return {[this, kind](const Instruction& call) { others_.run(kind, call); }};
+      } else {
+        fail("device reference has no operation {}", kind.kTraits.name);
+      }
+    });
   }
 
  private:

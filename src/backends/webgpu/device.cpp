@@ -110,15 +110,13 @@ class WebGpuDevice final : public Device {
       }
     }
     Lowering out{gpu_.limits(), std::move(tile), call.scratch};
-    std::visit(
-        [&](const auto& kind) {
-          if constexpr (requires { lower(out, kind, call); }) {
-            lower(out, kind, call);
-          } else {
-            fail("device webgpu has no operation {}", kind.kTraits.name);
-          }
-        },
-        call.op);
+    call.op.visit([&](const auto& kind) {
+      if constexpr (requires { lower(out, kind, call); }) {
+        lower(out, kind, call);
+      } else {
+        fail("device webgpu has no operation {}", kind.kTraits.name);
+      }
+    });
     return out;
   }
 

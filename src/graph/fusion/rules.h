@@ -28,7 +28,7 @@ struct Matcher {
 
   template <typename Kind>
   [[nodiscard]] const Kind* as(int index) const {
-    return index == Uses::kBeforeStart ? nullptr : std::get_if<Kind>(&graph.nodes[index].op);
+    return index == Uses::kBeforeStart ? nullptr : graph.nodes[index].op.as<Kind>();
   }
 
   /// Read once and by nothing else, so that it need not reach memory.

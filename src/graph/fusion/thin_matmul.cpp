@@ -7,7 +7,7 @@ using Fused = op::FusedThinMatmul;
 
 /// Each product that reads a norm's result computes the norm again, which for a few rows is cheaper than a kernel. The
 /// last one takes it out of the graph.
-void absorb_norm(const Matcher& graph, Rewrite& rewrite) {
+void absorb_norm(const Matcher& graph, Rewrite& rewrite, Fused& attributes) {
   std::vector<ValueId>& inputs = rewrite.node.inputs;
   const ValueId x = inputs[op::ThinMatmul::kX];
   const int norm = graph.uses.definition[x];
@@ -16,14 +16,14 @@ void absorb_norm(const Matcher& graph, Rewrite& rewrite) {
   const auto is_thin = [&](int reader) { return graph.as<op::ThinMatmul>(reader) != nullptr; };
   if (graph.uses.last(statistics) != norm || !std::ranges::all_of(graph.uses.readers[x], is_thin)) return;
 
-  std::get<Fused>(rewrite.node.op).norm = *graph.as<op::LayerNorm>(norm);
+  attributes.norm = *graph.as<op::LayerNorm>(norm);
   inputs[op::ThinMatmul::kX] = graph[norm].inputs[op::LayerNorm::kX];
   inputs[Fused::kNormWeight] = graph[norm].inputs[op::LayerNorm::kWeight];
   inputs[Fused::kNormBias] = graph[norm].inputs[op::LayerNorm::kBias];
   if (graph.uses.readers[x].size() == 1) rewrite.absorbed.push_back(norm);
 }
 
-void absorb_reader(const Matcher& graph, Rewrite& rewrite) {
+void absorb_reader(const Matcher& graph, Rewrite& rewrite, Fused& attributes) {
   const ValueId product = rewrite.node.outputs[0];
   if (!graph.is_private(product)) return;
   const int reader = graph.uses.readers[product].front();
@@ -31,13 +31,12 @@ void absorb_reader(const Matcher& graph, Rewrite& rewrite) {
   const ValueId other = read.size() == 2 ? read[read[0] == product ? 1 : 0] : kAbsent;
   if (other != kAbsent && graph.uses.definition[other] >= rewrite.at) return;
 
-  Fused::Finish& finish = std::get<Fused>(rewrite.node.op).finish;
   if (graph.as<op::Gelu>(reader)) {
-    finish = Fused::Finish::gelu;
+    attributes.finish = Fused::Finish::gelu;
   } else if (graph.as<op::Add>(reader)) {
-    finish = Fused::Finish::add;
+    attributes.finish = Fused::Finish::add;
   } else if (graph.as<op::SiluGate>(reader) && read[1] == product) {
-    finish = Fused::Finish::silu_gate;
+    attributes.finish = Fused::Finish::silu_gate;
   } else {
     return;
   }
@@ -52,8 +51,10 @@ std::optional<Rewrite> thin_matmul(const Matcher& graph, int product) {
   if (graph.as<op::ThinMatmul>(product) == nullptr) return std::nullopt;
   Rewrite rewrite{product, fused(Fused{}, graph[product].inputs, graph[product].outputs), {}};
   rewrite.node.inputs.resize(Fused::kOther + 1, kAbsent);
-  absorb_norm(graph, rewrite);
-  absorb_reader(graph, rewrite);
+  Fused attributes;
+  absorb_norm(graph, rewrite, attributes);
+  absorb_reader(graph, rewrite, attributes);
+  rewrite.node.op = attributes;
   return rewrite;
 }
 
