@@ -140,7 +140,7 @@ std::string environment_value(const char* name) {
 }
 
 fs::path cache_folder() {
-  if (const std::string chosen = environment_value("XDG_CACHE_HOME"); !chosen.empty()) return chosen;
+  if (std::string chosen = environment_value("XDG_CACHE_HOME"); !chosen.empty()) return chosen;
   const std::string home = environment_value("HOME");
   return home.empty() ? fs::path() : fs::path(home) / kCacheInHome;
 }
