@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <numeric>
 #include <utility>
 
 #include "core/error.h"
@@ -146,11 +145,13 @@ StepFigures PendingStep::wait() && {
     figures.loss += number(pass.loss);
     for (size_t i = 0; i < pass.measures.size(); ++i) {
       const std::vector<double> by_token = std::move(pass.measures[i]).wait().values();
-      figures.measures[i].mean += std::reduce(by_token.begin(), by_token.begin() + pass.real_tokens);
+      for (size_t token = 0; token < by_token.size(); ++token) {
+        if (pass.targets[token] != kIgnored) figures.measures[i].mean += by_token[token];
+      }
     }
   }
   figures.loss /= static_cast<double>(scored_tokens);
-  for (Measure& measure : figures.measures) measure.mean /= static_cast<double>(tokens);
+  for (Measure& measure : figures.measures) measure.mean /= static_cast<double>(scored_tokens);
   figures.gradient_norm = number(norm);
   figures.skipped = std::isinf(figures.gradient_norm);
   return figures;
@@ -187,8 +188,7 @@ PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
   std::vector<PendingPass> passes = run_passes(batch, scored_tokens, key);
   if (config_.sharing.sums == Sharing::Sums::on_host) sum_gradients(*team_, *runtime_, config_.sharing.bucket_bytes);
   if (executables_.size() > 1) executables_.back().run();
-  return {std::ssize(batch.tokens), scored_tokens,     std::move(scale),
-          measure_names_,           std::move(passes), executables_.back().read(kNorm)};
+  return {scored_tokens, std::move(scale), measure_names_, std::move(passes), executables_.back().read(kNorm)};
 }
 
 Executable& TrainingStep::executable_for(int64_t pass) {
@@ -221,10 +221,11 @@ std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t sc
                            DropoutKey{static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32), first_token});
       executable.run();
 
-      PendingPass pass{executable.read(port::kLoss), {}, real * length};
+      PendingPass pass{executable.read(port::kLoss)};
       for (const std::string& name : measure_names_) {
         pass.measures.push_back(executable.read(std::string(kMeasurePrefix) + name));
       }
+      if (!measure_names_.empty()) pass.targets = part.targets;
       passes.push_back(std::move(pass));
     }
   }

@@ -48,7 +48,7 @@ struct StepConfig {
 /// So it is among ranks. If their devices sum the gradients, the last pass does that too, and has a plan to itself.
 std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config);
 
-/// What a layer measured (see Scope::measure), as a mean over the step's tokens.
+/// What a layer measured (see Scope::measure), as a mean over the step's scored tokens.
 struct Measure {
   std::string name;
   double mean = 0;
@@ -72,16 +72,14 @@ struct PendingPass {
   PendingTensor loss;
   /// In the order of PendingStep::measure_names.
   std::vector<PendingTensor> measures;
-  /// Those after these are padding, which a measure leaves out.
-  int64_t real_tokens;
+  /// If there are measures: they count the scored tokens alone, and so never padding.
+  std::vector<int32_t> targets;
 };
 
 /// A step that the device may still be working on.
 struct PendingStep {
   StepFigures wait() &&;
 
-  /// Of the whole step, on all ranks.
-  int64_t tokens;
   int64_t scored_tokens;
   std::optional<PendingTensor> loss_scale;
   std::vector<std::string> measure_names;

@@ -219,16 +219,18 @@ TEST(CarriedState, StopsTheGradient) {
   EXPECT_FALSE(reaches_token_0(in_chunks(whole(1), 2)));
 }
 
-TEST(FiringShare, CountsTheNeuronsWhoseInputIsAboveZero) {
+TEST(FiringShare, CountsTheScoredTokensNeuronsWhoseInputIsAboveZero) {
   const auto device = open_device("reference");
   BdhConfig model = kFloat;
   model.layers = 11;
   Trainee trainee(*device, whole(2), model);
-  const Batch batch = counting_batch(2, 0);
+  constexpr int64_t kScored = kContext + 3;
+  Batch batch = counting_batch(2, 0);
+  std::fill(batch.targets.begin() + kScored, batch.targets.end(), kIgnored);
   const std::vector<double> table = values(trainee, Role::weight, "embed.weight");
   const std::vector<double> encoder = values(trainee, Role::weight, "encoder");
   int64_t fired = 0;
-  for (const int32_t token : batch.tokens) {
+  for (const int32_t token : std::span(batch.tokens).first(kScored)) {
     const auto x = std::span(table).subspan(token * model.width, model.width);
     const double mean = std::reduce(x.begin(), x.end()) / static_cast<double>(model.width);
     for (auto row = encoder.begin(); row != encoder.end(); row += model.width) {
@@ -239,7 +241,7 @@ TEST(FiringShare, CountsTheNeuronsWhoseInputIsAboveZero) {
   const StepFigures figures = trainee.step(batch);
   ASSERT_EQ(figures.measures.size(), 11);
   EXPECT_EQ(figures.measures[2].name, "fired/2");
-  EXPECT_NEAR(figures.measures[0].mean, static_cast<double>(fired) / (2 * kContext * 3 * 40), 1e-6);
+  EXPECT_NEAR(figures.measures[0].mean, static_cast<double>(fired) / (kScored * 3 * 40), 1e-6);
 }
 
 /// x xᵀ y, for two matrices of the model's width.
