@@ -28,6 +28,8 @@ class Launcher(Whelp):
             pytest.skip("there is no mpirun")
         options = [word for name, value in OPEN_MPI.items() for word in ("--mca", name, value)]
         options += ["-x", "NCCL_SOCKET_IFNAME=lo", "-x", "NCCL_IB_DISABLE=1"]
+        # Open MPI leaks from plugins that it unloads, which no suppression can name.
+        options += ["-x", "ASAN_OPTIONS=detect_leaks=0"]
         # Where the launcher has a library beside it, that one is sure to understand it.
         library = Path(mpirun).resolve().parents[1] / "lib" / "libmpi.so.40"
         if library.exists() and "WHELP_MPI" not in os.environ:
