@@ -68,7 +68,8 @@ void tune_context(Settings& settings, const SettingValues& given, const Training
   }
   // What is held out must fill a window too.
   const double share = std::min(validation_share(settings.val).value_or(kValidationFraction), kValidationFraction);
-  const auto room = static_cast<int64_t>(share * static_cast<double>(data.training_tokens()));
+  auto room = static_cast<int64_t>(share * static_cast<double>(data.training_tokens()));
+  if (const std::optional<int64_t> separate = data.separate_text_tokens()) room = std::min(room, *separate - 1);
   settings.context = std::min({settings.context, kTextContext, std::max(power_of_two_within(room), kContextStep)});
 }
 

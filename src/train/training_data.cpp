@@ -107,6 +107,11 @@ int64_t TrainingData::training_tokens() const {
   return separate_ ? data_.tokens.size() : split_tokens(data_.tokens, share_).training.size();
 }
 
+std::optional<int64_t> TrainingData::separate_text_tokens() const {
+  if (!separate_ || separate_->has_rows()) return std::nullopt;
+  return separate_->tokens.size();
+}
+
 DataSet TrainingData::arrange(const SequenceLayout& layout, const NoticeCallback& on_notice) const {
   return separate_ ? pair_up(data_, *separate_, layout, on_notice) : hold_out(data_, share_, layout, on_notice);
 }

@@ -32,6 +32,8 @@ class TrainingData {
   [[nodiscard]] int64_t longest_row() const;
   /// How many there are to train on, whatever the context; for rows, roughly.
   [[nodiscard]] int64_t training_tokens() const;
+  /// Those of the validation data, if it is a text of its own.
+  [[nodiscard]] std::optional<int64_t> separate_text_tokens() const;
   /// Refuses data that is too short for the context, and tells of rows that are cut or skipped. This must outlive the
   /// result, but may move.
   [[nodiscard]] DataSet arrange(const SequenceLayout& layout, const NoticeCallback& on_notice) const;

@@ -220,6 +220,14 @@ def test_the_defaults_fit_many_rows_and_a_text(whelp, tuning, verse, tmp_path):
     assert "padding" not in text
 
 
+@pytest.mark.parametrize(("tokens", "context"), [(128, 64), (129, 128), (5000, 1024)])
+def test_the_default_context_fits_a_validation_text(whelp, tuning, verse, tmp_path, tokens, context):
+    held_out = tmp_path / "held-out.txt"
+    held_out.write_text("x" * tokens)
+    plan = whelp.json(*tuning(data=verse, val=held_out).args(dry_run=True))
+    assert (plan["val_tokens"], plan["context"]) == (tokens, context)
+
+
 def test_keep_chooses_between_the_best_and_the_last(whelp, tuning, tmp_path):
     unlike = write_chats(tmp_path / "unlike.jsonl", {"Hungry?": "0123456789"})
     for keep, pick in [(None, min), ("last", lambda losses: losses[-1])]:
