@@ -14,8 +14,11 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-set(CMAKE_INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../lib)
+set(origin $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+set(CMAKE_INSTALL_RPATH ${origin}/../lib)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+# Else CMake pads the search path in build/ with empty entries, which the loader reads as the current folder.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
 
 find_package(Threads REQUIRED)

@@ -8,7 +8,8 @@ file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(whelp_python STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(whelp_python PRIVATE whelp::whelp fmt::fmt)
 target_compile_definitions(whelp_python PRIVATE WHELP_VERSION="${PROJECT_VERSION}")
-set_target_properties(whelp_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+set_target_properties(whelp_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
+  INSTALL_RPATH ${origin}/../../lib)
 add_dependencies(whelp_python backends)
 
 file(GLOB linked ${package}/*.py ${package}/*.pyi)

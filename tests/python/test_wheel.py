@@ -74,6 +74,13 @@ def test_it_needs_only_private_libraries_and_the_systems(package):
         assert all(folder.startswith("$ORIGIN") for folder in folders), path
 
 
+def test_the_build_behind_it_loads_nothing_from_the_current_folder():
+    build = REPOSITORY / "build"
+    for path in [build / "bin" / "whelp", *build.glob("lib/**/*.so"), *build.glob("python/whelp/*.so")]:
+        folders = run(ENVIRONMENT / "bin" / "patchelf", "--print-rpath", path).strip().split(":")
+        assert all(folder.startswith(("/", "$ORIGIN")) for folder in folders), path
+
+
 def test_it_names_no_folder_of_the_build(package):
     folders = [os.fsencode(folder) + b"/" for folder in (REPOSITORY / "src", ENVIRONMENT)]
     assert [path.name for path in binaries(package) if any(folder in path.read_bytes() for folder in folders)] == []
