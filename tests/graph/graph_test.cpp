@@ -130,6 +130,15 @@ TEST_F(BdhLayerTest, FusesTheGatesGradientOnlyWithTheGate) {
   EXPECT_EQ(fused().find("projected"), std::string::npos);
 }
 
+TEST_F(GraphTest, FusesAGateOnlyWithItsGradient) {
+  const Value x = input({16, 8}, DType::bf16);
+  const auto neurons = [&] { return matmul(x, input({8, 8}, DType::bf16), {.transpose_b = true}); };
+  const Value u = neurons();
+  const Value y = relu_gate(u, neurons());
+  output(differentiate(y, input({16, 8}, DType::bf16), {&x, 1})[0]);  // no product makes y's gradient
+  EXPECT_EQ(fused(), "matmul matmul relu_gate relu_gate_grad matmul matmul+");
+}
+
 TEST_F(BdhLayerTest, OfFloatsStaysUnfused) {
   build(DType::f32, 8);
   EXPECT_EQ(fused().find("projected"), std::string::npos);

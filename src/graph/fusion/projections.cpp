@@ -74,6 +74,18 @@ std::vector<ValueId> joined(std::initializer_list<std::vector<ValueId>> lists) {
   return all;
 }
 
+/// A gate's gradient divides y by u, so u must have the very bits that made y. Hence both fuse, or neither does.
+std::optional<Node> fused_gate_grad(const Matcher& graph, int grad) {
+  using Op = op::ReluGateGrad;
+  const Node& node = graph[grad];
+  const auto u = projection_of(graph, node.inputs[Op::kU]);
+  const auto dy = projection_of(graph, node.inputs[Op::kDy]);
+  const int heads = u ? u->heads.value_or(1) : 1;
+  if (!u || !dy || dy->heads || !has_whole_chunks(type_of(graph, node.inputs[Op::kY]), heads)) return std::nullopt;
+  return fused(op::ProjectedGateGrad{*graph.as<Op>(grad), heads},
+               joined({u->inputs, {dy->inputs[0], dy->inputs[1], node.inputs[Op::kY]}}), node.outputs);
+}
+
 }  // namespace
 
 std::optional<Rewrite> projected_rotate(const Matcher& graph, int rotate) {
@@ -102,6 +114,9 @@ std::optional<Rewrite> projected_gate(const Matcher& graph, int gate) {
   const int heads = any_v ? any_v->heads.value_or(1) : 1;
   const auto u = projection_of(graph, node.inputs[Op::kU], heads);
   if (!u || !any_v || u->dtype != any_v->dtype) return std::nullopt;
+  for (const int reader : graph.uses.readers[node.outputs[0]]) {
+    if (graph.as<op::ReluGateGrad>(reader) != nullptr && !fused_gate_grad(graph, reader)) return std::nullopt;
+  }
   return Rewrite{gate, fused(op::ProjectedGate{*graph.as<Op>(gate), heads},
                              joined({u->inputs, any_v->inputs, {node.inputs[Op::kKey]}}), node.outputs)};
 }
@@ -109,15 +124,9 @@ std::optional<Rewrite> projected_gate(const Matcher& graph, int gate) {
 std::optional<Rewrite> projected_gate_grad(const Matcher& graph, int grad) {
   using Op = op::ReluGateGrad;
   if (graph.as<Op>(grad) == nullptr) return std::nullopt;
-  const Node& node = graph[grad];
-  const auto u = projection_of(graph, node.inputs[Op::kU]);
-  // It divides y by u, so u must have the very bits that made y: those of the same kernel.
-  if (graph.as<op::ProjectedGate>(graph.uses.definition[node.inputs[Op::kY]]) == nullptr) return std::nullopt;
-  const auto dy = projection_of(graph, node.inputs[Op::kDy]);
-  const int heads = u ? u->heads.value_or(1) : 1;
-  if (!u || !dy || dy->heads || !has_whole_chunks(type_of(graph, node.inputs[Op::kY]), heads)) return std::nullopt;
-  return Rewrite{grad, fused(op::ProjectedGateGrad{*graph.as<Op>(grad), heads},
-                             joined({u->inputs, {dy->inputs[0], dy->inputs[1], node.inputs[Op::kY]}}), node.outputs)};
+  if (graph.as<op::ProjectedGate>(graph.uses.definition[graph[grad].inputs[Op::kY]]) == nullptr) return std::nullopt;
+  const auto node = fused_gate_grad(graph, grad);
+  return node ? std::optional(Rewrite{grad, *node}) : std::nullopt;
 }
 
 std::optional<Rewrite> projected_attention_grad(const Matcher& graph, int attention) {
