@@ -151,6 +151,21 @@ Cases embedding_cases() {
   return cases;
 }
 
+Cases large_attention_cases() {
+  const auto large = [](std::string_view kind, float rate, int group, bool packed) {
+    return Case{fmt::format("attention_large_{}", kind), [=](Trial& t) {
+                  constexpr int kHeads = 12;
+                  constexpr int kLength = 1091;
+                  constexpr int64_t kTokens = int64_t{5} * kLength;
+                  const Value qkv = t.activation({kTokens, int64_t{kHeads + 2 * kHeads / group} * 64}, {0, 1.2});
+                  const Value positions = packed ? t.integers(packed_positions(t, kTokens, 900)) : Value{};
+                  return attention(qkv, {kHeads, kLength, rate, positions, group});
+                }};
+  };
+  return {large("plain", 0, 1, false), large("dropout", 0.2F, 1, false), large("grouped", 0, 2, false),
+          large("packed", 0.2F, 2, true)};
+}
+
 Cases attention_cases() {
   Cases cases;
   for (const auto [sequences, length, heads, size] : {std::array<int, 4>{1, 1, 1, 8},

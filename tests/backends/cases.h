@@ -25,6 +25,7 @@ Cases sample_cases();
 Cases all_cases();
 
 /// With more tiles than a GPU has multiprocessors, which is too much for the reference.
+Cases large_attention_cases();
 Cases large_projection_cases();
 
 /// Lone products, whose casts see the very same numbers on every device.

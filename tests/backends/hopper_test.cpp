@@ -5,7 +5,7 @@
 #include "support/devices.h"
 
 // Hopper's persistent kernels go round their rings only at sizes that the reference would take minutes for. So here
-// they meet the unfused kernels of the same device, which the parity tests hold to the reference.
+// they meet the same GPU's other kernels, which the parity tests hold to the reference.
 
 namespace whelp::testing {
 namespace {
@@ -16,10 +16,11 @@ class Hopper : public ::testing::Test {
     if (!device_ || !device_->fusions().contains(Fusion::projections)) GTEST_SKIP() << "this machine has no Hopper GPU";
   }
 
-  void compare(const Case& test, double tolerance) {
+  /// The baseline is the unfused graph. Attention and integer products leave Hopper's kernels only if it is portable.
+  void compare(const Case& test, double tolerance, const DeviceOptions& baseline = {.deterministic = true}) {
     Trial trial(test, {DType::bf16, DType::bf16});
     const Results fused = trial.run(*device_, true);
-    for (const auto& [name, values] : trial.run(*device_, false)) {
+    for (const auto& [name, values] : trial.run(*open_device("cuda", baseline), false)) {
       EXPECT_LE(relative_error(fused.at(name), values), tolerance) << test.name << ' ' << name;
     }
     EXPECT_TRUE(trial.run(*device_, true) == fused) << test.name << " differs from run to run";
@@ -30,8 +31,12 @@ class Hopper : public ::testing::Test {
   std::unique_ptr<Device> device_ = Target{"cuda", "cuda", {.deterministic = true}}.open();
 };
 
+TEST_F(Hopper, Attention) {
+  for (const Case& test : large_attention_cases()) compare(test, 6e-3, {.portable = true});
+}
+
 TEST_F(Hopper, Projections) {
-  for (const Case& test : large_projection_cases()) compare(test, 6e-3);
+  for (const Case& test : large_projection_cases()) compare(test, 6e-3, {.portable = true});
 }
 
 Case mlp(bool in_fp8, bool flipped) {
