@@ -11,6 +11,15 @@ namespace whelp::cuda {
 namespace {
 
 constexpr int kSide = 16;
+constexpr int kThreads = kSide * kSide;
+/// Shared memory is read in runs of so many floats. Its rows are padded by one run, which spreads them over the banks.
+constexpr int kRun = 4;
+
+/// A warp's two rows of threads are interleaved: a run that neighbouring lanes share costs half as much to read.
+__device__ int thread_x() { return static_cast<int>(threadIdx.x % kWarp / 2); }
+__device__ int thread_y() { return static_cast<int>(threadIdx.x / kWarp * 2 + threadIdx.x % 2); }
+__device__ float row_sum(float value) { return lanes_sum<kSide, 2>(value); }
+__device__ float row_max(float value) { return lanes_max<kSide, 2>(value); }
 
 template <typename T>
 struct Arguments {
@@ -36,18 +45,20 @@ struct Query {
   float mean_dp;
 };
 
-/// A block's view of its head, with heads padded to kDim. A thread holds every 16th row and column of a result.
+/// A block's view of its head, with heads padded to kDim. A thread holds every 16th row of a result, and of its
+/// columns every 16th score, or every 16th run of sums.
 template <typename T, int kDim>
 struct Head {
   static constexpr int kTile = 4096 / kDim;
   static constexpr int kRows = kTile / kSide;
-  using Tile = float[kTile][kDim + 1];
+  using Tile = float[kTile][kDim + kRun];
   using Scores = float[kRows][kRows];
-  using Sums = float[kRows][kDim / kSide];
+  static constexpr int kRuns = kDim / kSide / kRun;
+  using Sums = float[kRows][kRuns * kRun];
 
   struct Shared {
     Tile q, k, v;
-    float weights[kTile][kTile + 1];
+    float weights[kTile][kTile + kRun];
     Query queries[kTile];
     Tile dy;  // last, so that the forward pass can leave it out
   };
@@ -62,22 +73,25 @@ struct Head {
   int head = static_cast<int>(sequence_and_head % p.heads);
   int64_t first_token = sequence_and_head / p.heads * p.length;
   int width = p.heads * p.head_size;
+  int key_width = width / p.group;
   float scale = 1 / sqrtf(static_cast<float>(p.head_size));
 
-  __device__ static int row(int i) { return i * kSide + static_cast<int>(threadIdx.y); }
-  __device__ static int column(int j) { return j * kSide + static_cast<int>(threadIdx.x); }
+  __device__ static int row(int i) { return i * kSide + thread_y(); }
+  __device__ static int column(int j) { return j * kSide + thread_x(); }
+  __device__ static int sum_column(int j) { return column(j / kRun) * kRun + j % kRun; }
 
   __device__ void next_head() {
     ++head;
     ++sequence_and_head;
   }
 
-  /// The index of element d of token t.
-  __device__ int64_t at(int t, int d, Part part) const {
-    if (part == Part::result) return (first_token + t) * width + head * p.head_size + d;
-    const int key_width = width / p.group;
-    const int start = part == Part::queries ? head * p.head_size : width + head / p.group * p.head_size;
-    return (first_token + t) * (width + 2 * key_width) + start + (part == Part::values ? key_width : 0) + d;
+  __device__ int stride(Part part) const { return part == Part::result ? width : width + 2 * key_width; }
+
+  /// The index of the head's first element in token t.
+  __device__ int64_t start(int t, Part part) const {
+    const bool is_grouped = part == Part::keys || part == Part::values;
+    const int in_token = is_grouped ? width + head / p.group * p.head_size : head * p.head_size;
+    return (first_token + t) * stride(part) + in_token + (part == Part::values ? key_width : 0);
   }
 
   __device__ int first_key_of(int t) const {
@@ -86,34 +100,42 @@ struct Head {
 
   /// Whether any query of one tile sees a key of another. Packed documents leave most pairs out. It is a barrier.
   __device__ bool meet(int first_query, int first_key) const {
-    const int r = static_cast<int>(threadIdx.y * kSide + threadIdx.x);
+    const int r = static_cast<int>(threadIdx.x);
     return __syncthreads_or(r < kTile && first_query + r < p.length &&
                             first_key_of(first_query + r) < first_key + kTile) != 0;
   }
 
+  /// All of a thread's loads are under way before it waits for the first.
   __device__ void load_tile(Tile& tile, const T* source, int first, Part part) const {
-    for (int r = threadIdx.y; r < kTile; r += kSide) {
-      for (int d = threadIdx.x; d < kDim; d += kSide) {
-        const bool exists = first + r < p.length && d < p.head_size;
-        tile[r][d] = exists ? static_cast<float>(source[at(first + r, d, part)]) : 0;
-      }
+    constexpr int kStep = kThreads / kDim;
+    const int r = static_cast<int>(threadIdx.x / kDim);
+    const int d = static_cast<int>(threadIdx.x % kDim);
+    const int64_t at = start(first + r, part) + d;
+    const int rows_left = d < p.head_size ? p.length - first - r : 0;
+    T elements[kTile / kStep];
+#pragma unroll
+    for (int i = 0; i < kTile; i += kStep) {
+      elements[i / kStep] = i < rows_left ? source[at + int64_t{i} * stride(part)] : T{};
     }
+#pragma unroll
+    for (int i = 0; i < kTile; i += kStep) tile[r + i][d] = static_cast<float>(elements[i / kStep]);
   }
 
   __device__ void store_sums(const Sums& sums, T* target, Part part) const {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
+      if (own_first + row(i) >= p.length) continue;
+      T* token = target + start(own_first + row(i), part);
 #pragma unroll
-      for (int j = 0; j < kDim / kSide; ++j) {
-        if (own_first + row(i) >= p.length || column(j) >= p.head_size) continue;
-        target[at(own_first + row(i), column(j), part)] = static_cast<T>(sums[i][j]);
+      for (int j = 0; j < kRuns * kRun; ++j) {
+        if (sum_column(j) < p.head_size) token[sum_column(j)] = static_cast<T>(sums[i][j]);
       }
     }
   }
 
   __device__ void load_queries(int first, bool with_log_sums, bool with_mean_dp) const {
     load_tile(shared.q, p.qkv, first, Part::queries);
-    const int r = static_cast<int>(threadIdx.y * kSide + threadIdx.x);
+    const int r = static_cast<int>(threadIdx.x);
     const int t = first + r;
     if (r >= kTile) return;
     Query query{.first_key = p.length + kTile};
@@ -137,28 +159,40 @@ struct Head {
 
   /// a · bᵀ
   __device__ static void multiply(const Tile& a, const Tile& b, Scores& result) {
-#pragma unroll 8
-    for (int d = 0; d < kDim; ++d) {
+#pragma unroll 4
+    for (int d = 0; d < kDim; d += kRun) {
+      for_each_score([&](int i, int j) {
+        const Floats<kRun> left = load<kRun>(&a[row(i)][d]);
+        const Floats<kRun> right = load<kRun>(&b[column(j)][d]);
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-        for (int j = 0; j < kRows; ++j) result[i][j] += a[row(i)][d] * b[column(j)][d];
-      }
+        for (int n = 0; n < kRun; ++n) result[i][j] += left[n] * right[n];
+      });
     }
   }
 
-  /// sums += weights · values. A row's weights stay within a half warp.
+  /// sums += weights · values. A row's weights stay within a warp.
   __device__ void mix(const Scores& weights, const Tile& values, Sums& sums) const {
     __syncwarp();
     for_each_score([&](int i, int j) { shared.weights[row(i)][column(j)] = weights[i][j]; });
     __syncwarp();
-#pragma unroll 8
-    for (int k = 0; k < kTile; ++k) {
+#pragma unroll 4
+    for (int k = 0; k < kTile; k += kRun) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
+        const Floats<kRun> factors = load<kRun>(&shared.weights[row(i)][k]);
 #pragma unroll
-        for (int j = 0; j < kDim / kSide; ++j) sums[i][j] += shared.weights[row(i)][k] * values[k][column(j)];
+        for (int n = 0; n < kRun; ++n) add_multiple(factors[n], values[k + n], sums[i]);
       }
+    }
+  }
+
+  /// sums += factor · the thread's columns of a row
+  __device__ static void add_multiple(float factor, const float* values, float (&sums)[kRuns * kRun]) {
+#pragma unroll
+    for (int j = 0; j < kRuns * kRun; j += kRun) {
+      const Floats<kRun> run = load<kRun>(values + sum_column(j));
+#pragma unroll
+      for (int n = 0; n < kRun; ++n) sums[j + n] += factor * run[n];
     }
   }
 
@@ -187,7 +221,7 @@ __device__ Head<T, kDim> own_head(const Arguments<T>& p, int heads_per_block = 1
 }
 
 template <typename T, int kDim>
-__global__ __launch_bounds__(kSide* kSide) void forward_kernel(const __grid_constant__ Arguments<T> p) {
+__global__ __launch_bounds__(kThreads, 2) void forward_kernel(const __grid_constant__ Arguments<T> p) {
   using H = Head<T, kDim>;
   const H head = own_head<T, kDim>(p);
   head.load_queries(head.own_first, false, false);
@@ -212,7 +246,7 @@ __global__ __launch_bounds__(kSide* kSide) void forward_kernel(const __grid_cons
         scores[i][j] = seen ? scores[i][j] * head.scale : -INFINITY;
         new_top = fmaxf(new_top, scores[i][j]);
       }
-      new_top = lanes_max<kSide>(new_top);
+      new_top = row_max(new_top);
       const float shrink = exp_of(top[i] - new_top);
       top[i] = new_top;
       sum[i] *= shrink;
@@ -230,17 +264,17 @@ __global__ __launch_bounds__(kSide* kSide) void forward_kernel(const __grid_cons
 
 #pragma unroll
   for (int i = 0; i < H::kRows; ++i) {
-    const float total = lanes_sum<kSide>(sum[i]);
+    const float total = row_sum(sum[i]);
 #pragma unroll
     for (float& element : y[i]) element /= total;
     const int t = head.own_first + H::row(i);
-    if (threadIdx.x == 0 && t < p.length) p.log_sums[head.sequence_and_head * p.length + t] = top[i] + logf(total);
+    if (thread_x() == 0 && t < p.length) p.log_sums[head.sequence_and_head * p.length + t] = top[i] + logf(total);
   }
   head.store_sums(y, p.y, Part::result);
 }
 
 template <typename T, int kDim>
-__global__ __launch_bounds__(kSide* kSide) void query_grad_kernel(const __grid_constant__ Arguments<T> p) {
+__global__ __launch_bounds__(kThreads, 2) void query_grad_kernel(const __grid_constant__ Arguments<T> p) {
   using H = Head<T, kDim>;
   const H head = own_head<T, kDim>(p);
   auto& shared = head.shared;
@@ -250,10 +284,10 @@ __global__ __launch_bounds__(kSide* kSide) void query_grad_kernel(const __grid_c
   __syncthreads();
   for (int i = 0; i < H::kRows; ++i) {
     float dot = 0;
-    for (int d = threadIdx.x; d < kDim; d += kSide) dot += shared.dy[H::row(i)][d] * shared.v[H::row(i)][d];
-    dot = lanes_sum<kSide>(dot);
+    for (int d = thread_x(); d < kDim; d += kSide) dot += shared.dy[H::row(i)][d] * shared.v[H::row(i)][d];
+    dot = row_sum(dot);
     const int t = head.own_first + H::row(i);
-    if (threadIdx.x > 0 || t >= p.length) continue;
+    if (thread_x() > 0 || t >= p.length) continue;
     shared.queries[H::row(i)].mean_dp = dot;
     p.mean_dp[head.sequence_and_head * p.length + t] = dot;
   }
@@ -277,7 +311,7 @@ __global__ __launch_bounds__(kSide* kSide) void query_grad_kernel(const __grid_c
 }
 
 template <typename T, int kDim>
-__global__ __launch_bounds__(kSide* kSide) void key_grad_kernel(const __grid_constant__ Arguments<T> p) {
+__global__ __launch_bounds__(kThreads, 2) void key_grad_kernel(const __grid_constant__ Arguments<T> p) {
   using H = Head<T, kDim>;
   H head = own_head<T, kDim>(p, p.group);
   auto& shared = head.shared;
@@ -310,7 +344,7 @@ __global__ __launch_bounds__(kSide* kSide) void key_grad_kernel(const __grid_con
 template <typename T, int kDim>
 Launch launch_kernels(const Arguments<T>& p, int64_t sequences) {
   using H = Head<T, kDim>;
-  Geometry geometry{static_cast<unsigned>(sequences * p.heads * ceil_div(p.length, H::kTile)), dim3(kSide, kSide),
+  Geometry geometry{static_cast<unsigned>(sequences * p.heads * ceil_div(p.length, H::kTile)), kThreads,
                     sizeof(typename H::Shared)};
   if (p.dqkv != nullptr) {
     Geometry by_keys = geometry;

@@ -114,18 +114,19 @@ __device__ inline float2 cosine_and_sine(uint64_t turns_per_position, int32_t po
   return {__cosf(angle), __sinf(angle)};
 }
 
-/// Every lane of an aligned group of kLanes gets the group's result.
-template <int kLanes = kWarp, typename T>
+/// Every lane of an aligned group of kLanes, kStride apart, gets the group's result.
+template <int kLanes = kWarp, int kStride = 1, typename T>
 __device__ T lanes_sum(T value) {
 #pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  for (int step = kLanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step * kStride);
   return value;
 }
 
-template <int kLanes = kWarp>
+template <int kLanes = kWarp, int kStride = 1>
 __device__ float lanes_max(float value) {
 #pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  for (int step = kLanes / 2; step > 0; step /= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step * kStride));
   return value;
 }
 
