@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self, Unpack, overload
 
@@ -192,6 +193,7 @@ class Model:
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """An array [tokens, vocabulary], whose row i scores the token that follows the prompt's token i."""
+        import_module("numpy")  # left to nanobind, Ctrl-C during this import would become a TypeError
         with self._calls.call():
             return self._model.get().logits(prompt_fields(prompt), self._calls.poll)
 

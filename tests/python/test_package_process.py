@@ -117,10 +117,25 @@ def test_ctrl_c_ends_a_call_and_leaves_the_model_whole(python, call):
 def test_ctrl_c_ends_logits_that_wait_for_the_device(python):
     code = """
         model = load()
+        model.logits("the")  # so that the signal does not meet the import of NumPy
         threading.Thread(target=calls["eval"], daemon=True).start()
         interrupt_soon()
         while True:
             model.logits("the")
+    """
+    assert python(code, status=-signal.SIGINT).stderr.endswith("KeyboardInterrupt\n")
+
+
+def test_ctrl_c_ends_logits_that_import_numpy(python):
+    code = """
+        class Interrupter:
+            def find_spec(self, name, *_):
+                if name == "numpy":
+                    signal.raise_signal(signal.SIGINT)
+
+        model = load()
+        sys.meta_path.insert(0, Interrupter())
+        model.logits("the")
     """
     assert python(code, status=-signal.SIGINT).stderr.endswith("KeyboardInterrupt\n")
 
