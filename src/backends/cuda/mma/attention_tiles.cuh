@@ -1,0 +1,232 @@
+#pragma once
+
+#include "backends/cuda/mma/fragments.cuh"
+
+// Tiles of a head's vectors in shared memory, and the two products that a warp makes of them.
+
+namespace whelp::cuda::mma {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarp;
+/// What a block may have on sm_86 and sm_89.
+constexpr int kMaxSharedBytes = 99 * 1024;
+
+/// The side of a Fragment. So many rows are a strip, and so many columns a slice.
+constexpr int kSide = 16;
+/// Vectors move, and are counted, in chunks.
+using Chunk = uint4;
+constexpr int kChunkElements = 8;
+
+__device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+/// The shuffle tells the compiler that all lanes agree.
+__device__ inline int warp() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0); }
+
+/// A hand-picked shape of a kernel's work.
+struct Tiling {
+  /// The head size, with its padding.
+  int dim;
+  /// Of the tokens that a warp owns.
+  int strips;
+  /// The tokens that it meets at a time.
+  int step;
+  /// The slices of its own vectors that stay in registers: as many as there is room for.
+  int held;
+  /// That share a multiprocessor's registers.
+  int blocks;
+};
+
+template <typename Shared>
+__device__ Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+  extern __shared__ __align__(128) Chunk shared_chunks[];  // NOLINT(*-non-const-global-variables): one for each block
+  return *reinterpret_cast<Shared*>(shared_chunks);
+}
+
+/// After this barrier, all that the block has started to copy is there.
+__device__ inline void await_tiles() {
+  commit_copies();
+  await_copies();
+  __syncthreads();
+}
+
+/// One head's vectors in one sequence, in global memory.
+struct Head {
+  Chunk* start;
+  int stride, chunks, length;
+
+  __device__ Chunk* operator[](int t) const { return start + int64_t{t} * stride; }
+};
+
+/// A warp's [kStrips · 16, kWidth] floats. A lane has kRows × kColumns of them.
+template <int kStrips, int kWidth>
+struct Sums {
+  static constexpr int kRows = 2 * kStrips;
+  static constexpr int kColumns = kWidth / 4;
+  Floats<4> blocks[kStrips][kWidth / 8];
+
+  __device__ float& operator()(int r, int c) { return blocks[r / 2][c / 2][r % 2 * 2 + c % 2]; }
+
+  /// Calls `visit(element, r, c)`.
+  template <typename Visitor>
+  __device__ void for_each(Visitor visit) {
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) visit((*this)(r, c), r, c);
+    }
+  }
+
+  /// As the left side of another product.
+  template <typename T>
+  __device__ Fragment rounded(int strip, int slice) const {
+    const Floats<4>& low = blocks[strip][2 * slice];
+    const Floats<4>& high = blocks[strip][2 * slice + 1];
+    return {pack<T>(low[0], low[1]), pack<T>(low[2], low[3]), pack<T>(high[0], high[1]), pack<T>(high[2], high[3])};
+  }
+};
+
+/// Where a lane's row r is among the warp's. Its column c is a constant away from its first.
+__device__ inline int row_of(int r) { return 8 * r + lane() / 4; }
+__device__ inline int first_column() { return lane() % 4 * 2; }
+constexpr int column_offset(int c) { return c / 2 * 8 + c % 2; }
+
+/// Each run of a row's chunks is permuted, so that neither a run nor a chunk of 8 neighbouring rows has a bank twice.
+template <int kRows, int kDim>
+class Tile {
+ public:
+  /// All threads start to copy the vectors from token `first` on. What the head lacks becomes 0.
+  __device__ void start_copy(const Head& head, int first) {
+    constexpr int kRowsAtOnce = kThreads / kRun;
+    static_assert(kRows % kRowsAtOnce == 0);
+    const int row = static_cast<int>(threadIdx.x / kRun);
+    const int chunk = static_cast<int>(threadIdx.x % kRun);
+    const uint32_t target = shared_address(chunks_) + index(row, chunk) * sizeof(Chunk);
+    const Chunk* source = head[first + row] + chunk;
+#pragma unroll
+    for (int down = 0; down < kRows; down += kRowsAtOnce, source += kRowsAtOnce * head.stride) {
+#pragma unroll
+      for (int along = 0; along < kChunks; along += kRun) {
+        copy_async(target + (down * kChunks + along) * sizeof(Chunk), source + along,
+                   first + row < head.length - down && chunk + along < head.chunks);
+      }
+    }
+  }
+
+  __device__ Fragment left(int strip, int slice) const {
+    return load_matrices(address(strip, slice, lane() % 16, lane() / 16));
+  }
+  /// Two right sides, for the dot products with the strip's upper and lower rows.
+  __device__ Fragment right_by_rows(int strip, int slice) const {
+    return load_matrices(address(strip, slice, lane() / 16 * 8 + lane() % 8, lane() / 8 % 2));
+  }
+  /// Two right sides, for the weighted sums of the slice's first and last columns.
+  __device__ Fragment right_by_columns(int strip, int slice) const {
+    return load_transposed(address(strip, slice, lane() % 16, lane() / 16));
+  }
+
+  /// A warp writes its sums to the tokens from `first` on. They pass through strips that no other warp uses, so that
+  /// they leave in whole chunks.
+  template <typename T, int kStrips>
+  __device__ void write_through(int first_strip, Sums<kStrips, kDim>& sums, const Head& head, int first) {
+    Chunk* staged = chunks_ + first_strip * kSide * kChunks;
+    __syncwarp();
+#pragma unroll
+    for (int r = 0; r < 2 * kStrips; ++r) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        auto* pairs = reinterpret_cast<uint32_t*>(staged + 8 * r * kChunks + index(row_of(0), chunk));
+        pairs[lane() % 4] = pack<T>(sums(r, 2 * chunk), sums(r, 2 * chunk + 1));
+      }
+    }
+    __syncwarp();
+#pragma unroll
+    for (int down = 0; down < kStrips * kSide; down += kWarp / kRun) {
+#pragma unroll
+      for (int along = 0; along < kChunks; along += kRun) {
+        const int row = down + lane() / kRun;
+        const int chunk = along + lane() % kRun;
+        if (first + row < head.length && chunk < head.chunks) head[first + row][chunk] = staged[index(row, chunk)];
+      }
+    }
+  }
+
+ private:
+  static constexpr int kChunks = kDim / kChunkElements;
+  static constexpr int kRun = kChunks % 8 == 0 ? 8 : 4;
+  static_assert(kChunks % kRun == 0);
+
+  __device__ static uint32_t index(uint32_t row, uint32_t chunk) {
+    return row * kChunks + (chunk ^ row % 8 / (8 / kRun));
+  }
+
+  /// Of a row and a chunk within 16 × 16. Written so that few values depend on the lane, and the rest is constant.
+  __device__ uint32_t address(int strip, int slice, int row, int chunk) const {
+    const uint32_t of_lane = index(row, 2 * slice % kRun + chunk) * sizeof(Chunk);
+    return shared_address(chunks_) + of_lane + (strip * kSide * kChunks + 2 * slice / kRun * kRun) * sizeof(Chunk);
+  }
+
+  Chunk chunks_[kRows * kChunks];
+};
+
+/// To one slice of the sums. The more strips share a right side, the less is read from shared memory.
+template <typename T, int kStrips, int kWidth>
+__device__ void add_products(Sums<kStrips, kWidth>& sums, int slice, const Fragment (&left)[kStrips],
+                             const Fragment& right) {
+#pragma unroll
+  for (int strip = 0; strip < kStrips; ++strip) {
+    multiply_add<T>(sums.blocks[strip][2 * slice], left[strip], right[0], right[1]);
+    multiply_add<T>(sums.blocks[strip][2 * slice + 1], left[strip], right[2], right[3]);
+  }
+}
+
+/// The vectors that a warp owns, in a tile of kRows that has landed.
+template <typename T, Tiling kTiling, int kRows>
+class OwnVectors {
+ public:
+  __device__ OwnVectors(const Tile<kRows, kTiling.dim>& tile, int first_strip)
+      : tile_(tile), first_strip_(first_strip) {
+#pragma unroll
+    for (int slice = 0; slice < kTiling.held; ++slice) {
+#pragma unroll
+      for (int strip = 0; strip < kTiling.strips; ++strip) held_[slice][strip] = tile.left(first_strip + strip, slice);
+    }
+  }
+
+  /// these · othersᵀ
+  __device__ Sums<kTiling.strips, kTiling.step> dots(const Tile<kTiling.step, kTiling.dim>& others) const {
+    Sums<kTiling.strips, kTiling.step> result = {};
+#pragma unroll
+    for (int slice = 0; slice < kTiling.dim / kSide; ++slice) {
+      Fragment left[kTiling.strips];
+#pragma unroll
+      for (int strip = 0; strip < kTiling.strips; ++strip) {
+        left[strip] = slice < kTiling.held ? held_[slice][strip] : tile_.left(first_strip_ + strip, slice);
+      }
+#pragma unroll
+      for (int n = 0; n < kTiling.step / kSide; ++n) add_products<T>(result, n, left, others.right_by_rows(n, slice));
+    }
+    return result;
+  }
+
+ private:
+  const Tile<kRows, kTiling.dim>& tile_;
+  int first_strip_;
+  Fragment held_[std::max(kTiling.held, 1)][kTiling.strips];
+};
+
+/// sums += weights · vectors
+template <typename T, int kStrips, int kStep, int kDim>
+__device__ void mix(Sums<kStrips, kDim>& sums, const Sums<kStrips, kStep>& weights, const Tile<kStep, kDim>& vectors) {
+#pragma unroll
+  for (int k = 0; k < kStep / kSide; ++k) {
+    Fragment left[kStrips];
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) left[strip] = weights.template rounded<T>(strip, k);
+#pragma unroll
+    for (int slice = 0; slice < kDim / kSide; ++slice) {
+      add_products<T>(sums, slice, left, vectors.right_by_columns(k, slice));
+    }
+  }
+}
+
+}  // namespace whelp::cuda::mma
