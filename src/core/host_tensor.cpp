@@ -1,6 +1,6 @@
 #include "core/host_tensor.h"
 
-#include <algorithm>
+#include <cstring>
 #include <type_traits>
 #include <utility>
 
@@ -42,8 +42,11 @@ To element_cast(From value) {
 void convert(const void* source, DType source_type, void* target, DType target_type, int64_t count) {
   visit_storage(source_type, [&]<typename From>(From) {
     visit_storage(target_type, [&]<typename To>(To) {
-      const auto* first = static_cast<const From*>(source);
-      std::transform(first, first + count, static_cast<To*>(target), [](From x) { return element_cast<To>(x); });
+      for (int64_t i = 0; i < count; ++i) {
+        From element;
+        std::memcpy(&element, static_cast<const std::byte*>(source) + i * sizeof(From), sizeof(From));
+        static_cast<To*>(target)[i] = element_cast<To>(element);
+      }
     });
   });
 }
@@ -60,8 +63,13 @@ HostTensor HostTensor::from(TensorType type, std::span<const double> values) {
   return tensor;
 }
 
-HostTensor HostTensor::to(DType dtype) const {
-  HostTensor result = zeros({dtype, type.shape});
+TensorView TensorView::elements(int64_t first, int64_t count) const {
+  return {{type.dtype, {count}}, bytes.subspan(first * size_of(type.dtype), count * size_of(type.dtype))};
+}
+
+HostTensor TensorView::to(DType dtype) const {
+  if (dtype == type.dtype) return {type, {bytes.begin(), bytes.end()}};
+  HostTensor result = HostTensor::zeros({dtype, type.shape});
   convert(bytes.data(), type.dtype, result.bytes.data(), dtype, type.elements());
   return result;
 }

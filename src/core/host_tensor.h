@@ -8,6 +8,19 @@
 
 namespace whelp {
 
+struct HostTensor;
+
+/// A tensor whose bytes belong to another, or to a mapped file. They need not be aligned.
+struct TensorView {
+  TensorType type;
+  std::span<const std::byte> bytes;
+
+  /// `count` of them as a vector.
+  [[nodiscard]] TensorView elements(int64_t first, int64_t count) const;
+  /// A copy.
+  [[nodiscard]] HostTensor to(DType dtype) const;
+};
+
 /// A tensor in the host's memory, on its way between a file and a device.
 struct HostTensor {
   TensorType type;
@@ -16,7 +29,9 @@ struct HostTensor {
   static HostTensor zeros(TensorType type);
   static HostTensor from(TensorType type, std::span<const double> values);
 
-  [[nodiscard]] HostTensor to(DType dtype) const;
+  operator TensorView() const { return {type, bytes}; }  // NOLINT(google-explicit-constructor)
+
+  [[nodiscard]] HostTensor to(DType dtype) const { return TensorView(*this).to(dtype); }
   [[nodiscard]] std::vector<double> values() const;
 
   /// The elements as they are stored. T must be the C++ type of `type.dtype`.
@@ -30,7 +45,7 @@ struct HostTensor {
   }
 };
 
-/// Converts `count` elements, rounding to nearest. Both arrays are aligned for their types.
+/// Converts `count` elements, rounding to nearest. The target is aligned for its type.
 void convert(const void* source, DType source_type, void* target, DType target_type, int64_t count);
 
 }  // namespace whelp

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/system.h"
+#include "core/tasks.h"
 #include "data/row_encoder.h"
 #include "data/text_reader.h"
 #include "data/token_cache.h"
@@ -13,7 +14,6 @@
 #include "formats/signatures.h"
 #include "formats/token_file.h"
 #include "text/streams.h"
-#include "text/tasks.h"
 
 namespace whelp {
 namespace {

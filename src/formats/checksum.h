@@ -1,11 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 namespace whelp {
 
 /// The CRC-32 of gzip and zip. `before` is that of the bytes that came earlier.
 uint32_t crc32_of(std::string_view bytes, uint32_t before = 0);
+
+/// Of all the parts in a row, on every core.
+uint32_t crc32_of_all(std::span<const std::span<const std::byte>> parts);
 
 }  // namespace whelp

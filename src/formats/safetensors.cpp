@@ -137,7 +137,7 @@ Metadata read_metadata(const json& object, std::string_view source) {
 }  // namespace
 
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors,
-                       const Metadata& metadata) {
+                       const Metadata& metadata, WorkQueue* queue) {
   // With the widest types first, every tensor is aligned.
   std::vector<std::reference_wrapper<const TensorToWrite>> order(tensors.begin(), tensors.end());
   std::ranges::sort(order, {}, [](const TensorToWrite& tensor) {
@@ -159,15 +159,21 @@ void write_safetensors(const std::filesystem::path& path, std::span<const Tensor
   const uint64_t length = text.size();
   if (length > kMaxHeaderBytes) fail("cannot write {}: its header would have {} bytes", quote_path(path), length);
 
-  AtomicFile file(path);
-  file.write(std::as_bytes(std::span(&length, 1)));
-  file.write(text);
+  const auto in_turn = [&](std::function<void()> work, int64_t bytes = 0) {
+    queue != nullptr ? queue->push(std::move(work), bytes) : work();
+  };
+  // It is opened in its turn too, since an earlier version of it may still be in the queue.
+  const auto file = std::make_shared<std::optional<AtomicFile>>();
+  in_turn([=] {
+    file->emplace(path).write(std::as_bytes(std::span(&length, 1)));
+    (*file)->write(text);
+  });
   for (const TensorToWrite& tensor : order) {
-    const HostTensor fetched = tensor.fetch();
+    HostTensor fetched = tensor.fetch();
     if (fetched.type != tensor.type) fail("{} should be {}, but is {}", quote(tensor.name), tensor.type, fetched.type);
-    file.write(fetched.bytes);
+    in_turn([file, bytes = std::move(fetched.bytes)] { (*file)->write(bytes); }, tensor.type.bytes());
   }
-  file.commit();
+  in_turn([file] { (*file)->commit(); });
 }
 
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path), file_(path) {
@@ -196,10 +202,11 @@ TensorType SafetensorsFile::type(const std::string& name) const {
   return {*dtype, found->second.shape};
 }
 
-HostTensor SafetensorsFile::read(const std::string& name) const {
+TensorView SafetensorsFile::view(const std::string& name) const {
   TensorType stored = type(name);
-  const auto bytes = std::as_bytes(std::span(entries_.at(name).bytes));
-  return {std::move(stored), {bytes.begin(), bytes.end()}};
+  return {std::move(stored), std::as_bytes(std::span(entries_.at(name).bytes))};
 }
+
+HostTensor SafetensorsFile::read(const std::string& name) const { return view(name).to(type(name).dtype); }
 
 }  // namespace whelp

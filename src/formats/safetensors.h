@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "core/host_tensor.h"
+#include "core/work_queue.h"
 #include "formats/files.h"
 
 namespace whelp {
@@ -22,8 +23,9 @@ struct TensorToWrite {
 };
 
 /// Writes atomically. The bytes depend on the tensors and the metadata alone, not on their order. Text must be UTF-8.
+/// With a queue, it returns once the tensors are fetched, and the writing goes on there.
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors,
-                       const Metadata& metadata = {});
+                       const Metadata& metadata = {}, WorkQueue* queue = nullptr);
 
 /// A mapped safetensors file whose header has been checked.
 class SafetensorsFile {
@@ -41,8 +43,10 @@ class SafetensorsFile {
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
   [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
 
-  /// Both refuse a tensor that is missing or of a type that whelp lacks.
+  /// These refuse a tensor that is missing or of a type that whelp lacks.
   [[nodiscard]] TensorType type(const std::string& name) const;
+  /// It lasts as long as this file.
+  [[nodiscard]] TensorView view(const std::string& name) const;
   [[nodiscard]] HostTensor read(const std::string& name) const;
 
  private:

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "core/tasks.h"
 #include "text/byte_level.h"
-#include "text/tasks.h"
 #include "text/utf8.h"
 
 namespace whelp::bpe {

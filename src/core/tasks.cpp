@@ -1,4 +1,4 @@
-#include "text/tasks.h"
+#include "core/tasks.h"
 
 #include <algorithm>
 #include <atomic>
