@@ -19,6 +19,17 @@
 
 namespace whelp {
 
+/// Roughly what a device reaches, by its specification and not by timing, so that a choice between plans is the same on
+/// every run. Only the ratios matter. These are a CPU's.
+struct NominalRates {
+  double flops_per_second = 1e11;
+  double bytes_per_second = 2e10;
+  /// What every instruction takes besides.
+  double launch_seconds = 5e-6;
+  /// Of copies to and from the host that run beside the kernels. If it is 0, the device has no op::StartOffload.
+  double offload_bytes_per_second = 0;
+};
+
 struct DeviceInfo {
   std::string id;    // as --device takes it: "cpu", "cuda:0"
   std::string name;  // of the hardware
@@ -27,7 +38,10 @@ struct DeviceInfo {
   std::vector<DType> precisions;
   /// It has the operations of graph/ops/fp8.h, and bf16.
   bool has_fp8 = false;
+  /// It has the operations of graph/ops/stacked.h.
+  bool stacks_matmuls = false;
   std::vector<std::string> features;
+  NominalRates rates;
   int64_t max_buffer_bytes = std::numeric_limits<int64_t>::max();
   /// The most that a kernel can see of a buffer at once. Larger tensors reach the device in pieces.
   int64_t max_tensor_bytes = std::numeric_limits<int64_t>::max();
@@ -110,6 +124,8 @@ class Device {
 
   /// Every byte of the new buffer is `fill`.
   virtual std::unique_ptr<Buffer> allocate(int64_t bytes, std::byte fill) = 0;
+  /// For variables of Role::offloaded.
+  virtual std::unique_ptr<Buffer> allocate_on_host(int64_t bytes) { return allocate(bytes, std::byte{0}); }
   /// `bytes` may be reused as soon as this returns.
   virtual void write(Address target, std::span<const std::byte> bytes) = 0;
   virtual std::unique_ptr<Readback> read(Address source, int64_t bytes) = 0;
@@ -138,7 +154,7 @@ class Device {
   Tuning tuning_;
 };
 
-/// What a back end's module gives: `extern "C" const Backend* whelp_backend_v1()`.
+/// What a back end's module gives: `extern "C" const Backend* whelp_backend_v2()`.
 struct Backend {
   /// The fastest first. Throws the reason if the back end cannot work on this machine.
   std::vector<DeviceInfo> (*list)();
@@ -146,9 +162,9 @@ struct Backend {
 };
 
 /// The number rises with every release that changes this interface or the operations.
-constexpr const char* kBackendEntryPoint = "whelp_backend_v1";
+constexpr const char* kBackendEntryPoint = "whelp_backend_v2";
 
 #define WHELP_BACKEND_ENTRY_POINT \
-  extern "C" __attribute__((visibility("default"))) const ::whelp::Backend* whelp_backend_v1()
+  extern "C" __attribute__((visibility("default"))) const ::whelp::Backend* whelp_backend_v2()
 
 }  // namespace whelp

@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.h"
 #include "graph/aliasing.h"
+#include "graph/offload.h"
 #include "graph/pieces.h"
 #include "graph/recompute.h"
 #include "graph/reductions.h"
@@ -21,15 +22,21 @@ Plan::Plan(Device& device, Graph source, const PlanOptions& options)
   std::vector<Node> reductions = detach_reductions(graph);
   prune(graph);
   fuse(graph, device.fusions());
-  if (options.recompute) recompute_between_landmarks(graph);
+  blocks = std::max<int64_t>(std::ssize(landmarks_of(graph)) - 1, 0);
+  recompute_blocks(graph, options.recomputation.blocks);
+  if (options.recomputation.offloads) offload_landmarks(graph, std::min(options.recomputation.blocks, blocks));
   place_reductions(graph, std::move(reductions));
+  stages = take_stages(graph);
 
   const Uses uses(graph);
   const std::vector<ValueId> owners = find_owners(graph, uses);
   const std::vector<int64_t> piece_bytes = piece_bytes_of(graph, device.info().max_tensor_bytes);
   const auto pieces_of = [&](ValueId id) { return cut_into_pieces(graph.values[id].type.bytes(), piece_bytes[id]); };
   value_places.resize(graph.values.size());
-  for (const auto& [name, id] : graph.variables) value_places[id] = {Region::variable, id, piece_bytes[id]};
+  for (const auto& [name, id] : graph.variables) {
+    // A step's plans are all compiled before any runs, and each step writes its gradients afresh.
+    value_places[id] = {Region::variable, id, piece_bytes[id], name.role == Role::gradient};
+  }
 
   std::vector<int64_t> exchanged;
   for (const auto* named : {&graph.inputs, &graph.outputs}) {
@@ -47,7 +54,11 @@ Plan::Plan(Device& device, Graph source, const PlanOptions& options)
   }
   std::vector<Lifetime> lifetimes;
   const auto reserve = [&](const std::vector<int64_t>& pieces, int first, int last) {
-    const Place place{Region::workspace, static_cast<int>(lifetimes.size()), pieces.front()};
+    for (const Stage& stage : stages) {
+      // What enters a stage that repeats is needed again when it does.
+      if (stage.repeats && first < stage.first && last >= stage.first) last = std::max(last, stage.end - 1);
+    }
+    const Place place{Region::workspace, static_cast<int>(lifetimes.size()), pieces.front(), true};
     for (const int64_t bytes : pieces) lifetimes.push_back({bytes, first, last});
     return place;
   };
@@ -74,7 +85,7 @@ DeviceTensor Plan::tensor(ValueId id) const {
 Instruction Plan::instruction(size_t node_index) const {
   const auto operand = [&](ValueId id, bool accumulate) {
     if (id == kAbsent) return Operand{};
-    return Operand{tensor(id), true, value_places[id].region == Region::workspace, accumulate};
+    return Operand{tensor(id), true, value_places[id].is_transient, accumulate};
   };
   const Node& node = graph.nodes[node_index];
   Instruction result{.op = node.op};
@@ -99,7 +110,7 @@ MemoryNeed::MemoryNeed(std::span<const Plan> plans) {
   std::set<VariableName> counted;
   for (const Plan& plan : plans) {
     for (const auto& [name, id] : plan.graph.variables) {
-      if (!counted.insert(name).second) continue;
+      if (plan.graph.stacks.contains(id) || !counted.insert(name).second) continue;
       variable_bytes[name.role] += round_up(plan.graph.values[id].type.bytes(), kTensorAlignment);
     }
     working_bytes += plan.exchange.total_bytes();
@@ -109,7 +120,7 @@ MemoryNeed::MemoryNeed(std::span<const Plan> plans) {
 
 int64_t MemoryNeed::total_bytes() const {
   int64_t total = working_bytes;
-  for (const auto& [role, bytes] : variable_bytes) total += bytes;
+  for (const auto& [role, bytes] : variable_bytes) total += role == Role::offloaded ? 0 : bytes;
   return total;
 }
 

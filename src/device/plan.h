@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <map>
 #include <span>
 #include <vector>
@@ -7,11 +8,22 @@
 #include "device/device.h"
 #include "graph/graph.h"
 #include "graph/memory_planner.h"
+#include "graph/stages.h"
 
 namespace whelp {
 
+/// Gradient checkpointing; see graph/recompute.h and graph/offload.h.
+struct Recomputation {
+  static constexpr int64_t kAllBlocks = std::numeric_limits<int64_t>::max();
+
+  /// So many of the first blocks keep only their input for the backward pass.
+  int64_t blocks = 0;
+  /// Those inputs wait in the host's memory.
+  bool offloads = false;
+};
+
 struct PlanOptions {
-  bool recompute = false;
+  Recomputation recomputation;
   /// See LayoutLimits.
   bool isolate = false;
 };
@@ -25,6 +37,8 @@ struct Plan {
     /// The variable's value, or the index of the first piece among the region's placements.
     int index = 0;
     int64_t piece_bytes = 0;
+    /// See Operand::transient.
+    bool is_transient = false;
   };
 
   Plan(Device& device, Graph source, const PlanOptions& options = {});
@@ -34,6 +48,9 @@ struct Plan {
   [[nodiscard]] Instruction instruction(size_t node_index) const;
 
   Graph graph;
+  std::vector<Stage> stages;
+  /// How many the graph has that could be recomputed.
+  int64_t blocks = 0;
   LayoutLimits limits;
   std::vector<Place> value_places;
   std::vector<Place> scratch_places;
@@ -50,6 +67,7 @@ std::vector<int64_t> shared_workspace_bytes(std::span<const Plan> plans);
 struct MemoryNeed {
   explicit MemoryNeed(std::span<const Plan> plans);
 
+  /// Without what is offloaded.
   [[nodiscard]] int64_t total_bytes() const;
 
   std::map<Role, int64_t> variable_bytes;

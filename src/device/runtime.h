@@ -24,8 +24,8 @@ class PendingTensor {
   std::vector<std::unique_ptr<Readback>> pieces_;
 };
 
-/// Writes over the start of a tensor, or all of it.
-void write_pieces(Device& device, const DeviceTensor& tensor, std::span<const std::byte> bytes);
+/// Writes over a tensor from its byte `first` on.
+void write_pieces(Device& device, const DeviceTensor& tensor, std::span<const std::byte> bytes, int64_t first = 0);
 
 /// A loaded plan. It must not outlive its runtime.
 class Executable {
@@ -41,9 +41,15 @@ class Executable {
     write(input, std::span(&value, 1));
   }
 
-  void run() { program_->run(); }
-  /// Runs once, and gives the seconds that each of the plan's nodes took.
-  std::vector<double> profile() { return program_->profile(); }
+  [[nodiscard]] const TensorType& input_type(const std::string& input) const;
+
+  /// Each stage once.
+  void run();
+  /// The caller runs the stages in order, and no other plan of the runtime between them.
+  void run_stage(size_t stage) { programs_.at(stage)->run(); }
+  [[nodiscard]] size_t stages() const { return programs_.size(); }
+  /// Runs each stage once, and gives the seconds that each of the plan's nodes took.
+  std::vector<double> profile();
 
   PendingTensor read(const std::string& output);
 
@@ -55,7 +61,7 @@ class Executable {
   std::vector<std::shared_ptr<Buffer>> buffers_;
   std::map<std::string, DeviceTensor> inputs_;
   std::map<std::string, DeviceTensor> outputs_;
-  std::unique_ptr<Program> program_;
+  std::vector<std::unique_ptr<Program>> programs_;
 };
 
 /// The memory that plans share on one device: their variables, by name, and one workspace.
@@ -76,14 +82,17 @@ class Runtime {
   Executable load(const Plan& plan);
 
   [[nodiscard]] Device& device() const { return *device_; }
+  /// Without the stacks, whose parts are here.
   [[nodiscard]] const std::map<VariableName, DeviceTensor>& variables() const { return variables_; }
+  /// The parts of the stack that a variable is in, or else that variable alone.
+  [[nodiscard]] std::vector<VariableName> stacked_with(const VariableName& name) const;
   /// The variables that are StateTensors, with the shapes in which they are saved.
   [[nodiscard]] const std::map<VariableName, Shape>& states() const { return states_; }
-  /// All that has been allocated so far.
+  /// All that has been allocated on the device so far.
   [[nodiscard]] int64_t allocated_bytes() const { return allocated_bytes_; }
 
   /// Converts to the variable's type. `tensor` may lack the variable's last rows, which are padding.
-  void write(const VariableName& name, const HostTensor& tensor);
+  void write(const VariableName& name, const TensorView& tensor);
   /// Reads as many rows as `shape` has.
   [[nodiscard]] HostTensor read(const VariableName& name, const Shape& shape) const;
 
@@ -93,13 +102,19 @@ class Runtime {
     int64_t bytes = 0;
   };
 
+  /// Variables that are allocated as one: the parts of a stack, or one by itself.
+  using Unit = std::vector<std::pair<VariableName, DeviceTensor>>;
+
   std::shared_ptr<Buffer> allocate(int64_t bytes, std::byte fill);
+  void allocate_variables(Role role, std::span<Unit> units, const LayoutLimits& limits);
   void reserve_variables(std::span<const Plan> plans);
+  [[nodiscard]] DeviceTensor locate(const Plan& plan, const VariableName& name, ValueId id) const;
   [[nodiscard]] DeviceTensor leading_rows(const VariableName& name, const Shape& shape) const;
 
   Device* device_;
   std::vector<std::shared_ptr<Buffer>> variable_buffers_;
   std::map<VariableName, DeviceTensor> variables_;
+  std::vector<std::vector<VariableName>> stacks_;
   std::map<VariableName, Shape> states_;
   std::vector<Workspace> workspaces_;
   int64_t allocated_bytes_ = 0;

@@ -35,11 +35,11 @@ void apply_rule(const Operation& operation, Backward& node) {
 }  // namespace
 
 std::vector<Value> differentiate(Value output, Value seed, std::span<const Value> sources,
-                                 std::span<const Value> sums_so_far) {
+                                 std::span<const Value> sums_so_far, size_t first_node) {
   if (seed.type() != output.type()) fail("a seed of {} cannot be the gradient of {}", seed.type(), output.type());
   Graph& graph = output.graph();
   const std::vector<bool> wanted = downstream_of(graph, sources);
-  const std::vector<Node> forward = graph.nodes;
+  const std::vector<Node> forward(graph.nodes.begin() + first_node, graph.nodes.end());
 
   std::vector<Value> gradients(graph.values.size());
   for (size_t i = 0; i < sums_so_far.size(); ++i) gradients[sources[i].id()] = sums_so_far[i];
@@ -56,7 +56,7 @@ std::vector<Value> differentiate(Value output, Value seed, std::span<const Value
     Backward backward(graph, node, wanted, gradients);
     apply_rule(node.op, backward);
   }
-  for (size_t i = forward.size(); i < graph.nodes.size(); ++i) graph.nodes[i].backward = true;
+  for (size_t i = first_node + forward.size(); i < graph.nodes.size(); ++i) graph.nodes[i].backward = true;
 
   std::vector<Value> result;
   for (const Value& source : sources) {

@@ -42,6 +42,8 @@ class Rewriter {
     DType format;
     /// Its index in nodes_, once it is there.
     int node = -1;
+    /// Of a frozen matrix, which is kept as codes and has a fixed scale.
+    ValueId kept_codes = kAbsent;
   };
 
   /// Scalings are named after the first matrix that their tensor meets.
@@ -54,7 +56,7 @@ class Rewriter {
   void advance(DType format, float largest_code) {
     std::set<ValueId> scalings;
     for (const auto& [id, cast] : casts_) {
-      if (cast.format == format) scalings.insert(cast.scaling);
+      if (cast.format == format && cast.kept_codes == kAbsent) scalings.insert(cast.scaling);
     }
     if (!scalings.empty()) nodes_.push_back({op::AdvanceFp8Scalings{largest_code}, {scalings.begin(), scalings.end()}});
   }
@@ -69,7 +71,15 @@ class Rewriter {
       }
       matrices[parameter.value] = parameter.name;
     }
+    for (const auto& [stack, parts] : graph_.stacks) {
+      if (matrices.contains(parts.front())) matrices[stack] = graph_.name_of(stack).name;
+    }
     for (const Node& node : graph_.nodes) {
+      if (node.op.is<op::FromFp8>()) {
+        const ValueId codes = node.inputs[op::FromFp8::kCodes];
+        matrices[node.outputs[0]] = matrices.at(codes);
+        casts_[node.outputs[0]] = {node.inputs[op::FromFp8::kScale], DType::e4m3, -1, codes};
+      }
       if (!node.op.is<op::Matmul>() || !matrices.contains(node.inputs[op::Matmul::kB])) continue;
       const std::string& name = matrices[node.inputs[op::Matmul::kB]];
       note(node.inputs[op::Matmul::kB], name, "weight", DType::e4m3);
@@ -81,6 +91,9 @@ class Rewriter {
   /// One layout of a value's codes, and their scaling. The first call adds the cast, and a later one may add to it.
   std::pair<ValueId, ValueId> codes_of(ValueId id, bool transposed, bool backward) {
     Cast& cast = casts_.at(id);
+    if (cast.kept_codes != kAbsent) {
+      return {transposed ? transposed_copy(cast.kept_codes, backward) : cast.kept_codes, cast.scaling};
+    }
     if (cast.node < 0) {
       cast.node = static_cast<int>(nodes_.size());
       nodes_.push_back({op::ToFp8{}, {id, cast.scaling}, {kAbsent, kAbsent}, {kAbsent, kAbsent}, backward});
@@ -92,6 +105,13 @@ class Rewriter {
       codes = graph_.declare({cast.format, transposed ? flipped : shape}).id();
     }
     return {codes, cast.scaling};
+  }
+
+  ValueId transposed_copy(ValueId codes, bool backward) {
+    const TensorType type = graph_.values[codes].type;
+    const ValueId copy = graph_.declare({type.dtype, {type.columns(), type.rows()}}).id();
+    nodes_.push_back({op::TransposeFp8{}, {codes}, {copy}, {kAbsent}, backward});
+    return copy;
   }
 
   Graph& graph_;

@@ -8,7 +8,10 @@
 
 namespace whelp {
 
+Value zeros(Graph& graph, const TensorType& type);
 Value operator+(Value a, Value b);
+/// As sum + term, but the node that computes the term adds it to the sum in place, whatever the device fuses.
+Value accumulate_into(Value sum, Value term);
 Value operator*(Value a, Value b);
 Value operator*(Value x, float factor);
 /// The identity, if x has that type.
@@ -46,6 +49,11 @@ Value rms_norm(Value x, Value weight, float epsilon = 1e-5F);
 
 Value rotary(Value queries, Value keys, Value values, Value positions, std::vector<double> frequencies);
 
+/// These three are in graph/ops/stacked.h.
+Value swiglu(Value gate_up);
+Value qk_rotary(const op::QkRotary& rotary, Value qkv, Value positions, Value query_weight = {}, Value key_weight = {});
+Value lora_up(const op::LoraUp& up, Value thin, Value b, int64_t columns);
+
 struct AttentionOptions {
   int heads = 1;
   int64_t length = 1;
@@ -53,6 +61,7 @@ struct AttentionOptions {
   /// Give them only where a sequence may hold several documents: without them attention can be faster.
   Value positions;
   int group = 1;
+  int32_t window = op::Attention{}.window;
 };
 Value attention(Value qkv, const AttentionOptions& options);
 Value cached_attention(Value qkv, Value positions, Value slots, Value cache, int heads, int group = 1);

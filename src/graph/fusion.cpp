@@ -13,11 +13,14 @@ using namespace fusion;  // NOLINT(google-build-using-namespace)
 
 using Rule = std::optional<Rewrite> (*)(const Matcher&, int);
 
-constexpr std::array<std::pair<Fusion, Rule>, 17> kRules{{
+constexpr std::array<std::pair<Fusion, Rule>, 22> kRules{{
     {Fusion::thin_matmul, thin_matmul},
+    {Fusion::lora_swiglu, lora_swiglu_grad},
+    {Fusion::lora_swiglu, lora_swiglu},
     {Fusion::residual_norm, residual_norm},
     {Fusion::matmul_gelu, matmul_gelu},
     {Fusion::loss_with_grad, loss_with_grad},
+    {Fusion::accumulate, matmul_onto_lora},
     {Fusion::accumulate, accumulate},
     {Fusion::matmul_gelu_grad, matmul_gelu_grad},
     {Fusion::residual_norm_grad, residual_norm_grad},
@@ -31,6 +34,8 @@ constexpr std::array<std::pair<Fusion, Rule>, 17> kRules{{
     {Fusion::projections, projected_gate_grad},
     {Fusion::projections, projected_attention_grad},
     {Fusion::dequantized_matmul, dequantized_matmul},
+    {Fusion::matmul_swiglu, matmul_swiglu},
+    {Fusion::matmul_swiglu, matmul_swiglu_grad},
 }};
 
 /// Edits nodes in place and keeps their indices, so that a rewrite costs only as much as the nodes that it touches.
@@ -83,8 +88,8 @@ std::set<Fusion> all_fusions() {
 
 std::set<Fusion> common_fusions() {
   std::set<Fusion> common = all_fusions();
-  for (const Fusion rule :
-       {Fusion::fp8_matmul_to_fp8, Fusion::attention_grad_sums, Fusion::projections, Fusion::dequantized_matmul})
+  for (const Fusion rule : {Fusion::fp8_matmul_to_fp8, Fusion::attention_grad_sums, Fusion::projections,
+                            Fusion::dequantized_matmul, Fusion::matmul_swiglu})
     common.erase(rule);
   return common;
 }

@@ -9,6 +9,7 @@ namespace whelp {
 /// The rewrites that a device can ask for. They are applied in this order.
 enum class Fusion : uint8_t {
   thin_matmul,         // [layer_norm →] thin_matmul [→ gelu, add or silu_gate]
+  lora_swiglu,         // lora_up → add → swiglu → LoRA's next thin matmul, and the gradients of all four
   residual_norm,       // [dropout →] add → layer_norm
   matmul_gelu,         // matmul → gelu
   loss_with_grad,      // cross_entropy and its gradient
@@ -21,10 +22,11 @@ enum class Fusion : uint8_t {
   attention_grad_sums,  // attention_grad → sum_rows
   projections,          // a product that gives neurons → relu_rotate, relu_gate or the gradient of either
   dequantized_matmul,   // dequantize → matmul
+  matmul_swiglu,        // matmul → swiglu or swiglu_grad
 };
 
 std::set<Fusion> all_fusions();
-/// All but the last four, which pay only where an epilogue runs beside the next product.
+/// All but the last five, which pay only where an epilogue runs beside the next product.
 std::set<Fusion> common_fusions();
 
 void fuse(Graph& graph, const std::set<Fusion>& rules);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "graph/memory_planner.h"
 
 namespace whelp {
 
@@ -17,6 +18,10 @@ std::vector<ValueId> Node::reads() const {
   ids.insert(ids.end(), addends.begin(), addends.end());
   std::erase(ids, kAbsent);
   return ids;
+}
+
+bool Node::can_add_to(size_t output) const {
+  return (traits(op).addable_outputs >> output & 1U) != 0 && addends[output] == kAbsent;
 }
 
 Graph& Value::graph() const {
@@ -55,6 +60,45 @@ Value Graph::variable(const VariableName& name, TensorType type) {
   values[value.id()].origin = Origin::variable;
   variables[name] = value.id();
   return value;
+}
+
+bool can_stack(std::span<const Value> parts) {
+  const auto row_of = [](Value part) {
+    TensorType row = part.type();
+    row.shape[0] = 1;
+    return row;
+  };
+  return std::ranges::all_of(parts, [&](Value part) {
+    return row_of(part) == row_of(parts.front()) && part.type().bytes() % kTensorAlignment == 0;
+  });
+}
+
+Value Graph::stack(std::span<const Value> parts) {
+  if (parts.size() == 1) return parts.front();
+  VariableName name{name_of(parts.front().id()).role};
+  TensorType whole = parts.front().type();
+  whole.shape[0] = 0;
+  std::vector<ValueId> ids;
+  for (const Value& part : parts) {
+    name.name += (ids.empty() ? "" : "+") + name_of(part.id()).name;
+    whole.shape[0] += part.type().shape[0];
+    ids.push_back(part.id());
+  }
+  if (!can_stack(parts)) fail("the variables '{}' cannot be stacked", name.name);
+  const Value value = variable(name, whole);
+  stacks[value.id()] = std::move(ids);
+  return value;
+}
+
+const VariableName& Graph::name_of(ValueId variable) const {
+  const auto found = std::ranges::find(variables, variable, [](const auto& entry) { return entry.second; });
+  if (found == variables.end()) fail("{} is not a variable", values[variable].type);
+  return found->first;
+}
+
+std::vector<ValueId> Graph::parts_of(ValueId id) const {
+  const auto found = stacks.find(id);
+  return found == stacks.end() ? std::vector{id} : found->second;
 }
 
 void Graph::store(Value variable, Value value) {

@@ -2,6 +2,8 @@
 
 #include <compare>
 #include <map>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,8 +16,8 @@ using ValueId = int32_t;
 constexpr ValueId kAbsent = -1;
 
 /// What a variable is for. Variables of one role are allocated side by side. `scaling` is what one precision needs and
-/// another does not: the loss scale, and the scales of fp8.
-enum class Role : uint8_t { weight, working_copy, gradient, optimizer_state, scaling, cache };
+/// another does not: the loss scale, and the scales of fp8. What is `offloaded` lies in the host's memory.
+enum class Role : uint8_t { weight, working_copy, gradient, optimizer_state, scaling, cache, offloaded };
 
 /// The name of a tensor that outlives a run of a graph. Graphs that use the same name share the tensor.
 struct VariableName {
@@ -46,6 +48,8 @@ struct Node {
 
   /// The inputs and addends that are present.
   [[nodiscard]] std::vector<ValueId> reads() const;
+  /// Whether an output could be given an addend.
+  [[nodiscard]] bool can_add_to(size_t output) const;
 };
 
 /// A variable other than a weight that a checkpoint holds.
@@ -85,6 +89,8 @@ struct Parameter {
   Shape transposed_as;
   Quantization quantization;
   bool trainable = true;
+  /// A frozen matrix may be kept in a narrower type than it is used in; see graph/frozen_weights.h.
+  std::optional<DType> kept_as;
   /// What the model computes with: the weight itself, or its working copy in a narrower type.
   ValueId value = kAbsent;
 
@@ -100,6 +106,8 @@ struct Graph {
   std::map<std::string, ValueId> inputs;
   std::map<std::string, ValueId> outputs;
   std::map<VariableName, ValueId> variables;
+  /// The variables that are made of others, with those parts; see `stack`.
+  std::map<ValueId, std::vector<ValueId>> stacks;
   std::vector<Parameter> parameters;
   std::vector<StateTensor> states;
   /// An input that holds a DropoutKey. While it is absent, dropout does nothing.
@@ -112,6 +120,9 @@ struct Graph {
   void output(const std::string& name, Value value);
   /// Asking again for the same name gives the same value: what the variable held when the run began.
   Value variable(const VariableName& name, TensorType type);
+  /// A variable that is these variables, one below the other, in the same memory. So one matmul can serve several
+  /// layers, while each layer's weight keeps its name for optimizers and files. They must satisfy can_stack.
+  Value stack(std::span<const Value> parts);
   /// Leaves a computed value in a variable, without a copy.
   void store(Value variable, Value value);
   /// `type` may have more rows than the parameter's shape.
@@ -126,6 +137,10 @@ struct Graph {
   /// A value for a node to define.
   Value declare(TensorType type);
   Value operator[](ValueId id);
+
+  [[nodiscard]] const VariableName& name_of(ValueId variable) const;
+  /// Those of a stack, or else the value alone.
+  [[nodiscard]] std::vector<ValueId> parts_of(ValueId id) const;
 };
 
 /// A handle on a value of a graph that is being built. A default one is absent.
@@ -147,5 +162,8 @@ class Value {
   Graph* graph_ = nullptr;
   ValueId id_ = kAbsent;
 };
+
+/// Whether tensors differ only in their first dimension, and each stays aligned below those before it.
+bool can_stack(std::span<const Value> parts);
 
 }  // namespace whelp

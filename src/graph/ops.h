@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -14,14 +16,21 @@
 #include "graph/ops/optimizer.h"
 #include "graph/ops/projected.h"
 #include "graph/ops/reduction.h"
+#include "graph/ops/schedule.h"
+#include "graph/ops/stacked.h"
 #include "graph/ops/traits.h"
 
 // Every operation, as plain data: its attributes, and the order of its inputs and outputs. A `?` marks those that may
 // be absent. Activations are matrices with a row for each token. "wide" is f32, or f64 in a graph of f64.
 // Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers, fp8, BDH, low bits,
-// decoding and reductions.
+// decoding, stacked matmuls, reductions and the schedule.
 
 namespace whelp::op {
+
+/// nothing → zeros
+struct Zeros {
+  static constexpr Traits kTraits{.name = "zeros"};
+};
 
 /// a, b → a + b
 struct Add {
@@ -157,8 +166,8 @@ struct RotaryGrad {
 ///
 /// Causal, with scores divided by √(width / heads). A row of qkv is all heads' queries, then keys, then values;
 /// `group` neighbouring heads share a head of keys and values, so the key width is width / group.
-/// Token t of a sequence sees keys 0 … t, or with positions t − clamp(positions[t], 0, t) … t, so that documents packed
-/// into one sequence do not see each other. Dropout acts on the probabilities; its columns are the keys' t.
+/// Token t of a sequence sees the keys from first_key to t. Dropout acts on the probabilities; its columns are the
+/// keys' t.
 struct Attention {
   static constexpr Traits kTraits{.name = "attention"};
   /// What every back end must take.
@@ -169,6 +178,14 @@ struct Attention {
   int64_t length = 1;
   DropoutSite dropout;
   int group = 1;
+  /// A sliding window: the most keys that a token sees, its own among them.
+  int32_t window = std::numeric_limits<int32_t>::max();
+
+  /// Without positions, `position` is t. With them, documents that are packed into a sequence do not see each other.
+  [[nodiscard]] constexpr int32_t first_key(int32_t t, int32_t position) const {
+    return t - std::min(std::clamp(position, 0, t), window - 1);
+  }
+  [[nodiscard]] constexpr bool has_window() const { return window < length; }
 };
 
 /// Attention's inputs, y, log_sums, dy → dqkv
@@ -319,12 +336,14 @@ using Operation = OneOf<
     op::Add, op::Multiply, op::Dropout, op::Gelu, op::GeluGrad, op::SumRows, op::Matmul, op::BatchedMatmul,
     op::Embedding, op::EmbeddingGrad, op::LayerNorm, op::LayerNormGrad, op::Attention, op::AttentionGrad,
     op::CachedAttention, op::CrossEntropy, op::CrossEntropyGrad, op::Cast, op::Rearrange,
-    op::Scale, op::SiluGate, op::SiluGateGrad, op::Rotary, op::RotaryGrad,
+    op::Scale, op::SiluGate, op::SiluGateGrad, op::Rotary, op::RotaryGrad, op::Zeros,
+
+    op::SwiGlu, op::SwiGluGrad, op::QkRotary, op::QkRotaryGrad, op::LoraUp, op::LoraUpGrad,
 
     op::GradientClip, op::ScaleInPlace, op::UpdateLossScale, op::AdamW, op::Sgd, op::Adagrad, op::Lamb,
     op::MuonDirections, op::MuonStep,
 
-    op::ToFp8, op::Fp8Matmul, op::AdvanceFp8Scalings,
+    op::ToFp8, op::FromFp8, op::TransposeFp8, op::Fp8Matmul, op::AdvanceFp8Scalings,
 
     op::HeadProduct, op::ReluRotate, op::ReluRotateGrad, op::ReluGate, op::ReluGateGrad, op::LinearAttention,
     op::LinearAttentionGrad, op::KeyValueSums, op::ForgetState, op::PackState, op::UnpackState, op::RecurrentStep,
@@ -334,11 +353,15 @@ using Operation = OneOf<
 
     op::ThinMatmul, op::Sample, op::StartReduction, op::FinishReductions,
 
+    op::NextStage, op::StartOffload, op::StartReload, op::AwaitCopies,
+
     op::ResidualNorm, op::ResidualNormGrad, op::MatmulGelu, op::MatmulGeluGrad, op::CrossEntropyWithGrad,
     op::FusedThinMatmul, op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8,
 
     op::Fp8MatmulToFp8, op::AttentionGradWithSums, op::ProjectedRotate, op::ProjectedGate, op::ProjectedGateGrad,
-    op::ProjectedAttentionGrad, op::DequantizedMatmul>;
+    op::ProjectedAttentionGrad, op::DequantizedMatmul,
+
+    op::LoraSwiGlu, op::LoraSwiGluGrad, op::MatmulSwiGlu, op::MatmulSwiGluGrad>;
 // clang-format on
 
 const op::Traits& traits(const Operation& operation);

@@ -9,58 +9,81 @@
 namespace whelp {
 namespace {
 
+/// A value this many times smaller than a landmark is kept too, as LoRA's thin activations are. Each takes a whole pass
+/// over a large one to compute.
+constexpr int64_t kNegligible = 16;
+
 class Recomputer {
  public:
-  explicit Recomputer(Graph& graph) : graph_(graph), uses_(graph), twins_(graph.values.size(), kAbsent) {
-    for (int index = 0; index < uses_.end; ++index) {
-      if (defines_landmark(graph.nodes[index])) last_landmark_ = index;
-    }
-  }
+  Recomputer(Graph& graph, ValueId last_landmark)
+      : graph_(graph),
+        uses_(graph),
+        end_(uses_.definition[last_landmark]),
+        negligible_bytes_(graph.values[last_landmark].type.bytes() / kNegligible),
+        twins_(graph.values.size(), kAbsent) {}
 
   std::vector<Node> run() && {
     for (const Node& node : graph_.nodes) {
       Node copy = node;
-      if (node.backward) read_twins(copy);
+      if (node.backward) read_twins(copy.inputs);
       nodes_.push_back(std::move(copy));
     }
     return std::move(nodes_);
   }
 
  private:
-  [[nodiscard]] bool defines_landmark(const Node& node) const {
-    return std::ranges::any_of(node.outputs, [&](ValueId id) { return id != kAbsent && graph_.values[id].landmark; });
+  [[nodiscard]] bool is_landmark(ValueId id) const { return id != kAbsent && graph_.values[id].landmark; }
+
+  /// The node that computes a value again, unless the value is kept.
+  // NOLINTNEXTLINE(misc-no-recursion): as deep as a chain of sums in place
+  [[nodiscard]] std::optional<Node> repetition_of(ValueId id) const {
+    const int index = uses_.definition[id];
+    if (index == Uses::kBeforeStart || index >= end_ || is_landmark(id)) return std::nullopt;
+    if (graph_.values[id].type.bytes() <= negligible_bytes_) return std::nullopt;
+    const Node& node = graph_.nodes[index];
+    if (std::ranges::any_of(node.outputs, [&](ValueId output) { return is_landmark(output); })) {
+      return norm_of_landmark(node);
+    }
+    // A node that adds in place uses up its addend, so it needs a new one that nothing else reads.
+    for (const ValueId addend : node.addends) {
+      if (addend != kAbsent && (uses_.readers[addend].size() > 1 || !repetition_of(addend))) return std::nullopt;
+    }
+    return traits(node.op).mutates ? std::nullopt : std::optional(node);
   }
 
-  [[nodiscard]] bool can_repeat(int index) const {
-    if (index == Uses::kBeforeStart || index >= last_landmark_) return false;
-    const Node& node = graph_.nodes[index];
-    // A node that added in place has used up its addend.
-    return !defines_landmark(node) && !traits(node.op).mutates &&
-           std::ranges::all_of(node.addends, [](ValueId id) { return id == kAbsent; });
+  /// The sum that ends a block is fused with the norm that begins the next. Only the norm is done again.
+  [[nodiscard]] std::optional<Node> norm_of_landmark(const Node& node) const {
+    using Op = op::ResidualNorm;
+    if (!node.op.is<Op>() || is_landmark(node.outputs[Op::kY])) return std::nullopt;
+    return Node{node.op.as<Op>()->norm,
+                {node.outputs[Op::kSum], node.inputs[Op::kWeight], node.inputs[Op::kBias]},
+                {node.outputs[Op::kY], node.outputs[Op::kStatistics]},
+                {kAbsent, kAbsent}};
   }
 
   // NOLINTNEXTLINE(misc-no-recursion): as deep as the way from one landmark to the next
-  void read_twins(Node& node) {
-    for (ValueId& id : node.inputs) {
-      if (id == kAbsent || !can_repeat(uses_.definition[id])) continue;
-      if (twins_[id] == kAbsent) {
-        Node again = graph_.nodes[uses_.definition[id]];
-        again.backward = true;
-        read_twins(again);
-        for (ValueId& output : again.outputs) {
+  void read_twins(std::vector<ValueId>& ids) {
+    for (ValueId& id : ids) {
+      if (id == kAbsent) continue;
+      if (std::optional<Node> again = twins_[id] == kAbsent ? repetition_of(id) : std::nullopt) {
+        again->backward = true;
+        read_twins(again->inputs);
+        read_twins(again->addends);
+        for (ValueId& output : again->outputs) {
           if (output == kAbsent) continue;
           twins_[output] = graph_.declare(graph_.values[output].type).id();
           output = twins_[output];
         }
-        nodes_.push_back(std::move(again));
+        nodes_.push_back(std::move(*again));
       }
-      id = twins_[id];
+      if (twins_[id] != kAbsent) id = twins_[id];
     }
   }
 
   Graph& graph_;
   Uses uses_;
-  int last_landmark_ = 0;
+  int end_;
+  int64_t negligible_bytes_;
   std::vector<ValueId> twins_;  // each forward value's recomputed counterpart
   std::vector<Node> nodes_;
 };
@@ -72,6 +95,20 @@ Value landmark(Value x) {
   return x;
 }
 
-void recompute_between_landmarks(Graph& graph) { graph.nodes = Recomputer(graph).run(); }
+std::vector<ValueId> landmarks_of(const Graph& graph) {
+  std::vector<ValueId> landmarks;
+  for (const Node& node : graph.nodes) {
+    for (const ValueId id : node.outputs) {
+      if (id != kAbsent && graph.values[id].landmark) landmarks.push_back(id);
+    }
+  }
+  return landmarks;
+}
+
+void recompute_blocks(Graph& graph, int64_t blocks) {
+  const std::vector<ValueId> landmarks = landmarks_of(graph);
+  if (blocks == 0 || landmarks.empty()) return;
+  graph.nodes = Recomputer(graph, landmarks[std::min(blocks, std::ssize(landmarks) - 1)]).run();
+}
 
 }  // namespace whelp

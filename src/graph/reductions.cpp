@@ -51,11 +51,15 @@ std::vector<Node> detach_reductions(Graph& graph) {
 void place_reductions(Graph& graph, std::vector<Node> reductions) {
   if (reductions.empty()) return;
   const Uses uses(graph);
+  int last_stage = Uses::kBeforeStart;
+  for (int index = 0; index < uses.end; ++index) {
+    if (graph.nodes[index].op.is<op::NextStage>()) last_stage = index;
+  }
   // By the index of the node that each is or follows. Equal keys keep their order.
   std::multimap<int, Node> order;
   for (int index = 0; index < uses.end; ++index) order.emplace(index, std::move(graph.nodes[index]));
   for (Node& node : reductions) {
-    int after = node.op.is<op::FinishReductions>() ? uses.end : Uses::kBeforeStart;
+    int after = node.op.is<op::FinishReductions>() ? uses.end : last_stage;
     for (const ValueId id : node.inputs) after = std::max(after, last_touch(uses, id));
     order.emplace(after, std::move(node));
   }

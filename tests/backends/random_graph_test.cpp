@@ -35,12 +35,15 @@ class RandomGraphs : public OnEveryTarget {};
 
 TEST_P(RandomGraphs, FusionRecomputationAndSharedMemoryChangeNothing) {
   const auto reference = open_device("reference");
+  const bool offloads = device().info().rates.offload_bytes_per_second > 0;
   for (uint64_t seed = 0; seed < 200; ++seed) {
     const Case test{"", [=](Trial& t) { return tangle(t, seed); }};
     const bool accumulate = seed % 2 == 0;
     const Results expected = Trial(test, {DType::f64, DType::f32, accumulate}).run(*reference, false);
     const Results actual =
-        Trial(test, {DType::f32, DType::f32, accumulate}).run(device(), true, {.recompute = seed % 4 < 2});
+        Trial(test, {DType::f32, DType::f32, accumulate})
+            .run(device(), true,
+                 {.recomputation = {.blocks = static_cast<int64_t>(seed % 7), .offloads = offloads && seed % 3 == 0}});
     for (const auto& [name, values] : expected) {
       ASSERT_LE(relative_error(actual.at(name), values), 2e-5) << name << " of graph " << seed;
     }

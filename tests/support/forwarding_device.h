@@ -15,6 +15,7 @@ class ForwardingDevice : public Device {
   [[nodiscard]] int64_t available_bytes() const override { return inner_.available_bytes(); }
   [[nodiscard]] std::set<Fusion> fusions() const override { return taken; }
   std::unique_ptr<Buffer> allocate(int64_t bytes, std::byte fill) override { return inner_.allocate(bytes, fill); }
+  std::unique_ptr<Buffer> allocate_on_host(int64_t bytes) override { return inner_.allocate_on_host(bytes); }
   void write(Address target, std::span<const std::byte> bytes) override { inner_.write(target, bytes); }
   std::unique_ptr<Readback> read(Address source, int64_t bytes) override { return inner_.read(source, bytes); }
   int64_t scratch_bytes(const Instruction& instruction) override { return inner_.scratch_bytes(instruction); }

@@ -29,11 +29,17 @@ struct Query {
   }
 };
 
+/// The first token that `token` sees.
+int64_t first_seen(const op::Attention& attention, int64_t token, const Array& positions) {
+  const auto t = static_cast<int32_t>(token % attention.length);
+  return token - t + attention.first_key(t, positions ? static_cast<int32_t>(positions[token]) : t);
+}
+
 }  // namespace
 
 void run(const op::Attention& attention, const Instruction& call) {
   using Op = op::Attention;
-  const auto& [heads, length, dropout, group] = attention;
+  const auto& [heads, length, dropout, group, window] = attention;
   const Array qkv = load(call.inputs[Op::kQkv]);
   const Array positions = load(call.inputs[Op::kPositions]);
   Array y(call.outputs[Op::kY]);
@@ -43,7 +49,7 @@ void run(const op::Attention& attention, const Instruction& call) {
   for (int64_t token = 0; token < y.rows; ++token) {
     for (int head = 0; head < heads; ++head) {
       const Query query{token, head, sizes};
-      const int64_t first = first_seen(token, length, positions);
+      const int64_t first = first_seen(attention, token, positions);
       std::vector<double> p = query.scores(qkv, qkv, query.key_column, first, token);
       log_sums(token / length * heads + head, token % length) = softmax(p);
       for (int64_t key = first; key <= token; ++key) {
@@ -58,7 +64,7 @@ void run(const op::Attention& attention, const Instruction& call) {
 
 void run(const op::AttentionGrad& grad, const Instruction& call) {
   using Op = op::AttentionGrad;
-  const auto& [heads, length, dropout, group] = grad.attention;
+  const auto& [heads, length, dropout, group, window] = grad.attention;
   const Array qkv = load(call.inputs[Op::kQkv]);
   const Array positions = load(call.inputs[Op::kPositions]);
   const Array dy = load(call.inputs[Op::kDy]);
@@ -68,7 +74,7 @@ void run(const op::AttentionGrad& grad, const Instruction& call) {
   for (int64_t token = 0; token < dy.rows; ++token) {
     for (int head = 0; head < heads; ++head) {
       const Query query{token, head, sizes};
-      const int64_t first = first_seen(token, length, positions);
+      const int64_t first = first_seen(grad.attention, token, positions);
       std::vector<double> p = query.scores(qkv, qkv, query.key_column, first, token);
       softmax(p);
 

@@ -1,5 +1,5 @@
-
 #include "backends/reference/kernels.h"
+#include "backends/reference/late_copies.h"
 #include "backends/reference/mirrored_ranks.h"
 #include "core/error.h"
 #include "core/system.h"
@@ -13,6 +13,8 @@ DeviceInfo describe() {
           .memory_bytes = total_host_memory(),
           .precisions = {DType::f32, DType::bf16, DType::f16},
           .has_fp8 = true,
+          .stacks_matmuls = true,
+          .rates = {.offload_bytes_per_second = 1e10},
           .is_slow = true};
 }
 
@@ -33,6 +35,8 @@ class ReferenceDevice final : public HostDevice {
         return {[kind](const Instruction& call) { run(kind, call); }};
       } else if constexpr (requires { others_.run(kind, instruction); }) {
         return {[this, kind](const Instruction& call) { others_.run(kind, call); }};
+      } else if constexpr (requires { copies_.run(kind, instruction); }) {
+        return {[this, kind](const Instruction& call) { copies_.run(kind, call); }};
       } else {
         fail("device reference has no operation {}", kind.kTraits.name);
       }
@@ -42,6 +46,7 @@ class ReferenceDevice final : public HostDevice {
  private:
   DeviceInfo info_ = describe();
   MirroredRanks others_;
+  LateCopies copies_;
 };
 
 constexpr Backend kBackend{

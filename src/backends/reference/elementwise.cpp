@@ -11,8 +11,12 @@ constexpr double kGeluCubic = 0.044715;
 
 double gelu_tanh(double x) { return std::tanh(kGeluScale * (x + kGeluCubic * x * x * x)); }
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+double silu(double x) { return x * sigmoid(x); }
+double silu_slope(double x) { return sigmoid(x) * (1 + x * (1 - sigmoid(x))); }
 
 }  // namespace
+
+void run(const op::Zeros&, const Instruction& call) { store(Array(call.outputs[0]), call.outputs[0]); }
 
 void run(const op::Add&, const Instruction& call) {
   Array a = load(call.inputs[0]);
@@ -61,7 +65,7 @@ void run(const op::Scale& scale, const Instruction& call) {
 void run(const op::SiluGate&, const Instruction& call) {
   Array gate = load(call.inputs[0]);
   const Array up = load(call.inputs[1]);
-  for (int64_t i = 0; i < gate.size(); ++i) gate[i] *= sigmoid(gate[i]) * up[i];
+  for (int64_t i = 0; i < gate.size(); ++i) gate[i] = silu(gate[i]) * up[i];
   store(gate, call.outputs[0]);
 }
 
@@ -73,12 +77,33 @@ void run(const op::SiluGateGrad&, const Instruction& call) {
   Array dgate(call.outputs[Op::kDgate]);
   Array dup(call.outputs[Op::kDup]);
   for (int64_t i = 0; i < dy.size(); ++i) {
-    const double s = sigmoid(gate[i]);
-    dgate[i] = dy[i] * up[i] * s * (1 + gate[i] * (1 - s));
-    dup[i] = dy[i] * gate[i] * s;
+    dgate[i] = dy[i] * up[i] * silu_slope(gate[i]);
+    dup[i] = dy[i] * silu(gate[i]);
   }
   store(dgate, call.outputs[Op::kDgate]);
   store(dup, call.outputs[Op::kDup]);
+}
+
+void run(const op::SwiGlu&, const Instruction& call) {
+  const Array gate_up = load(call.inputs[0]);
+  Array y(call.outputs[0]);
+  for (int64_t r = 0; r < y.rows; ++r) {
+    for (int64_t c = 0; c < y.columns; ++c) y(r, c) = silu(gate_up(r, c)) * gate_up(r, y.columns + c);
+  }
+  store(y, call.outputs[0]);
+}
+
+void run(const op::SwiGluGrad&, const Instruction& call) {
+  const Array dy = load(call.inputs[op::SwiGluGrad::kDy]);
+  const Array gate_up = load(call.inputs[op::SwiGluGrad::kGateUp]);
+  Array dgate_up(call.outputs[0]);
+  for (int64_t r = 0; r < dy.rows; ++r) {
+    for (int64_t c = 0; c < dy.columns; ++c) {
+      dgate_up(r, c) = dy(r, c) * gate_up(r, dy.columns + c) * silu_slope(gate_up(r, c));
+      dgate_up(r, dy.columns + c) = dy(r, c) * silu(gate_up(r, c));
+    }
+  }
+  store(dgate_up, call.outputs[0]);
 }
 
 void run(const op::SumRows&, const Instruction& call) {

@@ -10,6 +10,15 @@ op::Fp8Scaling& scaling_in(const Operand& operand) {
   return *reinterpret_cast<op::Fp8Scaling*>(host_pointer(operand.address()));
 }
 
+/// Any further columns of the operand are 0.
+void store_transposed(const Array& x, const Operand& operand) {
+  Array transposed(operand);
+  for (int64_t r = 0; transposed && r < x.rows; ++r) {
+    for (int64_t c = 0; c < x.columns; ++c) transposed(c, r) = x(r, c);
+  }
+  store(transposed, operand);
+}
+
 }  // namespace
 
 void run(const op::ToFp8&, const Instruction& call) {
@@ -21,13 +30,17 @@ void run(const op::ToFp8&, const Instruction& call) {
     value /= scaling.scale;
   }
   store(x, call.outputs[Op::kCodes]);
-
-  Array transposed(call.outputs[Op::kTransposed]);
-  for (int64_t r = 0; transposed && r < x.rows; ++r) {
-    for (int64_t c = 0; c < x.columns; ++c) transposed(c, r) = x(r, c);
-  }
-  store(transposed, call.outputs[Op::kTransposed]);
+  store_transposed(x, call.outputs[Op::kTransposed]);
 }
+
+void run(const op::FromFp8&, const Instruction& call) {
+  Array x = load(call.inputs[op::FromFp8::kCodes]);
+  const double scale = load(call.inputs[op::FromFp8::kScale])[0];
+  for (double& value : x.values) value *= scale;
+  store(x, call.outputs[0]);
+}
+
+void run(const op::TransposeFp8&, const Instruction& call) { store_transposed(load(call.inputs[0]), call.outputs[0]); }
 
 void run(const op::Fp8Matmul&, const Instruction& call) {
   using Op = op::Fp8Matmul;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "core/host_tensor.h"
@@ -35,8 +36,10 @@ inline Array load(const Operand& operand) {
 }
 
 /// Does nothing for an absent operand.
-inline void store(const Array& array, const Operand& operand) {
-  if (operand) convert(array.values.data(), DType::f64, host_pointer(operand.address()), operand.dtype, array.size());
+inline void store(Array array, const Operand& operand) {
+  if (!operand) return;
+  if (operand.accumulate) std::ranges::transform(array.values, load(operand).values, array.values.begin(), std::plus{});
+  convert(array.values.data(), DType::f64, host_pointer(operand.address()), operand.dtype, array.size());
 }
 
 /// What dropout multiplies an element by.
@@ -46,18 +49,13 @@ inline double dropout_factor(const DropoutSite& site, const Operand& key, int64_
   return mask.keeps(column) ? site.scale() : 0;
 }
 
-/// The first token that `token` sees.
-inline int64_t first_seen(int64_t token, int64_t length, const Array& positions) {
-  const int64_t t = token % length;
-  return token - (positions ? std::clamp<int64_t>(static_cast<int64_t>(positions[token]), 0, t) : t);
-}
-
 float largest_magnitude(std::span<const double> values);
 /// 1 without scales.
 double scale_of_row(const Array& scales, int64_t row, int64_t rows);
 /// Floats for 0 bits, and else the codes of packed rows.
 Array load_matrix(const Operand& matrix, int bits, int64_t columns);
 
+void run(const op::Zeros&, const Instruction& call);
 void run(const op::Add&, const Instruction& call);
 void run(const op::Multiply&, const Instruction& call);
 void run(const op::Dropout& dropout, const Instruction& call);
@@ -87,6 +85,8 @@ void run(const op::Lamb& lamb, const Instruction& call);
 void run(const op::MuonDirections& muon, const Instruction& call);
 void run(const op::MuonStep& muon, const Instruction& call);
 void run(const op::ToFp8&, const Instruction& call);
+void run(const op::FromFp8&, const Instruction& call);
+void run(const op::TransposeFp8&, const Instruction& call);
 void run(const op::Fp8Matmul&, const Instruction& call);
 void run(const op::AdvanceFp8Scalings& advance, const Instruction& call);
 void run(const op::Scale& scale, const Instruction& call);
@@ -94,6 +94,12 @@ void run(const op::SiluGate&, const Instruction& call);
 void run(const op::SiluGateGrad&, const Instruction& call);
 void run(const op::Rotary& rotary, const Instruction& call);
 void run(const op::RotaryGrad& grad, const Instruction& call);
+void run(const op::SwiGlu&, const Instruction& call);
+void run(const op::SwiGluGrad&, const Instruction& call);
+void run(const op::QkRotary& rotary, const Instruction& call);
+void run(const op::QkRotaryGrad& grad, const Instruction& call);
+void run(const op::LoraUp& up, const Instruction& call);
+void run(const op::LoraUpGrad& grad, const Instruction& call);
 void run(const op::Cast&, const Instruction& call);
 void run(const op::Rearrange& rearrange, const Instruction& call);
 void run(const op::HeadProduct& product, const Instruction& call);

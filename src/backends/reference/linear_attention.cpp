@@ -6,6 +6,12 @@
 namespace whelp::reference {
 namespace {
 
+/// The first token that `token` sees.
+int64_t first_seen(int64_t token, int64_t length, const Array& positions) {
+  const int64_t t = token % length;
+  return token - (positions ? std::clamp<int64_t>(static_cast<int64_t>(positions[token]), 0, t) : t);
+}
+
 /// One head of one token.
 struct Place {
   int64_t token;

@@ -8,12 +8,12 @@ namespace whelp::reference {
 namespace {
 
 /// Turns the heads in the first `columns` of a packed row, forwards for a sign of 1 and back for −1.
-void rotate(Array& qkv, int64_t columns, const Array& positions, const op::Rotary& rotary, double sign) {
-  const int64_t half = std::ssize(rotary.frequencies);
+void rotate(Array& qkv, int64_t columns, const Array& positions, std::span<const double> frequencies, double sign) {
+  const int64_t half = std::ssize(frequencies);
   for (int64_t t = 0; t < qkv.rows; ++t) {
     for (int64_t head = 0; head < columns; head += 2 * half) {
       for (int64_t j = 0; j < half; ++j) {
-        const double angle = sign * std::max(positions[t], 0.0) * rotary.frequencies[j];
+        const double angle = sign * std::max(positions[t], 0.0) * frequencies[j];
         const double first = qkv(t, head + j);
         const double second = qkv(t, head + half + j);
         qkv(t, head + j) = first * std::cos(angle) - second * std::sin(angle);
@@ -33,22 +33,79 @@ void for_each_pair(std::array<Array, 3>& parts, Array& qkv, Visitor visit) {
   }
 }
 
+int64_t turned_columns(const op::QkRotary& rotary) {
+  return 2 * std::ssize(rotary.frequencies) * (rotary.heads + rotary.key_heads);
+}
+
+/// Calls visit(a token, a head's first column, 0 for queries or 1 for keys, what its RMSNorm multiplies by).
+template <typename Visitor>
+void for_each_normed_head(const op::QkRotary& rotary, const Array& qkv, Visitor visit) {
+  const int64_t size = 2 * std::ssize(rotary.frequencies);
+  for (int64_t t = 0; t < qkv.rows; ++t) {
+    for (int64_t first = 0; first < turned_columns(rotary); first += size) {
+      double squares = 0;
+      for (int64_t d = 0; d < size; ++d) squares += qkv(t, first + d) * qkv(t, first + d);
+      visit(t, first, first < rotary.heads * size ? 0 : 1,
+            1 / std::sqrt(squares / static_cast<double>(size) + rotary.epsilon));
+    }
+  }
+}
+
 }  // namespace
 
 void run(const op::Rotary& rotary, const Instruction& call) {
   std::array parts{load(call.inputs[0]), load(call.inputs[1]), load(call.inputs[2])};
   Array qkv(call.outputs[0]);
   for_each_pair(parts, qkv, [](double part, double& packed) { packed = part; });
-  rotate(qkv, parts[0].columns + parts[1].columns, load(call.inputs[op::Rotary::kPositions]), rotary, 1);
+  rotate(qkv, parts[0].columns + parts[1].columns, load(call.inputs[op::Rotary::kPositions]), rotary.frequencies, 1);
   store(qkv, call.outputs[0]);
 }
 
 void run(const op::RotaryGrad& grad, const Instruction& call) {
   std::array parts{Array(call.outputs[0]), Array(call.outputs[1]), Array(call.outputs[2])};
   Array dqkv = load(call.inputs[0]);
-  rotate(dqkv, parts[0].columns + parts[1].columns, load(call.inputs[1]), grad.rotary, -1);
+  rotate(dqkv, parts[0].columns + parts[1].columns, load(call.inputs[1]), grad.rotary.frequencies, -1);
   for_each_pair(parts, dqkv, [](double& part, double packed) { part = packed; });
   for (size_t i = 0; i < parts.size(); ++i) store(parts[i], call.outputs[i]);
+}
+
+void run(const op::QkRotary& rotary, const Instruction& call) {
+  using Op = op::QkRotary;
+  Array qkv = load(call.inputs[Op::kQkv]);
+  const std::array weights{load(call.inputs[Op::kQueryWeight]), load(call.inputs[Op::kKeyWeight])};
+  if (weights[0]) {
+    for_each_normed_head(rotary, qkv, [&](int64_t t, int64_t first, int kind, double scale) {
+      for (int64_t d = 0; d < weights[kind].size(); ++d) qkv(t, first + d) *= scale * weights[kind][d];
+    });
+  }
+  rotate(qkv, turned_columns(rotary), load(call.inputs[Op::kPositions]), rotary.frequencies, 1);
+  store(qkv, call.outputs[0]);
+}
+
+void run(const op::QkRotaryGrad& grad, const Instruction& call) {
+  using Op = op::QkRotaryGrad;
+  Array dqkv = load(call.inputs[Op::kDy]);
+  rotate(dqkv, turned_columns(grad.rotary), load(call.inputs[Op::kPositions]), grad.rotary.frequencies, -1);
+  const std::array weights{load(call.inputs[Op::kQueryWeight]), load(call.inputs[Op::kKeyWeight])};
+  const int64_t size = weights[0].size();
+  std::array dweights{Array(1, size), Array(1, size)};
+  if (weights[0]) {
+    const Array qkv = load(call.inputs[Op::kQkv]);
+    for_each_normed_head(grad.rotary, qkv, [&](int64_t t, int64_t first, int kind, double scale) {
+      const auto normal = [&](int64_t d) { return qkv(t, first + d) * scale; };
+      double along_normal = 0;
+      for (int64_t d = 0; d < size; ++d) {
+        dweights[kind][d] += dqkv(t, first + d) * normal(d);
+        along_normal += dqkv(t, first + d) * weights[kind][d] * normal(d) / static_cast<double>(size);
+      }
+      for (int64_t d = 0; d < size; ++d) {
+        dqkv(t, first + d) = scale * (dqkv(t, first + d) * weights[kind][d] - normal(d) * along_normal);
+      }
+    });
+  }
+  store(dqkv, call.outputs[Op::kDqkv]);
+  store(dweights[0], call.outputs[Op::kDqueryWeight]);
+  store(dweights[1], call.outputs[Op::kDkeyWeight]);
 }
 
 }  // namespace whelp::reference

@@ -78,14 +78,13 @@ std::optional<Rewrite> fp8_matmul_to_fp8(const Matcher& graph, int map) {
   if (graph.as<op::Fp8Matmul>(at) == nullptr || tail.outputs[Map::kCodes] == kAbsent) return std::nullopt;
 
   const Node& head = graph[at];
-  const auto type_of = [&](ValueId id) { return graph.graph.values[id].type; };
-  const TensorType a = type_of(head.inputs[op::Fp8Matmul::kA]);
+  const TensorType a = graph.type(head.inputs[op::Fp8Matmul::kA]);
   const bool is_grad = cast->function == Map::Function::gelu_grad;
   const DType format = is_grad ? DType::e5m2 : DType::e4m3;
   const bool has_extras = is_grad ? !graph.is_private(product) || head.inputs[op::Fp8Matmul::kBias] != kAbsent
                                   : tail.outputs[Map::kSums] != kAbsent;
   if (has_extras || head.addends[0] != kAbsent || a.columns() > op::Fp8MatmulToFp8::kMaxTerms || a.dtype != format ||
-      type_of(tail.outputs[Map::kCodes]).dtype != format || type_of(product).dtype != DType::bf16) {
+      graph.type(tail.outputs[Map::kCodes]).dtype != format || graph.type(product).dtype != DType::bf16) {
     return std::nullopt;
   }
   Rewrite rewrite{at, {op::Fp8MatmulToFp8{}, head.inputs, tail.outputs, tail.addends}, {map}};

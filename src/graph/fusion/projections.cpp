@@ -16,8 +16,6 @@ struct Projection {
   DType dtype;
 };
 
-const TensorType& type_of(const Matcher& graph, ValueId id) { return graph.graph.values[id].type; }
-
 bool has_whole_chunks(const TensorType& type, int parts = 1) {
   return type.columns() / parts * size_of(type.dtype) % kChunkBytes == 0;
 }
@@ -36,7 +34,7 @@ bool can_be_repeated(const Matcher& graph, ValueId id) {
 
 std::optional<Projection> projection_of(const Matcher& graph, ValueId neurons) {
   const int index = graph.uses.definition[neurons];
-  if (index == Uses::kBeforeStart || type_of(graph, neurons).dtype != DType::bf16) return std::nullopt;
+  if (index == Uses::kBeforeStart || graph.type(neurons).dtype != DType::bf16) return std::nullopt;
   const Node& node = graph[index];
   if (node.inputs.size() < 2 || node.addends[0] != kAbsent) return std::nullopt;
   const auto floats = [&](std::optional<int> heads) {
@@ -49,23 +47,22 @@ std::optional<Projection> projection_of(const Matcher& graph, ValueId neurons) {
     if (per_head->result == op::HeadProduct::Result::neurons) found = floats(per_head->heads);
   } else if (const auto* integer = graph.as<op::IntegerMatmul>(index)) {
     using Op = op::IntegerMatmul;
-    const TensorType& x = type_of(graph, node.inputs[Op::kA]);
+    const TensorType& x = graph.type(node.inputs[Op::kA]);
     if (integer->a_offset == 0 && x.columns() <= Op::kExactTerms &&
-        type_of(graph, node.inputs[Op::kAScales]).elements() == x.rows() &&
-        type_of(graph, node.inputs[Op::kBScales]).elements() == integer->heads) {
+        graph.type(node.inputs[Op::kAScales]).elements() == x.rows() &&
+        graph.type(node.inputs[Op::kBScales]).elements() == integer->heads) {
       found = {node.inputs, integer->heads, DType::i8};
     }
   }
-  return found && has_whole_chunks(type_of(graph, node.inputs[0])) && can_be_repeated(graph, neurons) ? found
-                                                                                                      : std::nullopt;
+  return found && has_whole_chunks(graph.type(node.inputs[0])) && can_be_repeated(graph, neurons) ? found
+                                                                                                  : std::nullopt;
 }
 
 /// Only one that can be cut into these heads.
 std::optional<Projection> projection_of(const Matcher& graph, ValueId neurons, int heads) {
   const auto found = projection_of(graph, neurons);
-  return found && found->heads.value_or(heads) == heads && has_whole_chunks(type_of(graph, neurons), heads)
-             ? found
-             : std::nullopt;
+  return found && found->heads.value_or(heads) == heads && has_whole_chunks(graph.type(neurons), heads) ? found
+                                                                                                        : std::nullopt;
 }
 
 std::vector<ValueId> joined(std::initializer_list<std::vector<ValueId>> lists) {
@@ -81,7 +78,7 @@ std::optional<Node> fused_gate_grad(const Matcher& graph, int grad) {
   const auto u = projection_of(graph, node.inputs[Op::kU]);
   const auto dy = projection_of(graph, node.inputs[Op::kDy]);
   const int heads = u ? u->heads.value_or(1) : 1;
-  if (!u || !dy || dy->heads || !has_whole_chunks(type_of(graph, node.inputs[Op::kY]), heads)) return std::nullopt;
+  if (!u || !dy || dy->heads || !has_whole_chunks(graph.type(node.inputs[Op::kY]), heads)) return std::nullopt;
   return fused(op::ProjectedGateGrad{*graph.as<Op>(grad), heads},
                joined({u->inputs, {dy->inputs[0], dy->inputs[1], node.inputs[Op::kY]}}), node.outputs);
 }
@@ -99,7 +96,7 @@ std::optional<Rewrite> projected_rotate(const Matcher& graph, int rotate) {
                                 joined({node.outputs, {kAbsent}}))};
   const auto is_gradient = [&](int reader) { return graph.as<op::ReluRotateGrad>(reader) != nullptr; };
   if (std::ranges::any_of(graph.uses.readers[node.inputs[Op::kU]], is_gradient)) {
-    const TensorType& keys = type_of(graph, node.outputs[Op::kKeys]);
+    const TensorType& keys = graph.type(node.outputs[Op::kKeys]);
     const int64_t bits = rotation->heads * round_up(keys.columns() / rotation->heads, op::ProjectedRotate::kActiveRun);
     rewrite.new_output = {DType::i32, {keys.rows(), bits / 32}};
   }
@@ -137,7 +134,7 @@ std::optional<Rewrite> projected_attention_grad(const Matcher& graph, int attent
   const ValueId dkeys = node.outputs[Op::kDkeys];
   const auto reader = graph.reader<op::ReluRotateGrad>(dkeys);
   if (!reader || !graph.is_private(dkeys) || node.inputs[Op::kState] != kAbsent ||
-      !has_whole_chunks(type_of(graph, node.inputs[Op::kScores]))) {
+      !has_whole_chunks(graph.type(node.inputs[Op::kScores]))) {
     return std::nullopt;
   }
   // Autodiff sends the gradient of keys to the rotation that made them, and to no other.
@@ -164,10 +161,9 @@ std::optional<Rewrite> dequantized_matmul(const Matcher& graph, int matmul) {
   if (dequantize == nullptr || node.inputs[op::Matmul::kBias] != kAbsent) return std::nullopt;
   const std::vector<ValueId> inputs = joined({graph[source].inputs, {node.inputs[op::Matmul::kB]}});
   using Op = op::DequantizedMatmul;
-  const TensorType& b = type_of(graph, inputs[Op::kB]);
-  if (b.dtype != DType::bf16 || type_of(graph, node.outputs[0]).dtype != DType::f32 || !has_whole_chunks(b) ||
-      !has_whole_chunks(type_of(graph, inputs[Op::kCodes])) ||
-      type_of(graph, inputs[Op::kScales]).elements() != b.rows() ||
+  const TensorType& b = graph.type(inputs[Op::kB]);
+  if (b.dtype != DType::bf16 || graph.type(node.outputs[0]).dtype != DType::f32 || !has_whole_chunks(b) ||
+      !has_whole_chunks(graph.type(inputs[Op::kCodes])) || graph.type(inputs[Op::kScales]).elements() != b.rows() ||
       !can_be_repeated(graph, node.inputs[op::Matmul::kA])) {
     return std::nullopt;
   }

@@ -60,7 +60,7 @@ std::optional<Rewrite> accumulate(const Matcher& graph, int add) {
     }
     Node node = graph[producer];
     const auto slot = std::ranges::find(node.outputs, term) - node.outputs.begin();
-    if ((traits(node.op).addable_outputs >> slot & 1U) == 0 || node.addends[slot] != kAbsent) continue;
+    if (!node.can_add_to(slot)) continue;
     node.outputs[slot] = graph[add].outputs[0];
     node.addends[slot] = addend;
     return Rewrite{producer, std::move(node), {add}};

@@ -26,6 +26,8 @@ struct Matcher {
 
   [[nodiscard]] const Node& operator[](int index) const { return graph.nodes[index]; }
 
+  [[nodiscard]] const TensorType& type(ValueId id) const { return graph.values[id].type; }
+
   template <typename Kind>
   [[nodiscard]] const Kind* as(int index) const {
     return index == Uses::kBeforeStart ? nullptr : graph.nodes[index].op.as<Kind>();
@@ -104,6 +106,12 @@ std::optional<Rewrite> residual_norm_to_fp8(const Matcher& graph, int norm);
 std::optional<Rewrite> residual_norm_grad_to_fp8(const Matcher& graph, int norm);
 std::optional<Rewrite> map_to_fp8(const Matcher& graph, int cast);
 std::optional<Rewrite> fp8_matmul_to_fp8(const Matcher& graph, int map);
+
+std::optional<Rewrite> lora_swiglu(const Matcher& graph, int swiglu);
+std::optional<Rewrite> lora_swiglu_grad(const Matcher& graph, int grad);
+std::optional<Rewrite> matmul_onto_lora(const Matcher& graph, int add);
+std::optional<Rewrite> matmul_swiglu(const Matcher& graph, int matmul);
+std::optional<Rewrite> matmul_swiglu_grad(const Matcher& graph, int matmul);
 
 std::optional<Rewrite> projected_rotate(const Matcher& graph, int rotate);
 std::optional<Rewrite> projected_gate(const Matcher& graph, int gate);

@@ -16,6 +16,7 @@ Value attention(Value qkv, const AttentionOptions& options) {
   constexpr op::Traits kTraits = op::Attention::kTraits;
   const TensorType mixed = mixed_type(kTraits, qkv, options.heads, options.group);
   require(options.length > 0 && qkv.rows() % options.length == 0, kTraits, "a whole number of sequences", {qkv});
+  require(options.window > 0, kTraits, "a window of one token or more", {qkv});
   require(absent_or(options.positions, {DType::i32, {qkv.rows()}}), kTraits, "an i32 position for each token",
           {qkv, options.positions});
 
@@ -24,7 +25,7 @@ Value attention(Value qkv, const AttentionOptions& options) {
   const Value y = graph.declare(mixed);
   const Value log_sums =
       graph.declare({wide(qkv.dtype()), {qkv.rows() / options.length, options.heads, options.length}});
-  graph.append(op::Attention{options.heads, options.length, site, options.group},
+  graph.append(op::Attention{options.heads, options.length, site, options.group, options.window},
                {qkv, options.positions, site.active() ? graph[graph.dropout_key] : Value{}}, {y, log_sums});
   return y;
 }

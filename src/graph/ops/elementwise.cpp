@@ -1,10 +1,32 @@
+#include <algorithm>
+#include <ranges>
+
+#include "core/error.h"
 #include "graph/ops/rules.h"
 
 namespace whelp {
 
+Value zeros(Graph& graph, const TensorType& type) {
+  const Value result = graph.declare(type);
+  graph.append(op::Zeros{}, {}, {result});
+  return result;
+}
+
 Value operator+(Value a, Value b) {
   require(is_float(a.dtype()) && a.type() == b.type(), op::Add::kTraits, "two float tensors of one type", {a, b});
   return emit(op::Add{}, {a, b}, a.type());
+}
+
+Value accumulate_into(Value sum, Value term) {
+  require(sum.type() == term.type(), op::Add::kTraits, "two tensors of one type", {sum, term});
+  for (Node& node : std::views::reverse(term.graph().nodes)) {
+    const auto slot = std::ranges::find(node.outputs, term.id()) - node.outputs.begin();
+    if (slot == std::ssize(node.outputs)) continue;
+    if (!node.can_add_to(slot)) break;
+    node.addends[slot] = sum.id();
+    return term;
+  }
+  fail("a term of {} cannot be added in place", term.type());
 }
 
 void gradient_rule(const op::Add&, Backward& node) {

@@ -5,7 +5,7 @@
 
 #include "graph/ops/traits.h"
 
-// Products in fp8, with delayed scaling. Only graph/fp8_products.cpp makes these.
+// Products in fp8, with delayed scaling. Only graph/fp8_products.cpp and graph/frozen_weights.cpp make these.
 
 namespace whelp::op {
 
@@ -31,7 +31,20 @@ struct ToFp8 {
   enum Output : uint8_t { kCodes, kTransposed };
 };
 
+/// e4m3 codes, scale f32 [1] → scale · codes, in a float type
+struct FromFp8 {
+  static constexpr Traits kTraits{.name = "from_fp8"};
+  enum Input : uint8_t { kCodes, kScale };
+};
+
+/// codes [rows, columns] → [columns, rows]. kFp8Alignment divides both.
+struct TransposeFp8 {
+  static constexpr Traits kTraits{.name = "transpose_fp8"};
+};
+
 /// codes a [m, k], codes b [n, k], bias? [n], a's scaling, b's scaling → both scales · a · bᵀ + bias
+///
+/// It reads only the scale of a scaling, so that alone will do.
 struct Fp8Matmul {
   static constexpr Traits kTraits{.name = "fp8_matmul", .addable_outputs = 0b1};
   enum Input : uint8_t { kA, kB, kBias, kAScaling, kBScaling };

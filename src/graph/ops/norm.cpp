@@ -22,12 +22,9 @@ Value rms_norm(Value x, Value weight, float epsilon) { return normalize({epsilon
 void gradient_rule(const op::LayerNorm& norm, Backward& node) {
   using enum op::LayerNorm::Input;
   Graph& graph = node.dy().graph();
-  const auto if_wanted = [&](int index) {
-    return node.wants(index) ? graph.declare(node.gradient_type(index)) : Value{};
-  };
   const Value dx = graph.declare(node.dy().type());
-  const Value dweight = if_wanted(kWeight);
-  const Value dbias = if_wanted(kBias);
+  const Value dweight = node.declare_if_wanted(kWeight);
+  const Value dbias = node.declare_if_wanted(kBias);
   graph.append(op::LayerNormGrad{norm.centered},
                {node.dy(), node.input(kX), node.input(kWeight), node.output(op::LayerNorm::kStatistics)},
                {dx, dweight, dbias});

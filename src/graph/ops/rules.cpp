@@ -47,6 +47,10 @@ TensorType Backward::gradient_type(int input_index) const {
   return {info.origin == Origin::variable ? wide(info.type.dtype) : info.type.dtype, info.type.shape};
 }
 
+Value Backward::declare_if_wanted(int input_index) const {
+  return wants(input_index) ? graph_.declare(gradient_type(input_index)) : Value{};
+}
+
 void Backward::give(int input_index, Value gradient) {
   if (!wants(input_index)) return;
   if (gradient.type() != gradient_type(input_index)) {

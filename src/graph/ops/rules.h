@@ -36,6 +36,8 @@ class Backward {
 
   [[nodiscard]] bool wants(int input_index) const;
   [[nodiscard]] TensorType gradient_type(int input_index) const;
+  /// A value for an input's gradient, or an absent one if that is not wanted.
+  [[nodiscard]] Value declare_if_wanted(int input_index) const;
   /// Adds to an input's gradient, if that is wanted.
   void give(int input_index, Value gradient);
 
@@ -51,6 +53,9 @@ void gradient_rule(const op::Multiply&, Backward& node);
 void gradient_rule(const op::Scale& scale, Backward& node);
 void gradient_rule(const op::SiluGate&, Backward& node);
 void gradient_rule(const op::Rotary& rotary, Backward& node);
+void gradient_rule(const op::SwiGlu&, Backward& node);
+void gradient_rule(const op::QkRotary& rotary, Backward& node);
+void gradient_rule(const op::LoraUp& up, Backward& node);
 void gradient_rule(const op::Cast&, Backward& node);
 void gradient_rule(const op::Dropout& dropout, Backward& node);
 void gradient_rule(const op::Gelu&, Backward& node);

@@ -1,0 +1,68 @@
+#include "graph/ops/rules.h"
+
+namespace whelp {
+
+Value swiglu(Value gate_up) {
+  require(is_float_matrix(gate_up) && gate_up.columns() % 2 == 0, op::SwiGlu::kTraits, "a float matrix of two halves",
+          {gate_up});
+  return emit(op::SwiGlu{}, {gate_up}, {gate_up.dtype(), {gate_up.rows(), gate_up.columns() / 2}});
+}
+
+void gradient_rule(const op::SwiGlu&, Backward& node) {
+  node.give(0, emit(op::SwiGluGrad{}, {node.dy(), node.input(0)}, node.input(0).type()));
+}
+
+Value qk_rotary(const op::QkRotary& rotary, Value qkv, Value positions, Value query_weight, Value key_weight) {
+  constexpr op::Traits kTraits = op::QkRotary::kTraits;
+  const int64_t head_size = 2 * std::ssize(rotary.frequencies);
+  require(is_float_matrix(qkv) && head_size <= op::Attention::kMaxHeadSize &&
+              qkv.columns() == (rotary.heads + 2 * rotary.key_heads) * head_size &&
+              positions.type() == TensorType{DType::i32, {qkv.rows()}},
+          kTraits, "whole heads of queries, keys and values, and an i32 position for each token", {qkv, positions});
+  const TensorType weight{wide(qkv.dtype()), {head_size}};
+  require(!query_weight == !key_weight && absent_or(query_weight, weight) && absent_or(key_weight, weight), kTraits,
+          "two wide weights as long as a head, or none", {qkv, query_weight, key_weight});
+  return emit(rotary, {qkv, positions, query_weight, key_weight}, qkv.type());
+}
+
+void gradient_rule(const op::QkRotary& rotary, Backward& node) {
+  using enum op::QkRotary::Input;
+  Graph& graph = node.dy().graph();
+  const Value dqkv = graph.declare(node.dy().type());
+  const Value dquery_weight = node.declare_if_wanted(kQueryWeight);
+  const Value dkey_weight = node.declare_if_wanted(kKeyWeight);
+  graph.append(op::QkRotaryGrad{rotary},
+               {node.dy(), node.input(kPositions), node.input(kQueryWeight), node.input(kKeyWeight),
+                node.input(kQueryWeight) ? node.input(kQkv) : Value{}},
+               {dqkv, dquery_weight, dkey_weight});
+  node.give(kQkv, dqkv);
+  node.give(kQueryWeight, dquery_weight);
+  node.give(kKeyWeight, dkey_weight);
+}
+
+Value lora_up(const op::LoraUp& up, Value thin, Value b, int64_t columns) {
+  int64_t rows_of_b = 0;
+  int64_t end = 0;
+  bool is_in_order = true;
+  for (const auto& [first_column, band_columns] : up.bands) {
+    is_in_order = is_in_order && first_column >= end && band_columns > 0;
+    end = first_column + band_columns;
+    rows_of_b += band_columns;
+  }
+  require(is_float_matrix(thin) && is_float_matrix(b) && thin.dtype() == b.dtype() && is_in_order && end <= columns &&
+              b.rows() == rows_of_b && thin.columns() == std::ssize(up.bands) * b.columns(),
+          op::LoraUp::kTraits, "bands in order, with a part of each matrix for each band", {thin, b});
+  return emit(up, {thin, b}, {thin.dtype(), {thin.rows(), columns}});
+}
+
+void gradient_rule(const op::LoraUp& up, Backward& node) {
+  using enum op::LoraUp::Input;
+  Graph& graph = node.dy().graph();
+  const Value dthin = graph.declare(node.input(kThin).type());
+  const Value db = graph.declare({wide(dthin.dtype()), node.input(kB).type().shape});
+  graph.append(op::LoraUpGrad{up}, {node.input(kThin), node.input(kB), node.dy()}, {dthin, db});
+  node.give(kThin, dthin);
+  node.give(kB, db);
+}
+
+}  // namespace whelp

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/tensor_type.h"
+#include "graph/ops/traits.h"
+
+// What follows a matmul with a stack of weights (see Graph::stack), whose result has several layers' outputs side by
+// side. Only a device with DeviceInfo::stacks_matmuls has these.
+
+namespace whelp::op {
+
+/// gate_up [tokens, 2 n] → silu_gate(its first n columns, its last n)
+struct SwiGlu {
+  static constexpr Traits kTraits{.name = "swiglu"};
+};
+
+/// dy, gate_up → dgate_up
+struct SwiGluGrad {
+  static constexpr Traits kTraits{.name = "swiglu_grad", .reuses_input = 1};
+  enum Input : uint8_t { kDy, kGateUp };
+};
+
+/// qkv as Attention takes it, positions i32 [tokens], query_weight? and key_weight? wide [head size] → qkv
+///
+/// With the weights, each head of queries and of keys first gets an RMSNorm. Then it turns as in Rotary.
+struct QkRotary {
+  static constexpr Traits kTraits{.name = "qk_rotary", .reuses_input = 0};
+  enum Input : uint8_t { kQkv, kPositions, kQueryWeight, kKeyWeight };
+  std::vector<double> frequencies;
+  int heads = 1;
+  int key_heads = 1;
+  float epsilon = 1e-5F;
+};
+
+/// QkRotary's inputs with dy in the place of qkv, qkv? if there are weights → dqkv, dquery_weight? and dkey_weight?
+/// wide
+struct QkRotaryGrad {
+  static constexpr Traits kTraits{.name = "qk_rotary_grad", .reuses_input = 0, .addable_outputs = 0b110};
+  enum Input : uint8_t { kDy, kPositions, kQueryWeight, kKeyWeight, kQkv };
+  enum Output : uint8_t { kDqkv, kDqueryWeight, kDkeyWeight };
+  QkRotary rotary;
+};
+
+/// thin [tokens, bands · rank], b [the bands' columns, rank] → [tokens, columns]
+///
+/// The second half of LoRA, for several layers at once. Band i of the result is scale · (part i of thin) · (the band's
+/// rows of b)ᵀ, and columns in no band are 0.
+struct LoraUp {
+  static constexpr Traits kTraits{.name = "lora_up", .addable_outputs = 0b1};
+  enum Input : uint8_t { kThin, kB };
+  struct Band {
+    int64_t first_column = 0;
+    int64_t columns = 0;
+  };
+  /// From left to right.
+  std::vector<Band> bands;
+  float scale = 1;
+};
+
+/// LoraUp's inputs, dy → dthin, db wide
+struct LoraUpGrad {
+  static constexpr Traits kTraits{.name = "lora_up_grad", .addable_outputs = 0b10};
+  enum Input : uint8_t { kThin, kB, kDy };
+  enum Output : uint8_t { kDthin, kDb };
+  LoraUp up;
+};
+
+// Fused.
+
+/// gate_up, thin, b, a [rank, n] → y = swiglu(gate_up + lora_up(thin, b)), next_thin = y · aᵀ
+///
+/// The gate and up are a band each.
+struct LoraSwiGlu {
+  static constexpr Traits kTraits{.name = "lora_swiglu"};
+  enum Input : uint8_t { kGateUp, kThin, kB, kA };
+  enum Output : uint8_t { kY, kNextThin };
+  float scale = 1;
+
+  /// A warp keeps the weights of 32 columns in its registers.
+  [[nodiscard]] static bool takes(const TensorType& a) {
+    return size_of(a.dtype) == 2 && (a.rows() == 8 || a.rows() == 16) && a.columns() % 32 == 0;
+  }
+};
+
+/// LoraSwiGlu's inputs, dy, dnext_thin → the gradient of each of those inputs; db and da are wide
+struct LoraSwiGluGrad {
+  static constexpr Traits kTraits{.name = "lora_swiglu_grad", .reuses_input = 0, .addable_outputs = 0b1100};
+  enum Input : uint8_t { kGateUp, kThin, kB, kA, kDy, kDnextThin };
+  enum Output : uint8_t { kDgateUp, kDthin, kDb, kDa };
+  float scale = 1;
+};
+
+/// a [tokens, k], b [2 n, k] → swiglu(a · bᵀ), a · bᵀ
+struct MatmulSwiGlu {
+  static constexpr Traits kTraits{.name = "matmul_swiglu"};
+  enum Output : uint8_t { kY, kGateUp };
+};
+
+/// a [tokens, k], b [k, n], gate_up → swiglu_grad(a · b, gate_up)
+struct MatmulSwiGluGrad {
+  static constexpr Traits kTraits{.name = "matmul_swiglu_grad", .reuses_input = 2};
+  enum Input : uint8_t { kA, kB, kGateUp };
+};
+
+}  // namespace whelp::op
