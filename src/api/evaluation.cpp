@@ -11,6 +11,7 @@
 #include "formats/files.h"
 #include "formats/messages.h"
 #include "generate/evaluator.h"
+#include "models/loss.h"
 
 namespace whelp {
 namespace {
@@ -99,6 +100,7 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
   const bool sized = options.batch_size > 0;
   const int64_t wanted = std::min(examples->sequences(), sized ? options.batch_size : kUsualBatchTokens / shape.length);
   shape.sequences = std::clamp<int64_t>(wanted, 1, kMaxBatchTokens / shape.length);
+  shape.loss_chunk = usual_chunk_tokens(shape.tokens(), model.vocabulary(), shape.precision, data.has_rows());
 
   Score score;
   const auto run = [&](Runtime& runtime, const StopCallback& stopped) {

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "data/windows.h"
 #include "formats/messages.h"
+#include "models/loss.h"
 
 namespace whelp {
 namespace {
@@ -34,8 +35,8 @@ int64_t scored_length(const Batch& batch) {
 
 }  // namespace
 
-Plan plan_evaluation(Device& device, const Architecture& model, const PassShape& shape,
-                     std::optional<WeightForm> weights) {
+Plan plan_evaluation(Device& device, const Architecture& model, PassShape shape, std::optional<WeightForm> weights) {
+  shape.stacked = !weights && device.info().stacks_matmuls;
   return {device, evaluation_graph(model, shape, weights)};
 }
 
@@ -53,7 +54,7 @@ std::optional<Score> Evaluator::evaluate(const Examples& examples, const std::fu
   if (examples.packed() && !shape_.packed) fail("rows that share a sequence need a packed pass");
 
   // Losses are read some batches late: the device never runs dry, and a cancellation has little to wait for.
-  constexpr size_t kBatchesInFlight = 4;
+  constexpr size_t kLossesInFlight = 8;
   std::deque<PendingTensor> losses;
   double total = 0;
   const auto collect_until = [&](size_t left) {
@@ -67,10 +68,8 @@ std::optional<Score> Evaluator::evaluate(const Examples& examples, const std::fu
       const Batch chunk = chunk_of(windows, first, shape_.length);
       executable_.write<int32_t>(port::kTokens, chunk.tokens);
       executable_.write<int32_t>(port::kPositions, chunk.positions);
-      executable_.write<int32_t>(port::kTargets, chunk.targets);
-      executable_.run();
-      losses.push_back(executable_.read(port::kLoss));
-      collect_until(kBatchesInFlight);
+      std::ranges::move(run_with_targets(executable_, chunk.targets), std::back_inserter(losses));
+      collect_until(kLossesInFlight);
     }
   }
   collect_until(0);

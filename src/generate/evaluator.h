@@ -10,7 +10,8 @@
 
 namespace whelp {
 
-Plan plan_evaluation(Device& device, const Architecture& model, const PassShape& shape,
+/// Without a form of the weights, it reads them as a training step on that device does.
+Plan plan_evaluation(Device& device, const Architecture& model, PassShape shape,
                      std::optional<WeightForm> weights = {});
 
 struct Score {

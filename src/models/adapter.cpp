@@ -187,7 +187,7 @@ bool Adapter::has(const Parameter& parameter) const {
   return weights_.entries().contains(kAdapterPrefix + parameter.name);
 }
 
-HostTensor Adapter::read(const Parameter& parameter) const { return weights_.read(kAdapterPrefix + parameter.name); }
+TensorView Adapter::view(const Parameter& parameter) const { return weights_.view(kAdapterPrefix + parameter.name); }
 
 void Adapter::merge_into(const Parameter& parameter, HostTensor& weight) const {
   const std::string module = module_of(parameter);

@@ -36,7 +36,7 @@ class Adapter {
 
   /// Whether it is an A or a B of this adapter.
   [[nodiscard]] bool has(const Parameter& parameter) const;
-  [[nodiscard]] HostTensor read(const Parameter& parameter) const;
+  [[nodiscard]] TensorView view(const Parameter& parameter) const;
   /// Adds scale · B · A to an f32 weight of the base, if that is adapted.
   void merge_into(const Parameter& parameter, HostTensor& weight) const;
 

@@ -159,7 +159,7 @@ GgufTensor converted(const Parameter& parameter, const WeightSource& weight_of, 
   const bool interleaves = interleaved_head != 0 && (is_part(".attn_q.") || is_part(".attn_k."));
   if (transposes) std::ranges::reverse(tensor.shape);
   tensor.values = [=, &weight_of] {
-    HostTensor weight = in_f32(weight_of(parameter));
+    HostTensor weight = converted(weight_of(parameter), DType::f32);
     if (transposes) return transposed(weight);
     if (interleaves) return interleaved(weight, interleaved_head);
     return weight;

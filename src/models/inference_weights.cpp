@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "graph/frozen_weights.h"
 #include "graph/functions.h"
 #include "graph/low_bit_products.h"
 #include "graph/neuron_functions.h"
@@ -73,6 +74,7 @@ void use_inference_weights(Graph& graph, const Architecture& model, WeightForm f
       if (parameter.hidden != HiddenLayout::none && format == WeightFormat::floats) format = WeightFormat::int8;
     }
   }
+  keep_frozen_weights_narrow(graph);
   use_low_bit_products(graph, CodeSource::variables);
   // Sparse products read a row for each neuron, be it an input or an output.
   use_rows(graph, model.is_recurrent() ? WeightForm::trained : form);

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+#include <vector>
+
 #include "graph/functions.h"
 #include "models/scope.h"
 
@@ -13,6 +16,20 @@ struct LinearForm {
 };
 /// x · weight + bias
 Value linear(const Scope& scope, Value x, int64_t outputs, float deviation, LinearForm form = {});
+
+struct RotaryHeads {
+  int heads = 1;
+  int key_heads = 1;
+  /// See op::Rotary.
+  std::vector<double> frequencies;
+  /// With it, each head's queries and keys get an RMSNorm: `q_norm` and `k_norm`.
+  std::optional<float> norm_epsilon;
+};
+/// `q_proj`, `k_proj` and `v_proj` of x, rotated, as causal_attention takes them.
+Value rotary_qkv(const Scope& scope, Value x, const RotaryHeads& heads, float deviation, bool bias);
+
+/// silu_gate of `gate_proj` and `up_proj` of x
+Value swiglu(const Scope& scope, Value x, int64_t outputs, float deviation, bool bias);
 
 Value layer_norm(const Scope& scope, Value x, float epsilon);
 /// Each of a row's equal `parts` by itself, with one weight for all.

@@ -17,25 +17,16 @@ Value projection(const Scope& scope, Value x, int64_t outputs, bool bias) {
 }
 
 Value self_attention(const Scope& scope, Value x, const LlamaConfig& config) {
-  const auto heads = [&](std::string_view name, int count) {
-    return projection(scope / name, x, count * config.head_size, config.qkv_bias);
-  };
-  Value queries = heads("q_proj", config.heads);
-  Value keys = heads("k_proj", config.key_heads);
-  const Value values = heads("v_proj", config.key_heads);
-  if (config.head_norms) {
-    queries = rms_norm(scope / "q_norm", queries, config.norm_epsilon, config.heads);
-    keys = rms_norm(scope / "k_norm", keys, config.norm_epsilon, config.key_heads);
-  }
-  const Value qkv = rotary(queries, keys, values, scope.pass().positions, rotary_frequencies(config));
+  const RotaryHeads heads{config.heads, config.key_heads, rotary_frequencies(config),
+                          config.head_norms ? std::optional(config.norm_epsilon) : std::nullopt};
+  const Value qkv = rotary_qkv(scope, x, heads, kDeviation, config.qkv_bias);
   const Value mixed =
       causal_attention(scope, qkv, {config.heads, config.attention_dropout, config.heads / config.key_heads});
   return projection(scope / "o_proj", mixed, config.width, config.output_bias);
 }
 
 Value mlp(const Scope& scope, Value x, const LlamaConfig& config) {
-  const Value gate = projection(scope / "gate_proj", x, config.hidden, config.mlp_bias);
-  const Value hidden = silu_gate(gate, projection(scope / "up_proj", x, config.hidden, config.mlp_bias));
+  const Value hidden = swiglu(scope, x, config.hidden, kDeviation, config.mlp_bias);
   return projection(scope / "down_proj", hidden, config.width, config.mlp_bias);
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "formats/messages.h"
+#include "graph/functions.h"
 #include "models/passes.h"
 
 namespace whelp {
@@ -14,13 +15,46 @@ namespace {
 
 constexpr int64_t kMaxRank = 4096;
 
-Value low_rank_term(const Scope& root, const std::string& module, Value x, int64_t outputs, const LoraConfig& config) {
-  // As much as PEFT's uniform distribution has.
-  const auto deviation = static_cast<float>(1 / std::sqrt(3 * static_cast<double>(x.columns())));
-  const Value a = (root / (module + std::string(kLoraA)))
-                      .parameter({.shape = {config.rank, x.columns()}, .init = {.deviation = deviation}});
-  const Value b = (root / (module + std::string(kLoraB))).parameter({.shape = {outputs, config.rank}});
-  return matmul(matmul(x, a, {.transpose_b = true}) * config.scale, b, {.transpose_b = true});
+/// One adapted layer, among those of a matmul.
+struct Factors {
+  Factors(const Scope& root, const std::string& module, int64_t inputs, op::LoraUp::Band outputs, int64_t rank)
+      : band(outputs) {
+    // As much as PEFT's uniform distribution has.
+    const auto deviation = static_cast<float>(1 / std::sqrt(3 * static_cast<double>(inputs)));
+    a = (root / (module + std::string(kLoraA))).parameter({.shape = {rank, inputs}, .init = {.deviation = deviation}});
+    b = (root / (module + std::string(kLoraB))).parameter({.shape = {band.columns, rank}});
+  }
+
+  Value a, b;
+  op::LoraUp::Band band;
+};
+
+/// Of several layers at once, with one pass over x and one over the result. It is absent if their sizes allow none.
+Value stacked_term(Value x, std::span<const Factors> layers, int64_t outputs, float scale) {
+  op::LoraUp up{.scale = scale};
+  std::vector<Value> as;
+  std::vector<Value> bs;
+  for (const auto& [a, b, band] : layers) {
+    as.push_back(a);
+    bs.push_back(b);
+    up.bands.push_back(band);
+  }
+  if (layers.size() > 1 && !(can_stack(as) && can_stack(bs))) return {};
+  const Value thin = matmul(x, x.graph().stack(as), {.transpose_b = true});
+  return lora_up(up, thin, x.graph().stack(bs), outputs);
+}
+
+Value low_rank_term(const Pass& pass, Value x, std::span<const Factors> layers, int64_t outputs, float scale) {
+  if (!pass.stacked) {
+    return matmul(matmul(x, layers[0].a, {.transpose_b = true}) * scale, layers[0].b, {.transpose_b = true});
+  }
+  if (const Value all = stacked_term(x, layers, outputs, scale)) return all;
+  Value sum;
+  for (const Factors& layer : layers) {
+    const Value term = stacked_term(x, {&layer, 1}, outputs, scale);
+    sum = sum ? sum + term : term;
+  }
+  return sum;
 }
 
 }  // namespace
@@ -60,23 +94,35 @@ Value Lora::logits(const Scope& root, Value tokens) const {
   std::map<ValueId, std::string> adapted;
   for (Parameter& parameter : graph.parameters) {
     parameter.trainable = false;
-    if (parameter.hidden != HiddenLayout::none && config_.modules.contains(module_of(parameter))) {
-      adapted[parameter.value] = module_of(parameter);
-    }
+    if (parameter.hidden == HiddenLayout::none) continue;
+    parameter.kept_as = config_.frozen_dtype;
+    if (config_.modules.contains(module_of(parameter))) adapted[parameter.value] = module_of(parameter);
   }
-  // The builders append to the graph, so it is emptied and filled again.
-  for (Node& node : std::exchange(graph.nodes, {})) {
-    const auto module = node.op.is<op::Matmul>() ? adapted.find(node.inputs[op::Matmul::kB]) : adapted.end();
-    if (module == adapted.end()) {
-      graph.nodes.push_back(std::move(node));
-      continue;
+  const auto factors_of = [&](const Node& node) {
+    std::vector<Factors> layers;
+    const auto* product = node.op.as<op::Matmul>();
+    if (product == nullptr) return layers;
+    int64_t first_column = 0;
+    for (const ValueId weight : graph.parts_of(node.inputs[op::Matmul::kB])) {
+      const op::LoraUp::Band band{first_column, product->transpose_b ? graph[weight].rows() : graph[weight].columns()};
+      if (const auto module = adapted.find(weight); module != adapted.end()) {
+        layers.emplace_back(root, module->second, graph[node.inputs[op::Matmul::kA]].columns(), band, config_.rank);
+      }
+      first_column += band.columns;
     }
-    const Value x = graph[node.inputs[op::Matmul::kA]];
+    return layers;
+  };
+
+  // The builders append to the graph, so it is emptied and filled again.
+  for (const Node& node : std::exchange(graph.nodes, {})) {
+    graph.nodes.push_back(node);
+    const std::vector<Factors> layers = factors_of(node);
+    if (layers.empty()) continue;
     const Value sum = graph[node.outputs[0]];
     const Value frozen = graph.declare(sum.type());
-    node.outputs[0] = frozen.id();
-    graph.nodes.push_back(std::move(node));
-    graph.append(op::Add{}, {frozen, low_rank_term(root, module->second, x, sum.columns(), config_)}, {sum});
+    graph.nodes.back().outputs[0] = frozen.id();
+    const Value x = graph[node.inputs[op::Matmul::kA]];
+    graph.append(op::Add{}, {frozen, low_rank_term(root.pass(), x, layers, sum.columns(), config_.scale)}, {sum});
   }
   return result;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 
@@ -14,6 +15,8 @@ struct LoraConfig {
   float scale = 1;
   /// Full names, as in "model.layers.0.self_attn.q_proj". Empty means all the hidden matrices.
   std::set<std::string> modules;
+  /// A type in which the frozen matrices are kept, where it is narrower than a pass's.
+  std::optional<DType> frozen_dtype;
 };
 
 /// The names of a module's A [rank, inputs] and B [outputs, rank] are its own, followed by these.

@@ -1,5 +1,6 @@
 #include "models/model_folder.h"
 
+#include <list>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -60,11 +61,11 @@ std::unique_ptr<Architecture> read_architecture(const json& config, std::string_
 
 HubCallbacks hub_notices(const NoticeCallback& on_notice, const std::function<bool()>& cancelled) {
   constexpr int64_t kLargeBytes = 16 << 20;
-  using Stage = std::pair<std::string, int64_t>;
-  const auto on_progress = [on_notice, told = Stage()](const DownloadProgress& progress) mutable {
+  using Tenth = std::pair<std::string, int64_t>;
+  const auto on_progress = [on_notice, told = Tenth()](const DownloadProgress& progress) mutable {
     if (progress.total_bytes < kLargeBytes) return;
-    const Stage stage(progress.file, progress.bytes / (progress.total_bytes / 10));
-    if (std::exchange(told, stage) == stage) return;
+    const Tenth tenth(progress.file, progress.bytes / (progress.total_bytes / 10));
+    if (std::exchange(told, tenth) == tenth) return;
     notify(on_notice, "downloading {}: {} of {} MiB", quote(progress.file), progress.bytes >> 20,
            progress.total_bytes >> 20);
   };
@@ -143,13 +144,16 @@ void ModelFolder::open_folder(const NoticeCallback& on_notice) {
 }
 
 std::string ModelFolder::base_fingerprint() const {
-  uint32_t sum = 0;
+  std::list<HostTensor> transposed;
+  std::vector<std::span<const std::byte>> parts;
   for (const Parameter& parameter : parameters_of(*base_)) {
-    const HostTensor stored = weight(parameter);
-    const std::span bytes = stored.as<char>();
-    sum = crc32_of({bytes.data(), bytes.size()}, sum);
+    if (parameter.transposed_as.empty()) {
+      parts.push_back(stored_weight(parameter).bytes);
+    } else {
+      parts.emplace_back(transposed.emplace_back(weight(parameter)).bytes);
+    }
   }
-  return fmt::format("{:08x}", sum);
+  return fmt::format("{:08x}", crc32_of_all(parts));
 }
 
 const Metadata& ModelFolder::metadata() const {
@@ -157,13 +161,18 @@ const Metadata& ModelFolder::metadata() const {
   return packed_ ? packed_->metadata() : weights_->metadata();
 }
 
+TensorView ModelFolder::stored_weight(const Parameter& parameter) const {
+  if (packed_) return packed_->view(parameter.name);
+  return adapter_ && adapter_->has(parameter) ? adapter_->view(parameter) : weights_->view(parameter);
+}
+
 HostTensor ModelFolder::weight(const Parameter& parameter) const {
-  if (packed_) return from_stored_layout(parameter, packed_->read(parameter.name));
-  return adapter_ && adapter_->has(parameter) ? adapter_->read(parameter) : weights_->read(parameter);
+  const TensorView stored = stored_weight(parameter);
+  return from_stored_layout(parameter, stored.to(stored.type.dtype));
 }
 
 HostTensor ModelFolder::merged_weight(const Parameter& parameter) const {
-  HostTensor merged = in_f32(weight(parameter));
+  HostTensor merged = converted(weight(parameter), DType::f32);
   if (adapter_) adapter_->merge_into(parameter, merged);
   return merged;
 }
@@ -173,7 +182,7 @@ void ModelFolder::load_weights(Runtime& runtime) const {
     if (packed_ && is_low_bit(parameter)) {
       write_codes(runtime, parameter, read_packed_matrix(*packed_, parameter));
     } else {
-      write_weight(runtime, parameter, weight(parameter));
+      write_stored_weight(runtime, parameter, stored_weight(parameter));
     }
   }
 }

@@ -60,6 +60,8 @@ class ModelFolder {
 
   /// The runtime has reserved a plan of architecture().
   void load_weights(Runtime& runtime) const;
+  /// Of a parameter of architecture(), as it lies in its file.
+  [[nodiscard]] TensorView stored_weight(const Parameter& parameter) const;
   /// Of a parameter of architecture(), in its own shape and the type that it is stored in. A packed model has none for
   /// a low-bit matrix.
   [[nodiscard]] HostTensor weight(const Parameter& parameter) const;

@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr const char* kGenerationFile = "generation_config.json";
+constexpr const char* kDtypeKey = "dtype";
 
 /// transformers takes these from the model's configs, and not from its tokenizer.
 json token_ids(const TokenRoles& roles) {
@@ -42,41 +43,54 @@ const char* weights_file_of(const Architecture& model) {
 }
 
 void describe_model(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                    const std::string& base) {
+                    const SaveOptions& options) {
   create_folder(folder);
   const json ids = token_ids(tokenizer.roles());
   if (const auto* lora = dynamic_cast<const Lora*>(&model)) {
-    if (base.empty()) fail("an adapter cannot be saved without the name of its base model");
-    write_json(folder / kAdapterConfigFile, adapter_config_json(*lora, base));
+    if (options.base.empty()) fail("an adapter cannot be saved without the name of its base model");
+    write_json(folder / kAdapterConfigFile, adapter_config_json(*lora, options.base));
   } else {
     json config = model.config_json();
     config.update(ids);
+    if (options.dtype != DType::f32) config[kDtypeKey] = options.dtype == DType::f16 ? "float16" : "bfloat16";
     write_json(folder / kConfigFile, config);
   }
   save_tokenizer(folder, tokenizer);
   if (!ids.empty()) write_json(folder / kGenerationFile, generation_config(tokenizer, ids));
 }
 
+DType described_dtype(const json& config) {
+  const json& name = member(config, kDtypeKey);
+  return name == "float16" ? DType::f16 : name == "bfloat16" ? DType::bf16 : DType::f32;
+}
+
 void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const WeightSource& weight_of, const Metadata& metadata, const std::string& base) {
-  describe_model(folder, model, tokenizer, base);
+                       const WeightSource& weight_of, const SaveOptions& options) {
+  describe_model(folder, model, tokenizer, options);
   const bool is_adapter = dynamic_cast<const Lora*>(&model) != nullptr;
   std::vector<TensorToWrite> tensors;
   for (const Parameter& parameter : parameters_of(model)) {
     if (is_adapter && !parameter.trainable) continue;
-    const auto fetch = [&weight_of, parameter] { return to_stored_layout(parameter, in_f32(weight_of(parameter))); };
+    const auto fetch = [&weight_of, parameter, dtype = options.dtype] {
+      return converted(to_stored_layout(parameter, weight_of(parameter)), dtype);
+    };
     tensors.push_back(
-        {(is_adapter ? kAdapterPrefix : "") + parameter.name, {DType::f32, stored_shape(parameter)}, fetch});
+        {(is_adapter ? kAdapterPrefix : "") + parameter.name, {options.dtype, stored_shape(parameter)}, fetch});
   }
-  Metadata all = metadata;
-  all["format"] = "pt";
-  write_safetensors(folder / weights_file_of(model), tensors, all);
+  Metadata metadata = options.metadata;
+  metadata["format"] = "pt";
+  write_safetensors(folder / weights_file_of(model), tensors, metadata, options.queue);
 }
 
 void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const Runtime& runtime, const Metadata& metadata, const std::string& base) {
-  const auto weight_of = [&](const Parameter& parameter) { return read_weight(runtime, parameter); };
-  save_model_folder(folder, model, tokenizer, weight_of, metadata, base);
+                       const Runtime& runtime, const SaveOptions& options) {
+  const auto weight_of = [&](const Parameter& parameter) {
+    // A working copy in the file's type is the weight already rounded, and half as much to read.
+    const auto copy = runtime.variables().find({Role::working_copy, parameter.name});
+    const bool has_copy = copy != runtime.variables().end() && copy->second.dtype == options.dtype;
+    return has_copy ? runtime.read(copy->first, parameter.shape) : read_weight(runtime, parameter);
+  };
+  save_model_folder(folder, model, tokenizer, weight_of, options);
 }
 
 }  // namespace whelp

@@ -15,15 +15,27 @@ namespace whelp {
 /// kAdapterWeightsFile for a Lora, and otherwise kWeightsFile.
 const char* weights_file_of(const Architecture& model);
 
-/// Writes all of a folder but its weights. A Lora needs `base`, which is ModelFolder::base_name.
+struct SaveOptions {
+  Metadata metadata;
+  /// A Lora needs it: ModelFolder::base_name.
+  std::string base;
+  DType dtype = DType::f32;
+  /// See write_safetensors.
+  WorkQueue* queue = nullptr;
+};
+
+/// Writes all of a folder but its weights.
 void describe_model(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                    const std::string& base = {});
+                    const SaveOptions& options = {});
+
+/// The type of the weights, by a config.json that describe_model wrote.
+DType described_dtype(const nlohmann::json& config);
 
 /// Writes each file atomically, and the weights last, so a folder that has them is whole. Creates the folder if need
 /// be. A Lora is saved as an adapter.
 void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const WeightSource& weight_of, const Metadata& metadata = {}, const std::string& base = {});
+                       const WeightSource& weight_of, const SaveOptions& options = {});
 void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const Runtime& runtime, const Metadata& metadata = {}, const std::string& base = {});
+                       const Runtime& runtime, const SaveOptions& options = {});
 
 }  // namespace whelp

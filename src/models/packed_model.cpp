@@ -102,7 +102,7 @@ void write_packed_model(const std::filesystem::path& path, const Architecture& m
   const std::vector<Parameter> parameters = parameters_of(model);
   std::map<std::string, HostTensor> tensors;
   for (const Parameter& parameter : parameters) {
-    HostTensor weight = in_f32(weight_of(parameter));
+    HostTensor weight = converted(weight_of(parameter), DType::f32);
     if (!is_finite(weight)) {
       refuse("tensor {} is not finite: the model is damaged, or its training diverged", quote(parameter.name));
     }

@@ -5,19 +5,21 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/sampling.h"
+#include "graph/frozen_weights.h"
+#include "models/loss.h"
 
 namespace whelp {
 namespace {
 
 Value per_token_input(Graph& graph, const char* name, const PassShape& shape) {
-  return graph.input(name, {DType::i32, {shape.sequences * shape.length}});
+  return graph.input(name, {DType::i32, {shape.tokens()}});
 }
 
 Pass begin_pass(const Architecture& model, const PassShape& shape, Value positions) {
   if (shape.length > model.context()) {
     refuse("a context of {} tokens is more than the model's {}", shape.length, model.context());
   }
-  Pass pass{shape.precision, shape.length, positions, shape.packed};
+  Pass pass{shape.precision, shape.length, positions, shape.packed, shape.stacked};
   if (shape.state != StateForm::none) {
     if (!model.is_recurrent()) refuse("only a recurrent model, such as BDH, has a state to carry");
     pass.recurrence = {.packed = shape.state == StateForm::int8};
@@ -35,21 +37,19 @@ std::vector<Tap> add_taps(Graph& graph, const Architecture& model, const PassSha
 
 }  // namespace
 
-Scored add_scoring(Graph& graph, const Architecture& model, const PassShape& shape, bool training) {
+Value add_logits(Graph& graph, const Architecture& model, const PassShape& shape, bool training) {
   Pass pass = begin_pass(model, shape, per_token_input(graph, port::kPositions, shape));
   pass.training = training;
-  const Value logits = model.logits(Scope(pass), per_token_input(graph, port::kTokens, shape));
-  const Loss loss = cross_entropy(logits, per_token_input(graph, port::kTargets, shape), model.vocabulary());
-  graph.output(port::kLoss, loss.total);
-  return {logits, loss};
+  return model.logits(Scope(pass), per_token_input(graph, port::kTokens, shape));
 }
 
 Graph evaluation_graph(const Architecture& model, const PassShape& shape, std::optional<WeightForm> weights) {
   Graph graph;
-  add_scoring(graph, model, shape);
+  add_loss(add_logits(graph, model, shape), {model.vocabulary(), shape.loss_chunk});
   if (weights) {
     use_inference_weights(graph, model, *weights);
   } else {
+    keep_frozen_weights_narrow(graph);
     use_low_bit_products(graph, CodeSource::weights);
   }
   return graph;

@@ -46,17 +46,19 @@ struct PassShape {
   /// See Pass::packed.
   bool packed = false;
   StateForm state = StateForm::none;
+  /// See LossShape::chunk_tokens.
+  int64_t loss_chunk = 0;
+  /// See Pass::stacked.
+  bool stacked = false;
+
+  [[nodiscard]] int64_t tokens() const { return sequences * length; }
 };
 
-struct Scored {
-  Value logits;
-  Loss loss;
-};
+/// Adds kTokens and kPositions to a graph, and gives the logits of every token.
+Value add_logits(Graph& graph, const Architecture& model, const PassShape& shape, bool training = false);
 
-/// Adds kTokens, kPositions, kTargets → kLoss to a graph.
-Scored add_scoring(Graph& graph, const Architecture& model, const PassShape& shape, bool training = false);
-
-/// Nothing but add_scoring. Without a form of the weights, each run quantizes the low-bit matrices, as in training.
+/// The logits and their loss, for run_with_targets. Without a form of the weights, each run quantizes the low-bit
+/// matrices, as in training.
 Graph evaluation_graph(const Architecture& model, const PassShape& shape, std::optional<WeightForm> weights = {});
 
 /// A pass that goes on from a key-value cache or, if its shape has one, from a recurrent state.

@@ -45,6 +45,8 @@ struct Pass {
   Value positions;
   /// Whether a sequence may hold several documents, each with positions from 0.
   bool packed = false;
+  /// Linear layers that share an input may become one matmul; see DeviceInfo::stacks_matmuls.
+  bool stacked = false;
   std::optional<Cache> cache;
   std::optional<Recurrence> recurrence;
   /// A backward pass follows, and layers report what they measure.

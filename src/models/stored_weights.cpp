@@ -124,9 +124,9 @@ void StoredWeights::check(std::span<const Parameter> parameters) const {
   }
 }
 
-HostTensor StoredWeights::read(const Parameter& parameter) const {
+TensorView StoredWeights::view(const Parameter& parameter) const {
   const std::string key = key_of(parameter.name);
-  return from_stored_layout(parameter, file_of(key).read(key));
+  return file_of(key).view(key);
 }
 
 void check_stored_type(const SafetensorsFile& file, const std::string& key, const Shape& shape,

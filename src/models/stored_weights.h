@@ -28,8 +28,8 @@ class StoredWeights {
 
   /// Refuses a tensor that is missing, does not fit, or is left over.
   void check(std::span<const Parameter> parameters) const;
-  /// In the parameter's own shape.
-  [[nodiscard]] HostTensor read(const Parameter& parameter) const;
+  /// As it lies in its file.
+  [[nodiscard]] TensorView view(const Parameter& parameter) const;
 
  private:
   void open_shards(const std::filesystem::path& folder);

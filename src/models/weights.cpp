@@ -7,16 +7,13 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/random.h"
+#include "graph/frozen_weights.h"
 #include "graph/low_bit_products.h"
+#include "models/fp8_weights.h"
 #include "models/inference_weights.h"
 
 namespace whelp {
 namespace {
-
-/// The tensor itself if it is f32, and otherwise its conversion, which `spare` then holds.
-const HostTensor& as_f32(const HostTensor& tensor, HostTensor& spare) {
-  return tensor.type.dtype == DType::f32 ? tensor : spare = tensor.to(DType::f32);
-}
 
 float scale_of(WeightFormat format, std::span<const float> weights) {
   float largest = 0;
@@ -34,10 +31,9 @@ bool has_codes(const Runtime& runtime, const Parameter& parameter) {
 }
 
 /// Of each of the matrices that lie one below the other.
-HostTensor transpose(const HostTensor& tensor, int64_t matrices, Shape result_shape) {
+HostTensor transpose(const TensorView& tensor, int64_t matrices, Shape result_shape) {
   constexpr int64_t kTile = 16;
-  HostTensor spare;
-  const HostTensor& source = as_f32(tensor, spare);
+  const HostTensor source = tensor.to(DType::f32);
   HostTensor result = HostTensor::zeros({DType::f32, std::move(result_shape)});
   const int64_t rows = source.type.rows() / matrices;
   const int64_t columns = source.type.columns();
@@ -54,15 +50,14 @@ HostTensor transpose(const HostTensor& tensor, int64_t matrices, Shape result_sh
 }
 
 /// int8, with a scale for each row.
-PackedMatrix pack_rows(const HostTensor& matrix) {
-  HostTensor spare;
-  const HostTensor& floats = as_f32(matrix, spare);
-  const int64_t rows = floats.type.rows();
-  const int64_t columns = floats.type.columns();
+PackedMatrix pack_rows(const TensorView& matrix) {
+  const int64_t rows = matrix.type.rows();
+  const int64_t columns = matrix.type.columns();
   const int64_t length = round_up(columns, 4);
   PackedMatrix packed{HostTensor::zeros({DType::i8, {rows, length}}), HostTensor::zeros({DType::f32, {rows}})};
   for (int64_t r = 0; r < rows; ++r) {
-    const std::span row = floats.as<float>().subspan(r * columns, columns);
+    const HostTensor floats = matrix.elements(r * columns, columns).to(DType::f32);
+    const std::span row = floats.as<float>();
     const float scale = packed.scales.as<float>()[r] = scale_of(WeightFormat::int8, row);
     if (!std::isfinite(scale)) continue;
     // No weight is out of range, so this needs neither code_of's clamp nor its call of std::round.
@@ -73,9 +68,10 @@ PackedMatrix pack_rows(const HostTensor& matrix) {
   return packed;
 }
 
-void write_rows(Runtime& runtime, const Parameter& parameter, const HostTensor& tensor) {
+void write_rows(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
   HostTensor flipped;
-  const HostTensor& rows = parameter.hidden == HiddenLayout::inputs_by_outputs ? flipped = transposed(tensor) : tensor;
+  if (parameter.hidden == HiddenLayout::inputs_by_outputs) flipped = transposed(tensor);
+  const TensorView rows = flipped.bytes.empty() ? tensor : flipped;
   if (!runtime.variables().contains(row_scales_name(parameter))) return runtime.write(rows_name(parameter), rows);
   const PackedMatrix packed = pack_rows(rows);
   runtime.write(rows_name(parameter), packed.codes);
@@ -84,18 +80,17 @@ void write_rows(Runtime& runtime, const Parameter& parameter, const HostTensor& 
 
 }  // namespace
 
-HostTensor in_f32(HostTensor tensor) {
-  return tensor.type.dtype == DType::f32 ? std::move(tensor) : tensor.to(DType::f32);
+HostTensor converted(HostTensor tensor, DType dtype) {
+  return tensor.type.dtype == dtype ? std::move(tensor) : tensor.to(dtype);
 }
 
-PackedMatrix pack_matrix(const Parameter& parameter, const HostTensor& weights) {
+PackedMatrix pack_matrix(const Parameter& parameter, const TensorView& weights) {
   const WeightFormat format = is_low_bit(parameter) ? parameter.quantization.weights : WeightFormat::int8;
   const int bits = bits_of(format);
   const int64_t rows = parameter.shape[0] / parameter.matrices();
   const int64_t columns = parameter.shape[1];
   const int64_t row_bytes = packed_row_bytes(columns, bits);
-  HostTensor spare;
-  const HostTensor& floats = as_f32(weights, spare);
+  const HostTensor floats = weights.to(DType::f32);
   PackedMatrix packed{HostTensor::zeros({DType::i8, {parameter.shape[0], row_bytes}}),
                       HostTensor::zeros({DType::f32, {parameter.matrices()}})};
   for (int64_t index = 0; index < parameter.matrices(); ++index) {
@@ -115,7 +110,7 @@ void write_codes(Runtime& runtime, const Parameter& parameter, const PackedMatri
   runtime.write(scales_name(parameter), matrix.scales);
 }
 
-void write_weight(Runtime& runtime, const Parameter& parameter, const HostTensor& tensor) {
+void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
   if (tensor.type.shape != parameter.shape) {
     fail("'{}' is {}, but was given {}", parameter.name, TensorType{tensor.type.dtype, parameter.shape}, tensor.type);
   }
@@ -134,6 +129,23 @@ void write_weight(Runtime& runtime, const Parameter& parameter, const HostTensor
   if (!found) fail("no plan that uses '{}' has been reserved", parameter.name);
 }
 
+void write_stored_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
+  if (parameter.transposed_as.empty()) return write_weight(runtime, parameter, tensor);
+  write_weight(runtime, parameter, transpose(tensor, parameter.matrices(), parameter.shape));
+}
+
+void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const StoredViews& view_of) {
+  std::map<VariableName, TensorView> in_fp8;
+  for (const Parameter& parameter : parameters) {
+    if (runtime.variables().contains(frozen_scale_name(parameter.name))) {
+      in_fp8[{Role::working_copy, parameter.name}] = view_of(parameter);
+    } else {
+      write_stored_weight(runtime, parameter, view_of(parameter));
+    }
+  }
+  write_in_fp8(runtime, in_fp8);
+}
+
 HostTensor read_weight(const Runtime& runtime, const Parameter& parameter) {
   return runtime.read({Role::weight, parameter.name}, parameter.shape);
 }
@@ -145,7 +157,7 @@ void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters) {
   }
 }
 
-HostTensor transposed(const HostTensor& matrix) {
+HostTensor transposed(const TensorView& matrix) {
   return transpose(matrix, 1, {matrix.type.columns(), matrix.type.rows()});
 }
 

@@ -14,8 +14,8 @@ inline bool is_low_bit(const Parameter& parameter) { return parameter.quantizati
 /// Gives a parameter's floats, in its own shape.
 using WeightSource = std::function<HostTensor(const Parameter&)>;
 
-/// It copies nothing that is f32 already and is moved in.
-HostTensor in_f32(HostTensor tensor);
+/// It copies nothing that has the type already and is moved in.
+HostTensor converted(HostTensor tensor, DType dtype);
 
 /// A low-bit matrix as core/low_bit.h defines it.
 struct PackedMatrix {
@@ -26,11 +26,18 @@ struct PackedMatrix {
 };
 
 /// A matrix without a low-bit format gets int8.
-PackedMatrix pack_matrix(const Parameter& parameter, const HostTensor& weights);
+PackedMatrix pack_matrix(const Parameter& parameter, const TensorView& weights);
 void write_codes(Runtime& runtime, const Parameter& parameter, const PackedMatrix& matrix);
 
 /// Writes the weight, its working copy, its packed codes and its rows for inference, whichever the runtime has.
-void write_weight(Runtime& runtime, const Parameter& parameter, const HostTensor& tensor);
+void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor);
+/// Likewise, from the layout of a model's files.
+void write_stored_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor);
+
+/// Gives a parameter as a model's files hold it. The views outlive the call that takes this.
+using StoredViews = std::function<TensorView(const Parameter&)>;
+/// Streams all these to a runtime that trains them, or keeps them frozen. Those that it keeps in fp8 are rounded.
+void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const StoredViews& view_of);
 
 /// Packs the master weights again, for those whose packed codes the runtime has. A training step does not.
 void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters);
@@ -39,7 +46,7 @@ void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters);
 HostTensor read_weight(const Runtime& runtime, const Parameter& parameter);
 
 /// Of a matrix, in f32.
-HostTensor transposed(const HostTensor& matrix);
+HostTensor transposed(const TensorView& matrix);
 
 /// A model's files hold some matrices transposed: see Parameter::transposed_as. The last two give f32 for those.
 Shape stored_shape(const Parameter& parameter);

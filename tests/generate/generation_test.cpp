@@ -6,6 +6,7 @@
 #include "generate/evaluator.h"
 #include "generate/scheduler.h"
 #include "models/gpt2.h"
+#include "models/loss.h"
 #include "models/weights.h"
 #include "support/bad_input.h"
 #include "text/utf8.h"
@@ -36,7 +37,9 @@ struct Rig {
 
   Forward forward(std::span<const int32_t> tokens, std::span<const int32_t> targets = {}) {
     Graph graph;
-    graph.output(port::kLogits, add_scoring(graph, model, {.length = std::ssize(tokens)}).logits);
+    const Value all_logits = add_logits(graph, model, {.length = std::ssize(tokens)});
+    graph.output(port::kLogits, all_logits);
+    add_whole_loss(all_logits, model.vocabulary());
     Executable executable = runtime.load(Plan(*device, std::move(graph)));
     const Batch blank = Batch::blank(1, std::ssize(tokens));
     executable.write<int32_t>(port::kTokens, tokens);

@@ -58,14 +58,13 @@ struct Rig {
   /// For each token, without padding.
   std::vector<Logits> parallel(std::span<const int32_t> tokens, CodeSource codes = CodeSource::weights) {
     Graph graph;
-    graph.output(port::kLogits, add_scoring(graph, model, {.length = model.context()}).logits);
+    graph.output(port::kLogits, add_logits(graph, model, {.length = model.context()}));
     use_low_bit_products(graph, codes);
     Executable executable = runtime.load(Plan(runtime.device(), std::move(graph)));
     Batch batch = Batch::blank(1, model.context());
     std::ranges::copy(tokens, batch.tokens.begin());
     executable.write<int32_t>(port::kTokens, batch.tokens);
     executable.write<int32_t>(port::kPositions, batch.positions);
-    executable.write<int32_t>(port::kTargets, batch.targets);
     executable.run();
     const HostTensor logits = executable.read(port::kLogits).wait();
     const std::vector<double> values = logits.values();

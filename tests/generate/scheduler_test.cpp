@@ -63,7 +63,7 @@ struct Rig {
         runtime(device),
         decoder(runtime, *model, {.weights = weights, .classes = kVocabulary, .slots = slots}) {
     Graph graph;
-    graph.output(port::kLogits, add_scoring(graph, *model, {.length = model->context()}).logits);
+    graph.output(port::kLogits, add_logits(graph, *model, {.length = model->context()}));
     std::vector<Plan> plans = largest_decoding_plans(device, *model, decoder.form());
     plans.emplace_back(device, std::move(graph));
     runtime.reserve(plans);
@@ -100,7 +100,6 @@ struct Rig {
     std::ranges::copy(tokens, batch.tokens.begin());
     uncached->write<int32_t>(port::kTokens, batch.tokens);
     uncached->write<int32_t>(port::kPositions, batch.positions);
-    uncached->write<int32_t>(port::kTargets, batch.targets);
     uncached->run();
     const HostTensor logits = uncached->read(port::kLogits).wait();
     std::vector<std::vector<double>> rows;

@@ -80,11 +80,11 @@ TEST_F(ModelFolderTest, TheStoredModelKeepsItsFingerprint) {
 TEST_F(ModelFolderTest, SavingWhatWasLoadedGivesTheSameFiles) {
   loss();
   const ModelFolder model(folder.path());
-  save_model_folder(folder / "new/copy", model.architecture(), model.tokenizer(), runtime, model.metadata());
+  save_model_folder(folder / "new/copy", model.architecture(), model.tokenizer(), runtime, {model.metadata()});
   for (const char* name : {kConfigFile, kWeightsFile, "tokenizer.json", "tokenizer_config.json"}) {
     EXPECT_EQ(read_file(folder / "new/copy" / name), read_file(folder / name)) << name;
   }
-  save_model_folder(folder.path(), model.architecture(), model.tokenizer(), runtime, {{"step", "3"}});
+  save_model_folder(folder.path(), model.architecture(), model.tokenizer(), runtime, {.metadata = {{"step", "3"}}});
   EXPECT_EQ(ModelFolder(folder.path()).metadata(), (Metadata{{"format", "pt"}, {"step", "3"}}));
 }
 

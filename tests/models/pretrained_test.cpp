@@ -96,7 +96,7 @@ class PretrainedTest : public ::testing::Test {
  protected:
   PretrainedTest() {
     save_model_folder(base, *model, *tokenizer, drawn);
-    save_model_folder(adapter, Lora(model, {.rank = 3, .scale = 2}), *tokenizer, drawn, {}, base.string());
+    save_model_folder(adapter, Lora(model, {.rank = 3, .scale = 2}), *tokenizer, drawn, {.base = base.string()});
   }
 
   void expect_the_weights() const {

@@ -1,0 +1,161 @@
+#include "models/loss.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+
+#include "core/arithmetic.h"
+#include "graph/autodiff.h"
+#include "models/passes.h"
+
+namespace whelp {
+namespace {
+
+/// With 150,000 classes in 16 bits that is 4,096 tokens. More gain nothing, and fewer read the head more often.
+constexpr int64_t kUsualLogitBytes = int64_t{5} << 28;
+constexpr int64_t kLeastChunkTokens = 16;
+/// Each is half the one before. They bound the padding of a pass's last chunk.
+constexpr int kChunkSizes = 4;
+
+/// The ports of a stage's chunk. Its rows are the tokens' indices, and −1 is padding.
+std::string rows_port(size_t stage) { return fmt::format("rows.{}", stage); }
+std::string targets_port(size_t stage) { return fmt::format("{}.{}", port::kTargets, stage); }
+std::string loss_port(size_t stage) { return fmt::format("{}.{}", port::kLoss, stage); }
+
+/// logits = hidden · tableᵀ
+struct Head {
+  Value hidden, table;
+};
+
+/// Takes the output head off the graph's end, if it is to run in chunks.
+std::optional<Head> take_head(Value logits, const LossShape& shape) {
+  Graph& graph = logits.graph();
+  const Node& last = graph.nodes.back();
+  const auto* product = last.op.as<op::Matmul>();
+  if (shape.chunk_tokens == 0 || product == nullptr || last.outputs[0] != logits.id() || !product->transpose_b) {
+    return std::nullopt;
+  }
+  const Head head{graph[last.inputs[op::Matmul::kA]], graph[last.inputs[op::Matmul::kB]]};
+  const auto table = std::ranges::find(graph.parameters, head.table.id(), &Parameter::value);
+  if (table == graph.parameters.end() || table->hidden != HiddenLayout::none) return std::nullopt;
+  graph.nodes.pop_back();
+  return head;
+}
+
+/// Calls after_loss(the loss, the index of the stage's first node) at the end of each repeating stage.
+template <typename AfterLoss>
+void add_chunks(const Head& head, const LossShape& shape, AfterLoss after_loss) {
+  Graph& graph = head.hidden.graph();
+  const auto largest = std::bit_floor(static_cast<uint32_t>(std::min(shape.chunk_tokens, head.hidden.rows())));
+  for (size_t stage = 1; stage <= kChunkSizes; ++stage) {
+    const TensorType per_token{DType::i32, {largest >> (stage - 1)}};
+    if (stage > 1 && per_token.elements() < kLeastChunkTokens) break;
+    graph.append(op::NextStage{.repeats = true}, {}, {});
+    const size_t first_node = graph.nodes.size();
+    const Value hidden = embedding(head.hidden, graph.input(rows_port(stage), per_token));
+    const Value logits = matmul(hidden, head.table, {.transpose_b = true});
+    const Value loss = cross_entropy(logits, graph.input(targets_port(stage), per_token), shape.classes).total;
+    graph.output(loss_port(stage), loss);
+    after_loss(loss, first_node);
+  }
+  graph.append(op::NextStage{}, {}, {});
+}
+
+std::vector<int32_t> padded_part(std::span<const int32_t> values, int64_t first, int64_t count) {
+  std::vector<int32_t> part(count, -1);
+  std::copy_n(values.begin() + first, std::min(count, std::ssize(values) - first), part.begin());
+  return part;
+}
+
+}  // namespace
+
+int64_t chunk_tokens_within(int64_t bytes, int64_t classes, DType precision) {
+  const int64_t most = std::max(bytes / (classes * size_of(precision)), kLeastChunkTokens);
+  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(most)));
+}
+
+int64_t usual_chunk_tokens(int64_t tokens, int64_t classes, DType precision, bool has_loss_mask) {
+  if (!has_loss_mask && tokens * classes * size_of(precision) <= kUsualLogitBytes) return 0;
+  return chunk_tokens_within(kUsualLogitBytes, classes, precision);
+}
+
+Loss add_whole_loss(Value logits, int64_t classes) {
+  Graph& graph = logits.graph();
+  const Loss loss = cross_entropy(logits, graph.input(port::kTargets, {DType::i32, {logits.rows()}}), classes);
+  graph.output(port::kLoss, loss.total);
+  return loss;
+}
+
+void add_loss(Value logits, const LossShape& shape) {
+  if (const std::optional<Head> head = take_head(logits, shape)) {
+    add_chunks(*head, shape, [](Value, size_t) {});
+  } else {
+    add_whole_loss(logits, shape.classes);
+  }
+}
+
+std::vector<Value> add_loss_and_gradients(Value logits, const LossShape& shape, Value seed,
+                                          std::span<const Value> sources, std::span<const Value> sums_so_far) {
+  const std::optional<Head> head = take_head(logits, shape);
+  if (!head) return differentiate(add_whole_loss(logits, shape.classes).total, seed, sources, sums_so_far);
+
+  Graph& graph = logits.graph();
+  std::vector<Value> sums(sums_so_far.begin(), sums_so_far.end());
+  sums.resize(sources.size());
+  std::vector ends{head->hidden};
+  std::vector totals{zeros(graph, head->hidden.type())};
+  const auto table = std::ranges::find(sources, head->table.id(), &Value::id) - sources.begin();
+  const bool trains_table = table < std::ssize(sources);
+  if (trains_table) {
+    ends.push_back(head->table);
+    totals.push_back(sums[table] ? sums[table] : zeros(graph, {wide(logits.dtype()), head->table.type().shape}));
+  }
+  add_chunks(*head, shape, [&](Value loss, size_t first_node) {
+    const std::vector<Value> terms = differentiate(loss, seed, ends, {}, first_node);
+    for (size_t i = 0; i < terms.size(); ++i) totals[i] = accumulate_into(totals[i], terms[i]);
+  });
+  if (trains_table) sums[table] = totals.back();
+  return differentiate(head->hidden, totals.front(), sources, sums);
+}
+
+std::vector<PendingTensor> run_with_targets(Executable& executable, std::span<const int32_t> targets,
+                                            std::vector<size_t>* stages) {
+  std::vector<PendingTensor> losses;
+  const auto run = [&](size_t stage) {
+    executable.run_stage(stage);
+    if (stages != nullptr) stages->push_back(stage);
+  };
+  const size_t last_stage = executable.stages() - 1;
+  if (last_stage == 0) {
+    executable.write(port::kTargets, targets);
+    run(0);
+    losses.push_back(executable.read(port::kLoss));
+    return losses;
+  }
+
+  run(0);
+  std::vector<int32_t> rows;
+  std::vector<int32_t> labels;
+  for (int32_t row = 0; row < std::ssize(targets); ++row) {
+    if (targets[row] < 0) continue;
+    rows.push_back(row);
+    labels.push_back(targets[row]);
+  }
+  const auto tokens_of = [&](size_t stage) { return executable.input_type(rows_port(stage)).elements(); };
+  const int64_t padded = round_up(std::ssize(rows), tokens_of(last_stage - 1));
+  int64_t done = 0;
+  for (size_t stage = 1; stage < last_stage; ++stage) {
+    for (const int64_t tokens = tokens_of(stage); done + tokens <= padded; done += tokens) {
+      executable.write<int32_t>(rows_port(stage), padded_part(rows, done, tokens));
+      executable.write<int32_t>(targets_port(stage), padded_part(labels, done, tokens));
+      run(stage);
+      losses.push_back(executable.read(loss_port(stage)));
+    }
+  }
+  run(last_stage);
+  return losses;
+}
+
+}  // namespace whelp
