@@ -111,6 +111,8 @@ void print_plan(const TrainPlan& plan, bool json) {
   if (!plan.quant.empty()) object["quant"] = plan.quant;
   if (plan.chunk > 0) object["chunk"] = plan.chunk;
   if (plan.ranks > 1) object["ranks"] = plan.ranks;
+  if (plan.recomputed_blocks > 0) object["recomputed_blocks"] = plan.recomputed_blocks;
+  if (memory.offloaded > 0) object["offloaded_bytes"] = memory.offloaded;
   print_json(object);
 }
 

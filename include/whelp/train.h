@@ -60,6 +60,8 @@ struct TrainMemory {
   int64_t activations = 0;
   int64_t total = 0;
   int64_t available = 0;
+  /// Activations that wait in the host's memory. They are not in the total.
+  int64_t offloaded = 0;
 };
 
 /// What a run is going to do.
@@ -93,6 +95,8 @@ struct TrainPlan {
   /// The processes that share each step.
   int ranks = 1;
   TrainMemory memory;
+  /// Gradient checkpointing: so many of the model's blocks are computed again in the backward pass.
+  int64_t recomputed_blocks = 0;
 };
 
 struct TrainProgress {

@@ -20,7 +20,8 @@ nb::dict to_record(const TrainPlan& plan) {
                 Field{"val_tokens", plan.val_tokens}, Field{"steps", plan.steps}, Field{"epochs", plan.epochs},
                 Field{"context", plan.context}, Field{"batch_size", plan.batch_size},
                 Field{"grad_accum", plan.grad_accum}, Field{"ranks", plan.ranks},
-                Field{"memory_bytes", plan.memory.total});
+                Field{"memory_bytes", plan.memory.total}, Field{"recomputed_blocks", plan.recomputed_blocks},
+                Field{"offloaded_bytes", plan.memory.offloaded});
 }
 
 TrainOptions train_options(const nb::dict& given, const nb::dict& settings) {

@@ -40,6 +40,10 @@ class Plan:
     ranks: int
     """How many processes share the run. `batch_size` and `grad_accum` are for each."""
     memory_bytes: int
+    recomputed_blocks: int
+    """Gradient checkpointing: so many of the model's blocks are computed again in the backward pass."""
+    offloaded_bytes: int
+    """Activations that wait in the host's memory. They are not in `memory_bytes`."""
 
 
 @dataclass(frozen=True, kw_only=True)

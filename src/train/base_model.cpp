@@ -137,20 +137,24 @@ BaseModel BaseModel::open(const std::string& model, const fs::path& out, const H
   }
   if (base.address_.empty()) base.address_ = folder.base_name();
   base.architecture_ = folder.base();
+  const auto size = [](const Parameter& parameter) { return count_elements({&parameter, 1}); };
+  const DType stored = folder.stored_weight(std::ranges::max(parameters_of(*folder.base()), {}, size)).type.dtype;
+  if (size_of(stored) == 2) base.dtype_ = stored;
   return base;
 }
 
 BaseModel BaseModel::kept_in(const fs::path& out, const std::shared_ptr<const Definition>& definition) {
   BaseModel base;
   base.name_ = quote_path(out);
-  base.architecture_ =
-      read_architecture(read_json_object(out / kConfigFile), quote_path(out / kConfigFile), {}, definition);
+  const nlohmann::json config = read_json_object(out / kConfigFile);
+  base.architecture_ = read_architecture(config, quote_path(out / kConfigFile), {}, definition);
+  base.dtype_ = described_dtype(config);
   base.kept_tokenizer_ = load_tokenizer(out);
   return base;
 }
 
 void BaseModel::keep(const fs::path& out, const Architecture& trained) const {
-  if (folder_) describe_model(out, trained, tokenizer(), address_);
+  if (folder_) describe_model(out, trained, tokenizer(), {.base = address_, .dtype = dtype_});
 }
 
 std::string BaseModel::fingerprint() const { return folder().base_fingerprint(); }
@@ -210,14 +214,15 @@ void BaseModel::end_at_turns() {
   folder_->tokenizer().set_info(std::move(info));
 }
 
-std::shared_ptr<const Architecture> BaseModel::architecture_for(const Settings& settings) const {
+std::shared_ptr<const Architecture> BaseModel::architecture_for(const Settings& settings,
+                                                                std::optional<DType> frozen_dtype) const {
   auto model = with_config(*architecture_, [&](const auto& config) { return as_set(config, settings); });
   if (settings.lora == 0) return model;
-  return std::make_shared<Lora>(model, lora_config(settings, *model));
+  return std::make_shared<Lora>(model, lora_config(settings, *model, frozen_dtype));
 }
 
 void BaseModel::load_weights(Runtime& runtime, std::span<const Parameter> parameters) const {
-  for (const Parameter& parameter : parameters) write_weight(runtime, parameter, folder().weight(parameter));
+  whelp::load_weights(runtime, parameters, [&](const Parameter& one) { return folder().stored_weight(one); });
 }
 
 const ModelFolder& BaseModel::folder() const {

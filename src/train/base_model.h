@@ -26,6 +26,8 @@ class BaseModel {
 
   /// What leads to the same model from anywhere, at any time: an absolute path, or a hub name with its commit.
   [[nodiscard]] const std::string& address() const { return address_; }
+  /// That of its largest weight in its files. A model that is tuned from it is saved in the same.
+  [[nodiscard]] DType dtype() const { return dtype_; }
   /// Differs if any weight does.
   [[nodiscard]] std::string fingerprint() const;
 
@@ -38,7 +40,8 @@ class BaseModel {
   /// Counts the token that closes the template's turns among those that end a text, so that other programs stop there.
   void end_at_turns();
   /// The same model, with the run's dropout and LoRA or, for BDH, its context and formats.
-  [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings) const;
+  [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings,
+                                                                     std::optional<DType> frozen_dtype) const;
   /// `parameters` are some of the model's own.
   void load_weights(Runtime& runtime, std::span<const Parameter> parameters) const;
 
@@ -51,6 +54,7 @@ class BaseModel {
   /// Quoted, for messages.
   std::string name_;
   std::string address_;
+  DType dtype_ = DType::f32;
   std::shared_ptr<const Architecture> architecture_;
   std::optional<ModelFolder> folder_;
   std::unique_ptr<Tokenizer> kept_tokenizer_;

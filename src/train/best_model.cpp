@@ -32,15 +32,17 @@ BestModel::BestModel(std::filesystem::path folder, const Job& job) : folder_(std
   }
 }
 
-void BestModel::offer(int64_t step, double loss, const Runtime& runtime) {
+void BestModel::offer(int64_t step, double loss, const Runtime& runtime, WorkQueue& writing) {
   if (job_->settings.keep == "last" ? !std::isfinite(loss) || step <= step_ : !improves(loss, loss_)) return;
-  Metadata metadata{{kStepKey, fmt::to_string(step)}, {kLossKey, fmt::to_string(loss)}};
+  SaveOptions options{.metadata = {{kStepKey, fmt::to_string(step)}, {kLossKey, fmt::to_string(loss)}},
+                      .queue = &writing};
   if (job_->settings.lora > 0) {
-    if (base_fingerprint_.empty()) base_fingerprint_ = job_->base->fingerprint();
-    metadata[kBaseFingerprintKey] = base_fingerprint_;
+    options.metadata[kBaseFingerprintKey] = job_->base_fingerprint;
+    options.base = job_->base->address();
+  } else if (job_->base != nullptr) {
+    options.dtype = job_->base->dtype();
   }
-  save_model_folder(folder_, *job_->model, job_->data.tokenizer(), runtime, metadata,
-                    job_->base != nullptr ? job_->base->address() : "");
+  save_model_folder(folder_, *job_->model, job_->data.tokenizer(), runtime, options);
   step_ = step;
   loss_ = loss;
 }

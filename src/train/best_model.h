@@ -15,7 +15,7 @@ class BestModel {
   BestModel(std::filesystem::path folder, const Job& job);
 
   /// Saves the runtime's weights if they are better or, where the run keeps its last model, later.
-  void offer(int64_t step, double loss, const Runtime& runtime);
+  void offer(int64_t step, double loss, const Runtime& runtime, WorkQueue& writing);
 
   [[nodiscard]] std::filesystem::path weights_path() const { return folder_ / weights_file_of(*job_->model); }
   [[nodiscard]] int64_t step() const { return step_; }
@@ -25,8 +25,6 @@ class BestModel {
  private:
   std::filesystem::path folder_;
   const Job* job_;
-  /// For an adapter. Finding it reads all of the base's weights.
-  std::string base_fingerprint_;
   int64_t step_ = 0;
   double loss_ = kNoLoss;
 };

@@ -15,6 +15,7 @@ constexpr int64_t kVersion = 1;
 constexpr const char* kVersionKey = "whelp_checkpoint";
 /// Absent for one process.
 constexpr const char* kRanksKey = "ranks";
+constexpr const char* kLossChunkKey = "loss_chunk";
 constexpr std::string_view kPickPrefix = "pick.";
 constexpr std::string_view kScalingPrefix = "scaling.";
 
@@ -56,7 +57,7 @@ void read_field(const SafetensorsFile& file, const char* key, T& field) {
 }  // namespace
 
 void write_checkpoint(const std::filesystem::path& path, const RunState& state, const Runtime& runtime,
-                      std::span<const Parameter> parameters) {
+                      std::span<const Parameter> parameters, WorkQueue* queue) {
   std::vector<TensorToWrite> tensors;
   const auto add = [&](const std::string& key, const VariableName& name, const Shape& shape) {
     tensors.push_back({key, {runtime.variables().at(name).dtype, shape}, [&runtime, name, shape] {
@@ -70,8 +71,9 @@ void write_checkpoint(const std::filesystem::path& path, const RunState& state, 
   Metadata metadata{{kVersionKey, fmt::to_string(kVersion)}};
   for_each_field(state, [&](const char* key, const auto& field) { metadata[key] = fmt::to_string(field); });
   if (state.ranks > 1) metadata[kRanksKey] = fmt::to_string(state.ranks);
+  if (state.loss_chunk) metadata[kLossChunkKey] = fmt::to_string(*state.loss_chunk);
   for (const auto& [problem, kernel] : state.picks) metadata[std::string(kPickPrefix) + problem] = kernel;
-  write_safetensors(path, tensors, metadata);
+  write_safetensors(path, tensors, metadata, queue);
 }
 
 Checkpoint::Checkpoint(const std::filesystem::path& path) : file_(path) {
@@ -83,6 +85,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& path) : file_(path) {
   }
   for_each_field(state_, [&](const char* key, auto& field) { read_field(file_, key, field); });
   if (file_.metadata().contains(kRanksKey)) read_field(file_, kRanksKey, state_.ranks);
+  if (file_.metadata().contains(kLossChunkKey)) read_field(file_, kLossChunkKey, state_.loss_chunk.emplace());
   if (state_.micro_batch == 0 || state_.validated_step > state_.step) {
     refuse("{} is damaged: its counters contradict each other", quote_path(path));
   }
@@ -106,14 +109,17 @@ void Checkpoint::restore(Runtime& runtime, std::span<const Parameter> parameters
       refuse("{} is of another model: '{}' is {}, not {}", quote_path(path()), key, type,
              TensorType{type.dtype, shape});
     }
-    return file_.read(key);
+    return file_.view(key);
   };
   for (const Parameter& parameter : parameters) {
     write_weight(runtime, parameter, read(weight_key(parameter), parameter.shape));
   }
+  // Which tensors are scaled depends on the device too. With only some of their scales, a step would saturate.
+  const bool has_scalings = std::ranges::all_of(runtime.states(), [&](const auto& state) {
+    return state.first.role != Role::scaling || file_.entries().contains(state_key(state.first));
+  });
   for (const auto& [name, shape] : runtime.states()) {
-    const std::string key = state_key(name);
-    if (name.role != Role::scaling || file_.entries().contains(key)) runtime.write(name, read(key, shape));
+    if (name.role != Role::scaling || has_scalings) runtime.write(name, read(state_key(name), shape));
   }
 }
 

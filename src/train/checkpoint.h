@@ -17,9 +17,9 @@ class NewerCheckpoint : public InputError {
 };
 
 /// One safetensors file of these weights and the optimizer's state, with `state` in its metadata. It is written
-/// atomically, and holds no time and no path.
+/// atomically, and holds no time and no path. See write_safetensors for the queue.
 void write_checkpoint(const std::filesystem::path& path, const RunState& state, const Runtime& runtime,
-                      std::span<const Parameter> parameters);
+                      std::span<const Parameter> parameters, WorkQueue* queue = nullptr);
 
 class Checkpoint {
  public:

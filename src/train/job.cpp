@@ -4,8 +4,10 @@
 
 #include "core/error.h"
 #include "formats/messages.h"
+#include "models/loss.h"
 #include "models/weights.h"
 #include "train/architecture_settings.h"
+#include "train/lora_settings.h"
 #include "train/samples.h"
 
 namespace whelp {
@@ -20,7 +22,7 @@ std::string describe_platform(const Device& device, const StepConfig& config, co
   for (const std::string& feature : device.info().features) text += ", " + feature;
   if (settings.deterministic && is_gpu(device)) text += ", deterministic";
   if (settings.portable) text += ", portable";
-  if (config.recompute) text += ", recomputing";
+  if (settings.recompute) text += ", recomputing";
   if (config.sharing.ranks > 1) text += fmt::format(", {} ranks", config.sharing.ranks);
   return text;
 }
@@ -31,18 +33,22 @@ std::vector<Parameter> parameters_if(const Architecture& model, bool trainable) 
   return parameters;
 }
 
-/// A resumed run keeps its kernels and its micro-batch, since others round differently.
-StepConfig wanted_step(const Course& course, Device& device, Precision precision, const Sharing& sharing,
-                       const std::optional<Checkpoint>& checkpoint) {
-  StepConfig config = make_step_config(course.settings, precision);
-  config.micro_batch.packed = course.examples.training->packed() || course.examples.validation->packed();
+/// A resumed run keeps its kernels, its micro-batch and its loss's chunks, since others round differently.
+StepConfig wanted_step(const Job& job, Precision precision) {
+  const Sharing& sharing = job.seat.sharing;
+  const std::optional<Checkpoint>& checkpoint = job.checkpoint;
+  StepConfig config = make_step_config(job.settings, precision);
+  config.micro_batch.packed = job.examples.training->packed() || job.examples.validation->packed();
   config.sharing = sharing;
-  const int64_t share = sharing.largest_share(course.settings.sequences_per_step());
-  config.micro_batch.sequences = ceil_div(share, ceil_div(share, course.settings.batch_size));
+  const int64_t share = sharing.largest_share(job.settings.sequences_per_step());
+  config.micro_batch.sequences = ceil_div(share, ceil_div(share, job.settings.batch_size));
+  config.micro_batch.loss_chunk =
+      usual_chunk_tokens(config.micro_batch.tokens(), job.model->vocabulary(), precision.dtype, job.data.has_rows());
   if (!checkpoint) return config;
-  for (const auto& [problem, kernel] : checkpoint->state().picks) device.tuning().picks[problem] = kernel;
+  for (const auto& [problem, kernel] : checkpoint->state().picks) job.device.tuning().picks[problem] = kernel;
   if (checkpoint->state().ranks != sharing.ranks) return config;
-  config.micro_batch.sequences = std::min(checkpoint->state().micro_batch, course.settings.batch_size);
+  config.micro_batch.sequences = std::min(checkpoint->state().micro_batch, job.settings.batch_size);
+  config.micro_batch.loss_chunk = checkpoint->state().loss_chunk.value_or(config.micro_batch.loss_chunk);
   return config;
 }
 
@@ -71,7 +77,7 @@ void tell_of_loss_scale(const Job& job, const Request& request, const NoticeCall
 }
 
 void tell_of_ranks(const Job& job, const NoticeCallback& on_notice) {
-  const auto& [team, sharing, available_bytes, obstacle] = job.seat;
+  const auto& [team, sharing, available_bytes, host_bytes, obstacle] = job.seat;
   if (sharing.sums == Sharing::Sums::on_device) {
     const std::vector<Node>& nodes = job.plans.step().rbegin()[1].graph.nodes;
     const auto starts_bucket = [](const Node& node) { return node.op.is<op::StartReduction>(); };
@@ -99,13 +105,15 @@ Job::Job(const Request& request, TrainingData text, Device& target, Precision pr
       base(request.base()),
       data(std::move(text)),
       checkpoint(std::move(start)),
-      model(request.architecture_for(settings, data.tokenizer().size())),
+      model(request.architecture_for(
+          settings, data.tokenizer().size(),
+          base != nullptr ? frozen_dtype(base->dtype(), precision, device.info()) : std::nullopt)),
       trained(parameters_if(*model, true)),
       frozen(parameters_if(*model, false)),
       sample(sample_options(settings, data, *examples.validation)),
       budget(memory_budget(seat.available_bytes, settings)),
-      plans(fit_plans(device, *model, settings, wanted_step(*this, device, precision, seat.sharing, checkpoint), budget,
-                      on_notice)) {
+      plans(fit_plans(device, *model, settings, wanted_step(*this, precision),
+                      {budget, seat.host_bytes, checkpoint.has_value()}, on_notice)) {
   tell_of_ranks(*this, on_notice);
   if (checkpoint) check_checkpoint(*checkpoint, first_state(), settings.steps, on_notice);
   tell_of_loss_scale(*this, request, on_notice);
@@ -142,13 +150,15 @@ TrainPlan Job::summary() const {
       .batch_size = config.micro_batch.sequences,
       .grad_accum = config.micro_batches,
       .ranks = config.sharing.ranks,
-      .memory = memory};
+      .memory = memory,
+      .recomputed_blocks = plans.recomputed_blocks()};
 }
 
 RunState Job::first_state() const {
   const PassShape& shape = plans.config().micro_batch;
   RunState state = checkpoint ? checkpoint->state() : RunState{};
   state.micro_batch = shape.sequences;
+  state.loss_chunk = shape.loss_chunk;
   state.ranks = seat.sharing.ranks;
   state.fingerprint = fingerprint;
   state.platform = describe_platform(device, plans.config(), settings);

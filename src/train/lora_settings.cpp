@@ -37,8 +37,17 @@ void check_lora(const Settings& settings) {
   }
 }
 
-LoraConfig lora_config(const Settings& settings, const Architecture& model) {
-  LoraConfig config{settings.lora, static_cast<float>(settings.lora_alpha / static_cast<double>(settings.lora))};
+std::optional<DType> frozen_dtype(DType stored, Precision precision, const DeviceInfo& device) {
+  if (precision.fp8) return DType::e4m3;
+  // Every device can widen bf16.
+  if (stored == DType::bf16 || std::ranges::count(device.precisions, stored) > 0) return stored;
+  return std::nullopt;
+}
+
+LoraConfig lora_config(const Settings& settings, const Architecture& model, std::optional<DType> frozen_dtype) {
+  LoraConfig config{.rank = settings.lora,
+                    .scale = static_cast<float>(settings.lora_alpha / static_cast<double>(settings.lora)),
+                    .frozen_dtype = frozen_dtype};
   if (settings.lora_modules == "all-linear") return config;
 
   std::vector<std::string> modules;

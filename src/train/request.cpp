@@ -180,7 +180,10 @@ Course Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallba
                 {},
                 data.fingerprint()};
   Settings& settings = course.settings;
-  if (settings.lora > 0) course.fingerprint += '+' + base_->fingerprint();
+  if (settings.lora > 0) {
+    course.base_fingerprint = base_->fingerprint();
+    course.fingerprint += '+' + course.base_fingerprint;
+  }
   if (definition_) {
     Settings unadapted = settings;
     unadapted.lora = 0;
@@ -268,8 +271,9 @@ void Request::check_length(const Settings& settings, const NoticeCallback& on_no
   }
 }
 
-std::shared_ptr<const Architecture> Request::architecture_for(const Settings& settings, int64_t vocabulary) const {
-  return base_ ? base_->architecture_for(settings) : make_architecture(settings, vocabulary, definition_);
+std::shared_ptr<const Architecture> Request::architecture_for(const Settings& settings, int64_t vocabulary,
+                                                              std::optional<DType> frozen_dtype) const {
+  return base_ ? base_->architecture_for(settings, frozen_dtype) : make_architecture(settings, vocabulary, definition_);
 }
 
 }  // namespace whelp

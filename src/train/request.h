@@ -18,6 +18,8 @@ struct Course {
   DataSet examples;
   /// Of all that a checkpoint does not hold: the data, LoRA's frozen weights, and a definition's computation.
   std::string fingerprint;
+  /// With LoRA, that of the frozen weights alone. Finding it reads all of them.
+  std::string base_fingerprint;
 };
 
 /// What a caller asks for, in layers: its own settings over its config file's, over a base model's, over a preset's or
@@ -43,9 +45,9 @@ class Request {
   /// data, and a resumed run's other data or other base model.
   [[nodiscard]] Course settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const;
 
-  /// For the settled settings.
-  [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings,
-                                                                     int64_t vocabulary) const;
+  /// For the settled settings. See LoraConfig for `frozen_dtype`.
+  [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings, int64_t vocabulary,
+                                                                     std::optional<DType> frozen_dtype = {}) const;
 
  private:
   [[nodiscard]] bool is_tuning() const { return base_ && !stored_ && base_preset_.empty(); }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string>
 
 #include "device/device.h"
@@ -24,6 +25,8 @@ struct RunState {
 
   /// Sequences that the device takes at once.
   int64_t micro_batch = 1;
+  /// See PassShape::loss_chunk. A checkpoint need not say.
+  std::optional<int64_t> loss_chunk;
   int64_t ranks = 1;
   /// See Course::fingerprint.
   std::string fingerprint;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/system.h"
 
 namespace whelp {
 namespace {
@@ -13,6 +14,11 @@ std::string first_obstacle(Team& team, const std::string& own) {
   const std::vector<std::string> all = team.gather(own);
   const auto found = std::ranges::find_if_not(all, &std::string::empty);
   return found == all.end() ? "" : *found;
+}
+
+int64_t least_of_all(Team& team, int64_t own) {
+  for (const std::string& other : team.gather(fmt::to_string(own))) own = std::min<int64_t>(own, std::stoll(other));
+  return own;
 }
 
 /// Gives the obstacle, if there is one. A link that lacks its library fails before its broadcast, and the ranks vote
@@ -52,10 +58,9 @@ Seat take_seat(Team& team, Device& device) {
   }
 
   const int sharers = team.local_peers(info.link_id.empty() ? info.id : info.link_id).count;
-  seat.available_bytes = std::max<int64_t>(device.available_bytes(), 0) / sharers;
-  for (const std::string& bytes : team.gather(fmt::to_string(seat.available_bytes))) {
-    seat.available_bytes = std::min<int64_t>(seat.available_bytes, std::stoll(bytes));
-  }
+  seat.available_bytes = least_of_all(team, std::max<int64_t>(device.available_bytes(), 0) / sharers);
+  // What is offloaded cannot be paged out, so half is left for everything else.
+  seat.host_bytes = least_of_all(team, available_host_memory() / 2 / team.local_peers().count);
   return seat;
 }
 

@@ -14,6 +14,8 @@ struct Seat {
   Sharing sharing;
   /// The least that any rank has of its device's memory.
   int64_t available_bytes = 0;
+  /// The least that any rank may offload to its host.
+  int64_t host_bytes = 0;
   /// Why devices that could sum gradients by themselves do not.
   std::string obstacle;
 };

@@ -116,7 +116,7 @@ StepConfig make_step_config(const Settings& settings, Precision precision) {
   return {.micro_batch = shape,
           .micro_batches = settings.grad_accum,
           .chunks = settings.context / shape.length,
-          .recompute = settings.recompute,
+          .recomputation = {settings.recompute ? Recomputation::kAllBlocks : 0},
           .fp8 = precision.fp8,
           .max_norm = settings.clip,
           .rule = update_rule(settings),

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <map>
 #include <utility>
 
 #include "core/error.h"
-#include "graph/autodiff.h"
 #include "graph/fp8_products.h"
+#include "graph/frozen_weights.h"
 #include "graph/reductions.h"
+#include "models/loss.h"
 #include "optim/loss_scaling.h"
 #include "optim/optimizer.h"
 #include "train/teamwork.h"
@@ -46,23 +48,46 @@ std::vector<Gradient> gradient_variables(Graph& graph) {
   return gradients;
 }
 
-/// Appends forward and backward, and returns the gradients that they leave in the variables.
+/// What the forward pass reads of the trainable parameters, and the variables for its gradients. A stack of weights has
+/// a stack of gradients.
+struct Sources {
+  Sources(Graph& graph, std::span<const Gradient> gradients) {
+    std::map<ValueId, Value> alone;
+    for (const auto& [parameter, variable] : gradients) alone[parameter.value] = variable;
+    for (const auto& [stack, parts] : std::map(graph.stacks)) {
+      if (!alone.contains(parts.front())) continue;
+      std::vector<Value> of_parts;
+      for (const ValueId part : parts) of_parts.push_back(alone.extract(part).mapped());
+      alone[stack] = graph.stack(of_parts);
+    }
+    for (const auto& [weight, variable] : alone) {
+      weights.push_back(graph[weight]);
+      variables.push_back(variable);
+    }
+  }
+
+  std::vector<Value> weights, variables;
+};
+
+/// Appends forward and backward, which leave the gradients in their variables, and returns those.
 std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, const StepConfig& config, int64_t pass) {
   const bool accumulate = pass > 0;
   graph.enable_dropout(kDropoutKey);
   Value seed = graph.input(kTokenWeight, {DType::f32, {1}});
   if (const Value scale = loss_scale(graph, config)) seed = seed * scale;
-  const Value loss = add_scoring(graph, model, config.micro_batch, true).loss.total;
+  const Value logits = add_logits(graph, model, config.micro_batch, true);
 
   std::vector<Gradient> gradients = gradient_variables(graph);
-  std::vector<Value> sources;
-  std::vector<Value> sums_so_far;
-  for (const auto& [parameter, variable] : gradients) {
-    sources.push_back(graph[parameter.value]);
-    if (accumulate) sums_so_far.push_back(variable);
+  const auto [weights, variables] = Sources(graph, gradients);
+  const std::vector<Value> values =
+      add_loss_and_gradients(logits, {model.vocabulary(), config.micro_batch.loss_chunk}, seed, weights,
+                             accumulate ? variables : std::span<const Value>{});
+  for (size_t i = 0; i < values.size(); ++i) {
+    graph.store(variables[i], values[i]);
+    const auto own = std::ranges::find(gradients, variables[i].id(), [](const Gradient& g) { return g.value.id(); });
+    if (own != gradients.end()) own->value = values[i];
   }
-  const std::vector<Value> values = differentiate(loss, seed, sources, sums_so_far);
-  for (size_t i = 0; i < gradients.size(); ++i) graph.store(std::exchange(gradients[i].value, values[i]), values[i]);
+  keep_frozen_weights_narrow(graph);
   use_low_bit_products(graph, CodeSource::weights);
   if (config.fp8) use_fp8_products(graph, !accumulate);
   if (config.sharing.sums == Sharing::Sums::on_device && pass == config.passes() - 1) {
@@ -114,7 +139,8 @@ std::vector<std::string> measure_names(const Graph& graph) {
 
 }  // namespace
 
-std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config) {
+std::vector<Plan> plan_step(Device& device, const Architecture& model, StepConfig config) {
+  config.micro_batch.stacked = device.info().stacks_matmuls;
   if (config.chunks > 1 && config.micro_batch.state == StateForm::none) fail("chunks need a state to carry");
   std::vector<int64_t> passes{0};  // the first that each plan runs
   if (config.passes() > 1) passes.push_back(1);
@@ -125,7 +151,7 @@ std::vector<Plan> plan_step(Device& device, const Architecture& model, const Ste
   for (size_t i = 0; i < passes.size(); ++i) gradients = add_gradients(graphs[i], model, config, passes[i]);
   if (updates_apart) {
     for (const Parameter& parameter : graphs[0].parameters) {
-      graphs.back().parameter(parameter, graphs[0][parameter.value].type());
+      if (parameter.trainable) graphs.back().parameter(parameter, graphs[0][parameter.value].type());
     }
     gradients = gradient_variables(graphs.back());
   }
@@ -133,7 +159,7 @@ std::vector<Plan> plan_step(Device& device, const Architecture& model, const Ste
 
   std::vector<Plan> plans;
   plans.reserve(graphs.size());
-  for (Graph& graph : graphs) plans.emplace_back(device, std::move(graph), PlanOptions{.recompute = config.recompute});
+  for (Graph& graph : graphs) plans.emplace_back(device, std::move(graph), PlanOptions{config.recomputation});
   return plans;
 }
 
@@ -142,7 +168,7 @@ StepFigures PendingStep::wait() && {
   StepFigures figures{.loss_scale = loss_scale ? static_cast<float>(number(*loss_scale)) : 0};
   for (std::string& name : measure_names) figures.measures.push_back({std::move(name)});
   for (PendingPass& pass : passes) {
-    figures.loss += number(pass.loss);
+    for (PendingTensor& loss : pass.losses) figures.loss += number(loss);
     for (size_t i = 0; i < pass.measures.size(); ++i) {
       const std::vector<double> by_token = std::move(pass.measures[i]).wait().values();
       for (size_t token = 0; token < by_token.size(); ++token) {
@@ -187,19 +213,23 @@ PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
   executables_.back().write_one(kRate, rate);
   std::vector<PendingPass> passes = run_passes(batch, scored_tokens, key);
   if (config_.sharing.sums == Sharing::Sums::on_host) sum_gradients(*team_, *runtime_, config_.sharing.bucket_bytes);
-  if (executables_.size() > 1) executables_.back().run();
+  if (executables_.size() > 1) {
+    executables_.back().run();
+    last_stages_.back() = {0};
+  }
   return {scored_tokens, std::move(scale), measure_names_, std::move(passes), executables_.back().read(kNorm)};
 }
 
-Executable& TrainingStep::executable_for(int64_t pass) {
-  if (pass == 0) return executables_.front();
-  return executables_[pass + 1 < config_.passes() ? 1 : executables_.size() - 2];
+size_t TrainingStep::plan_for(int64_t pass) const {
+  if (pass == 0) return 0;
+  return pass + 1 < config_.passes() ? 1 : executables_.size() - 2;
 }
 
 std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t scored_tokens, uint64_t key) {
   const int64_t sequences = config_.micro_batch.sequences;
   const int64_t length = config_.micro_batch.length;
   std::vector<PendingPass> passes;
+  last_stages_.assign(executables_.size(), {});
   const int64_t begin = config_.sharing.begin(batch.sequences());
   const int64_t end = config_.sharing.end(batch.sequences());
   // A rank runs every pass, if need be on nothing but padding: the first clears the gradients, and the last sums them.
@@ -209,19 +239,18 @@ std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t sc
     const int64_t real = std::clamp<int64_t>(end - first, 0, sequences);
     const Batch whole = batch.slice(first, real).slice(0, sequences);
     for (int64_t start = 0; start < batch.length; start += length) {
-      Executable& executable = executable_for(std::ssize(passes));
+      const size_t plan = plan_for(std::ssize(passes));
+      Executable& executable = executables_[plan];
       const Batch part = whole.chunk(start, length);
       executable.write<int32_t>(port::kTokens, part.tokens);
       executable.write<int32_t>(port::kPositions, part.positions);
-      executable.write<int32_t>(port::kTargets, part.targets);
       executable.write_one(kTokenWeight, 1 / static_cast<float>(scored_tokens));
       // Dropout numbers the tokens of every sequence's first chunk, then those of the second, and so on.
       const auto first_token = static_cast<uint32_t>(start * batch.sequences() + first * length);
       executable.write_one(kDropoutKey,
                            DropoutKey{static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32), first_token});
-      executable.run();
 
-      PendingPass pass{executable.read(port::kLoss)};
+      PendingPass pass{run_with_targets(executable, part.targets, &last_stages_[plan])};
       for (const std::string& name : measure_names_) {
         pass.measures.push_back(executable.read(std::string(kMeasurePrefix) + name));
       }

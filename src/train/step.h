@@ -23,7 +23,7 @@ struct StepConfig {
   /// A sequence is this many times micro_batch.length. More than one needs micro_batch.state, which is carried from
   /// each chunk to the next; gradients stop at it.
   int64_t chunks = 1;
-  bool recompute = false;
+  Recomputation recomputation;
   bool fp8 = false;
   /// 0 turns clipping off.
   double max_norm = 1;
@@ -46,7 +46,7 @@ struct StepConfig {
 /// fp8 the update is always a plan of its own, so that the scales can be found without it.
 ///
 /// So it is among ranks. If their devices sum the gradients, the last pass does that too, and has a plan to itself.
-std::vector<Plan> plan_step(Device& device, const Architecture& model, const StepConfig& config);
+std::vector<Plan> plan_step(Device& device, const Architecture& model, StepConfig config);
 
 /// What a layer measured (see Scope::measure), as a mean over the step's scored tokens.
 struct Measure {
@@ -69,7 +69,8 @@ struct StepFigures {
 
 /// The figures of one run forward and backward.
 struct PendingPass {
-  PendingTensor loss;
+  /// They add up to its loss.
+  std::vector<PendingTensor> losses;
   /// In the order of PendingStep::measure_names.
   std::vector<PendingTensor> measures;
   /// If there are measures: they count the scored tokens alone, and so never padding.
@@ -100,15 +101,18 @@ class TrainingStep {
 
   /// Runs a plan again on its last inputs, and gives the seconds that each of its nodes took.
   std::vector<double> profile(size_t plan_index) { return executables_.at(plan_index).profile(); }
+  /// For each plan, the stages that the last step ran, each as often as it did.
+  [[nodiscard]] const std::vector<std::vector<size_t>>& last_stages() const { return last_stages_; }
 
  private:
   std::vector<PendingPass> run_passes(const Batch& batch, int64_t scored_tokens, uint64_t key);
-  Executable& executable_for(int64_t pass);
+  [[nodiscard]] size_t plan_for(int64_t pass) const;
 
   Runtime* runtime_;
   Team* team_;
   StepConfig config_;
   std::vector<Executable> executables_;
+  std::vector<std::vector<size_t>> last_stages_;
   std::vector<std::string> measure_names_;
   bool lacks_fp8_scales_ = false;
 };

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/system.h"
 #include "formats/messages.h"
 #include "train/architecture_settings.h"
 #include "train/schedule.h"
@@ -14,6 +15,9 @@ namespace whelp {
 namespace {
 
 constexpr int64_t kMaxSkippedInARow = 20;
+/// Of tensors that wait on the host to be written. Any adapter fits, and a model of 0.6B in 16 bits. With more,
+/// training waits for the disk until only this much is left.
+constexpr int64_t kMostUnwrittenBytes = int64_t{5} << 28;
 
 float rate_at(const Settings& settings, int64_t step) { return static_cast<float>(learning_rate(settings, step)); }
 
@@ -66,6 +70,7 @@ Trainer::Trainer(const Job& job, Learner& learner, const RunFolder& folder, cons
       folder_(folder),
       callbacks_(callbacks),
       state_(job.first_state()),
+      writing_(std::min(kMostUnwrittenBytes, available_host_memory() / 4)),
       batches_(batch_maker(job), state_.step) {
   if (!team_.leads()) return;
   metrics_.emplace(folder.metrics_path(), state_);
@@ -80,6 +85,7 @@ TrainResult Trainer::run() {
   if (callbacks_.on_start) callbacks_.on_start(job_.summary());
   try {
     loop();
+    writing_.finish();
   } catch (const Error& error) {
     fail("{}. The run stopped at step {}; --resume continues it from its last checkpoint", error.what(), state_.step);
   }
@@ -160,6 +166,7 @@ void Trainer::train_until(int64_t end) {
   const auto goes_on = [&] { return !diverged() && !(team_.size() > 1 ? stopping_ : stopping()); };
   std::optional<Queued> previous;
   for (int64_t step = state_.step; step < end && goes_on(); ++step) {
+    writing_.check();
     const Batch batch = batches_.next();
     Queued queued{learner_.step().run(batch, rate_at(settings_, step), dropout.fork(step)), count_padding(batch)};
     ++queued_steps_;
@@ -216,7 +223,7 @@ void Trainer::validate() {
 
   if (!team_.leads()) return;
   metrics_->add_validation(validation);
-  best_->offer(state_.step, validation.loss, learner_.runtime());
+  best_->offer(state_.step, validation.loss, learner_.runtime(), writing_);
   draw_chart();
   if (callbacks_.on_validation) callbacks_.on_validation(validation);
 }
@@ -240,8 +247,8 @@ void Trainer::save() {
   metrics_->sync();
   if (state_.validated_step != state_.step) draw_chart();
   state_.picks = job_.device.tuning().picks;
-  write_checkpoint(folder_.checkpoint_path(state_.step), state_, learner_.runtime(), job_.trained);
-  if (healthy()) folder_.prune_checkpoints(state_.step);
+  write_checkpoint(folder_.checkpoint_path(state_.step), state_, learner_.runtime(), job_.trained, &writing_);
+  if (healthy()) writing_.push([this, step = state_.step] { folder_.prune_checkpoints(step); });
 }
 
 void Trainer::draw_chart() const {

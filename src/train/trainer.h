@@ -57,6 +57,8 @@ class Trainer {
   // On rank 0.
   std::optional<MetricsLog> metrics_;
   std::optional<BestModel> best_;
+  /// Models and checkpoints reach the disk from here, in order, while training goes on.
+  WorkQueue writing_;
 
   Prefetcher batches_;
   bool unsaved_ = false;

@@ -190,7 +190,7 @@ TEST_P(LlamaStep, RecomputationSavesMemoryAndKeepsEveryBit) {
       SCOPED_TRACE(fmt::format("{} in {}", name, precision));
       StepConfig config = config_in(precision, true);
       Tuning keeping(device(), *model, config);
-      config.recompute = true;
+      config.recomputation = {Recomputation::kAllBlocks};
       Tuning recomputing(device(), *model, config);
       for (int step = 0; step < 2; ++step) {
         const Batch batch = random_batch(config.micro_batch, step);
@@ -254,10 +254,9 @@ TEST_P(LlamaStep, CachedDecodingEqualsTheUncachedPass) {
   const Batch text = random_batch({1, kLength}, 0);
   for (const auto& [name, model] : all_models()) {
     Graph uncached;
-    uncached.output(port::kLogits, add_scoring(uncached, *model, {1, kLength}).logits);
+    uncached.output(port::kLogits, add_logits(uncached, *model, {1, kLength}));
     const std::vector<double> all =
-        logits_of(device(), *model, uncached,
-                  {{{port::kTokens, text.tokens}, {port::kPositions, text.positions}, {port::kTargets, text.targets}}});
+        logits_of(device(), *model, uncached, {{{port::kTokens, text.tokens}, {port::kPositions, text.positions}}});
 
     for (const int32_t length : {1, 12}) {
       std::vector<std::map<std::string, Ids>> runs;

@@ -76,7 +76,8 @@ class SmallBindings : public ::testing::Test {
 TEST_F(SmallBindings, EveryKindOfTensorIsCut) {
   const Gpt2Config sizes{.vocabulary = 500, .context = 32, .layers = 1, .heads = 4, .width = 128, .dropout = 0.1F};
   expect_steps_like_the_cpus(device(), sizes, {.micro_batch = {11, 32}});
-  expect_steps_like_the_cpus(device(), sizes, {.micro_batch = {11, 32}, .micro_batches = 2, .recompute = true});
+  expect_steps_like_the_cpus(
+      device(), sizes, {.micro_batch = {11, 32}, .micro_batches = 2, .recomputation = {Recomputation::kAllBlocks}});
 }
 
 TEST_F(SmallBindings, ASequenceThatWouldBeCutIsRefusedWhilePlanning) {
@@ -129,7 +130,8 @@ TEST_F(SmallBindings, BdhIsCut) {
   const auto reference = open_device("reference");
   expect_bdh_steps_like(*reference, device(), kBdh, {.micro_batch = {5, 32}}, 1e-5, 1e-4);
   expect_bdh_steps_like(*reference, device(), kBdh,
-                        {.micro_batch = {.sequences = 5, .length = 32, .state = StateForm::f32}, .recompute = true},
+                        {.micro_batch = {.sequences = 5, .length = 32, .state = StateForm::f32},
+                         .recomputation = {Recomputation::kAllBlocks}},
                         1e-5, 1e-4);
 }
 

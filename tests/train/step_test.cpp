@@ -68,7 +68,7 @@ TEST_P(Step, RecomputationSavesMemoryAndKeepsEveryBit) {
     if (precision != DType::f32 && GetParam().label == "cuda") continue;
     StepConfig config = cut(4, 2, precision);
     Trainee keeping(device(), config, kModel);
-    config.recompute = true;
+    config.recomputation = {Recomputation::kAllBlocks};
     Trainee recomputing(device(), config, kModel);
     for (int step = 0; step < 2; ++step) {
       EXPECT_EQ(recomputing.step(ragged_batch(5, step)).loss, keeping.step(ragged_batch(5, step)).loss);
