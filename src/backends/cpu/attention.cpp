@@ -6,7 +6,8 @@ namespace whelp::cpu {
 namespace {
 
 /// The lanes past the last token see nothing.
-QueryBlock causal_block(const Head& head, const DropoutSite& dropout, Range tokens) {
+QueryBlock causal_block(const Head& head, const op::Attention& attention, Range tokens) {
+  const DropoutSite& dropout = attention.dropout;
   const int32_t* positions = data<int32_t>(head.call.inputs[op::Attention::kPositions]);
   const DropoutKey* key = data<DropoutKey>(head.call.inputs[op::Attention::kKey]);
   QueryBlock block{.begin = static_cast<int32_t>(tokens.begin),
@@ -14,7 +15,7 @@ QueryBlock causal_block(const Head& head, const DropoutSite& dropout, Range toke
                    .kept_scale = dropout.scale()};
   for (int64_t q = 0; q < tokens.size(); ++q) {
     const auto t = static_cast<int32_t>(tokens.begin + q);
-    block.first_key[q] = positions != nullptr ? t - std::clamp(positions[head.first_token + t], 0, t) : 0;
+    block.first_key[q] = attention.first_key(t, positions != nullptr ? positions[head.first_token + t] : t);
     block.end_key[q] = t + 1;
     block.begin = std::min(block.begin, block.first_key[q]);
     if (!dropout.active()) continue;
@@ -91,7 +92,7 @@ Kernel prepare(const op::Attention& attention, const Instruction& plan, Machine 
       float* log_sums = data<float>(call.outputs[Op::kLogSums]) + task * layout.length;
       space.gather_keys(head, Matrix(call.inputs[Op::kQkv]), head.first_token, layout.width(), layout.length);
       Range{0, layout.length}.for_each_piece(kQueryBlock, [&](Range tokens) {
-        space.attend(head, causal_block(head, attention.dropout, tokens), tokens, log_sums + tokens.begin);
+        space.attend(head, causal_block(head, attention, tokens), tokens, log_sums + tokens.begin);
       });
     });
   };
@@ -121,7 +122,7 @@ Kernel prepare(const op::AttentionGrad& grad, const Instruction& plan, Machine m
 
       Range{0, length}.for_each_piece(kQueryBlock, [&](Range tokens) {
         const int64_t count = tokens.size();
-        const QueryBlock block = causal_block(head, grad.attention.dropout, tokens);
+        const QueryBlock block = causal_block(head, grad.attention, tokens);
         PerQuery<float> log_sums{};
         std::copy_n(data<float>(call.inputs[Op::kLogSums]) + task * length + tokens.begin, count, log_sums.begin());
 

@@ -19,6 +19,14 @@ Kernel binary(void (*routine)(const void*, const void*, void*, int64_t), const I
 
 }  // namespace
 
+Kernel prepare(const op::Zeros&, const Instruction& plan, Machine machine) {
+  const Split split(machine.threads, plan.outputs[0].elements(), 1, kLineFloats);
+  return {[=](const Instruction& call) {
+    const Matrix y(call.outputs[0]);
+    split.run([&](int, Range own) { y.zero(0, own.begin, own.size()); });
+  }};
+}
+
 Kernel prepare(const op::Add&, const Instruction& plan, Machine machine) {
   return binary(machine.simd->rows(plan.outputs[0].dtype).add, plan, machine);
 }

@@ -24,6 +24,7 @@ struct Machine {
 using Kernel = HostDevice::Kernel;
 
 // `plan` is the instruction without its addresses; the kernel is called with them.
+Kernel prepare(const op::Zeros&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Add&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Multiply&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Dropout& dropout, const Instruction& plan, Machine machine);

@@ -56,6 +56,7 @@ Kernel tiled_kernel(const char* shader, int heads, const op::Attention& attentio
                 .parameters = {{"heads", attention.heads},
                                {"key_heads", attention.heads / attention.group},
                                {"length", attention.length},
+                               {"window", std::min<int64_t>(attention.window, attention.length)},
                                {"head_size", head_size},
                                {"scale", 1 / std::sqrt(head_size)}},
                 .workgroups = tokens.count / attention.length * heads * ceil_div(attention.length, kTile) *

@@ -24,7 +24,22 @@ void map_all(Lowering& out, const char* function, const Operand& a, const Operan
   }
 }
 
+void widen_bf16(Lowering& out, const Operand& x, const Operand& y) {
+  for (const Run& run : runs(x.elements(), {&x, &y})) {
+    const Slice words = run.of(x).aligned();
+    out.kernels.push_back({.shader = "widen_bf16",
+                           .buffers = {{"words", words}, {"result", run.of(y)}},
+                           .parameters = {{"first_word", (words.elements() - run.count) / 2}, {"count", run.count}},
+                           .workgroups = ceil_div(run.count, 2 * 256)});
+  }
+}
+
 }  // namespace
+
+void lower(Lowering& out, const op::Zeros&, const Instruction& call) {
+  const Operand& y = call.outputs[0];
+  for (const Run& run : runs(y.elements(), {&y})) out.kernels.push_back(fill(run.of(y), 0));
+}
 
 void lower(Lowering& out, const op::Add&, const Instruction& call) {
   map_all(out, "ADD", call.inputs[0], call.inputs[1], call.outputs[0]);
@@ -35,6 +50,7 @@ void lower(Lowering& out, const op::Multiply&, const Instruction& call) {
 }
 
 void lower(Lowering& out, const op::Cast&, const Instruction& call) {
+  if (call.inputs[0].dtype == DType::bf16) return widen_bf16(out, call.inputs[0], call.outputs[0]);
   map_all(out, "CAST", call.inputs[0], {}, call.outputs[0]);
 }
 

@@ -65,6 +65,7 @@ std::vector<uint32_t> turn_table(const std::vector<uint64_t>& turns);
 /// Gives shaders/dropout.wgsl its arguments, for a run of tokens.
 void add_dropout(Kernel& kernel, const DropoutSite& site, const Operand& key, const Run& tokens);
 
+void lower(Lowering& out, const op::Zeros&, const Instruction& call);
 void lower(Lowering& out, const op::Add&, const Instruction& call);
 void lower(Lowering& out, const op::Multiply&, const Instruction& call);
 void lower(Lowering& out, const op::Dropout& dropout, const Instruction& call);

@@ -5,10 +5,11 @@
 fn run(group: u32, thread: u32) {
   let own_heads = p.heads / p.key_heads;
   let own_first = begin(group, thread, own_heads);
+  let end = min(own_first + TILE - 1u + p.window, p.length);
   var dk = Sums();
   var dv = Sums();
   for (var done = 0u; done < own_heads; done++) {
-    for (var first = own_first; first < p.length; first += TILE) {
+    for (var first = own_first; first < end; first += TILE) {
       if first_tile_seen(first) > own_first {
         continue;
       }

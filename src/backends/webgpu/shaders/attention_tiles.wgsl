@@ -11,6 +11,8 @@
 #parameter heads: u32
 #parameter key_heads: u32
 #parameter length: u32
+// No more than the length.
+#parameter window: u32
 #parameter head_size: u32
 #parameter scale: f32
 
@@ -202,12 +204,13 @@ struct Queries {
 fn queries_from(first: u32) -> Queries {
   let t = first + EIGHTHS;
   let inside = min(t, vec4u(p.length - 1u));
-  var first_key = vec4u();
+  var earlier_keys = min(inside, vec4u(p.window - 1u));
 #if positions
 #for i 4
-  first_key[{i}] = inside[{i}] - min(u32(max(positions[first_token + inside[{i}]], 0)), inside[{i}]);
+  earlier_keys[{i}] = min(earlier_keys[{i}], u32(max(positions[first_token + inside[{i}]], 0)));
 #end
 #end
+  let first_key = inside - earlier_keys;
   return Queries(t, first_query + inside, select(t + 1u, first_key, t == inside), dropout_rows(first_token + t, head));
 }
 
@@ -224,7 +227,7 @@ fn first_tile_seen(first: u32) -> u32 {
 #end
   return min(min(least.x, least.y), min(least.z, least.w)) / TILE * TILE;
 #else
-  return 0u;
+  return (first - min(first, p.window - 1u)) / TILE * TILE;
 #end
 }
 
