@@ -39,6 +39,16 @@ std::vector<double> packed_positions(Trial& t, int64_t tokens, int longest = 45)
   return positions;
 }
 
+/// Of documents with these lengths, again and again. Every sequence begins with a new one.
+std::vector<double> positions_of(const std::vector<int>& documents, int sequences, int length) {
+  std::vector<double> positions;
+  for (size_t index = 0; std::ssize(positions) < int64_t{sequences} * length; ++index) {
+    const int room = length - static_cast<int>(positions.size() % length);
+    for (int i = 0; i < std::min(documents[index % documents.size()], room); ++i) positions.push_back(i);
+  }
+  return positions;
+}
+
 }  // namespace
 
 Cases row_cases() {
@@ -93,6 +103,28 @@ Cases row_cases() {
   cases.push_back({"gelu_of_large_values", [](Trial& t) { return gelu(t.activation({9, 40}, {0, 300})); }});
   cases.push_back(
       {"layer_norm_far_from_zero", [](Trial& t) { return norm_with_weights(t, t.activation({6, 96}, {60, 1})); }});
+  return cases;
+}
+
+Cases conversion_cases() {
+  Cases cases;
+  for (const auto [rows, columns] : kSizes) {
+    const Shape shape{rows, columns};
+    cases.push_back({fmt::format("widened_bf16_{}x{}", rows, columns), [=](Trial& t) {
+                       t.observe(cast(t.frozen_weight({DType::bf16, shape}, {0, 1}), wide(t.dtype())));
+                       return Value{};
+                     }});
+    cases.push_back({fmt::format("sum_from_zeros_{}x{}", rows, columns), [=](Trial& t) {
+                       const Value a = t.activation({rows, 8}, {1, 1});
+                       Graph& graph = a.graph();
+                       t.observe(zeros(graph, {wide(t.dtype()), shape}));
+                       const Value sum = zeros(graph, {t.dtype(), shape});
+                       graph.append(op::NextStage{.repeats = true}, {}, {});
+                       t.observe(accumulate_into(sum, matmul(a, t.weight({8, columns}, {1, 1}))));
+                       graph.append(op::NextStage{}, {}, {});
+                       return Value{};
+                     }});
+  }
   return cases;
 }
 
@@ -152,18 +184,75 @@ Cases embedding_cases() {
 }
 
 Cases large_attention_cases() {
-  const auto large = [](std::string_view kind, float rate, int group, bool packed) {
-    return Case{fmt::format("attention_large_{}", kind), [=](Trial& t) {
+  const auto large = [](std::string_view kind, float rate, int group, bool packed, int size = 64,
+                        int32_t window = op::Attention{}.window) {
+    return Case{fmt::format("attention_large_{}_{}", kind, size), [=](Trial& t) {
                   constexpr int kHeads = 12;
                   constexpr int kLength = 1091;
                   constexpr int64_t kTokens = int64_t{5} * kLength;
-                  const Value qkv = t.activation({kTokens, int64_t{kHeads + 2 * kHeads / group} * 64}, {0, 1.2});
+                  const Value qkv = t.activation({kTokens, int64_t{kHeads + 2 * kHeads / group} * size}, {0, 1.2});
                   const Value positions = packed ? t.integers(packed_positions(t, kTokens, 900)) : Value{};
-                  return attention(qkv, {kHeads, kLength, rate, positions, group});
+                  return attention(qkv, {kHeads, kLength, rate, positions, group, window});
                 }};
   };
-  return {large("plain", 0, 1, false), large("dropout", 0.2F, 1, false), large("grouped", 0, 2, false),
-          large("packed", 0.2F, 2, true)};
+  return {large("plain", 0, 1, false),           large("dropout", 0.2F, 1, false), large("grouped", 0, 2, false),
+          large("packed", 0.2F, 2, true),        large("packed", 0, 4, true, 96),  large("packed", 0, 2, true, 128),
+          large("window", 0, 3, true, 128, 300), large("packed", 0, 6, true, 256)};
+}
+
+Cases document_attention_cases() {
+  struct Sizes {
+    const char* name;
+    int sequences, length, heads, group, head_size;
+    /// Without any, the sequences are not packed.
+    std::vector<int> documents;
+    int32_t window = op::Attention{}.window;
+    float dropout = 0;
+    double deviation = 1.2;
+  };
+  const std::vector uneven{1, 16, 70, 300, 2, 127, 129, 64};
+  const std::vector<int> none;
+  const int32_t all = op::Attention{}.window;
+  Cases cases;
+  for (const Sizes& s : std::initializer_list<Sizes>{
+           {"packed", 2, 512, 4, 4, 64, uneven},
+           {"packed", 2, 397, 2, 1, 64, uneven},
+           {"packed", 1, 640, 3, 3, 96, uneven},
+           {"packed", 2, 203, 2, 1, 96, uneven},
+           {"packed", 2, 384, 4, 2, 128, uneven},
+           {"packed", 2, 391, 2, 2, 128, uneven},
+           {"packed", 1, 512, 2, 2, 256, uneven},
+           {"packed", 2, 150, 2, 1, 256, uneven},
+           {"packed", 2, 333, 2, 2, 80, uneven},
+           {"tiny_documents", 3, 128, 4, 2, 128, {1, 1, 16, 3, 16, 16}},
+           {"tiny_sequences", 9, 16, 4, 2, 128, {16, 5, 11}},
+           {"one_document", 1, 530, 2, 2, 128, {530}},
+           {"unpacked", 2, 300, 2, 2, 64, none},
+           {"unpacked", 1, 259, 2, 1, 96, none},
+           {"unpacked", 2, 256, 2, 2, 128, none},
+           {"unpacked", 1, 200, 2, 2, 256, none},
+           {"unpacked", 1, 145, 2, 2, 80, none},
+           {"window_100", 1, 600, 2, 2, 64, none, 100},
+           {"window_128", 1, 512, 2, 2, 128, none, 128},
+           {"window_200_packed", 1, 700, 2, 2, 128, {30, 500, 170}, 200},
+           {"window_33_packed", 2, 261, 2, 1, 256, uneven, 33},
+           {"window_2_packed", 1, 300, 2, 2, 96, uneven, 2},
+           {"dropout_packed", 2, 391, 2, 2, 128, uneven, all, 0.2F},
+           {"dropout_packed", 1, 256, 2, 2, 256, uneven, all, 0.2F},
+           {"dropout_window_70_packed", 1, 420, 2, 1, 96, uneven, 70, 0.2F},
+           {"large_scores", 1, 400, 2, 2, 128, uneven, all, 0, 4},
+       }) {
+    cases.push_back(
+        {fmt::format("attention_{}_{}x{}_{}of{}x{}", s.name, s.sequences, s.length, s.group, s.heads, s.head_size),
+         [s](Trial& t) {
+           const int64_t columns = int64_t{s.heads + 2 * s.heads / s.group} * s.head_size;
+           const Value qkv = t.activation({int64_t{s.sequences} * s.length, columns}, {0, s.deviation});
+           const Value positions =
+               s.documents.empty() ? Value{} : t.integers(positions_of(s.documents, s.sequences, s.length));
+           return attention(qkv, {s.heads, s.length, s.dropout, positions, s.group, s.window});
+         }});
+  }
+  return cases;
 }
 
 Cases attention_cases() {
@@ -186,6 +275,16 @@ Cases attention_cases() {
                          return attention(qkv, {heads, length, rate, positions});
                        },
                        kind == "dropout"});
+    }
+  }
+  for (const auto [length, size, window] : {std::array<int, 3>{9, 7, 3}, {131, 64, 40}}) {
+    for (const bool packed : {false, true}) {
+      cases.push_back(
+          {fmt::format("attention_window_{}_of_{}x{}{}", window, length, size, packed ? "_packed" : ""), [=](Trial& t) {
+             const Value qkv = t.activation({int64_t{2} * length, int64_t{4} * size}, {0, 1.2});
+             const Value positions = packed ? t.integers(packed_positions(t, qkv.rows(), 90)) : Value{};
+             return attention(qkv, {2, length, 0, positions, 2, window});
+           }});
     }
   }
   // The gradient of the bias before it.
@@ -282,9 +381,10 @@ Cases loss_cases() {
 
 Cases all_cases() {
   Cases cases;
-  for (const auto family : {row_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases,
-                            loss_cases, clip_cases, optimizer_cases, neuron_cases, projection_cases, code_cases,
-                            scaled_code_cases, thin_matmul_cases, sample_cases}) {
+  for (const auto family :
+       {row_cases, conversion_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases, loss_cases,
+        clip_cases, optimizer_cases, neuron_cases, projection_cases, code_cases, scaled_code_cases, thin_matmul_cases,
+        sample_cases, swiglu_cases, qk_rotary_cases, lora_cases, stacked_mlp_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }
   return cases;

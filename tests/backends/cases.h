@@ -7,6 +7,7 @@ namespace whelp::testing {
 using Cases = std::vector<Case>;
 
 Cases row_cases();
+Cases conversion_cases();
 Cases matmul_cases();
 Cases embedding_cases();
 Cases attention_cases();
@@ -21,15 +22,27 @@ Cases code_cases();
 Cases scaled_code_cases();
 Cases thin_matmul_cases();
 Cases sample_cases();
+/// For a device that stacks matmuls.
+Cases swiglu_cases();
+Cases qk_rotary_cases();
+Cases lora_cases();
+/// The MLPs that the rules of graph/fusion/stacked.cpp look for.
+Cases stacked_mlp_cases();
 /// All of those above.
 Cases all_cases();
+
+/// The heads of today's models, over documents of very uneven lengths. The reference takes up to a second for each.
+Cases document_attention_cases();
 
 /// With more tiles than a GPU has multiprocessors, which is too much for the reference.
 Cases large_attention_cases();
 Cases large_projection_cases();
+Cases large_stacked_cases();
 
 /// Lone products, whose casts see the very same numbers on every device.
 Cases fp8_product_cases();
+/// Of matrices that are kept in fp8.
+Cases frozen_fp8_cases();
 /// Chains, in which other roundings flip some codes.
 Cases fp8_block_cases();
 

@@ -7,6 +7,9 @@ namespace {
 
 constexpr double kBf16Tolerance = 1.5e-2;
 
+/// f16 has three more bits than bf16.
+double tolerance_in(DType dtype) { return dtype == DType::f32 ? 2e-5 : kBf16Tolerance / (dtype == DType::f16 ? 8 : 1); }
+
 /// How far the reference itself moves when it rounds to bf16 between its operations, for the worst tensor. In fp8 that
 /// is several percent: a flipped code of e5m2 is off by a quarter, and flips more codes further on.
 double cost_of_bf16(const Case& test) {
@@ -26,8 +29,7 @@ class Parity : public OnEveryTarget {
     for (const Case& test : cases) {
       for (const DType dtype : device().info().precisions) {
         if (test.has_attention_dropout && uses_vendor_attention(dtype)) continue;  // see attention_dropout_test.cpp
-        // f16 has three more bits than bf16.
-        const double tolerance = dtype == DType::f32 ? 2e-5 : kBf16Tolerance / (dtype == DType::f16 ? 8 : 1);
+        const double tolerance = tolerance_in(dtype);
         // A GPU in software compiles each variant of attention for seconds. A packed case runs all the lines of the
         // other kinds, and adding to its gradient is another operation's work.
         if (dtype == DType::f16 && device().info().is_slow && test.name.starts_with("attention_")) {
@@ -36,6 +38,20 @@ class Parity : public OnEveryTarget {
           compare(test, dtype, tolerance);
         }
       }
+    }
+  }
+
+  void check_stacked(const Cases& cases) {
+    if (!device().info().stacks_matmuls) GTEST_SKIP() << "this device does not stack matmuls";
+    check(cases);
+  }
+
+  /// For long cases: in the fastest precision and, unless the device is an emulation, in any other of 16 bits.
+  void check_briefly(const Cases& cases) {
+    const DeviceInfo& info = device().info();
+    for (const DType dtype : info.precisions) {
+      if (dtype != info.precisions.front() && (dtype == DType::f32 || info.is_slow)) continue;
+      for (const Case& test : cases) compare(test, dtype, tolerance_in(dtype), false);
     }
   }
 
@@ -70,9 +86,11 @@ class Parity : public OnEveryTarget {
 };
 
 TEST_P(Parity, Rows) { check(row_cases()); }
+TEST_P(Parity, Conversions) { check(conversion_cases()); }
 TEST_P(Parity, Matmul) { check(matmul_cases()); }
 TEST_P(Parity, Embedding) { check(embedding_cases()); }
 TEST_P(Parity, Attention) { check(attention_cases()); }
+TEST_P(Parity, DocumentAttention) { check_briefly(document_attention_cases()); }
 TEST_P(Parity, CachedAttention) { check(cached_attention_cases()); }
 TEST_P(Parity, Loss) { check(loss_cases()); }
 TEST_P(Parity, Clip) { check(clip_cases()); }
@@ -83,6 +101,15 @@ TEST_P(Parity, Codes) { check(code_cases()); }
 TEST_P(Parity, ScaledCodes) { check(scaled_code_cases()); }
 TEST_P(Parity, ThinMatmul) { check(thin_matmul_cases()); }
 TEST_P(Parity, Sample) { check(sample_cases()); }
+TEST_P(Parity, StackedSwiGlu) { check_stacked(swiglu_cases()); }
+TEST_P(Parity, StackedQkRotary) { check_stacked(qk_rotary_cases()); }
+TEST_P(Parity, StackedLora) { check_stacked(lora_cases()); }
+TEST_P(Parity, StackedMlps) { check_stacked(stacked_mlp_cases()); }
+
+TEST_P(Parity, FrozenFp8) {
+  if (!device().info().has_fp8) GTEST_SKIP() << "this device has no fp8";
+  for (const Case& test : frozen_fp8_cases()) compare(test, DType::bf16, 3e-3);
+}
 
 TEST_P(Parity, Fp8) {
   if (!device().info().has_fp8) GTEST_SKIP() << "this device has no fp8";
@@ -90,6 +117,29 @@ TEST_P(Parity, Fp8) {
   for (const Case& test : fp8_product_cases()) compare(test, DType::bf16, 3e-3);
   for (const Case& test : fp8_block_cases()) compare(test, DType::bf16, 1.5 * cost_of_bf16(test));
 }
+
+/// Blocks that are over long before their inputs have been copied.
+Case blocks_case(int64_t rows) {
+  return {"blocks", [=](Trial& t) {
+            Value x = landmark(t.computed({rows, 1024}));
+            for (int block = 0; block < 6; ++block) x = landmark(x + gelu(x * 0.5F));
+            return x;
+          }};
+}
+
+constexpr PlanOptions kOffloading{.recomputation = {Recomputation::kAllBlocks, true}};
+
+void expect_offloading_to_keep_every_bit(Device& device, int64_t rows) {
+  Trial trial(blocks_case(rows), {DType::f32, DType::f32});
+  EXPECT_TRUE(trial.run(device, true, kOffloading) == trial.run(device, true));
+}
+
+TEST_P(Parity, Offloading) {
+  if (device().info().rates.offload_bytes_per_second == 0) GTEST_SKIP() << "this device does not offload";
+  for (const int64_t rows : {3, 4099}) expect_offloading_to_keep_every_bit(device(), rows);
+}
+
+TEST(Offloading, KeepsEveryBitWhenCopiesComeLate) { expect_offloading_to_keep_every_bit(*open_device("reference"), 3); }
 
 WHELP_RUN_ON_EVERY_TARGET(Parity);
 
@@ -127,7 +177,10 @@ TEST(Cases, CoverEveryOperation) {
   std::set<size_t> seen;
   Cases cases = all_cases();
   std::ranges::move(fp8_block_cases(), std::back_inserter(cases));
+  std::ranges::move(frozen_fp8_cases(), std::back_inserter(cases));
   cases.push_back(reduction_case());
+  const Plan offloading(*open_device("reference"), Trial(blocks_case(1), {}).graph(), kOffloading);
+  for (const Node& node : offloading.graph.nodes) seen.insert(node.op.index());
   for (const Case& test : cases) {
     Graph graph = Trial(test, {DType::bf16, DType::bf16}).graph();
     for (const Node& node : graph.nodes) seen.insert(node.op.index());

@@ -57,6 +57,7 @@ class Trial {
   // Data without gradients.
   Value input(const TensorType& type, std::vector<double> values);
   Value variable(const TensorType& type, std::vector<double> values);
+  Value frozen_weight(const TensorType& type, Spread spread) { return variable(type, draw(type.elements(), spread)); }
   Value integers(const std::vector<double>& values) { return input({DType::i32, {std::ssize(values)}}, values); }
   std::vector<double> draw(int64_t count, Spread spread);
   std::vector<double> draw_integers(int64_t count, int64_t low, int64_t high);
