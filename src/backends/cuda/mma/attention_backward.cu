@@ -9,14 +9,14 @@ namespace {
 
 constexpr Tiling query_tiling(int dim) {
   if (dim == 64) return {.dim = dim, .strips = 2, .step = 64, .held = 0, .blocks = 2};
-  if (dim == 96) return {.dim = dim, .strips = 2, .step = 32, .held = 2, .blocks = 2};
+  if (dim == 96) return {.dim = dim, .strips = 2, .step = 32, .held = 1, .blocks = 2};
   if (dim == 128) return {.dim = dim, .strips = 2, .step = 32, .held = 0, .blocks = 2};
   return {.dim = dim, .strips = 1, .step = 32, .held = 2, .blocks = 2};
 }
 
 constexpr Tiling key_tiling(int dim) {
   if (dim == 64) return {.dim = dim, .strips = 2, .step = 64, .held = 0, .blocks = 3};
-  if (dim == 96) return {.dim = dim, .strips = 2, .step = 64, .held = 4, .blocks = 2};
+  if (dim == 96) return {.dim = dim, .strips = 2, .step = 64, .held = 3, .blocks = 2};
   if (dim == 128) return {.dim = dim, .strips = 2, .step = 32, .held = 4, .blocks = 2};
   return {.dim = dim, .strips = 1, .step = 32, .held = 8, .blocks = 2};
 }
@@ -158,7 +158,7 @@ struct KeyBlock {
 
   __device__ explicit KeyBlock(const Problem& p) : p(p) {}
 
-  __device__ int key(int r) const { return own_first + row_of(r); }
+  __device__ int key(int r) const { return own_first + first_row() + row_offset(r); }
   __device__ int head(Step step) const { return key_head * p.attention.group + step.member; }
   __device__ Step after(Step step) const {
     return step.member + 1 < p.attention.group ? Step{step.first, step.member + 1} : Step{step.first + kTiling.step, 0};
@@ -299,7 +299,7 @@ __global__ __launch_bounds__(kThreads,
     if (block.after(step).first < end) block.start_copy(shared.stages[turn ^ 1], block.after(step));
     const auto& stage = shared.stages[turn];
     const auto sight = block.sight(stage, step);
-    typename Block::Scores scores;
+    typename Block::Scores scores = {};
     if (sight.any) {
       scores = own.dots(block.sums_dv ? stage.queries : stage.dy);
       if (block.sums_dv) {

@@ -8,8 +8,8 @@ namespace whelp::cuda::mma {
 namespace {
 
 constexpr Tiling forward_tiling(int dim) {
-  if (dim == 64) return {.dim = dim, .strips = 2, .step = 64, .held = 4, .blocks = 2};
-  if (dim == 96) return {.dim = dim, .strips = 2, .step = 64, .held = 2, .blocks = 2};
+  if (dim == 64) return {.dim = dim, .strips = 2, .step = 64, .held = 3, .blocks = 2};
+  if (dim == 96) return {.dim = dim, .strips = 2, .step = 64, .held = 1, .blocks = 2};
   if (dim == 128) return {.dim = dim, .strips = 2, .step = 64, .held = 0, .blocks = 2};
   return {.dim = dim, .strips = 1, .step = 32, .held = 8, .blocks = 2};
 }

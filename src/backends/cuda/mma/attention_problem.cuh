@@ -55,10 +55,11 @@ struct Problem {
     return (int64_t{sequence} * attention.heads + head) * length + t;
   }
 
-  /// A query past the end sees only itself.
-  __device__ int first_key(int sequence, int t) const {
-    if (t >= length) return t;
-    return attention.first_key(t, positions != nullptr ? positions[token(sequence, t)] : t);
+  /// A query past the end is a document of its own.
+  __device__ int position(int sequence, int t) const {
+    int position = t < length ? t : 0;
+    if (positions != nullptr && t < length) position = positions[token(sequence, t)];
+    return position;
   }
 
   __device__ DropoutRow dropout_row(int sequence, int head, int t) const {

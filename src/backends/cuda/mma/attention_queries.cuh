@@ -33,19 +33,26 @@ struct QueryBlock {
 
   __device__ explicit QueryBlock(const Problem& p) : p(p) {}
 
-  __device__ int query(int r) const { return own_first + row_of(r); }
+  __device__ int query(int r) const { return own_first + first_row() + row_offset(r); }
 
   __device__ void read_positions() {
+    // All loads are under way before the first is used.
+    int of_block[kRows / kWarp], of_lane[kLaneRows];
+#pragma unroll
+    for (int i = 0; i < kRows / kWarp; ++i) of_block[i] = p.position(sequence, first + i * kWarp + lane());
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) of_lane[r] = p.position(sequence, query(r));
+
     block_lowest = first;
 #pragma unroll
-    for (int row = 0; row < kRows; row += kWarp) {
-      block_lowest = min(block_lowest, p.first_key(sequence, first + row + lane()));
+    for (int i = 0; i < kRows / kWarp; ++i) {
+      block_lowest = min(block_lowest, p.attention.first_key(first + i * kWarp + lane(), of_block[i]));
     }
     lowest = own_first;
     highest = 0;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      first_keys[r] = p.first_key(sequence, query(r));
+      first_keys[r] = p.attention.first_key(query(r), of_lane[r]);
       lowest = min(lowest, first_keys[r]);
       highest = max(highest, first_keys[r]);
     }
@@ -58,8 +65,9 @@ struct QueryBlock {
   __device__ void hide(Scores& scores, int key) const {
     if (highest <= key && key + kTiling.step - 1 <= own_first) return;
     const int lane_key = key + first_column();
+    const int diagonal = query(0) - lane_key;
     scores.for_each([&](float& score, int r, int c) {
-      if (column_offset(c) < first_keys[r] - lane_key || column_offset(c) > query(r) - lane_key) score = -INFINITY;
+      if (column_offset(c) < first_keys[r] - lane_key || column_offset(c) - row_offset(r) > diagonal) score = -INFINITY;
     });
   }
 
@@ -86,9 +94,8 @@ struct QueryBlock {
     for (int key = start;; key -= kTiling.step) {
       const bool sees = key < own_first + kWarpRows && key + kTiling.step > lowest;
       const bool is_last = key <= block_lowest;
-      Scores scores;
       late.start_copy(late_head, key);
-      if (sees) scores = open(key);
+      Scores scores = sees ? open(key) : Scores{};
       await_tiles();
       if (!is_last) early.start_copy(early_head, key - kTiling.step);
       if (sees) close(scores, key);

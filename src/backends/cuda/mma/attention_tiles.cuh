@@ -10,6 +10,8 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 /// What a block may have on sm_86 and sm_89.
 constexpr int kMaxSharedBytes = 99 * 1024;
+/// Of all banks side by side.
+constexpr int kBankBytes = 128;
 
 /// The side of a Fragment. So many rows are a strip, and so many columns a slice.
 constexpr int kSide = 16;
@@ -38,7 +40,7 @@ struct Tiling {
 template <typename Shared>
 __device__ Shared& shared_memory() {
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
-  extern __shared__ __align__(128) Chunk shared_chunks[];  // NOLINT(*-non-const-global-variables): one for each block
+  extern __shared__ __align__(kBankBytes) Chunk shared_chunks[];  // NOLINT(*-non-const-global-variables): per block
   return *reinterpret_cast<Shared*>(shared_chunks);
 }
 
@@ -85,14 +87,15 @@ struct Sums {
   }
 };
 
-/// Where a lane's row r is among the warp's. Its column c is a constant away from its first.
-__device__ inline int row_of(int r) { return 8 * r + lane() / 4; }
+/// Among the warp's, a lane's row r and column c are a constant away from its first.
+__device__ inline int first_row() { return lane() / 4; }
 __device__ inline int first_column() { return lane() % 4 * 2; }
+constexpr int row_offset(int r) { return 8 * r; }
 constexpr int column_offset(int c) { return c / 2 * 8 + c % 2; }
 
 /// Each run of a row's chunks is permuted, so that neither a run nor a chunk of 8 neighbouring rows has a bank twice.
 template <int kRows, int kDim>
-class Tile {
+class alignas(kBankBytes) Tile {
  public:
   /// All threads start to copy the vectors from token `first` on. What the head lacks becomes 0.
   __device__ void start_copy(const Head& head, int first) {
@@ -112,8 +115,9 @@ class Tile {
     }
   }
 
-  __device__ Fragment left(int strip, int slice) const {
-    return load_matrices(address(strip, slice, lane() % 16, lane() / 16));
+  /// `strip` is counted from the warp's first.
+  __device__ Fragment left(int first_strip, int strip, int slice) const {
+    return load_matrices(address(strip, slice, first_strip * kSide + lane() % 16, lane() / 16));
   }
   /// Two right sides, for the dot products with the strip's upper and lower rows.
   __device__ Fragment right_by_rows(int strip, int slice) const {
@@ -134,7 +138,7 @@ class Tile {
     for (int r = 0; r < 2 * kStrips; ++r) {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        auto* pairs = reinterpret_cast<uint32_t*>(staged + 8 * r * kChunks + index(row_of(0), chunk));
+        auto* pairs = reinterpret_cast<uint32_t*>(staged + row_offset(r) * kChunks + index(first_row(), chunk));
         pairs[lane() % 4] = pack<T>(sums(r, 2 * chunk), sums(r, 2 * chunk + 1));
       }
     }
@@ -159,10 +163,11 @@ class Tile {
     return row * kChunks + (chunk ^ row % 8 / (8 / kRun));
   }
 
-  /// Of a row and a chunk within 16 × 16. Written so that few values depend on the lane, and the rest is constant.
+  /// Of a lane's row and chunk, moved by some strips and slices. In this form one register serves them all.
   __device__ uint32_t address(int strip, int slice, int row, int chunk) const {
-    const uint32_t of_lane = index(row, 2 * slice % kRun + chunk) * sizeof(Chunk);
-    return shared_address(chunks_) + of_lane + (strip * kSide * kChunks + 2 * slice / kRun * kRun) * sizeof(Chunk);
+    constexpr uint32_t kBytes = sizeof(Chunk);
+    const uint32_t of_lane = shared_address(chunks_) + index(row, chunk) * kBytes;
+    return (of_lane ^ 2 * slice % kRun * kBytes) + (strip * kSide * kChunks + 2 * slice / kRun * kRun) * kBytes;
   }
 
   Chunk chunks_[kRows * kChunks];
@@ -188,7 +193,7 @@ class OwnVectors {
 #pragma unroll
     for (int slice = 0; slice < kTiling.held; ++slice) {
 #pragma unroll
-      for (int strip = 0; strip < kTiling.strips; ++strip) held_[slice][strip] = tile.left(first_strip + strip, slice);
+      for (int strip = 0; strip < kTiling.strips; ++strip) held_[slice][strip] = tile.left(first_strip, strip, slice);
     }
   }
 
@@ -200,7 +205,7 @@ class OwnVectors {
       Fragment left[kTiling.strips];
 #pragma unroll
       for (int strip = 0; strip < kTiling.strips; ++strip) {
-        left[strip] = slice < kTiling.held ? held_[slice][strip] : tile_.left(first_strip_ + strip, slice);
+        left[strip] = slice < kTiling.held ? held_[slice][strip] : tile_.left(first_strip_, strip, slice);
       }
 #pragma unroll
       for (int n = 0; n < kTiling.step / kSide; ++n) add_products<T>(result, n, left, others.right_by_rows(n, slice));
