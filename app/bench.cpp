@@ -1,6 +1,6 @@
 #include "whelp/bench.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 
@@ -19,6 +19,15 @@ nlohmann::ordered_json as_json(const BenchResult& result) {
   if (result.batch_size == 0) {
     object.erase("batch_size");
     object.erase("tokens_per_s");
+  }
+  if (const auto& figures = result.finetune) {
+    object.update({{"model_tflops_per_s", figures->model_tflops_per_s},
+                   {"padding", figures->padding},
+                   {"context", figures->context},
+                   {"grad_accum", figures->grad_accum},
+                   {"loss_chunk", figures->loss_chunk},
+                   {"recomputed_blocks", figures->recomputed_blocks},
+                   {"offloaded_gib", figures->offloaded_gib}});
   }
   for (const auto& [operation, calls, ms, floor_ms] : result.profile) {
     object["profile"].push_back({{"operation", operation}, {"calls", calls}, {"ms", ms}, {"floor_ms", floor_ms}});
@@ -40,6 +49,15 @@ std::string as_table(const std::vector<OperationTime>& profile) {
   return table;
 }
 
+std::string describe(const FinetuneFigures& figures, int64_t batch_size) {
+  return fmt::format(
+      "compute     {:.4g} model TFLOP/s\n"
+      "batches     {} of {} x {} tokens, {:.1f}% padding\n"
+      "recomputed  {} blocks, with {:.2f} GiB offloaded\n",
+      figures.model_tflops_per_s, figures.grad_accum, batch_size, figures.context, 100 * figures.padding,
+      figures.recomputed_blocks, figures.offloaded_gib);
+}
+
 ExitStatus run_bench(const Arguments& arguments) {
   const bool json = arguments.on("json");
   const BenchResult result = bench({.workload = arguments.list("WORKLOAD").front(),
@@ -49,7 +67,11 @@ ExitStatus run_bench(const Arguments& arguments) {
                                     .profile = arguments.on("profile"),
                                     .optimizer = arguments.text("optimizer").value_or(""),
                                     .quant = arguments.text("quant").value_or(""),
-                                    .model = arguments.text("model").value_or("")},
+                                    .model = arguments.text("model").value_or(""),
+                                    .lora = arguments.integer("lora").value_or(0),
+                                    .max_memory = arguments.number("max-memory").value_or(0),
+                                    .context = arguments.integer("context").value_or(0),
+                                    .row_length = arguments.integer("row-length").value_or(0)},
                                    print_notice);
   if (json) {
     print_json(as_json(result));
@@ -59,6 +81,7 @@ ExitStatus run_bench(const Arguments& arguments) {
   if (result.batch_size != 0) {
     print_result(fmt::format("speed       {} tokens/s\n", with_commas(static_cast<int64_t>(result.tokens_per_s))));
   }
+  if (result.finetune) print_result(describe(*result.finetune, result.batch_size));
   print_result(fmt::format("memory      {:.2f} GiB\nfirst step  {:.2f} s\n", result.peak_gib, result.first_step_s));
   if (!result.profile.empty()) print_result(as_table(result.profile));
   return kDone;
@@ -67,20 +90,30 @@ ExitStatus run_bench(const Arguments& arguments) {
 }  // namespace
 
 Command bench_command() {
-  return {.name = "bench",
-          .summary = "Time a preset's training step on random tokens, the optimizer alone, or decoding",
-          .positionals = {{"WORKLOAD", "A preset, such as gpt2-char, smollm2-135m or bdh-tiny; optimizer; or decode"}},
-          .flags = with_device_flags({
-              {"model", "PRESET", "For decode: the model, with random weights [gpt2-124m]"},
-              {"batch-size", "N", "Sequences in a step; by default the preset's, and for decode 1"},
-              {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},
-              {"quant", "FORMAT", "For BDH: train for int8, ternary or binary weights. For decode: int8"},
-              {"recompute", "", "Save memory by computing each block again in the backward pass"},
-              {"profile", "", "Show each operation's time beside its floor"},
-          }),
-          .examples = {"whelp bench gpt2-124m --profile", "whelp bench bdh-25m --quant ternary",
-                       "whelp bench optimizer", "whelp bench decode --model smollm2-135m --quant int8"},
-          .run = run_bench};
+  return {
+      .name = "bench",
+      .summary = "Time fine-tuning, a preset's training step, the optimizer alone, or decoding",
+      .positionals = {{"WORKLOAD", "finetune; a preset, such as gpt2-char or bdh-tiny; optimizer; or decode"}},
+      .flags = with_device_flags({
+          {"model", "SHAPE",
+           fmt::format("It gets random weights. For finetune: {}, or a config.json [qwen3-0.6b]. For decode: a preset "
+                       "[gpt2-124m]",
+                       fmt::join(finetune_shapes(), ", "))},
+          {"batch-size", "N",
+           "Sequences in a step; by default the preset's, for finetune 16,384 tokens, and for decode 1"},
+          {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},
+          {"quant", "FORMAT", "For BDH: train for int8, ternary or binary weights. For decode: int8"},
+          {"recompute", "", "Save memory by computing each block again in the backward pass"},
+          {"profile", "", "Show each operation's time beside its floor"},
+          {"lora", "N", "Train an adapter of this rank; 0 trains all the weights", "Fine-tuning"},
+          {"context", "N", "Tokens in a sequence; by default 2,048, or a row if that is longer", "Fine-tuning"},
+          {"row-length", "N", "Tokens in every row; by default the rows are uneven, with a mean of 512", "Fine-tuning"},
+          {"max-memory", "X", "GiB of the device's memory to stay within; 0 means no cap", "Fine-tuning"},
+      }),
+      .examples = {"whelp bench finetune --model qwen3-0.6b --lora 16", "whelp bench gpt2-124m --profile",
+                   "whelp bench bdh-25m --quant ternary", "whelp bench optimizer",
+                   "whelp bench decode --model smollm2-135m --quant int8"},
+      .run = run_bench};
 }
 
 }  // namespace whelp::app

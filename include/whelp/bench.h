@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,10 +12,10 @@
 namespace whelp {
 
 struct BenchOptions {
-  /// A preset's name, "optimizer" or "decode".
+  /// A preset's name, "finetune", "optimizer" or "decode".
   std::string workload;
   DeviceChoice device;
-  /// 0 means the preset's, and for "decode" one sequence.
+  /// 0 means the preset's, for "finetune" the sequences of 16,384 tokens, and for "decode" one sequence.
   int64_t batch_size = 0;
   bool recompute = false;
   bool profile = false;
@@ -21,8 +23,20 @@ struct BenchOptions {
   std::string optimizer;
   /// For BDH: "int8", "ternary" or "binary"; empty means floats. For "decode": as in ModelOptions.
   std::string quant;
-  /// The preset that "decode" runs; empty means gpt2-124m.
+  /// For "finetune": one of finetune_shapes(), or the config.json of a model of the Llama family, or its folder; empty
+  /// means qwen3-0.6b. For "decode": a preset; empty means gpt2-124m.
   std::string model;
+
+  // For "finetune" alone. The first three are as train() takes them.
+  int64_t lora = 0;
+  double max_memory = 0;
+  /// 0 means 2,048, or the length of the rows if that is more.
+  int64_t context = 0;
+  /// The tokens of every row. 0 means uneven rows, with a mean of 512.
+  int64_t row_length = 0;
+
+  /// Asked between rounds. If it says yes, bench() throws an Error.
+  std::function<bool()> should_stop;
 };
 
 /// The calls of one operation at one size, summed over a step.
@@ -34,6 +48,22 @@ struct OperationTime {
   double floor_ms = 0;
 };
 
+/// What the workload "finetune" did, and how the planner fitted it into memory.
+struct FinetuneFigures {
+  /// The matmuls and the attention that the real tokens need, without anything that is computed twice.
+  double model_tflops_per_s = 0;
+  /// Its share of the timed steps, from 0 to 1.
+  double padding = 0;
+  int64_t context = 0;
+  /// The micro-batches of a step, each of BenchResult::batch_size sequences.
+  int64_t grad_accum = 0;
+  /// The most tokens that the output head takes at once.
+  int64_t loss_chunk = 0;
+  int64_t recomputed_blocks = 0;
+  /// Checkpoints that wait in the host's memory.
+  double offloaded_gib = 0;
+};
+
 struct BenchResult {
   /// Its id, and the name of its hardware.
   std::string device;
@@ -43,20 +73,27 @@ struct BenchResult {
   int64_t batch_size = 0;
   /// The median of five rounds, after one to warm up. A round in which a step overflowed is run again.
   double step_ms = 0;
+  /// Without padding.
   double tokens_per_s = 0;
   /// All the tensors and workspaces on the device.
   double peak_gib = 0;
   /// From the call, through opening the device, planning and tuning, to the end of the first step.
   double first_step_s = 0;
+  std::optional<FinetuneFigures> finetune;
   /// If asked for; the slowest first.
   std::vector<OperationTime> profile;
 };
 
 /// Times the very step that train() runs (forward, backward, clipping and the optimizer), on random tokens.
+/// The workload "finetune" is that step for a model with random bf16 weights, on packed rows of which the last 70% have
+/// labels.
 /// The workload "optimizer" is an Optimizer's step alone, on gpt2-124m's parameters: unscaling, clipping, the update
 /// and, in a 16-bit precision, the copy of the weights.
 /// The workload "decode" generates as a Model does, with random weights: 256 greedy tokens after a new prompt of 16.
 /// A step gives each sequence one token, and bears its share of the prompts' time.
 BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice = {});
+
+/// The published models whose sizes the workload "finetune" knows.
+std::vector<std::string> finetune_shapes();
 
 }  // namespace whelp

@@ -1,82 +1,35 @@
 #include "whelp/bench.h"
 
 #include <algorithm>
-#include <iterator>
-#include <optional>
-#include <utility>
 
 #include "api/bench_decode.h"
+#include "api/bench_finetune.h"
 #include "api/bench_optimizer.h"
+#include "api/bench_step.h"
 #include "api/open_device.h"
-#include "api/timing.h"
 #include "core/error.h"
+#include "models/loss.h"
 #include "models/weights.h"
 #include "train/architecture_settings.h"
 
 namespace whelp {
 namespace {
 
-/// Trains on fresh random tokens, reading each step's figures a step late as a real run does.
-class RandomTraining {
- public:
-  RandomTraining(TrainingStep& step, const Settings& settings, int64_t vocabulary)
-      : step_(step), settings_(settings), vocabulary_(vocabulary) {}
-
-  /// Nothing if a step overflowed, as some do while the loss scale settles: such a step does less work.
-  std::optional<double> try_steps(int steps) {
-    std::vector<Batch> batches(steps, Batch::blank(settings_.sequences_per_step(), settings_.context));
-    for (Batch& batch : batches) {
-      for (auto* ids : {&batch.tokens, &batch.targets}) {
-        std::ranges::generate(*ids, [&] { return static_cast<int32_t>(random_.below(vocabulary_)); });
-      }
-    }
-    const Stopwatch stopwatch;
-    const auto rate = static_cast<float>(settings_.lr);
-    std::optional<PendingStep> pending;
-    bool skipped = false;
-    for (const Batch& batch : batches) {
-      skipped |= was_skipped(std::exchange(pending, step_.run(batch, rate, Random(random_.bits()))));
-    }
-    skipped |= was_skipped(std::move(pending));
-    return skipped ? std::nullopt : std::optional(stopwatch.seconds() / steps);
+Batch random_batch(const Settings& settings, int64_t vocabulary, Random& random) {
+  Batch batch = Batch::blank(settings.sequences_per_step(), settings.context);
+  for (auto* ids : {&batch.tokens, &batch.targets}) {
+    std::ranges::generate(*ids, [&] { return static_cast<int32_t>(random.below(vocabulary)); });
   }
-
-  double seconds_per_step(int steps) {
-    std::optional<double> seconds;
-    while (!seconds) seconds = try_steps(steps);
-    return *seconds;
-  }
-
- private:
-  static bool was_skipped(std::optional<PendingStep> pending) {
-    if (!pending) return false;
-    const StepFigures figures = std::move(*pending).wait();
-    if (figures.skipped && figures.loss_scale <= 1) fail("the gradients are not finite, so the times mean nothing");
-    return figures.skipped;
-  }
-
-  TrainingStep& step_;
-  const Settings& settings_;
-  int64_t vocabulary_;
-  Random random_{0};
-};
-
-/// All that a step runs. With accumulation, the second plan runs for every micro-batch but the first.
-std::vector<TimedCall> time_step(TrainingStep& step, std::span<const Plan> plans, int64_t micro_batches) {
-  std::vector<TimedCall> calls;
-  for (size_t index = 0; index < plans.size(); ++index) {
-    const std::vector<TimedCall> own = time_calls(plans[index], [&] { return step.profile(index); });
-    const int64_t runs = index == 1 && micro_batches > 1 ? micro_batches - 1 : 1;
-    for (int64_t run = 0; run < runs; ++run) std::ranges::copy(own, std::back_inserter(calls));
-  }
-  return calls;
+  return batch;
 }
 
 BenchResult bench_training(const Settings& settings, const BenchOptions& options, const NoticeCallback& on_notice) {
   const Stopwatch since_start;
   const auto model = make_architecture(settings, preset_vocabulary(settings.model));
   const auto [device, precision, cache] = open_device(options.device, on_notice);
-  const StepConfig config = make_step_config(settings, precision);
+  StepConfig config = make_step_config(settings, precision);
+  config.micro_batch.loss_chunk =
+      usual_chunk_tokens(config.micro_batch.tokens(), model->vocabulary(), precision.dtype, false);
   const std::vector<Plan> plans = plan_step(*device, *model, config);
   if (const int64_t need = MemoryNeed(plans).total_bytes(); need > device->available_bytes()) {
     refuse("{} needs {:.1f} GiB, but {} has {:.1f} GiB free: lower --batch-size, or use --recompute", options.workload,
@@ -91,15 +44,16 @@ BenchResult bench_training(const Settings& settings, const BenchOptions& options
     runtime.reserve(plans);
     initialize_weights(runtime, parameters_of(*model), settings.seed);
     TrainingStep step(runtime, plans, config);
-    RandomTraining training(step, settings, model->vocabulary());
-    training.try_steps(1);
+    Random random(settings.seed);
+    StepTimer timer(step, settings.lr, [&] { return random_batch(settings, model->vocabulary(), random); });
+    timer.run_first_step();
     result.first_step_s = since_start.seconds();
 
-    const double seconds = median_step_seconds([&](int steps) { return training.seconds_per_step(steps); });
+    const double seconds = timer.median_seconds(options.should_stop);
     result.step_ms = 1e3 * seconds;
     result.tokens_per_s = static_cast<double>(settings.tokens_per_step()) / seconds;
     result.peak_gib = static_cast<double>(runtime.allocated_bytes()) / kGibibyte;
-    if (options.profile) calls = time_step(step, plans, config.micro_batches);
+    if (options.profile) calls = timer.profile(plans);
   }
   // With the model gone, there is room to measure the ceilings.
   if (options.profile) result.profile = summarize(calls, Ceilings(*device, precision.dtype));
@@ -109,8 +63,14 @@ BenchResult bench_training(const Settings& settings, const BenchOptions& options
 }  // namespace
 
 BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) {
+  if (options.workload == "finetune") return bench_finetune(options, on_notice);
+  if (options.lora != 0 || options.max_memory != 0 || options.context != 0 || options.row_length != 0) {
+    refuse("--lora, --max-memory, --context and --row-length are for the workload finetune: leave them out");
+  }
   if (options.workload == "decode") return bench_decode(options, on_notice);
-  if (!options.model.empty()) refuse("--model is for the workload decode; to time training, name the preset alone");
+  if (!options.model.empty()) {
+    refuse("--model is for the workloads finetune and decode; to time a preset's training, name it alone");
+  }
   SettingValues overrides{{"recompute", options.recompute}, {"precision", options.device.precision}};
   if (options.batch_size != 0) overrides["batch_size"] = options.batch_size;
   if (!options.optimizer.empty()) overrides["optimizer"] = options.optimizer;

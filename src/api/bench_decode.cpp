@@ -94,8 +94,8 @@ BenchResult bench_decode(const BenchOptions& options, const NoticeCallback& on_n
     decoding.run_batch(1);
     result.first_step_s = since_start.seconds();
 
-    const double seconds =
-        median_step_seconds([&](int batches) { return decoding.seconds_per_batch(batches); }) / kNewTokens;
+    const auto seconds_per_batch = [&](int batches) { return decoding.seconds_per_batch(batches); };
+    const double seconds = median_step_seconds(seconds_per_batch, options.should_stop) / kNewTokens;
     result.step_ms = 1e3 * seconds;
     result.tokens_per_s = static_cast<double>(held.batch_size) / seconds;
     result.peak_gib = static_cast<double>(inference.allocated_bytes()) / kGibibyte;

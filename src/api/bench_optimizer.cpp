@@ -73,7 +73,7 @@ BenchResult bench_optimizer(const Settings& settings, const BenchOptions& option
     };
     seconds_per_step(1);
     result.first_step_s = since_start.seconds();
-    result.step_ms = 1e3 * median_step_seconds(seconds_per_step);
+    result.step_ms = 1e3 * median_step_seconds(seconds_per_step, options.should_stop);
 
     TensorProgram& program = Internals::program_of(optimizer);
     result.peak_gib = static_cast<double>(MemoryNeed({&program.plan(), 1}).total_bytes()) / kGibibyte;

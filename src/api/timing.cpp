@@ -7,6 +7,8 @@
 #include <map>
 #include <utility>
 
+#include "core/error.h"
+
 namespace whelp {
 namespace {
 
@@ -23,19 +25,24 @@ std::string label_of(const Instruction& call) {
   const std::string_view name = traits(call.op).name;
   const auto output = std::ranges::find(call.outputs, true, &Operand::present);
   if (output == call.outputs.end() || call.op.is<op::GradientClip>()) return std::string(name);
-  const TensorType& first = call.inputs[0];
   const TensorType& result = *output;
+  const TensorType& first = call.inputs.empty() ? result : call.inputs[0];
   if (first == result || call.op.is<op::MuonDirections>()) return fmt::format("{} {}", name, result);
   return fmt::format("{} {} -> {}", name, first, result);
 }
 
 }  // namespace
 
-double median_step_seconds(const std::function<double(int)>& seconds_per_step) {
-  const int steps = static_cast<int>(std::clamp(kSecondsPerRound / seconds_per_step(2), 1.0, 100.0));
-  seconds_per_step(steps);
+double median_step_seconds(const std::function<double(int)>& seconds_per_step,
+                           const std::function<bool()>& should_stop) {
+  const auto time_round = [&](int steps) {
+    if (should_stop && should_stop()) fail("stopped before the timing was complete");
+    return seconds_per_step(steps);
+  };
+  const int steps = static_cast<int>(std::clamp(kSecondsPerRound / time_round(2), 1.0, 100.0));
+  time_round(steps);
   std::array<double, kRounds> rounds{};
-  for (double& round : rounds) round = seconds_per_step(steps);
+  for (double& round : rounds) round = time_round(steps);
   return median(rounds);
 }
 
@@ -51,12 +58,14 @@ std::vector<TimedCall> time_calls(const Plan& plan, const std::function<std::vec
   return calls;
 }
 
-std::vector<OperationTime> summarize(std::span<const TimedCall> calls, const Ceilings& ceilings) {
+std::vector<OperationTime> summarize(std::span<const TimedCall> calls, const Ceilings& ceilings,
+                                     std::span<const int32_t> positions) {
   std::map<std::string, OperationTime> by_label;
   for (const auto& [call, seconds] : calls) {
     const std::string label = label_of(call);
     OperationTime& row = by_label[label];
-    row = {label, row.calls + 1, row.ms + 1e3 * seconds, row.floor_ms + 1e3 * ceilings.floor_seconds(Cost(call))};
+    const double floor_seconds = ceilings.floor_seconds(Cost(call, positions));
+    row = {label, row.calls + 1, row.ms + 1e3 * seconds, row.floor_ms + 1e3 * floor_seconds};
   }
   std::vector<OperationTime> rows;
   rows.reserve(by_label.size());

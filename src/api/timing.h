@@ -25,7 +25,8 @@ class Stopwatch {
 };
 
 /// The median of five rounds, after one to warm up. `seconds_per_step` runs as many steps as it is told.
-double median_step_seconds(const std::function<double(int)>& seconds_per_step);
+double median_step_seconds(const std::function<double(int)>& seconds_per_step,
+                           const std::function<bool()>& should_stop);
 
 struct TimedCall {
   Instruction call;
@@ -35,7 +36,8 @@ struct TimedCall {
 /// Each of a plan's nodes, with the median of the times that `profile` gives it.
 std::vector<TimedCall> time_calls(const Plan& plan, const std::function<std::vector<double>()>& profile);
 
-/// The slowest first.
-std::vector<OperationTime> summarize(std::span<const TimedCall> calls, const Ceilings& ceilings);
+/// The slowest first. For `positions`, see Cost.
+std::vector<OperationTime> summarize(std::span<const TimedCall> calls, const Ceilings& ceilings,
+                                     std::span<const int32_t> positions = {});
 
 }  // namespace whelp

@@ -56,13 +56,50 @@ double flops(const op::ProjectedGateGrad&, const Instruction& call) {
 double flops(const op::ProjectedAttentionGrad& fused, const Instruction& call) { return flops(fused.grad, call); }
 double flops(const op::DequantizedMatmul&, const Instruction& call) { return flops(op::Matmul{true, false}, call); }
 
-/// Two products over the unmasked half; the gradient has five.
-double flops(const op::Attention& attention, const Instruction& call) {
-  return 2 * static_cast<double>(call.inputs[0].rows() * HeadSizes(attention, call).width()) *
-         static_cast<double>(attention.length);
+/// Each of a matrix's elements is multiplied and added once for each token.
+double matrix_flops(const Instruction& call, int matrix) {
+  return 2 * static_cast<double>(call.inputs[0].rows()) * static_cast<double>(call.inputs[matrix].elements());
 }
-double flops(const op::AttentionGrad& grad, const Instruction& call) { return 2.5 * flops(grad.attention, call); }
-double flops(const op::AttentionGradWithSums& fused, const Instruction& call) { return flops(fused.grad, call); }
+double flops(const op::LoraUp&, const Instruction& call) { return matrix_flops(call, op::LoraUp::kB); }
+double flops(const op::LoraUpGrad&, const Instruction& call) { return 2 * matrix_flops(call, op::LoraUpGrad::kB); }
+double flops(const op::LoraSwiGlu&, const Instruction& call) {
+  return matrix_flops(call, op::LoraSwiGlu::kB) + matrix_flops(call, op::LoraSwiGlu::kA);
+}
+/// It computes the low-rank term again.
+double flops(const op::LoraSwiGluGrad&, const Instruction& call) {
+  return 3 * matrix_flops(call, op::LoraSwiGluGrad::kB) + 2 * matrix_flops(call, op::LoraSwiGluGrad::kA);
+}
+double flops(const op::MatmulSwiGlu&, const Instruction& call) { return matrix_flops(call, 1); }
+double flops(const op::MatmulSwiGluGrad&, const Instruction& call) {
+  return matrix_flops(call, op::MatmulSwiGluGrad::kB);
+}
+
+using Positions = std::span<const int32_t>;
+
+double mean_visible_keys(const op::Attention& attention, Positions positions) {
+  if (positions.empty()) {
+    const auto most = static_cast<double>(std::min<int64_t>(attention.window, attention.length));
+    return most - most * (most - 1) / (2 * static_cast<double>(attention.length));
+  }
+  double keys = 0;
+  for (int64_t index = 0; index < std::ssize(positions); ++index) {
+    const auto t = static_cast<int32_t>(index % attention.length);
+    keys += t + 1 - attention.first_key(t, positions[index]);
+  }
+  return keys / static_cast<double>(positions.size());
+}
+
+/// Two products over the visible keys; the gradient has five.
+double flops(const op::Attention& attention, const Instruction& call, Positions positions) {
+  return 4 * static_cast<double>(call.inputs[0].rows() * HeadSizes(attention, call).width()) *
+         mean_visible_keys(attention, positions);
+}
+double flops(const op::AttentionGrad& grad, const Instruction& call, Positions positions) {
+  return 2.5 * flops(grad.attention, call, positions);
+}
+double flops(const op::AttentionGradWithSums& fused, const Instruction& call, Positions positions) {
+  return flops(fused.grad, call, positions);
+}
 
 /// What differs from touching each operand once.
 int64_t byte_correction(const op::Embedding&, const Instruction& call) {
@@ -71,6 +108,12 @@ int64_t byte_correction(const op::Embedding&, const Instruction& call) {
 /// How much of the cache it reads depends on the positions, so none of it counts.
 int64_t byte_correction(const op::CachedAttention&, const Instruction& call) {
   return -call.inputs[op::CachedAttention::kCache].bytes();
+}
+/// It only names the values that are being copied.
+int64_t byte_correction(const op::AwaitCopies&, const Instruction& call) {
+  int64_t named = 0;
+  for (const Operand& value : call.inputs) named += value.bytes();
+  return -named;
 }
 int64_t byte_correction(const op::EmbeddingGrad&, const Instruction& call) {
   const Operand& dtable = call.outputs[0];
@@ -107,13 +150,16 @@ double best_seconds(Device& device, const TensorType& type, Combine combine) {
 
 }  // namespace
 
-Cost::Cost(const Instruction& instruction) {
+Cost::Cost(const Instruction& instruction, std::span<const int32_t> positions) {
   int64_t moved = 0;
   for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
     for (const Operand& operand : *operands) moved += operand ? operand.bytes() * (operand.accumulate ? 2 : 1) : 0;
   }
   instruction.op.visit([&](const auto& kind) {
     if constexpr (requires { whelp::flops(kind, instruction); }) flops = whelp::flops(kind, instruction);
+    if constexpr (requires { whelp::flops(kind, instruction, positions); }) {
+      flops = whelp::flops(kind, instruction, positions);
+    }
     if constexpr (requires { byte_correction(kind, instruction); }) moved += byte_correction(kind, instruction);
   });
   bytes = static_cast<double>(moved);

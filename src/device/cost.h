@@ -1,12 +1,15 @@
 #pragma once
 
+#include <span>
+
 #include "device/device.h"
 
 namespace whelp {
 
 /// The least work that an instruction can be done with.
 struct Cost {
-  explicit Cost(const Instruction& instruction);
+  /// With the `positions` of some packed sequences, attention counts only the keys that their tokens see.
+  explicit Cost(const Instruction& instruction, std::span<const int32_t> positions = {});
 
   /// Those of products alone. One in 8 bits counts half.
   double flops = 0;
