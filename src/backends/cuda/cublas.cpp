@@ -95,8 +95,8 @@ Owner<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference_fo
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{Cublas::kWorkspaceBytes});
   const auto alignment = [&](const Matrices& matrices) {
-    const int64_t step = product.repeats > 1 ? matrices.repeat_stride * size_of(matrices.dtype) : 0;
-    return static_cast<uint32_t>(std::gcd(step, kTensorAlignment));
+    const int64_t step = product.repeats > 1 ? matrices.repeat_stride : 0;
+    return static_cast<uint32_t>(std::gcd(std::gcd(step, matrices.offset) * size_of(matrices.dtype), kTensorAlignment));
   };
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(product.b));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(product.a));
@@ -140,7 +140,7 @@ std::vector<Launch> Cublas::algorithms(const Product& product, int count) const 
       const float beta = product.addend || product.result.accumulate ? product.addend_factor : 0;
       for (int64_t repeat = 0; repeat < product.repeats; ++repeat) {
         const auto start = [&](const Matrices& side) {
-          return pointer(side) + repeat * side.repeat_stride * size_of(side.dtype);
+          return pointer(side) + (side.offset + repeat * side.repeat_stride) * size_of(side.dtype);
         };
         std::byte* result = start(product.result);
         check(cublasLtMatmul(handle, shared->operation.get(), &product.factor, start(product.b), shared->b.get(),

@@ -23,6 +23,8 @@ struct Matrices : Operand {
   int64_t count, height, width, row_stride, batch_stride;
   /// See Product::repeats.
   int64_t repeat_stride = 0;
+  /// Of the first matrix in the tensor.
+  int64_t offset = 0;
 };
 
 /// result = epilogue(factor · a · b + addend_factor · addend + bias)

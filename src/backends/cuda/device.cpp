@@ -9,6 +9,7 @@
 #include "backends/cuda/cudnn_attention.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/nccl.h"
+#include "backends/cuda/offloading.h"
 #include "backends/cuda/transfers.h"
 #include "core/error.h"
 
@@ -24,15 +25,42 @@ cudaDeviceProp properties_of(int index) {
   return properties;
 }
 
-DeviceInfo describe(int index, const cudaDeviceProp& properties) {
+/// Of one multiprocessor, for dense 16-bit products that are summed in f32.
+double flops_per_clock(const cudaDeviceProp& properties) {
+  if (properties.major == 10) return 8192;
+  if (properties.major == 9) return 4096;
+  return properties.major == 8 && properties.minor == 0 ? 2048 : 512;
+}
+
+NominalRates nominal_rates(int ordinal, const cudaDeviceProp& properties) {
+  // What good kernels reach of the peaks.
+  constexpr double kShareOfFlops = 0.65;
+  constexpr double kShareOfBus = 0.85;
+  const auto hertz = [&](cudaDeviceAttr clock) {
+    int kilohertz = 0;
+    check(cudaDeviceGetAttribute(&kilohertz, clock, ordinal), "describing a device");
+    return kilohertz > 0 ? 1e3 * kilohertz : 1e9;
+  };
+  const double flops = flops_per_clock(properties) * properties.multiProcessorCount * hertz(cudaDevAttrClockRate);
+  // The bus moves data on both edges of its clock.
+  const double bytes = 2 * hertz(cudaDevAttrMemoryClockRate) * std::max(properties.memoryBusWidth, 64) / 8;
+  return {.flops_per_second = kShareOfFlops * flops,
+          .bytes_per_second = kShareOfBus * bytes,
+          .launch_seconds = 3e-6,
+          .offload_bytes_per_second = 25e9};
+}
+
+DeviceInfo describe(int index, int ordinal, const cudaDeviceProp& properties) {
   const auto memory = static_cast<int64_t>(properties.totalGlobalMem);
   return {.id = fmt::format("cuda:{}", index),
           .name = properties.name,
           .memory_bytes = memory,
           .precisions = {DType::bf16, DType::f32, DType::f16},
           .has_fp8 = properties.major * 10 + properties.minor >= 89,
+          .stacks_matmuls = true,
           .features = {fmt::format("sm_{}{}", properties.major, properties.minor), Cublas::version(),
                        CudnnAttention::version()},
+          .rates = nominal_rates(ordinal, properties),
           .link_id = fmt::format("{:02x}", fmt::join(std::bit_cast<std::array<uint8_t, 16>>(properties.uuid), "")),
           .is_asynchronous = true};
 }
@@ -95,7 +123,7 @@ class CudaDevice final : public Device {
   /// The device must have been selected.
   CudaDevice(int index, int ordinal, const cudaDeviceProp& properties, const DeviceOptions& options)
       : ordinal_(ordinal),
-        info_(describe(index, properties)),
+        info_(describe(index, ordinal, properties)),
         cudnn_(options.deterministic),
         context_{options,
                  info_.name,
@@ -127,6 +155,11 @@ class CudaDevice final : public Device {
     auto buffer = std::make_unique<CudaBuffer>(bytes);
     check(cudaMemsetAsync(buffer->memory.get(), std::to_integer<int>(fill), bytes, stream_.get()), "filling a buffer");
     return buffer;
+  }
+
+  std::unique_ptr<Buffer> allocate_on_host(int64_t bytes) override {
+    select(ordinal_);
+    return std::make_unique<CudaBuffer>(allocate_pinned(bytes));
   }
 
   void write(Address target, std::span<const std::byte> bytes) override {
@@ -199,6 +232,8 @@ class CudaDevice final : public Device {
       launches.push_back(call.op.visit([&](const auto& kind) -> Launch {
         if constexpr (requires { cuda::compile(context_, kind, call); }) {
           return cuda::compile(context_, kind, call);
+        } else if constexpr (requires { offloading_.compile(kind, call); }) {
+          return offloading_.compile(kind, call);
         } else if constexpr (requires { nccl_->compile(kind, call); }) {
           if (!nccl_) fail("{} needs a device that is linked to others", kind.kTraits.name);
           return nccl_->compile(kind, call);
@@ -222,6 +257,7 @@ class CudaDevice final : public Device {
   DeviceInfo info_;
   Stream stream_ = make_stream();
   Transfers transfers_{stream_.get()};
+  Offloading offloading_;
   Cublas cublas_;
   CudnnAttention cudnn_;
   Context context_;
@@ -231,7 +267,7 @@ class CudaDevice final : public Device {
 std::vector<DeviceInfo> list_devices() {
   std::vector<DeviceInfo> devices;
   for (const int ordinal : usable_ordinals()) {
-    devices.push_back(describe(static_cast<int>(devices.size()), properties_of(ordinal)));
+    devices.push_back(describe(static_cast<int>(devices.size()), ordinal, properties_of(ordinal)));
   }
   return devices;
 }

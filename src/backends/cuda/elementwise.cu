@@ -18,9 +18,6 @@ struct Scale {
   __device__ float operator()(float x, float) const { return factor * x; }
   float factor;
 };
-struct SiluGate {
-  __device__ float operator()(float gate, float up) const { return gate * sigmoid(gate) * up; }
-};
 struct Gelu {
   using IsUnary = void;
   __device__ float operator()(float x, float) const { return gelu(x); }
@@ -50,24 +47,6 @@ Launch map(const Operand& a, const Operand& b, const Operand& result, Function f
     return launcher(map_kernel<T, N, Function>, threads_for(count / N), pointer<T>(a), pointer<T>(b),
                     pointer<T>(result), count, function);
   });
-}
-
-template <typename T, int N>
-__global__ void silu_gate_grad_kernel(const T* dy, const T* gate, const T* up, T* dgate, T* dup, int64_t count) {
-  const int64_t at = thread_in_grid() * N;
-  if (at >= count) return;
-  const Floats<N> gradient = load<N>(dy + at);
-  Floats<N> first = load<N>(gate + at);
-  Floats<N> second = load<N>(up + at);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const float s = sigmoid(first[i]);
-    const float silu = first[i] * s;
-    first[i] = gradient[i] * second[i] * (s + silu * (1 - s));
-    second[i] = gradient[i] * silu;
-  }
-  store(dgate + at, first);
-  store(dup + at, second);
 }
 
 template <typename T, int N>
@@ -113,20 +92,6 @@ Launch compile(Context&, const op::Multiply&, const Instruction& call) {
 
 Launch compile(Context&, const op::Scale& scale, const Instruction& call) {
   return map(call.inputs[0], {}, call.outputs[0], Scale{scale.factor});
-}
-
-Launch compile(Context&, const op::SiluGate&, const Instruction& call) {
-  return map<SiluGate>(call.inputs[0], call.inputs[1], call.outputs[0]);
-}
-
-Launch compile(Context&, const op::SiluGateGrad&, const Instruction& call) {
-  using Op = op::SiluGateGrad;
-  const Operand& dy = call.inputs[Op::kDy];
-  return with_vectors(dy.dtype, dy.elements(), [&]<typename T, int N>() {
-    return launcher(silu_gate_grad_kernel<T, N>, threads_for(dy.elements() / N), pointer<T>(dy),
-                    pointer<T>(call.inputs[Op::kGate]), pointer<T>(call.inputs[Op::kUp]),
-                    pointer<T>(call.outputs[Op::kDgate]), pointer<T>(call.outputs[Op::kDup]), dy.elements());
-  });
 }
 
 Launch compile(Context&, const op::Gelu&, const Instruction& call) {

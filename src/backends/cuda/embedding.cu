@@ -170,14 +170,11 @@ int64_t scratch_bytes(Context&, const op::EmbeddingGrad&, const Instruction& cal
   return plan.sort_offset() + static_cast<int64_t>(plan.sort_bytes);
 }
 
-Launch compile(Context&, const op::EmbeddingGrad&, const Instruction& call) {
+Launch compile(Context& context, const op::EmbeddingGrad&, const Instruction& call) {
   const Operand& dy = call.inputs[0];
   const Operand& dtable = call.outputs[0];
   const ScatterPlan plan(call);
-  const Launch clear = [target = pointer(dtable), bytes = dtable.bytes()](cudaStream_t stream) {
-    check(cudaMemsetAsync(target, 0, bytes, stream), "clearing a gradient");
-  };
-  return in_order({dtable.accumulate ? Launch{} : clear,
+  return in_order({dtable.accumulate ? Launch{} : compile(context, op::Zeros{}, call),
                    launcher(number_kernel, threads_for(plan.tokens), pointer<int32_t>(call.inputs[1]), plan.tokens,
                             plan.entries, plan.list(0), plan.list(1)),
                    [own = plan](cudaStream_t stream) mutable { own.sort(own.scratch + own.sort_offset(), stream); },

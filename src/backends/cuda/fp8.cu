@@ -142,6 +142,16 @@ __global__ __launch_bounds__(kSide* kSide, 3) void cast_kernel(const __grid_cons
   encoder.record_peak();
 }
 
+template <typename T, int N>
+__global__ void widen_kernel(const __nv_fp8_e4m3* codes, const float* scale, T* y, int64_t count) {
+  const int64_t at = thread_in_grid() * N;
+  if (at >= count) return;
+  Floats<N> values = load<N>(codes + at);
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] *= *scale;
+  store(y + at, values);
+}
+
 /// One thread for each scaling.
 __global__ void advance_kernel(op::Fp8Scaling* const* scalings, float largest_code) {
   op::Fp8Scaling scaling = *scalings[blockIdx.x];
@@ -199,6 +209,19 @@ Launch compile(Context& context, const op::ToFp8&, const Instruction& call) {
   padded.inputs.resize(op::MapToFp8::kGeluInput + 1);
   padded.outputs.resize(op::MapToFp8::kSums + 1);
   return compile(context, op::MapToFp8{}, padded);
+}
+
+Launch compile(Context&, const op::FromFp8&, const Instruction& call) {
+  const Operand& y = call.outputs[0];
+  return with_vectors(y.dtype, y.elements(), [&]<typename T, int N>() {
+    return launcher(widen_kernel<T, N>, threads_for(y.elements() / N),
+                    pointer<__nv_fp8_e4m3>(call.inputs[op::FromFp8::kCodes]),
+                    pointer<float>(call.inputs[op::FromFp8::kScale]), pointer<T>(y), y.elements());
+  });
+}
+
+Launch compile(Context&, const op::TransposeFp8&, const Instruction& call) {
+  return transpose_codes(call.inputs[0], call.outputs[0]);
 }
 
 Launch compile(Context& context, const op::AdvanceFp8Scalings& advance, const Instruction& call) {

@@ -37,6 +37,12 @@ Launch rearrange_as(const op::Rearrange& rearrange, const Operand& x, const Oper
 
 }  // namespace
 
+Launch compile(Context&, const op::Zeros&, const Instruction& call) {
+  return [target = pointer(call.outputs[0]), bytes = call.outputs[0].bytes()](cudaStream_t stream) {
+    check(cudaMemsetAsync(target, 0, bytes, stream), "clearing a tensor");
+  };
+}
+
 Launch compile(Context&, const op::Cast&, const Instruction& call) {
   const Operand& x = call.inputs[0];
   const Operand& y = call.outputs[0];

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <cfloat>
 
-#include "backends/cuda/vectors.cuh"
+#include "backends/cuda/global_stores.cuh"
 
 namespace whelp::cuda {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kMaxThreads = 1024;
 constexpr int kVectorsInFlight = 4;
 
 template <typename T>
@@ -58,9 +58,10 @@ __device__ Floats<N> without_padding(const Vector<T, N>& logits, int column, int
 }
 
 /// A block for each token. Bound by memory, and the logits are a step's largest tensor, so they are read once and
-/// written once: between the two passes a row waits in shared memory, as far as it fits.
+/// written once: between the two passes a row waits in shared memory, as far as it fits. The second pass runs
+/// backward, so that it finds the rest still in the L2 cache.
 template <typename T, int N>
-__global__ __launch_bounds__(kMaxThreads, 2) void loss_kernel(const Arguments<T> p) {
+__global__ __launch_bounds__(kMaxThreads) void loss_kernel(const Arguments<T> p) {
   extern __shared__ uint4 shared_words[];  // NOLINT(*-non-const-global-variables): each block has its own
   T* stash = reinterpret_cast<T*>(shared_words);
   const int64_t start = int64_t{blockIdx.x} * p.columns;
@@ -72,7 +73,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void loss_kernel(const Arguments<T>
   if (target < 0 || target >= p.classes) {
     if (p.losses != nullptr && threadIdx.x == 0) p.losses[blockIdx.x] = 0;
     for (int column = first; column < p.columns && p.dlogits != nullptr; column += stride) {
-      store(p.dlogits + start + column, filled<N>(0));
+      store_global(p.dlogits + start + column, filled<N>(0));
     }
     return;
   }
@@ -105,8 +106,9 @@ __global__ __launch_bounds__(kMaxThreads, 2) void loss_kernel(const Arguments<T>
 
   const float dtotal = *p.dtotal;
   const float factor = dtotal / all.sum;
+  const int last = first + (p.columns - first + stride - 1) / stride * stride - stride;
 #pragma unroll 2
-  for (int column = first; column < p.columns; column += stride) {
+  for (int column = last; column >= 0; column -= stride) {
     const Vector<T, N> fetched = column < p.stashed_columns ? fetch<N>(stash + column) : fetch<N>(logits + column);
     Floats<N> values = without_padding(fetched, column, p.classes);
 #pragma unroll
@@ -115,7 +117,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void loss_kernel(const Arguments<T>
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] -= column + i == target ? dtotal : 0;
     }
-    store(p.dlogits + start + column, values);
+    store_global(p.dlogits + start + column, values);
   }
 }
 
@@ -136,12 +138,15 @@ Launch cross_entropy(const Context& context, int64_t classes, const Instruction&
   using Op = op::CrossEntropyWithGrad;
   const Operand& logits = call.inputs[Op::kLogits];
   Launch rows = with_vectors(logits.dtype, logits.columns(), [&]<typename T, int N>() {
-    // Two blocks share a multiprocessor, so that one computes while the other moves data.
-    const int64_t room = (context.shared_bytes_per_multiprocessor / 2 - 2048) / 1024 * 1024 / sizeof(T);
-    const int64_t stashed = results.dlogits ? std::min(logits.columns(), room) : 0;
+    const auto room_for = [&](int blocks) -> int64_t {
+      return (context.shared_bytes_per_multiprocessor / blocks - 2048) / 1024 * 1024 / sizeof(T);
+    };
+    // Two blocks share a multiprocessor, so that one computes while the other moves data, unless a row needs its room.
+    const int blocks = results.dlogits && logits.columns() > room_for(2) ? 1 : 2;
+    const int64_t stashed = results.dlogits ? std::min(logits.columns(), room_for(blocks)) : 0;
     const int64_t threads = round_up(ceil_div(logits.columns(), N * kVectorsInFlight), kWarp);
     const Geometry geometry{static_cast<unsigned>(logits.rows()),
-                            static_cast<unsigned>(std::min<int64_t>(threads, kMaxThreads)),
+                            static_cast<unsigned>(std::min<int64_t>(threads, kMaxThreads / blocks)),
                             static_cast<int>(stashed * sizeof(T))};
     return launcher(
         loss_kernel<T, N>, geometry,

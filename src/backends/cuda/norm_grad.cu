@@ -36,7 +36,8 @@ __device__ Floats<N> sum_over_block_rows(Floats<N> sum) {
   return sum;
 }
 
-template <typename T, int N, int kVectors, typename Encoder>
+/// Frozen weights need no sums, and without their registers more rows are in flight.
+template <typename T, int N, int kVectors, typename Encoder, bool kHasSums>
 __global__ __launch_bounds__(kMaxThreads) void backward_kernel(const __grid_constant__ Backward<T> p) {
   Encoder encoder(p.cast);
   const float per_column = 1.0F / p.columns;
@@ -88,11 +89,12 @@ __global__ __launch_bounds__(kMaxThreads) void backward_kernel(const __grid_cons
       }
       sums[v][kBranchSums] += dx;
     });
+    if constexpr (!kHasSums) break;  // then there is a block for each step of this loop
   }
   encoder.record_peak();
 
 #pragma unroll 1
-  for (int v = 0; v < kVectors; ++v) {
+  for (int v = 0; kHasSums && v < kVectors; ++v) {
     const int column = static_cast<int>(v * blockDim.x + threadIdx.x) * N;
 #pragma unroll
     for (int kind = 0; kind < kSumCount; ++kind) {
@@ -103,12 +105,21 @@ __global__ __launch_bounds__(kMaxThreads) void backward_kernel(const __grid_cons
   }
 }
 
-int backward_blocks(const Context& context, const Operand& x) {
-  return static_cast<int>(std::min<int64_t>(RowLayout(x).row_blocks, 2 * context.multiprocessors));
+/// With sums there is one wave of blocks, each of which leaves its part of them.
+int summing_blocks(const Context& context, const Operand& x) {
+  const RowLayout layout(x);
+  const int64_t per_multiprocessor = std::max(kMaxThreads / (layout.threads.x * layout.threads.y), 2U);
+  return static_cast<int>(std::min(layout.row_blocks, per_multiprocessor * context.multiprocessors));
 }
 
 int64_t backward_scratch_bytes(const Context& context, const Operand& x) {
-  return kSumCount * x.columns() * backward_blocks(context, x) * size_of(DType::f32);
+  return kSumCount * x.columns() * summing_blocks(context, x) * size_of(DType::f32);
+}
+
+template <typename T, int N, typename Encoder>
+auto backward_kernel_for(const RowLayout& layout, bool has_sums) {
+  if (layout.is_wide) return backward_kernel<T, N, kManyVectors, Encoder, true>;
+  return has_sums ? backward_kernel<T, N, 1, Encoder, true> : backward_kernel<T, N, 1, Encoder, false>;
 }
 
 Launch backward(const Context& context, const op::ResidualNormGrad& fused, const Instruction& call,
@@ -116,7 +127,9 @@ Launch backward(const Context& context, const op::ResidualNormGrad& fused, const
   using Op = op::ResidualNormGrad;
   const Operand& x = call.inputs[Op::kX];
   const RowLayout layout(x);
-  const int blocks = backward_blocks(context, x);
+  const std::array sums{call.outputs[Op::kDweight], call.outputs[Op::kDbias], call.outputs[Op::kBranchSums]};
+  const bool has_sums = layout.is_wide || std::ranges::any_of(sums, &Operand::present);
+  const int blocks = has_sums ? summing_blocks(context, x) : static_cast<int>(layout.row_blocks);
   const Launch rows = with_encoder(x, cast, [&]<typename T, int N, typename Encoder>() {
     const Backward<T> arguments{pointer<T>(call.inputs[Op::kDy]),
                                 pointer<T>(x),
@@ -131,10 +144,10 @@ Launch backward(const Context& context, const op::ResidualNormGrad& fused, const
                                 x.rows(),
                                 static_cast<int>(x.columns()),
                                 cast};
-    return launcher(layout.is_wide ? backward_kernel<T, N, kManyVectors, Encoder> : backward_kernel<T, N, 1, Encoder>,
+    return launcher(backward_kernel_for<T, N, Encoder>(layout, has_sums),
                     {static_cast<unsigned>(blocks), layout.threads}, arguments);
   });
-  const std::array sums{call.outputs[Op::kDweight], call.outputs[Op::kDbias], call.outputs[Op::kBranchSums]};
+  if (!has_sums) return rows;
   return in_order({rows, finish_column_sums(pointer<float>(call.scratch), blocks, x.columns(), sums)});
 }
 

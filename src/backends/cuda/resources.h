@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "core/owner.h"
@@ -32,9 +33,11 @@ void order_streams(cudaStream_t earlier, cudaStream_t later, const Event& event)
 
 struct CudaBuffer final : Buffer {
   explicit CudaBuffer(int64_t bytes) : memory(allocate_device(bytes)), start(memory.get()) {}
+  explicit CudaBuffer(PinnedMemory on_host) : pinned(std::move(on_host)), start(pinned.get()) {}
   /// Over another library's memory, which it does not own.
   explicit CudaBuffer(std::byte* foreign) : start(foreign) {}
   DeviceMemory memory;
+  PinnedMemory pinned;
   std::byte* start;
 };
 

@@ -20,6 +20,7 @@ Launch compile(Context& context, const StridedProduct& product, Address workspac
     view.row_stride = side.row_stride;
     view.batch_stride = side.grid_strides[batched];
     view.repeat_stride = side.grid_strides[repeated];
+    view.offset = side.offset;
     return view;
   };
 
@@ -28,6 +29,7 @@ Launch compile(Context& context, const StridedProduct& product, Address workspac
   for (const auto* side : {&product.a, &product.b, &product.result}) {
     problem += fmt::format(" {}{}[{}, {}] by {}, {}", side->tensor.accumulate ? "+" : "", side->tensor.dtype,
                            side->rows, side->columns, side->row_stride, fmt::join(side->grid_strides, ", "));
+    if (side->offset != 0) problem += fmt::format(" from {}", side->offset);
   }
   const Instruction call{.inputs = {product.a.tensor, product.b.tensor}, .outputs = {product.result.tensor}};
   return pick_fastest(context, problem, call, [&](const Instruction& trial) {
@@ -36,6 +38,7 @@ Launch compile(Context& context, const StridedProduct& product, Address workspac
                                         .b = matrices(product.b, trial.inputs[1]),
                                         .result = matrices(product.result, trial.outputs[0]),
                                         .repeats = product.grid[repeated],
+                                        .factor = product.factor,
                                         .workspace = workspace});
   });
 }

@@ -14,12 +14,15 @@ struct StridedProduct {
     /// In elements: from row to row, and along each axis of the grid.
     int64_t row_stride;
     std::array<int64_t, 2> grid_strides;
+    /// Of the first matrix in the tensor.
+    int64_t offset = 0;
   };
 
   op::Matmul layout;
   std::array<int64_t, 2> grid;
   /// The result is added to if its tensor says so.
   Side a, b, result;
+  float factor = 1;
 };
 
 /// `workspace` has Cublas::kWorkspaceBytes.

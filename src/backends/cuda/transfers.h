@@ -8,7 +8,8 @@
 namespace whelp::cuda {
 
 /// Copies between the host and the device, in a stream's order. Those of a step go through pinned blocks, so that the
-/// host does not wait. Large ones, which are weights on their way to or from a file, do wait.
+/// host does not wait. Large ones are weights on their way to or from a file: a write waits for its turn in a ring of a
+/// few blocks, and a read for its bytes.
 class Transfers {
  public:
   struct Block {
@@ -24,9 +25,14 @@ class Transfers {
 
  private:
   std::shared_ptr<Block> idle_block(size_t bytes);
+  /// Waits until its last copy is done.
+  const Block& next_in_ring();
+  void send(const Block& block, std::byte* target, size_t bytes);
 
   cudaStream_t stream_;
   std::vector<std::shared_ptr<Block>> blocks_;
+  /// The oldest first.
+  std::vector<Block> ring_;
 };
 
 }  // namespace whelp::cuda

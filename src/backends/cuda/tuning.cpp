@@ -1,8 +1,6 @@
 #include "backends/cuda/tuning.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
 #include "backends/cuda/elementwise.h"
 #include "core/error.h"
@@ -32,33 +30,46 @@ class Stopwatch {
   Event stop_ = make_event(cudaEventDefault);
 };
 
-/// A first look drops the hopeless. The others take turns, so that a drifting clock favours none.
+/// A first look leaves a few finalists. They take turns, so that a drifting clock favours none. A run waits for all its
+/// races before its first step, so slow kernels, whose times vary least, get fewer turns.
 size_t race(cudaStream_t stream, const std::vector<Candidate>& candidates) {
-  constexpr int kRounds = 3;
+  constexpr size_t kMostFinalists = 4;
+  constexpr double kMostRounds = 3;
   constexpr double kSecondsPerTurn = 1e-3;
+  constexpr double kSecondsPerFinalist = 4e-3;
   constexpr double kHopeless = 1.3;
+  struct Runner {
+    size_t index;
+    double seconds;
+  };
   Stopwatch stopwatch(stream);
-  std::vector<double> first_look;
-  first_look.reserve(candidates.size());
+  std::vector<Runner> runners;
+  runners.reserve(candidates.size());
   for (const Candidate& candidate : candidates) {
-    first_look.push_back(std::min(stopwatch.seconds(candidate.launch, 1), stopwatch.seconds(candidate.launch, 1)));
+    double seconds = stopwatch.seconds(candidate.launch, 1);
+    // The first of all finds the device cold.
+    if (runners.empty() || seconds < kSecondsPerTurn)
+      seconds = std::min(seconds, stopwatch.seconds(candidate.launch, 1));
+    runners.push_back({runners.size(), seconds});
   }
-  const double best = std::ranges::min(first_look);
-  const int repeats = static_cast<int>(std::clamp(kSecondsPerTurn / best, 1.0, 8.0));
+  std::ranges::stable_sort(runners, {}, &Runner::seconds);
+  const double best = runners.front().seconds;
+  runners.resize(std::min(runners.size(), kMostFinalists));
+  std::erase_if(runners, [&](const Runner& runner) { return runner.seconds > kHopeless * best; });
 
-  std::vector<double> totals(candidates.size());
-  for (int round = 0; round < kRounds; ++round) {
-    for (size_t i = 0; i < candidates.size(); ++i) {
-      totals[i] += first_look[i] > kHopeless * best ? std::numeric_limits<double>::infinity()
-                                                    : stopwatch.seconds(candidates[i].launch, repeats);
-    }
+  const int repeats = static_cast<int>(std::clamp(kSecondsPerTurn / best, 1.0, 8.0));
+  const int rounds = static_cast<int>(std::clamp(kSecondsPerFinalist / best, 1.0, kMostRounds));
+  for (Runner& runner : runners) runner.seconds = 0;
+  for (int round = 0; round < rounds && runners.size() > 1; ++round) {
+    for (Runner& runner : runners) runner.seconds += stopwatch.seconds(candidates[runner.index].launch, repeats);
   }
-  return std::ranges::min_element(totals) - totals.begin();
+  return std::ranges::min(runners, {}, &Runner::seconds).index;
 }
 
 size_t fastest_index(const Context& context, Instruction trial, const ListCandidates& list) {
   std::vector<std::unique_ptr<CudaBuffer>> stand_ins;
   for (Operand& output : trial.outputs) {
+    if (output.transient && output.accumulate) fill_with_noise(output)(context.stream);
     if (!output || output.transient) continue;
     output.pieces = {{stand_ins.emplace_back(std::make_unique<CudaBuffer>(output.bytes())).get(), 0}};
     fill_with_noise(output)(context.stream);

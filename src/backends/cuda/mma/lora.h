@@ -1,0 +1,18 @@
+#pragma once
+
+#include "backends/cuda/kernels.h"
+
+// LoraUp and its gradient in one pass over the wide tensor.
+
+namespace whelp::cuda::mma {
+
+/// Whether the kernels take these operands. `wide` is the result, or its gradient.
+bool suits(const op::LoraUp& up, const Operand& b, const Operand& wide);
+
+/// It writes only the bands.
+Launch lora_up(const Context& context, const op::LoraUp& up, const Instruction& call);
+
+int64_t lora_up_grad_scratch_bytes(const Context& context, const op::LoraUp& up, const Instruction& call);
+Launch lora_up_grad(const Context& context, const op::LoraUp& up, const Instruction& call);
+
+}  // namespace whelp::cuda::mma
