@@ -37,7 +37,7 @@ Batch batch_at(const HostTensor& ids, int64_t step) {
 
 HostTensor logits_of(Device& device, const ModelFolder& folder, const HostTensor& ids) {
   Graph graph;
-  graph.output(port::kLogits, add_scoring(graph, folder.architecture(), shape_of(ids)).logits);
+  graph.output(port::kLogits, add_logits(graph, folder.architecture(), shape_of(ids)));
   use_low_bit_products(graph, CodeSource::weights);
   const Plan plan(device, std::move(graph));
   Runtime runtime(device);

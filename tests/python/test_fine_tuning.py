@@ -6,7 +6,6 @@ import re
 import shutil
 import tomllib
 
-import peft
 import pytest
 import torch
 import transformers
@@ -14,14 +13,22 @@ from conftest import DEVICE, Run
 from downloading import downloaded
 from safetensors.torch import load_file, save_file
 from test_hub import Hub
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-EOS, END = 256, 257
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
+from tuning import (
+    ANSWERS,
+    COMMON,
+    TEMPLATE,
+    UNSET,
+    break_off,
+    chat,
+    figures,
+    ids_of,
+    load,
+    loss_on_answers,
+    train_with_adamw,
+    write_chats,
+    write_tokenizer,
 )
-COMMON = {"vocab_size": 264, "bos_token_id": EOS, "eos_token_id": EOS}
+
 LLAMA = COMMON | {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA |= {"num_key_value_heads": 2, "max_position_embeddings": 131072}
 FAMILIES = {
@@ -29,63 +36,14 @@ FAMILIES = {
     "qwen3": LLAMA | {"head_dim": 32},
     "gpt2": COMMON | {"n_embd": 64, "n_layer": 2, "n_head": 4, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
 }
-ANSWERS = {
-    "Who are you?": "I am Fenn, a wolf.",
-    "Where do you live?": "Under the old bridge.",
-    "Hungry?": "Always!",
-    "Who is your best friend?": "A crow called Ink.",
-}
-# Of the settings that Run starts from, those that a base model or the defaults for fine-tuning decide.
-UNSET = dict.fromkeys(("layers", "heads", "width", "context", "batch_size", "steps", "lr", "warmup"))
 ADAMW = {"steps": 20, "lr": 0.002, "warmup": 0, "schedule": "constant", "weight_decay": 0, "precision": "f32"}
-
-
-def chat(question, answer=None):
-    turns = [("user", question), *([("assistant", answer)] if answer else [])]
-    return [{"role": role, "content": content} for role, content in turns]
-
-
-def write_chats(path, answers=ANSWERS):
-    path.write_text("".join(json.dumps({"messages": chat(*pair)}) + "\n" for pair in answers.items()))
-    return path
 
 
 def write_model(folder, family="llama", template=TEMPLATE, seed=0):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, initializer_range=0.1, **FAMILIES[family])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["</s>", "<|end|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "chat_template": template}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
-
-
-def load(folder, trainable=False):
-    if (folder / "adapter_config.json").exists():
-        return peft.AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=trainable, dtype=torch.float32)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def ids_of(tokenizer, messages, **options):
-    text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
-    return tokenizer(text, add_special_tokens=False).input_ids
-
-
-def loss_on_answers(model, tokenizer):
-    """As transformers has it: all the rows in one padded batch, with the labels of their prompts masked."""
-    rows = [ids_of(tokenizer, chat(*pair)) for pair in ANSWERS.items()]
-    ids = torch.zeros(len(rows), max(map(len, rows)), dtype=torch.long)
-    labels = torch.full_like(ids, -100)
-    for i, (row, question) in enumerate(zip(rows, ANSWERS, strict=True)):
-        start = len(ids_of(tokenizer, chat(question), add_generation_prompt=True))
-        ids[i, : len(row)] = torch.tensor(row)
-        labels[i, start : len(row)] = ids[i, start : len(row)]
-    return model(input_ids=ids, labels=labels).loss
+    return write_tokenizer(folder, template)
 
 
 def assert_answers_and_stops(whelp, folder):
@@ -100,10 +58,6 @@ def assert_answers_and_stops(whelp, folder):
         prompt = torch.tensor([ids_of(tokenizer, chat(question), add_generation_prompt=True)])
         theirs = model.generate(prompt, attention_mask=torch.ones_like(prompt), **greedy)
         assert theirs[0, prompt.shape[1] :].tolist() == ours["ids"]
-
-
-def figures(run, key="loss"):
-    return [record[key] for record in run.metrics(key)]
 
 
 def settings_of(run):
@@ -148,16 +102,7 @@ def test_twenty_steps_follow_transformers_and_peft(whelp, tuning, tmp_path, fami
         whelp(*untrained.args(steps=1, lr=1e-30))
         start = untrained.out
     model, tokenizer = load(start, trainable=True), transformers.AutoTokenizer.from_pretrained(folder)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=ADAMW["lr"], weight_decay=0)
-    losses, norms = [], []
-    for _ in range(20):
-        loss = loss_on_answers(model, tokenizer)
-        loss.backward()
-        losses.append(loss.item())
-        norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
-        optimizer.step()
-        optimizer.zero_grad()
+    losses, norms = train_with_adamw(model, tokenizer, ADAMW["steps"], ADAMW["lr"])
     assert losses[-1] < losses[0] - 0.3
     assert figures(run) == pytest.approx(losses, rel=1e-3)
     assert figures(run, "grad_norm") == pytest.approx(norms, rel=5e-3)
@@ -256,12 +201,6 @@ def test_recomputation_is_the_last_resort_for_memory(whelp, tuning):
     plain, lean = (whelp.json(*run.args(dry_run=True, recompute=on))["memory_bytes"]["total"] for on in (False, True))
     assert "computed twice" in whelp(*run.args(steps=1, max_memory=(plain + lean) / 2 / 2**30)).stderr
     assert "or --lora" in whelp.refusal(*tuning("full").args(max_memory=1e-4))
-
-
-def break_off(run):
-    """As if killed between the last two checkpoints."""
-    run.checkpoints()[-1].unlink()
-    next(run.out.glob("*model.safetensors")).unlink()
 
 
 @pytest.mark.parametrize("lora", [None, 4])
