@@ -3,11 +3,12 @@
 #include "backends/cuda/column_sums.h"
 #include "backends/cuda/cudnn_attention.h"
 #include "backends/cuda/hopper/attention.h"
+#include "backends/cuda/mma/attention.h"
 #include "backends/cuda/tiled_attention.h"
 #include "backends/cuda/vectors.cuh"
 #include "graph/memory_planner.h"
 
-// Sends attention to the first that takes it: the kernels for Hopper, cuDNN, the tiled kernels.
+// Sends attention to the fastest kernels that take it.
 
 namespace whelp::cuda {
 namespace {
@@ -49,43 +50,57 @@ Instruction without_sums(const op::AttentionGradWithSums& fused, const Instructi
   return {fused.grad, call.inputs, {call.outputs[0]}, call.scratch};
 }
 
+enum class Path : uint8_t { hopper, cudnn, mma, tiled };
+
+/// cuDNN gets neither documents nor windows. Without those, its gradient of large heads is the fastest: it takes five
+/// products where the others take seven.
+Path path_for(Context& context, const op::Attention& attention, const Instruction& call) {
+  const bool suits_hopper = hopper::takes_attention(context, attention, call);
+  if (suits_hopper && HeadSizes(attention, call).head_size <= 64) return Path::hopper;
+  if (cudnn_scratch_bytes(context, attention, call)) return Path::cudnn;
+  if (suits_hopper) return Path::hopper;
+  return mma::takes(attention, call) ? Path::mma : Path::tiled;
+}
+
 }  // namespace
 
 int64_t scratch_bytes(Context& context, const op::Attention& attention, const Instruction& call) {
-  if (hopper::takes_attention(context, attention, call)) return 0;
+  const Path path = path_for(context, attention, call);
+  if (path == Path::hopper) return hopper::attention_scratch_bytes(attention, call);
   return cudnn_scratch_bytes(context, attention, call).value_or(0);
 }
 
 Launch compile(Context& context, const op::Attention& attention, const Instruction& call) {
-  if (hopper::takes_attention(context, attention, call)) return hopper::attention(context, attention, call);
-  return cudnn_scratch_bytes(context, attention, call) ? through_cudnn(context, attention, call)
-                                                       : tiled_attention(attention, call);
+  const Path path = path_for(context, attention, call);
+  if (path == Path::hopper) return hopper::attention(context, attention, call);
+  if (path == Path::cudnn) return through_cudnn(context, attention, call);
+  return path == Path::mma ? mma::attention_forward(attention, call) : tiled_attention(attention, call);
 }
 
 int64_t scratch_bytes(Context& context, const op::AttentionGrad& grad, const Instruction& call) {
-  if (hopper::takes_attention(context, grad.attention, call)) {
-    return hopper::attention_grad_scratch_bytes(grad.attention, call);
-  }
+  const Path path = path_for(context, grad.attention, call);
+  if (path == Path::hopper) return hopper::attention_grad_scratch_bytes(grad.attention, call);
+  if (path == Path::mma) return mma::attention_backward_scratch_bytes(grad.attention, call);
   return cudnn_scratch_bytes(context, grad.attention, call).value_or(call.inputs[op::AttentionGrad::kLogSums].bytes());
 }
 
 Launch compile(Context& context, const op::AttentionGrad& grad, const Instruction& call) {
-  if (hopper::takes_attention(context, grad.attention, call))
-    return hopper::attention_grad(context, grad.attention, call);
-  return cudnn_scratch_bytes(context, grad.attention, call) ? through_cudnn(context, grad.attention, call)
-                                                            : tiled_attention_grad(grad.attention, call);
+  const Path path = path_for(context, grad.attention, call);
+  if (path == Path::hopper) return hopper::attention_grad(context, grad.attention, call);
+  if (path == Path::cudnn) return through_cudnn(context, grad.attention, call);
+  return path == Path::mma ? mma::attention_backward(grad.attention, call) : tiled_attention_grad(grad.attention, call);
 }
 
 int64_t scratch_bytes(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call) {
   const op::Attention& attention = fused.grad.attention;
-  if (hopper::takes_attention(context, attention, call)) return hopper::attention_grad_scratch_bytes(attention, call);
+  if (path_for(context, attention, call) == Path::hopper) return hopper::attention_grad_scratch_bytes(attention, call);
   return std::max(scratch_bytes(context, fused.grad, without_sums(fused, call)),
                   column_sums_scratch_bytes(context, call.outputs[0]));
 }
 
 Launch compile(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call) {
   const op::Attention& attention = fused.grad.attention;
-  if (hopper::takes_attention(context, attention, call)) return hopper::attention_grad(context, attention, call);
+  if (path_for(context, attention, call) == Path::hopper) return hopper::attention_grad(context, attention, call);
   return in_order(
       {compile(context, fused.grad, without_sums(fused, call)),
        sum_columns(context, call.outputs[0], call.outputs[op::AttentionGradWithSums::kSums], call.scratch)});

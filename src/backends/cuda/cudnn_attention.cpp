@@ -138,8 +138,8 @@ std::string CudnnAttention::version() {
 std::optional<int64_t> CudnnAttention::workspace_bytes(const op::Attention& attention, const Instruction& call) {
   const Problem problem(attention, call);
   // Below 64 tokens, compiling a kernel does not pay.
-  if (size_of(problem.dtype) != 2 || call.inputs[op::Attention::kPositions] || problem.head_size % 8 != 0 ||
-      problem.length < 64) {
+  if (size_of(problem.dtype) != 2 || call.inputs[op::Attention::kPositions] || attention.has_window() ||
+      problem.head_size % 8 != 0 || problem.length < 64) {
     return std::nullopt;
   }
   Problem opposite = problem;

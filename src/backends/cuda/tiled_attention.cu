@@ -31,7 +31,7 @@ struct Arguments {
   T* dqkv;
   float* mean_dp;  // like log_sums: each query's Σ p · dp, which is dy · y
   Mask mask;
-  int heads, group, length, head_size;
+  int heads, group, length, head_size, window;
 };
 
 /// Where a head's elements are: in a part of qkv, or in the result.
@@ -95,7 +95,7 @@ struct Head {
   }
 
   __device__ int first_key_of(int t) const {
-    return p.positions != nullptr ? t - min(max(p.positions[first_token + t], 0), t) : 0;
+    return op::Attention{.window = p.window}.first_key(t, p.positions != nullptr ? p.positions[first_token + t] : t);
   }
 
   /// Whether any query of one tile sees a key of another. Packed documents leave most pairs out. It is a barrier.
@@ -376,7 +376,8 @@ Launch launch_either(const op::Attention& attention, const Instruction& call, co
                          attention.heads,
                          attention.group,
                          static_cast<int>(attention.length),
-                         head_size};
+                         head_size,
+                         attention.window};
     const int64_t sequences = qkv.rows() / attention.length;
     if (head_size <= 64) return launch_kernels<T, 64>(p, sequences);
     return head_size <= 128 ? launch_kernels<T, 128>(p, sequences)

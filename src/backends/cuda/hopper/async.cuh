@@ -139,12 +139,6 @@ __device__ inline void broadcast_box(uint32_t target, const CUtensorMap& map, Co
 /// Between a thread's stores to shared memory and the barrier after which the copy engine or a product reads them.
 __device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-__device__ inline void store_box(const CUtensorMap& map, Corner at, uint32_t source) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
-               "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.sequence), "r"(source)
-               : "memory");
-}
-
 /// For tensors far larger than the cache, which should not push out of it what is read again and again.
 __device__ inline uint64_t first_to_leave_cache() {
   uint64_t policy = 0;
@@ -205,12 +199,15 @@ __device__ inline void store_fragments(uint32_t address, const Fragments& f) {
                : "memory");
 }
 
-/// Two floats as bf16, the first in the low half.
-__device__ inline uint32_t packed(float first, float second) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+/// Two floats in a 16-bit type, the first in the low half.
+template <typename T = bf16>
+__device__ uint32_t packed(float first, float second) {
+  const Vector<T, 2> pair = cast<T>(Floats<2>{first, second});
   return reinterpret_cast<const uint32_t&>(pair);
 }
-__device__ inline float2 unpacked(uint32_t pair) {
+template <typename T = bf16>
+__device__ float2 unpacked(uint32_t pair) {
+  if constexpr (std::is_same_v<T, f16>) return __half22float2(reinterpret_cast<const __half2&>(pair));
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 

@@ -2,14 +2,16 @@
 
 #include "backends/cuda/kernels.h"
 
-// Attention on Hopper's matrix units, for heads of 64 in bf16: any length, groups, dropout and packed documents. Every
-// sum has one owner and a fixed order, so results are the same on every run.
+// Attention on Hopper's matrix units, for heads of any multiple of 8 in bf16 or f16: any length, groups, windows and
+// packed documents. Dropout is for heads of up to 64 in bf16. Every sum has one owner and a fixed order, so results are
+// the same on every run.
 
 namespace whelp::cuda::hopper {
 
 /// For an Attention or an AttentionGrad instruction.
 bool takes_attention(const Context& context, const op::Attention& attention, const Instruction& call);
 
+int64_t attention_scratch_bytes(const op::Attention& attention, const Instruction& call);
 Launch attention(const Context& context, const op::Attention& attention, const Instruction& call);
 
 /// For an AttentionGrad, or one with sums.

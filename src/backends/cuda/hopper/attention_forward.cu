@@ -7,30 +7,27 @@
 namespace whelp::cuda::hopper {
 namespace {
 
-template <bool kDropout>
-struct Forward : QueryPass<kDropout, 3> {
-  using Base = QueryPass<kDropout, 3>;
-  using Base::p, Base::task, typename Base::Stage;
-  static constexpr int kRegisters = 160;
-  static constexpr bool kLastFirst = false;
+template <typename F>
+struct Forward : QueryPass<F> {
+  using Base = QueryPass<F>;
+  using Base::p, Base::task, typename Base::Stage, typename Base::Notes;
+  static constexpr int kTeams = F::kBoxes == 1 ? 3 : 2;
+  static constexpr int kRegisters = F::kBoxes == 1 ? 160 : 232;
 
-  struct Own {
-    Tile queries;
-    QueryNotes notes;
-  };
+  using Own = Tile<F>;
 
   __device__ static void load_own(const Problem& p, const Task& task, Own& own, Barrier landed) {
-    landed.arrive_expecting(sizeof(Tile));
-    load_box(address_of(&own.queries), p.qkv, task.corner(task.head), landed);
+    landed.arrive_expecting(sizeof(Own));
+    load_tile(own, p.qkv, task.corner(task.head), landed);
   }
-  __device__ static void take_notes(const Problem& p, const Task& task, Own& own) {
-    Base::note_masks(p, task, own.notes);
+  __device__ static void take_notes(const Problem& p, const Task& task, Notes& notes) {
+    Base::note_masks(p, task, notes);
   }
 
-  Side queries;
+  OwnTile<F, Base::kInPlace> queries;
   Sums scores, powers;
   Side weights;
-  Sums y = {};
+  TileSums<F> y = {};
   /// Of each row: what is taken from its exponents, and this thread's part of its denominator. The former starts
   /// finite, as a row may see nothing in its first steps.
   Floats<2> top = filled<2>(-1e30F), total = filled<2>(0);
@@ -38,11 +35,10 @@ struct Forward : QueryPass<kDropout, 3> {
   bool raised;
   Floats<2> shrink;
 
-  __device__ Forward(const Problem& p, const Task& task, const Own& own) : Base(p, task, own.notes) {
-    load_side(queries, own.queries);
-  }
+  __device__ Forward(const Problem& p, const Task& task, const Own& own, const Notes& notes)
+      : Base(p, task, notes), queries(own) {}
 
-  __device__ void start_scores(const Stage& stage) { start_dots(scores, queries, stage.keys); }
+  __device__ void start_scores(const Stage& stage) { queries.start_dots(scores, stage.keys); }
 
   __device__ void raise_tops() {
     float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -51,7 +47,7 @@ struct Forward : QueryPass<kDropout, 3> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float of_row = lanes_max<4>(fmaxf(highest[2 * half], highest[2 * half + 1]));
-      const float now = fmaxf(top[half], of_row * kExponentScale);
+      const float now = fmaxf(top[half], of_row * p.exponent_scale);
       shrink[half] = power_of_two(top[half] - now);
       top[half] = now;
       total[half] *= shrink[half];
@@ -63,16 +59,16 @@ struct Forward : QueryPass<kDropout, 3> {
     Floats<2> sums = total;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
-      powers[i] = power_of_two(fmaf(scores[i], kExponentScale, -top[half_of(i)]));
+      powers[i] = power_of_two(fmaf(scores[i], p.exponent_scale, -top[half_of(i)]));
       sums[half_of(i)] += powers[i];
     }
     return sums;
   }
 
-  /// A top need not be its row's highest exponent, as bf16 has the range of f32. So the first step's is kept until a
-  /// total grows large, and only then is a step done again with new ones.
+  /// A top need not be its row's highest exponent, as long as the weights stay within their type's range. So the
+  /// first step's is kept until a total grows large, and only then is a step done again with new ones.
   __device__ void weigh(const Stage&, int step) {
-    constexpr float kLarge = 0x1p24F;
+    constexpr float kLarge = std::is_same_v<typename F::Element, bf16> ? 0x1p24F : 0x1p15F;
     pin(scores);
     Base::hide(scores, step);
     Floats<2> sums;
@@ -86,7 +82,7 @@ struct Forward : QueryPass<kDropout, 3> {
       sums = exponentiate();
     }
     total = sums;
-    if constexpr (kDropout) {
+    if constexpr (F::kDropout) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) powers[i] = Base::keeps(step, i) ? powers[i] : 0;
     }
@@ -95,10 +91,10 @@ struct Forward : QueryPass<kDropout, 3> {
 
   __device__ void round() {
     pin(y);
-    round_to_side(weights, powers);
+    round_to_side<F>(weights, powers);
     if (raised) [[unlikely]] {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) y[i] *= shrink[half_of(i)];
+      for (int i = 0; i < F::kBoxes * kSums; ++i) y[i] *= shrink[half_of(i)];
     }
     pin(y);
     pin(weights);
@@ -106,7 +102,7 @@ struct Forward : QueryPass<kDropout, 3> {
 
   __device__ void start_sums(const Stage& stage) { start_mix(y, weights, stage.values); }
 
-  __device__ void finish(Tile (&staging)[1]) {
+  __device__ void finish() {
     pin(y);
     Floats<2> factors;
 #pragma unroll
@@ -117,28 +113,27 @@ struct Forward : QueryPass<kDropout, 3> {
       if (first_column() == 0 && t < p.length)
         p.log_sum(task.sequence, task.head, t) = (top[half] + __log2f(sum)) * (1 / kLog2E);
     }
-    round_to_tile(staging[0], y, factors);
-    store_tiles(p.result, staging, {task.corner(task.head)});
+    store_result<F>(p, task, task.head, y, factors);
   }
 };
 
 }  // namespace
 
 bool takes_attention(const Context& context, const op::Attention& attention, const Instruction& call) {
-  return context.is_hopper && call.inputs[op::Attention::kQkv].dtype == DType::bf16 &&
-         HeadSizes(attention, call).head_size == kHeadSize;
+  const DType dtype = call.inputs[op::Attention::kQkv].dtype;
+  const int64_t head_size = HeadSizes(attention, call).head_size;
+  return context.is_hopper && size_of(dtype) == 2 && head_size % 8 == 0 && head_size <= op::Attention::kMaxHeadSize &&
+         (!attention.dropout.active() || (dtype == DType::bf16 && head_size <= kBoxColumns));
+}
+
+int64_t attention_scratch_bytes(const op::Attention& attention, const Instruction& call) {
+  return agenda_bytes(attention, call);
 }
 
 Launch attention(const Context& context, const op::Attention& attention, const Instruction& call) {
-  using Op = op::Attention;
-  const Problem p = problem_of(attention, call.inputs[Op::kQkv].rows() / attention.length,
-                               {.qkv = pointer<bf16>(call.inputs[Op::kQkv]),
-                                .positions = pointer<int32_t>(call.inputs[Op::kPositions]),
-                                .key = pointer<DropoutKey>(call.inputs[Op::kKey]),
-                                .y = pointer<bf16>(call.outputs[Op::kY]),
-                                .log_sums = pointer<float>(call.outputs[Op::kLogSums])});
-  return attention.dropout.active() ? walk_launcher<Forward<true>>(p, context.multiprocessors)
-                                    : walk_launcher<Forward<false>>(p, context.multiprocessors);
+  const Problem p = problem_of(attention, call, call.outputs[op::Attention::kY], call.outputs[op::Attention::kLogSums]);
+  return with_format(attention, call,
+                     [&]<typename F>() { return walk_launcher<Forward<F>>(p, context.multiprocessors); });
 }
 
 }  // namespace whelp::cuda::hopper

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "backends/cuda/hopper/attention_tiles.cuh"
 
 // The argument of the attention kernels, and what they know of a query besides its vector.
@@ -18,7 +20,7 @@ struct alignas(16) QueryNotes {
   /// −Σ p · dp, which is −dy · y, over dropout's scale.
   float dp_shifts[2 * kTileRows];
   /// Of the first keys.
-  int lowest, highest;
+  int highest;
   alignas(16) int first_keys[kTileRows];
   Seeds dropout[kTileRows];
 
@@ -29,20 +31,38 @@ struct alignas(16) QueryNotes {
   }
 };
 
+/// What a pass needs in the scratch where documents or a window hide keys; see attention_order.cuh.
+struct Agenda {
+  /// How many items the blocks have drawn.
+  int* tickets;
+  /// For each tile of each sequence, the farthest tile that it sees or is seen by.
+  int* reach;
+  /// A head's items, as sequence · ranks + rank, roughly the heaviest first.
+  int* order;
+};
+
 struct Problem {
-  /// Loads move a tile, and stores the rows of a warp. The result is y or dqkv.
-  CUtensorMap qkv, y, dy, result;
+  /// Each moves a box of a tile.
+  CUtensorMap qkv, y, dy;
+  /// y or dqkv.
+  uint16_t* result;
   const int32_t* positions;
   float* log_sums;
   QueryNotes* notes;
   /// Of dqkv's columns, for each warp's rows; or null.
   float* partial_sums;
+  /// All null if each query sees all keys before it.
+  Agenda agenda;
   Mask mask;
   /// What the mask's site would compute.
   uint32_t threshold;
   float kept_scale;
-  int sequences, length, tiles;
-  int heads, key_heads, group;
+  /// 1 / √head_size, and what takes q · k to the exponent of 2.
+  float score_scale, exponent_scale;
+  int sequences, length, tiles, window;
+  int heads, key_heads, group, head_size, result_heads;
+
+  [[nodiscard]] constexpr bool is_ragged() const { return agenda.order != nullptr; }
 
   /// Where a head of keys, and its values, are among the heads of qkv.
   [[nodiscard]] __device__ int keys_at(int key_head) const { return heads + key_head; }
@@ -57,8 +77,10 @@ struct Problem {
 
   /// A query past the end sees at least itself, so that its sums stay finite.
   [[nodiscard]] __device__ int first_key(int sequence, int t) const {
-    if (positions == nullptr) return 0;
-    return t < length ? t - min(max(positions[int64_t{sequence} * length + t], 0), t) : t;
+    if (!is_ragged()) return 0;
+    if (t >= length) return t;
+    const int position = positions != nullptr ? __ldg(&positions[int64_t{sequence} * length + t]) : t;
+    return op::Attention{.window = window}.first_key(t, position);
   }
 
   [[nodiscard]] __device__ bool keeps(QueryNotes::Seeds seeds, int key) const {
@@ -66,50 +88,71 @@ struct Problem {
   }
 };
 
-/// Those that a direction lacks are null.
-struct Tensors {
-  bf16* qkv;
-  const int32_t* positions;
-  const DropoutKey* key;
-  bf16* y;
-  float* log_sums;
-  bf16* dy;
-  bf16* dqkv;
-  QueryNotes* notes;
-  float* partial_sums;
-};
+/// Of all sequences.
+inline int64_t count_tiles(const op::Attention& attention, const Instruction& call) {
+  return call.inputs[op::Attention::kQkv].rows() / attention.length * ceil_div(attention.length, kTileRows);
+}
 
-inline Problem problem_of(const op::Attention& attention, int64_t sequences, const Tensors& tensors) {
-  const int key_heads = attention.heads / attention.group;
-  const int all_heads = attention.heads + 2 * key_heads;
-  const auto map = [&](bf16* start, int64_t heads, int box_rows) {
-    const int64_t row = heads * kHeadSize;
-    return tensor_map({start,
-                       DType::bf16,
-                       kHeadSize,
+/// The agenda is at the start of the scratch.
+inline int64_t agenda_bytes(const op::Attention& attention, const Instruction& call) {
+  if (!call.inputs[op::Attention::kPositions] && !attention.has_window()) return 0;
+  return round_up((1 + count_tiles(attention, call) * (1 + attention.group)) * int64_t{sizeof(int)}, 16);
+}
+
+/// The forward pass has no dy.
+inline Problem problem_of(const op::Attention& attention, const Instruction& call, const Operand& y,
+                          const Operand& log_sums, const Operand& dy = {}) {
+  using Op = op::Attention;
+  const int64_t sequences = y.rows() / attention.length;
+  const int64_t head_size = HeadSizes(attention, call).head_size;
+  const auto map = [&](const Operand& tensor) {
+    const int64_t row = tensor.columns();
+    return tensor_map({pointer(tensor),
+                       tensor.dtype,
+                       head_size,
                        {attention.length, row},
-                       {heads, kHeadSize},
+                       {row / head_size, head_size},
                        {sequences, attention.length * row}},
-                      box_rows);
+                      kTileRows);
   };
-  const bool backward = tensors.dy != nullptr;
-  return {.qkv = map(tensors.qkv, all_heads, kTileRows),
-          .y = map(tensors.y, attention.heads, kTileRows),
-          .dy = backward ? map(tensors.dy, attention.heads, kTileRows) : CUtensorMap{},
-          .result = backward ? map(tensors.dqkv, all_heads, kWarpRows) : map(tensors.y, attention.heads, kWarpRows),
-          .positions = tensors.positions,
-          .log_sums = tensors.log_sums,
-          .notes = tensors.notes,
-          .partial_sums = tensors.partial_sums,
-          .mask = {attention.dropout, tensors.key},
+  int* scratch = pointer<int>(call.scratch);
+  const float score_scale = 1 / std::sqrt(static_cast<float>(head_size));
+  return {.qkv = map(call.inputs[Op::kQkv]),
+          .y = map(y),
+          .dy = dy ? map(dy) : CUtensorMap{},
+          .result = pointer<uint16_t>(call.outputs[0]),
+          .positions = pointer<int32_t>(call.inputs[Op::kPositions]),
+          .log_sums = pointer<float>(log_sums),
+          .agenda = agenda_bytes(attention, call) > 0
+                        ? Agenda{scratch, scratch + 1, scratch + 1 + count_tiles(attention, call)}
+                        : Agenda{},
+          .mask = {attention.dropout, pointer<DropoutKey>(call.inputs[Op::kKey])},
           .threshold = attention.dropout.threshold(),
           .kept_scale = attention.dropout.scale(),
+          .score_scale = score_scale,
+          .exponent_scale = score_scale * kLog2E,
           .sequences = static_cast<int>(sequences),
           .length = static_cast<int>(attention.length),
           .tiles = static_cast<int>(ceil_div(attention.length, kTileRows)),
+          .window = attention.window,
           .heads = attention.heads,
-          .key_heads = key_heads,
-          .group = attention.group};
+          .key_heads = attention.heads / attention.group,
+          .group = attention.group,
+          .head_size = static_cast<int>(head_size),
+          .result_heads = static_cast<int>(call.outputs[0].columns() / head_size)};
+}
+
+/// Calls `make<Format>()` for an instruction that takes_attention.
+template <typename Make>
+Launch with_format(const op::Attention& attention, const Instruction& call, Make make) {
+  if (attention.dropout.active()) return make.template operator()<Format<bf16, 1, true>>();
+  const auto with_boxes = [&]<typename T>() {
+    const int64_t boxes = ceil_div(HeadSizes(attention, call).head_size, kBoxColumns);
+    if (boxes == 1) return make.template operator()<Format<T, 1>>();
+    return boxes == 2 ? make.template operator()<Format<T, 2>>() : make.template operator()<Format<T, 4>>();
+  };
+  return call.outputs[0].dtype == DType::bf16 ? with_boxes.template operator()<bf16>()
+                                              : with_boxes.template operator()<f16>();
 }
 
 }  // namespace whelp::cuda::hopper

@@ -2,21 +2,31 @@
 
 #include "backends/cuda/hopper/wgmma.cuh"
 
-// What the attention kernels do with a tile: 64 tokens of one head.
+// What the attention kernels do with a tile: 64 tokens of one head, in boxes of 64 columns. The copy engine fills the
+// columns past a head's end with zeros.
 
 namespace whelp::cuda::hopper {
 
-constexpr int kHeadSize = 64;
 constexpr int kTileRows = 64;
+constexpr int kBoxColumns = 64;
 constexpr int kWarpRows = 16;
-/// Of scores: 1 / √kHeadSize.
-constexpr float kScoreScale = 0.125F;
 constexpr float kLog2E = 1.4426950409F;
-/// Takes q · k to the exponent of 2.
-constexpr float kExponentScale = kScoreScale * kLog2E;
 
-struct alignas(kAtomBytes) Tile {
-  bf16 elements[kTileRows][kHeadSize];
+/// What a kernel is compiled for.
+template <typename T, int kBoxCount, bool kDrops = false>
+struct Format {
+  using Element = T;
+  static constexpr int kBoxes = kBoxCount;
+  static constexpr bool kDropout = kDrops;
+};
+
+struct alignas(kAtomBytes) Box {
+  uint16_t elements[kTileRows][kBoxColumns];
+};
+
+template <typename F>
+struct Tile {
+  Box boxes[F::kBoxes];
 };
 
 /// A thread's share of 64 × 64 numbers: as the first side of a product, and as its sums.
@@ -24,6 +34,10 @@ constexpr int kProductSteps = 4;
 constexpr int kSums = 32;
 using Side = Fragments[kProductSteps];
 using Sums = float[kSums];
+
+/// And of the sums for a whole tile.
+template <typename F>
+using TileSums = float[F::kBoxes * kSums];
 
 __device__ inline uint32_t address_of(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
@@ -56,19 +70,27 @@ __device__ void load_for_columns(float (&values)[N], const float (&source)[4 * N
   }
 }
 
-/// What this lane gives to move the fragments of columns 16 · step and on.
-__device__ inline uint32_t fragments_address(const Tile& tile, int step) {
-  return address_of(&tile) + swizzled(first_row_of_warp() + lane() % 16, step * kStepBytes + lane() / 16 * 16);
+/// By one thread. The corner's column is 0.
+template <typename F>
+__device__ void load_tile(Tile<F>& tile, const CUtensorMap& map, Corner at, Barrier landed) {
+#pragma unroll
+  for (int box = 0; box < F::kBoxes; ++box) {
+    load_box(address_of(&tile.boxes[box]), map, {box * kBoxColumns, at.row, at.head, at.sequence}, landed);
+  }
 }
 
-__device__ inline void load_side(Side& side, const Tile& tile) {
+__device__ inline void load_side(Side& side, const Box& box) {
 #pragma unroll
-  for (int step = 0; step < kProductSteps; ++step) side[step] = load_fragments(fragments_address(tile, step));
+  for (int step = 0; step < kProductSteps; ++step) {
+    side[step] = load_fragments(address_of(&box) +
+                                swizzled(first_row_of_warp() + lane() % 16, step * kStepBytes + lane() / 16 * 16));
+  }
 }
 
-__device__ inline void round_to_side(Side& side, const Sums& sums) {
+template <typename F>
+__device__ void round_to_side(Side& side, const Sums& sums) {
 #pragma unroll
-  for (int i = 0; i < kSums; i += 2) side[i / 8][i / 2 % 4] = packed(sums[i], sums[i + 1]);
+  for (int i = 0; i < kSums; i += 2) side[i / 8][i / 2 % 4] = packed<typename F::Element>(sums[i], sums[i + 1]);
 }
 
 __device__ inline void pin(Side& side) {
@@ -76,45 +98,76 @@ __device__ inline void pin(Side& side) {
   for (Fragments& fragments : side) pin(fragments.elements);
 }
 
-/// Starts dots = a · bᵀ, or adds that.
-__device__ inline void start_dots(Sums& dots, const Side& a, const Tile& b, bool add = false) {
-  const Descriptor rows = Descriptor::of_rows(address_of(&b));
-#pragma unroll
-  for (int step = 0; step < kProductSteps; ++step) multiply(dots, a[step], rows + step * kStepBytes, add || step > 0);
+/// Sixteen columns of a tile's rows, as a side of a product.
+template <typename F>
+__device__ Descriptor step_of(const Tile<F>& tile, int step) {
+  return Descriptor::of_rows(address_of(&tile)) +
+         (step / kProductSteps * sizeof(Box) + step % kProductSteps * kStepBytes);
 }
 
-/// Starts sums += weights · rows.
-__device__ inline void start_mix(Sums& sums, const Side& weights, const Tile& rows) {
-  const Descriptor columns = Descriptor::of_columns(address_of(&rows));
+/// A team's own tile, as the first side of its scores. It is copied to registers, or else used in place.
+template <typename F, bool kInPlace>
+class OwnTile {
+ public:
+  __device__ explicit OwnTile(const Tile<F>& tile) : tile_(tile) {
+    if constexpr (!kInPlace) {
 #pragma unroll
-  for (int step = 0; step < kProductSteps; ++step)
-    multiply<true>(sums, weights[step], columns + step * 16 * kRowBytes, true);
-}
-
-/// Multiplies each of the thread's two rows by its factor. The copy engine must have done reading the tile.
-__device__ inline void round_to_tile(Tile& tile, Sums& sums, Floats<2> factors) {
-#pragma unroll
-  for (int i = 0; i < kSums; ++i) sums[i] *= factors[half_of(i)];
-  Side rounded;
-  round_to_side(rounded, sums);
-#pragma unroll
-  for (int step = 0; step < kProductSteps; ++step) store_fragments(fragments_address(tile, step), rounded[step]);
-}
-
-/// Each warp sends off the rows that it has written, and waits for no other.
-template <int N>
-__device__ void store_tiles(const CUtensorMap& map, const Tile (&tiles)[N], const Corner (&corners)[N]) {
-  const int first_row = warp_in_block() % 4 * kWarpRows;
-  publish_shared();
-  __syncwarp();
-  if (!is_elected()) return;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    Corner at = corners[i];
-    at.row += first_row;
-    store_box(map, at, address_of(tiles[i].elements[first_row]));
+      for (int box = 0; box < F::kBoxes; ++box) load_side(sides_[box], tile.boxes[box]);
+    }
   }
-  commit_stores();
+
+  /// Starts dots = this · otherᵀ, or adds that.
+  __device__ void start_dots(Sums& dots, const Tile<F>& other, bool add = false) const {
+    using T = typename F::Element;
+#pragma unroll
+    for (int step = 0; step < F::kBoxes * kProductSteps; ++step) {
+      if constexpr (kInPlace) {
+        multiply<T>(dots, step_of(tile_, step), step_of(other, step), add || step > 0);
+      } else {
+        const Fragments& own = sides_[step / kProductSteps][step % kProductSteps];
+        multiply<false, T>(dots, own, step_of(other, step), add || step > 0);
+      }
+    }
+  }
+
+ private:
+  const Tile<F>& tile_;
+  Side sides_[F::kBoxes];
+};
+
+/// This thread's part of the dot products of two tiles, for each of its rows.
+template <typename F>
+__device__ Floats<2> row_dots(const Tile<F>& a, const Tile<F>& b) {
+  Floats<2> dots = filled<2>(0);
+#pragma unroll
+  for (int box = 0; box < F::kBoxes; ++box) {
+    Side left;
+    Side right;
+    load_side(left, a.boxes[box]);
+    load_side(right, b.boxes[box]);
+#pragma unroll
+    for (int i = 0; i < kSums / 2; ++i) {
+      const float2 first = unpacked<typename F::Element>(left[i / 4][i % 4]);
+      const float2 second = unpacked<typename F::Element>(right[i / 4][i % 4]);
+      dots[i % 2] = fmaf(first.x, second.x, fmaf(first.y, second.y, dots[i % 2]));
+    }
+  }
+  return dots;
+}
+
+/// Starts sums += weights · rows, two boxes at a time.
+template <typename F>
+__device__ void start_mix(TileSums<F>& sums, const Side& weights, const Tile<F>& rows) {
+  using Part = float[F::kBoxes == 1 ? kSums : 2 * kSums];
+#pragma unroll
+  for (int box = 0; box < F::kBoxes; box += 2) {
+    const Descriptor columns = Descriptor::of_columns(address_of(&rows), sizeof(Box)) + box * sizeof(Box);
+#pragma unroll
+    for (int step = 0; step < kProductSteps; ++step) {
+      multiply<true, typename F::Element>(reinterpret_cast<Part&>(sums[box * kSums]), weights[step],
+                                          columns + step * 16 * kRowBytes, true);
+    }
+  }
 }
 
 }  // namespace whelp::cuda::hopper

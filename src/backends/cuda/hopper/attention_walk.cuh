@@ -2,33 +2,22 @@
 
 #include <algorithm>
 
-#include "backends/cuda/hopper/attention_problem.cuh"
+#include "backends/cuda/hopper/attention_order.cuh"
 
 // The one kernel behind all three passes of attention. A block stays on its multiprocessor and takes item after item:
-// a few neighbouring tiles of one head, one for each team. A team is a warpgroup that keeps its tile's sums in
-// registers and walks, step by step, over the tokens that the tile sees or is seen by. One warp streams those through
-// a ring that all teams read; one more for each team fetches the team's next tile while it works on this one. Teams
-// meet only at the ring, so one's start and end hide behind the others' products.
+// a few tiles of one KV head, one for each team. A team is a warpgroup that keeps its tile's sums in registers and
+// walks, step by step, over the tokens that the tile sees or is seen by. One warp streams those through a ring that all
+// teams read; one more for each team fetches the team's next tile while it works on this one. Teams meet only at the
+// ring, so one's start and end hide behind the others' products.
 //
 // A pass says what is loaded, and is a team's state during one task. Each step goes through
 //   prepare       loads into registers
 //   start_scores  products that give scores
 //   weigh         arithmetic that turns them into weights
-//   round         to bf16
+//   round         to 16 bits
 //   start_sums    products of the weights with the step's rows
 
 namespace whelp::cuda::hopper {
-
-struct Steps {
-  int first, end;
-};
-
-/// Counted from the tile with most steps, the item has tiles rank · teams and on.
-struct Item {
-  int sequence, head, rank;
-  /// The teams take its tiles in the opposite order, which evens out their work.
-  bool mirrored;
-};
 
 /// A team's part of an item. It takes `own` of the item's steps, which may be none.
 struct alignas(16) Task {
@@ -41,17 +30,41 @@ struct alignas(16) Task {
 /// Tells the compiler that all lanes have the same value, so that it can live in a warp's own registers.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+/// Multiplies each of the thread's two rows by its factor, and stores them as a head of the result. Neighbouring lanes
+/// swap a pair of columns, so that each store fills whole sectors.
+template <typename F>
+__device__ void store_result(const Problem& p, const Task& task, int head, TileSums<F>& sums, Floats<2> factors) {
+  using T = typename F::Element;
+#pragma unroll
+  for (int i = 0; i < F::kBoxes * kSums; ++i) sums[i] *= factors[half_of(i)];
+  const bool is_odd = lane() % 2 != 0;
+  const int first = is_odd ? first_column() + 6 : first_column();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int t = task.tile * kTileRows + own_row(half);
+    uint16_t* row = p.result + ((int64_t{task.sequence} * p.length + t) * p.result_heads + head) * p.head_size + first;
+    const int columns_left = t < p.length ? p.head_size - first : 0;
+#pragma unroll
+    for (int i = 2 * half; i < F::kBoxes * kSums; i += 8) {
+      const uint32_t left = packed<T>(sums[i], sums[i + 1]);
+      const uint32_t right = packed<T>(sums[i + 4], sums[i + 5]);
+      const uint32_t other = __shfl_xor_sync(kAllLanes, is_odd ? left : right, 1);
+      const uint2 four{is_odd ? other : left, is_odd ? right : other};
+      if (column_step(i) < columns_left) *reinterpret_cast<uint2*>(row + column_step(i)) = four;
+    }
+  }
+}
+
 template <typename Pass>
 struct Walk {
   static constexpr int kTeams = Pass::kTeams;
   static constexpr int kThreads = (kTeams + 1) * kWarpgroup;
-  static constexpr int kNoTask = -1;
+  using Owners = typename Pass::Owners;
+  using Items = Order<Owners, kTeams>;
 
-  struct Team {
-    typename Pass::Own own;
-    typename Pass::Staging staging;
-  };
-  static constexpr int kStages = (kSharedBytes - kAtomBytes - kTeams * sizeof(Team)) / sizeof(typename Pass::Stage);
+  static constexpr int kTeamBytes = sizeof(typename Pass::Own) + sizeof(typename Pass::Notes);
+  static constexpr int kStages = (kSharedBytes - kAtomBytes - kTeams * kTeamBytes) / sizeof(typename Pass::Stage);
+  static constexpr int kQueuedItems = 2;
 
   /// Hands a piece of shared memory back and forth.
   struct Handover {
@@ -68,36 +81,16 @@ struct Walk {
 
   struct Shared {
     typename Pass::Stage stages[kStages];
-    Team teams[kTeams];
-    Handover of_stages[kStages], of_teams[kTeams];
+    typename Pass::Own own[kTeams];
+    typename Pass::Notes notes[kTeams];
     Task tasks[kTeams];
+    Item items[kQueuedItems];
+    Handover of_stages[kStages], of_teams[kTeams], of_items[kQueuedItems];
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 
   const Problem& p;
   Shared& shared;
-
-  /// A head's items go in pairs, the heaviest with the lightest, so that all blocks get the same work. Neighbouring
-  /// blocks take the same head, and find each other's loads in the L2 cache.
-  static constexpr int ranks(const Problem& p) { return (p.tiles + kTeams - 1) / kTeams; }
-  static constexpr int pairs_per_head(const Problem& p) { return (ranks(p) + 1) / 2; }
-  static constexpr int pairs(const Problem& p) { return p.sequences * Pass::heads(p) * pairs_per_head(p); }
-
-  template <typename Visitor>
-  __device__ void for_each_item(Visitor visit) const {
-    bool mirrored = false;
-    for (int turn = static_cast<int>(blockIdx.x); turn < pairs(p); turn += static_cast<int>(gridDim.x)) {
-      const int pair = Pass::kLastFirst ? pairs(p) - 1 - turn : turn;
-      const int head = pair / pairs_per_head(p);
-      const int heavy = pair % pairs_per_head(p);
-      const int light = ranks(p) - 1 - heavy;
-#pragma unroll 1
-      for (int rank = heavy; rank <= light; rank += max(light - heavy, 1)) {
-        visit(Item{head / Pass::heads(p), head % Pass::heads(p), rank, mirrored});
-        mirrored = !mirrored;
-      }
-    }
-  }
 
   __device__ void init() const {
     for (const Handover& stage : shared.of_stages) {
@@ -108,16 +101,42 @@ struct Walk {
       team.full().init(2);  // the loads, and what the warp writes itself
       team.free().init(4);
     }
+    for (const Handover& item : shared.of_items) {
+      item.full().init(1);
+      item.free().init(kTeams + 1);
+    }
     publish_barriers();
+  }
+
+  /// By each warp that loads. The one that leads finds the items, and tells the others.
+  template <typename Visitor>
+  __device__ void for_each_item(bool leads, Visitor visit) const {
+    int turn = 0;
+    for (Cursor<kQueuedItems> at;; at.advance()) {
+      const Handover& handover = shared.of_items[at.stage];
+      if (leads) {
+        Item next = Items::next(p, turn, Pass::kLastFirst);
+        next.mirrored = static_cast<int>(at.stage % 2);
+        handover.free().wait(at.parity ^ 1);
+        if (is_elected()) {
+          shared.items[at.stage] = next;
+          handover.full().arrive();
+        }
+      }
+      handover.full().wait(at.parity);
+      const Item item = shared.items[at.stage];
+      handover.release();
+      if (item.sequence == Item::kNone) return;
+      visit(item);
+    }
   }
 
   /// By one warp: fills the ring.
   __device__ void stream() const {
     Cursor<kStages> at;
-    for_each_item([&](const Item& item) {
-      const Steps steps = Pass::steps_of(p, item);
+    for_each_item(false, [&](const Item& item) {
 #pragma unroll 1
-      for (int step = steps.first; step < steps.end; ++step, at.advance()) {
+      for (int step = item.steps.first; step < item.steps.end; ++step, at.advance()) {
         const Handover& handover = shared.of_stages[at.stage];
         handover.free().wait(at.parity ^ 1);
         if (is_elected()) Pass::load_stage(p, item, step, shared.stages[at.stage], handover.full());
@@ -128,28 +147,27 @@ struct Walk {
   /// By one warp: hands a team its tasks.
   __device__ void serve(int team) const {
     const Handover& handover = shared.of_teams[team];
-    auto& own = shared.teams[team].own;
     Cursor<1> at;
     const auto hand_over = [&](const Task& task) {
       const bool works = task.own.first < task.own.end;
       handover.free().wait(at.parity ^ 1);
       if (is_elected()) {
         shared.tasks[team] = task;
-        works ? Pass::load_own(p, task, own, handover.full()) : handover.full().arrive();
+        works ? Pass::load_own(p, task, shared.own[team], handover.full()) : handover.full().arrive();
       }
-      if (works) Pass::take_notes(p, task, own);
+      if (works) Pass::take_notes(p, task, shared.notes[team]);
       __syncwarp();
       if (is_elected()) handover.full().arrive();
       at.advance();
     };
-    for_each_item([&](const Item& item) {
-      const int place = item.rank * kTeams + (item.mirrored ? kTeams - 1 - team : team);
-      const int tile = Pass::tile_at(p, place);
-      const Steps all = Pass::steps_of(p, item);
-      hand_over({item.sequence, item.head, tile,
-                 place < p.tiles ? Pass::steps_of(p, tile, all) : Steps{all.first, all.first}, all});
+    for_each_item(team == 0, [&](const Item& item) {
+      const int place = item.rank * kTeams + (item.mirrored != 0 ? kTeams - 1 - team : team);
+      const int tile = Owners::tile_at(p, place);
+      const Steps none{item.steps.first, item.steps.first};
+      hand_over({item.sequence, Owners::head_at(p, item.key_head, place), tile,
+                 place < Owners::places(p) ? Owners::steps_of(p, item.sequence, tile) : none, item.steps});
     });
-    hand_over({.sequence = kNoTask});
+    hand_over({.sequence = Item::kNone});
   }
 
   /// For steps that only other teams take.
@@ -203,6 +221,29 @@ struct Walk {
     at.advance();
   }
 
+  /// For a pass with no registers for two steps, or for its own tiles: those stay in shared memory until the last
+  /// scores are made. While this team weighs, the other has the matrix units.
+  __device__ void walk_in_place(Pass& pass, Cursor<kStages>& at, Steps steps, const Handover& own) const {
+#pragma unroll 1
+    for (int step = steps.first; step < steps.end; ++step, at.advance()) {
+      const typename Pass::Stage& stage = shared.stages[at.stage];
+      shared.of_stages[at.stage].full().wait(at.parity);
+      pass.prepare(stage);
+      begin_products();
+      pass.start_scores(stage);
+      commit_products();
+      wait_for_products<0>();
+      if (step + 1 == steps.end) own.release();
+      pass.weigh(stage, step);
+      pass.round();
+      begin_products();
+      pass.start_sums(stage);
+      commit_products();
+      wait_for_products<0>();
+      shared.of_stages[at.stage].release();
+    }
+  }
+
   __device__ void work(int team) const {
     const Handover& handover = shared.of_teams[team];
     Cursor<kStages> at;
@@ -214,21 +255,22 @@ struct Walk {
                       uniform(given.tile),
                       {uniform(given.own.first), uniform(given.own.end)},
                       {uniform(given.all.first), uniform(given.all.end)}};
-      if (task.sequence == kNoTask) break;
+      if (task.sequence == Item::kNone) break;
       if (task.own.first == task.own.end) {
         handover.release();
       } else {
-        Pass pass(p, task, shared.teams[team].own);
-        handover.release();
+        Pass pass(p, task, shared.own[team], shared.notes[team]);
+        if constexpr (!Pass::kInPlace) handover.release();
         pass_over(at, task.own.first - task.all.first);
-        walk(pass, at, task.own);
-        wait_for_store_sources<0>();
-        __syncwarp();
-        pass.finish(shared.teams[team].staging);
+        if constexpr (Pass::kInPlace) {
+          walk_in_place(pass, at, task.own, handover);
+        } else {
+          walk(pass, at, task.own);
+        }
+        pass.finish();
       }
       pass_over(at, task.all.end - task.own.end);
     }
-    wait_for_store_sources<0>();
   }
 };
 
@@ -236,6 +278,7 @@ template <typename Pass>
 __global__ __launch_bounds__(Walk<Pass>::kThreads, 1) void attention_kernel(const __grid_constant__ Problem p) {
   using W = Walk<Pass>;
   constexpr int kRegistersAtStart = (64 << 10) / W::kThreads / 8 * 8;
+  constexpr bool kTrades = kRegistersAtStart < Pass::kRegisters;
   // Without the bits that name a block of a cluster, the address is a constant and needs no register.
   const uint32_t start = shared_memory() % (1 << 18);
   const W walk{p, *static_cast<typename W::Shared*>(__cvta_shared_to_generic(start))};
@@ -243,14 +286,14 @@ __global__ __launch_bounds__(Walk<Pass>::kThreads, 1) void attention_kernel(cons
   __syncthreads();
   const int warp = warp_in_block();
   if (warp < 4) {
-    give_up_registers<(W::kTeams + 1) * kRegistersAtStart - W::kTeams * Pass::kRegisters>();
+    if constexpr (kTrades) give_up_registers<(W::kTeams + 1) * kRegistersAtStart - W::kTeams * Pass::kRegisters>();
     if (warp == 3) {
       walk.stream();
     } else if (warp < W::kTeams) {
       walk.serve(warp);
     }
   } else {
-    claim_registers<Pass::kRegisters>();
+    if constexpr (kTrades) claim_registers<Pass::kRegisters>();
     walk.work(warp / 4 - 1);
   }
 }
@@ -258,8 +301,10 @@ __global__ __launch_bounds__(Walk<Pass>::kThreads, 1) void attention_kernel(cons
 template <typename Pass>
 Launch walk_launcher(const Problem& p, int multiprocessors) {
   using W = Walk<Pass>;
-  const auto blocks = static_cast<unsigned>(std::min(W::pairs(p), multiprocessors));
-  return launcher(attention_kernel<Pass>, {blocks, W::kThreads, sizeof(typename W::Shared)}, p);
+  const auto blocks = static_cast<unsigned>(std::min(W::Items::shares(p), multiprocessors));
+  return in_order(
+      {p.is_ragged() ? launcher(survey_kernel<typename W::Owners, W::kTeams>, {1, kSurveyThreads}, p) : Launch{},
+       launcher(attention_kernel<Pass>, {blocks, W::kThreads, sizeof(typename W::Shared)}, p)});
 }
 
 }  // namespace whelp::cuda::hopper

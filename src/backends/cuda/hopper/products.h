@@ -14,6 +14,9 @@ Launch matmul_gelu(const op::Matmul& layout, const Instruction& call);
 int64_t gelu_grad_scratch_bytes(const Operand& dx);
 Launch matmul_gelu_grad(const op::Matmul& layout, const Instruction& call);
 
+Launch matmul_swiglu(const Instruction& call);
+Launch matmul_swiglu_grad(const Instruction& call);
+
 bool suits(const op::IntegerMatmul& product, const Instruction& call);
 Launch integer_matmul(const op::IntegerMatmul& product, const Instruction& call);
 

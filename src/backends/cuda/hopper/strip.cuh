@@ -107,13 +107,16 @@ class Strip {
   __device__ Strip(uint32_t slots, Barrier fetched) : slots_(slots), fetched_(fetched) {}
 
   /// Starts to read the strip of a bf16 matrix, which the next `store` overwrites half by half.
-  __device__ void fetch(const Boxes& source) {
+  __device__ void fetch(const Boxes& source) { fetch(source, corner, shifted(kTile / 2)); }
+
+  /// The same for two halves that lie anywhere.
+  __device__ void fetch(const Boxes& source, Corner first, Corner second) {
     next_ = 0;
     if (is_elected()) {
       wait_for_store_sources<0>();
       fetched_.arrive_expecting(kBytes);
-      for (int half = 0; half < 2; ++half)
-        stream_box_in(slots_ + half * kSlotBytes, source.map, shifted(half * kTile / 2), fetched_);
+      stream_box_in(slots_, source.map, first, fetched_);
+      stream_box_in(slots_ + kSlotBytes, source.map, second, fetched_);
     }
     __syncwarp();
   }
@@ -130,22 +133,27 @@ class Strip {
   /// Of a bf16 matrix, from make(block).
   template <typename Make>
   __device__ void store(const Boxes& target, Make make) {
-    // No load from shared memory moves ahead of a store, so some blocks are made before any is stored.
-    constexpr int kBatch = 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      uint32_t slot = 0;
-#pragma unroll
-      for (int first = 0; first < 8; first += kBatch) {
-        Fragments made[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) made[i] = make(8 * half + first + i);
-        if (first == 0) slot = claim();
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) store_fragments(slot + swizzled(lane(), 16 * (first + i)), made[i]);
-      }
-      send(target, shifted(half * kTile / 2), slot);
+      store_half(target, shifted(half * kTile / 2), [&](int block) { return make(half * kBlocks / 2 + block); });
     }
+  }
+
+  template <typename Make>
+  __device__ void store_half(const Boxes& target, Corner at, Make make) {
+    // No load from shared memory moves ahead of a store, so some blocks are made before any is stored.
+    constexpr int kBatch = 4;
+    uint32_t slot = 0;
+#pragma unroll
+    for (int first = 0; first < kBlocks / 2; first += kBatch) {
+      Fragments made[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) made[i] = make(first + i);
+      if (first == 0) slot = claim();
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) store_fragments(slot + swizzled(lane(), 16 * (first + i)), made[i]);
+    }
+    send(target, at, slot);
   }
 
   /// Of a matrix of bytes. A word holds the pairs of two of the rows. Returns the box, which keeps them until the next

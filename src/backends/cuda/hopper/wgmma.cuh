@@ -81,21 +81,35 @@ __device__ void multiply(float (&sums)[64], Descriptor a, Descriptor b, bool add
                : WHELP_64("+f") : "l"(a.bits), "l"(b.bits), "r"(int{add}), "n"(int{kTransposeB}));
 }
 
+/// In bf16 or f16, for n of 64.
+template <typename T>
+__device__ void multiply(float (&sums)[32], Descriptor a, Descriptor b, bool add) {
+#define WHELP_FROM_SHARED(TYPES)                                                                      \
+  asm volatile(WHELP_WGMMA("%34", "m64n64k16.f32." TYPES " {" WHELP_FIRST_32 "}, %32, %33, add, 1, 1, 0, 0") \
+               : WHELP_32("+f", 0) : "l"(a.bits), "l"(b.bits), "r"(int{add}))
+  if constexpr (std::is_same_v<T, bf16>) WHELP_FROM_SHARED("bf16.bf16");
+  if constexpr (std::is_same_v<T, f16>) WHELP_FROM_SHARED("f16.f16");
+#undef WHELP_FROM_SHARED
+}
+
 /// For n of 64 or 128, with `a` in registers, laid out as sixteen columns of sums are.
-template <bool kTransposeB = false, int N>
+template <bool kTransposeB = false, typename T = bf16, int N>
 __device__ void multiply(float (&sums)[N], const Fragments& a, Descriptor b, bool add) {
   static_assert(N == 32 || N == 64);
-  if constexpr (N == 32) {
-    asm volatile(WHELP_WGMMA("%37", "m64n64k16.f32.bf16.bf16 {" WHELP_FIRST_32 "}, {%32, %33, %34, %35}, %36, "
-                                    "add, 1, 1, %38")
-                 : WHELP_32("+f", 0)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "r"(int{add}), "n"(int{kTransposeB}));
-  } else {
-    asm volatile(WHELP_WGMMA("%69", "m64n128k16.f32.bf16.bf16 {" WHELP_FIRST_64 "}, {%64, %65, %66, %67}, %68, "
-                                    "add, 1, 1, %70")
-                 : WHELP_64("+f")
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "r"(int{add}), "n"(int{kTransposeB}));
-  }
+#define WHELP_SIDES "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits), "r"(int{add}), "n"(int{kTransposeB})
+#define WHELP_NARROW(TYPES)                                                                                   \
+  asm volatile(WHELP_WGMMA("%37", "m64n64k16.f32." TYPES " {" WHELP_FIRST_32 "}, {%32, %33, %34, %35}, %36, " \
+                                  "add, 1, 1, %38") : WHELP_32("+f", 0) : WHELP_SIDES)
+#define WHELP_WIDE(TYPES)                                                                                      \
+  asm volatile(WHELP_WGMMA("%69", "m64n128k16.f32." TYPES " {" WHELP_FIRST_64 "}, {%64, %65, %66, %67}, %68, " \
+                                  "add, 1, 1, %70") : WHELP_64("+f") : WHELP_SIDES)
+  if constexpr (N == 32 && std::is_same_v<T, bf16>) WHELP_NARROW("bf16.bf16");
+  if constexpr (N == 32 && std::is_same_v<T, f16>) WHELP_NARROW("f16.f16");
+  if constexpr (N == 64 && std::is_same_v<T, bf16>) WHELP_WIDE("bf16.bf16");
+  if constexpr (N == 64 && std::is_same_v<T, f16>) WHELP_WIDE("f16.f16");
+#undef WHELP_WIDE
+#undef WHELP_NARROW
+#undef WHELP_SIDES
 }
 
 /// Of one-byte codes, for n of 128: A is int8_t, e4m3 or e5m2, and b is int8 or e4m3. For integers, the

@@ -1,0 +1,163 @@
+#pragma once
+
+#include "backends/cuda/hopper/attention_problem.cuh"
+
+// Which block does what. The tiles that a pass owns of one sequence and one KV head stand in a line of places, and an
+// item is as many neighbouring places as a block has teams.
+//
+// Where each query sees all keys before it, an item's work is known, and blocks take the items in pairs of equal work.
+// With documents or a window, a survey first finds each tile's reach and sorts the items, and blocks draw them as they
+// become free.
+
+namespace whelp::cuda::hopper {
+
+struct Steps {
+  int first, end;
+};
+
+/// Teams own queries, and a step is a tile of keys. The heads of a group are neighbours, as they take the same steps.
+struct ByQueries {
+  static constexpr int places(const Problem& p) { return p.tiles * p.group; }
+  __device__ static int tile_at(const Problem& p, int place) { return p.tiles - 1 - place / p.group; }
+  __device__ static int head_at(const Problem& p, int key_head, int place) {
+    return key_head * p.group + place % p.group;
+  }
+  __device__ static Steps steps_of(const Problem& p, int sequence, int tile) {
+    return {p.is_ragged() ? __ldcg(&p.agenda.reach[sequence * p.tiles + tile]) : 0, tile + 1};
+  }
+  /// By each of a tile's surveyors.
+  __device__ static void note_reach(int* reach, int tile, int first_key_tile, int /*surveyor*/, int /*surveyors*/) {
+    reach[tile] = first_key_tile;
+  }
+};
+
+/// Teams own keys, and a step is a tile of queries of one head. The heads of a group take turns.
+struct ByKeys {
+  static constexpr int places(const Problem& p) { return p.tiles; }
+  __device__ static int tile_at(const Problem&, int place) { return place; }
+  __device__ static int head_at(const Problem&, int key_head, int /*place*/) { return key_head; }
+  __device__ static Steps steps_of(const Problem& p, int sequence, int tile) {
+    const int end = p.is_ragged() ? __ldcg(&p.agenda.reach[sequence * p.tiles + tile]) + 1 : p.tiles;
+    return {tile * p.group, end * p.group};
+  }
+  __device__ static void note_reach(int* reach, int tile, int first_key_tile, int surveyor, int surveyors) {
+    for (int seen = first_key_tile + surveyor; seen <= tile; seen += surveyors) atomicMax(&reach[seen], tile);
+  }
+};
+
+/// It has the places rank · teams and on, which between them take these steps.
+struct alignas(16) Item {
+  static constexpr int kNone = -1;
+
+  int sequence, key_head, rank;
+  /// The teams take its places in the opposite order, which evens out their work.
+  int mirrored;
+  Steps steps;
+};
+
+template <typename Owners, int kTeams>
+struct Order {
+  static constexpr int ranks(const Problem& p) { return (Owners::places(p) + kTeams - 1) / kTeams; }
+  static constexpr int pairs_per_head(const Problem& p) { return (ranks(p) + 1) / 2; }
+  /// How many blocks could have work.
+  static constexpr int shares(const Problem& p) {
+    return p.sequences * p.key_heads * (p.is_ragged() ? ranks(p) : pairs_per_head(p));
+  }
+
+  __device__ static Steps steps_of(const Problem& p, int sequence, int rank) {
+    Steps all{INT_MAX, 0};
+#pragma unroll
+    for (int team = 0; team < kTeams; ++team) {
+      const int place = min(rank * kTeams + team, Owners::places(p) - 1);
+      const Steps own = Owners::steps_of(p, sequence, Owners::tile_at(p, place));
+      all = {min(all.first, own.first), max(all.end, own.end)};
+    }
+    return all;
+  }
+
+  /// By a whole warp: this block's next item.
+  __device__ static Item next(const Problem& p, int& turn, bool last_first) {
+    Item item = p.is_ragged() ? drawn(p, turn) : paired(p, turn, last_first);
+    ++turn;
+    if (item.sequence != Item::kNone) item.steps = steps_of(p, item.sequence, item.rank);
+    return item;
+  }
+
+ private:
+  /// The heaviest of a head goes with the lightest. Neighbouring blocks take the same head, and find each other's loads
+  /// in the L2 cache.
+  __device__ static Item paired(const Problem& p, int& turn, bool last_first) {
+    const int share = static_cast<int>(blockIdx.x + turn / 2 * gridDim.x);
+    if (share >= shares(p)) return {Item::kNone};
+    const int pair = last_first ? shares(p) - 1 - share : share;
+    const int head = pair / pairs_per_head(p);
+    const int heavy = pair % pairs_per_head(p);
+    const int light = ranks(p) - 1 - heavy;
+    if (heavy == light) ++turn;
+    return {head / p.key_heads, head % p.key_heads, turn % 2 == 0 ? heavy : light};
+  }
+
+  /// A block asks for its first two items at once, so those go there and back.
+  __device__ static Item drawn(const Problem& p, int turn) {
+    const auto blocks = static_cast<int>(gridDim.x);
+    int ticket = turn == 0 ? static_cast<int>(blockIdx.x) : 2 * blocks - 1 - static_cast<int>(blockIdx.x);
+    if (turn >= 2 && lane() == 0) ticket = 2 * blocks + atomicAdd(p.agenda.tickets, 1);
+    ticket = __shfl_sync(kAllLanes, ticket, 0);
+    if (ticket >= shares(p)) return {Item::kNone};
+    const int entry = p.agenda.order[ticket / p.key_heads];
+    return {entry / ranks(p), ticket % p.key_heads, entry % ranks(p)};
+  }
+};
+
+constexpr int kSurveyThreads = 1024;
+
+/// Fills the agenda. It is one block, bound by the latency of memory. Items whose work is within a factor of two keep
+/// about their order, so that neighbouring tiles run together and share the L2 cache. No result depends on the order.
+template <typename Owners, int kTeams>
+__global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const __grid_constant__ Problem p) {
+  using O = Order<Owners, kTeams>;
+  constexpr int kSurveyors = 4;  // of a tile
+  constexpr int kClasses = 32;
+  __shared__ int class_ends[kClasses];
+  const auto thread = static_cast<int>(threadIdx.x);
+  const int tiles = p.sequences * p.tiles;
+  if (thread == 0) *p.agenda.tickets = 0;
+  if (thread < kClasses) class_ends[thread] = 0;
+  for (int tile = thread; tile < tiles; tile += kSurveyThreads) p.agenda.reach[tile] = 0;
+  __syncthreads();
+
+  for (int index = thread / kSurveyors; index < tiles; index += kSurveyThreads / kSurveyors) {
+    const int sequence = index / p.tiles;
+    const int tile = index % p.tiles;
+    int lowest = INT_MAX;
+#pragma unroll
+    for (int row = 0; row < kTileRows; row += kSurveyors) {
+      lowest = min(lowest, p.first_key(sequence, min(tile * kTileRows + row + thread % kSurveyors, p.length - 1)));
+    }
+    const unsigned surveyors = ((1U << kSurveyors) - 1) << (lane() / kSurveyors * kSurveyors);
+    Owners::note_reach(p.agenda.reach + sequence * p.tiles, tile, __reduce_min_sync(surveyors, lowest) / kTileRows,
+                       thread % kSurveyors, kSurveyors);
+  }
+  __syncthreads();
+
+  const int entries = p.sequences * O::ranks(p);
+  const auto class_of = [&](int entry) {
+    const Steps steps = O::steps_of(p, entry / O::ranks(p), entry % O::ranks(p));
+    return __clz(steps.end - steps.first);
+  };
+  for (int entry = thread; entry < entries; entry += kSurveyThreads) atomicAdd(&class_ends[class_of(entry)], 1);
+  __syncthreads();
+  if (thread == 0) {
+    for (int start = 0; int& end : class_ends) {
+      const int count = end;
+      end = start;
+      start += count;
+    }
+  }
+  __syncthreads();
+  for (int entry = thread; entry < entries; entry += kSurveyThreads) {
+    p.agenda.order[atomicAdd(&class_ends[class_of(entry)], 1)] = entry;
+  }
+}
+
+}  // namespace whelp::cuda::hopper
