@@ -9,5 +9,6 @@ namespace whelp::python {
 void bind_training(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
 void bind_tensors(nanobind::module_& module);
+void bind_bench(nanobind::module_& module);
 
 }  // namespace whelp::python

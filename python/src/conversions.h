@@ -1,12 +1,14 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
 
 #include <string>
 #include <string_view>
 #include <type_traits>
 
 #include "whelp/error.h"
+#include "whelp/options.h"
 
 // Options come from Python as dicts, and results go back as dicts, from which the package makes its typed records.
 
@@ -52,6 +54,16 @@ void read_option(const nb::dict& options, const char* name, T& value) {
   if (nb::try_cast(given, value, std::is_floating_point_v<T>)) return;
   const nb::str shown(nb::module_::import_("reprlib").attr("repr")(given));
   throw InputError(std::string(name) + " must be " + kind_of_value<T>() + ", not " + shown.c_str());
+}
+
+inline DeviceChoice device_choice(const nb::dict& options) {
+  DeviceChoice choice;
+  read_option(options, "device", choice.device);
+  read_option(options, "precision", choice.precision);
+  read_option(options, "threads", choice.threads);
+  read_option(options, "deterministic", choice.deterministic);
+  read_option(options, "portable", choice.portable);
+  return choice;
 }
 
 }  // namespace whelp::python

@@ -51,12 +51,7 @@ class Notices {
 };
 
 Model load(const fs::path& path, const nb::dict& given, const Notices& notices, const nb::callable& poll) {
-  DeviceChoice device;
-  read_option(given, "device", device.device);
-  read_option(given, "precision", device.precision);
-  read_option(given, "threads", device.threads);
-  read_option(given, "deterministic", device.deterministic);
-  read_option(given, "portable", device.portable);
+  const DeviceChoice device = device_choice(given);
   ModelOptions options;
   read_option(given, "quant", options.quant);
   read_option(given, "batch_size", options.batch_size);

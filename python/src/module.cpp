@@ -48,4 +48,5 @@ NB_MODULE(_core, module) {
   whelp::python::bind_training(module);
   whelp::python::bind_model(module);
   whelp::python::bind_tensors(module);
+  whelp::python::bind_bench(module);
 }

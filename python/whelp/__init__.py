@@ -6,6 +6,7 @@ For example:
     print(whelp.load("run").generate("ROMEO:"))
 """
 
+from ._bench import BenchResult, OperationTime, bench
 from ._core import Error, InputError, __version__
 from ._events import Download, Event, Notice, Plan, Sample, Step, Validation
 from ._machine import Device, devices, rank
@@ -13,6 +14,7 @@ from ._model import Evaluation, Model, ModelInfo, Stream, Tokenizer, export, loa
 from ._training import StopTraining, TrainResult, train
 
 __all__ = [
+    "BenchResult",
     "Device",
     "Download",
     "Error",
@@ -22,6 +24,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "Notice",
+    "OperationTime",
     "Plan",
     "Sample",
     "Step",
@@ -31,6 +34,7 @@ __all__ = [
     "TrainResult",
     "Validation",
     "__version__",
+    "bench",
     "devices",
     "export",
     "load",

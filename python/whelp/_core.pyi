@@ -26,6 +26,10 @@ def plan_training(given: _Record, settings: _Record, on_event: _OnEvent, poll: _
 def setting_names() -> list[str]: ...
 def rank() -> int: ...
 
+# bench.cpp
+
+def bench(given: _Record, on_notice: Callable[[str], None], poll: _Poll, /) -> _Record: ...
+
 # model.cpp
 
 class Notices:

@@ -12,6 +12,7 @@ _OPTIONS = {
     *_core.setting_names(),
     *_SWITCHES,
     *("out", "config", "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "restart"),
+    "row_length",
 }
 _PHRASES = {
     "files, folders, or - for standard input": "a path, or an iterable of paths, texts, chats or rows",
