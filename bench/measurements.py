@@ -43,9 +43,9 @@ class Side:
 @dataclass(frozen=True)
 class Row:
     workload: str
-    model: str | None  # of the workload `decode`
+    model: str | None  # of the workloads `finetune` and `decode`
     options: list[str]  # whelp's flags, other than those that have a field
-    batch_size: int | None
+    batch_size: int | None  # for `finetune`, in tokens
     hardware: str
     threads: int | None  # on a CPU
     whelp: Side
@@ -67,6 +67,8 @@ class Row:
 
     @property
     def setting(self) -> str:
+        if self.workload == "finetune":
+            return f"{self.whelp.precision}, {self.batch_size:,} tokens"
         return self.whelp.precision + (f", batch {self.batch_size}" if self.batch_size else "")
 
     @property
@@ -88,6 +90,11 @@ class Row:
             times = (side.median_ms, min(side.step_ms), max(side.step_ms))
             middle, low, high = (f"{ms:.1f}" if times[0] >= 100 else f"{ms:.2f}" for ms in times)
         return f"{middle} ({low}–{high})" if len(side.step_ms) > 1 else middle
+
+    @property
+    def kind(self) -> str:
+        """Rows of one kind share a table."""
+        return self.workload if self.model else "training"
 
     @property
     def unit(self) -> str:

@@ -25,6 +25,8 @@ if words[0] == "bench":
 else:
     mode = after.get("--mode", "")
     figures |= {{"name": "Peer", "mode": mode, "step_ms": {{"default": 41, "eager": 50, "": 8}}.get(mode, 30)}}
+if "finetune" in words[0] + words[1]:
+    figures["tokens_per_s"] = 16384 / figures["step_ms"] * (750 if words[0] == "bench" else 1000)
 print(json.dumps(figures))
 """
 
@@ -70,6 +72,33 @@ def test_compare_divides_pytorchs_time_by_ours(whelp, workload):
         assert row["ratio"] == pytest.approx(row["peer"]["step_ms"][0] / row["whelp"]["step_ms"][0])
 
 
+@pytest.mark.parametrize("lora", [0, 4])
+def test_compare_fine_tunes_beside_transformers(whelp, tmp_path, lora):
+    sizes = {"vocab_size": 64, "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 32}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_attention_heads": 1, **sizes}))
+    options = ["--device", "cpu", "--model", tmp_path, "--lora", lora, "--rounds", 1, "--json"]
+    done = script("compare", "finetune", *options, "--whelp", whelp.program, "--python", sys.executable)
+    [row] = json.loads(done.stdout)["rows"]
+    assert (row["options"], row["batch_size"]) == (["--lora", "4"] if lora else [], 2048)
+    assert row["peer"]["name"].endswith("with peft") == bool(lora)
+    assert row["ratio"] == pytest.approx(row["peer"]["step_ms"][0] / row["whelp"]["step_ms"][0])
+
+
+def test_fine_tuning_counts_real_tokens_alone(stubs):
+    stubs.compare("finetune", "decode")
+    rows = [(row["model"], *row["options"], row["whelp"]["precision"], row["ratio"]) for row in stubs.rows()[:-1]]
+    assert rows == [
+        ("qwen3-0.6b", "--lora", "16", "bf16", pytest.approx(2.25)),
+        ("qwen3-0.6b", "bf16", pytest.approx(2.25)),
+        ("llama3.2-1b", "--lora", "16", "bf16", pytest.approx(2.25)),
+        ("qwen3-4b", "--lora", "16", "bf16", pytest.approx(2.25)),
+        ("qwen3-4b", "--lora", "16", "fp8", pytest.approx(4.5)),
+    ]
+    _, tuning, decoding = script("chart", stubs.out, "--tables").stdout.split("\n\n")
+    assert "| `finetune qwen3-0.6b --lora 16`, bf16, 16,384 tokens | 1,228,800 | 546,133 |" in tuning
+    assert "`decode gpt2-124m`" in decoding
+
+
 def test_rows_share_the_peers_processes(stubs):
     text = stubs.compare("gpt2-124m", "--rounds", 3, "--peer-rounds", 1).stdout
     assert [call.split()[0] for call in stubs.calls()] == ["whelp"] * 2 + ["peer"] + ["whelp"] * 4
@@ -97,6 +126,8 @@ def test_a_failure_costs_only_its_own_row(stubs):
 
 def test_compare_refuses_before_it_measures(stubs):
     assert "reduce-overhead" in stubs.compare("gpt2-char:fast", status=2).stderr
+    assert "liger" in stubs.compare("finetune:default", status=2).stderr
+    assert "smollm2-135m" in stubs.compare("decode", "--model", "qwen3-4b", status=2).stderr
     assert "ternary" in stubs.compare("--variants", "fp8+tiny", status=2).stderr
     assert "--llama-bench" in stubs.compare("decode", "--device", "cpu", status=2).stderr
     stubs.out.write_text("earlier")
