@@ -1,8 +1,10 @@
 #include "models/layers.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/arithmetic.h"
+#include "graph/memory_planner.h"
 
 namespace whelp {
 namespace {
@@ -42,7 +44,9 @@ Value stacked_linear(const Pass& pass, Value x, std::span<const Linear> layers) 
     weights.push_back(layer.weight);
     if (layer.bias) biases.push_back(layer.bias);
   }
-  if (!pass.stacked || !can_stack(weights) || !can_stack(biases)) return {};
+  // A frozen matrix may be kept in a byte an element.
+  const auto stays_aligned = [](Value weight) { return weight.type().elements() % kTensorAlignment == 0; };
+  if (!pass.stacked || !std::ranges::all_of(weights, stays_aligned) || !can_stack(biases)) return {};
   Graph& graph = x.graph();
   const Value weight = graph.stack(weights);
   return matmul(x, weight, {.transpose_b = true, .bias = biases.empty() ? Value{} : graph.stack(biases)});

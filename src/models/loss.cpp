@@ -34,9 +34,8 @@ std::optional<Head> take_head(Value logits, const LossShape& shape) {
   Graph& graph = logits.graph();
   const Node& last = graph.nodes.back();
   const auto* product = last.op.as<op::Matmul>();
-  if (shape.chunk_tokens == 0 || product == nullptr || last.outputs[0] != logits.id() || !product->transpose_b) {
-    return std::nullopt;
-  }
+  if (shape.chunk_tokens == 0 || product == nullptr || last.outputs[0] != logits.id()) return std::nullopt;
+  if (product->transpose_a || !product->transpose_b || last.inputs[op::Matmul::kBias] != kAbsent) return std::nullopt;
   const Head head{graph[last.inputs[op::Matmul::kA]], graph[last.inputs[op::Matmul::kB]]};
   const auto table = std::ranges::find(graph.parameters, head.table.id(), &Parameter::value);
   if (table == graph.parameters.end() || table->hidden != HiddenLayout::none) return std::nullopt;

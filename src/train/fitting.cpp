@@ -16,7 +16,7 @@
 namespace whelp {
 namespace {
 
-/// Where memory is short, the logits get this share of it.
+/// Where memory is short, the logits get this share of it, and less only if nothing fits then.
 constexpr int64_t kLogitsShare = 16;
 
 std::string size_text(int64_t bytes) {
@@ -69,10 +69,13 @@ class Fitter {
     return plans.memory().total <= limits_.device_bytes && plans.memory().offloaded <= limits_.host_bytes;
   }
 
-  void shrink_logits() {
+  /// Whether that has made the loss's chunks smaller.
+  bool shrink_logits_to(int64_t bytes) {
     PassShape& shape = config_.micro_batch;
-    const int64_t most = chunk_tokens_within(limits_.device_bytes / kLogitsShare, model_.vocabulary(), shape.precision);
-    if (most < (shape.loss_chunk > 0 ? shape.loss_chunk : shape.tokens())) shape.loss_chunk = most;
+    const int64_t most = chunk_tokens_within(bytes, model_.vocabulary(), shape.precision);
+    if (most >= (shape.loss_chunk > 0 ? shape.loss_chunk : shape.tokens())) return false;
+    shape.loss_chunk = most;
+    return true;
   }
 
   /// The fastest that fits, with `fewest` to `most` sequences. If none does, the smallest.
@@ -185,8 +188,12 @@ RunPlans fit_plans(Device& device, const Architecture& model, const Settings& se
   const std::string in_memory = fmt::format("in {} of memory", size_text(limits.device_bytes));
   if (!fitter.fits(plans) && limits.keeps_rounding) plans = fitter.search(most, most);
   if (!fitter.fits(plans)) {
-    fitter.shrink_logits();
+    int64_t logit_bytes = limits.device_bytes / kLogitsShare;
+    fitter.shrink_logits_to(logit_bytes);
     plans = fitter.search(1, most);
+    while (!fitter.fits(plans) && logit_bytes > 0) {
+      if (fitter.shrink_logits_to(logit_bytes /= 4)) plans = fitter.search(1, most);
+    }
   }
   if (!fitter.fits(plans)) refuse_to_fit(plans.memory(), limits.device_bytes, device, settings);
 
