@@ -2,8 +2,15 @@
 
 #include <gtest/gtest.h>
 
+#include <nlohmann/json.hpp>
+
+#include "core/random.h"
 #include "formats/files.h"
+#include "formats/json.h"
+#include "models/llama.h"
+#include "models/model_saving.h"
 #include "support/temp_folder.h"
+#include "text/simple_tokenizers.h"
 #include "whelp/model.h"
 
 namespace whelp {
@@ -75,6 +82,56 @@ TEST(Train, ResumesExactlyWhereverItWasStopped) {
     for (const char* file : {"model.safetensors", "checkpoints/step-00000005.safetensors", "loss.svg"}) {
       EXPECT_EQ(read_file(options.out / file), read_file(folder / "whole" / file))
           << file << ", stopped at " << stop_at;
+    }
+  }
+}
+
+TEST(Train, SavesATunedModelInItsBasesTypeAndAnAdapterInF32) {
+  const Llama model({.vocabulary = 8,
+                     .context = 32,
+                     .layers = 1,
+                     .heads = 2,
+                     .key_heads = 1,
+                     .head_size = 8,
+                     .width = 32,
+                     .hidden = 16});
+  const auto tokenizer = character_tokenizer(std::array<std::string_view, 1>{"abcde\n"});
+  const auto drawn = [](const Parameter& parameter) {
+    HostTensor weight = HostTensor::zeros({DType::f32, parameter.shape});
+    Random(1).fork(parameter.name).fill_normal(weight.as<float>(), parameter.init.mean, 0.1F);
+    return weight;
+  };
+  const auto expect_type = [](const std::filesystem::path& path, DType dtype) {
+    const SafetensorsFile file(path);
+    for (const auto& [name, entry] : file.entries()) EXPECT_EQ(file.type(name).dtype, dtype) << path << name;
+  };
+
+  for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+    for (const std::string precision : {"f32", "bf16"}) {
+      const TempFolder folder;
+      save_model_folder(folder / "base", model, *tokenizer, drawn, {.dtype = dtype});
+      TrainOptions options = tiny_run(folder, "full", 3);
+      for (const char* size : {"layers", "heads", "width"}) options.settings.erase(size);
+      options.settings["model"] = (folder / "base").string();
+      options.settings["precision"] = precision;
+      options.settings["keep"] = "last"s;
+      options.resume = true;
+      for (const int steps : {3, 5}) {
+        options.settings["steps"] = steps;
+        train(options);
+        expect_type(folder / "full/model.safetensors", dtype);
+        EXPECT_EQ(described_dtype(read_json_object(folder / "full/config.json")), dtype);
+      }
+      // It is the checkpoint's master weight, rounded once.
+      const std::string name = "model.layers.0.self_attn.k_proj.weight";
+      const SafetensorsFile checkpoint(folder / "full/checkpoints/step-00000005.safetensors");
+      EXPECT_EQ(SafetensorsFile(folder / "full/model.safetensors").read(name).bytes,
+                checkpoint.read("model." + name).to(dtype).bytes);
+
+      options.out = folder / "adapter";
+      options.settings["lora"] = 2;
+      train(options);
+      expect_type(folder / "adapter/adapter_model.safetensors", DType::f32);
     }
   }
 }

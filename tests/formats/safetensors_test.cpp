@@ -43,6 +43,22 @@ TEST(Safetensors, RoundTrips) {
   EXPECT_TRUE(refuses([&] { return file.read("absent"); }, {"no tensor 'absent'"}));
 }
 
+TEST(Safetensors, AQueueWritesTheLastVersionAndTellsOfFailures) {
+  const TempFolder folder;
+  write_safetensors(folder / "direct", examples(), {{"version", "2"}});
+  WorkQueue queue(8);
+  for (const char* version : {"1", "2"})
+    write_safetensors(folder / "queued", examples(), {{"version", version}}, &queue);
+  queue.finish();
+  EXPECT_EQ(read_file(folder / "queued"), read_file(folder / "direct"));
+
+  const auto write_below_a_file = [&] {
+    write_safetensors(folder / "direct/m", examples(), {}, &queue);
+    queue.finish();
+  };
+  EXPECT_TRUE(refuses<Error>(write_below_a_file, {"direct/m"}));
+}
+
 TEST(Safetensors, HasTheSameBytesInAnyOrder) {
   const TempFolder folder;
   std::vector<TensorToWrite> tensors = examples();

@@ -54,10 +54,11 @@ TEST(Checkpoint, CarriesTrainingOnToTheBit) {
 TEST(Checkpoint, KeepsTheRunsState) {
   const TempFolder folder;
   const KernelPicks picks{{"matmul 4x4 \"H100\"", "algorithm 7"}};
-  Student(1).save(folder / "c", {9, 8, 0.1 + 0.2, kNoLoss, 3, 4, 5, 6, "abc", "a chip", picks});
+  Student(1).save(folder / "c", {9, 8, 0.1 + 0.2, kNoLoss, 3, 4, 5, 64, 6, "abc", "a chip", picks});
   const RunState state = Checkpoint(folder / "c").state();
   EXPECT_EQ(state.step, 9);
   EXPECT_EQ(state.validated_step, 8);
+  EXPECT_EQ(state.loss_chunk, 64);
   EXPECT_EQ(state.train_loss, 0.1 + 0.2);
   EXPECT_TRUE(std::isnan(state.best_loss));
   EXPECT_EQ(state.validations_since_best, 3);

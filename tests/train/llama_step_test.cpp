@@ -5,10 +5,9 @@
 #include "models/gpt2.h"
 #include "models/llama.h"
 #include "models/lora.h"
-#include "models/weights.h"
 #include "support/forwarding_device.h"
 #include "support/on_every_target.h"
-#include "train/step.h"
+#include "train/tuning.h"
 
 namespace whelp::testing {
 namespace {
@@ -55,45 +54,6 @@ std::map<std::string, Model> all_models() {
   models["Qwen3"] = std::make_shared<Llama>(small(qwen3, 2, false));
   return models;
 }
-
-/// Biases, norms and LoRA's B are random too, as after some training, so that every path carries a gradient.
-void write_random_weights(Runtime& runtime, const Architecture& model) {
-  std::vector<Parameter> parameters = parameters_of(model);
-  for (Parameter& parameter : parameters) parameter.init.deviation = 0.1F;
-  initialize_weights(runtime, parameters, 5);
-}
-
-/// A model in training, from write_random_weights.
-class Tuning {
- public:
-  Tuning(Device& device, const Architecture& model, const StepConfig& config)
-      : plans_(plan_step(device, model, config)), runtime_(device), step_(initialized(model), plans_, config) {}
-
-  StepFigures step(const Batch& batch) { return step_.run(batch, 3e-3F, Random(++steps_)).wait(); }
-
-  /// Every variable of a role, end to end.
-  [[nodiscard]] std::vector<double> all(Role role) const {
-    std::vector<double> values;
-    for (const auto& [name, tensor] : runtime_.variables()) {
-      if (name.role == role) std::ranges::copy(runtime_.read(name, tensor.shape).values(), back_inserter(values));
-    }
-    return values;
-  }
-  [[nodiscard]] const Runtime& runtime() const { return runtime_; }
-  [[nodiscard]] int64_t working_bytes() const { return MemoryNeed(plans_).working_bytes; }
-
- private:
-  Runtime& initialized(const Architecture& model) {
-    runtime_.reserve(plans_);
-    write_random_weights(runtime_, model);
-    return runtime_;
-  }
-
-  std::vector<Plan> plans_;
-  Runtime runtime_;
-  TrainingStep step_;
-  uint64_t steps_ = 0;
-};
 
 /// If the shape is packed, a document starts every `document` tokens, and with each sequence.
 Batch random_batch(const PassShape& shape, uint64_t seed, int32_t document = 35) {
@@ -170,18 +130,6 @@ TEST_P(LlamaStep, SixteenBitsStayNearTheReference) {
   }
 }
 
-TEST_P(LlamaStep, PackedDocumentsTrainAsSequencesOfTheirOwn) {
-  const Llama model(small(qwen3, 2, true));
-  const StepConfig config = config_in(DType::f32, true);
-  Tuning packed(device(), model, config);
-  Tuning apart(device(), model, {.micro_batch = {2 * kSequences, kContext / 2}});
-  Batch batch = random_batch(config.micro_batch, 0, kContext / 2);
-  const double loss = packed.step(batch).loss;
-  batch.length = kContext / 2;
-  EXPECT_NEAR(loss, apart.step(batch).loss, 1e-5);
-  EXPECT_LE(relative_error(packed.all(Role::gradient), apart.all(Role::gradient)), 1e-5);
-}
-
 TEST_P(LlamaStep, RecomputationSavesMemoryAndKeepsEveryBit) {
   for (const DType precision : device().info().precisions) {
     // Only there does a vendor's attention add in the order of its threads.
@@ -197,7 +145,7 @@ TEST_P(LlamaStep, RecomputationSavesMemoryAndKeepsEveryBit) {
         EXPECT_EQ(recomputing.step(batch).loss, keeping.step(batch).loss);
       }
       EXPECT_TRUE(recomputing.all(Role::weight) == keeping.all(Role::weight));
-      EXPECT_LT(recomputing.working_bytes(), keeping.working_bytes());
+      EXPECT_LT(recomputing.need().working_bytes, keeping.need().working_bytes);
     }
   }
 }
