@@ -17,7 +17,7 @@ QueryBlock causal_block(const Head& head, const op::Attention& attention, Range 
     const auto t = static_cast<int32_t>(tokens.begin + q);
     block.first_key[q] = attention.first_key(t, positions != nullptr ? positions[head.first_token + t] : t);
     block.end_key[q] = t + 1;
-    block.begin = std::min(block.begin, block.first_key[q]);
+    block.begin = std::min(block.begin, block.first_key[q] / 2 * 2);
     if (!dropout.active()) continue;
     const DropoutRow mask = dropout.row(*key, head.first_token + t, head.index);
     block.offset[q] = mask.offset;
@@ -107,8 +107,14 @@ Kernel prepare(const op::AttentionGrad& grad, const Instruction& plan, Machine m
   const KeyGradients key_gradients(layout, layout.width(), layout.scale, machine);
   const KeyGradients value_gradients(layout, layout.width() + layout.key_width(), 1, machine);
   const Scratch::Arrays score_gradients = layout.reserve(length, kQueryBlock);
+  // The keys are summed both ways, which only pairs make a difference to.
+  const bool gathers_keys_twice = layout.pairs != nullptr;
+  const Scratch::Arrays summed_keys =
+      gathers_keys_twice ? layout.reserve(layout.places(length), layout.padded) : space.keys;
 
   const auto run = [=](const Instruction& call) {
+    const Matrix qkv(call.inputs[Op::kQkv]);
+    const Matrix dy(call.inputs[Op::kDy]);
     const Matrix dqkv(call.outputs[0]);
     layout.split.for_each([&](int part, int64_t task) {
       const Head head{layout, call, part, task};
@@ -116,9 +122,13 @@ Kernel prepare(const op::AttentionGrad& grad, const Instruction& plan, Machine m
       const Floats dvalues = value_gradients.start(head);
       const Floats dscores = head.lanes(score_gradients);
       const Floats probabilities = head.lanes(space.scores);
-      const Floats dy = head.rows(space.mixed);
-      const Floats dqueries = dy;  // once that has been used
-      space.gather_keys(head, Matrix(call.inputs[Op::kQkv]), head.first_token, layout.width(), length);
+      const Floats dqueries = head.rows(space.mixed);
+      const int64_t key_start = layout.width() + head.key_column;
+      head.gather_for_column_sums(qkv, head.first_token, key_start, length, head.rows(space.keys));
+      head.gather_for_column_sums(qkv, head.first_token, key_start + layout.key_width(), length,
+                                  head.rows(space.values));
+      if (gathers_keys_twice)
+        head.gather_for_token_sums(qkv, head.first_token, key_start, length, head.rows(summed_keys));
 
       Range{0, length}.for_each_piece(kQueryBlock, [&](Range tokens) {
         const int64_t count = tokens.size();
@@ -127,12 +137,11 @@ Kernel prepare(const op::AttentionGrad& grad, const Instruction& plan, Machine m
         std::copy_n(data<float>(call.inputs[Op::kLogSums]) + task * length + tokens.begin, count, log_sums.begin());
 
         space.score(head, block, tokens);
-        head.gather(Matrix(call.inputs[Op::kDy]), head.first_token + tokens.begin, head.column, count, dy);
-        head.pair_up(block, head.rows(space.values), dy, count, 1, head.lanes(space.transposed), dscores);
+        space.compare(head, block, head.rows(space.values), dy, tokens, 1, dscores);
         layout.simd->softmax_grad(block, log_sums, probabilities.data, dscores.data);
-        head.add_to_keys(block, probabilities, dy, count, dvalues);
-        head.add_to_keys(block, dscores, head.rows(space.queries), count, dkeys);
-        head.sum_over_keys(block, dscores, head.rows(space.keys), count, dqueries);
+        space.add_to_keys(head, block, probabilities, dy, tokens, dvalues);
+        space.add_to_keys(head, block, dscores, qkv, tokens, dkeys);
+        space.sum_over_keys(head, block, dscores, head.rows(summed_keys), count, dqueries);
         head.scatter(dqueries, layout.scale, count, dqkv, head.first_token + tokens.begin, head.column);
       });
       key_gradients.finish_head(head);

@@ -1,11 +1,16 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/simd_pairs.h"
 
-// A thread takes one head of one sequence: it copies the keys and values together as f32, then takes kQueryBlock
-// queries at a time against only the keys that they see. So no more than one block's scores exist at once.
+// A thread takes one head of one sequence: it copies the keys and values together, then takes kQueryBlock queries at a
+// time against only the keys that they see. So no more than one block's scores exist at once.
+//
+// The products' operands are f32, or pairs of bf16 where the chip is faster with those. Pairs lie along a product's
+// sum, so what is summed over a head's columns is gathered in one way, and what is summed over tokens in another.
 
 namespace whelp::cpu {
 
@@ -16,6 +21,8 @@ struct AttentionLayout : HeadSizes {
       : HeadSizes(sizes),
         simd(machine.simd),
         rows(&simd->rows(qkv.dtype)),
+        pairs(qkv.dtype == DType::bf16 && head_size % 2 == 0 ? machine.pairs : nullptr),
+        multiply(pairs != nullptr ? pairs->multiply : simd->multiply),
         length(sequence_length),
         keys(most_keys),
         tasks(qkv.rows() / length * heads),
@@ -26,8 +33,14 @@ struct AttentionLayout : HeadSizes {
     return scratch.reserve(split.parts(), row_count * columns);
   }
 
+  /// How many places so many terms of a sum take in an operand.
+  [[nodiscard]] int64_t places(int64_t terms) const { return pairs != nullptr ? ceil_div(terms, 2) : terms; }
+
   const Routines* simd;
   const RowRoutines* rows;
+  /// Null if the products are of f32.
+  const PairRoutines* pairs;
+  void (*multiply)(SmallProduct);
   int64_t length;
   int64_t keys;
   /// One for each head of each sequence.
@@ -57,9 +70,16 @@ struct Head {
   /// One with a lane for each query of a block.
   [[nodiscard]] Floats lanes(Scratch::Arrays arrays) const { return {arrays.of(call, part), kQueryBlock}; }
 
-  /// Copies a head's worth of columns, from `start` on, of `count` rows.
-  void gather(const Matrix& source, int64_t row, int64_t start, int64_t count, Floats target) const {
-    for (int64_t r = 0; r < count; ++r) layout.rows->widen(source.at(row + r, start), target[r], layout.head_size);
+  /// These copy a head's worth of columns, from `start` on, of `count` rows.
+  void gather_for_column_sums(const Matrix& source, int64_t row, int64_t start, int64_t count, Floats target) const {
+    if (layout.pairs == nullptr) return widen(source, row, start, count, target);
+    const int64_t bytes = layout.head_size * size_of(DType::bf16);
+    for (int64_t r = 0; r < count; ++r) std::memcpy(target[r], source.at(row + r, start), bytes);
+  }
+
+  void gather_for_token_sums(const Matrix& source, int64_t row, int64_t start, int64_t count, Floats target) const {
+    if (layout.pairs == nullptr) return widen(source, row, start, count, target);
+    layout.pairs->pair_bf16_rows(source.at(row, start), source.columns(), count, layout.head_size, target);
   }
 
   void scatter(Floats source, float factor, int64_t count, const Matrix& target, int64_t row, int64_t start) const {
@@ -68,33 +88,13 @@ struct Head {
     }
   }
 
-  /// result [the block's keys, kQueryBlock] = factor · of_keys · of_queriesᵀ
-  void pair_up(const QueryBlock& block, Floats of_keys, Floats of_queries, int64_t count, float factor,
-               Floats transposed, Floats result) const {
-    for (int64_t d = 0; d < layout.head_size; ++d) {
-      for (int64_t q = 0; q < count; ++q) transposed[d][q] = factor * of_queries[q][d];
-      std::fill(transposed[d] + count, transposed[d] + kQueryBlock, 0.F);
-    }
-    layout.simd->multiply(
-        {from(block, of_keys), false, transposed, result, span(block), kQueryBlock, layout.head_size});
-  }
-
-  /// of_queries = weightsᵀ · of_keys
-  void sum_over_keys(const QueryBlock& block, Floats weights, Floats of_keys, int64_t count, Floats of_queries) const {
-    layout.simd->multiply({weights, true, from(block, of_keys), of_queries, count, layout.padded, span(block)});
-  }
-
-  /// of_keys += weights · of_queries
-  void add_to_keys(const QueryBlock& block, Floats weights, Floats of_queries, int64_t count, Floats of_keys) const {
-    layout.simd->multiply({weights, false, of_queries, from(block, of_keys), span(block), layout.padded, count, true});
-  }
-
  private:
-  static Floats from(const QueryBlock& block, Floats of_keys) { return {of_keys[block.begin], of_keys.stride}; }
-  static int64_t span(const QueryBlock& block) { return block.end - block.begin; }
+  void widen(const Matrix& source, int64_t row, int64_t start, int64_t count, Floats target) const {
+    for (int64_t r = 0; r < count; ++r) layout.rows->widen(source.at(row + r, start), target[r], layout.head_size);
+  }
 };
 
-/// The scratch that every pass needs, and the forward pass over one block.
+/// The scratch that every pass needs, the products of one block, and its forward pass. A block begins at an even key.
 struct HeadScratch {
   explicit HeadScratch(AttentionLayout& layout)
       : keys(layout.reserve(layout.keys, layout.padded)),
@@ -102,19 +102,59 @@ struct HeadScratch {
         queries(layout.reserve(kQueryBlock, layout.padded)),
         transposed(layout.reserve(layout.head_size, kQueryBlock)),
         scores(layout.reserve(layout.keys, kQueryBlock)),
+        paired_weights(layout.reserve(layout.pairs != nullptr ? layout.places(layout.keys) : 0, kQueryBlock)),
         mixed(layout.reserve(kQueryBlock, layout.padded)) {}
 
-  /// In a row of `source`, the keys start at `offset` and the values follow.
+  /// For the forward pass. In a row of `source`, the keys start at `offset` and the values follow.
   void gather_keys(const Head& head, const Matrix& source, int64_t row, int64_t offset, int64_t count) const {
-    head.gather(source, row, offset + head.key_column, count, head.rows(keys));
-    head.gather(source, row, offset + head.layout.key_width() + head.key_column, count, head.rows(values));
+    const int64_t start = offset + head.key_column;
+    head.gather_for_column_sums(source, row, start, count, head.rows(keys));
+    head.gather_for_token_sums(source, row, start + head.layout.key_width(), count, head.rows(values));
+  }
+
+  /// result [the block's keys, kQueryBlock] = factor · of_keys · (the head's part of some tokens of `source`)ᵀ
+  void compare(const Head& head, const QueryBlock& block, Floats of_keys, const Matrix& source, Range tokens,
+               float factor, Floats result) const {
+    const int64_t depth = head.layout.places(head.layout.head_size);
+    const Floats by_query = head.rows(queries);
+    const Floats by_column = head.lanes(transposed);
+    head.gather_for_column_sums(source, head.first_token + tokens.begin, head.column, tokens.size(), by_query);
+    for (int64_t d = 0; d < depth; ++d) {
+      for (int64_t q = 0; q < tokens.size(); ++q) by_column[d][q] = by_query[q][d];
+      std::fill(by_column[d] + tokens.size(), by_column[d] + kQueryBlock, 0.F);
+    }
+    head.layout.multiply(
+        {from(block.begin, of_keys), false, by_column, result, span(block), kQueryBlock, depth, false, factor});
   }
 
   void score(const Head& head, const QueryBlock& block, Range tokens) const {
-    head.gather(Matrix(head.call.inputs[0]), head.first_token + tokens.begin, head.column, tokens.size(),
-                head.rows(queries));
-    head.pair_up(block, head.rows(keys), head.rows(queries), tokens.size(), head.layout.scale, head.lanes(transposed),
-                 head.lanes(scores));
+    compare(head, block, head.rows(keys), Matrix(head.call.inputs[0]), tokens, head.layout.scale, head.lanes(scores));
+  }
+
+  /// of_queries = weightsᵀ · of_keys
+  void sum_over_keys(const Head& head, const QueryBlock& block, Floats weights, Floats of_keys, int64_t count,
+                     Floats of_queries) const {
+    const AttentionLayout& layout = head.layout;
+    if (layout.pairs != nullptr) {
+      layout.pairs->pair_f32_rows(weights.data, kQueryBlock, span(block), kQueryBlock, head.lanes(paired_weights));
+      weights = head.lanes(paired_weights);
+    }
+    layout.multiply({weights, true, from(layout.places(block.begin), of_keys), of_queries, count, layout.padded,
+                     layout.places(span(block))});
+  }
+
+  /// of_keys += weights · (the head's part of some tokens of `source`)
+  void add_to_keys(const Head& head, const QueryBlock& block, Floats weights, const Matrix& source, Range tokens,
+                   Floats of_keys) const {
+    const AttentionLayout& layout = head.layout;
+    if (layout.pairs != nullptr) {
+      float* paired = head.lanes(paired_weights).data;
+      layout.pairs->pair_columns(weights.data, paired, span(block) * kQueryBlock);
+      weights = {paired, layout.places(kQueryBlock)};
+    }
+    head.gather_for_token_sums(source, head.first_token + tokens.begin, head.column, tokens.size(), head.rows(queries));
+    layout.multiply({weights, false, head.rows(queries), from(block.begin, of_keys), span(block), layout.padded,
+                     layout.places(tokens.size()), true});
   }
 
   /// Writes the block's part of y, and of log_sums unless that is null.
@@ -124,7 +164,7 @@ struct HeadScratch {
     PerQuery<float> sums;
     score(head, block, tokens);
     layout.simd->softmax(block, head.lanes(scores).data, tops, sums);
-    head.sum_over_keys(block, head.lanes(scores), head.rows(values), tokens.size(), head.rows(mixed));
+    sum_over_keys(head, block, head.lanes(scores), head.rows(values), tokens.size(), head.rows(mixed));
 
     const Matrix y(head.call.outputs[0]);
     const Floats result = head.rows(mixed);
@@ -139,7 +179,11 @@ struct HeadScratch {
     }
   }
 
-  Scratch::Arrays keys, values, queries, transposed, scores, mixed;
+  Scratch::Arrays keys, values, queries, transposed, scores, paired_weights, mixed;
+
+ private:
+  static Floats from(int64_t row, Floats matrix) { return {matrix[row], matrix.stride}; }
+  static int64_t span(const QueryBlock& block) { return block.end - block.begin; }
 };
 
 }  // namespace whelp::cpu

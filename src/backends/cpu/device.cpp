@@ -1,6 +1,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/simd_decoding.h"
 #include "backends/cpu/simd_integers.h"
+#include "backends/cpu/simd_pairs.h"
 #include "core/error.h"
 #include "core/system.h"
 
@@ -9,13 +10,15 @@ namespace {
 
 Machine choose_machine(const DeviceOptions& options) {
   const Vectors vectors = options.portable ? Vectors::portable : usable_vectors();
+  const bool native_bf16 = !options.portable && has_fast_bf16();
   return {.simd = &choose_routines(vectors),
           .panels = &choose_panel_routines(vectors),
+          .pairs = native_bf16 ? choose_pair_routines(vectors) : nullptr,
           .neurons = &choose_neuron_routines(vectors),
           .integers = &choose_integer_routines(vectors),
           .decoding = &choose_decoding_routines(vectors),
           .threads = options.threads > 0 ? options.threads : usable_cores(),
-          .native_bf16 = !options.portable && has_fast_bf16()};
+          .native_bf16 = native_bf16};
 }
 
 DeviceInfo describe(const Machine& machine) {

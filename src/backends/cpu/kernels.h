@@ -5,6 +5,7 @@
 namespace whelp::cpu {
 
 struct PanelRoutines;
+struct PairRoutines;
 struct NeuronRoutines;
 struct IntegerRoutines;
 struct DecodingRoutines;
@@ -13,6 +14,8 @@ struct DecodingRoutines;
 struct Machine {
   const Routines* simd;
   const PanelRoutines* panels;
+  /// Null on most chips.
+  const PairRoutines* pairs;
   const NeuronRoutines* neurons;
   const IntegerRoutines* integers;
   const DecodingRoutines* decoding;

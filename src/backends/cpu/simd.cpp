@@ -44,7 +44,7 @@ const Routines* routines() {
       .target = hwy::TargetName(HWY_TARGET),
       .f32 = kRowRoutines<float>,
       .bf16 = kRowRoutines<hwy::bfloat16_t>,
-      .multiply = multiply,
+      .multiply = multiply<FloatTerms>,
       .softmax = softmax,
       .softmax_grad = softmax_grad,
       .widen_f16 = widen_f16,

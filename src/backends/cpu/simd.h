@@ -158,6 +158,8 @@ struct SmallProduct {
   Floats c;
   int64_t m, n, k;
   bool accumulate;
+  /// Of all that c holds afterwards.
+  float factor = 1;
 };
 
 struct Routines {

@@ -61,8 +61,16 @@ HWY_FLATTEN void dot_rows(ThinProduct product) {
   for (; row < product.n; ++row) dot_group<T, 1>(product, row);
 }
 
+/// How a SmallProduct of f32 is summed.
+struct FloatTerms {
+  /// Of c at once. Six fill 16 registers.
+  static constexpr int kRows = 6;
+
+  static HWY_INLINE Vector add_product(Vector a, Vector b, Vector sum) { return hn::MulAdd(a, b, sum); }
+};
+
 /// Computes kRows rows of c, two vectors' width at a time, with all their sums in registers.
-template <int kRows>
+template <typename Terms, int kRows>
 HWY_INLINE void multiply_rows(const SmallProduct& p, int64_t first) {
   const int64_t row_step = p.transpose_a ? 1 : p.a.stride;
   const int64_t depth_step = p.transpose_a ? p.a.stride : 1;
@@ -82,25 +90,28 @@ HWY_INLINE void multiply_rows(const SmallProduct& p, int64_t first) {
       HWY_UNROLL(8)
       for (int r = 0; r < kRows; ++r) {
         const Vector factor = splat(a[r * row_step]);
-        sums[r][0] = hn::MulAdd(factor, b_left, sums[r][0]);
-        sums[r][1] = hn::MulAdd(factor, b_right, sums[r][1]);
+        sums[r][0] = Terms::add_product(factor, b_left, sums[r][0]);
+        sums[r][1] = Terms::add_product(factor, b_right, sums[r][1]);
       }
     }
     HWY_UNROLL(8)
     for (int r = 0; r < kRows; ++r) {
-      store(sums[r][0], p.c[first + r], left);
-      store(sums[r][1], p.c[first + r], right);
+      store(hn::Mul(sums[r][0], splat(p.factor)), p.c[first + r], left);
+      store(hn::Mul(sums[r][1], splat(p.factor)), p.c[first + r], right);
     }
   }
 }
 
-HWY_FLATTEN inline void multiply(SmallProduct product) {
+template <typename Terms>
+HWY_FLATTEN void multiply(SmallProduct product) {
   static_assert(kQueryBlock % (2 * kLanes) == 0);
+  constexpr int kRows = Terms::kRows;
   int64_t row = 0;
-  // Six rows fill 16 registers. Eight go faster as four and four than as six and two.
-  for (; row + 6 <= product.m && row + 8 != product.m; row += 6) multiply_rows<6>(product, row);
-  for (; row + 4 <= product.m; row += 4) multiply_rows<4>(product, row);
-  for (; row < product.m; ++row) multiply_rows<1>(product, row);
+  // Eight rows go faster as four and four than as six and two.
+  for (; row + kRows <= product.m && row + kRows + 2 != product.m; row += kRows)
+    multiply_rows<Terms, kRows>(product, row);
+  for (; row + 4 <= product.m; row += 4) multiply_rows<Terms, 4>(product, row);
+  for (; row < product.m; ++row) multiply_rows<Terms, 1>(product, row);
 }
 
 }  // namespace whelp::cpu::HWY_NAMESPACE
