@@ -196,10 +196,42 @@ def test_frozen_weights_cost_nothing_but_themselves(whelp, tuning, base):
     assert sum(tensor.numel() for tensor in load_file(run.checkpoints()[-1]).values()) < 3 * 384 + 10
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_full_tune_is_saved_in_the_dtype_of_its_base(whelp, tuning, base, tmp_path, dtype):
+    load(base).to(dtype).save_pretrained(tmp_path / "narrow")
+    run = tuning(model=write_tokenizer(tmp_path / "narrow"), steps=2)
+    whelp(*run.args())
+    saved, masters = load_file(run.out / "model.safetensors"), load_file(run.checkpoints()[-1])
+    for name, tensor in saved.items():
+        assert (tensor.dtype, masters[f"model.{name}"].dtype) == (dtype, torch.float32)
+        assert torch.equal(tensor, masters[f"model.{name}"].to(dtype))
+    assert transformers.AutoModelForCausalLM.from_pretrained(run.out, dtype="auto").dtype == dtype
+
+
+@pytest.mark.parametrize("device", dict.fromkeys([DEVICE, "webgpu"]))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_frozen_weights_stay_narrow_and_give_the_same_losses(whelp, tuning, base, tmp_path, dtype, device):
+    runs = []
+    for name, stored in [("narrow", dtype), ("wide", torch.float32)]:
+        load(base).to(dtype).to(stored).save_pretrained(tmp_path / name)
+        model = write_tokenizer(tmp_path / name)
+        runs.append(tuning(f"on-{name}", model=model, lora=4, steps=3, precision="f32", device=device))
+    narrow, wide = (whelp.json(*run.args(dry_run=True))["memory_bytes"]["weights"] for run in runs)
+    assert narrow < 0.7 * wide or dtype == torch.float16  # which not every device can hold
+    for run in runs:
+        whelp(*run.args())
+    assert figures(runs[0]) == pytest.approx(figures(runs[1]), rel=1e-6)
+
+
 def test_recomputation_is_the_last_resort_for_memory(whelp, tuning):
     run = tuning(lora=2, context=1024, batch_size=1, precision="f32")
     plain, lean = (whelp.json(*run.args(dry_run=True, recompute=on))["memory_bytes"]["total"] for on in (False, True))
-    assert "computed twice" in whelp(*run.args(steps=1, max_memory=(plain + lean) / 2 / 2**30)).stderr
+    between = (plain + lean) / 2 / 2**30
+    assert "recomputed_blocks" not in whelp.json(*run.args(dry_run=True))
+    plan = whelp.json(*run.args(dry_run=True, max_memory=between))
+    assert plan["memory_bytes"]["total"] <= between * 2**30
+    notice = f"{plan['recomputed_blocks']} of the 2 blocks"
+    assert re.search(f"{notice} .* computed twice", whelp(*run.args(steps=1, max_memory=between)).stderr)
     assert "or --lora" in whelp.refusal(*tuning("full").args(max_memory=1e-4))
 
 
