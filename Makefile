@@ -3,7 +3,7 @@
 # auto: a CUDA toolkit that is here, else one installed in .env/ if there is an NVIDIA driver, else none.
 # system, install and off each choose one of these three.
 CUDA ?= auto
-# As in CMAKE_CUDA_ARCHITECTURES. By default those of this machine's GPUs, or "80-real;89-real;90" if it has none.
+# As in CMAKE_CUDA_ARCHITECTURES. By default those of this machine's GPUs, or Ampere to Blackwell if it has none.
 CUDA_ARCHITECTURES ?=
 export CUDA CUDA_ARCHITECTURES
 

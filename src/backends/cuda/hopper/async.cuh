@@ -119,7 +119,13 @@ __device__ inline void load_box(uint32_t target, const CUtensorMap& map, Corner 
       : "memory");
 }
 
-/// The same for bytes as they lie. Both addresses and the count are multiples of 16.
+/// Brings a box into the L2 cache.
+__device__ inline void prefetch_box(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
+               "r"(at.row), "r"(at.head), "r"(at.sequence));
+}
+
+/// As load_box, for bytes as they lie. Both addresses and the count are multiples of 16.
 __device__ inline void load_bytes(uint32_t target, const void* source, uint32_t bytes, Barrier landed) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
                "l"(source), "r"(bytes), "r"(landed.address)
@@ -136,7 +142,7 @@ __device__ inline void broadcast_box(uint32_t target, const CUtensorMap& map, Co
       : "memory");
 }
 
-/// Between a thread's stores to shared memory and the barrier after which the copy engine or a product reads them.
+/// Between threads' own use of shared memory and a later one by the copy engine or a product.
 __device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// For tensors far larger than the cache, which should not push out of it what is read again and again.

@@ -38,7 +38,7 @@ __device__ void finish_gradient(TileSums<F>& gradient, const Problem& p, const T
 template <typename F>
 struct QueryGrad : QueryPass<F> {
   using Base = QueryPass<F>;
-  using Base::p, Base::task, typename Base::Stage, typename Base::Notes;
+  using Base::p, Base::task, typename Base::Stage, typename Base::Notes, typename Base::Facts;
   static constexpr int kTeams = F::kBoxes > 2 ? 1 : 2;
   static constexpr int kRegisters = F::kBoxes == 1 ? 232 : 240;
 
@@ -46,21 +46,27 @@ struct QueryGrad : QueryPass<F> {
     Tile<F> queries, dy, y;
   };
 
-  __device__ static void load_own(const Problem& p, const Task& task, Own& own, Barrier landed) {
-    landed.arrive_expecting(sizeof(Own));
-    load_tile(own.queries, p.qkv, task.corner(task.head), landed);
-    load_tile(own.dy, p.dy, task.corner(task.head), landed);
-    load_tile(own.y, p.y, task.corner(task.head), landed);
+  template <typename Visitor>
+  __device__ static void for_each_own(const Problem& p, const Task& task, Own& own, Visitor visit) {
+    visit(own.queries, p.qkv, task.corner(task.head));
+    visit(own.dy, p.dy, task.corner(task.head));
+    visit(own.y, p.y, task.corner(task.head));
   }
 
-  __device__ static void take_notes(const Problem& p, const Task& task, Notes& notes) {
+  __device__ static Facts look_up(const Problem& p, const Task& task) {
+    Facts facts = Base::look_up(p, task);
 #pragma unroll
     for (int i = 0; i < kTileRows / kWarp; ++i) {
-      const int row = i * kWarp + lane();
-      const int t = task.tile * kTileRows + row;
-      notes.log2_sums[row] = t < p.length ? p.log_sum(task.sequence, task.head, t) * kLog2E : 0;
+      const int t = task.tile * kTileRows + i * kWarp + lane();
+      if (t < p.length) facts.log_sums[i] = __ldg(&p.log_sum(task.sequence, task.head, t));
     }
-    Base::note_masks(p, task, notes, p.notes_of(task.sequence, task.head, task.tile));
+    return facts;
+  }
+
+  __device__ static void take_notes(const Problem& p, const Task& task, const Facts& facts, Notes& notes) {
+#pragma unroll
+    for (int i = 0; i < kTileRows / kWarp; ++i) notes.log2_sums[i * kWarp + lane()] = facts.log_sums[i] * kLog2E;
+    Base::note_masks(p, task, facts, notes, p.notes_of(task.sequence, task.head, task.tile));
   }
 
   OwnTile<F, Base::kInPlace> queries, dy;
@@ -124,6 +130,7 @@ struct KeyGrad {
   struct Own {
     Tile<F> keys, values;
   };
+  struct Facts {};
   struct Notes {};
   struct Stage {
     Tile<F> queries, dy;
@@ -142,12 +149,13 @@ struct KeyGrad {
     load_bytes(address_of(&stage.notes), &p.notes_of(item.sequence, corner.head, tile), note_bytes, landed);
   }
 
-  __device__ static void load_own(const Problem& p, const Task& task, Own& own, Barrier landed) {
-    landed.arrive_expecting(sizeof(Own));
-    load_tile(own.keys, p.qkv, task.corner(p.keys_at(task.head)), landed);
-    load_tile(own.values, p.qkv, task.corner(p.values_at(task.head)), landed);
+  template <typename Visitor>
+  __device__ static void for_each_own(const Problem& p, const Task& task, Own& own, Visitor visit) {
+    visit(own.keys, p.qkv, task.corner(p.keys_at(task.head)));
+    visit(own.values, p.qkv, task.corner(p.values_at(task.head)));
   }
-  __device__ static void take_notes(const Problem&, const Task&, Notes&) {}
+  __device__ static Facts look_up(const Problem&, const Task&) { return {}; }
+  __device__ static void take_notes(const Problem&, const Task&, const Facts&, Notes&) {}
 
   const Problem& p;
   const Task& task;
@@ -157,19 +165,30 @@ struct KeyGrad {
   TileSums<F> dk = {}, dv = {};
   /// Of the thread's columns.
   float log2_sums[kSums / 2];
+  int highest_first_key;
 
   __device__ KeyGrad(const Problem& p, const Task& task, const Own& own, const Notes&)
       : p(p), task(task), keys(own.keys), values(own.values) {}
 
   /// The product adds dp to the shifts, which saves an addition for each score.
+  __device__ void load_notes(const QueryNotes& notes) {
+    if constexpr (kGivesDk) load_for_columns(dp, notes.dp_shifts);
+    if constexpr (!F::kDropout) load_for_columns(log2_sums, notes.log2_sums);
+  }
+
   __device__ void prepare(const Stage& stage) {
-    if constexpr (kGivesDk) load_for_columns(dp, stage.notes.dp_shifts);
-    if constexpr (!F::kDropout) load_for_columns(log2_sums, stage.notes.log2_sums);
+    if constexpr (!kInPlace) load_notes(stage.notes);
   }
 
   __device__ void start_scores(const Stage& stage) {
     keys.start_dots(scores, stage.queries);
+    // No earlier products are under way to hide the loads.
+    if constexpr (kInPlace) {
+      load_notes(stage.notes);
+      begin_products();
+    }
     if constexpr (kGivesDk) values.start_dots(dp, stage.dy, true);
+    highest_first_key = p.is_ragged() ? stage.notes.highest : 0;
   }
 
   /// Sets the scores of the queries that do not see a key to −∞.
@@ -179,7 +198,7 @@ struct KeyGrad {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) scores[i] = column_step(i) - 8 * half_of(i) < first ? -INFINITY : scores[i];
     }
-    if (p.is_ragged() && uniform(notes.highest) > task.tile * kTileRows) {
+    if (uniform(highest_first_key) > task.tile * kTileRows) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) {
         const auto first_keys = fetch<2>(&notes.first_keys[first_column() + column_step(i - i % 2)]);

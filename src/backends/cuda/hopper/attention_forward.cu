@@ -10,18 +10,18 @@ namespace {
 template <typename F>
 struct Forward : QueryPass<F> {
   using Base = QueryPass<F>;
-  using Base::p, Base::task, typename Base::Stage, typename Base::Notes;
+  using Base::p, Base::task, typename Base::Stage, typename Base::Notes, typename Base::Facts;
   static constexpr int kTeams = F::kBoxes == 1 ? 3 : 2;
   static constexpr int kRegisters = F::kBoxes == 1 ? 160 : 232;
 
   using Own = Tile<F>;
 
-  __device__ static void load_own(const Problem& p, const Task& task, Own& own, Barrier landed) {
-    landed.arrive_expecting(sizeof(Own));
-    load_tile(own, p.qkv, task.corner(task.head), landed);
+  template <typename Visitor>
+  __device__ static void for_each_own(const Problem& p, const Task& task, Own& own, Visitor visit) {
+    visit(own, p.qkv, task.corner(task.head));
   }
-  __device__ static void take_notes(const Problem& p, const Task& task, Notes& notes) {
-    Base::note_masks(p, task, notes);
+  __device__ static void take_notes(const Problem& p, const Task& task, const Facts& facts, Notes& notes) {
+    Base::note_masks(p, task, facts, notes);
   }
 
   OwnTile<F, Base::kInPlace> queries;

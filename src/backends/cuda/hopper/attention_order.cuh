@@ -6,8 +6,8 @@
 // item is as many neighbouring places as a block has teams.
 //
 // Where each query sees all keys before it, an item's work is known, and blocks take the items in pairs of equal work.
-// With documents or a window, a survey first finds each tile's reach and sorts the items, and blocks draw them as they
-// become free.
+// With documents or a window, a survey first finds each tile's reach and lines up the items, and blocks draw them as
+// they become free.
 
 namespace whelp::cuda::hopper {
 
@@ -111,18 +111,20 @@ struct Order {
 
 constexpr int kSurveyThreads = 1024;
 
-/// Fills the agenda. It is one block, bound by the latency of memory. Items whose work is within a factor of two keep
-/// about their order, so that neighbouring tiles run together and share the L2 cache. No result depends on the order.
+/// Fills the agenda. It is one block, bound by the latency of memory. No result depends on the order that it makes.
+///
+/// Items stay about in the order of their tokens: neighbours share the L2 cache, and light ones, which memory bounds,
+/// run beside heavy ones. An item moves up only as far as it must, so as not to end long after the others.
 template <typename Owners, int kTeams>
-__global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const __grid_constant__ Problem p) {
+__global__ __launch_bounds__(kSurveyThreads, 1) void survey_kernel(const __grid_constant__ Problem p, int blocks) {
   using O = Order<Owners, kTeams>;
   constexpr int kSurveyors = 4;  // of a tile
-  constexpr int kClasses = 32;
-  __shared__ int class_ends[kClasses];
+  constexpr int kSpans = kWarp;  // of the pass's time
+  __shared__ int span_ends[kSpans];
   const auto thread = static_cast<int>(threadIdx.x);
   const int tiles = p.sequences * p.tiles;
   if (thread == 0) *p.agenda.tickets = 0;
-  if (thread < kClasses) class_ends[thread] = 0;
+  if (thread < kSpans) span_ends[thread] = 0;
   for (int tile = thread; tile < tiles; tile += kSurveyThreads) p.agenda.reach[tile] = 0;
   __syncthreads();
 
@@ -132,7 +134,8 @@ __global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const __grid_con
     int lowest = INT_MAX;
 #pragma unroll
     for (int row = 0; row < kTileRows; row += kSurveyors) {
-      lowest = min(lowest, p.first_key(sequence, min(tile * kTileRows + row + thread % kSurveyors, p.length - 1)));
+      const int t = min(tile * kTileRows + row + thread % kSurveyors, p.length - 1);
+      lowest = min(lowest, p.first_key(t, p.position(sequence, t)));
     }
     const unsigned surveyors = ((1U << kSurveyors) - 1) << (lane() / kSurveyors * kSurveyors);
     Owners::note_reach(p.agenda.reach + sequence * p.tiles, tile, __reduce_min_sync(surveyors, lowest) / kTileRows,
@@ -141,22 +144,31 @@ __global__ __launch_bounds__(kSurveyThreads) void survey_kernel(const __grid_con
   __syncthreads();
 
   const int entries = p.sequences * O::ranks(p);
-  const auto class_of = [&](int entry) {
+  const auto steps_of = [&](int entry) {
     const Steps steps = O::steps_of(p, entry / O::ranks(p), entry % O::ranks(p));
-    return __clz(steps.end - steps.first);
+    return static_cast<float>(steps.end - steps.first);
   };
-  for (int entry = thread; entry < entries; entry += kSurveyThreads) atomicAdd(&class_ends[class_of(entry)], 1);
+  float own_steps = 0;
+  for (int entry = thread; entry < entries; entry += kSurveyThreads) own_steps += steps_of(entry);
+  const float steps_per_block = block_sum(own_steps) * static_cast<float>(p.key_heads) / static_cast<float>(blocks);
+
+  // Blocks draw their items ahead of time, so each gets twice the time that it takes.
+  const auto span_of = [&](int entry) {
+    const float natural = static_cast<float>(entry) / static_cast<float>(entries);
+    const float latest = 1 - 2 * steps_of(entry) / steps_per_block;
+    return min(static_cast<int>(__saturatef(fminf(natural, latest)) * kSpans), kSpans - 1);
+  };
+  for (int entry = thread; entry < entries; entry += kSurveyThreads) atomicAdd(&span_ends[span_of(entry)], 1);
   __syncthreads();
-  if (thread == 0) {
-    for (int start = 0; int& end : class_ends) {
-      const int count = end;
-      end = start;
-      start += count;
-    }
+  if (thread < kSpans) {
+    int start = 0;
+    for (int span = 0; span < thread; ++span) start += span_ends[span];
+    __syncwarp();
+    span_ends[thread] = start;
   }
   __syncthreads();
   for (int entry = thread; entry < entries; entry += kSurveyThreads) {
-    p.agenda.order[atomicAdd(&class_ends[class_of(entry)], 1)] = entry;
+    p.agenda.order[atomicAdd(&span_ends[span_of(entry)], 1)] = entry;
   }
 }
 

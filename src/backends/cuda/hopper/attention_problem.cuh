@@ -37,7 +37,7 @@ struct Agenda {
   int* tickets;
   /// For each tile of each sequence, the farthest tile that it sees or is seen by.
   int* reach;
-  /// A head's items, as sequence · ranks + rank, roughly the heaviest first.
+  /// A head's items, as sequence · ranks + rank, in the order in which they are drawn.
   int* order;
 };
 
@@ -75,12 +75,14 @@ struct Problem {
     return notes[(int64_t{sequence} * heads + head) * tiles + tile];
   }
 
-  /// A query past the end sees at least itself, so that its sums stay finite.
-  [[nodiscard]] __device__ int first_key(int sequence, int t) const {
-    if (!is_ragged()) return 0;
-    if (t >= length) return t;
-    const int position = positions != nullptr ? __ldg(&positions[int64_t{sequence} * length + t]) : t;
-    return op::Attention{.window = window}.first_key(t, position);
+  /// A query past the end begins a document, and sees itself, so that its sums stay finite.
+  [[nodiscard]] __device__ int position(int sequence, int t) const {
+    int found = t < length ? t : 0;
+    if (positions != nullptr && t < length) found = __ldg(&positions[int64_t{sequence} * length + t]);
+    return found;
+  }
+  [[nodiscard]] __device__ int first_key(int t, int position) const {
+    return is_ragged() ? op::Attention{.window = window}.first_key(t, position) : 0;
   }
 
   [[nodiscard]] __device__ bool keeps(QueryNotes::Seeds seeds, int key) const {

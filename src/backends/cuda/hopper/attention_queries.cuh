@@ -29,11 +29,22 @@ struct QueryPass {
     load_tile(stage.values, p.qkv, {0, row, p.values_at(item.key_head), item.sequence}, landed);
   }
 
+  /// Of a lane's two rows, until they go into the notes.
+  struct Facts {
+    int positions[kTileRows / kWarp];
+    float log_sums[kTileRows / kWarp];
+  };
+
+  __device__ static Facts look_up(const Problem& p, const Task& task) {
+    const int t = task.tile * kTileRows + lane();
+    return {{p.position(task.sequence, t), p.position(task.sequence, t + kWarp)}};
+  }
+
   /// All but the softmax, by a whole warp, into each of the copies.
   template <typename... Copies>
-  __device__ static void note_masks(const Problem& p, const Task& task, Copies&... copies) {
+  __device__ static void note_masks(const Problem& p, const Task& task, const Facts& facts, Copies&... copies) {
     const int t = task.tile * kTileRows + lane();
-    const int first_keys[]{p.first_key(task.sequence, t), p.first_key(task.sequence, t + kWarp)};
+    const int first_keys[]{p.first_key(t, facts.positions[0]), p.first_key(t + kWarp, facts.positions[1])};
 #pragma unroll
     for (int i = 0; i < kTileRows / kWarp; ++i) ((copies.first_keys[i * kWarp + lane()] = first_keys[i]), ...);
     const int highest = __reduce_max_sync(kAllLanes, max(first_keys[0], first_keys[1]));

@@ -79,6 +79,12 @@ __device__ void load_tile(Tile<F>& tile, const CUtensorMap& map, Corner at, Barr
   }
 }
 
+template <typename F>
+__device__ void prefetch_tile(const Tile<F>&, const CUtensorMap& map, Corner at) {
+#pragma unroll
+  for (int box = 0; box < F::kBoxes; ++box) prefetch_box(map, {box * kBoxColumns, at.row, at.head, at.sequence});
+}
+
 __device__ inline void load_side(Side& side, const Box& box) {
 #pragma unroll
   for (int step = 0; step < kProductSteps; ++step) {

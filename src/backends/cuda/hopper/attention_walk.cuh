@@ -150,12 +150,21 @@ struct Walk {
     Cursor<1> at;
     const auto hand_over = [&](const Task& task) {
       const bool works = task.own.first < task.own.end;
+      // A task may take less time than a trip to memory, so all that can be is asked for before there is room.
+      typename Pass::Facts facts{};
+      if (works) {
+        facts = Pass::look_up(p, task);
+        if (is_elected()) Pass::for_each_own(p, task, shared.own[team], [](auto&&... tile) { prefetch_tile(tile...); });
+      }
       handover.free().wait(at.parity ^ 1);
+      publish_shared();
       if (is_elected()) {
         shared.tasks[team] = task;
-        works ? Pass::load_own(p, task, shared.own[team], handover.full()) : handover.full().arrive();
+        handover.full().arrive_expecting(works ? sizeof(typename Pass::Own) : 0);
+        const auto load = [&](auto&&... tile) { load_tile(tile..., handover.full()); };
+        if (works) Pass::for_each_own(p, task, shared.own[team], load);
       }
-      if (works) Pass::take_notes(p, task, shared.notes[team]);
+      if (works) Pass::take_notes(p, task, facts, shared.notes[team]);
       __syncwarp();
       if (is_elected()) handover.full().arrive();
       at.advance();
@@ -182,13 +191,15 @@ struct Walk {
   /// A step is weighed while the products of the step before it run. Both groups of products must be under way
   /// together: where a loop waits for one before it starts the other, ptxas 13.0 puts the weights into the registers
   /// of the own tile, which the next round still needs.
-  __device__ void walk(Pass& pass, Cursor<kStages>& at, Steps steps) const {
+  __device__ void walk(Pass& pass, Cursor<kStages>& at, Steps steps, const Handover& own) const {
     shared.of_stages[at.stage].full().wait(at.parity);
     pass.prepare(shared.stages[at.stage]);
     begin_products();
     pass.start_scores(shared.stages[at.stage]);
     commit_products();
     wait_for_products<0>();
+    // Only now have the loads of the own tiles surely been done. An arrival may overtake them, and then a copy can.
+    own.release();
     pass.weigh(shared.stages[at.stage], steps.first);
     pass.round();
     uint32_t before = at.stage;
@@ -260,12 +271,11 @@ struct Walk {
         handover.release();
       } else {
         Pass pass(p, task, shared.own[team], shared.notes[team]);
-        if constexpr (!Pass::kInPlace) handover.release();
         pass_over(at, task.own.first - task.all.first);
         if constexpr (Pass::kInPlace) {
           walk_in_place(pass, at, task.own, handover);
         } else {
-          walk(pass, at, task.own);
+          walk(pass, at, task.own, handover);
         }
         pass.finish();
       }
@@ -302,9 +312,10 @@ template <typename Pass>
 Launch walk_launcher(const Problem& p, int multiprocessors) {
   using W = Walk<Pass>;
   const auto blocks = static_cast<unsigned>(std::min(W::Items::shares(p), multiprocessors));
-  return in_order(
-      {p.is_ragged() ? launcher(survey_kernel<typename W::Owners, W::kTeams>, {1, kSurveyThreads}, p) : Launch{},
-       launcher(attention_kernel<Pass>, {blocks, W::kThreads, sizeof(typename W::Shared)}, p)});
+  const Launch survey =
+      launcher(survey_kernel<typename W::Owners, W::kTeams>, {1, kSurveyThreads}, p, static_cast<int>(blocks));
+  return in_order({p.is_ragged() ? survey : Launch{},
+                   launcher(attention_kernel<Pass>, {blocks, W::kThreads, sizeof(typename W::Shared)}, p)});
 }
 
 }  // namespace whelp::cuda::hopper
