@@ -141,14 +141,16 @@ void Trainer::loop() {
 void Trainer::train_until(int64_t end) {
   const Random dropout = Random(settings_.seed).fork("dropout");
   Clock::time_point last = Clock::now();
-  const auto count_time = [&] {
-    const Clock::time_point now = Clock::now();
-    training_time_ += now - std::exchange(last, now);
-    tokens_per_s_ = static_cast<double>(queued_tokens_) / training_time_.count();
-  };
   struct Queued {
     PendingStep step;
-    int64_t padding;
+    int64_t padding, tokens_so_far;
+  };
+  const auto count_time = [&](const Queued& done) {
+    const Clock::time_point now = Clock::now();
+    training_time_ += now - std::exchange(last, now);
+    // A device that does not run beside the host has done the step after this one too.
+    const int64_t tokens = job_.device.info().is_asynchronous ? done.tokens_so_far : queued_tokens_;
+    tokens_per_s_ = static_cast<double>(tokens) / training_time_.count();
   };
   const auto collect = [&](Queued& queued) {
     StepFigures figures = std::move(queued.step).wait();
@@ -157,7 +159,7 @@ void Trainer::train_until(int64_t end) {
       figures.measures.push_back(
           {"padding", static_cast<double>(queued.padding) / static_cast<double>(settings_.tokens_per_step())});
     }
-    count_time();
+    count_time(queued);
     record(figures);
   };
 
@@ -168,9 +170,10 @@ void Trainer::train_until(int64_t end) {
   for (int64_t step = state_.step; step < end && goes_on(); ++step) {
     writing_.check();
     const Batch batch = batches_.next();
-    Queued queued{learner_.step().run(batch, rate_at(settings_, step), dropout.fork(step)), count_padding(batch)};
+    const int64_t padding = count_padding(batch);
     ++queued_steps_;
-    queued_tokens_ += settings_.tokens_per_step() - queued.padding;
+    queued_tokens_ += settings_.tokens_per_step() - padding;
+    Queued queued{learner_.step().run(batch, rate_at(settings_, step), dropout.fork(step)), padding, queued_tokens_};
     if (previous) collect(*previous);
     previous = std::move(queued);
   }
