@@ -60,6 +60,11 @@ def test_it_trains_the_model_of_the_command_line(request, new_run, verse):
     assert not Path("other").exists()
 
 
+def test_the_plan_counts_the_recomputed_blocks(verse):
+    plans = [train(verse, dry_run=True, layers=3, recompute=on) for on in (False, True)]
+    assert [(plan.recomputed_blocks, plan.offloaded_bytes) for plan in plans] == [(0, 0), (3, 0)]
+
+
 def test_items_train_as_the_same_rows_in_a_file_do():
     chat = [{"role": "user", "content": "Who runs?"}, {"role": "assistant", "content": "The wolf."}]
     pair = {"prompt": "Q", "completion": " é\r\n"}
