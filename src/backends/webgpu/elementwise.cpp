@@ -18,8 +18,8 @@ Kernel map(const char* function, const Run& run, int64_t columns, const Operand&
 
 void map_all(Lowering& out, const char* function, const Operand& a, const Operand& b, const Operand& result,
              float factor = 1) {
-  const int64_t lanes = lanes_for(a.elements());
-  for (const Run& run : runs(a.elements() / lanes, {&a, &b, &result})) {
+  const int64_t lanes = lanes_for(result.elements());
+  for (const Run& run : runs(result.elements() / lanes, {&a, &b, &result})) {
     out.kernels.emplace_back(map(function, run, lanes, a, b, result)).parameters["factor"] = factor;
   }
 }
@@ -36,10 +36,7 @@ void widen_bf16(Lowering& out, const Operand& x, const Operand& y) {
 
 }  // namespace
 
-void lower(Lowering& out, const op::Zeros&, const Instruction& call) {
-  const Operand& y = call.outputs[0];
-  for (const Run& run : runs(y.elements(), {&y})) out.kernels.push_back(fill(run.of(y), 0));
-}
+void lower(Lowering& out, const op::Zeros&, const Instruction& call) { map_all(out, "ZEROS", {}, {}, call.outputs[0]); }
 
 void lower(Lowering& out, const op::Add&, const Instruction& call) {
   map_all(out, "ADD", call.inputs[0], call.inputs[1], call.outputs[0]);

@@ -22,6 +22,9 @@ fn run(group: u32, thread: u32) {
   if at >= p.count {
     return;
   }
+#if ZEROS
+  store_result(at, Vector());
+#end
 #if ADD
   store_result(at, load_a(at) + load_b(at));
 #end
