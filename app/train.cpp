@@ -158,6 +158,7 @@ std::pair<TrainPlan, TrainResult> train_with_display(const TrainOptions& options
     display.print(fmt::format("{}  sample\n{}", display.label(step), set_apart(text)));
   };
   callbacks.should_stop = interrupted;
+  callbacks.validation_awaits_model = false;
   const TrainResult result = train(options, callbacks);
   return {plan, result};
 }

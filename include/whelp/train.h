@@ -129,6 +129,9 @@ struct TrainCallbacks {
   std::function<void(int64_t step, std::string_view text)> on_sample;
   /// Asked often. Once it says yes, the run returns, on every rank; after on_start, it saves a checkpoint first.
   std::function<bool()> should_stop;
+  /// on_validation is called only once `out` holds the best model so far, so that it can read it. If this is off,
+  /// training goes on while the model is written.
+  bool validation_awaits_model = true;
 };
 
 struct TrainResult {

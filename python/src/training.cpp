@@ -72,9 +72,11 @@ nb::tuple run_training(const nb::dict& given, const nb::dict& settings, const nb
                        const nb::callable& poll) {
   const TrainOptions options = train_options(given, settings);
   Watcher watcher(poll);
+  TrainCallbacks callbacks = train_callbacks(watcher, on_event);
+  read_option(given, "validation_awaits_model", callbacks.validation_awaits_model);
   const TrainResult result = [&] {
     const nb::gil_scoped_release release;
-    return train(options, train_callbacks(watcher, on_event));
+    return train(options, callbacks);
   }();
   return nb::make_tuple(record(Field{"steps", result.steps}, Field{"train_loss", result.train_loss},
                                Field{"best_val_loss", result.best_val_loss}, Field{"best_step", result.best_step},

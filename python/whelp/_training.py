@@ -112,6 +112,7 @@ def train(
             for path in spool.kept("val"):
                 values.setdefault("val", os.fspath(path))
         given = {"data": files, "out": out, "config": config or "", "resume": resume}
+        given["validation_awaits_model"] = callback is not None
 
         show = cleanup.enter_context(closing(Progress())) if progress else _log
         on_event = _announcer(show, callback, on_start=spool.sweep)

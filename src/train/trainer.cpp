@@ -228,7 +228,9 @@ void Trainer::validate() {
   metrics_->add_validation(validation);
   best_->offer(state_.step, validation.loss, learner_.runtime(), writing_);
   draw_chart();
-  if (callbacks_.on_validation) callbacks_.on_validation(validation);
+  if (!callbacks_.on_validation) return;
+  if (callbacks_.validation_awaits_model) writing_.finish();
+  callbacks_.on_validation(validation);
 }
 
 void Trainer::sample() {
