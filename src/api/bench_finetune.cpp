@@ -132,7 +132,6 @@ BenchResult bench_finetune(const BenchOptions& options, const NoticeCallback& on
 
     const double seconds = timer.median_seconds(options.should_stop);
     const RandomChats::Counts counts = chats.mean_counts();
-    const PassShape& micro_batch = plans.config().micro_batch;
     result.step_ms = 1e3 * seconds;
     result.tokens_per_s = counts.tokens / seconds;
     result.peak_gib = static_cast<double>(plans.memory().total) / kGibibyte;
@@ -140,7 +139,7 @@ BenchResult bench_finetune(const BenchOptions& options, const NoticeCallback& on
                                       .padding = 1 - counts.tokens / static_cast<double>(settings.tokens_per_step()),
                                       .context = settings.context,
                                       .grad_accum = plans.config().micro_batches,
-                                      .loss_chunk = std::min(micro_batch.loss_chunk, micro_batch.tokens()),
+                                      .loss_chunk = plans.loss_chunk(),
                                       .recomputed_blocks = plans.recomputed_blocks(),
                                       .offloaded_gib = static_cast<double>(plans.memory().offloaded) / kGibibyte};
     if (options.profile) calls = timer.profile(plans.step());

@@ -47,7 +47,7 @@ std::optional<Head> take_head(Value logits, const LossShape& shape) {
 template <typename AfterLoss>
 void add_chunks(const Head& head, const LossShape& shape, AfterLoss after_loss) {
   Graph& graph = head.hidden.graph();
-  const auto largest = std::bit_floor(static_cast<uint32_t>(std::min(shape.chunk_tokens, head.hidden.rows())));
+  const int64_t largest = largest_chunk(shape.chunk_tokens, head.hidden.rows());
   for (size_t stage = 1; stage <= kChunkSizes; ++stage) {
     const TensorType per_token{DType::i32, {largest >> (stage - 1)}};
     if (stage > 1 && per_token.elements() < kLeastChunkTokens) break;
@@ -78,6 +78,10 @@ int64_t chunk_tokens_within(int64_t bytes, int64_t classes, DType precision) {
 int64_t usual_chunk_tokens(int64_t tokens, int64_t classes, DType precision, bool has_loss_mask) {
   if (!has_loss_mask && tokens * classes * size_of(precision) <= kUsualLogitBytes) return 0;
   return chunk_tokens_within(kUsualLogitBytes, classes, precision);
+}
+
+int64_t largest_chunk(int64_t chunk_tokens, int64_t tokens) {
+  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(std::min(chunk_tokens, tokens))));
 }
 
 Loss add_whole_loss(Value logits, int64_t classes) {

@@ -25,6 +25,9 @@ int64_t chunk_tokens_within(int64_t bytes, int64_t classes, DType precision);
 /// What is fastest with memory to spare. It is 0 if every token has a label and their logits are small.
 int64_t usual_chunk_tokens(int64_t tokens, int64_t classes, DType precision, bool has_loss_mask);
 
+/// What a pass over so many `tokens` makes of LossShape::chunk_tokens.
+int64_t largest_chunk(int64_t chunk_tokens, int64_t tokens);
+
 /// Without chunks: adds the input for the targets and the output for the loss.
 Loss add_whole_loss(Value logits, int64_t classes);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/error.h"
 #include "formats/hub_cache.h"
@@ -104,6 +105,14 @@ std::string kind_of(const Tokenizer& tokenizer) {
   return fmt::format("{}{}", kLearnedPrefix, tokenizer.size());
 }
 
+DType dtype_of_matrices(const ModelFolder& folder) {
+  std::set<DType> types;
+  for (const Parameter& parameter : parameters_of(*folder.base())) {
+    if (parameter.shape.size() > 1) types.insert(folder.stored_weight(parameter).type.dtype);
+  }
+  return types.size() == 1 && size_of(*types.begin()) == 2 ? *types.begin() : DType::f32;
+}
+
 }  // namespace
 
 BaseModel BaseModel::open(const std::string& model, const fs::path& out, const HubCallbacks& callbacks,
@@ -137,9 +146,7 @@ BaseModel BaseModel::open(const std::string& model, const fs::path& out, const H
   }
   if (base.address_.empty()) base.address_ = folder.base_name();
   base.architecture_ = folder.base();
-  const auto size = [](const Parameter& parameter) { return count_elements({&parameter, 1}); };
-  const DType stored = folder.stored_weight(std::ranges::max(parameters_of(*folder.base()), {}, size)).type.dtype;
-  if (size_of(stored) == 2) base.dtype_ = stored;
+  base.dtype_ = dtype_of_matrices(folder);
   return base;
 }
 

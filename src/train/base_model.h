@@ -26,7 +26,7 @@ class BaseModel {
 
   /// What leads to the same model from anywhere, at any time: an absolute path, or a hub name with its commit.
   [[nodiscard]] const std::string& address() const { return address_; }
-  /// That of its largest weight in its files. A model that is tuned from it is saved in the same.
+  /// bf16 or f16 if its files hold every matrix so, and else f32. A model that is tuned from it is saved in the same.
   [[nodiscard]] DType dtype() const { return dtype_; }
   /// Differs if any weight does.
   [[nodiscard]] std::string fingerprint() const;

@@ -203,6 +203,10 @@ RunPlans fit_plans(Device& device, const Architecture& model, const Settings& se
            config.sharing.ranks > 1 ? "rank" : "step", config.sharing.largest_share(settings.sequences_per_step()),
            plans.config().micro_batches, plans.sequences());
   }
+  const int64_t wanted_chunk = largest_chunk(config.micro_batch.loss_chunk, plans.config().micro_batch.tokens());
+  if (plans.loss_chunk() > 0 && plans.loss_chunk() != wanted_chunk) {
+    notify(on_notice, "to fit {}, the output head takes at most {} tokens at a time", in_memory, plans.loss_chunk());
+  }
   if (plans.recomputed_blocks() > 0 && !settings.recompute) {
     notify(on_notice, "to fit {}, {} of the {} blocks {} computed twice (gradient checkpointing)", in_memory,
            plans.recomputed_blocks(), plans.blocks(), plans.recomputed_blocks() == 1 ? "is" : "are");

@@ -61,6 +61,9 @@ void check_checkpoint(const Checkpoint& checkpoint, const RunState& now, int64_t
   if (saved.platform != now.platform || saved.micro_batch != now.micro_batch) {
     notify(on_notice, "the bits will differ from an unbroken run's: it had batches of {} on {}, and now has {} on {}",
            saved.micro_batch, quote(saved.platform), now.micro_batch, quote(now.platform));
+  } else if (saved.loss_chunk.value_or(0) != now.loss_chunk) {
+    notify(on_notice, "the bits will differ from an unbroken run's: the output head now takes chunks of {} tokens",
+           now.loss_chunk.value_or(0));
   }
 }
 
@@ -74,6 +77,18 @@ void tell_of_loss_scale(const Job& job, const Request& request, const NoticeCall
   } else if (job.checkpoint && job.checkpoint->has_loss_scale() && request.changes("loss_scale")) {
     notify(on_notice, "--loss-scale is only a run's first scale: this one goes on with that of its checkpoint");
   }
+}
+
+/// Validation reads the matrices in the run's precision, so it may see what the saved model has lost.
+void tell_of_rounding(const Job& job, const NoticeCallback& on_notice) {
+  if (job.base == nullptr || job.settings.lora > 0) return;
+  const DType saved = job.base->dtype();
+  const DType validated = job.plans.config().precision().dtype;
+  if (saved == DType::f32 || validated == saved || validated == DType::bf16) return;
+  notify(on_notice,
+         "the model is saved in {}, like its base, which rounds away tiny updates that validation in {} still sees; to "
+         "keep them, tune an f32 copy from `whelp export --format hf`",
+         saved, validated);
 }
 
 void tell_of_ranks(const Job& job, const NoticeCallback& on_notice) {
@@ -117,6 +132,7 @@ Job::Job(const Request& request, TrainingData text, Device& target, Precision pr
   tell_of_ranks(*this, on_notice);
   if (checkpoint) check_checkpoint(*checkpoint, first_state(), settings.steps, on_notice);
   tell_of_loss_scale(*this, request, on_notice);
+  tell_of_rounding(*this, on_notice);
   // A text's first token is not scored.
   if (settings.eval_tokens > 0 && settings.eval_tokens + 1 < examples.held_out_tokens &&
       examples.validation->tokens() < examples.held_out_tokens) {
@@ -158,7 +174,7 @@ RunState Job::first_state() const {
   const PassShape& shape = plans.config().micro_batch;
   RunState state = checkpoint ? checkpoint->state() : RunState{};
   state.micro_batch = shape.sequences;
-  state.loss_chunk = shape.loss_chunk;
+  state.loss_chunk = plans.loss_chunk();
   state.ranks = seat.sharing.ranks;
   state.fingerprint = fingerprint;
   state.platform = describe_platform(device, plans.config(), settings);

@@ -7,6 +7,7 @@
 #include "device/cost.h"
 #include "generate/decoder.h"
 #include "generate/evaluator.h"
+#include "models/loss.h"
 
 namespace whelp {
 namespace {
@@ -34,6 +35,11 @@ RunPlans::RunPlans(Device& device, const Architecture& model, const Settings& se
     std::ranges::move(largest_decoding_plans(device, model, samples), std::back_inserter(plans_));
   }
   memory_ = memory_of(plans_);
+}
+
+int64_t RunPlans::loss_chunk() const {
+  const PassShape& shape = config_.micro_batch;
+  return plans_.front().stages.size() > 1 ? largest_chunk(shape.loss_chunk, shape.tokens()) : 0;
 }
 
 /// The output head and the optimizer cost a step the same however it is cut, so they are left out where that is easy.

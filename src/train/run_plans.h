@@ -16,6 +16,8 @@ class RunPlans {
   [[nodiscard]] const StepConfig& config() const { return config_; }
   /// In a micro-batch.
   [[nodiscard]] int64_t sequences() const { return config_.micro_batch.sequences; }
+  /// The most tokens that the output head takes at once, or 0 if it does not run in chunks.
+  [[nodiscard]] int64_t loss_chunk() const;
   /// All that could be recomputed, and those that are.
   [[nodiscard]] int64_t blocks() const { return plans_.front().blocks; }
   [[nodiscard]] int64_t recomputed_blocks() const { return std::min(config_.recomputation.blocks, blocks()); }

@@ -115,7 +115,7 @@ std::vector<Setting> make_table() {
     {"loss_scale_interval", &S::loss_scale_interval, "In f16: steps with no overflow that double it", kCount, free},
     {"threads", &S::threads, "CPU threads; 0 means all cores", {0, 1024}, free},
     {"max_memory", &S::max_memory, "GiB of the device's memory to stay within; 0 means no cap", {0, 1e6}, free},
-    {"recompute", &S::recompute, "Compute activations again in the backward pass, to save memory", {}, free},
+    {"recompute", &S::recompute, "Gradient checkpointing for every block, not only as memory demands", {}, free},
     {"deterministic", &S::deterministic, "Give the same bits on every run, at some cost in speed on a GPU", {}, free},
     {"portable", &S::portable, "Leave out the kernels for particular chips", {}, free}});
   // clang-format on

@@ -9,6 +9,7 @@
 #include "formats/json.h"
 #include "models/llama.h"
 #include "models/model_saving.h"
+#include "support/bad_input.h"
 #include "support/temp_folder.h"
 #include "text/simple_tokenizers.h"
 #include "whelp/model.h"
@@ -86,7 +87,25 @@ TEST(Train, ResumesExactlyWhereverItWasStopped) {
   }
 }
 
-TEST(Train, SavesATunedModelInItsBasesTypeAndAnAdapterInF32) {
+TEST(Train, ValidationFindsItsModelInTheFolder) {
+  const TempFolder folder;
+  TrainOptions options = tiny_run(folder, "run", 12);
+  options.settings["keep"] = "last"s;
+  std::vector<std::string> saved_steps;
+  train(options, {.on_validation = [&](const Validation&) {
+          saved_steps.push_back(SafetensorsFile(folder / "run/model.safetensors").metadata().at("step"));
+        }});
+  EXPECT_EQ(saved_steps, (std::vector{"3"s, "6"s, "9"s, "12"s}));
+}
+
+std::string notices_of(const TrainOptions& options) {
+  std::string notices;
+  train(options, {.on_notice = [&](std::string_view text) { notices += text; }});
+  return notices;
+}
+
+/// A run that tunes a tiny Llama, which it saves as `base`.
+TrainOptions tuning_run(const TempFolder& folder, DType stored) {
   const Llama model({.vocabulary = 8,
                      .context = 32,
                      .layers = 1,
@@ -101,6 +120,29 @@ TEST(Train, SavesATunedModelInItsBasesTypeAndAnAdapterInF32) {
     Random(1).fork(parameter.name).fill_normal(weight.as<float>(), parameter.init.mean, 0.1F);
     return weight;
   };
+  save_model_folder(folder / "base", model, *tokenizer, drawn, {.dtype = stored});
+  TrainOptions options = tiny_run(folder, "full", 3);
+  for (const char* size : {"layers", "heads", "width"}) options.settings.erase(size);
+  options.settings["model"] = (folder / "base").string();
+  options.settings["keep"] = "last"s;
+  return options;
+}
+
+/// Writes a file again, with each tensor in the type that `dtype_of` gives for its name.
+void rewrite(const std::filesystem::path& path, const std::function<DType(const std::string&)>& dtype_of,
+             const std::string& dropped_key = {}) {
+  const SafetensorsFile file(path);
+  std::vector<TensorToWrite> tensors;
+  for (const auto& [name, entry] : file.entries()) {
+    const DType dtype = dtype_of(name);
+    tensors.push_back({name, {dtype, entry.shape}, [&file, name, dtype] { return file.view(name).to(dtype); }});
+  }
+  Metadata metadata = file.metadata();
+  metadata.erase(dropped_key);
+  write_safetensors(path, tensors, metadata);
+}
+
+TEST(Train, SavesATunedModelInItsBasesTypeAndAnAdapterInF32) {
   const auto expect_type = [](const std::filesystem::path& path, DType dtype) {
     const SafetensorsFile file(path);
     for (const auto& [name, entry] : file.entries()) EXPECT_EQ(file.type(name).dtype, dtype) << path << name;
@@ -109,16 +151,13 @@ TEST(Train, SavesATunedModelInItsBasesTypeAndAnAdapterInF32) {
   for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
     for (const std::string precision : {"f32", "bf16"}) {
       const TempFolder folder;
-      save_model_folder(folder / "base", model, *tokenizer, drawn, {.dtype = dtype});
-      TrainOptions options = tiny_run(folder, "full", 3);
-      for (const char* size : {"layers", "heads", "width"}) options.settings.erase(size);
-      options.settings["model"] = (folder / "base").string();
+      TrainOptions options = tuning_run(folder, dtype);
       options.settings["precision"] = precision;
-      options.settings["keep"] = "last"s;
       options.resume = true;
       for (const int steps : {3, 5}) {
         options.settings["steps"] = steps;
-        train(options);
+        const bool warns = mentions(notices_of(options), {"rounds away"});
+        EXPECT_EQ(warns, dtype != DType::f32 && precision == "f32");
         expect_type(folder / "full/model.safetensors", dtype);
         EXPECT_EQ(described_dtype(read_json_object(folder / "full/config.json")), dtype);
       }
@@ -134,6 +173,27 @@ TEST(Train, SavesATunedModelInItsBasesTypeAndAnAdapterInF32) {
       expect_type(folder / "adapter/adapter_model.safetensors", DType::f32);
     }
   }
+}
+
+TEST(Train, KeepsABaseOfMixedTypesInF32) {
+  const TempFolder folder;
+  TrainOptions options = tuning_run(folder, DType::f32);
+  rewrite(folder / "base/model.safetensors",
+          [](const std::string& name) { return name.ends_with("k_proj.weight") ? DType::f32 : DType::bf16; });
+  train(options);
+  EXPECT_EQ(described_dtype(read_json_object(folder / "full/config.json")), DType::f32);
+}
+
+TEST(Train, SaysWhenAResumedRunsHeadTakesOtherChunks) {
+  const TempFolder folder;
+  TrainOptions options = tuning_run(folder, DType::f32);
+  options.data = {folder.write("rows.jsonl", R"({"text": "abcde"})")};
+  train(options);
+  options.resume = true;
+  EXPECT_FALSE(mentions(notices_of(options), {"bits will differ"}));
+  // As it was written before there were chunks.
+  rewrite(folder / "full/checkpoints/step-00000003.safetensors", [](const auto&) { return DType::f32; }, "loss_chunk");
+  EXPECT_TRUE(mentions(notices_of(options), {"bits will differ", "chunks of"}));
 }
 
 }  // namespace

@@ -78,7 +78,7 @@ TEST(Fitting, KeepsTheLimitsAndLosesNoSpeedToMoreMemory) {
         EXPECT_LE(plans.memory().total, bytes);
         EXPECT_LE(plans.memory().offloaded, host_bytes);
         EXPECT_GE(plans.sequences() * plans.config().micro_batches, sequences);
-        EXPECT_EQ(problem.notices.empty(), plans.sequences() == sequences && plans.recomputed_blocks() == 0);
+        EXPECT_EQ(problem.notices.empty(), bytes >= free_bytes);
         // It chooses by interpolation, which may misjudge a near tie.
         EXPECT_LE(problem.seconds(plans), 1.01 * with_less.value_or(INFINITY)) << bytes;
         with_less = problem.seconds(plans);
@@ -120,6 +120,7 @@ TEST(Fitting, GivesUpTheLogitsRoomBeforeItRefuses) {
   problem.config.recomputation = {};
   problem.config.micro_batch.loss_chunk = usual_chunk;
   EXPECT_LE(problem.fit({least, 0}).memory().total, least);
+  EXPECT_TRUE(mentions(problem.notices, {"the output head takes at most"}));
   EXPECT_TRUE(refuses([&] { problem.fit({least - 1, 0}); }, {"GiB"}));
 }
 
