@@ -138,7 +138,7 @@ struct KeyGrad {
   };
 
   __device__ static void load_stage(const Problem& p, const Item& item, int step, Stage& stage, Barrier landed) {
-    const int tile = step / p.group;
+    const int tile = Owners::tile_of_step(p, step);
     const Corner corner{0, tile * kTileRows, item.key_head * p.group + step % p.group, item.sequence};
     const uint32_t note_bytes = F::kDropout     ? sizeof(QueryNotes)
                                 : p.is_ragged() ? offsetof(QueryNotes, dropout)
@@ -171,29 +171,20 @@ struct KeyGrad {
       : p(p), task(task), keys(own.keys), values(own.values) {}
 
   /// The product adds dp to the shifts, which saves an addition for each score.
-  __device__ void load_notes(const QueryNotes& notes) {
-    if constexpr (kGivesDk) load_for_columns(dp, notes.dp_shifts);
-    if constexpr (!F::kDropout) load_for_columns(log2_sums, notes.log2_sums);
-  }
-
   __device__ void prepare(const Stage& stage) {
-    if constexpr (!kInPlace) load_notes(stage.notes);
+    if constexpr (kGivesDk) load_for_columns(dp, stage.notes.dp_shifts);
+    if constexpr (!F::kDropout) load_for_columns(log2_sums, stage.notes.log2_sums);
+    highest_first_key = p.is_ragged() ? stage.notes.highest : 0;
   }
 
   __device__ void start_scores(const Stage& stage) {
     keys.start_dots(scores, stage.queries);
-    // No earlier products are under way to hide the loads.
-    if constexpr (kInPlace) {
-      load_notes(stage.notes);
-      begin_products();
-    }
     if constexpr (kGivesDk) values.start_dots(dp, stage.dy, true);
-    highest_first_key = p.is_ragged() ? stage.notes.highest : 0;
   }
 
   /// Sets the scores of the queries that do not see a key to −∞.
   __device__ void hide(const QueryNotes& notes, int step) {
-    if (step < task.own.first + p.group) {
+    if (step >= task.own.end - p.group) {
       const int first = own_row(0) - first_column();
 #pragma unroll
       for (int i = 0; i < kSums; ++i) scores[i] = column_step(i) - 8 * half_of(i) < first ? -INFINITY : scores[i];

@@ -31,15 +31,17 @@ struct ByQueries {
   }
 };
 
-/// Teams own keys, and a step is a tile of queries of one head. The heads of a group take turns.
+/// Teams own keys, and a step is a tile of queries of one head. The heads of a group take turns. Steps go from the
+/// last tile to the diagonal, so that the items of a document read the same tile at about the same time.
 struct ByKeys {
   static constexpr int places(const Problem& p) { return p.tiles; }
   __device__ static int tile_at(const Problem&, int place) { return place; }
   __device__ static int head_at(const Problem&, int key_head, int /*place*/) { return key_head; }
   __device__ static Steps steps_of(const Problem& p, int sequence, int tile) {
-    const int end = p.is_ragged() ? __ldcg(&p.agenda.reach[sequence * p.tiles + tile]) + 1 : p.tiles;
-    return {tile * p.group, end * p.group};
+    const int last = p.is_ragged() ? __ldcg(&p.agenda.reach[sequence * p.tiles + tile]) : p.tiles - 1;
+    return {(p.tiles - 1 - last) * p.group, (p.tiles - tile) * p.group};
   }
+  __device__ static int tile_of_step(const Problem& p, int step) { return p.tiles - 1 - step / p.group; }
   __device__ static void note_reach(int* reach, int tile, int first_key_tile, int surveyor, int surveyors) {
     for (int seen = first_key_tile + surveyor; seen <= tile; seen += surveyors) atomicMax(&reach[seen], tile);
   }
@@ -152,10 +154,11 @@ __global__ __launch_bounds__(kSurveyThreads, 1) void survey_kernel(const __grid_
   for (int entry = thread; entry < entries; entry += kSurveyThreads) own_steps += steps_of(entry);
   const float steps_per_block = block_sum(own_steps) * static_cast<float>(p.key_heads) / static_cast<float>(blocks);
 
-  // Blocks draw their items ahead of time, so each gets twice the time that it takes.
+  // Blocks draw their items ahead of time, and the items that move up delay the others.
+  constexpr float kMargin = 3;
   const auto span_of = [&](int entry) {
     const float natural = static_cast<float>(entry) / static_cast<float>(entries);
-    const float latest = 1 - 2 * steps_of(entry) / steps_per_block;
+    const float latest = 1 - kMargin * steps_of(entry) / steps_per_block;
     return min(static_cast<int>(__saturatef(fminf(natural, latest)) * kSpans), kSpans - 1);
   };
   for (int entry = thread; entry < entries; entry += kSurveyThreads) atomicAdd(&span_ends[span_of(entry)], 1);

@@ -70,19 +70,19 @@ __device__ void load_for_columns(float (&values)[N], const float (&source)[4 * N
   }
 }
 
-/// By one thread. The corner's column is 0.
-template <typename F>
-__device__ void load_tile(Tile<F>& tile, const CUtensorMap& map, Corner at, Barrier landed) {
+/// Calls visit(address, corner) for each box of a tile whose corner is in column 0.
+template <typename F, typename Visitor>
+__device__ void for_each_box(const Tile<F>& tile, Corner at, Visitor visit) {
 #pragma unroll
   for (int box = 0; box < F::kBoxes; ++box) {
-    load_box(address_of(&tile.boxes[box]), map, {box * kBoxColumns, at.row, at.head, at.sequence}, landed);
+    visit(address_of(&tile.boxes[box]), Corner{box * kBoxColumns, at.row, at.head, at.sequence});
   }
 }
 
+/// By one thread.
 template <typename F>
-__device__ void prefetch_tile(const Tile<F>&, const CUtensorMap& map, Corner at) {
-#pragma unroll
-  for (int box = 0; box < F::kBoxes; ++box) prefetch_box(map, {box * kBoxColumns, at.row, at.head, at.sequence});
+__device__ void load_tile(Tile<F>& tile, const CUtensorMap& map, Corner at, Barrier landed) {
+  for_each_box(tile, at, [&](uint32_t target, Corner corner) { load_box(target, map, corner, landed); });
 }
 
 __device__ inline void load_side(Side& side, const Box& box) {

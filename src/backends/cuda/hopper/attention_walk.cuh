@@ -150,19 +150,24 @@ struct Walk {
     Cursor<1> at;
     const auto hand_over = [&](const Task& task) {
       const bool works = task.own.first < task.own.end;
-      // A task may take less time than a trip to memory, so all that can be is asked for before there is room.
-      typename Pass::Facts facts{};
-      if (works) {
-        facts = Pass::look_up(p, task);
-        if (is_elected()) Pass::for_each_own(p, task, shared.own[team], [](auto&&... tile) { prefetch_tile(tile...); });
+      const auto for_each_own_box = [&](auto visit) {
+        Pass::for_each_own(p, task, shared.own[team], [&](const auto& tile, const CUtensorMap& map, Corner start) {
+          for_each_box(tile, start, [&](uint32_t target, Corner corner) { visit(target, map, corner); });
+        });
+      };
+      // A task may take less time than a trip to memory, so the next is asked for before there is room. Those that work
+      // in place take so long that their tiles would leave the cache again.
+      const auto facts = works ? Pass::look_up(p, task) : typename Pass::Facts{};
+      if (works && !Pass::kInPlace && is_elected()) {
+        for_each_own_box([](uint32_t, const auto& map, Corner corner) { prefetch_box(map, corner); });
       }
       handover.free().wait(at.parity ^ 1);
       publish_shared();
       if (is_elected()) {
         shared.tasks[team] = task;
         handover.full().arrive_expecting(works ? sizeof(typename Pass::Own) : 0);
-        const auto load = [&](auto&&... tile) { load_tile(tile..., handover.full()); };
-        if (works) Pass::for_each_own(p, task, shared.own[team], load);
+        // No other task reads them, and the L2 cache is needed for the steps.
+        if (works) for_each_own_box([&](auto&&... box) { stream_box_in(box..., handover.full()); });
       }
       if (works) Pass::take_notes(p, task, facts, shared.notes[team]);
       __syncwarp();
@@ -235,23 +240,29 @@ struct Walk {
   /// For a pass with no registers for two steps, or for its own tiles: those stay in shared memory until the last
   /// scores are made. While this team weighs, the other has the matrix units.
   __device__ void walk_in_place(Pass& pass, Cursor<kStages>& at, Steps steps, const Handover& own) const {
-#pragma unroll 1
-    for (int step = steps.first; step < steps.end; ++step, at.advance()) {
-      const typename Pass::Stage& stage = shared.stages[at.stage];
+    const auto prepare = [&] {
       shared.of_stages[at.stage].full().wait(at.parity);
-      pass.prepare(stage);
+      pass.prepare(shared.stages[at.stage]);
+    };
+    prepare();
+#pragma unroll 1
+    for (int step = steps.first; step < steps.end; ++step) {
+      const uint32_t now = at.stage;
       begin_products();
-      pass.start_scores(stage);
+      pass.start_scores(shared.stages[now]);
       commit_products();
       wait_for_products<0>();
       if (step + 1 == steps.end) own.release();
-      pass.weigh(stage, step);
+      pass.weigh(shared.stages[now], step);
       pass.round();
       begin_products();
-      pass.start_sums(stage);
+      pass.start_sums(shared.stages[now]);
       commit_products();
+      // Loads are slow while both sides of a product come from shared memory, so they go beside the sums.
+      at.advance();
+      if (step + 1 < steps.end) prepare();
       wait_for_products<0>();
-      shared.of_stages[at.stage].release();
+      shared.of_stages[now].release();
     }
   }
 
