@@ -3,6 +3,8 @@
 #include <array>
 #include <filesystem>
 #include <functional>
+#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,11 +17,31 @@ namespace whelp {
 /// The values of --format. "json" is JSON Lines too.
 constexpr std::array<std::string_view, 6> kDataFormats{"auto", "text", "json", "csv", "tsv", "tokens"};
 
+/// As the value of --chat-template, in place of a file.
+constexpr std::string_view kNoChatTemplate = "none";
+
 /// What preparation throws once DataOptions::cancelled says yes. It leaves no file behind.
 class Cancelled : public Error {
  public:
   Cancelled() : Error("stopped while the data was being prepared") {}
 };
+
+/// How rows are read: --columns, --system and --chat-template.
+struct RowOptions {
+  /// By the key that a row's shape has, in lower case, the column that holds it: {"prompt", "question"}.
+  std::map<std::string, std::string> columns;
+  /// The system message of each row that has none. It may be empty.
+  std::string system;
+  /// Jinja, in place of the tokenizer's template.
+  std::optional<std::string> chat_template;
+  /// `--chat-template none`: prompts and completions go through no template.
+  bool bare = false;
+  /// The day that a template prints, as in "2025-07-26". Empty for today.
+  std::string date;
+};
+
+/// From the values of the three flags, each of which may be empty. It reads the template's file.
+RowOptions row_options(std::string_view columns, std::string_view system, std::string_view chat_template);
 
 /// How files become tokens.
 struct DataOptions {
@@ -29,6 +51,7 @@ struct DataOptions {
   std::string format = "auto";
   /// Text that spells a special token is that token, except in a chat's messages.
   bool special_tokens = true;
+  RowOptions rows;
   /// Left out wherever a folder holds them: a run's own output, say. They need not exist.
   std::vector<std::filesystem::path> excluded;
   /// Asked every few megabytes, on the caller's thread. It may be empty.

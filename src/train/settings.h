@@ -55,6 +55,12 @@ struct Settings {
   std::string encoding;
   bool raw = false;
   bool split_special_tokens = false;
+  std::string columns;
+  std::string system;
+  /// A path, kNoChatTemplate, or empty for the model's own.
+  std::string chat_template;
+  /// Empty until the run has begun.
+  std::string template_date;
   bool pack = true;
   std::string val = "0.1";
 
