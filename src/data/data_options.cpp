@@ -27,7 +27,7 @@ std::map<std::string, std::string> parse_columns(std::string_view list) {
     const size_t equals = std::min(pair.find('='), pair.size());
     const std::string key = lower_case(trimmed(pair.substr(0, equals)));
     const std::string_view column = trimmed(pair.substr(std::min(equals + 1, pair.size())));
-    if (key.empty() || column.empty()) {
+    if (key.empty() || equals == pair.size()) {
       refuse("--columns takes pairs of a key and your column, as in 'prompt=question,completion=answer', not {}",
              quote(pair));
     }

@@ -15,7 +15,8 @@
 namespace whelp {
 
 /// The values of --format. "json" is JSON Lines too.
-constexpr std::array<std::string_view, 6> kDataFormats{"auto", "text", "json", "csv", "tsv", "tokens"};
+constexpr std::array<std::string_view, 9> kDataFormats{"auto",   "text",     "json",    "csv",   "tsv",
+                                                       "quoted", "unquoted", "parquet", "tokens"};
 
 /// As the value of --chat-template, in place of a file.
 constexpr std::string_view kNoChatTemplate = "none";
@@ -28,7 +29,8 @@ class Cancelled : public Error {
 
 /// How rows are read: --columns, --system and --chat-template.
 struct RowOptions {
-  /// By the key that a row's shape has, in lower case, the column that holds it: {"prompt", "question"}.
+  /// By the key that a row's shape has, in lower case, the column that holds it: {"prompt", "question"}. With no
+  /// column, the key is left unread.
   std::map<std::string, std::string> columns;
   /// The system message of each row that has none. It may be empty.
   std::string system;
