@@ -54,6 +54,8 @@ std::unique_ptr<Device> open_fastest(const DeviceOptions& options, std::string_v
       if (first.is_slow || (precision != "auto" && !offers(first, precision) && name != "cpu")) continue;
       try {
         return load_backend(name).open(0, options);
+      } catch (const InputError&) {
+        throw;  // the user can mend this, and should not get a slower device instead
       } catch (const Error& error) {
         status.problem = error.what();
       }

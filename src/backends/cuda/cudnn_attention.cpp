@@ -105,7 +105,7 @@ FusedGraph describe(const Problem& problem, bool deterministic) {
 }  // namespace
 
 struct CudnnAttention::State {
-  /// Null if cuDNN has no kernel for it.
+  /// Null if cuDNN has no kernel for it, which may show only when it compiles one.
   const FusedGraph& graph_for(const Problem& problem) {
     if (const auto known = graphs.find(problem); known != graphs.end()) return known->second;
     if (!handle) {
@@ -116,8 +116,7 @@ struct CudnnAttention::State {
     FusedGraph graph = describe(problem, deterministic);
     const bool supported = graph->validate().is_good() && graph->build_operation_graph(handle.get()).is_good() &&
                            graph->create_execution_plans({fe::HeurMode_t::A}).is_good() &&
-                           graph->check_support(handle.get()).is_good();
-    if (supported) check(graph->build_plans(handle.get()), "compiling attention");
+                           graph->check_support(handle.get()).is_good() && graph->build_plans(handle.get()).is_good();
     return graphs[problem] = supported ? graph : nullptr;
   }
 

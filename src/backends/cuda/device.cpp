@@ -7,6 +7,7 @@
 
 #include "backends/cuda/cublas.h"
 #include "backends/cuda/cudnn_attention.h"
+#include "backends/cuda/kernel_images.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/nccl.h"
 #include "backends/cuda/offloading.h"
@@ -275,7 +276,9 @@ std::vector<DeviceInfo> list_devices() {
 std::unique_ptr<Device> open(int index, const DeviceOptions& options) {
   const int ordinal = usable_ordinals().at(index);
   select(ordinal);
-  return std::make_unique<CudaDevice>(index, ordinal, properties_of(ordinal), options);
+  const cudaDeviceProp properties = properties_of(ordinal);
+  require_kernel_images(properties);
+  return std::make_unique<CudaDevice>(index, ordinal, properties, options);
 }
 
 constexpr Backend kBackend{list_devices, open};

@@ -130,7 +130,7 @@ Launch backward(const Context& context, const op::ResidualNormGrad& fused, const
   const std::array sums{call.outputs[Op::kDweight], call.outputs[Op::kDbias], call.outputs[Op::kBranchSums]};
   const bool has_sums = layout.is_wide || std::ranges::any_of(sums, &Operand::present);
   const int blocks = has_sums ? summing_blocks(context, x) : static_cast<int>(layout.row_blocks);
-  const Launch rows = with_encoder(x, cast, [&]<typename T, int N, typename Encoder>() {
+  Launch rows = with_encoder(x, cast, [&]<typename T, int N, typename Encoder>() {
     const Backward<T> arguments{pointer<T>(call.inputs[Op::kDy]),
                                 pointer<T>(x),
                                 pointer<float>(call.inputs[Op::kWeight]),

@@ -62,7 +62,7 @@ __device__ inline uint32_t transposed(uint32_t matrix) {
 template <typename T>
 __device__ uint32_t pack(float first, float second) {
   uint32_t pair;
-  if constexpr (std::is_same_v<T, bf16>) {
+  if constexpr (std::is_same_v<T, bf16>) {  // NOLINT(bugprone-branch-clone): the instructions differ
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
