@@ -192,7 +192,8 @@ RunPlans fit_plans(Device& device, const Architecture& model, const Settings& se
     fitter.shrink_logits_to(logit_bytes);
     plans = fitter.search(1, most);
     while (!fitter.fits(plans) && logit_bytes > 0) {
-      if (fitter.shrink_logits_to(logit_bytes /= 4)) plans = fitter.search(1, most);
+      logit_bytes /= 4;
+      if (fitter.shrink_logits_to(logit_bytes)) plans = fitter.search(1, most);
     }
   }
   if (!fitter.fits(plans)) refuse_to_fit(plans.memory(), limits.device_bytes, device, settings);

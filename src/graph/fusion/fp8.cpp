@@ -78,7 +78,7 @@ std::optional<Rewrite> fp8_matmul_to_fp8(const Matcher& graph, int map) {
   if (graph.as<op::Fp8Matmul>(at) == nullptr || tail.outputs[Map::kCodes] == kAbsent) return std::nullopt;
 
   const Node& head = graph[at];
-  const TensorType a = graph.type(head.inputs[op::Fp8Matmul::kA]);
+  const TensorType& a = graph.type(head.inputs[op::Fp8Matmul::kA]);
   const bool is_grad = cast->function == Map::Function::gelu_grad;
   const DType format = is_grad ? DType::e5m2 : DType::e4m3;
   const bool has_extras = is_grad ? !graph.is_private(product) || head.inputs[op::Fp8Matmul::kBias] != kAbsent
