@@ -16,12 +16,15 @@ dependencies:
   - fmt >=11,<13
   - libcurl >=8,<9
   - libhwy >=1.2,<2
+  - libparquet >=25,<26
   - libutf8proc >=2.9,<3
   - nlohmann_json >=3.11,<4
   - onednn >=3.11,<4
   - simdjson >=4,<5
   - tomlplusplus >=3.3,<4
+  - xxhash >=0.8,<0.9
   - zlib >=1.3,<2
+  - zstd >=1.5,<2
   - wgpu-native >=27,<28
   - webgpu-headers 0.0.0.2024.11.12.* # the edition that wgpu-native 27 implements
   - libvulkan-headers
@@ -37,6 +40,7 @@ dependencies:
   - transformers >=5,<6
   - peft >=0.18,<1
   - openai >=2,<3
+  - pyarrow-core
   - pytest
   - openmpi >=4.1,<5
   # Lint

@@ -20,14 +20,19 @@ function(whelp_export target map)
   endif()
 endfunction()
 
-# A back end: the current folder as the module lib/whelp/<name>.so.
-function(whelp_backend name)
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
-  add_library(whelp_${name} MODULE ${sources})
-  target_link_libraries(whelp_${name} PRIVATE whelp_device ${ARGN})
+# The remaining arguments as lib/whelp/<name>.so, which is loaded when it is needed.
+function(whelp_module name map)
+  add_library(whelp_${name} MODULE ${ARGN})
   set_target_properties(whelp_${name} PROPERTIES
     PREFIX "" OUTPUT_NAME ${name} SUFFIX .so LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/whelp)
-  whelp_export(whelp_${name} backend.map)
+  whelp_export(whelp_${name} ${map})
   install(TARGETS whelp_${name} LIBRARY DESTINATION lib/whelp COMPONENT runtime)
+endfunction()
+
+# A back end: the current folder as a module.
+function(whelp_backend name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+  whelp_module(${name} backend.map ${sources})
+  target_link_libraries(whelp_${name} PRIVATE whelp_device ${ARGN})
   add_dependencies(backends whelp_${name})
 endfunction()

@@ -23,7 +23,7 @@ NVIDIA_WHEELS = ("nvidia/cu13/lib", "nvidia/cudnn/lib", "nvidia/nccl/lib")
 # In the environment this name leads to LLVM's OpenMP, which aborts if the process has another copy of it.
 SOURCES = {"libgomp.so.1": "libgomp.so.1.0.0"}
 # Packages whose code is compiled into whelp's own files.
-COMPILED_IN = ("cli11", "cpp-httplib", "nlohmann_json", "tomlplusplus")
+COMPILED_IN = ("cli11", "cpp-httplib", "nlohmann_json", "tomlplusplus", "xxhash")
 
 
 def run(tool: str, *arguments: str | Path) -> str:
@@ -81,6 +81,12 @@ def blank_source_folders(file: Path) -> None:
 
     folders = b"|".join(re.escape(os.fsencode(folder)) for folder in (ENVIRONMENT.resolve(), ROOT))
     file.write_bytes(re.sub(b"(" + folders + rb")(/[\w./+-]*)(?=\0)", blank, file.read_bytes()))
+
+
+def forget_environment(library: Path) -> None:
+    """OpenSSL and its like would look for settings and plug-ins in the environment. Nothing can lie below /dev/null."""
+    folder = os.fsencode(ENVIRONMENT.resolve())
+    library.write_bytes(library.read_bytes().replace(folder, b"/dev/null".ljust(len(folder), b"/")[: len(folder)]))
 
 
 def toolkit_folders(file: Path) -> list[str]:
@@ -144,6 +150,7 @@ def bundle(prefix: Path, *, wheel: bool) -> list[Path]:
     for library in libraries:
         run("patchelf", "--set-soname", library.name, library)
         relink(library, names, ["$ORIGIN"])
+        forget_environment(library)
     for file in files:
         folders = [from_origin(file, prefix / "lib"), from_origin(file, folder)]
         if file.name == "cuda.so":

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "core/error.h"
+#include "data/fingerprint.h"
 #include "formats/hub.h"
 #include "formats/messages.h"
 #include "formats/signatures.h"
@@ -75,7 +76,7 @@ Tokenized tokenize_file(const fs::path& model, const TokenizeOptions& options, c
   const std::unique_ptr<Tokenizer> tokenizer =
       load_tokenizer(locate_model(model.string(), ModelFiles::tokenizer, {on_notice}));
   std::optional<TokenFileWriter> writer;
-  if (!options.out.empty()) writer.emplace(options.out, tokenizer->size());
+  if (!options.out.empty()) writer.emplace(options.out, mark_of(*tokenizer, tokenizer->size()));
 
   Tokenized result;
   const auto keep = [&](const TokenArray& tokens) {
@@ -90,13 +91,18 @@ Tokenized tokenize_file(const fs::path& model, const TokenizeOptions& options, c
   std::string_view block = reader.next();
   const std::string remedy = remedy_for(block.substr(0, 4096));
   if (block.starts_with("\xef\xbb\xbf")) notify(on_notice, "{}: its byte-order mark is tokenized too", reader.name());
+  int64_t lost_bytes = 0;
   try {
-    for (; !block.empty(); block = reader.next()) keep(encoder.push(block));
+    for (; !block.empty(); block = reader.next()) {
+      lost_bytes += tokenizer->lost_bytes(block);
+      keep(encoder.push(block));
+    }
     keep(encoder.finish());
   } catch (const UnknownText& unknown) {
     refuse("{}, byte {}: {}; {}", reader.name(), encoder.encoded_bytes() + unknown.offset(), unknown.cause(),
            unknown.cause().ends_with("UTF-8") ? remedy : "remove it, or use a model that was trained on bytes");
   }
+  if (lost_bytes > 0) notify(on_notice, "{}: {}", reader.name(), lost_bytes_notice(lost_bytes));
   if (writer) writer->commit();
   return result;
 }

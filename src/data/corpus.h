@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "data/input_lister.h"
 #include "data/records.h"
 
 namespace whelp {
@@ -11,12 +12,17 @@ namespace whelp {
 class Corpus {
  public:
   enum class Kind : uint8_t { kText, kRows, kTokens };
+  using Use = DataUse;
   /// A line end that joins two files comes with the first of them.
   using TextCallback = std::function<void(const Input&, std::string_view)>;
 
-  /// Takes files, folders and "-" (standard input) in the order given. See Tokenizer::takes_any_bytes.
+  /// Takes files, folders, "-" (standard input) and the hub's data sets in the order given. See
+  /// Tokenizer::takes_any_bytes.
   Corpus(std::span<const std::filesystem::path> paths, DataOptions options, bool any_bytes,
-         const NoticeCallback& on_notice);
+         const NoticeCallback& on_notice, Use use = Use::kTraining);
+
+  /// The validation split, or else the test split, of each data set among the paths. Nothing if none has one.
+  [[nodiscard]] std::optional<Corpus> held_out() const;
 
   [[nodiscard]] Kind kind() const;
   [[nodiscard]] const std::vector<Input>& inputs() const { return inputs_; }
@@ -29,11 +35,15 @@ class Corpus {
   void read_records(const RecordCallback& on_record, Notes& notes) const;
 
  private:
+  Corpus(const Corpus& whole, std::vector<Input> part);
+
+  void read_parquet_records(const Input& input, const RecordCallback& on_record) const;
   [[nodiscard]] bool is_taken_as_bytes(const Input& input) const;
 
   DataOptions options_;
   bool any_bytes_;
   std::vector<Input> inputs_;
+  std::vector<Input> held_out_;
   std::string name_;
 };
 

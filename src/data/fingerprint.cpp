@@ -2,6 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
+#include "formats/checksum.h"
+
 namespace whelp {
 namespace {
 
@@ -29,6 +33,15 @@ std::string rows_fingerprint(const Prepared& rows) {
   for (const int64_t end : rows.row_ends) hash = mixed(hash, end);
   for (const int64_t bound : rows.answers) hash = mixed(hash, bound);
   return fmt::format("{:016x}", hash);
+}
+
+TokenizerMark mark_of(const Tokenizer& tokenizer, int64_t vocabulary) {
+  vocabulary = std::min(vocabulary, tokenizer.size());
+  std::string tokens;
+  for (int32_t id = 0; id < vocabulary; ++id) {
+    tokens += fmt::format("{}:{}", tokenizer.bytes(id).size(), tokenizer.bytes(id));
+  }
+  return {static_cast<uint32_t>(vocabulary), hash_of(tokens)};
 }
 
 }  // namespace whelp

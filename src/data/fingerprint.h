@@ -4,6 +4,8 @@
 #include <string>
 
 #include "data/prepared.h"
+#include "formats/token_file.h"
+#include "text/tokenizer.h"
 
 namespace whelp {
 
@@ -12,5 +14,8 @@ namespace whelp {
 std::string fingerprint(const TokenChain& tokens, const std::function<void()>& between_blocks = {});
 /// Likewise, of where the rows end and what is scored.
 std::string rows_fingerprint(const Prepared& rows);
+
+/// Of the first `vocabulary` tokens, so that a tokenizer still fits its files once tokens were added to it.
+TokenizerMark mark_of(const Tokenizer& tokenizer, int64_t vocabulary);
 
 }  // namespace whelp

@@ -56,7 +56,7 @@ void keep_pipe(std::FILE* pipe, Input& input, const DataOptions& options) {
     input.held = std::move(bytes);
     return;
   }
-  input.copy = std::make_unique<TemporaryFolder>();
+  input.copy = std::make_shared<const TemporaryFolder>();
   input.path = input.copy->path() / "input";
   LogFile file(input.path, 0);
   while (!bytes.empty()) {
@@ -83,20 +83,31 @@ Input Input::open(const fs::path& path, const DataOptions& options) {
 }
 
 ByteReader::ByteReader(const Input& input)
-    : input_(input), file_(open_file(input.path, input.name)), ahead_(input.held), signature_(3, '\0') {
+    : input_(input), file_(open_file(input.path, input.name)), ahead_(input.held), signature_(4, '\0') {
   if (file_) ahead_ = {signature_.data(), read_from(file_.get(), signature_, input.name)};
-  if (is_gzip(ahead_)) gunzip_.emplace([this](std::span<char> buffer) { return read_stored(buffer); }, input.name);
+  const auto stored = std::bind_front(&ByteReader::read_stored, this);
+  if (is_gzip(ahead_)) gunzip_.emplace(stored, input.name);
+  if (is_zstd(ahead_)) unzstd_.emplace(stored, input.name);
 }
 
 size_t ByteReader::read_stored(std::span<char> buffer) {
-  const size_t count = ahead_.copy(buffer.data(), buffer.size());
+  size_t count = ahead_.copy(buffer.data(), buffer.size());
   ahead_.remove_prefix(count);
-  return count + (file_ ? read_from(file_.get(), buffer.subspan(count), input_.name) : 0);
+  if (file_) count += read_from(file_.get(), buffer.subspan(count), input_.name);
+  stored_bytes_ += static_cast<int64_t>(count);
+  return count;
+}
+
+size_t ByteReader::read_unpacked(std::span<char> buffer) {
+  if (!gunzip_ && !unzstd_) return read_stored(buffer);
+  const size_t count = gunzip_ ? gunzip_->read(buffer) : unzstd_->read(buffer);
+  unpacked_bytes_ += static_cast<int64_t>(count);
+  check_expansion(input_.name, stored_bytes_, unpacked_bytes_);
+  return count;
 }
 
 bool ByteReader::append_to(std::string& bytes, size_t count) {
-  const auto source = [&](std::span<char> buffer) { return gunzip_ ? gunzip_->read(buffer) : read_stored(buffer); };
-  return append_from(source, bytes, count);
+  return append_from(std::bind_front(&ByteReader::read_unpacked, this), bytes, count);
 }
 
 }  // namespace whelp

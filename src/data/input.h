@@ -9,10 +9,11 @@
 #include "data/data_options.h"
 #include "data/temporary_folder.h"
 #include "formats/gzip.h"
+#include "formats/unzstd.h"
 
 namespace whelp {
 
-enum class DataFormat : uint8_t { kText, kJson, kCsv, kTsv, kTokens };
+enum class DataFormat : uint8_t { kText, kJson, kCsv, kTsv, kParquet, kTokens };
 
 /// A file of data that can be read any number of times. What came through a pipe is kept, in memory or on disk.
 struct Input {
@@ -25,11 +26,11 @@ struct Input {
   std::filesystem::path path;
   std::string held;
   /// Where `path` is, if it is the copy of a pipe.
-  std::unique_ptr<TemporaryFolder> copy;
+  std::shared_ptr<const TemporaryFolder> copy;
   DataFormat format = DataFormat::kText;
 };
 
-/// An input's bytes, unpacked if they are a gzip file.
+/// An input's bytes, unpacked if they are a gzip or zstd file.
 class ByteReader {
  public:
   explicit ByteReader(const Input& input);
@@ -42,6 +43,7 @@ class ByteReader {
 
  private:
   size_t read_stored(std::span<char> buffer);
+  size_t read_unpacked(std::span<char> buffer);
 
   const Input& input_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
@@ -49,6 +51,9 @@ class ByteReader {
   std::string_view ahead_;
   std::string signature_;
   std::optional<Gunzip> gunzip_;
+  std::optional<Unzstd> unzstd_;
+  int64_t stored_bytes_ = 0;
+  int64_t unpacked_bytes_ = 0;
 };
 
 }  // namespace whelp

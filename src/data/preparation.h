@@ -20,7 +20,7 @@ struct CacheOptions {
 };
 
 /// Tokenizes on all cores, with memory that grows by a few words a row and not with the text; or finds the result in
-/// the cache. Token files are mapped where they are. Refuses a corpus that has no tokens.
+/// the cache. Token files are read where they are. Refuses a corpus that has no tokens.
 Prepared prepare(const Corpus& corpus, const Tokenizer& tokenizer, const NoticeCallback& on_notice,
                  const CacheOptions& cache = {});
 

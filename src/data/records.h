@@ -17,11 +17,13 @@ constexpr size_t kMaxRowBytes = 64 << 20;
 /// A row, whatever its file's format, as a JSON object that has not been parsed.
 struct Record {
   const Input* input = nullptr;
-  /// Where it starts.
+  /// Where it starts; in a Parquet file, its number.
   int64_t line = 0;
   std::string json;
 
-  [[nodiscard]] std::string place() const { return fmt::format("{}, line {}", input->name, line); }
+  [[nodiscard]] std::string place() const {
+    return fmt::format("{}, {} {}", input->name, input->format == DataFormat::kParquet ? "row" : "line", line);
+  }
 };
 
 using RecordCallback = std::function<void(Record)>;
@@ -41,10 +43,11 @@ class RecordSplitter {
 /// Objects one after another, on any number of lines each, or in an array.
 std::unique_ptr<RecordSplitter> json_splitter(const Input& input, RecordCallback on_record);
 /// CSV and TSV. The header tells the delimiter.
-std::unique_ptr<RecordSplitter> table_splitter(const Input& input, RecordCallback on_record, Notes& notes);
+std::unique_ptr<RecordSplitter> table_splitter(const Input& input, RecordCallback on_record, Notes& notes,
+                                               const DataOptions& options = {});
 
 // For files with no extension. Neither takes prose for rows.
 bool starts_like_json(std::string_view start);
-bool starts_like_table(std::string_view start);
+bool starts_like_table(std::string_view start, const RowOptions& options);
 
 }  // namespace whelp

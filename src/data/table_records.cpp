@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "data/records.h"
 #include "data/rows.h"
+#include "formats/json_text.h"
 
 namespace whelp {
 namespace {
@@ -23,6 +24,8 @@ struct Dialect {
   char delimiter = ',';
   /// A space follows each delimiter.
   bool spaced = false;
+  /// Otherwise a quote is text, and each line is a row.
+  bool quotes = true;
 };
 
 struct Cut {
@@ -31,6 +34,8 @@ struct Cut {
   size_t bytes = 0;
   /// Text follows a closing quote, lines below the opening one.
   bool stray_quote = false;
+  /// A field on one line is quoted because it has to be, so the file's writer knows quoting.
+  bool needs_quotes = false;
 };
 
 /// Reads the quoted field at `at`, and gives the offset after its closing quote.
@@ -52,10 +57,12 @@ Cut cut_record(std::string_view text, Dialect dialect) {
   for (size_t at = 0;; ++at) {
     if (dialect.spaced && at > 0 && text[at] == ' ') ++at;
     std::string field;
-    size_t end = text[at] == '"' ? unquote(text, at, field) : at;
+    size_t end = dialect.quotes && text[at] == '"' ? unquote(text, at, field) : at;
     if (end == kNowhere) return {};
     if (end > at && ends_field(text[text.find_first_not_of(' ', end)])) {
       end = text.find_first_not_of(' ', end);
+      const bool is_special = field.find(dialect.delimiter) != kNowhere || field.find('"') != kNowhere;
+      cut.needs_quotes = cut.needs_quotes || (is_special && field.find('\n') == kNowhere);
     } else {
       // Files that never quote have fields such as: "Go," she said.
       cut.stray_quote = cut.stray_quote || field.find('\n') != kNowhere;
@@ -75,47 +82,53 @@ struct Header {
   Dialect dialect;
   /// As they are written.
   Fields names;
-  /// For each column, its key in a row; empty if rows have no use for it.
+  /// For each column, its key in a row; empty if it has no name.
   Fields keys;
 };
 
 /// Nothing unless the line, which has its line end, names the columns of an accepted shape.
-std::optional<Header> read_header(std::string_view line) {
+std::optional<Header> read_header(std::string_view line, const RowOptions& options) {
   if (line.size() > kMaxHeaderBytes) return std::nullopt;
   for (const char delimiter : {'\t', ',', ';', '|'}) {
     Header header{{delimiter, line.find(std::string{delimiter, ' '}) != kNowhere}};
     header.names = cut_record(line, header.dialect).fields;
     for (const std::string& name : header.names) header.keys.push_back(plain_key(name));
-    const std::vector<std::string_view> used = keys_of_shape(header.keys);
-    if (used.empty()) continue;
-    for (std::string& key : header.keys) {
-      if (std::ranges::count(used, key) == 0) key.clear();
-    }
+    if (!has_row_shape(header.keys, options)) continue;
     if (header.names.size() == 1) header.dialect.delimiter = '\n';
     return header;
   }
   return std::nullopt;
 }
 
-void append_json_string(std::string& json, std::string_view text) {
-  json += '"';
-  for (const char byte : text) {
-    if (static_cast<unsigned char>(byte) < ' ') {
-      json += fmt::format("\\u{:04x}", static_cast<int>(byte));
-      continue;
-    }
-    if (byte == '"' || byte == '\\') json += '\\';
-    json += byte;
-  }
-  json += '"';
-}
-
 bool is_blank(std::string_view text) { return text.find_first_not_of(" \t\n") == kNowhere; }
+
+/// Whether a record's text has several lines, each of which would be a whole row if quotes were text.
+bool reads_as_several_rows(std::string_view record, const Header& header) {
+  if (header.keys.size() == 1) return false;
+  // In prose a space follows a comma or a semicolon.
+  if (header.dialect.delimiter != '\t' && !header.dialect.spaced &&
+      record.find(std::string{header.dialect.delimiter, ' '}) != kNowhere) {
+    return false;
+  }
+  int64_t rows = 0;
+  for (std::string_view line; !record.empty(); record.remove_prefix(line.size())) {
+    line = record.substr(0, record.find('\n') + 1);
+    if (is_blank(line)) continue;
+    if (std::ranges::count(line, header.dialect.delimiter) + 1 != std::ssize(header.keys)) return false;
+    ++rows;
+  }
+  return rows > 1;
+}
 
 class TableSplitter : public RecordSplitter {
  public:
-  TableSplitter(const Input& input, RecordCallback on_record, Notes& notes)
-      : input_(input), on_record_(std::move(on_record)), notes_(notes) {}
+  TableSplitter(const Input& input, RecordCallback on_record, Notes& notes, const DataOptions& options)
+      : input_(input),
+        on_record_(std::move(on_record)),
+        notes_(notes),
+        rows_(options.rows),
+        quotes_(options.format != "unquoted"),
+        quoting_is_known_(options.format == "quoted") {}
 
   void push(std::string_view text) override {
     unread_.append(text);
@@ -135,7 +148,7 @@ class TableSplitter : public RecordSplitter {
   [[noreturn]] void refuse_here(std::string_view cause) const {
     refuse(
         "{}, line {}: {}; put quotes around a field that holds a delimiter, a line end or a quote, and double the "
-        "quotes inside it",
+        "quotes inside it; or if the file's quotes are all text, give --format unquoted",
         input_.name, line_, cause);
   }
 
@@ -162,7 +175,9 @@ class TableSplitter : public RecordSplitter {
   size_t seek_header(std::string_view text) {
     const std::string_view line = text.substr(0, text.find('\n') + 1);
     if (is_blank(line)) return line.size();
-    header_ = read_header(line);
+    header_ = read_header(line, rows_);
+    if (header_) header_->dialect.quotes = quotes_;
+    if (header_ && line.find('"') != kNowhere) quoting_is_known_ = true;
     if (header_ && !title_.empty()) notes_.add(input_.name, "skipped the lines above the header");
     if (header_) return line.size();
     if (title_.empty()) {
@@ -177,6 +192,8 @@ class TableSplitter : public RecordSplitter {
     const Cut cut = cut_record(text, header_->dialect);
     if (cut.stray_quote) refuse_here("a quote is not closed at the end of its field");
     if (cut.fields.size() > kMaxColumns) refuse_here(fmt::format("the row has over {} fields", kMaxColumns));
+    if (!quoting_is_known_) check_quoting(text.substr(0, cut.bytes));
+    quoting_is_known_ = quoting_is_known_ || cut.needs_quotes;
     if (cut.fields == header_->names) {
       notes_.add(fmt::format("{}, line {}", input_.name, line_), "skipped as a repeat of the header", "row");
     } else if (!std::ranges::all_of(cut.fields, is_blank)) {
@@ -185,21 +202,29 @@ class TableSplitter : public RecordSplitter {
     return cut.bytes;
   }
 
+  void check_quoting(std::string_view record) const {
+    if (!reads_as_several_rows(record, *header_)) return;
+    refuse(
+        "{}, lines {} to {}: a quote makes these lines one row, but each would be a whole row too; give --format "
+        "unquoted if quotes are text in this file, or --format quoted if they enclose fields",
+        input_.name, line_, line_ + std::ranges::count(record, '\n') - 1);
+  }
+
   [[nodiscard]] std::string as_json(const Fields& fields) const {
     const Fields& keys = header_->keys;
+    const size_t columns = std::min(fields.size(), keys.size());
+    // Spreadsheets leave out empty cells at the end of a row, or add some.
+    const bool fits = columns < keys.size() ? has_row_shape(std::span(keys).first(columns), rows_)
+                                            : std::all_of(fields.begin() + columns, fields.end(), is_blank);
+    if (!fits)
+      refuse_here(fmt::format("the row has {}, and the header {}", counted(std::ssize(fields), "field"), keys.size()));
     std::string json = "{";
-    for (size_t i = 0; i < std::max(fields.size(), keys.size()); ++i) {
-      if (i >= fields.size() ? !keys[i].empty() : i >= keys.size() && !is_blank(fields[i])) {
-        refuse_here(
-            fmt::format("the row has {}, and the header {}", counted(std::ssize(fields), "field"), keys.size()));
-      }
-      if (i >= keys.size() || keys[i].empty()) continue;
-      json += fmt::format("{}\"{}\":", json.size() > 1 ? "," : "", keys[i]);
-      if (holds_list(keys[i]) && is_json(fields[i])) {
-        json += fields[i];
-      } else {
-        append_json_string(json, fields[i]);
-      }
+    for (size_t i = 0; i < columns; ++i) {
+      if (keys[i].empty()) continue;
+      if (json.size() > 1) json += ',';
+      append_json_string(json, keys[i]);
+      json += ':';
+      append_json_string(json, fields[i]);
     }
     return json + '}';
   }
@@ -207,6 +232,9 @@ class TableSplitter : public RecordSplitter {
   const Input& input_;
   RecordCallback on_record_;
   Notes& notes_;
+  RowOptions rows_;
+  bool quotes_;
+  bool quoting_is_known_;
   std::string unread_;
   size_t retry_at_ = 0;
   int64_t line_ = 1;
@@ -218,13 +246,14 @@ class TableSplitter : public RecordSplitter {
 
 }  // namespace
 
-std::unique_ptr<RecordSplitter> table_splitter(const Input& input, RecordCallback on_record, Notes& notes) {
-  return std::make_unique<TableSplitter>(input, std::move(on_record), notes);
+std::unique_ptr<RecordSplitter> table_splitter(const Input& input, RecordCallback on_record, Notes& notes,
+                                               const DataOptions& options) {
+  return std::make_unique<TableSplitter>(input, std::move(on_record), notes, options);
 }
 
-bool starts_like_table(std::string_view start) {
+bool starts_like_table(std::string_view start, const RowOptions& options) {
   const std::string_view line = start.substr(0, start.find('\n') + 1);
-  const std::optional<Header> header = line.empty() ? std::nullopt : read_header(line);
+  const std::optional<Header> header = line.empty() ? std::nullopt : read_header(line, options);
   const auto is_word = [](const std::string& name) { return plain_key(name).find_first_of(" .!?") == kNowhere; };
   return header && header->names.size() > 1 && std::ranges::all_of(header->names, is_word);
 }

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
-#include <fstream>
+#include <nlohmann/json.hpp>
 #include <tuple>
 #include <utility>
 
-#include "core/arithmetic.h"
 #include "core/error.h"
 #include "formats/checksum.h"
 #include "formats/messages.h"
@@ -28,7 +27,7 @@ struct Footer {
   int64_t tokens = 0;
   int64_t rows = 0;
   int64_t answers = 0;
-  int64_t notice_bytes = 0;
+  int64_t json_bytes = 0;
   uint32_t has_chats = 0;
   /// Of all bytes before it.
   uint32_t crc = 0;
@@ -42,71 +41,94 @@ std::string_view bytes_of(const Plain& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
-template <typename Plain>
-Plain read_plain(std::string_view bytes) {
-  Plain value;
-  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
-  return value;
-}
-
-Footer footer_of(std::string_view bytes) { return read_plain<Footer>(bytes.substr(bytes.size() - sizeof(Footer))); }
-
-int64_t whole_words(int64_t bytes) { return ceil_div(bytes, kWord) * kWord; }
-
-bool has_right_frame(std::string_view bytes) {
-  if (std::ssize(bytes) < kFrameBytes) return false;
-  const auto header = read_plain<Header>(bytes);
-  const Footer footer = footer_of(bytes);
-  if (header.magic != Header{}.magic || header.version != kTokenCacheVersion) return false;
-  if (header.width != 1 && header.width != 2 && header.width != 4) return false;
-  for (const int64_t count : {footer.tokens, footer.rows, footer.answers, footer.notice_bytes}) {
-    if (count < 0 || count > std::ssize(bytes)) return false;
+/// A cache file, on disk or in memory.
+class Stored {
+ public:
+  explicit Stored(const fs::path& path) {
+    const auto file = std::make_shared<const RandomAccessFile>(path);
+    read_ = [file](int64_t offset, std::span<std::byte> bytes) { file->read(offset, bytes); };
+    size_ = file->stamp().bytes;
   }
-  const int64_t tables = (footer.rows + footer.answers) * kWord;
-  return kFrameBytes + whole_words(footer.tokens * header.width) + tables + footer.notice_bytes == std::ssize(bytes);
-}
 
-bool has_right_checksum(std::string_view bytes, std::istream& file, const DataOptions& options) {
-  uint32_t crc = 0;
-  std::string block(1 << 20, '\0');
-  for (size_t left = bytes.size() - sizeof crc; left > 0; left -= block.size()) {
-    options.stop_if_cancelled();
-    block.resize(std::min(block.size(), left));
-    if (!file.read(block.data(), std::ssize(block))) return false;
-    crc = crc32_of(block, crc);
+  explicit Stored(std::string contents) : size_(std::ssize(contents)) {
+    read_ = [all = std::make_shared<const std::string>(std::move(contents))](int64_t offset,
+                                                                             std::span<std::byte> bytes) {
+      all->copy(reinterpret_cast<char*>(bytes.data()), bytes.size(), offset);
+    };
   }
-  return crc == footer_of(bytes).crc;
-}
 
-Prepared view_of(std::string_view bytes, std::shared_ptr<const void> owner, TokenChain::Opener open) {
-  const auto width = static_cast<int>(read_plain<Header>(bytes).width);
-  const Footer footer = footer_of(bytes);
-  const auto* ids = reinterpret_cast<const uint8_t*>(bytes.data() + sizeof(Header));
-  const auto* tables = reinterpret_cast<const int64_t*>(ids + whole_words(footer.tokens * width));
-  Prepared prepared{.row_ends = {tables, tables + footer.rows},
-                    .answers = {tables + footer.rows, tables + footer.rows + footer.answers},
-                    .has_chats = footer.has_chats != 0,
-                    .owner = std::move(owner)};
-  prepared.tokens.append({{ids, ids + footer.tokens * width}, width}, std::move(open), sizeof(Header));
-  std::string_view lines = bytes.substr(bytes.size() - sizeof(Footer) - footer.notice_bytes, footer.notice_bytes);
-  for (size_t end = lines.find('\n'); end != std::string_view::npos; end = lines.find('\n')) {
-    prepared.notices.emplace_back(lines.substr(0, end));
-    lines.remove_prefix(end + 1);
+  [[nodiscard]] bool has_right_frame() const {
+    if (size_ < kFrameBytes) return false;
+    const Header head = header();
+    const Footer foot = footer();
+    if (head.magic != Header{}.magic || head.version != kTokenCacheVersion) return false;
+    if (head.width != 1 && head.width != 2 && head.width != 4) return false;
+    for (const int64_t count : {foot.tokens, foot.rows, foot.answers, foot.json_bytes}) {
+      if (count < 0 || count > size_) return false;
+    }
+    return kFrameBytes + foot.tokens * head.width + (2 * foot.rows + foot.answers) * kWord + foot.json_bytes == size_;
   }
-  return prepared;
-}
 
-/// Stays readable if it is removed.
-struct OpenFile {
-  explicit OpenFile(const fs::path& path) : mapping(path), stream(path, std::ios::binary) {}
+  [[nodiscard]] bool has_right_checksum(const DataOptions& options) const {
+    constexpr int64_t kBlockBytes = 1 << 20;
+    uint32_t crc = 0;
+    for (int64_t offset = 0, end = size_ - int64_t{sizeof crc}; offset < end;) {
+      options.stop_if_cancelled();
+      const std::vector<char> block = take<char>(offset, std::min(kBlockBytes, end - offset));
+      crc = crc32_of({block.data(), block.size()}, crc);
+    }
+    return crc == footer().crc;
+  }
 
-  MappedFile mapping;
-  std::ifstream stream;
+  /// All but the ids is loaded.
+  [[nodiscard]] Prepared prepared() const {
+    struct Tables {
+      std::vector<int64_t> row_ends;
+      std::vector<uint64_t> row_hashes;
+      std::vector<int64_t> answers;
+    };
+    const auto width = static_cast<int>(header().width);
+    const Footer foot = footer();
+    int64_t offset = int64_t{sizeof(Header)} + foot.tokens * width;
+    const auto tables = std::make_shared<const Tables>(Tables{
+        take<int64_t>(offset, foot.rows), take<uint64_t>(offset, foot.rows), take<int64_t>(offset, foot.answers)});
+    const auto about = nlohmann::json::parse(take<char>(offset, foot.json_bytes));
+    Prepared result{.row_ends = tables->row_ends,
+                    .row_hashes = tables->row_hashes,
+                    .answers = tables->answers,
+                    .has_chats = foot.has_chats != 0,
+                    .source_rows = about.at("source_rows"),
+                    .skips = about.at("skips"),
+                    .notices = about.at("notices"),
+                    .owner = tables};
+    for (const auto& [cause, count] : result.skips) result.skipped_rows += count;
+    result.tokens.append(read_, sizeof(Header), foot.tokens, width);
+    return result;
+  }
+
+ private:
+  /// Moves `offset` past what it reads.
+  template <typename Plain>
+  std::vector<Plain> take(int64_t& offset, int64_t count) const {
+    std::vector<Plain> values(count);
+    read_(offset, std::as_writable_bytes(std::span(values)));
+    offset += count * int64_t{sizeof(Plain)};
+    return values;
+  }
+
+  [[nodiscard]] Header header() const {
+    int64_t offset = 0;
+    return take<Header>(offset, 1).front();
+  }
+
+  [[nodiscard]] Footer footer() const {
+    int64_t offset = size_ - int64_t{sizeof(Footer)};
+    return take<Footer>(offset, 1).front();
+  }
+
+  TokenChain::Reader read_;
+  int64_t size_ = 0;
 };
-
-Prepared view_of(const std::shared_ptr<OpenFile>& file) {
-  return view_of(file->mapping.bytes(), file, [file] { return std::shared_ptr<std::istream>(file, &file->stream); });
-}
 
 template <typename Call>
 auto storing(const Call& call) {
@@ -120,17 +142,23 @@ auto storing(const Call& call) {
 }  // namespace
 
 std::optional<Prepared> open_cached(const fs::path& path, const DataOptions& options) {
-  std::shared_ptr<OpenFile> file;
+  std::optional<Stored> file;
   try {
-    file = std::make_shared<OpenFile>(path);
+    file.emplace(path);
   } catch (const InputError&) {
     return std::nullopt;
   }
-  const std::string_view bytes = file->mapping.bytes();
-  if (!has_right_frame(bytes) || !has_right_checksum(bytes, file->stream, options)) return std::nullopt;
+  if (!file->has_right_frame() || !file->has_right_checksum(options)) return std::nullopt;
   std::error_code ignored;
   fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
-  return view_of(file);
+  return file->prepared();
+}
+
+void make_private(const fs::path& folder) {
+  storing([&] { create_folder(folder); });
+  std::error_code error;
+  fs::permissions(folder, fs::perms::owner_all, error);
+  if (error) throw CannotStore(fmt::format("cannot make {} private: {}", quote_path(folder), error.message()));
 }
 
 void trim_cache(const fs::path& folder, int64_t max_bytes) {
@@ -166,14 +194,19 @@ void TokenWriter::append(const TokenArray& tokens) {
   const std::span<const uint8_t> bytes = tokens.span().bytes();
   write({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
   tokens_ += tokens.size();
-  token_bytes_ += std::ssize(bytes);
 }
 
-void TokenWriter::add_row(int64_t length, std::span<const int64_t> answers, bool is_chat) {
+void TokenWriter::add_row(int64_t length, std::span<const int64_t> answers, bool is_chat, uint64_t hash) {
   const int64_t start = row_ends_.empty() ? 0 : row_ends_.back();
   row_ends_.push_back(start + length);
+  row_hashes_.push_back(hash);
   for (const int64_t bound : answers) answers_.push_back(start + bound);
   has_chats_ = has_chats_ || is_chat;
+}
+
+void TokenWriter::count_source_row(const std::string& skipped) {
+  ++source_rows_;
+  if (!skipped.empty()) ++skips_[skipped];
 }
 
 void TokenWriter::write(std::string_view bytes) {
@@ -185,8 +218,7 @@ void TokenWriter::flush() {
   storing([&] {
     if (!file_) {
       if (path_.empty()) path_ = temporary_.emplace().path() / "tokens";
-      create_folder(path_.parent_path());
-      file_.emplace(path_);
+      file_.emplace(path_, Readers::kOwnerAlone);
     }
     file_->write(buffer_);
   });
@@ -195,28 +227,24 @@ void TokenWriter::flush() {
 }
 
 Prepared TokenWriter::finish(const std::vector<std::string>& notices) && {
-  Footer footer{tokens_, rows(), std::ssize(answers_), 0, has_chats_ ? 1U : 0U};
-  write(std::string(whole_words(token_bytes_) - token_bytes_, '\0'));
+  const nlohmann::json about{{"notices", notices}, {"skips", skips_}, {"source_rows", source_rows_}};
+  const std::string json = about.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  Footer footer{tokens_, rows(), std::ssize(answers_), std::ssize(json), has_chats_ ? 1U : 0U};
   for (const int64_t end : std::exchange(row_ends_, {})) write(bytes_of(end));
+  for (const uint64_t hash : std::exchange(row_hashes_, {})) write(bytes_of(hash));
   for (const int64_t bound : std::exchange(answers_, {})) write(bytes_of(bound));
-  for (const std::string& line : notices) {
-    write(line + '\n');
-    footer.notice_bytes += std::ssize(line) + 1;
-  }
+  write(json);
   buffer_.append(bytes_of(footer).substr(0, sizeof footer - sizeof footer.crc));
   footer.crc = crc32_of(buffer_, flushed_crc_);
   buffer_.append(bytes_of(footer.crc));
 
-  if (!file_) {
-    const auto bytes = std::make_shared<const std::string>(std::move(buffer_));
-    return view_of(*bytes, bytes, {});
-  }
+  if (!file_) return Stored(std::move(buffer_)).prepared();
   return storing([&] {
     file_->write(buffer_);
     file_->commit();
-    const auto file = std::make_shared<OpenFile>(path_);
-    if (!has_right_frame(file->mapping.bytes())) fail("{} changed as it was written", quote_path(path_));
-    return view_of(file);
+    const Stored file(path_);
+    if (!file.has_right_frame()) fail("{} changed as it was written", quote_path(path_));
+    return file.prepared();
   });
 }
 

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <iosfwd>
-#include <memory>
 #include <span>
 #include <vector>
 
@@ -10,32 +8,36 @@
 
 namespace whelp {
 
-/// A view of token ids that lie in one place or in several, such as the mapped shards of a corpus.
+/// A view of token ids that lie in one place or in several, such as the shards of a corpus. Files are read, and not
+/// mapped: a mapping keeps every page that was touched, and kills the process if its file shrinks.
 class TokenChain {
  public:
-  using Opener = std::function<std::shared_ptr<std::istream>()>;
+  /// Fills a buffer with the bytes at an offset, or throws. Threads may share one.
+  using Reader = std::function<void(int64_t offset, std::span<std::byte> bytes)>;
 
   TokenChain() = default;
-  TokenChain(TokenSpan ids) { append(ids); }  // NOLINT(*-explicit-*): a span is a chain of one link
+  TokenChain(TokenSpan ids);  // NOLINT(*-explicit-*): a span is a chain of one link
 
-  /// If the ids are mapped, `open` gives their file, and they start at its byte `offset`.
-  void append(TokenSpan ids, Opener open = {}, int64_t offset = 0);
+  /// Adds `count` ids of `width` bytes each, which start at the reader's `offset`.
+  void append(Reader read, int64_t offset, int64_t count, int width);
 
   [[nodiscard]] int64_t size() const { return links_.empty() ? 0 : links_.back().end; }
   [[nodiscard]] TokenChain subspan(int64_t first, int64_t count) const;
   void copy(int64_t first, std::span<int32_t> ids) const;
-  /// Shows all ids in blocks. It reads the files, because mapped pages would stay with the process once touched.
+  /// Shows all ids in blocks.
   void scan(const std::function<void(TokenSpan)>& on_block) const;
 
  private:
   struct Link {
-    TokenSpan ids;
-    /// In the chain.
-    int64_t end = 0;
-    Opener open;
+    Reader read;
     int64_t offset = 0;
+    int width = 1;
+    /// In the chain.
+    int64_t begin = 0;
+    int64_t end = 0;
 
-    [[nodiscard]] int64_t begin() const { return end - ids.size(); }
+    /// Reads into `buffer` the ids from the chain's `first` on: `count`, or as many as the link has.
+    TokenSpan load(int64_t first, int64_t count, std::vector<uint8_t>& buffer) const;
   };
 
   std::vector<Link> links_;

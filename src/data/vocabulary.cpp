@@ -24,7 +24,7 @@ void read_texts(const Corpus& corpus, const std::function<void(std::string_view)
   const auto take = [&](const Record& record) {
     Row row;
     try {
-      row = parse_row(record.json);
+      row = parse_row(record.json, corpus.options().rows);
     } catch (const InputError& error) {
       refuse("{}: {}", record.place(), error.what());
     }

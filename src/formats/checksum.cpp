@@ -1,5 +1,7 @@
 #include "formats/checksum.h"
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -27,5 +29,7 @@ uint32_t crc32_of_all(std::span<const std::span<const std::byte>> parts) {
   for (size_t i = 0; i < sums.size(); ++i) sum = crc32_combine(sum, sums[i], static_cast<z_off_t>(pieces[i].size()));
   return static_cast<uint32_t>(sum);
 }
+
+uint64_t hash_of(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
 }  // namespace whelp

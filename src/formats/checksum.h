@@ -12,4 +12,7 @@ uint32_t crc32_of(std::string_view bytes, uint32_t before = 0);
 /// Of all the parts in a row, on every core.
 uint32_t crc32_of_all(std::span<const std::span<const std::byte>> parts);
 
+/// XXH3's 64 bits, which are the same on every system and in every release.
+uint64_t hash_of(std::string_view bytes);
+
 }  // namespace whelp

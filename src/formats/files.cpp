@@ -22,6 +22,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kTemporarySuffix = ".whelp-partial";
 constexpr mode_t kFileMode = 0666;
+constexpr mode_t kPrivateMode = 0600;
 
 std::string reason() { return std::generic_category().message(errno); }
 
@@ -34,8 +35,8 @@ auto uninterrupted(Call call) {
   }
 }
 
-Descriptor open_file(const fs::path& path, int flags) {
-  return Descriptor(uninterrupted([&] { return open(path.c_str(), flags | O_CLOEXEC, kFileMode); }));
+Descriptor open_file(const fs::path& path, int flags, mode_t mode = kFileMode) {
+  return Descriptor(uninterrupted([&] { return open(path.c_str(), flags | O_CLOEXEC, mode); }));
 }
 
 Descriptor open_to_read(const fs::path& path, int flags = 0) {
@@ -52,6 +53,17 @@ std::optional<int64_t> regular_size(int file) {
   struct stat status{};
   if (fstat(file, &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
   return status.st_size;
+}
+
+Descriptor open_regular(const fs::path& path) {
+  Descriptor file = open_to_read(path, O_NONBLOCK);  // or a pipe would wait for its writer
+  if (!regular_size(file.number())) refuse("cannot read {}: it is not a regular file", quote_path(path));
+  return file;
+}
+
+[[noreturn]] void fail_to_read(const fs::path& path) {
+  const std::string cause = reason();
+  fail("cannot read {}: {}", quote_path(path), cause);
 }
 
 /// Stops at the end, or soon after `wanted` bytes.
@@ -115,11 +127,44 @@ std::string read_file_start(const fs::path& path, int64_t bytes) {
   return read_about(open_to_read(path).number(), bytes, quote_path(path)).substr(0, bytes);
 }
 
-AtomicFile::AtomicFile(fs::path target) : target_(std::move(target)) {
+RandomAccessFile::RandomAccessFile(fs::path path) : path_(std::move(path)), file_(open_regular(path_)) {}
+
+FileStamp RandomAccessFile::stamp() const {
+  struct stat status{};
+  if (fstat(file_.number(), &status) != 0) fail_to_read(path_);
+  const auto nanoseconds = [](timespec time) { return int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec; };
+  FileStamp stamp{static_cast<uint64_t>(status.st_dev), status.st_ino, status.st_size};
+#ifdef __APPLE__
+  stamp.modified = nanoseconds(status.st_mtimespec);
+  stamp.changed = nanoseconds(status.st_ctimespec);
+#else
+  stamp.modified = nanoseconds(status.st_mtim);
+  stamp.changed = nanoseconds(status.st_ctim);
+#endif
+  return stamp;
+}
+
+void RandomAccessFile::read(int64_t offset, std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = uninterrupted([&] { return pread(file_.number(), bytes.data(), bytes.size(), offset); });
+    if (count < 0) fail_to_read(path_);
+    if (count == 0) fail("{} shrank to {} bytes while it was in use", quote_path(path_), stamp().bytes);
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+}
+
+std::chrono::system_clock::time_point change_time(const fs::path& path) {
+  using Clock = std::chrono::system_clock;
+  return Clock::time_point(duration_cast<Clock::duration>(std::chrono::nanoseconds(stamp_of(path).changed)));
+}
+
+AtomicFile::AtomicFile(fs::path target, Readers readers) : target_(std::move(target)) {
   for (int attempt = 0; file_.number() < 0; ++attempt) {
     temporary_ =
         target_.parent_path() / fmt::format(".{}.{}{}", target_.filename().string(), attempt, kTemporarySuffix);
-    file_ = open_file(temporary_, O_WRONLY | O_CREAT | O_EXCL);
+    file_ =
+        open_file(temporary_, O_WRONLY | O_CREAT | O_EXCL, readers == Readers::kOwnerAlone ? kPrivateMode : kFileMode);
     if (file_.number() >= 0 || errno == EEXIST) continue;
     if (is_full_disk(errno)) fail_to_write(target_);
     const std::string cause = reason();
@@ -174,16 +219,15 @@ void remove_temporaries(const fs::path& folder) {
 }
 
 MappedFile::MappedFile(const fs::path& path) {
-  const Descriptor file = open_to_read(path, O_NONBLOCK);  // or a pipe would wait for its writer
-  const std::optional<int64_t> size = regular_size(file.number());
-  if (!size) refuse("cannot read {}: it is not a regular file", quote_path(path));
-  if (*size == 0) return;
-  const void* address = mmap(nullptr, *size, PROT_READ, MAP_PRIVATE, file.number(), 0);
+  const Descriptor file = open_regular(path);
+  const int64_t size = regular_size(file.number()).value_or(0);
+  if (size == 0) return;
+  const void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number(), 0);
   if (address == MAP_FAILED) {
     const std::string cause = reason();
     fail("cannot map {}: {}", quote_path(path), cause);
   }
-  bytes_ = {static_cast<const char*>(address), static_cast<size_t>(*size)};
+  bytes_ = {static_cast<const char*>(address), static_cast<size_t>(size)};
 }
 
 MappedFile::~MappedFile() {

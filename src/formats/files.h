@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -40,10 +41,40 @@ std::string read_file(const std::filesystem::path& path, int64_t max_bytes = kNo
 /// The first `bytes` of a file, or all of a shorter one.
 std::string read_file_start(const std::filesystem::path& path, int64_t bytes);
 
+/// Tells a file from every other, and from what it once was.
+struct FileStamp {
+  uint64_t device = 0;
+  uint64_t inode = 0;
+  int64_t bytes = 0;
+  /// In nanoseconds since 1970. A program can set the first back, but not the second.
+  int64_t modified = 0;
+  int64_t changed = 0;
+};
+
+/// A regular file, to be read at any offset by any thread. Unlike a mapping, it survives being cut short.
+class RandomAccessFile {
+ public:
+  explicit RandomAccessFile(std::filesystem::path path);
+
+  [[nodiscard]] FileStamp stamp() const;
+  /// Fails unless the file has all of these bytes.
+  void read(int64_t offset, std::span<std::byte> bytes) const;
+
+ private:
+  std::filesystem::path path_;
+  Descriptor file_;
+};
+
+inline FileStamp stamp_of(const std::filesystem::path& path) { return RandomAccessFile(path).stamp(); }
+/// When the file's contents, name or permissions last changed.
+std::chrono::system_clock::time_point change_time(const std::filesystem::path& path);
+
+enum class Readers : uint8_t { kAsUmaskAllows, kOwnerAlone };
+
 /// A file that replaces `target` whole or not at all, even if the power fails. Without a commit it leaves nothing.
 class AtomicFile {
  public:
-  explicit AtomicFile(std::filesystem::path target);
+  explicit AtomicFile(std::filesystem::path target, Readers readers = Readers::kAsUmaskAllows);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();

@@ -1,17 +1,15 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 
+#include "formats/packed_bytes.h"
+
 struct z_stream_s;  // NOLINT(readability-identifier-naming): zlib's
 
 namespace whelp {
-
-/// Fills a buffer as far as it can, and says how far. Less than all of it means that there is no more.
-using ByteSource = std::function<size_t(std::span<char>)>;
 
 /// Unpacks every member of a gzip file as it is read.
 class Gunzip {

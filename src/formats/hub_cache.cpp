@@ -22,8 +22,8 @@ bool is_plain_path(std::string_view path) {
   });
 }
 
-std::string folder_name(std::string_view repository) {
-  std::string name = fmt::format("models--{}", repository);
+std::string folder_name(std::string_view repository, RepositoryKind kind) {
+  std::string name = fmt::format("{}--{}", kind == RepositoryKind::kModel ? "models" : "datasets", repository);
   if (const size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
   return name;
 }
@@ -51,8 +51,8 @@ std::optional<HubName> HubName::parse(std::string_view text) {
   return name;
 }
 
-HubCache::HubCache(const fs::path& cache, std::string_view repository)
-    : folder_(cache / folder_name(repository)), locks_(cache / ".locks" / folder_name(repository)) {}
+HubCache::HubCache(const fs::path& cache, std::string_view repository, RepositoryKind kind)
+    : folder_(cache / folder_name(repository, kind)), locks_(cache / ".locks" / folder_name(repository, kind)) {}
 
 std::string HubCache::commit_of(const std::string& revision) const {
   if (is_commit(revision)) return revision;
@@ -76,7 +76,7 @@ void HubCache::link(std::string_view commit, std::string_view file, std::string_
   create_folder(path.parent_path());
   std::error_code error;
   fs::remove(path, error);  // a link whose blob is gone
-  fs::create_symlink(fs::path("../../blobs") / etag, path, error);
+  fs::create_symlink(blob(etag).lexically_relative(path.parent_path()), path, error);
   if (error && !has(commit, file)) write_file(path, MappedFile(blob(etag)).bytes());  // not every disk has links
 }
 

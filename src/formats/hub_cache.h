@@ -7,7 +7,9 @@
 
 namespace whelp {
 
-/// A model on the hub. Each part is safe in a path and in a URL, but for the slashes of a revision.
+enum class RepositoryKind : uint8_t { kModel, kDataSet };
+
+/// A repository on the hub. Each part is safe in a path and in a URL, but for the slashes of a revision.
 struct HubName {
   /// Nothing if it cannot be one.
   static std::optional<HubName> parse(std::string_view text);
@@ -24,7 +26,8 @@ inline bool is_commit(std::string_view text) { return is_hexadecimal(text, 40); 
 /// One repository's part of huggingface_hub's cache. The caller has checked every name that it passes.
 class HubCache {
  public:
-  HubCache(const std::filesystem::path& cache, std::string_view repository);
+  HubCache(const std::filesystem::path& cache, std::string_view repository,
+           RepositoryKind kind = RepositoryKind::kModel);
 
   /// What a revision was when it was last fetched; empty if it never was.
   [[nodiscard]] std::string commit_of(const std::string& revision) const;
@@ -33,6 +36,10 @@ class HubCache {
   [[nodiscard]] std::filesystem::path snapshot(std::string_view commit) const { return folder_ / "snapshots" / commit; }
   [[nodiscard]] std::filesystem::path blob(std::string_view etag) const { return folder_ / "blobs" / etag; }
   [[nodiscard]] std::filesystem::path lock(const std::string& etag) const { return locks_ / (etag + ".lock"); }
+  /// What the hub has said of a commit's files. It is whelp's own.
+  [[nodiscard]] std::filesystem::path listing(std::string_view commit) const {
+    return folder_ / "whelp-listings" / commit;
+  }
 
   [[nodiscard]] bool has(std::string_view commit, std::string_view file) const;
   /// Puts a blob into a snapshot.

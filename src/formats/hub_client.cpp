@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "formats/files.h"
+#include "formats/json.h"
 #include "formats/messages.h"
 #include "formats/sha256.h"
 
@@ -17,6 +18,7 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr int kMaxRedirects = 10;
+constexpr std::chrono::seconds kLongestWait = 1h;
 
 bool is_http(std::string_view origin) { return origin.starts_with("https://") || origin.starts_with("http://"); }
 
@@ -43,6 +45,28 @@ std::string_view without_quotes(std::string_view etag) {
                      false);
 }
 
+/// What a spent rate limit says, as in `"api";r=0;t=55`, or else Retry-After. Like huggingface_hub, it reads no date.
+std::optional<std::chrono::seconds> wait_asked_by(const HttpResponse& response) {
+  std::string limit(response.header("ratelimit"));
+  std::erase(limit, ' ');
+  constexpr std::string_view kSpent = ";r=0;t=";
+  const size_t spent = response.status == 429 ? limit.find(kSpent) : std::string::npos;
+  const int64_t seconds = spent == std::string::npos ? count_in(response.header("retry-after"))
+                                                     : count_in(limit.substr(spent + kSpent.size()));
+  if (seconds < 0) return std::nullopt;
+  return std::chrono::seconds(seconds);
+}
+
+/// For a URL. The characters in `kept` stay as they are.
+std::string percent_encoded(std::string_view text, std::string_view kept = "") {
+  std::string encoded;
+  for (const char byte : text) {
+    const bool is_plain = byte == '.' || is_plain_name({&byte, 1}) || kept.find(byte) != std::string_view::npos;
+    encoded += is_plain ? std::string(1, byte) : fmt::format("%{:02X}", static_cast<unsigned char>(byte));
+  }
+  return encoded;
+}
+
 /// Where in the file the body of a response begins. A server may ignore a range and send it all.
 int64_t start_of(const HttpResponse& response) {
   const std::string_view range = response.header("content-range");
@@ -51,11 +75,14 @@ int64_t start_of(const HttpResponse& response) {
 
 }  // namespace
 
-HubClient::HubClient(const HubSettings& settings, const HubCallbacks& callbacks, std::string repository)
+HubClient::HubClient(const HubSettings& settings, const HubCallbacks& callbacks, std::string repository,
+                     RepositoryKind kind)
     : settings_(settings),
       callbacks_(callbacks),
       repository_(std::move(repository)),
+      kind_(kind),
       http_(settings.ca_file, settings.ca_folder, settings.patience),
+      endpoint_(settings.endpoint.substr(0, settings.endpoint.find_last_not_of('/') + 1)),
       origin_(origin_of(settings.endpoint)) {
   if (!is_http(origin_)) refuse("HF_ENDPOINT must be a URL that starts with https:// or http://");
   if (std::ranges::any_of(settings.token, [](unsigned char c) { return c <= ' ' || c > '~'; })) {
@@ -63,21 +90,32 @@ HubClient::HubClient(const HubSettings& settings, const HubCallbacks& callbacks,
   }
 }
 
+HttpResponse HubClient::send(HttpRequest request, bool is_for_hub) {
+  if (is_for_hub && !settings_.token.empty() && !token_was_rejected_) {
+    request.headers.push_back("Authorization: Bearer " + settings_.token);
+    if (HttpResponse response = http_.send(request); response.status != 401) return response;
+    request.headers.pop_back();
+    token_was_rejected_ = true;
+    notify(callbacks_.on_notice,
+           "the hub rejects your token, which may have expired (`hf auth login` renews it); going on without it");
+  }
+  return http_.send(request);
+}
+
 HttpResponse HubClient::follow(HttpRequest request, const std::function<bool(const HttpResponse&)>& goes_on) {
   request.on_tick = [this] { check_cancelled(); };
   request.headers.emplace_back("Accept-Encoding: identity");
-  const size_t public_headers = request.headers.size();
-  if (!settings_.token.empty()) request.headers.push_back("Authorization: Bearer " + settings_.token);
+  bool is_for_hub = true;
   for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
     check_cancelled();
-    HttpResponse response = http_.send(request);
+    HttpResponse response = send(request, is_for_hub);
     check_status(response);
     if (!goes_on(response) || response.status / 100 != 3) return response;
     const std::string origin = origin_of(response.redirect);
     if (!is_http(origin) || (request.url.starts_with("https:") && !origin.starts_with("https:"))) {
       throw NetworkError(fmt::format("the server redirects to {}, which is not safe", quote(origin)), false);
     }
-    if (origin != origin_) request.headers.resize(public_headers);
+    if (origin != origin_) is_for_hub = false;
     request.url = response.redirect;
   }
   throw NetworkError(fmt::format("the server redirects more than {} times", kMaxRedirects), false);
@@ -88,37 +126,64 @@ void HubClient::check_status(const HttpResponse& response) const {
   const std::string_view code = response.header("x-error-code");
   const std::string_view advice = settings_.token.empty() ? "set HF_TOKEN to a token that may read it"
                                                           : "check that your token is valid and may read it";
-  if (code == "RevisionNotFound") throw HubDenial("the hub's model has no such revision; check what follows the '@'");
+  const std::string_view noun = kind_ == RepositoryKind::kModel ? "model" : "data set";
+  if (code == "RevisionNotFound") {
+    throw HubDenial(fmt::format("the hub's {} has no such revision; check what follows the '@'", noun));
+  }
   if (code == "GatedRepo" || status == 403) {
     throw HubDenial(
-        fmt::format("the hub denies access to it (HTTP {}); if the model is gated, accept its terms on its "
+        fmt::format("the hub denies access to it (HTTP {}); if the {} is gated, accept its terms on its "
                     "page, and {}",
-                    status, advice));
+                    status, noun, advice));
   }
   if (code == "RepoNotFound" || status == 401) {
-    throw HubDenial(fmt::format("the hub shows no such model (HTTP {}); check the spelling, or if it is private, {}",
+    throw HubDenial(fmt::format("the hub shows no such {} (HTTP {}); check the spelling, or if it is private, {}", noun,
                                 status, advice));
   }
   if (status / 100 == 2 || status / 100 == 3 || status == 404 || status == 416) return;
-  throw NetworkError(fmt::format("the server answers HTTP {}", status),
-                     status >= 500 || status == 429 || status == 408);
+  const auto wait = wait_asked_by(response);
+  if (wait > kLongestWait) {
+    throw NetworkError(fmt::format("the server answers HTTP {}, and asks for a wait of {} s", status, wait->count()),
+                       false);
+  }
+  throw NetworkError(fmt::format("the server answers HTTP {}", status), status >= 500 || status == 429 || status == 408,
+                     wait);
 }
 
-RemoteFile HubClient::describe(std::string_view revision, std::string_view file, int attempts) {
+auto HubClient::persist(int attempts, const auto& call) {
   for (int failures = 1;; ++failures) {
     try {
-      return describe_once(revision, file);
+      return call();
     } catch (const NetworkError& error) {
       back_off(error, failures, attempts);
     }
   }
 }
 
+std::string HubClient::list_data_set(std::string_view revision, int attempts) {
+  return persist(attempts, [&] {
+    std::string json;
+    HttpRequest request{
+        fmt::format("{}/api/datasets/{}/revision/{}", endpoint_, repository_, percent_encoded(revision))};
+    request.on_body = [&](const HttpResponse& /*response*/, std::string_view piece) {
+      json += piece;
+      if (std::ssize(json) > kMaxJsonBytes) throw NetworkError("the list of its files is too long", false);
+    };
+    if (follow(request, [](const HttpResponse&) { return true; }).status / 100 != 2) {
+      throw HubDenial("the hub has no such data set or revision (HTTP 404); check the spelling");
+    }
+    return json;
+  });
+}
+
+RemoteFile HubClient::describe(std::string_view revision, std::string_view file, int attempts) {
+  return persist(attempts, [&] { return describe_once(revision, file); });
+}
+
 RemoteFile HubClient::describe_once(std::string_view revision, std::string_view file) {
-  const std::string_view endpoint = settings_.endpoint;
-  std::string url = fmt::format("{}/{}/resolve/", endpoint.substr(0, endpoint.find_last_not_of('/') + 1), repository_);
-  for (const char letter : revision) url += letter == '/' ? "%2F" : std::string(1, letter);
-  RemoteFile remote{std::string(file), fmt::format("{}/{}", url, file)};
+  RemoteFile remote{std::string(file),
+                    fmt::format("{}/{}{}/resolve/{}/{}", endpoint_, kind_ == RepositoryKind::kModel ? "" : "datasets/",
+                                repository_, percent_encoded(revision), percent_encoded(file, "/"))};
 
   // A large file lies on another server, whose own ETag is no digest. The redirect to there tells all.
   std::string etag;
@@ -222,8 +287,11 @@ bool HubClient::has_right_digest(const RemoteFile& file, const fs::path& path) c
 
 void HubClient::back_off(const NetworkError& error, int failures, int attempts) const {
   if (!error.may_pass() || failures >= attempts) throw error;
-  notify(callbacks_.on_notice, "the download of {} failed ({}); trying again", quote(repository_), error.what());
-  pause(settings_.first_pause * (1 << std::min(failures - 1, 6)));
+  // The server's count was rounded down.
+  const std::optional<std::chrono::seconds> wait = error.wait() ? std::optional(*error.wait() + 1s) : std::nullopt;
+  notify(callbacks_.on_notice, "the download of {} failed ({}); trying again{}", quote(repository_), error.what(),
+         wait ? fmt::format(" in {} s, as the server asks", wait->count()) : "");
+  pause(wait ? *wait : settings_.first_pause * (1 << std::min(failures - 1, 6)));
 }
 
 void HubClient::pause(std::chrono::milliseconds duration) const {

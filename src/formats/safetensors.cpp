@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "formats/checksum.h"
 #include "formats/json.h"
 #include "formats/messages.h"
 #include "formats/signatures.h"
@@ -24,6 +25,7 @@ using nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
+constexpr int64_t kChecksumBytes = sizeof(uint32_t);
 constexpr uint64_t kMaxHeaderBytes = 16 << 20;
 constexpr const char* kMetadataKey = "__metadata__";
 
@@ -137,7 +139,7 @@ Metadata read_metadata(const json& object, std::string_view source) {
 }  // namespace
 
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors,
-                       const Metadata& metadata, WorkQueue* queue) {
+                       const Metadata& metadata, WorkQueue* queue, Checksum checksum) {
   // With the widest types first, every tensor is aligned.
   std::vector<std::reference_wrapper<const TensorToWrite>> order(tensors.begin(), tensors.end());
   std::ranges::sort(order, {}, [](const TensorToWrite& tensor) {
@@ -154,6 +156,10 @@ void write_safetensors(const std::filesystem::path& path, std::span<const Tensor
                            {"data_offsets", {offset, offset + tensor.type.bytes()}}};
     offset += tensor.type.bytes();
   }
+  if (checksum == Checksum::kAppended) {
+    header[kChecksumTensor] = {
+        {"dtype", "I8"}, {"shape", Shape{kChecksumBytes}}, {"data_offsets", {offset, offset + kChecksumBytes}}};
+  }
   std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
   const uint64_t length = text.size();
@@ -164,16 +170,26 @@ void write_safetensors(const std::filesystem::path& path, std::span<const Tensor
   };
   // It is opened in its turn too, since an earlier version of it may still be in the queue.
   const auto file = std::make_shared<std::optional<AtomicFile>>();
+  const auto crc = std::make_shared<uint32_t>();
+  const auto write = [=](std::span<const std::byte> bytes) {
+    (*file)->write(bytes);
+    if (checksum == Checksum::kNone) return;
+    *crc = crc32_of({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, *crc);
+  };
   in_turn([=] {
-    file->emplace(path).write(std::as_bytes(std::span(&length, 1)));
-    (*file)->write(text);
+    file->emplace(path);
+    write(std::as_bytes(std::span(&length, 1)));
+    write(std::as_bytes(std::span(text)));
   });
   for (const TensorToWrite& tensor : order) {
     HostTensor fetched = tensor.fetch();
     if (fetched.type != tensor.type) fail("{} should be {}, but is {}", quote(tensor.name), tensor.type, fetched.type);
-    in_turn([file, bytes = std::move(fetched.bytes)] { (*file)->write(bytes); }, tensor.type.bytes());
+    in_turn([write, bytes = std::move(fetched.bytes)] { write(bytes); }, tensor.type.bytes());
   }
-  in_turn([file] { (*file)->commit(); });
+  in_turn([=] {
+    if (checksum == Checksum::kAppended) (*file)->write(std::as_bytes(std::span(crc.get(), 1)));
+    (*file)->commit();
+  });
 }
 
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path), file_(path) {
@@ -189,6 +205,13 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path
     }
   }
   check_tiling(entries_, data, source);
+}
+
+bool SafetensorsFile::matches_checksum() const {
+  if (!entries_.contains(kChecksumTensor)) return false;
+  const std::span bytes = std::as_bytes(std::span(file_.bytes()));
+  const uint32_t crc = crc32_of_all(std::array{bytes.first(bytes.size() - kChecksumBytes)});
+  return std::ranges::equal(bytes.last(kChecksumBytes), std::as_bytes(std::span(&crc, 1)));
 }
 
 TensorType SafetensorsFile::type(const std::string& name) const {

@@ -22,10 +22,14 @@ struct TensorToWrite {
   std::function<HostTensor()> fetch;
 };
 
+/// In a file with a checksum, the last tensor: the CRC-32 of every byte before it, the header's too.
+constexpr const char* kChecksumTensor = "~crc32";
+enum class Checksum : uint8_t { kNone, kAppended };
+
 /// Writes atomically. The bytes depend on the tensors and the metadata alone, not on their order. Text must be UTF-8.
 /// With a queue, it returns once the tensors are fetched, and the writing goes on there.
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors,
-                       const Metadata& metadata = {}, WorkQueue* queue = nullptr);
+                       const Metadata& metadata = {}, WorkQueue* queue = nullptr, Checksum checksum = Checksum::kNone);
 
 /// A mapped safetensors file whose header has been checked.
 class SafetensorsFile {
@@ -42,6 +46,9 @@ class SafetensorsFile {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
   [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
+
+  /// Reads all of the file. False if it has no checksum.
+  [[nodiscard]] bool matches_checksum() const;
 
   /// These refuse a tensor that is missing or of a type that whelp lacks.
   [[nodiscard]] TensorType type(const std::string& name) const;

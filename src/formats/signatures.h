@@ -12,10 +12,14 @@ struct ForeignFormat {
   std::string_view remedy;
 };
 
-/// Knows Parquet, PDF, Word, archives and Git LFS pointers by their bytes; the first few thousand will do.
+/// Knows Parquet, Arrow, PDF, Word, archives and Git LFS pointers by their bytes; the first few thousand will do.
 std::optional<ForeignFormat> recognize_format(std::string_view bytes);
 
 bool is_gzip(std::string_view bytes);
+bool is_zstd(std::string_view bytes);
+/// In one of the two forms that whelp unpacks.
+inline bool is_compressed(std::string_view bytes) { return is_gzip(bytes) || is_zstd(bytes); }
+bool is_parquet(std::string_view bytes);
 bool is_zip(std::string_view bytes);
 
 }  // namespace whelp

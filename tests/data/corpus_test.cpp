@@ -91,7 +91,7 @@ TEST_F(CorpusTest, NamesOtherFormatsWithAWayToConvertThem) {
   const auto reading = [&](const std::string& bytes) {
     return [=, this] { read({folder.write("f", bytes)}, {}, true); };
   };
-  EXPECT_TRUE(refuses(reading("PAR1\x15\x04 columns PAR1"), {"/f'", "Parquet", "read_parquet"}));
+  EXPECT_TRUE(refuses(reading("ARROW1\0\0"s), {"/f'", "Arrow", "to_parquet"}));
   EXPECT_TRUE(refuses(reading("%PDF-1.4\n"), {"PDF", "pdftotext"}));
   EXPECT_TRUE(refuses(reading("PK\x03\x04 word/document.xml"), {"Word", "pandoc"}));
   EXPECT_TRUE(refuses(reading("PK\x03\x04 a.txt"), {"zip", "unzip"}));

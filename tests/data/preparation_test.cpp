@@ -33,15 +33,35 @@ class Preparation : public DataTest {
   std::string expected = repeated("p‹c¶›\n", 50);
 };
 
-TEST_F(Preparation, TheCacheIsUsedWhileTheFileLooksTheSame) {
+TEST_F(Preparation, TheCacheIsUsedUntilTheFileChanges) {
   EXPECT_EQ(shown(rows), expected);
   ASSERT_EQ(cached().size(), 1);
-  const auto written = fs::last_write_time(rows[0]);
-  fs::last_write_time(folder.write("a.jsonl", std::string(fs::file_size(rows[0]), ' ')), written);
+  const uint64_t inode = stamp_of(cached()[0]).inode;
   EXPECT_EQ(shown(rows), expected);
   EXPECT_TRUE(mentions(notices, {"changed CRLF"}));
-  fs::last_write_time(rows[0], written + 1s);
+  EXPECT_EQ(stamp_of(cached()[0]).inode, inode);
+
+  const auto written = fs::last_write_time(rows[0]);
+  // The file system's clock moves in ticks.
+  for (const auto before = change_time(rows[0]); change_time(rows[0]) == before;) {
+    fs::last_write_time(folder.write("a.jsonl", std::string(fs::file_size(rows[0]), ' ')), written);
+  }
   EXPECT_TRUE(refuses([&] { shown(rows); }, {"no rows"}));
+}
+
+TEST_F(Preparation, TheCacheIsItsOwnersAlone) {
+  fs::create_directories(cache.folder);
+  fs::permissions(cache.folder, fs::perms::all);
+  prepared(rows);
+  EXPECT_EQ(fs::status(cache.folder).permissions(), fs::perms::owner_all);
+  EXPECT_EQ(fs::status(cached().at(0)).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+}
+
+TEST_F(Preparation, ACacheFileThatShrinksIsAnError) {
+  const Prepared data = prepared(rows);
+  fs::resize_file(cached().at(0), 0);
+  EXPECT_EQ(data.row_ends.back(), 150);
+  EXPECT_THROW(ids_of(data.tokens), Error);
 }
 
 TEST_F(Preparation, OptionsTokenizersAndTemplatesHaveFilesOfTheirOwn) {
@@ -79,16 +99,30 @@ TEST_F(Preparation, ADamagedCacheFileIsMadeAgain) {
 }
 
 TEST_F(Preparation, ReadsAStoredCacheFileOfItsOwnVersionAlone) {
-  const fs::path stored = fs::path(__FILE__).parent_path() / "../stored/token-cache-v1.tokens";
-  std::string bytes = read_file(stored);
-  const Prepared data = open_cached(folder.write("f", bytes), {}).value();
+  const fs::path stored = fs::path(__FILE__).parent_path() / "../stored";
+  const Prepared data = open_cached(folder.write("f", read_file(stored / "token-cache-v2.tokens")), {}).value();
   EXPECT_EQ(ids_of(data.tokens), (std::vector{1, 2, 300}));
   EXPECT_TRUE(std::ranges::equal(data.row_ends, std::array{3}));
+  EXPECT_TRUE(std::ranges::equal(data.row_hashes, std::array{7U}));
   EXPECT_TRUE(std::ranges::equal(data.answers, std::array{1, 3}));
   EXPECT_EQ(data.notices, std::vector{"a notice"s});
+  EXPECT_EQ(data.source_rows, 3);
+  EXPECT_EQ(data.skipped_rows, 2);
   EXPECT_EQ(rows_fingerprint(data), "207b00f0d68d2793");  // checkpoints store it, so it must not change
-  bytes[8] = 2;
-  EXPECT_FALSE(open_cached(folder.write("f", bytes), {}));
+
+  // The first version read rows in another way, so its tokens are made anew.
+  prepared(rows);
+  cache_home.write(cached().at(0), read_file(stored / "token-cache-v1.tokens"));
+  EXPECT_EQ(shown(rows), expected);
+}
+
+TEST_F(Preparation, AStoredTokenFileKnowsItsTokenizer) {
+  const Paths stored{fs::path(__FILE__).parent_path() / "../stored/token-file-v2.bin"};
+  const std::string_view fitting = "abcd";
+  tokenizer = character_tokenizer({&fitting, 1});
+  EXPECT_EQ(ids_of(prepared(stored).tokens), (std::vector{2, 0, 1}));
+  tokenizer = byte_tokenizer();
+  EXPECT_TRUE(refuses([&] { prepared(stored); }, {"token-file-v2.bin", "another tokenizer, of 3 tokens"}));
 }
 
 TEST_F(Preparation, ATemporaryFileServesIfTheCacheCannotBeWritten) {
@@ -140,8 +174,8 @@ TEST_F(Preparation, ASampleReachesTheEndOfTheText) {
   EXPECT_EQ(learn_from(Corpus(paths, {}, false, {}), 300, 1 << 14)->encode(" aa zz").size(), 2);
 }
 
-TEST_F(Preparation, TokenFilesAreMappedWhereTheyAre) {
-  TokenFileWriter writer(folder / "shard", 1 << 17);
+TEST_F(Preparation, TokenFilesAreReadWhereTheyAre) {
+  TokenFileWriter writer(folder / "shard", mark_of(*tokenizer, tokenizer->size()));
   writer.append(std::array<uint8_t, 2>{3, 4}, 1);
   writer.commit();
   const Prepared data = prepared({folder.write("train.bin", "\x01\0\0\x01"s), folder / "shard"});
@@ -162,7 +196,9 @@ TEST_F(Preparation, ATokenFileMayExceedFourGibibytes) {
   fs::resize_file(path, int64_t{5} << 30);  // a hole, which takes no room
   std::ofstream(path, std::ios::binary | std::ios::app) << "\x07\0"s;
   const TokenFile file(path);
-  const TokenChain held_out = split_tokens(TokenSpan(file.bytes(), file.width())).validation;
+  TokenChain tokens;
+  tokens.append(std::bind_front(&TokenFile::read, &file), 0, file.size(), file.width());
+  const TokenChain held_out = split_tokens(tokens).validation;
   EXPECT_EQ(ids_of(held_out.subspan(held_out.size() - 2, 2)), (std::vector{0, 7}));
 }
 

@@ -227,6 +227,29 @@ def test_a_busy_hub_is_asked_again(hub, locate):
     assert contents(locate()) == FILES
 
 
+@pytest.mark.parametrize("header", ["Retry-After", "RateLimit"])
+def test_a_busy_hub_is_left_alone_for_as_long_as_it_asks(hub, locate, header):
+    def ask_for(seconds):
+        hub.requests.clear()
+        busy = {"status": 429, header: seconds if header == "Retry-After" else f'"resolvers";r=0;t={seconds}'}
+        hub.tamper = lambda method, name, reply: reply.update(busy) if len(hub.requests) == 1 else None
+
+    ask_for(86_400)
+    assert "asks for a wait of 86400 s" in locate(status=2)
+    assert len(hub.requests) == 1
+    ask_for(0)
+    assert contents(locate()) == FILES
+    assert "again in 1 s, as the server asks" in locate.said
+
+
+def test_an_expired_token_does_not_block_a_public_model(hub, locate):
+    hub.tamper = lambda method, name, reply: reply.update(status=401) if "Authorization" in hub.requests[-1] else None
+    assert contents(locate(HF_TOKEN="expired")) == FILES
+    assert locate.said.count("rejects your token") == 1
+    hub.change(None, None, status=401)
+    assert "check that your token is valid" in locate("private", status=2, HF_TOKEN="expired")
+
+
 def test_the_token_stays_with_the_hub(hub, locate, cache):
     cache.parent.mkdir(parents=True)
     (cache.parent / "token").write_text("stored\n")

@@ -17,16 +17,16 @@ SYSTEM_FILES = {
     "app/server/http.cpp",
     "app/system.cpp",
     "src/backends/cpu/chip.cpp",
+    "src/core/installation.cpp",
     "src/core/system.cpp",
-    "src/device/installation.cpp",
     "src/distributed/system.cpp",
     "src/formats/files.cpp",
 }
 # The C++ library, whose headers have no extension, and the libraries that are the same everywhere. Signals are not.
 PORTABLE_HEADER = re.compile(
     r"(?!csignal|csetjmp)[a-z_]+"
-    r"|(CLI|cub|curl|fmt|hwy|nanobind|nlohmann|oneapi|toml\+\+|vulkan|whelp)/.+"
-    r"|(cublas\w*|cuda\w*|cudnn\w*|nvrtc|omp|simdjson|utf8proc|webgpu|wgpu|zlib)\.h"
+    r"|(CLI|arrow|cub|curl|fmt|hwy|nanobind|nlohmann|oneapi|parquet|toml\+\+|vulkan|whelp)/.+"
+    r"|(cublas\w*|cuda\w*|cudnn\w*|nvrtc|omp|simdjson|utf8proc|webgpu|wgpu|xxhash|zlib|zstd\w*)\.h"
 )
 # What needs no header of its own: the macros that name a target, and what standard headers let through on POSIX.
 SYSTEM_WORD = re.compile(
@@ -63,6 +63,8 @@ def may_include(source, header):
         return True
     if here.startswith("src/backends/"):
         return there in ROOMS["src/device"]
+    if here == "src/parquet":
+        return there in ROOMS["src/formats"]
     if here in ("tests", "bench"):
         return there in ROOMS
     return there in ROOMS.get(here, ())
@@ -90,8 +92,9 @@ def system_ties(text):
     return [header for header in headers if not PORTABLE_HEADER.fullmatch(header)] + SYSTEM_WORD.findall(code)
 
 
-def test_every_folder_of_src_is_a_room_or_holds_the_back_ends():
-    assert {f"src/{path.name}" for path in (REPOSITORY / "src").iterdir() if path.is_dir()} == {*ROOMS, "src/backends"}
+def test_every_folder_of_src_is_a_room_or_holds_modules():
+    folders = {f"src/{path.name}" for path in (REPOSITORY / "src").iterdir() if path.is_dir()}
+    assert folders == {*ROOMS, "src/backends", "src/parquet"}
 
 
 def test_every_include_is_allowed():

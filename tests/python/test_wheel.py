@@ -13,7 +13,7 @@ import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 ENVIRONMENT = (REPOSITORY / ".env").resolve()
-OF_THE_SYSTEM = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|gcc_s|cublasLt|cudnn|nvrtc)\.so")
+OF_THE_SYSTEM = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|resolv|gcc_s|cublasLt|cudnn|nvrtc)\.so")
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the wheel is for Linux"),
@@ -93,6 +93,16 @@ def test_the_command_trains_and_generates(venv, new_run):
     assert losses[-1] < losses[0]
     text = run(venv / "bin" / "python", "-m", "whelp", "generate", trained.out, "--prompt", "the ", "--device", "cpu")
     assert len(text) > 10
+
+
+def test_it_reads_parquet_in_a_process_with_pyarrow(venv, tmp_path):
+    script = """
+import pyarrow, pyarrow.parquet, torch, whelp
+pyarrow.parquet.write_table(pyarrow.table({"text": [f"wolf {i}" for i in range(50)]}), "rows.parquet")
+whelp.train("rows.parquet", out="run", device="cpu", layers=1, heads=2, width=32, context=16, steps=2, sample_every=0)
+print(pyarrow.parquet.read_table("rows.parquet").num_rows)
+"""
+    assert run(venv / "bin" / "python", "-c", script, cwd=tmp_path).splitlines()[-1] == "50"
 
 
 @pytest.mark.parametrize("order", ["torch, whelp", "whelp, torch"])

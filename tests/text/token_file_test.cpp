@@ -11,7 +11,11 @@ namespace fs = std::filesystem;
 using namespace std::string_literals;
 using Ids = std::vector<int32_t>;
 
-Ids ids_in(const TokenFile& file) { return TokenSpan(file.bytes(), file.width()).ids(); }
+Ids ids_in(const TokenFile& file, int64_t first = 0) {
+  std::vector<uint8_t> bytes((file.size() - first) * file.width());
+  file.read(first * file.width(), std::as_writable_bytes(std::span(bytes)));
+  return TokenSpan(bytes, file.width()).ids();
+}
 
 std::string header(std::initializer_list<uint32_t> words) {
   std::string bytes;
@@ -34,13 +38,15 @@ TEST(TokenFile, IsWrittenInTheWidthOfItsVocabulary) {
   for (const int32_t vocabulary : {256, 65536, 65537}) {
     TokenArray tokens(vocabulary);
     tokens.append(Ids{0, vocabulary - 1});
-    TokenFileWriter writer(folder / "tokens.bin", vocabulary);
+    const TokenizerMark mark{static_cast<uint32_t>(vocabulary), 0x0123456789abcdef};
+    TokenFileWriter writer(folder / "tokens.bin", mark);
     for (int part = 0; part < 2; ++part) writer.append(tokens.span().bytes(), tokens.span().width());
     writer.commit();
     const TokenFile file(folder / "tokens.bin");
     EXPECT_EQ(file.width(), vocabulary > 65536 ? 4 : 2);
-    EXPECT_EQ(read_file(folder / "tokens.bin").substr(0, 1024),
-              file.width() == 4 ? header({20240801, 7, 4}) : header({20240520, 1, 4}));
+    EXPECT_EQ(read_file(folder / "tokens.bin").substr(0, 1000),
+              (file.width() == 4 ? header({20240801, 7, 4}) : header({20240520, 1, 4})).substr(0, 1000));
+    EXPECT_EQ(file.mark(), mark);
     EXPECT_EQ(ids_in(file), (Ids{0, vocabulary - 1, 0, vocabulary - 1}));
     file.check_ids(vocabulary);
   }
@@ -55,7 +61,7 @@ TEST(TokenFile, MayHoldMoreIdsThanItsHeaderCanCount) {
   std::ofstream(path, std::ios::binary | std::ios::app) << "\x50\xc4";
   const TokenFile file(path);
   EXPECT_EQ(file.size(), kCount);
-  EXPECT_EQ(TokenSpan(file.bytes(), file.width())[kCount - 1], 50256);
+  EXPECT_EQ(ids_in(file, kCount - 1), Ids{50256});
 }
 
 TEST(TokenFile, FaultsAreRefusedByName) {
@@ -70,6 +76,19 @@ TEST(TokenFile, FaultsAreRefusedByName) {
   EXPECT_TRUE(is_refused(header({20240520, 1, 0}).substr(0, 6), "cut short at byte 6"));
   EXPECT_TRUE(is_refused("abc", "inside an id"));
   EXPECT_TRUE(is_refused("\x93NUMPY", "NumPy"));
+}
+
+TEST(TokenFile, AChangeWhileItIsInUseIsAnError) {
+  const TempFolder folder;
+  for (const bool stays_open : {true, false}) {
+    const fs::path path = folder.write("a.bin", "abcd");
+    const TokenFile file(path, stays_open);
+    EXPECT_EQ(ids_in(file, 1), Ids{0x6463});
+    fs::last_write_time(path, fs::last_write_time(path) + std::chrono::seconds(1));
+    EXPECT_THROW(ids_in(file), Error);
+    fs::resize_file(path, 0);
+    EXPECT_THROW(ids_in(file), Error);
+  }
 }
 
 TEST(TokenFile, DamageIsRefusedOrHarmless) {

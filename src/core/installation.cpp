@@ -1,4 +1,4 @@
-#include "device/installation.h"
+#include "core/installation.h"
 
 #include <dlfcn.h>
 
