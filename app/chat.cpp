@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "chat_flags.h"
 #include "commands.h"
 #include "console.h"
 #include "device_flags.h"
@@ -47,7 +48,10 @@ class Conversation {
   void add_turn(std::string question, std::string answer) {
     turns_.push_back({std::move(question), std::move(answer)});
   }
-  void clear() { turns_.clear(); }
+  void clear() {
+    turns_.clear();
+    seed_ = fresh_seed();
+  }
 
  private:
   struct Turn {
@@ -57,6 +61,7 @@ class Conversation {
 
   [[nodiscard]] GenerateOptions request(const std::string& question, size_t dropped) const {
     GenerateOptions options = opening_;
+    options.seed = opening_.seed.value_or(seed_);
     for (size_t i = dropped; i < turns_.size(); ++i) {
       options.messages.push_back({"user", turns_[i].question});
       options.messages.push_back({"assistant", turns_[i].answer});
@@ -69,7 +74,13 @@ class Conversation {
   [[nodiscard]] size_t turns_to_drop(const std::string& question) const {
     const int64_t context = model_.info().context;
     const int64_t answer_room = std::min(opening_.max_tokens, context / 4);
-    const auto tokens = [&](size_t dropped) { return std::ssize(model_.encode(request(question, dropped))); };
+    const auto tokens = [&](size_t dropped) -> int64_t {
+      try {
+        return std::ssize(model_.encode(request(question, dropped)));
+      } catch (const ContextExceeded&) {
+        return context + 1;
+      }
+    };
     if (!opening_.restart || tokens(0) + answer_room <= context) return 0;
     const auto counts = std::views::iota(size_t{0}, turns_.size());
     return std::ranges::partition_point(counts, [&](size_t dropped) { return tokens(dropped) > context / 2; }) -
@@ -79,6 +90,8 @@ class Conversation {
   Model& model_;
   GenerateOptions opening_;
   std::vector<Turn> turns_;
+  /// One for all turns, so that --seed can repeat a whole conversation.
+  uint64_t seed_ = fresh_seed();
 };
 
 /// Without its end. Nothing at the end of the input.
@@ -131,13 +144,14 @@ bool print_answer(GenerationStream& answer, TextPrinter& printer, bool json) {
                      {"ids", said.ids},
                      {"tokens_per_s", said.tokens_per_s},
                      {"prompt_tokens", said.prompt_tokens},
-                     {"reused_tokens", said.reused_tokens}});
+                     {"reused_tokens", said.reused_tokens},
+                     {"seed", said.seed},
+                     {"finish_reason", finish_reason(said.finish)}});
 }
 
 ExitStatus run_chat(const Arguments& arguments) {
   GenerateOptions opening = sampling_options(arguments);
-  if (const std::optional<std::string> system = arguments.text("system"))
-    opening.messages.push_back({"system", *system});
+  open_chat(opening, arguments);
   const bool json = arguments.on("json");
   TextPrinter printer;
   Model model(arguments.list("MODEL").front(), device_choice(arguments), model_options(arguments), printer.on_notice());
@@ -176,9 +190,7 @@ Command chat_command() {
   return {.name = "chat",
           .summary = "Talk with a model in the terminal",
           .positionals = {{"MODEL", kModelHelp}},
-          .flags = with_device_flags(with_model_flags(with_sampling_flags({
-              {"system", "TEXT", "A system message; by default the chat template's"},
-          }))),
+          .flags = with_device_flags(with_model_flags(with_sampling_flags(with_chat_flags({})))),
           .examples = {"whelp chat HuggingFaceTB/SmolLM2-135M-Instruct",
                        R"(whelp chat run --system "Answer in verse." --json < questions.txt)"},
           .run = run_chat};

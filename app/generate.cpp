@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "chat_flags.h"
 #include "commands.h"
 #include "console.h"
 #include "device_flags.h"
@@ -19,10 +20,10 @@ std::vector<GenerateOptions> requests_of(const Arguments& arguments) {
   GenerateOptions common = sampling_options(arguments);
   common.split_special_tokens = arguments.on("split-special-tokens");
   const bool chat = arguments.on("chat");
-  if (const std::optional<std::string> system = arguments.text("system")) {
-    if (!chat) throw InputError("--system is a message of a chat; add --chat");
-    common.messages.push_back({"system", *system});
+  for (const Flag& flag : with_chat_flags({})) {
+    if (!chat && arguments.text(flag.name)) throw InputError(fmt::format("--{} is for a chat; add --chat", flag.name));
   }
+  open_chat(common, arguments);
 
   std::vector<std::string> prompts = arguments.list("prompt");
   if (prompts.empty()) prompts.emplace_back();
@@ -61,7 +62,8 @@ void print_as_json(std::vector<GenerationStream>& streams) {
     while (stream.next()) {
     }
     const Generation& result = stream.so_far();
-    results.push_back({{"text", result.text}, {"ids", result.ids}, {"tokens_per_s", result.tokens_per_s}});
+    results.push_back(
+        {{"text", result.text}, {"ids", result.ids}, {"tokens_per_s", result.tokens_per_s}, {"seed", result.seed}});
   }
   print_json(streams.size() == 1 ? results.front() : nlohmann::ordered_json{{"results", results}});
 }
@@ -104,12 +106,11 @@ Command generate_command() {
   return {.name = "generate",
           .summary = "Continue a prompt with a trained model",
           .positionals = {{"MODEL", kModelHelp}},
-          .flags = with_device_flags(with_model_flags(with_sampling_flags({
+          .flags = with_device_flags(with_model_flags(with_sampling_flags(with_chat_flags({
               {"prompt", "TEXT", "The text to continue; by default a new line. Several decode in one batch"},
               {"chat", "", "Answer the prompt as a user's message, through the model's chat template"},
-              {"system", "TEXT", "With --chat, a system message"},
               {"split-special-tokens", "", "Keep text that spells a special token as text"},
-          }))),
+          })))),
           .examples = {R"(whelp generate run --prompt "ROMEO:" --max-tokens 300)",
                        R"(whelp generate run --prompt "ROMEO:" --prompt "JULIET:" --quant int8 --json)",
                        R"(whelp generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt "Why is the sky blue?")"},

@@ -25,30 +25,34 @@ std::vector<Flag> with_sampling_flags(std::vector<Flag> flags) {
       flags.end(),
       {{"max-tokens", "N", fmt::format("The most tokens to draw [{}]", defaults.max_tokens), group},
        {"temperature", "X",
-        fmt::format("Higher is more varied; 0 takes the likeliest token [{}]", defaults.temperature), group},
-       {"top-k", "N", "Draw among this many of the likeliest tokens; 0 means all", group},
-       {"top-p", "X", "Draw among the fewest tokens whose probabilities add up to this [1]", group},
-       {"min-p", "X", "Draw among the tokens that are at least this share as likely as the likeliest [0]", group},
-       {"repetition-penalty", "X", "Above 1, make the tokens that the text already has less likely [1]", group},
-       {"seed", "N", "The same seed gives the same text [0]", group},
+        fmt::format("Higher is more varied; 0 is greedy [the model's, or {}]", GenerateOptions::kUsualTemperature),
+        group},
+       {"top-k", "N", "Sample among this many of the likeliest tokens; 0 means all [the model's, or 0]", group},
+       {"top-p", "X", "Sample among the fewest tokens whose probabilities add up to this [the model's, or 1]", group},
+       {"min-p", "X", "Leave out tokens less than this share as likely as the likeliest [the model's, or 0]", group},
+       {"repetition-penalty", "X", "Above 1, make tokens that the text has less likely [the model's, or 1]", group},
+       {"seed", "N", "The same seed gives the same text [a fresh one, which --json reports]", group},
        {"stop", "TEXT", "End just before this text; may be given more than once", group},
        {"no-restart", "", "Keep the state past the context that the model was trained with", "BDH"}});
   return flags;
 }
 
 GenerateOptions sampling_options(const Arguments& arguments) {
-  const int64_t seed = arguments.integer("seed").value_or(0);
-  if (seed < 0) throw InputError(fmt::format("--seed takes a whole number from 0 up, not {}", seed));
-  const GenerateOptions defaults;
-  return {.max_tokens = arguments.integer("max-tokens").value_or(defaults.max_tokens),
-          .temperature = arguments.number("temperature").value_or(defaults.temperature),
-          .top_k = arguments.integer("top-k").value_or(defaults.top_k),
-          .top_p = arguments.number("top-p").value_or(defaults.top_p),
-          .min_p = arguments.number("min-p").value_or(defaults.min_p),
-          .repetition_penalty = arguments.number("repetition-penalty").value_or(defaults.repetition_penalty),
-          .seed = static_cast<uint64_t>(seed),
+  const std::optional<int64_t> seed = arguments.integer("seed");
+  if (seed && *seed < 0) throw InputError(fmt::format("--seed takes a whole number from 0 up, not {}", *seed));
+  return {.max_tokens = arguments.integer("max-tokens").value_or(GenerateOptions().max_tokens),
+          .temperature = arguments.number("temperature"),
+          .top_k = arguments.integer("top-k"),
+          .top_p = arguments.number("top-p"),
+          .min_p = arguments.number("min-p"),
+          .repetition_penalty = arguments.number("repetition-penalty"),
+          .seed = seed,
           .stop = arguments.list("stop"),
           .restart = !arguments.on("no-restart")};
+}
+
+std::string_view finish_reason(Finish finish) {
+  return finish == Finish::max_tokens || finish == Finish::context_full ? "length" : "stop";
 }
 
 }  // namespace whelp::app

@@ -17,4 +17,7 @@ std::vector<Flag> with_sampling_flags(std::vector<Flag> flags);
 /// It has no prompt yet.
 GenerateOptions sampling_options(const Arguments& arguments);
 
+/// As OpenAI's API says it: "length" for a text that was cut short, and otherwise "stop".
+std::string_view finish_reason(Finish finish);
+
 }  // namespace whelp::app

@@ -28,15 +28,13 @@ constexpr int64_t kMostQueue = 512;
 constexpr int64_t kSpareConnections = 256;
 
 Access read_access(const Arguments& arguments, const std::string& host) {
-  std::optional<std::string> key = arguments.text("api-key");
+  std::vector<std::string> keys = arguments.list("api-key");
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread runs yet
-  if (const char* inherited = std::getenv("WHELP_API_KEY"); !key && inherited != nullptr) key = inherited;
-  // An empty one is most likely a shell variable that was never set.
-  if (key && key->empty()) throw InputError("the API key is empty; give one, or leave out --api-key and WHELP_API_KEY");
+  if (const char* inherited = std::getenv("WHELP_API_KEY"); keys.empty() && inherited != nullptr) keys = {inherited};
 
   std::vector<std::string> hosts = arguments.list("allow-host");
   if (!is_address(host)) hosts.push_back(host);
-  return {key.value_or(""), hosts, arguments.list("allow-origin")};
+  return {keys, hosts, arguments.list("allow-origin")};
 }
 
 /// That of its folder or file, or its name on the hub.
@@ -111,7 +109,7 @@ Command serve_command() {
       .flags = with_device_flags(with_model_flags({
           {"host", "ADDRESS", fmt::format("Where to listen; 0.0.0.0 lets other machines in [{}]", kDefaultHost)},
           {"port", "N", fmt::format("0 picks a free one [{}]", kDefaultPort)},
-          {"api-key", "KEY", "Ask clients for this key; WHELP_API_KEY gives it too"},
+          {"api-key", "KEY", "Ask clients for this key, or for one of several; WHELP_API_KEY gives one too"},
           {"allow-host", "NAME", "A name by which clients reach the server; may be given more than once"},
           {"allow-origin", "URL", "A site whose pages may call the server; may be given more than once"},
           {"batch-size", "N", fmt::format("Generations that run together [{}]", kDefaultBatchSize)},

@@ -49,7 +49,7 @@ async function start() {
     event.preventDefault();
     load(current);
   };
-  setUpPlayground(name, model.can_chat, (generated) => {
+  setUpPlayground(name, model, (generated) => {
     text.value = generated;
     open("surprise");
   });

@@ -63,12 +63,14 @@ async function stream(path, body, target) {
   try {
     // Until the server gives its count, an event with text stands for a token.
     let tokens = 0;
+    let ending = "";
     for await (const { choices, usage } of events(path, { ...options, ...body }, running.signal)) {
       const text = choices[0]?.text ?? choices[0]?.delta?.content;
       if (text) appendInSight(target, text);
       tokens = usage?.completion_tokens ?? tokens + (text ? 1 : 0);
+      if (choices[0]?.finish_reason === "length" && isChat()) ending = " · cut short";
       const rate = (1000 * tokens) / (performance.now() - start);
-      speed.textContent = `${counted(tokens, "token")} · ${compact(rate)} a second`;
+      speed.textContent = `${counted(tokens, "token")} · ${compact(rate)} a second${ending}`;
     }
   } catch (error) {
     report(error);
@@ -113,9 +115,12 @@ function clear() {
 }
 
 /** `lookInside` takes a text to the other views. */
-export function setUpPlayground(name, canChat, lookInside) {
+export function setUpPlayground(name, model, lookInside) {
   modelName = name;
-  byId("modes").hidden = !canChat;
+  for (const [setting, value] of Object.entries(model.sampling)) {
+    form.elements[setting].defaultValue = form.elements[setting].placeholder = value;
+  }
+  byId("modes").hidden = !model.can_chat;
   byId("modes").onchange = () => {
     [prompt.value, otherDraft] = [otherDraft, prompt.value];
     refresh();

@@ -10,6 +10,7 @@ namespace whelp::app {
 namespace {
 
 constexpr auto kNowhere = std::string_view::npos;
+constexpr std::string_view kBearer = "bearer ";
 
 std::string lower_case(std::string text) {
   for (char& letter : text) {
@@ -38,6 +39,10 @@ bool is_origin(std::string_view origin) {
   return is_name(origin.substr(0, scheme)) && (is_name(host) || is_address(host));
 }
 
+bool is_bearer(const std::string& authorization) {
+  return lower_case(authorization.substr(0, kBearer.size())) == kBearer;
+}
+
 /// Its time depends on the length of the guess alone.
 bool is_secret(std::string_view guess, std::string_view secret) {
   volatile size_t difference = guess.size() ^ secret.size();
@@ -49,10 +54,15 @@ bool is_secret(std::string_view guess, std::string_view secret) {
 
 }  // namespace
 
-Access::Access(std::string api_key, const std::vector<std::string>& hosts, const std::vector<std::string>& origins)
-    : api_key_(std::move(api_key)), hosts_{"localhost"} {
-  if (!std::ranges::all_of(api_key_, [](char letter) { return letter > ' ' && letter <= '~'; })) {
-    throw InputError("the API key may hold only printable ASCII, with no spaces");
+Access::Access(std::vector<std::string> api_keys, const std::vector<std::string>& hosts,
+               const std::vector<std::string>& origins)
+    : api_keys_(std::move(api_keys)), hosts_{"localhost"} {
+  for (const std::string& key : api_keys_) {
+    // An empty one is most likely a shell variable that was never set.
+    if (key.empty()) throw InputError("the API key is empty; give one, or leave out --api-key and WHELP_API_KEY");
+    if (!std::ranges::all_of(key, [](char letter) { return letter > ' ' && letter <= '~'; })) {
+      throw InputError("the API key may hold only printable ASCII, with no spaces");
+    }
   }
   for (const std::string& host : hosts) {
     hosts_.push_back(lower_case(host));
@@ -91,13 +101,21 @@ Headers Access::check_site(const Request& request) const {
 
 void Access::check_key(const Request& request) const {
   if (!needs_key()) return;
-  constexpr std::string_view kScheme = "bearer ";
-  const std::string given = request.header("Authorization");
-  const bool has_key = lower_case(given.substr(0, kScheme.size())) == kScheme;
-  if (has_key && is_secret(std::string_view(given).substr(kScheme.size()), api_key_)) return;
+  const bool has_key = is_bearer(request.header("Authorization"));
+  const std::string given = key_of(request);
+  if (has_key && std::ranges::any_of(api_keys_, [&](const std::string& key) { return is_secret(given, key); })) return;
   throw HttpError(401, has_key ? "the API key is wrong" : "send the API key in the header `Authorization: Bearer KEY`",
                   "invalid_api_key")
       .with_header("WWW-Authenticate", "Bearer");
+}
+
+std::string key_of(const Request& request) {
+  const std::string authorization = request.header("Authorization");
+  return authorization.substr(is_bearer(authorization) ? kBearer.size() : 0);
+}
+
+std::string cache_salt_of(std::string_view key, std::string_view salt) {
+  return fmt::format("{}:{}{}", key.size(), key, salt);
 }
 
 bool is_address(std::string_view host) {

@@ -6,6 +6,7 @@
 #include <deque>
 #include <random>
 
+#include "generation_flags.h"
 #include "server/exchange.h"
 #include "server/logprobs.h"
 
@@ -35,7 +36,7 @@ class ChoiceWriter {
     } else {
       write_completion(choice, text, scores, generation.prompt_scores);
     }
-    choice["finish_reason"] = ended ? Reply(generation.finish == Finish::max_tokens ? "length" : "stop") : Reply();
+    choice["finish_reason"] = ended ? Reply(finish_reason(generation.finish)) : Reply();
 
     started_ = true;
     bytes_written_ = generation.text.size();
@@ -126,7 +127,7 @@ Reply Completer::generate(const Job& job, const HasLeft& has_left, const Progres
   for (int64_t index = 0; index < job.choices(); ++index) {
     for (; started < std::min(index + most_under_way_, job.choices()); ++started) {
       GenerateOptions options = prompt_of(job, started);
-      options.seed += static_cast<uint64_t>(started % job.samples);
+      if (options.seed) *options.seed += static_cast<uint64_t>(started % job.samples);
       under_way.push_back(model_->stream(options));
     }
     GenerationStream& oldest = under_way.front();

@@ -14,6 +14,8 @@ namespace {
 using nlohmann::json;
 
 constexpr int64_t kMostScoredTokens = 4096;
+/// A text is tokenized whole, to say how much of it is shown.
+constexpr int64_t kMostTextTokens = 65'536;
 constexpr int kAlternatives = 5;
 /// The most cells along a side of a head's preview.
 constexpr int64_t kPreviewSide = 32;
@@ -40,7 +42,11 @@ std::vector<int32_t> encode_text(const Model& model, const json& request) {
   if (text == request.end() || !text->is_string() || text->get_ref<const std::string&>().empty()) {
     throw InputError("\"text\" must be a string that is not empty");
   }
-  return model.encode({.prompt = text->get<std::string>(), .max_tokens = 0});
+  try {
+    return model.encode({.prompt = text->get<std::string>(), .max_tokens = 0, .max_prompt_tokens = kMostTextTokens});
+  } catch (const ContextExceeded&) {
+    throw InputError(fmt::format("\"text\" takes more than {} tokens; shorten it", kMostTextTokens));
+  }
 }
 
 /// It is 0 if the request leaves it out.
@@ -51,6 +57,19 @@ int index_below(int count, const json& request, const char* key) {
     throw InputError(fmt::format("\"{}\" must be a whole number from 0 to {}", key, count - 1));
   }
   return index->get<int>();
+}
+
+/// Only what the model sets.
+json describe(const SamplingDefaults& sampling) {
+  json settings = json::object();
+  if (sampling.top_k) settings["top_k"] = *sampling.top_k;
+  for (const auto& [name, value] : {std::pair{"temperature", sampling.temperature},
+                                    {"top_p", sampling.top_p},
+                                    {"min_p", sampling.min_p},
+                                    {"repetition_penalty", sampling.repetition_penalty}}) {
+    if (value) settings[name] = *value;
+  }
+  return settings;
 }
 
 json describe(const TokenScore& token) {
@@ -135,6 +154,7 @@ json inspect_model(const Model& model) {
           {"context", info.context},
           {"layers", info.layers},
           {"can_chat", info.can_chat},
+          {"sampling", describe(info.sampling)},
           {"is_run", std::filesystem::is_regular_file(info.path / "metrics.jsonl", ignored)},
           {"device", info.device},
           {"precision", info.precision}};

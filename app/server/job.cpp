@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <limits>
-#include <random>
 
 #include "console.h"
+#include "server/access.h"
 #include "server/exchange.h"
 
 namespace whelp::app {
@@ -15,6 +15,7 @@ namespace {
 constexpr int64_t kMostTokens = 32'768;
 constexpr int64_t kMostStops = 16;
 constexpr size_t kMostStopBytes = 256;
+constexpr size_t kMostSaltBytes = 1024;
 // These three bound a whole request, whose response is held in memory.
 constexpr int64_t kMostChoices = 128;
 constexpr int64_t kMostTokensInAll = 131'072;
@@ -24,12 +25,9 @@ constexpr int64_t kDefaultCompletionTokens = 16;
 
 std::string element(std::string_view list, size_t index) { return fmt::format("{}[{}]", list, index); }
 
-uint64_t read_seed(Fields& fields) {
+std::optional<uint64_t> read_seed(Fields& fields) {
   const Json* seed = fields.find("seed");
-  if (seed == nullptr) {
-    std::random_device entropy;
-    return std::uniform_int_distribution<uint64_t>()(entropy);
-  }
+  if (seed == nullptr) return std::nullopt;
   if (seed->is_number_integer()) return seed->get<uint64_t>();  // a negative one wraps
   constexpr int64_t kExact = int64_t{1} << 53;
   return static_cast<uint64_t>(as_integer(*seed, "seed", -kExact, kExact));
@@ -52,14 +50,25 @@ std::vector<std::string> read_stops(Fields& fields) {
   return stops;
 }
 
-GenerateOptions read_sampling(Fields& fields) {
-  GenerateOptions options;
-  options.temperature = fields.number("temperature", 0, 100).value_or(1);
+std::string read_cache_salt(Fields& fields, const std::string& client) {
+  const Json* salt = fields.find("cache_salt");
+  if (salt == nullptr) return cache_salt_of(client);
+  if (!salt->is_string() || salt->get_ref<const std::string&>().size() > kMostSaltBytes) {
+    refuse_value("cache_salt", fmt::format("a string of at most {} bytes", kMostSaltBytes), *salt);
+  }
+  return cache_salt_of(client, salt->get_ref<const std::string&>());
+}
+
+GenerateOptions read_common_options(Fields& fields, const ModelInfo& model, const std::string& client) {
+  GenerateOptions options{.cache_salt = read_cache_salt(fields, client), .max_prompt_tokens = model.context};
+  options.temperature = fields.number("temperature", 0, 100).value_or(model.sampling.temperature.value_or(1));
   // Clients of other servers say -1 for all.
-  options.top_k = std::max<int64_t>(fields.integer("top_k", -1, std::numeric_limits<int32_t>::max()).value_or(0), 0);
-  options.top_p = fields.number("top_p", 0, 1).value_or(1);
-  options.min_p = fields.number("min_p", 0, 1).value_or(0);
-  options.repetition_penalty = fields.number("repetition_penalty", 0.01, 100).value_or(1);
+  if (const std::optional top_k = fields.integer("top_k", -1, std::numeric_limits<int32_t>::max())) {
+    options.top_k = std::max<int64_t>(*top_k, 0);
+  }
+  options.top_p = fields.number("top_p", 0, 1);
+  options.min_p = fields.number("min_p", 0, 1);
+  options.repetition_penalty = fields.number("repetition_penalty", 0.01, 100);
   options.seed = read_seed(fields);
   options.stop = read_stops(fields);
   options.ignore_end = fields.flag("ignore_eos");
@@ -95,19 +104,13 @@ void read_the_rest(Fields& fields, int64_t samples) {
 
 /// Returns the prompt's length in tokens.
 int64_t check_prompt(const GenerateOptions& options, const std::string& field, const Model& model) {
-  int64_t tokens = 0;
   try {
-    tokens = std::ssize(model.encode(options));
+    return std::ssize(model.encode(options));
+  } catch (const ContextExceeded& error) {
+    throw HttpError(400, fmt::format("\"{}\": {}", field, error.what()), "context_length_exceeded", field);
   } catch (const InputError& error) {
     throw HttpError(400, fmt::format("\"{}\": {}", field, error.what()), "invalid_value", field);
   }
-  if (tokens > model.info().context) {
-    throw HttpError(400,
-                    fmt::format("\"{}\" takes {} tokens, but the context holds {}; shorten it", field,
-                                with_commas(tokens), with_commas(model.info().context)),
-                    "context_length_exceeded", field);
-  }
-  return tokens;
 }
 
 void check_totals(const Job& job, int64_t scored_prompt_tokens) {
@@ -169,30 +172,31 @@ void read_completion(Job& job, Fields& fields, GenerateOptions common, const Mod
   check_totals(job, scored_tokens);
 }
 
-std::string read_content(const Json& content, const std::string& field) {
-  if (content.is_string()) return content.get<std::string>();
+void check_content(const Json& content, const std::string& field) {
+  if (content.is_string()) return;
   if (!content.is_array()) refuse_value(field, "a string or a list of text parts", content);
-  std::string text;
   for (size_t i = 0; i < content.size(); ++i) {
     Fields part(content[i], element(field, i));
     if (const Json& type = part.require("type"); type != "text") refuse_value(part.path_of("type"), "\"text\"", type);
-    text += part.require_text("text");
-    part.finish();
   }
-  return text;
 }
 
-Message read_message(const Json& given, const std::string& field) {
+/// It checks what the API adds to the library's rules, and the faults whose field it can name more exactly.
+Message read_message(Json given, const std::string& field) {
   Fields fields(given, field);
-  std::string role = fields.require_text("role");
-  if (role == "developer") role = "system";
-  if (role != "system" && role != "user" && role != "assistant") {
+  if (const std::string role = fields.require_text("role"); role == "tool") {
     refuse_value(fields.path_of("role"), "system, developer, user or assistant", role);
   }
-  for (const char* name : {"tool_calls", "annotations"}) fields.expect_off(name, {Json::array()});
-  std::string content = read_content(fields.require("content"), fields.path_of("content"));
-  fields.finish();
-  return {.role = std::move(role), .content = std::move(content)};
+  check_content(fields.require("content"), fields.path_of("content"));
+  for (const char* name : {"tool_calls", "annotations"}) {
+    fields.expect_off(name, {Json::array()});
+    given.erase(name);
+  }
+  try {
+    return parse_message(serialize(given));
+  } catch (const InputError& error) {
+    throw HttpError(400, fmt::format("\"{}\": {}", field, error.what()), "invalid_value", field);
+  }
 }
 
 void read_chat(Job& job, Fields& fields, GenerateOptions options, const Model& model) {
@@ -200,6 +204,10 @@ void read_chat(Job& job, Fields& fields, GenerateOptions options, const Model& m
   if (!messages.is_array() || messages.empty()) refuse_value("messages", "a list of one or more messages", messages);
   for (size_t i = 0; i < messages.size(); ++i) {
     options.messages.push_back(read_message(messages[i], element("messages", i)));
+  }
+  if (const Json* variables = fields.find("chat_template_kwargs")) {
+    if (!variables->is_object()) refuse_value("chat_template_kwargs", "an object", *variables);
+    options.template_variables_json = serialize(*variables);
   }
   const auto max_tokens = fields.integer("max_tokens", 0, kMostTokens);
   const auto max_completion_tokens = fields.integer("max_completion_tokens", 0, kMostTokens);
@@ -225,14 +233,14 @@ void read_chat(Job& job, Fields& fields, GenerateOptions options, const Model& m
 
 }  // namespace
 
-Job read_job(Endpoint endpoint, const Json& body, const Model& model) {
+Job read_job(Endpoint endpoint, const Json& body, const Model& model, const std::string& client) {
   Fields fields(body);
   Job job{.endpoint = endpoint,
           .samples = fields.integer("n", 1, kMostChoices).value_or(1),
           .stream = fields.flag("stream"),
           .stream_usage = read_stream_usage(fields)};
   const auto read = endpoint == Endpoint::chat ? read_chat : read_completion;
-  read(job, fields, read_sampling(fields), model);
+  read(job, fields, read_common_options(fields, model.info(), client), model);
   return job;
 }
 

@@ -13,7 +13,7 @@ enum class Endpoint : uint8_t { completions, chat };
 /// What a request in OpenAI's format asks for, checked against the model and the limits.
 struct Job {
   Endpoint endpoint = Endpoint::completions;
-  /// Each gets `samples` choices, whose seeds count up from its own.
+  /// Each gets `samples` choices, whose seeds count up from its own, if it has one.
   std::vector<GenerateOptions> prompts;
   int64_t samples = 1;
   bool echo = false;
@@ -25,7 +25,7 @@ struct Job {
   [[nodiscard]] int64_t choices() const { return std::ssize(prompts) * samples; }
 };
 
-/// It throws HttpError.
-Job read_job(Endpoint endpoint, const Json& body, const Model& model);
+/// `client` is the key that the request came with. It throws HttpError.
+Job read_job(Endpoint endpoint, const Json& body, const Model& model, const std::string& client);
 
 }  // namespace whelp::app

@@ -107,7 +107,7 @@ Response Service::models(const std::optional<std::string>& name) const {
 Response Service::complete(Endpoint endpoint, const Request& request) {
   const std::string body = request.read_body();
   Place place = take_place();
-  Job job = read_job(endpoint, parse_body(body), *model_);
+  Job job = read_job(endpoint, parse_body(body), *model_, key_of(request));
   const Completer completer(*model_, options_.model_name, options_.batch_size);
   if (!job.stream) return json_response(serialize(completer.complete(job, request.has_left)));
 

@@ -8,14 +8,26 @@
 #include <string_view>
 #include <vector>
 
+#include "whelp/error.h"
+#include "whelp/message.h"
+
 // What a Model is asked to generate, and what it gives.
 
 namespace whelp {
 
-struct Message {
-  /// "system", "user", "assistant", or any other that the model's chat template knows.
-  std::string role;
-  std::string content;
+/// A prompt is longer than GenerateOptions::max_prompt_tokens, or a chat than the context.
+class __attribute__((visibility("default"))) ContextExceeded : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// What a model's generation_config.json sets. The fields mean what those of GenerateOptions do.
+struct SamplingDefaults {
+  std::optional<double> temperature;
+  std::optional<int64_t> top_k;
+  std::optional<double> top_p;
+  std::optional<double> min_p;
+  std::optional<double> repetition_penalty;
 };
 
 struct GenerateOptions {
@@ -25,21 +37,29 @@ struct GenerateOptions {
   std::string prompt;
   /// Taken as they are, with no token put in front.
   std::vector<int32_t> prompt_ids;
-  /// The model's chat template wraps them, and the result is the next answer.
+  /// The model's chat template wraps them, and the result is the next answer, or the rest of the last message if that
+  /// is the assistant's. A chat stays within the context: its window never slides.
   std::vector<Message> messages;
+  /// Empty, or a JSON object of variables for the chat template, such as "tools" or "enable_thinking".
+  std::string template_variables_json;
 
   int64_t max_tokens = 500;
-  /// 0 always takes the likeliest token.
-  double temperature = 0.8;
-  /// Draws among this many of the likeliest tokens; 0 means all.
-  int64_t top_k = 0;
-  /// Draws among the fewest tokens whose probabilities add up to this.
-  double top_p = 1;
-  /// Draws among the tokens that are at least this share as likely as the likeliest.
-  double min_p = 0;
-  /// Above 1, it makes the tokens of the prompt and of the text so far less likely.
-  double repetition_penalty = 1;
-  uint64_t seed = 0;
+
+  // Each of these five that is not set is the model's own (ModelInfo::sampling), or else off.
+
+  /// 0 is greedy. If the model has none either, it is kUsualTemperature.
+  std::optional<double> temperature;
+  /// Samples among this many of the likeliest tokens; 0 means all.
+  std::optional<int64_t> top_k;
+  /// Samples among the fewest tokens whose probabilities add up to this.
+  std::optional<double> top_p;
+  /// Samples among the tokens that are at least this share as likely as the likeliest.
+  std::optional<double> min_p;
+  /// Above 1, it makes the tokens of the prompt and of the text so far less likely. EOS tokens are exempt.
+  std::optional<double> repetition_penalty;
+
+  /// If it is not set, a fresh one is taken, which Generation::seed reports.
+  std::optional<uint64_t> seed;
   /// The text ends just before the first of these that it holds.
   std::vector<std::string> stop;
   /// An end token does not end the text.
@@ -54,7 +74,14 @@ struct GenerateOptions {
   /// The prompt's tokens are scored too. It needs `alternatives`.
   bool score_prompt = false;
 
+  /// Only generations with the same salt reuse each other's KV cache. Give each user their own, so that neither
+  /// Generation::reused_tokens nor the time to the first token tells one what another asked.
+  std::string cache_salt;
+  /// A longer prompt is refused with ContextExceeded, in memory that follows this number and not the prompt's size.
+  std::optional<int64_t> max_prompt_tokens;
+
   static constexpr int kMostAlternatives = 20;
+  static constexpr double kUsualTemperature = 0.8;
 };
 
 struct TokenScore {
@@ -77,6 +104,8 @@ enum class Finish : uint8_t {
   max_tokens,
   end_token,
   stop_string,
+  /// A chat has filled the context.
+  context_full,
 };
 
 struct Generation {
@@ -93,7 +122,12 @@ struct Generation {
   std::vector<ScoredToken> prompt_scores;
   /// The time for the prompt is included.
   double tokens_per_s = 0;
+  /// With it, the same options give the same text again.
+  uint64_t seed = 0;
 };
+
+/// From the system's entropy. It is below 2^53, so that every reader of JSON keeps it exact.
+__attribute__((visibility("default"))) uint64_t fresh_seed();
 
 /// Called with each text that GenerationStream::next gives. Generation ends when it returns false.
 using TextCallback = std::function<bool(std::string_view)>;

@@ -61,6 +61,7 @@ struct ModelInfo {
   /// As they were chosen, such as "cuda:0" and "bf16".
   std::string device;
   std::string precision;
+  SamplingDefaults sampling;
 };
 
 struct EvalOptions {
@@ -81,6 +82,10 @@ struct EvalOptions {
   /// Text that spells a special token stays text.
   bool split_special_tokens = false;
   StopCallback should_stop;
+  /// As the training settings of the same names. Each may be empty.
+  std::string columns;
+  std::string system;
+  std::string chat_template;
 };
 
 struct Evaluation {
@@ -121,8 +126,8 @@ class Model {
   /// The tokens of the prompt. It refuses whatever stream() would.
   [[nodiscard]] std::vector<int32_t> encode(const GenerateOptions& options) const;
 
-  /// Starts a generation, and returns at once. A prompt that begins as an earlier text did reuses that text's cache.
-  /// The stream keeps the model alive.
+  /// Starts a generation, and returns at once. A prompt that begins as an earlier text of the same cache_salt did
+  /// reuses that text's KV cache. The stream keeps the model alive.
   GenerationStream stream(const GenerateOptions& options);
   /// A whole stream.
   Generation generate(const GenerateOptions& options, const TextCallback& on_text = {});

@@ -3,7 +3,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -72,24 +71,38 @@ nb::dict describe(const Model& model) {
                 Field{"device", info.device}, Field{"precision", info.precision});
 }
 
+/// It stays unset if the option is not there.
+template <typename T>
+void read_optional(const nb::dict& options, const char* name, std::optional<T>& value) {
+  if (options.contains(name)) read_option(options, name, value.emplace());
+}
+
 GenerateOptions generate_options(const nb::dict& given) {
   GenerateOptions options;
   read_option(given, "prompt", options.prompt);
   read_option(given, "ids", options.prompt_ids);
-  std::vector<std::pair<std::string, std::string>> messages;
+  std::vector<std::string> messages;
   read_option(given, "messages", messages);
-  for (auto& [role, content] : messages) options.messages.push_back({std::move(role), std::move(content)});
+  for (const std::string& message : messages) {
+    try {
+      options.messages.push_back(parse_message(message));
+    } catch (const InputError& error) {
+      throw InputError("message " + std::to_string(options.messages.size()) + ": " + error.what());
+    }
+  }
+  read_option(given, "template_variables", options.template_variables_json);
   read_option(given, "max_tokens", options.max_tokens);
-  read_option(given, "temperature", options.temperature);
-  read_option(given, "top_k", options.top_k);
-  read_option(given, "top_p", options.top_p);
-  read_option(given, "min_p", options.min_p);
-  read_option(given, "repetition_penalty", options.repetition_penalty);
-  read_option(given, "seed", options.seed);
+  read_optional(given, "temperature", options.temperature);
+  read_optional(given, "top_k", options.top_k);
+  read_optional(given, "top_p", options.top_p);
+  read_optional(given, "min_p", options.min_p);
+  read_optional(given, "repetition_penalty", options.repetition_penalty);
+  read_optional(given, "seed", options.seed);
   read_option(given, "stop", options.stop);
   read_option(given, "ignore_end", options.ignore_end);
   read_option(given, "split_special_tokens", options.split_special_tokens);
   read_option(given, "restart", options.restart);
+  read_option(given, "cache_salt", options.cache_salt);
   return options;
 }
 
@@ -131,6 +144,9 @@ nb::dict evaluate(Model& model, const nb::dict& given, const nb::callable& poll)
   read_option(given, "format", options.format);
   read_option(given, "encoding", options.text.encoding);
   read_option(given, "raw", options.text.raw);
+  read_option(given, "columns", options.columns);
+  read_option(given, "system", options.system);
+  read_option(given, "chat_template", options.chat_template);
   read_option(given, "split_special_tokens", options.split_special_tokens);
 
   Watcher watcher(poll);

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self, Unpack, overload
 
 from . import _core
-from ._data import Data, PathLike, Spool
+from ._data import Columns, Data, PathLike, Spool, as_pairs
 from ._engine import Handle, engine_call, poll
 from ._prompts import Prompt, Sampling, as_ids, given, prompt_fields, sampling_fields, split_prompts
 from ._wording import in_python_terms, log_notice
@@ -166,12 +166,16 @@ class Model:
     ) -> str | list[str] | Stream:
         """Continues a text or a list of ids, or answers a list of messages. The result leaves the prompt out.
 
+        If the last message is the assistant's, it is continued.
+
         Args:
             prompt: One prompt, or a list of them, which run as a batch and give a list.
             stream: Returns at once, with an iterator over the pieces of one prompt's text.
-            **options: `max_tokens` (500), `temperature` (0.8; 0 takes the likeliest token), `top_k`, `top_p`, `min_p`,
-                `repetition_penalty`, `seed` (a new one for each prompt), `stop` (a text or several), `ignore_end`,
-                `split_special_tokens`, and BDH's `restart`.
+            **options: `max_tokens` (500); `temperature` (0 is greedy), `top_k`, `top_p`, `min_p` and
+                `repetition_penalty`, which default to the model's generation_config.json, or else to 0.8 and off;
+                `seed` (a new one for each prompt), `stop` (a text or several), `ignore_end`, `split_special_tokens`,
+                `cache_salt` (only calls with the same one share the KV cache), a chat's `tools` and
+                `chat_template_kwargs`, and BDH's `restart`.
         """
         prompts = split_prompts(prompt)
         if prompts is None:
@@ -209,10 +213,14 @@ class Model:
         split_special_tokens: bool = False,
         state: str | None = None,
         chunk: int | None = None,
+        columns: Columns | None = None,
+        system: str | None = None,
+        chat_template: PathLike | None = None,
     ) -> Evaluation:
         """Scores data, given as for `train`, with the options of `whelp eval`."""
         options = given(context=context, batch_size=batch_size, state=state, chunk=chunk)
         options |= given(format=format, encoding=encoding, raw=raw, split_special_tokens=split_special_tokens)
+        options |= given(columns=as_pairs(columns), system=system, chat_template=chat_template and str(chat_template))
         with tempfile.TemporaryDirectory(prefix="whelp-") as folder:
             options["data"] = Spool(Path(folder), options).files(data, "data")
             with self._calls.call():

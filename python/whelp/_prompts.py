@@ -1,7 +1,7 @@
 """What a model is asked to go on from, and how."""
 
+import json
 import reprlib
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -26,6 +26,9 @@ class Sampling(TypedDict, total=False):
     ignore_end: bool
     split_special_tokens: bool
     restart: bool
+    cache_salt: str
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 def plain(value: Any) -> Any:
@@ -62,19 +65,35 @@ def prompt_fields(prompt: Any) -> dict[str, Any]:
         raise InputError(f"a prompt is a text, a list of messages or a list of ids, not {reprlib.repr(prompt)}")
     if not isinstance(prompt[0], Mapping):
         return {"ids": as_ids(prompt)}
-    return {"messages": [_role_and_content(message, index) for index, message in enumerate(prompt)]}
+    return {"messages": [_message_json(message, index) for index, message in enumerate(prompt)]}
 
 
-def _role_and_content(message: object, index: int) -> tuple[str, str]:
-    match message:
-        case {"role": str(role), "content": str(content)}:
-            return role, content
-    raise InputError(f'message {index} needs a "role" and a "content" that are texts, but is {reprlib.repr(message)}')
+def _as_json(value: object, name: str) -> str:
+    def convert(other: Any) -> Any:
+        if isinstance(other, Mapping):
+            return dict(other)
+        if hasattr(other, "tolist"):
+            return other.tolist()
+        raise TypeError(f"it holds a {type(other).__name__}")
+
+    try:
+        return json.dumps(value, default=convert, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be plain data, as in JSON: {error}") from None
+
+
+def _message_json(message: object, index: int) -> str:
+    if not isinstance(message, Mapping) or message.keys() <= {"role"}:
+        raise InputError(f'message {index} needs a "role" and a "content", but is {reprlib.repr(message)}')
+    return _as_json(message, f"message {index}")
 
 
 def sampling_fields(options: Sampling) -> dict[str, Any]:
     check_names(options, Sampling.__optional_keys__)
-    fields = {"seed": secrets.randbits(63), **given(**options)}
+    fields = given(**options)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
+    variables = {**fields.pop("chat_template_kwargs", {}), **given(tools=fields.pop("tools", None) or None)}
+    if variables:
+        fields["template_variables"] = _as_json(variables, "tools and chat_template_kwargs")
     return fields

@@ -120,10 +120,20 @@ class Lamb(Optimizer):
         return Recipe(rule, {"exp_avg": "lamb.m", "exp_avg_sq": "lamb.v"}, "lamb.count")
 
 
-class Muon(Optimizer):
-    """As torch.optim.Muon, for matrices and stacks of them. See Optimizer for `max_norm` and `loss_scale`.
+def _check_matrices(group: Group) -> None:
+    for parameter in group["params"]:
+        if parameter.dim() != 2:
+            raise InputError(
+                f"Muon takes matrices (2D parameters), not one of shape {list(parameter.shape)}: "
+                'put it in a group with "hidden": False, which gets AdamW'
+            )
 
-    A group with `"hidden": False` gets AdamW, with `betas` and `eps`. It is for embeddings, the head and vectors.
+
+class Muon(Optimizer):
+    """As torch.optim.Muon, for 2-D weights only. See Optimizer for `max_norm` and `loss_scale`.
+
+    A group with `"hidden": False` gets AdamW, with `betas` and `eps`. It is for embeddings, the head, vectors and
+    convolutions.
     """
 
     _options = ("hidden", "weight_decay", "momentum", "nesterov", "ns_steps", "betas", "eps")
@@ -146,11 +156,20 @@ class Muon(Optimizer):
         others = {"ns_steps": ns_steps, "hidden": True, "betas": betas, "eps": eps}
         super().__init__(params, defaults | others, max_norm, loss_scale)
 
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds parameters, with options of their own."""
+        super().add_param_group(param_group)
+        if param_group["hidden"]:
+            try:
+                _check_matrices(param_group)
+            except InputError:
+                self.param_groups.pop()
+                raise
+
     def _recipe(self, group: Group) -> Recipe:
         if not group["hidden"]:
             return _adamw(group)
-        if any(parameter.dim() < 2 for parameter in group["params"]):
-            raise InputError('Muon takes matrices: put vectors in a group with "hidden": False, which gets AdamW')
+        _check_matrices(group)
         if tuple(group.get("ns_coefficients", _NEWTON_SCHULZ)) != _NEWTON_SCHULZ:
             raise InputError("whelp.torch.Muon has no option ns_coefficients")
         rule = MuonRule(momentum=group["momentum"], nesterov=group["nesterov"], iterations=group["ns_steps"])

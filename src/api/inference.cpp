@@ -131,9 +131,28 @@ void Inference::serve() {
   }
 }
 
-Session Inference::start(const GenerateOptions& options) {
+std::optional<int64_t> Inference::fixed_context(const GenerateOptions& options) const {
+  // A window that slid would lose the system message first.
+  return !options.messages.empty() && options.restart ? std::optional(context_) : std::nullopt;
+}
+
+Prompt Inference::prompt_for(GenerateOptions options, const NoticeCallback& on_notice) const {
   check_options(options, *model_);
-  Session session(options, make_prompt(options, *tokenizer_, on_notice_), *tokenizer_, on_notice_);
+  if (options.messages.empty() && !options.template_variables_json.empty()) {
+    refuse("tools and a chat template's other variables are for a chat, but the prompt has no messages");
+  }
+  std::optional<int64_t>& most = options.max_prompt_tokens;
+  if (const std::optional context = fixed_context(options)) most = std::min(most.value_or(*context), *context);
+  Prompt prompt = make_prompt(options, *tokenizer_, on_notice);
+  if (most && std::ssize(prompt.tokens) > *most) {
+    throw ContextExceeded(
+        fmt::format("the prompt takes {} tokens, but the context holds {}; shorten it", prompt.tokens.size(), *most));
+  }
+  return prompt;
+}
+
+Session Inference::start(const GenerateOptions& options) {
+  Session session(options, prompt_for(options, on_notice_), *tokenizer_, on_notice_, fixed_context(options));
   post([this, sequence = session.sequence()] { arrivals_.push_back(sequence); });
   return session;
 }

@@ -41,6 +41,8 @@ class Inference {
   [[nodiscard]] int64_t context() const { return context_; }
   [[nodiscard]] const DecodingForm& form() const { return form_; }
 
+  /// Refuses whatever start() would.
+  [[nodiscard]] Prompt prompt_for(GenerateOptions options, const NoticeCallback& on_notice = {}) const;
   Session start(const GenerateOptions& options);
   Trace trace(std::span<const int32_t> tokens, int layer, const StopCallback& should_stop);
   std::vector<float> logits(std::span<const int32_t> tokens, const StopCallback& should_stop);
@@ -71,6 +73,9 @@ class Inference {
     Runtime runtime;
     Tracer tracer;
   };
+
+  /// The context, for a generation whose window must not slide.
+  [[nodiscard]] std::optional<int64_t> fixed_context(const GenerateOptions& options) const;
 
   void post(std::function<void()> task);
   /// Asks `should_stop` while it waits, and passes a yes on to the task, or withdraws one that has not begun.

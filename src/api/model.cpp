@@ -8,6 +8,7 @@
 #include "api/inference.h"
 #include "core/error.h"
 #include "formats/messages.h"
+#include "models/generation_config.h"
 #include "models/model_folder.h"
 #include "models/weights.h"
 #include "text/streams.h"
@@ -29,7 +30,8 @@ void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
   }
 }
 
-ModelInfo describe(const ModelFolder& folder, const ChosenDevice& chosen, int64_t context) {
+ModelInfo describe(const ModelFolder& folder, const ChosenDevice& chosen, int64_t context,
+                   const NoticeCallback& on_notice) {
   const Architecture& model = folder.architecture();
   const Tokenizer& tokenizer = folder.tokenizer();
   return {.architecture = model.config_json().at("model_type").get<std::string>(),
@@ -40,7 +42,8 @@ ModelInfo describe(const ModelFolder& folder, const ChosenDevice& chosen, int64_
           .can_chat = tokenizer.chat_template() || !tokenizer.roles().ends.empty(),
           .path = folder.path(),
           .device = chosen.device->info().id,
-          .precision = std::string(format_as(chosen.precision.dtype))};
+          .precision = std::string(format_as(chosen.precision.dtype)),
+          .sampling = sampling_defaults(tokenizer, on_notice)};
 }
 
 }  // namespace
@@ -55,7 +58,7 @@ class Model::Impl {
         inference(
             chosen, folder.architecture(), folder.tokenizer(), options,
             [this](Runtime& runtime) { folder.load_weights(runtime); }, on_notice),
-        info(describe(folder, chosen, inference.context())) {}
+        info(describe(folder, chosen, inference.context(), on_notice)) {}
 
   NoticeCallback on_notice;
   ModelFolder folder;
@@ -100,8 +103,7 @@ std::string Model::detokenize(const std::vector<int32_t>& ids) const {
 }
 
 std::vector<int32_t> Model::encode(const GenerateOptions& options) const {
-  check_options(options, impl_->folder.architecture());
-  return make_prompt(options, impl_->folder.tokenizer()).tokens;
+  return impl_->inference.prompt_for(options).tokens;
 }
 
 GenerationStream Model::stream(const GenerateOptions& options) {

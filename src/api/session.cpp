@@ -32,12 +32,14 @@ class Session::Mailbox {
   std::deque<Progress> unread_;
 };
 
-Session::Session(const GenerateOptions& options, Prompt prompt, const Tokenizer& tokenizer, NoticeCallback on_notice)
+Session::Session(const GenerateOptions& options, Prompt prompt, const Tokenizer& tokenizer, NoticeCallback on_notice,
+                 std::optional<int64_t> context)
     : mailbox_(std::make_shared<Mailbox>()),
-      sequence_(std::make_shared<Sequence>(options, std::move(prompt), tokenizer,
-                                           [mailbox = mailbox_](Progress news) { mailbox->put(std::move(news)); })),
+      sequence_(std::make_shared<Sequence>(
+          options, std::move(prompt), tokenizer, [mailbox = mailbox_](Progress news) { mailbox->put(std::move(news)); },
+          context)),
       on_notice_(std::move(on_notice)),
-      generation_{.prompt_tokens = sequence_->prompt_tokens()} {}
+      generation_{.prompt_tokens = sequence_->prompt_tokens(), .seed = sequence_->seed()} {}
 
 Session::~Session() {
   if (sequence_) sequence_->abandon();

@@ -10,7 +10,9 @@ namespace whelp {
 /// The caller's end of a sequence that another thread runs: see GenerationStream. Destroying it abandons the sequence.
 class Session {
  public:
-  Session(const GenerateOptions& options, Prompt prompt, const Tokenizer& tokenizer, NoticeCallback on_notice);
+  /// For `context`, see Sequence.
+  Session(const GenerateOptions& options, Prompt prompt, const Tokenizer& tokenizer, NoticeCallback on_notice,
+          std::optional<int64_t> context);
   Session(Session&&) = default;
   Session& operator=(Session&&) = delete;
   ~Session();

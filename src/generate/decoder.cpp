@@ -149,7 +149,9 @@ void Decoder::write_cursors(const Key& key, int64_t rows, std::span<const Cursor
   const int64_t words = ceil_div(form_.classes, 32);
   HostTensor seen = HostTensor::zeros({DType::i32, {rows, words}});
   for (int64_t row = 0; row < std::ssize(cursors); ++row) {
-    for (const int32_t token : cursors[row].text) seen.as<uint32_t>()[row * words + token / 32] |= 1U << token % 32;
+    const std::span bits = seen.as<uint32_t>().subspan(row * words, words);
+    for (const int32_t token : cursors[row].text) bits[token / 32] |= 1U << token % 32;
+    for (const int32_t token : cursors[row].exempt) bits[token / 32] &= ~(1U << token % 32);
   }
   runtime_->write(variables.seen, seen);
 }

@@ -46,8 +46,9 @@ struct Cursor {
   int32_t token = 0;
   int32_t position = 0;
   Sampling sampling;
-  /// The tokens that the repetition penalty is for.
+  /// The repetition penalty is for the tokens of `text` that are not `exempt`.
   std::span<const int32_t> text;
+  std::span<const int32_t> exempt;
 };
 
 struct Draw {

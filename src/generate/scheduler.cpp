@@ -27,6 +27,12 @@ std::string sliding_notice(const std::string& cause, int64_t limit, const Archit
           : "the window slides, and the model sees only the latest part");
 }
 
+/// The device penalizes every token that it has drawn. A sequence that goes on past an EOS token must have its cursor
+/// written again before the next step, to exempt that token.
+bool may_penalize_end(const Sequence& sequence) {
+  return sequence.options().ignore_end && sequence.sampling().repetition_penalty != 1;
+}
+
 /// Logits that are broken, or that find no memory, end their own sequence and no other.
 template <typename Use>
 void ending_on_error(Sequence& sequence, Use use) {
@@ -60,6 +66,7 @@ int64_t Scheduler::limit_of(const Sequence& sequence) const {
 
 int64_t Scheduler::reusable(const Slot& slot, const Sequence& sequence) const {
   const std::span tokens = sequence.tokens();
+  if (slot.salt != sequence.options().cache_salt) return 0;
   if (sequence.unscored() || std::ssize(tokens) > limit_of(sequence)) return 0;
   // The last token is read in any case, for its logits. A state cannot go back.
   const int64_t shared = std::ranges::mismatch(slot.held, tokens.first(tokens.size() - 1)).in1 - slot.held.begin();
@@ -78,15 +85,18 @@ bool Scheduler::is_ready(const Slot& slot) const {
 
 bool Scheduler::is_steady() const {
   const auto taken = std::ranges::count_if(slots_, [](const Slot& slot) { return slot.sequence != nullptr; });
+  const auto can_step = [&](const Slot* slot) {
+    return steps_left(*slot) > 0 && !(may_penalize_end(*slot->sequence) && slot->sequence->is_end(slot->input));
+  };
   return taken == std::ssize(batch_) && (waiting_.empty() || taken == std::ssize(slots_)) &&
-         std::ranges::all_of(batch_, [&](const Slot* slot) { return steps_left(*slot) > 0; });
+         std::ranges::all_of(batch_, can_step);
 }
 
 Cursor Scheduler::cursor_at(const Slot& slot, int64_t index) {
   Sampling sampling = slot.sequence->sampling();
   sampling.dropped = static_cast<uint32_t>(slot.dropped);
   const std::span text = slot.sequence->tokens().first(index + 1);
-  return {slot.index, text.back(), static_cast<int32_t>(index - slot.dropped), sampling, text};
+  return {slot.index, text.back(), static_cast<int32_t>(index - slot.dropped), sampling, text, slot.sequence->ends()};
 }
 
 void Scheduler::advance() {
@@ -98,7 +108,7 @@ void Scheduler::advance() {
   int64_t ahead = decoder_->device().is_asynchronous && is_steady() ? 2 : 1;
   bool with_logits = false;
   for (const Slot* slot : batch_) {
-    ahead = std::min(ahead, steps_left(*slot));
+    ahead = std::min(ahead, may_penalize_end(*slot->sequence) ? 1 : steps_left(*slot));
     with_logits |= slot->sequence->options().alternatives.has_value();
   }
   while (std::ssize(steps_) < ahead) steps_.push_back(decoder_->step(with_logits));
@@ -142,6 +152,7 @@ void Scheduler::admit(std::shared_ptr<Sequence> sequence) {
     return std::pair(other.sequence == nullptr, 2 * reusable(other, *sequence) - std::ssize(other.held));
   });
   slot.held.resize(reusable(slot, *sequence));
+  slot.salt = sequence->options().cache_salt;
   const int64_t limit = limit_of(*sequence);
   const int64_t tokens = sequence->prompt_tokens();
   slot.dropped = sequence->unscored() ? 0 : std::max<int64_t>(tokens - limit, 0);

@@ -10,7 +10,8 @@
 namespace whelp {
 
 /// Gives sequences the slots of a decoder as they come free, and runs all that have one as a batch. It remembers what
-/// each slot holds, so a prompt that begins as an earlier text did is read only from where they differ.
+/// each slot holds, so a prompt that begins as an earlier text of its cache_salt did is read only from where they
+/// differ.
 class Scheduler {
  public:
   /// A sequence sees `context` tokens at most. The decoder outlives this, and its weights do not change meanwhile.
@@ -31,6 +32,8 @@ class Scheduler {
     int index = 0;
     /// In the decoder, from position 0.
     std::vector<int32_t> held;
+    /// The cache_salt of the sequence that they came from.
+    std::string salt;
     std::shared_ptr<Sequence> sequence;
     /// The sequence's tokens that lie before those that are held.
     int64_t dropped = 0;

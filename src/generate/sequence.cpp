@@ -4,12 +4,14 @@
 #include <cmath>
 #include <iterator>
 #include <limits>
+#include <random>
 #include <utility>
 
 #include "core/error.h"
 #include "core/random.h"
 #include "formats/messages.h"
 #include "generate/scores.h"
+#include "models/generation_config.h"
 #include "text/utf8.h"
 
 namespace whelp {
@@ -19,19 +21,19 @@ namespace {
 constexpr double kGreedyTemperature = 1e-6;
 /// Above this every token is as likely as any other, and f32 still holds it.
 constexpr double kHottest = 1e30;
-constexpr double kMostPenalty = 100;
 
-Sampling sampling_of(const GenerateOptions& options) {
-  const uint64_t key = Random(options.seed).fork("sampling").bits();
-  return {.temperature = options.temperature < kGreedyTemperature
-                             ? 0
-                             : static_cast<float>(std::min(options.temperature, kHottest)),
-          .top_k = static_cast<int32_t>(std::min<int64_t>(options.top_k, std::numeric_limits<int32_t>::max())),
-          .top_p = static_cast<float>(options.top_p),
-          .min_p = static_cast<float>(options.min_p),
-          .repetition_penalty = static_cast<float>(options.repetition_penalty),
-          .key_low = static_cast<uint32_t>(key),
-          .key_high = static_cast<uint32_t>(key >> 32)};
+Sampling sampling_of(const GenerateOptions& options, const SamplingDefaults& own, uint64_t seed) {
+  const uint64_t key = Random(seed).fork("sampling").bits();
+  const double temperature = options.temperature.value_or(own.temperature.value_or(GenerateOptions::kUsualTemperature));
+  const int64_t top_k = options.top_k.value_or(own.top_k.value_or(0));
+  return {
+      .temperature = temperature < kGreedyTemperature ? 0 : static_cast<float>(std::min(temperature, kHottest)),
+      .top_k = static_cast<int32_t>(std::min<int64_t>(top_k, std::numeric_limits<int32_t>::max())),
+      .top_p = static_cast<float>(options.top_p.value_or(own.top_p.value_or(1))),
+      .min_p = static_cast<float>(options.min_p.value_or(own.min_p.value_or(0))),
+      .repetition_penalty = static_cast<float>(options.repetition_penalty.value_or(own.repetition_penalty.value_or(1))),
+      .key_low = static_cast<uint32_t>(key),
+      .key_high = static_cast<uint32_t>(key >> 32)};
 }
 
 template <typename T>
@@ -40,6 +42,11 @@ void append(std::vector<T>& all, std::vector<T>& more) {
 }
 
 }  // namespace
+
+uint64_t fresh_seed() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>(0, (uint64_t{1} << 53) - 1)(entropy);
+}
 
 std::optional<std::string> Progress::add_to(Generation& generation, const NoticeCallback& on_notice) && {
   if (error) std::rethrow_exception(error);
@@ -55,21 +62,25 @@ std::optional<std::string> Progress::add_to(Generation& generation, const Notice
   generation.prompt_tokens = gain.prompt_tokens;
   generation.reused_tokens = gain.reused_tokens;
   generation.tokens_per_s = gain.tokens_per_s;
+  generation.seed = gain.seed;
   return std::move(gain.text);
 }
 
 void check_options(const GenerateOptions& options, const Architecture& model) {
   if (options.max_tokens < 0) refuse("--max-tokens must be 0 or more, not {}", options.max_tokens);
-  if (!(options.temperature >= 0 && std::isfinite(options.temperature))) {
-    refuse("--temperature must be 0 or more, not {}", options.temperature);
+  if (const double temperature = options.temperature.value_or(0); !(temperature >= 0 && std::isfinite(temperature))) {
+    refuse("--temperature must be 0 or more, not {}", temperature);
   }
-  if (options.top_k < 0) refuse("--top-k must be 0 (no limit) or more, not {}", options.top_k);
+  if (const int64_t top_k = options.top_k.value_or(0); top_k < 0) {
+    refuse("--top-k must be 0 (no limit) or more, not {}", top_k);
+  }
   for (const auto& [flag, share] : {std::pair{"--top-p", options.top_p}, {"--min-p", options.min_p}}) {
-    if (!(share >= 0 && share <= 1)) refuse("{} must be from 0 to 1, not {}", flag, share);
+    if (share && !(*share >= 0 && *share <= 1)) refuse("{} must be from 0 to 1, not {}", flag, *share);
   }
-  if (!(options.repetition_penalty >= 1 / kMostPenalty && options.repetition_penalty <= kMostPenalty)) {
-    refuse("--repetition-penalty must be from {} to {}, not {}; 1 means none", 1 / kMostPenalty, kMostPenalty,
-           options.repetition_penalty);
+  if (const double penalty = options.repetition_penalty.value_or(1);
+      !(penalty >= 1 / kMostRepetitionPenalty && penalty <= kMostRepetitionPenalty)) {
+    refuse("--repetition-penalty must be from {} to {}, not {}; 1 means none", 1 / kMostRepetitionPenalty,
+           kMostRepetitionPenalty, penalty);
   }
   for (const std::string& stop : options.stop) {
     if (stop.empty()) refuse("a --stop string cannot be empty");
@@ -84,16 +95,23 @@ void check_options(const GenerateOptions& options, const Architecture& model) {
   }
 }
 
-Sequence::Sequence(GenerateOptions options, Prompt prompt, const Tokenizer& tokenizer, Listener listener)
+Sequence::Sequence(GenerateOptions options, Prompt prompt, const Tokenizer& tokenizer, Listener listener,
+                   std::optional<int64_t> context)
     : options_(std::move(options)),
       prompt_(std::move(prompt)),
       tokenizer_(&tokenizer),
       listener_(std::move(listener)),
-      sampling_(sampling_of(options_)),
+      seed_(options_.seed ? *options_.seed : fresh_seed()),
+      sampling_(sampling_of(options_, sampling_defaults(tokenizer), seed_)),
       prompt_tokens_(std::ssize(prompt_.tokens)),
+      // A prompt that fills the context still predicts one token.
+      most_tokens_(context ? std::min(options_.max_tokens, std::max<int64_t>(*context - prompt_tokens_, 1))
+                           : options_.max_tokens),
       scores_prompt_(options_.score_prompt),
-      characters_(tokenizer, options_.prompt.empty() && options_.prompt_ids.empty()),
+      characters_(tokenizer, options_.prompt.empty() && options_.prompt_ids.empty() && !prompt_.continues_message),
       filter_(prompt_.stops) {}
+
+bool Sequence::is_end(int32_t id) const { return std::ranges::find(prompt_.ends, id) != prompt_.ends.end(); }
 
 std::optional<int64_t> Sequence::unscored() const {
   return scores_prompt_ ? std::optional(std::ssize(prompt_scores_)) : std::nullopt;
@@ -128,11 +146,12 @@ void Sequence::add_token(int32_t id, std::span<const float> logits, Time now) {
   Generation gain{.ids = {id}};
   if (options_.alternatives) gain.scores.push_back(score_token(id, logits, *options_.alternatives, *tokenizer_));
 
-  if (!options_.ignore_end && std::ranges::find(prompt_.ends, id) != prompt_.ends.end()) {
+  if (!options_.ignore_end && is_end(id)) {
     gain.finish = Finish::end_token;
   } else {
     gain.text = filter_.push(characters_.push(id));
-    if (tokens_left() == 0) gain.finish = Finish::max_tokens;
+    if (tokens_left() == 0)
+      gain.finish = most_tokens_ < options_.max_tokens ? Finish::context_full : Finish::max_tokens;
   }
   if (gain.finish != Finish::none) {
     gain.text += filter_.push(characters_.finish());
@@ -141,6 +160,10 @@ void Sequence::add_token(int32_t id, std::span<const float> logits, Time now) {
   if (filter_.stopped()) gain.finish = Finish::stop_string;
   const std::chrono::duration<double> seconds = now - start_;
   gain.tokens_per_s = static_cast<double>(std::ssize(tokens()) - prompt_tokens_) / seconds.count();
+  if (gain.finish == Finish::context_full) {
+    tell(fmt::format("the chat has filled the context, so the answer is cut short after {}",
+                     counted(most_tokens_, "token")));
+  }
   report(std::move(gain));
 }
 
@@ -148,6 +171,7 @@ void Sequence::report(Generation gain) {
   if (gain.finish != Finish::none) over_ = true;
   gain.prompt_tokens = prompt_tokens_;
   gain.reused_tokens = reused_tokens_;
+  gain.seed = seed_;
   listener_({std::move(gain)});
 }
 

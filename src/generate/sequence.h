@@ -36,18 +36,24 @@ class Sequence {
   using Time = std::chrono::steady_clock::time_point;
   using Listener = std::function<void(Progress)>;
 
-  /// The options have been checked, and the tokenizer outlives this.
-  Sequence(GenerateOptions options, Prompt prompt, const Tokenizer& tokenizer, Listener listener);
+  /// The options have been checked, and the tokenizer outlives this. With a `context`, the text ends when it has filled
+  /// that, and otherwise its window slides.
+  Sequence(GenerateOptions options, Prompt prompt, const Tokenizer& tokenizer, Listener listener,
+           std::optional<int64_t> context = {});
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence() = default;
 
   [[nodiscard]] const GenerateOptions& options() const { return options_; }
   [[nodiscard]] const Sampling& sampling() const { return sampling_; }
+  [[nodiscard]] uint64_t seed() const { return seed_; }
+  /// Its EOS tokens.
+  [[nodiscard]] std::span<const int32_t> ends() const { return prompt_.ends; }
+  [[nodiscard]] bool is_end(int32_t id) const;
   /// The prompt's, and then those that were drawn.
   [[nodiscard]] std::span<const int32_t> tokens() const { return prompt_.tokens; }
   [[nodiscard]] int64_t prompt_tokens() const { return prompt_tokens_; }
-  [[nodiscard]] int64_t tokens_left() const { return options_.max_tokens - (std::ssize(tokens()) - prompt_tokens_); }
+  [[nodiscard]] int64_t tokens_left() const { return most_tokens_ - (std::ssize(tokens()) - prompt_tokens_); }
   [[nodiscard]] int64_t unread_tokens() const { return std::ssize(tokens()) - prompt_tokens_ - read_; }
   /// The index of the prompt's next token that wants a score, if any does.
   [[nodiscard]] std::optional<int64_t> unscored() const;
@@ -75,8 +81,10 @@ class Sequence {
   Prompt prompt_;
   const Tokenizer* tokenizer_;
   Listener listener_;
+  uint64_t seed_;
   Sampling sampling_;
   int64_t prompt_tokens_;
+  int64_t most_tokens_;
   int64_t reused_tokens_ = 0;
   Time start_;
   std::vector<ScoredToken> prompt_scores_;

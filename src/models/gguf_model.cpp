@@ -6,10 +6,12 @@
 
 #include "core/error.h"
 #include "formats/messages.h"
+#include "models/generation_config.h"
 #include "models/gguf_tokenizer.h"
 #include "models/gpt2.h"
 #include "models/llama.h"
 #include "models/passes.h"
+#include "text/chat_encoding.h"
 
 namespace whelp {
 namespace {
@@ -181,6 +183,34 @@ void choose_types(std::span<GgufTensor> tensors, GgufType matrices, const Notice
   }
 }
 
+void add_sampling(GgufMetadata& metadata, const SamplingDefaults& sampling, int64_t context) {
+  if (sampling.top_k) metadata.add_count("general.sampling.top_k", *sampling.top_k);
+  for (const auto& [key, value] : {std::pair{"general.sampling.temp", sampling.temperature},
+                                   {"general.sampling.top_p", sampling.top_p},
+                                   {"general.sampling.min_p", sampling.min_p},
+                                   {"general.sampling.penalty_repeat", sampling.repetition_penalty}}) {
+    if (value) metadata.add_float(key, static_cast<float>(*value));
+  }
+  // By itself llama.cpp penalizes only the latest 64 tokens.
+  if (sampling.repetition_penalty.value_or(1) != 1) metadata.add_count("general.sampling.penalty_last_n", context);
+}
+
+/// whelp also stops at the token with which the chat template ends a turn. llama.cpp must be told of it.
+TokenizerInfo with_end_of_turn(const Tokenizer& tokenizer) {
+  TokenizerInfo info = tokenizer.info();
+  if (!info.chat_template) return info;
+  try {
+    const std::vector<int32_t> end = tokenizer.encode(chat_template_of(tokenizer).end_of_turn()).span().ids();
+    std::vector<int32_t>& ends = info.roles.ends;
+    if (end.size() == 1 && tokenizer.is_special(end[0]) && std::ranges::count(ends, end[0]) == 0) {
+      ends.push_back(end[0]);
+    }
+  } catch (const InputError&) {
+    return info;  // llama.cpp may read a template that whelp cannot
+  }
+  return info;
+}
+
 }  // namespace
 
 void write_gguf_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
@@ -188,7 +218,8 @@ void write_gguf_model(const std::filesystem::path& path, const Architecture& mod
   auto [metadata, tensors, interleaved_head] = describe(model);
   metadata.add_count("general.file_type", matrices == GgufType::q8_0 ? kMostlyQ8 : kMostlyF16);
   metadata.add_count("general.quantization_version", kQuantizationVersion);
-  add_gguf_tokenizer(metadata, tokenizer.vocabulary(), tokenizer.info(), model.vocabulary(), on_notice);
+  add_sampling(metadata, sampling_defaults(tokenizer, on_notice), model.context());
+  add_gguf_tokenizer(metadata, tokenizer.vocabulary(), with_end_of_turn(tokenizer), model.vocabulary(), on_notice);
   for (const Parameter& parameter : parameters_of(model)) {
     tensors.push_back(converted(parameter, weight_of, interleaved_head));
   }

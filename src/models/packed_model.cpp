@@ -19,7 +19,10 @@ namespace {
 using nlohmann::json;
 
 constexpr std::string_view kFormat = "whelp-packed";
-constexpr std::string_view kVersion = "1";
+constexpr std::string_view kVersion = "2";
+/// It lacks kInfoKey.
+constexpr std::string_view kFirstVersion = "1";
+constexpr const char* kInfoKey = "tokenizer_info";
 
 std::string codes_key(const Parameter& matrix) { return matrix.name + ".codes"; }
 std::string scales_key(const Parameter& matrix) { return matrix.name + ".scales"; }
@@ -44,6 +47,7 @@ std::map<std::string, TensorType> layout_of(std::span<const Parameter> parameter
 /// `bytes_of` gives a tensor's bytes from its entry in `tensors`, which is sorted by name.
 std::string checksum_of(const Metadata& metadata, const auto& tensors, const auto& bytes_of) {
   uint32_t sum = crc32_of(metadata.at("tokenizer"), crc32_of(metadata.at("config")));
+  if (metadata.contains(kInfoKey)) sum = crc32_of(metadata.at(kInfoKey), sum);
   for (const auto& [name, tensor] : tensors) sum = crc32_of(std::invoke(bytes_of, tensor), sum);
   return fmt::format("{:08x}", sum);
 }
@@ -64,6 +68,47 @@ const std::string& metadata_at(const SafetensorsFile& file, const char* key) {
 
 json json_at(const SafetensorsFile& file, const char* key) {
   return parse_json_object(metadata_at(file, key), fmt::format("the {} in {}", key, quote_path(file.path())));
+}
+
+json info_json(const TokenizerInfo& info) {
+  const TokenRoles& roles = info.roles;
+  json saved{{"eos", roles.ends}, {"prefix", roles.first}, {"suffix", roles.last}, {"files", info.files}};
+  for (const auto& [key, id] : {std::pair{"bos", roles.begin}, {"pad", roles.padding}, {"unk", roles.unknown}}) {
+    if (id) saved[key] = *id;
+  }
+  if (info.chat_template) saved["chat_template"] = *info.chat_template;
+  return saved;
+}
+
+TokenizerInfo read_info(const SafetensorsFile& file, int64_t vocabulary) {
+  const json saved = json_at(file, kInfoKey);
+  const auto checked = [&](const json& id) {
+    if (!id.is_number_unsigned() || std::cmp_greater_equal(id.get<uint64_t>(), vocabulary)) {
+      refuse_damaged(file, fmt::format("its {} has {} for a token's id", kInfoKey, excerpt(id)));
+    }
+    return id.get<int32_t>();
+  };
+  const auto id_at = [&](const char* key) {
+    return saved.contains(key) ? std::optional(checked(saved[key])) : std::nullopt;
+  };
+  const auto ids_at = [&](const char* key) {
+    std::vector<int32_t> ids;
+    for (const json& id : member(saved, key)) ids.push_back(checked(id));
+    return ids;
+  };
+  TokenizerInfo info{.roles = {.begin = id_at("bos"),
+                               .ends = ids_at("eos"),
+                               .padding = id_at("pad"),
+                               .unknown = id_at("unk"),
+                               .first = ids_at("prefix"),
+                               .last = ids_at("suffix")}};
+  try {
+    if (saved.contains("chat_template")) info.chat_template = saved["chat_template"].get<std::string>();
+    saved.at("files").get_to(info.files);
+  } catch (const json::exception&) {
+    refuse_damaged(file, fmt::format("the chat_template or the files of its {} are not text", kInfoKey));
+  }
+  return info;
 }
 
 /// Kernels count on what is checked here: some negate a code, and some sum over whole words.
@@ -118,7 +163,8 @@ void write_packed_model(const std::filesystem::path& path, const Architecture& m
   Metadata metadata{{"format", std::string(kFormat)},
                     {"version", std::string(kVersion)},
                     {"config", model.config_json().dump()},
-                    {"tokenizer", tokenizer.tokenizer_json().dump()}};
+                    {"tokenizer", tokenizer.tokenizer_json().dump()},
+                    {kInfoKey, info_json(tokenizer.info()).dump(-1, ' ', false, json::error_handler_t::replace)}};
   metadata["crc32"] = checksum_of(metadata, tensors, [](const HostTensor& tensor) {
     return std::string_view(tensor.as<char>().data(), tensor.bytes.size());
   });
@@ -136,15 +182,18 @@ bool is_packed_model(const SafetensorsFile& file) {
 }
 
 json packed_config(const SafetensorsFile& file) {
-  if (const std::string& version = metadata_at(file, "version"); version != kVersion) {
-    refuse("{} is a packed model of version {}, and this whelp reads version {}; use a newer whelp",
+  if (const std::string& version = metadata_at(file, "version"); version != kVersion && version != kFirstVersion) {
+    refuse("{} is a packed model of version {}, and this whelp reads up to version {}; use a newer whelp",
            quote_path(file.path()), quote(version), kVersion);
   }
   return json_at(file, "config");
 }
 
 std::unique_ptr<Tokenizer> packed_tokenizer(const SafetensorsFile& file) {
-  return read_tokenizer(json_at(file, "tokenizer"), quote_path(file.path()) + ": its tokenizer");
+  std::unique_ptr<Tokenizer> tokenizer =
+      read_tokenizer(json_at(file, "tokenizer"), quote_path(file.path()) + ": its tokenizer");
+  if (metadata_at(file, "version") != kFirstVersion) tokenizer->set_info(read_info(file, tokenizer->size()));
+  return tokenizer;
 }
 
 void check_packed_tensors(const SafetensorsFile& file, std::span<const Parameter> parameters) {

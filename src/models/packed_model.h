@@ -19,7 +19,7 @@ void write_packed_model(const std::filesystem::path& path, const Architecture& m
 
 bool is_packed_model(const SafetensorsFile& file);
 
-/// Refuses a file of another version, so it comes before the rest.
+/// Refuses a file of a newer version, so it comes before the rest.
 nlohmann::json packed_config(const SafetensorsFile& file);
 std::unique_ptr<Tokenizer> packed_tokenizer(const SafetensorsFile& file);
 

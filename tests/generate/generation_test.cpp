@@ -108,9 +108,18 @@ TEST(Generation, RepeatsItselfForOneSeed) {
   EXPECT_NE(text(1), text(2));
 }
 
+TEST(Generation, TakesAFreshSeedAndReportsIt) {
+  Rig rig(characters_of(kAlphabet), 8);
+  GenerateOptions options{.max_tokens = 60, .temperature = 30};
+  const Generation first = rig.generate(options);
+  EXPECT_NE(rig.generate(options).text, first.text);
+  options.seed = first.seed;
+  EXPECT_EQ(rig.generate(options).text, first.text);
+}
+
 TEST(Generation, StopsAtAStopStringOrWhenTold) {
   Rig rig(characters_of("abcdefghijkl"), 8);
-  GenerateOptions options{.prompt = "a", .max_tokens = 40, .temperature = 5};
+  GenerateOptions options{.prompt = "a", .max_tokens = 40, .temperature = 5, .seed = 0};
   const std::string whole = rig.generate(options).text;
   int calls = 0;
   EXPECT_EQ(rig.generate(options, [&](std::string_view) { return ++calls < 5; }).text, whole.substr(0, 5));

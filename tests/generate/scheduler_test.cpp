@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <list>
+#include <numeric>
 
 #include "core/random.h"
 #include "data/batch.h"
@@ -94,14 +95,24 @@ struct Rig {
     return request.result;
   }
 
-  /// For each of the tokens, the log-probabilities of the next.
-  std::vector<std::vector<double>> predict(std::span<const int32_t> tokens) {
+  HostTensor uncached_logits(std::span<const int32_t> tokens) {
     Batch batch = Batch::blank(1, model->context());
     std::ranges::copy(tokens, batch.tokens.begin());
     uncached->write<int32_t>(port::kTokens, batch.tokens);
     uncached->write<int32_t>(port::kPositions, batch.positions);
     uncached->run();
-    const HostTensor logits = uncached->read(port::kLogits).wait();
+    return uncached->read(port::kLogits).wait();
+  }
+
+  std::vector<float> logits_after(std::span<const int32_t> tokens) {
+    const HostTensor logits = uncached_logits(tokens);
+    const std::span row = logits.as<float>().subspan((tokens.size() - 1) * logits.type.columns(), kVocabulary);
+    return {row.begin(), row.end()};
+  }
+
+  /// For each of the tokens, the log-probabilities of the next.
+  std::vector<std::vector<double>> predict(std::span<const int32_t> tokens) {
+    const HostTensor logits = uncached_logits(tokens);
     std::vector<std::vector<double>> rows;
     for (int64_t t = 0; t < std::ssize(tokens); ++t) {
       const std::span row = logits.as<float>().subspan(t * logits.type.columns(), kVocabulary);
@@ -184,6 +195,44 @@ TEST_P(Scheduling, ALaterTurnReusesWhatItsSlotHolds) {
     const Generation earlier = rig.generate({.prompt_ids = text, .max_tokens = 6, .temperature = 0});
     EXPECT_EQ(earlier.reused_tokens, model->is_recurrent() ? 0 : 34);
     rig.expect_greedy(rig.requests.back());
+  }
+}
+
+TEST_P(Scheduling, ASlotServesOnlyItsOwnSalt) {
+  for (const Model& model : all_models(128)) {
+    Rig rig(device(), model, 1);
+    Ids text = random_ids(10, 1);
+    const auto reused = [&](const char* salt) {
+      const Generation answer =
+          rig.generate({.prompt_ids = text, .max_tokens = 2, .temperature = 0, .cache_salt = salt});
+      text = joined(text, answer.ids);
+      return answer.reused_tokens;
+    };
+    EXPECT_EQ(reused("a"), 0);
+    EXPECT_EQ(reused("a"), 11);
+    EXPECT_EQ(reused("b"), 0);
+    EXPECT_EQ(reused(""), 0);
+  }
+}
+
+TEST_P(Scheduling, TheRepetitionPenaltySparesEosTokens) {
+  for (const Model& model : all_models(64)) {
+    Rig rig(device(), model, 1);
+    const Ids ends{1, 2, 5};
+    rig.tokenizer->set_info({.roles = {.ends = ends}});
+    // Once every other token has been seen, only an EOS token keeps its logit.
+    Ids prompt(kVocabulary);
+    std::iota(prompt.begin(), prompt.end(), 0);
+    rig.generate(
+        {.prompt_ids = prompt, .max_tokens = 20, .temperature = 0, .repetition_penalty = 100, .ignore_end = true});
+    const std::span tokens = rig.requests.back().sequence->tokens();
+    for (size_t t = prompt.size(); t < tokens.size(); ++t) {
+      std::vector<float> logits = rig.logits_after(tokens.first(t));
+      for (int32_t id = 0; id < kVocabulary; ++id) {
+        if (std::ranges::count(ends, id) == 0) logits[id] = Sampling{.repetition_penalty = 100}.penalized(logits[id]);
+      }
+      ASSERT_GT(logits[tokens[t]], std::ranges::max(logits) - 1e-3) << "token " << t;
+    }
   }
 }
 

@@ -26,6 +26,7 @@ constexpr std::string_view kText = "the cat sat on é\n";
 
 fs::path stored_folder() { return fs::path(__FILE__).parent_path() / "../stored/bdh-v1"; }
 fs::path stored_file() { return fs::path(__FILE__).parent_path() / "../stored/packed-v1.safetensors"; }
+fs::path latest_file() { return fs::path(__FILE__).parent_path() / "../stored/packed-v2.safetensors"; }
 
 double loss_of(const fs::path& path, Runtime& runtime, std::optional<WeightForm> weights) {
   const ModelFolder model(path);
@@ -145,7 +146,7 @@ TEST_F(BdhFolder, DamageToTheConfigIsRefusedOrHarmless) {
 class PackedFile : public ::testing::Test {
  protected:
   ::testing::AssertionResult is_refused(const std::function<void()>& change, std::string_view part) {
-    const SafetensorsFile file(stored_file());
+    const SafetensorsFile file(latest_file());
     metadata = file.metadata();
     tensors.clear();
     for (const auto& [name, entry] : file.entries()) tensors[name] = file.read(name);
@@ -169,11 +170,28 @@ class PackedFile : public ::testing::Test {
 };
 
 TEST_F(PackedFile, PackingTheStoredFolderGivesTheStoredBytes) {
-  const ModelFolder model(stored_folder());
+  ModelFolder model(stored_folder());
+  model.tokenizer().set_info(ModelFolder(latest_file()).tokenizer().info());
   write_packed_model(folder / "packed", model.architecture(), model.tokenizer(),
                      [&](const Parameter& parameter) { return model.weight(parameter); });
-  EXPECT_EQ(read_file(folder / "packed"), read_file(stored_file()));
+  EXPECT_EQ(read_file(folder / "packed"), read_file(latest_file()));
   EXPECT_TRUE(ModelFolder(folder / "packed").is_packed());
+}
+
+TEST_F(PackedFile, KeepsWhatTheFolderSaysOfItsTokenizer) {
+  ModelFolder model(stored_folder());
+  const TokenizerInfo info{
+      .roles = {.begin = 1, .ends = {3, 2}, .padding = 4, .unknown = 5, .first = {1, 6}, .last = {7}},
+      .chat_template = "{{ é }}",
+      .files = {{"generation_config.json", R"({"top_k": 2})"}}};
+  model.tokenizer().set_info(info);
+  write_packed_model(folder / "packed", model.architecture(), model.tokenizer(),
+                     [&](const Parameter& parameter) { return model.weight(parameter); });
+  const auto fields = [](const TokenizerInfo& own) {
+    const auto& [begin, ends, padding, unknown, first, last] = own.roles;
+    return std::tuple(begin, ends, padding, unknown, first, last, own.chat_template, own.files);
+  };
+  EXPECT_EQ(fields(ModelFolder(folder / "packed").tokenizer().info()), fields(info));
 }
 
 TEST_F(PackedFile, WeightsThatAreNotFiniteAreNotPacked) {
@@ -199,11 +217,14 @@ TEST_F(PackedFile, ATernaryModelOf25MillionWeightsFitsInItsBudget) {
 }
 
 TEST_F(PackedFile, RefusesMetadataByName) {
-  EXPECT_TRUE(is_refused([&] { metadata["version"] = "2"; }, "version '2'"));
+  EXPECT_TRUE(is_refused([&] { metadata["version"] = "3"; }, "version '3'"));
   EXPECT_TRUE(is_refused([&] { metadata["format"] = "pt"; }, "not a packed model"));
-  for (const char* key : {"version", "config", "tokenizer", "crc32"}) {
+  for (const char* key : {"version", "config", "tokenizer", "tokenizer_info", "crc32"}) {
     EXPECT_TRUE(is_refused([&] { metadata.erase(key); }, std::string("has no ") + key));
   }
+  EXPECT_TRUE(is_refused([&] { patch("tokenizer_info", R"({"eos": [11]})"); }, "11 for a token's id"));
+  EXPECT_TRUE(is_refused([&] { patch("tokenizer_info", R"({"chat_template": 1})"); }, "not text"));
+  EXPECT_TRUE(is_refused([&] { patch("tokenizer_info", R"({"eos": [1]})"); }, "checksum"));
   EXPECT_TRUE(is_refused([&] { metadata["config"].pop_back(); }, "not valid JSON"));
   EXPECT_TRUE(is_refused([&] { patch("config", R"({"format_version": 2})"); }, "newer whelp"));
   EXPECT_TRUE(is_refused([&] { patch("config", R"({"n_layer": 3})"); }, "checksum"));

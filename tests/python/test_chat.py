@@ -97,12 +97,21 @@ def test_the_oldest_turns_go_several_at_a_time(whelp, tmp_path):
     assert sum(answer["prompt_tokens"] - answer["reused_tokens"] > 9 for answer in answers[1:]) == 3
 
 
-def test_a_message_longer_than_the_context_is_answered(whelp, tmp_path):
+def test_a_chat_never_slides_past_its_system_message(whelp, tmp_path):
     edit(chat_folder(tmp_path, ASCII) / "config.json", max_position_embeddings=64)
-    answers, errors = piped(whelp, tmp_path, ["long " * 30, "short"])
-    assert [len(answer["ids"]) for answer in answers] == [12, 12]
-    assert answers[1]["prompt_tokens"] == len("u:shorta:")
-    assert "forgets the oldest turn" in errors
+    lines = ["short", "long " * 30, "x" * 45]
+    (_, cut), errors = piped(whelp, tmp_path, lines, "--system", "Be brief", status=2)
+    assert (cut["prompt_tokens"], len(cut["ids"]), cut["finish_reason"]) == (59, 5, "length")
+    assert re.search("takes 164 tokens.*holds 64.*cut short after 5 tokens", errors, re.DOTALL)
+    assert errors.count("forgets the oldest turn") == 1
+
+
+def test_one_seed_repeats_a_chat_and_clear_takes_another(whelp, folder):
+    lines, hot = ["one", "two", "/clear", "one"], ("--temperature", 50)
+    answers, _ = piped(whelp, folder, lines, *hot)
+    again, _ = piped(whelp, folder, lines[:2], *hot, "--seed", answers[0]["seed"])
+    assert [answer["ids"] for answer in again] == [answer["ids"] for answer in answers[:2]]
+    assert answers[2]["ids"] != answers[0]["ids"]
 
 
 def test_what_would_fail_every_turn_is_refused_at_once(whelp, folder):

@@ -85,7 +85,7 @@ def test_a_switch_can_turn_off_what_a_config_turned_on(whelp, new_run, tmp_path)
 def test_generate_prints_the_prompt_and_json_the_continuation(whelp, model):
     args = ("generate", model, "--prompt", "the wolf", "--max_tokens=40", "--seed", 3)
     result = whelp.json(*args)
-    assert list(result) == ["text", "ids", "tokens_per_s"]
+    assert list(result) == ["text", "ids", "tokens_per_s", "seed"]
     assert len(result["text"]) == len(result["ids"]) == 40
     done = whelp(*args)
     assert done.stdout == "the wolf" + result["text"] + "\n"

@@ -1,6 +1,7 @@
 """whelp.load, and what its model does."""
 
 import math
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,6 +103,25 @@ def test_a_generation_joins_one_that_never_ends(model):
         assert next(endless)
         assert model.generate("a", max_tokens=5, ignore_end=True)
     assert list(endless) == []
+
+
+def test_a_chat_is_read_as_in_training_and_its_last_answer_is_continued(folder, tmp_path):
+    template = "{{ tools | tojson if tools }}{{ mood }}{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    template += "{{ eos_token }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    (shutil.copytree(folder, tmp_path / "model") / "chat_template.jinja").write_text(template)
+    chat = [
+        {"role": "developer", "content": [{"type": "text", "text": "moon"}]},
+        {"role": "user", "content": "wolf"},
+        {"role": "assistant", "content": "the river"},
+    ]
+    spelled = '[{"name": "a"}]calmsystem: moon<|endoftext|>user: wolf<|endoftext|>assistant: the river'
+    options = {"seed": 1, "temperature": 2, "max_tokens": 12, "ignore_end": True}
+    with whelp.load(tmp_path / "model", device=DEVICE, precision="f32") as model:
+        answer = model.generate(chat, tools=[{"name": "a"}], chat_template_kwargs={"mood": "calm"}, **options)
+        assert answer == model.generate(spelled, cache_salt="other", **options)
+        assert len(model.generate(chat, **ENDLESS)) < 2000
+        with pytest.raises(whelp.InputError, match="the context holds 100"):
+            model.generate([{"role": "user", "content": TEXT}])
 
 
 def test_closing_or_dropping_a_stream_frees_its_place(folder):

@@ -82,6 +82,14 @@ def test_markup_in_prompts_and_completions_is_text(browser, server):
         expect(page.locator(PLANTED)).to_have_count(0)
 
 
+def test_the_playground_starts_at_the_models_own_settings(browser, tmp_path):
+    new_model("llama", tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20}')
+    with serve(tmp_path, "--context", 64) as server, visit(browser, server) as page:
+        for name, value in {"temperature": "0.6", "top_k": "20", "top_p": ""}.items():
+            expect(page.locator(f"[name={name}]")).to_have_value(value)
+
+
 def test_a_chat_sends_its_turns_and_settings_and_shows_markup_as_text(browser, server):
     settings = {"max_tokens": 2, "temperature": 0.5, "top_k": 7, "top_p": 0.9, "min_p": 0.1, "seed": 4}
     settings |= {"repetition_penalty": 1.1}

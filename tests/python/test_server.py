@@ -148,14 +148,44 @@ def test_a_chat_is_that_of_transformers_streamed_or_not(client, oracle):
 
 def test_a_chat_runs_to_an_end_token_or_the_end_of_the_context(client, oracle):
     assert client.chat.completions.create(messages=CHAT, **ENDLESS).usage.total_tokens == 128
-    result = client.chat.completions.create(
-        model="tiny", messages=CHAT, seed=0, temperature=50, max_tokens=5000, logprobs=True
-    )
+    cut = client.chat.completions.create(messages=CHAT, max_tokens=5000, **ENDLESS)
+    assert (cut.usage.total_tokens, cut.choices[0].finish_reason) == (128, "length")
+    result = client.chat.completions.create(model="tiny", messages=CHAT, seed=0, temperature=50, n=16, logprobs=True)
+    result.choices.sort(key=lambda choice: choice.finish_reason != "stop")
     assert result.choices[0].finish_reason == "stop"
     assert result.choices[0].logprobs.content[-1].token in oracle[1].convert_ids_to_tokens([EOS, END])
     client.chat.completions.create(
         messages=[*CHAT[1:], result.choices[0].message.model_copy(update={"content": "Hi"})], **GREEDY
     )
+
+
+@pytest.mark.parametrize("start", ["It is", "It is ", ""])
+def test_a_last_message_of_the_assistant_is_continued(client, oracle, start):
+    model, tokenizer = oracle
+    ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    ids += tokenizer.encode(start, add_special_tokens=False)
+    result = client.chat.completions.create(messages=[*CHAT, {"role": "assistant", "content": start}], **GREEDY)
+    assert result.usage.prompt_tokens == len(ids)
+    assert result.choices[0].message.content == tokenizer.decode(greedy(model, ids, 12))
+
+
+def cached_tokens(server, key, **fields):
+    body = {"prompt": "my password is hunter2", "max_tokens": 1} | fields
+    response = server.ask("/v1/completions", body, {"Authorization": f"Bearer {key}"} if key else {})
+    return json.loads(response.text)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_a_cached_prefix_serves_only_the_same_key_and_salt(server):
+    for key, salt in [("a", None), ("b", None), (None, None), ("a", "b"), ("ab", None), ("a", "c"), (None, "a")]:
+        assert [cached_tokens(server, key, cache_salt=salt) for _ in range(2)] == [0, 22]
+    assert server.ask("/inspect/surprise", {"text": "my password is hunter2"}).status == 200
+    assert cached_tokens(server, None) == 0
+
+
+def test_each_of_several_keys_has_its_own_cache(folder, oracle):
+    with serve(folder, *F32, "--context", 128, "--api-key", "a", "--api-key", "b") as server:
+        assert [cached_tokens(server, key) for key in "abab"] == [0, 0, 22, 22]
+        error_of(server.ask("/v1/models", headers={"Authorization": "Bearer c"}), 401)
 
 
 def test_a_stream_is_server_sent_events(server):
@@ -183,6 +213,7 @@ def test_output_may_pass_the_context_but_a_prompt_may_not(client):
         ({"logit_bias": {"1": 5}}, "logit_bias"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"suffix": "a"}, "suffix"),
+        *(({"cache_salt": salt}, "cache_salt") for salt in [3, "a" * 1025]),
         ({"best_of": 2}, "best_of"),
         ({"n": 129}, "n"),
         ({"max_tokens": 32769}, "max_tokens"),

@@ -99,6 +99,19 @@ def test_muon_follows_pytorchs_and_gives_the_rest_to_adamw():
     assert_same(ours[2], theirs[2])
 
 
+@pytest.mark.parametrize("shape", [(5,), (3, 8, 4), (6, 4, 3, 3)])
+def test_muon_refuses_what_pytorchs_does(shape):
+    matrix, other = twins([(4, 4), shape])[0]
+    for kind in (torch.optim.Muon, whelp.torch.Muon):
+        with pytest.raises(ValueError, match="2D parameters"):
+            kind([matrix, other])
+    optimizer = whelp.torch.Muon([matrix])
+    with pytest.raises(InputError, match='"hidden": False'):
+        optimizer.add_param_group({"params": [other]})
+    optimizer.add_param_group({"params": [other], "hidden": False})
+    assert len(optimizer.param_groups) == 2
+
+
 def test_lamb_moves_a_tensor_by_the_rate_times_its_norm():
     ours, before = twins()
     give_gradients(ours)
