@@ -44,7 +44,9 @@ std::string describe_terms(const Job& job) {
   std::string lines = fmt::format("data with the fingerprint {}\na checkpoint of step {} in --out\nthe device {}\n",
                                   state.fingerprint, state.step, quote(state.platform));
   for (const auto& [name, value] : values_of(job.settings)) {
-    if (name != "device" && name != "val") lines += fmt::format("{} = {}\n", name, describe(value));
+    // The fingerprint covers what the last three lead to.
+    if (name == "device" || name == "val" || name == "chat_template" || name == "template_date") continue;
+    lines += fmt::format("{} = {}\n", name, describe(value));
   }
   return lines +
          fmt::format("{} parameters to train\nbatches of {}\n", job.summary().trainable_parameters, state.micro_batch);

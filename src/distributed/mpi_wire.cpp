@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/system.h"
 #include "distributed/mpi_library.h"
+#include "distributed/system.h"
 
 namespace whelp {
 namespace {
@@ -26,6 +27,13 @@ int number_in(const char* variable) {
   int number = -1;
   std::from_chars(text.data(), text.data() + text.size(), number);
   return number;
+}
+
+/// The shell of `srun --pty` or `salloc` is a task of a step, and hands its variables to all that is typed into it,
+/// another srun included. But it gives each command a process group of its own, whereas what srun starts stays in its
+/// task's.
+bool is_typed_into_slurm_shell() {
+  return !environment_value("SLURM_PTY_PORT").empty() && !shares_process_group(number_in("SLURM_TASK_PID"));
 }
 
 MpiLibrary find_library(const MpiLaunch& launch) {
@@ -177,6 +185,8 @@ class MpiWire final : public Wire {
 
 std::optional<MpiLaunch> mpi_launch() {
   if (environment_value("WHELP_MPI") == "off") return std::nullopt;
+  const bool has_mpirun = number_in("OMPI_COMM_WORLD_SIZE") > 0 || number_in("MPI_LOCALNRANKS") > 0;
+  if (!has_mpirun && is_typed_into_slurm_shell()) return std::nullopt;
   // mpirun comes first, since it may run within a job of Slurm's. A job's only task is not taken for a rank.
   for (const MpiLaunch& launch : {MpiLaunch{number_in("OMPI_COMM_WORLD_RANK"), number_in("OMPI_COMM_WORLD_SIZE")},
                                   MpiLaunch{number_in("PMI_RANK"), number_in("PMI_SIZE"), true},

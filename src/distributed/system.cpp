@@ -55,6 +55,8 @@ std::vector<int> allowed_cores() {
   return cores;
 }
 
+bool shares_process_group(int process) { return process > 0 && getpgid(process) == getpgrp(); }
+
 std::pair<Socket, Socket> Socket::make_pair() {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0) fail("cannot connect to another rank: {}", cause());

@@ -17,6 +17,8 @@ namespace whelp {
 std::string host_name();
 /// The cores that this process may run on, which a launcher may have narrowed.
 std::vector<int> allowed_cores();
+/// Whether a process of this id exists, and is in the same group as this one.
+bool shares_process_group(int process);
 
 /// One end of a stream between two processes of this machine. No call but wait() waits.
 class Socket {

@@ -107,6 +107,20 @@ def test_a_dry_run_plans_one_ranks_share(whelp, new_run):
     assert not run.out.exists()
 
 
+def test_an_interactive_slurm_shell_is_one_process(whelp, new_run):
+    """This process stands for the step's task. A shell gives a command its own process group, and srun does not."""
+    shell = os.environ | {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "40000"}
+    shell |= {"SLURM_TASK_PID": str(os.getpid()), "WHELP_MPI": "no-such-library"}
+    args = new_run().args(dry_run=True)
+    for more in ({}, {"PMI_RANK": "0", "PMI_SIZE": "4"}):
+        assert whelp.json(*args, env=shell | more, start_new_session=True).get("ranks", 1) == 1
+    assert whelp.json(*args, "--devices", 2, env=shell, start_new_session=True)["ranks"] == 2
+
+    assert "MPI cannot be loaded" in whelp.refusal(*args, env=shell)
+    mpirun = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
+    assert "MPI cannot be loaded" in whelp.refusal(*args, env=shell | mpirun, start_new_session=True)
+
+
 def test_a_launcher_can_be_ignored(whelp, new_run):
     launched = os.environ | {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
     args = new_run().args(dry_run=True)
