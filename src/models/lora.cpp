@@ -9,6 +9,7 @@
 #include "formats/messages.h"
 #include "graph/functions.h"
 #include "models/passes.h"
+#include "models/trainable_tokens.h"
 
 namespace whelp {
 namespace {
@@ -58,8 +59,6 @@ Value low_rank_term(const Pass& pass, Value x, std::span<const Factors> layers, 
 }
 
 }  // namespace
-
-std::string module_of(const Parameter& matrix) { return matrix.name.substr(0, matrix.name.rfind('.')); }
 
 bool is_listed(std::string_view module, const std::set<std::string>& list) {
   while (!list.contains(std::string(module))) {
@@ -112,21 +111,22 @@ Value Lora::logits(const Scope& root, Value tokens) const {
     }
     return layers;
   };
-
-  // The builders append to the graph, so it is emptied and filled again.
-  for (const Node& node : std::exchange(graph.nodes, {})) {
-    graph.nodes.push_back(node);
+  add_terms(graph, [&](const Node& node) -> Value {
     const std::vector<Factors> layers = factors_of(node);
-    if (layers.empty()) continue;
-    const Value sum = graph[node.outputs[0]];
-    const Value frozen = graph.declare(sum.type());
-    graph.nodes.back().outputs[0] = frozen.id();
+    if (layers.empty()) return {};
     const Value x = graph[node.inputs[op::Matmul::kA]];
-    graph.append(op::Add{}, {frozen, low_rank_term(root.pass(), x, layers, sum.columns(), config_.scale)}, {sum});
-  }
+    return low_rank_term(root.pass(), x, layers, graph[node.outputs[0]].columns(), config_.scale);
+  });
+  if (!config_.tokens.empty()) add_token_rows(root, std::ssize(config_.tokens));
   return result;
 }
 
 nlohmann::json Lora::config_json() const { return base_->config_json(); }
+
+std::span<const int32_t> trainable_tokens(const Architecture& model) {
+  if (const auto* lora = dynamic_cast<const Lora*>(&model)) return lora->config().tokens;
+  if (const auto* with_rows = dynamic_cast<const WithTokenRows*>(&model)) return with_rows->tokens();
+  return {};
+}
 
 }  // namespace whelp

@@ -3,8 +3,11 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
+#include <vector>
 
+#include "models/added_terms.h"
 #include "models/architecture.h"
 
 namespace whelp {
@@ -17,14 +20,13 @@ struct LoraConfig {
   std::set<std::string> modules;
   /// A type in which the frozen matrices are kept, where it is narrower than a pass's.
   std::optional<DType> frozen_dtype;
+  /// Their rows of the embedding and the head train too; see models/trainable_tokens.h.
+  std::vector<int32_t> tokens;
 };
 
 /// The names of a module's A [rank, inputs] and B [outputs, rank] are its own, followed by these.
 constexpr std::string_view kLoraA = ".lora_A.weight";
 constexpr std::string_view kLoraB = ".lora_B.weight";
-
-/// Its name without ".weight".
-std::string module_of(const Parameter& matrix);
 
 /// PEFT takes a module's full name, or any end of it from a dot on.
 bool is_listed(std::string_view module, const std::set<std::string>& list);
@@ -48,5 +50,8 @@ class Lora final : public Architecture {
   std::shared_ptr<const Architecture> base_;
   LoraConfig config_;
 };
+
+/// Those of a Lora or a WithTokenRows. Other models have none.
+std::span<const int32_t> trainable_tokens(const Architecture& model);
 
 }  // namespace whelp

@@ -9,12 +9,15 @@
 #include "core/arithmetic.h"
 #include "graph/autodiff.h"
 #include "models/passes.h"
+#include "models/trainable_tokens.h"
 
 namespace whelp {
 namespace {
 
 /// With 150,000 classes in 16 bits that is 4,096 tokens. More gain nothing, and fewer read the head more often.
 constexpr int64_t kUsualLogitBytes = int64_t{5} << 28;
+/// Where every token has a label, chunks cost a little time and save only memory.
+constexpr int64_t kMostWholeLogitBytes = int64_t{4} << 30;
 constexpr int64_t kLeastChunkTokens = 16;
 /// Each is half the one before. They bound the padding of a pass's last chunk.
 constexpr int kChunkSizes = 4;
@@ -24,22 +27,39 @@ std::string rows_port(size_t stage) { return fmt::format("rows.{}", stage); }
 std::string targets_port(size_t stage) { return fmt::format("{}.{}", port::kTargets, stage); }
 std::string loss_port(size_t stage) { return fmt::format("{}.{}", port::kLoss, stage); }
 
-/// logits = hidden · tableᵀ
 struct Head {
+  /// Of some rows of `hidden`.
+  [[nodiscard]] Value logits(Value chunk) const {
+    const Value product = matmul(chunk, table, {.transpose_b = true});
+    return tokens ? product + tokens->logits(chunk) : product;
+  }
+  [[nodiscard]] bool reads(Value matrix) const {
+    return matrix.id() == table.id() || (tokens && matrix.id() == tokens->rows.id());
+  }
+
   Value hidden, table;
+  std::optional<TokenRows> tokens;
 };
+
+bool is_plain_product(const Node& node) {
+  const auto* product = node.op.as<op::Matmul>();
+  return product != nullptr && !product->transpose_a && product->transpose_b &&
+         node.inputs[op::Matmul::kBias] == kAbsent;
+}
 
 /// Takes the output head off the graph's end, if it is to run in chunks.
 std::optional<Head> take_head(Value logits, const LossShape& shape) {
+  using enum op::Matmul::Input;
   Graph& graph = logits.graph();
-  const Node& last = graph.nodes.back();
-  const auto* product = last.op.as<op::Matmul>();
-  if (shape.chunk_tokens == 0 || product == nullptr || last.outputs[0] != logits.id()) return std::nullopt;
-  if (product->transpose_a || !product->transpose_b || last.inputs[op::Matmul::kBias] != kAbsent) return std::nullopt;
-  const Head head{graph[last.inputs[op::Matmul::kA]], graph[last.inputs[op::Matmul::kB]]};
+  if (shape.chunk_tokens == 0 || graph.nodes.back().outputs[0] != logits.id()) return std::nullopt;
+  // With trainable tokens, the two products of TokenRows::logits and a sum follow the table's product.
+  const auto nodes = std::span(graph.nodes).last(std::ranges::any_of(graph.parameters, is_token_rows) ? 4 : 1);
+  if (!is_plain_product(nodes[0])) return std::nullopt;
+  Head head{graph[nodes[0].inputs[kA]], graph[nodes[0].inputs[kB]]};
   const auto table = std::ranges::find(graph.parameters, head.table.id(), &Parameter::value);
   if (table == graph.parameters.end() || table->hidden != HiddenLayout::none) return std::nullopt;
-  graph.nodes.pop_back();
+  if (nodes.size() > 1) head.tokens = {graph[nodes[1].inputs[kB]], graph[nodes[2].inputs[kB]]};
+  graph.nodes.erase(graph.nodes.end() - std::ssize(nodes), graph.nodes.end());
   return head;
 }
 
@@ -53,8 +73,7 @@ void add_chunks(const Head& head, const LossShape& shape, AfterLoss after_loss) 
     if (stage > 1 && per_token.elements() < kLeastChunkTokens) break;
     graph.append(op::NextStage{.repeats = true}, {}, {});
     const size_t first_node = graph.nodes.size();
-    const Value hidden = embedding(head.hidden, graph.input(rows_port(stage), per_token));
-    const Value logits = matmul(hidden, head.table, {.transpose_b = true});
+    const Value logits = head.logits(embedding(head.hidden, graph.input(rows_port(stage), per_token)));
     const Value loss = cross_entropy(logits, graph.input(targets_port(stage), per_token), shape.classes).total;
     graph.output(loss_port(stage), loss);
     after_loss(loss, first_node);
@@ -76,7 +95,7 @@ int64_t chunk_tokens_within(int64_t bytes, int64_t classes, DType precision) {
 }
 
 int64_t usual_chunk_tokens(int64_t tokens, int64_t classes, DType precision, bool has_loss_mask) {
-  if (!has_loss_mask && tokens * classes * size_of(precision) <= kUsualLogitBytes) return 0;
+  if (!has_loss_mask && tokens * classes * size_of(precision) <= kMostWholeLogitBytes) return 0;
   return chunk_tokens_within(kUsualLogitBytes, classes, precision);
 }
 
@@ -109,17 +128,18 @@ std::vector<Value> add_loss_and_gradients(Value logits, const LossShape& shape, 
   sums.resize(sources.size());
   std::vector ends{head->hidden};
   std::vector totals{zeros(graph, head->hidden.type())};
-  const auto table = std::ranges::find(sources, head->table.id(), &Value::id) - sources.begin();
-  const bool trains_table = table < std::ssize(sources);
-  if (trains_table) {
-    ends.push_back(head->table);
-    totals.push_back(sums[table] ? sums[table] : zeros(graph, {wide(logits.dtype()), head->table.type().shape}));
+  std::vector<size_t> trained;  // the head's matrices among the sources
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (!head->reads(sources[i])) continue;
+    trained.push_back(i);
+    ends.push_back(sources[i]);
+    totals.push_back(sums[i] ? sums[i] : zeros(graph, {wide(logits.dtype()), sources[i].type().shape}));
   }
   add_chunks(*head, shape, [&](Value loss, size_t first_node) {
     const std::vector<Value> terms = differentiate(loss, seed, ends, {}, first_node);
     for (size_t i = 0; i < terms.size(); ++i) totals[i] = accumulate_into(totals[i], terms[i]);
   });
-  if (trains_table) sums[table] = totals.back();
+  for (size_t i = 0; i < trained.size(); ++i) sums[trained[i]] = totals[i + 1];
   return differentiate(head->hidden, totals.front(), sources, sums);
 }
 

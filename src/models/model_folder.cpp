@@ -1,5 +1,6 @@
 #include "models/model_folder.h"
 
+#include <charconv>
 #include <list>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -9,7 +10,9 @@
 #include "formats/json.h"
 #include "formats/messages.h"
 #include "models/bdh_config.h"
+#include "models/config_values.h"
 #include "models/defined_model.h"
+#include "models/generation_config.h"
 #include "models/gpt2_config.h"
 #include "models/llama_config.h"
 #include "models/packed_model.h"
@@ -33,6 +36,17 @@ fs::path locate(const fs::path& model, const HubCallbacks& callbacks) {
 
 std::string lasting_name(const fs::path& model) {
   return exists_here(model) ? fs::canonical(model).string() : model.string();
+}
+
+/// A rotary model's context may have grown under its adapter, which has no config.json to say so.
+std::shared_ptr<const Architecture> with_trained_context(std::shared_ptr<const Architecture> base,
+                                                         const Metadata& metadata) {
+  const auto* llama = dynamic_cast<const Llama*>(base.get());
+  const auto trained = metadata.find(kContextKey);
+  if (llama == nullptr || trained == metadata.end()) return base;
+  LlamaConfig config = llama->config();
+  std::from_chars(trained->second.data(), trained->second.data() + trained->second.size(), config.context);
+  return config.context > base->context() && config.context <= kMaxContext ? std::make_shared<Llama>(config) : base;
 }
 
 void check_defined_weights(const StoredWeights& weights, const DefinedModel& model) {
@@ -81,10 +95,13 @@ ModelFolder::ModelFolder(const fs::path& model, const HubCallbacks& callbacks,
   if (std::error_code error; fs::is_regular_file(path_, error)) {
     open_packed_file();
   } else {
-    if (Adapter::is_in(path_)) adapter_.emplace(path_);
-    // As in transformers, a folder that has both an adapter and weights is its own base.
-    if (adapter_ && !StoredWeights::are_in(path_)) locate_base(adapter_->base(), callbacks);
-    open_folder(callbacks.on_notice);
+    // A repository's weights are the model, whatever else another program has fetched of it.
+    const bool is_whole_repository = !exists_here(model) && StoredWeights::are_in(path_);
+    if (Adapter::is_in(path_) && !is_whole_repository) {
+      open_adapter(callbacks);
+    } else {
+      open_folder(callbacks.on_notice);
+    }
   }
   if (tokenizer_->size() > base_->vocabulary()) {
     refuse("{}: the tokenizer has {} tokens, but the model only {}; they do not belong together", quote_path(path_),
@@ -107,16 +124,44 @@ void ModelFolder::open_packed_file() {
   check_packed_tensors(*packed_, parameters_of(*base_));
 }
 
+void ModelFolder::open_adapter(const HubCallbacks& callbacks) {
+  const Adapter& adapter = adapter_.emplace(path_);
+  const auto trained_on = adapter.metadata().find(kBaseFingerprintKey);
+  const bool knows_base = trained_on != adapter.metadata().end();
+  // Weights beside an adapter are either its base or the two merged. A fingerprint tells which; without one, the base
+  // that the adapter names gives the right model in both cases.
+  const bool has_weights = StoredWeights::are_in(path_);
+  if (!has_weights || !knows_base) locate_base(adapter.base(), callbacks);
+  open_folder(callbacks.on_notice);
+  if (knows_base && trained_on->second != base_fingerprint()) {
+    if (!has_weights) {
+      refuse(
+          "{} was trained on other weights than {} now holds; point base_model_name_or_path in its {} to the old ones",
+          quote_path(path_), quote_path(base_path_), kAdapterConfigFile);
+    }
+    notify(callbacks.on_notice,
+           "the adapter in {} is left out: the weights beside it are not its base, so they count as merged",
+           quote_path(path_));
+    adapter_.reset();
+    return;
+  }
+  base_ = with_trained_context(base_, adapter.metadata());
+  lora_ = adapter.applied_to(base_);
+}
+
 void ModelFolder::locate_base(const std::string& name, const HubCallbacks& callbacks) {
   try {
     base_path_ = locate(name, callbacks);
     if (!exists_here(base_path_)) refuse("there is no folder {}", quote_path(base_path_));
-    if (Adapter::is_in(base_path_)) {
+    if (Adapter::is_in(base_path_) && !StoredWeights::are_in(base_path_)) {
       refuse("{} is an adapter too; merge it with `whelp export --format hf`", quote_path(base_path_));
     }
   } catch (const InputError& error) {
-    refuse("{}: base_model_name_or_path does not lead to a model: {}", quote_path(path_ / kAdapterConfigFile),
-           error.what());
+    refuse("{}: base_model_name_or_path does not lead to a model: {}{}", quote_path(path_ / kAdapterConfigFile),
+           error.what(),
+           StoredWeights::are_in(path_)
+               ? R"(. If the weights beside it are merged, remove that file; if they are the base, set it to ".")"
+               : "");
   }
   base_name_ = lasting_name(name);
 }
@@ -128,18 +173,12 @@ void ModelFolder::open_folder(const NoticeCallback& on_notice) {
   base_ = read_architecture(config, source, on_notice, definition_);
   const bool has_tokenizer = exists_here(path_ / "tokenizer.json") || exists_here(path_ / "vocab.json");
   tokenizer_ = load_tokenizer(has_tokenizer ? path_ : base_path_);
+  if (has_tokenizer && base_path_ != path_) inherit_generation_config(*tokenizer_, base_path_);
   if (const auto* defined = dynamic_cast<const DefinedModel*>(base_.get())) {
     check_defined_weights(*weights_, *defined);
     defined->check_same_computation(config, source);
   } else {
     weights_->check(parameters_of(*base_));
-  }
-  if (!adapter_) return;
-  lora_ = adapter_->applied_to(base_);
-  const auto trained_on = adapter_->metadata().find(kBaseFingerprintKey);
-  if (trained_on != adapter_->metadata().end() && trained_on->second != base_fingerprint()) {
-    refuse("{} was trained on other weights than {} now holds; point base_model_name_or_path in its {} to the old ones",
-           quote_path(path_), quote_path(base_path_), kAdapterConfigFile);
   }
 }
 
@@ -167,12 +206,13 @@ TensorView ModelFolder::stored_weight(const Parameter& parameter) const {
 }
 
 HostTensor ModelFolder::weight(const Parameter& parameter) const {
+  if (adapter_ && adapter_->has_rows_of(parameter)) return merged_weight(parameter);
   const TensorView stored = stored_weight(parameter);
   return from_stored_layout(parameter, stored.to(stored.type.dtype));
 }
 
 HostTensor ModelFolder::merged_weight(const Parameter& parameter) const {
-  HostTensor merged = converted(weight(parameter), DType::f32);
+  HostTensor merged = from_stored_layout(parameter, stored_weight(parameter).to(DType::f32));
   if (adapter_) adapter_->merge_into(parameter, merged);
   return merged;
 }
@@ -181,6 +221,8 @@ void ModelFolder::load_weights(Runtime& runtime) const {
   for (const Parameter& parameter : parameters_of(architecture())) {
     if (packed_ && is_low_bit(parameter)) {
       write_codes(runtime, parameter, read_packed_matrix(*packed_, parameter));
+    } else if (adapter_ && adapter_->has_rows_of(parameter)) {
+      write_weight(runtime, parameter, weight(parameter));
     } else {
       write_stored_weight(runtime, parameter, stored_weight(parameter));
     }

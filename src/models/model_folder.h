@@ -25,9 +25,6 @@ std::unique_ptr<Architecture> read_architecture(const nlohmann::json& config, st
                                                 const NoticeCallback& on_notice = {},
                                                 const std::shared_ptr<const Definition>& definition = {});
 
-/// In the metadata of an adapter that whelp trained: ModelFolder::base_fingerprint of the model that it was trained on.
-constexpr const char* kBaseFingerprintKey = "base_fingerprint";
-
 /// For a caller that has no bar to show: a large download gives a notice as it starts, and for each tenth of it.
 HubCallbacks hub_notices(const NoticeCallback& on_notice, const std::function<bool()>& cancelled = {});
 
@@ -42,7 +39,7 @@ class ModelFolder {
   [[nodiscard]] const Architecture& architecture() const { return lora_ ? *lora_ : *base_; }
   /// Without the adapter, if there is one.
   [[nodiscard]] const std::shared_ptr<const Architecture>& base() const { return base_; }
-  /// How an adapter names base(): as the hub does, or by its absolute path.
+  /// The name of base() on the hub, or its absolute path.
   [[nodiscard]] const std::string& base_name() const { return base_name_; }
   /// Reads all of base()'s weights.
   [[nodiscard]] std::string base_fingerprint() const;
@@ -62,8 +59,8 @@ class ModelFolder {
   void load_weights(Runtime& runtime) const;
   /// Of a parameter of architecture(), as it lies in its file.
   [[nodiscard]] TensorView stored_weight(const Parameter& parameter) const;
-  /// Of a parameter of architecture(), in its own shape and the type that it is stored in. A packed model has none for
-  /// a low-bit matrix.
+  /// Of a parameter of architecture(), in its own shape and the type that it is stored in, or in f32 if an adapter
+  /// replaces some of its rows. A packed model has none for a low-bit matrix.
   [[nodiscard]] HostTensor weight(const Parameter& parameter) const;
   /// Of a parameter of base(), in f32, with the adapter merged in.
   [[nodiscard]] HostTensor merged_weight(const Parameter& parameter) const;
@@ -71,6 +68,7 @@ class ModelFolder {
  private:
   void open_packed_file();
   void open_folder(const NoticeCallback& on_notice);
+  void open_adapter(const HubCallbacks& callbacks);
   void locate_base(const std::string& name, const HubCallbacks& callbacks);
 
   std::shared_ptr<const Definition> definition_;

@@ -8,6 +8,7 @@
 #include "models/adapter.h"
 #include "models/passes.h"
 #include "models/stored_weights.h"
+#include "models/trainable_tokens.h"
 
 namespace whelp {
 namespace {
@@ -48,7 +49,7 @@ void describe_model(const fs::path& folder, const Architecture& model, const Tok
   const json ids = token_ids(tokenizer.roles());
   if (const auto* lora = dynamic_cast<const Lora*>(&model)) {
     if (options.base.empty()) fail("an adapter cannot be saved without the name of its base model");
-    write_json(folder / kAdapterConfigFile, adapter_config_json(*lora, options.base));
+    write_json(folder / kAdapterConfigFile, adapter_config_json(*lora, options.base, folder));
   } else {
     json config = model.config_json();
     config.update(ids);
@@ -79,18 +80,21 @@ void save_model_folder(const fs::path& folder, const Architecture& model, const 
   }
   Metadata metadata = options.metadata;
   metadata["format"] = "pt";
+  if (is_adapter) metadata[kContextKey] = fmt::to_string(model.context());
   write_safetensors(folder / weights_file_of(model), tensors, metadata, options.queue);
 }
 
 void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
                        const Runtime& runtime, const SaveOptions& options) {
+  const auto* with_rows = dynamic_cast<const WithTokenRows*>(&model);
   const auto weight_of = [&](const Parameter& parameter) {
+    if (with_rows != nullptr && is_token_table(parameter)) return with_rows->read_table(runtime, parameter);
     // A working copy in the file's type is the weight already rounded, and half as much to read.
     const auto copy = runtime.variables().find({Role::working_copy, parameter.name});
     const bool has_copy = copy != runtime.variables().end() && copy->second.dtype == options.dtype;
     return has_copy ? runtime.read(copy->first, parameter.shape) : read_weight(runtime, parameter);
   };
-  save_model_folder(folder, model, tokenizer, weight_of, options);
+  save_model_folder(folder, with_rows != nullptr ? with_rows->base() : model, tokenizer, weight_of, options);
 }
 
 }  // namespace whelp

@@ -14,12 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kHead = "lm_head.weight";
-
-bool is_embedding(std::string_view name) {
-  return name == "transformer.wte.weight" || name == "model.embed_tokens.weight";
-}
-
 /// Older versions of transformers saved the causal mask and the rotary frequencies with the weights.
 bool is_buffer(std::string_view key) {
   return key.ends_with(".attn.bias") || key.ends_with(".attn.masked_bias") || key.ends_with("rotary_emb.inv_freq");
@@ -50,6 +44,10 @@ bool is_file_name(std::string_view name) {
 }
 
 }  // namespace
+
+bool is_embedding(std::string_view name) {
+  return name == "transformer.wte.weight" || name == "model.embed_tokens.weight";
+}
 
 bool StoredWeights::are_in(const fs::path& folder) { return has(folder, kWeightsFile) || has(folder, kShardIndexFile); }
 

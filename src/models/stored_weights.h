@@ -15,6 +15,10 @@ constexpr const char* kConfigFile = "config.json";
 constexpr const char* kWeightsFile = "model.safetensors";
 constexpr const char* kShardIndexFile = "model.safetensors.index.json";
 
+/// The names of the output head, and of the table of tokens, in a GPT-2 or a Llama.
+constexpr const char* kHead = "lm_head.weight";
+bool is_embedding(std::string_view name);
+
 /// The tensors of a model's folder, mapped, from one file or from the shards that an index names.
 class StoredWeights {
  public:

@@ -72,6 +72,11 @@ void add_step(const AdamWRule& rule, const OptimizerStep& step, float rate_facto
          inputs_with_state(step, {"adamw", "count", "m", "v"}));
 }
 
+void add_faster_step(const OptimizerStep& step, float rate_factor) {
+  update(op::AdamW{{decays_of(step).weight_decay, rate_factor}, AdamWRule{}},
+         inputs_with_state(step, {"faster", "count", "m", "v"}));
+}
+
 void check_rule(const UpdateRule& rule) {
   std::visit([](const auto& chosen) { check(chosen); }, rule);
 }

@@ -45,5 +45,7 @@ constexpr DType muon_product_type(DType precision, DType device_default) {
 void check_rule(const UpdateRule& rule);
 
 void add_optimizer_step(const UpdateRule& rule, const OptimizerStep& step);
+/// AdamW at a multiple of the rate, for tensors that the graph's other step leaves out. Its state is its own.
+void add_faster_step(const OptimizerStep& step, float rate_factor);
 
 }  // namespace whelp

@@ -18,12 +18,14 @@
 #include "models/gpt2.h"
 #include "models/llama.h"
 #include "models/model_saving.h"
+#include "models/trainable_tokens.h"
 #include "models/weights.h"
 #include "train/architecture_settings.h"
 #include "train/fine_tuning.h"
 #include "train/lora_settings.h"
 #include "train/settings_file.h"
 #include "train/settings_table.h"
+#include "train/unlearned_tokens.h"
 
 namespace whelp {
 namespace {
@@ -88,6 +90,7 @@ std::shared_ptr<const Architecture> as_set(Gpt2Config config, const Settings& se
 }
 std::shared_ptr<const Architecture> as_set(LlamaConfig config, const Settings& settings) {
   config.attention_dropout = static_cast<float>(settings.dropout);
+  config.context = std::max(config.context, settings.context);
   return std::make_shared<Llama>(config);
 }
 std::shared_ptr<const Architecture> as_set(DefinedConfig config, const Settings& settings) {
@@ -111,6 +114,16 @@ DType dtype_of_matrices(const ModelFolder& folder) {
     if (parameter.shape.size() > 1) types.insert(folder.stored_weight(parameter).type.dtype);
   }
   return types.size() == 1 && size_of(*types.begin()) == 2 ? *types.begin() : DType::f32;
+}
+
+std::string name_some(const std::set<int32_t>& tokens, const Tokenizer& tokenizer) {
+  constexpr size_t kMostNamed = 4;
+  std::vector<std::string> names;
+  for (const int32_t id : tokens) {
+    if (names.size() < kMostNamed) names.push_back(quote(tokenizer.spelling(id)));
+  }
+  const std::string rest = tokens.size() > kMostNamed ? fmt::format(" and {} more", tokens.size() - kMostNamed) : "";
+  return fmt::format("{}{}", fmt::join(names, ", "), rest);
 }
 
 }  // namespace
@@ -192,15 +205,16 @@ SettingValues BaseModel::under(const SettingValues& given) const {
            describe(found->second));
   }
 
-  const int64_t positions = architecture_->context();
   own["dropout"] = shortest(with_config(*architecture_, [](const auto& config) { return dropout_of(config); }));
   if (const auto* bdh = dynamic_cast<const Bdh*>(architecture_.get())) {
-    own["context"] = positions;
+    own["context"] = positions();
     if (!given.contains("quant")) own.merge(low_bit_values(bdh->config()));
   } else {
-    own["context"] = std::min(positions, kLongestTuningContext);
-    if (const auto asked = given.find("context"); asked != given.end() && asked->second > SettingValue(positions)) {
-      refuse("context is {}, but the model {} has positions for only {}", describe(asked->second), name_, positions);
+    own["context"] = std::min(positions(), kLongestTuningContext);
+    const bool is_rotary = dynamic_cast<const Llama*>(architecture_.get()) != nullptr;
+    const auto asked = given.find("context");
+    if (!is_rotary && asked != given.end() && asked->second > SettingValue(positions())) {
+      refuse("context is {}, but the model {} has positions for only {}", describe(asked->second), name_, positions());
     }
   }
   SettingValues values = overlay(check_settings(own, name_ + ": "), given);
@@ -208,24 +222,91 @@ SettingValues BaseModel::under(const SettingValues& given) const {
   return values;
 }
 
+std::vector<int32_t> BaseModel::other_turn_ends() const {
+  try {
+    std::vector<int32_t> ends = make_prompt({.messages = {{"user", "Hello"}}}, tokenizer()).ends;
+    std::erase_if(ends, [&](int32_t id) { return std::ranges::count(tokenizer().roles().ends, id) > 0; });
+    return ends;
+  } catch (const InputError&) {
+    return {};  // the template wants more than a user's message
+  }
+}
+
 void BaseModel::end_at_turns() {
   if (!folder_) return;
   TokenizerInfo info = tokenizer().info();
-  try {
-    for (const int32_t id : make_prompt({.messages = {{"user", "Hello"}}}, tokenizer()).ends) {
-      if (std::ranges::count(info.roles.ends, id) == 0) info.roles.ends.push_back(id);
-    }
-  } catch (const InputError&) {
-    return;  // the template wants more than a user's message
+  std::ranges::copy(other_turn_ends(), std::back_inserter(info.roles.ends));
+  tokenizer().set_info(std::move(info));
+}
+
+std::vector<int32_t> BaseModel::tokens_to_train(const Settings& settings, const Examples& examples,
+                                                const NoticeCallback& on_notice) const {
+  const Architecture* model = architecture_.get();
+  if (dynamic_cast<const Llama*>(model) == nullptr && dynamic_cast<const Gpt2*>(model) == nullptr) return {};
+  if (settings.lora == 0 && !token_rate_factor(settings)) return {};
+
+  const std::vector<int32_t> used = added_tokens_in(examples, tokenizer());
+  std::set<int32_t> unlearned;
+  for (const int32_t id : other_turn_ends()) {
+    if (std::ranges::binary_search(used, id)) unlearned.insert(id);
   }
-  folder_->tokenizer().set_info(std::move(info));
+  for (const Parameter& table : parameters_of(*model)) {
+    if (!is_token_table(table)) continue;
+    for (const int32_t id : indistinct_rows(folder().stored_weight(table), used)) unlearned.insert(id);
+  }
+  if (!unlearned.empty()) {
+    notify(on_notice, "the model has never learned {}, so {} of the embedding and the head train {}",
+           name_some(unlearned, tokenizer()), unlearned.size() == 1 ? "its rows" : "their rows",
+           settings.lora > 0 ? "too" : "at a higher rate");
+  }
+  return {unlearned.begin(), unlearned.end()};
 }
 
 std::shared_ptr<const Architecture> BaseModel::architecture_for(const Settings& settings,
-                                                                std::optional<DType> frozen_dtype) const {
+                                                                std::optional<DType> frozen_dtype,
+                                                                const std::vector<int32_t>& tokens) const {
   auto model = with_config(*architecture_, [&](const auto& config) { return as_set(config, settings); });
-  if (settings.lora == 0) return model;
-  return std::make_shared<Lora>(model, lora_config(settings, *model, frozen_dtype));
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= model->vocabulary()) refuse("the run trains token {}, which {} lacks", token, name_);
+  }
+  if (settings.lora == 0) return tokens.empty() ? model : std::make_shared<WithTokenRows>(model, tokens);
+  LoraConfig config = lora_config(settings, *model, frozen_dtype);
+  config.tokens = tokens;
+  return std::make_shared<Lora>(model, std::move(config));
+}
+
+void BaseModel::load_constants(Runtime& runtime, const Architecture& model) const {
+  const std::span<const int32_t> tokens = trainable_tokens(model);
+  if (!tokens.empty()) write_token_selector(runtime, model.vocabulary(), tokens);
+  std::vector<Parameter> streamed;
+  for (const Parameter& parameter : parameters_of(model)) {
+    if (parameter.trainable) continue;
+    if (tokens.empty() || !is_token_table(parameter)) {
+      streamed.push_back(parameter);
+      continue;
+    }
+    HostTensor table = folder().weight(parameter);
+    replace_rows(table, tokens, HostTensor::zeros({DType::f32, {std::ssize(tokens), table.type.columns()}}));
+    write_weight(runtime, parameter, table);
+  }
+  load_weights(runtime, streamed);
+}
+
+void BaseModel::load_start(Runtime& runtime, const Architecture& model, uint64_t seed) const {
+  std::vector<Parameter> own;
+  std::vector<Parameter> added;
+  const bool is_adapter = dynamic_cast<const Lora*>(&model) != nullptr;
+  for (const Parameter& parameter : parameters_of(model)) {
+    if (parameter.trainable) (is_adapter || is_token_rows(parameter) ? added : own).push_back(parameter);
+  }
+  load_weights(runtime, own);
+  initialize_weights(runtime, added, seed);
+
+  const std::span<const int32_t> tokens = trainable_tokens(model);
+  for (const Parameter& table : parameters_of(model)) {
+    if (tokens.empty() || table.trainable || !is_token_table(table)) continue;
+    write_weight(runtime, token_rows_of(table, std::ssize(tokens)), gather_rows(folder().stored_weight(table), tokens));
+  }
 }
 
 void BaseModel::load_weights(Runtime& runtime, std::span<const Parameter> parameters) const {

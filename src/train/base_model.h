@@ -4,7 +4,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "data/examples.h"
 #include "models/model_folder.h"
 #include "train/settings.h"
 
@@ -26,7 +28,7 @@ class BaseModel {
 
   /// What leads to the same model from anywhere, at any time: an absolute path, or a hub name with its commit.
   [[nodiscard]] const std::string& address() const { return address_; }
-  /// bf16 or f16 if its files hold every matrix so, and else f32. A model that is tuned from it is saved in the same.
+  /// bf16 or f16 if its files hold every matrix so, and else f32.
   [[nodiscard]] DType dtype() const { return dtype_; }
   /// Differs if any weight does.
   [[nodiscard]] std::string fingerprint() const;
@@ -37,18 +39,31 @@ class BaseModel {
   [[nodiscard]] SettingValues under(const SettingValues& given) const;
 
   [[nodiscard]] const Tokenizer& tokenizer() const { return folder_ ? folder_->tokenizer() : *kept_tokenizer_; }
+  [[nodiscard]] Tokenizer& tokenizer() { return folder_ ? folder_->tokenizer() : *kept_tokenizer_; }
+  /// Its own context. That of a rotary model or a BDH may grow in a run.
+  [[nodiscard]] int64_t positions() const { return architecture_->context(); }
   /// Counts the token that closes the template's turns among those that end a text, so that other programs stop there.
   void end_at_turns();
-  /// The same model, with the run's dropout and LoRA or, for BDH, its context and formats.
+  /// The added tokens in the examples that it has never learned, if the run would not teach it them as it is: those
+  /// whose rows show it, and one that ends the template's turns although the model does not stop at it.
+  [[nodiscard]] std::vector<int32_t> tokens_to_train(const Settings& settings, const Examples& examples,
+                                                     const NoticeCallback& on_notice) const;
+  /// The same model, with the run's dropout, context, LoRA and trainable tokens or, for BDH, its formats.
   [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings,
-                                                                     std::optional<DType> frozen_dtype) const;
-  /// `parameters` are some of the model's own.
-  void load_weights(Runtime& runtime, std::span<const Parameter> parameters) const;
+                                                                     std::optional<DType> frozen_dtype,
+                                                                     const std::vector<int32_t>& tokens = {}) const;
+  /// These two write all that such a model needs: what no step changes, and what trains as it is before the first.
+  void load_constants(Runtime& runtime, const Architecture& model) const;
+  void load_start(Runtime& runtime, const Architecture& model, uint64_t seed) const;
 
  private:
   BaseModel() = default;
 
   [[nodiscard]] SettingValues sizes() const;
+  /// What closes the template's turns, and is not among the tokens that end a text.
+  [[nodiscard]] std::vector<int32_t> other_turn_ends() const;
+  /// `parameters` are some of the model's own.
+  void load_weights(Runtime& runtime, std::span<const Parameter> parameters) const;
   [[nodiscard]] const ModelFolder& folder() const;
 
   /// Quoted, for messages.

@@ -16,6 +16,11 @@ class BestModel {
 
   /// Saves the runtime's weights if they are better or, where the run keeps its last model, later.
   void offer(int64_t step, double loss, const Runtime& runtime, WorkQueue& writing);
+  /// The next model that is offered replaces it.
+  void forget() {
+    step_ = 0;
+    loss_ = kNoLoss;
+  }
 
   [[nodiscard]] std::filesystem::path weights_path() const { return folder_ / weights_file_of(*job_->model); }
   [[nodiscard]] int64_t step() const { return step_; }

@@ -14,6 +14,7 @@ namespace {
 /// AdamW's rates. A wider model takes a lower one: 9e-5 at a width of 576, and 2e-5 at 2,048.
 constexpr double kFullRateTimesWidth = 0.05;
 constexpr double kLoraRate = 5e-4;
+constexpr double kMostTokenRateFactor = 100;
 
 constexpr double kEpochs = 3;
 /// Three looks at a handful of rows teach nothing.
@@ -54,6 +55,12 @@ Settings tuning_settings(const SettingValues& given) {
     if (name == "lr" || name == "adamw_lr") defaults[name] = to_one_digit(factor * std::get<double>(value));
   }
   return settings_from(overlay(defaults, given));
+}
+
+std::optional<float> token_rate_factor(const Settings& settings) {
+  const double of_tables = settings.optimizer == "muon" ? settings.adamw_lr : settings.lr;
+  if (of_tables >= kLoraRate) return std::nullopt;
+  return static_cast<float>(std::min(kLoraRate / settings.lr, kMostTokenRateFactor));
 }
 
 bool is_a_few_rows(const TrainingData& data) {

@@ -14,6 +14,10 @@ constexpr int64_t kLongestTuningContext = 2048;
 /// All that needs no data. `given` includes the model's sizes.
 Settings tuning_settings(const SettingValues& given);
 
+/// See StepConfig. A token that was never learned has far to go, so it gets about LoRA's rate in a run whose own is
+/// lower.
+std::optional<float> token_rate_factor(const Settings& settings);
+
 /// So few that a share of them would validate nothing.
 bool is_a_few_rows(const TrainingData& data);
 void tune_context(Settings& settings, const SettingValues& given, const TrainingData& data);

@@ -11,6 +11,7 @@
 #include "graph/frozen_weights.h"
 #include "graph/reductions.h"
 #include "models/loss.h"
+#include "models/trainable_tokens.h"
 #include "optim/loss_scaling.h"
 #include "optim/optimizer.h"
 #include "train/teamwork.h"
@@ -99,20 +100,24 @@ std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, con
 void add_update(Graph& graph, std::span<const Gradient> gradients, const StepConfig& config, const DeviceInfo& device) {
   std::vector<Value> values;
   std::vector<Optimized> tensors;
+  std::vector<Optimized> faster;
   for (const auto& [parameter, gradient] : gradients) {
     const Value used = graph[parameter.value];
     const Value weight = graph.variable({Role::weight, parameter.name}, gradient.type());
     const bool decays = parameter.shape.size() > 1 || config.decay_vectors;
     values.push_back(gradient);
-    tensors.push_back({parameter.name, parameter.shape, weight, gradient, used.id() == weight.id() ? Value{} : used,
-                       decays ? config.weight_decay : 0, parameter.hidden, parameter.matrices()});
+    std::vector<Optimized>& group = config.token_rate_factor && is_token_rows(parameter) ? faster : tensors;
+    group.push_back({parameter.name, parameter.shape, weight, gradient, used.id() == weight.id() ? Value{} : used,
+                     decays ? config.weight_decay : 0, parameter.hidden, parameter.matrices()});
   }
   const Value scale = loss_scale(graph, config);
   const Verdict verdict = gradient_clip(values, config.max_norm, scale);
   graph.output(kNorm, verdict.norm);
-  add_optimizer_step(config.rule, {tensors, verdict, graph.input(kRate, {DType::f32, {1}}),
-                                   muon_product_type(config.micro_batch.precision, device.precisions.front()),
-                                   device.max_tensor_bytes});
+  const Value rate = graph.input(kRate, {DType::f32, {1}});
+  if (!faster.empty()) add_faster_step({faster, verdict, rate}, config.token_rate_factor.value_or(1));
+  add_optimizer_step(
+      config.rule, {tensors, verdict, rate, muon_product_type(config.micro_batch.precision, device.precisions.front()),
+                    device.max_tensor_bytes});
   if (scale) add_loss_scale_update(config.loss_scaling, verdict.found_inf);
 }
 

@@ -34,6 +34,8 @@ struct StepConfig {
   /// For f16 alone.
   LossScaling loss_scaling;
   Sharing sharing;
+  /// With it, the rows of trainable tokens leave `rule` for AdamW at this multiple of the rate.
+  std::optional<float> token_rate_factor;
 
   [[nodiscard]] Precision precision() const { return {micro_batch.precision, fp8}; }
   [[nodiscard]] int64_t context() const { return chunks * micro_batch.length; }

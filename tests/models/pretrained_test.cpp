@@ -229,7 +229,8 @@ TEST_F(PretrainedTest, AnAdapterRoundTripsAndMerges) {
 }
 
 TEST_F(PretrainedTest, AnAdapterSpellsOutSomeModulesAndItsBasesRevision) {
-  const json config = adapter_config_json(Lora(model, {.modules = {"model.layers.1.mlp.up_proj"}}), "org/name@v2");
+  const json config =
+      adapter_config_json(Lora(model, {.modules = {"model.layers.1.mlp.up_proj"}}), "org/name@v2", adapter);
   EXPECT_EQ(config["target_modules"], json::array({"model.layers.1.mlp.up_proj"}));
   EXPECT_EQ(config["base_model_name_or_path"], "org/name");
   EXPECT_EQ(config["revision"], "v2");
@@ -249,6 +250,7 @@ TEST_F(PretrainedTest, RefusesAnAdapterByTheSettingAtFault) {
       {R"({"peft_type": "IA3"})", "IA3"},
       {R"({"task_type": "SEQ_CLS"})", "SEQ_CLS"},
       {R"({"target_modules": ["q_proj"]})", "down_proj"},
+      {R"({"trainable_token_indices": [1]})", "lacks those rows"},
       {R"({"r": 4})", "f32[4, 8]"},
       {R"({"r": 0})", "r must be"},
       {R"({"lora_alpha": 1e300})", "lora_alpha"},
@@ -258,6 +260,21 @@ TEST_F(PretrainedTest, RefusesAnAdapterByTheSettingAtFault) {
   for (const auto& [patch, cause] : cases) {
     write_json(adapter / kAdapterConfigFile, patched(config, patch));
     EXPECT_TRUE(is_refused(adapter, {kAdapterConfigFile, cause}));
+  }
+}
+
+TEST_F(PretrainedTest, RefusesTrainableTokensThatDoNotFitTheirRows) {
+  save_model_folder(adapter, Lora(model, {.rank = 3, .tokens = {4, 1}}), *tokenizer, drawn, {.base = base.string()});
+  EXPECT_NO_THROW(ModelFolder{adapter});
+  const json config = read_json_object(adapter / kAdapterConfigFile);
+  const std::vector<std::pair<std::string, std::string_view>> cases{
+      {"[1, 1]", "each once"},     {"[1, -2]", "-2"},    {"[1, 2.5]", "2.5"}, {"[1, 1e99]", "must hold ids"},
+      {"[1, 9999]", "ids end at"}, {"[1]", "calls for"}, {"null", "no list"}, {R"("1, 4")", "no list"}};
+  for (const auto& [list, cause] : cases) {
+    json changed = config;
+    changed["trainable_token_indices"]["model.embed_tokens"] = json::parse(list);
+    write_json(adapter / kAdapterConfigFile, changed);
+    EXPECT_TRUE(is_refused(adapter, {cause})) << list;
   }
 }
 
@@ -275,7 +292,10 @@ TEST_F(PretrainedTest, RefusesAnAdaptersTensorsByName) {
 }
 
 TEST_F(PretrainedTest, DamageIsRefusedOrHarmless) {
-  // With weights beside it an adapter is its own base, so a damaged name is never looked up on the hub.
+  // Beside the weights that it was trained on, an adapter's damaged name for them is never looked up on the hub.
+  const Metadata trained_on{{kBaseFingerprintKey, ModelFolder(base).base_fingerprint()}};
+  save_model_folder(adapter, Lora(model, {.rank = 3, .tokens = {4, 1}}), *tokenizer, drawn,
+                    {trained_on, base.string()});
   fs::copy(base, adapter, fs::copy_options::skip_existing | fs::copy_options::recursive);
   mutate(adapter / kAdapterConfigFile, 500);
   mutate(adapter / kAdapterWeightsFile, 300);

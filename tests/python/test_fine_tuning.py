@@ -16,6 +16,8 @@ from test_hub import Hub
 from tuning import (
     ANSWERS,
     COMMON,
+    END,
+    EOS,
     TEMPLATE,
     UNSET,
     break_off,
@@ -93,7 +95,7 @@ def tuning(base, tmp_path):
 def test_twenty_steps_follow_transformers_and_peft(whelp, tuning, tmp_path, family, settings):
     """A step has room for every row, so the batches are the same. At a context of 128 the rows are packed."""
     folder = write_model(tmp_path / family, family)
-    run = tuning(model=folder, batch_size=len(ANSWERS), **ADAMW, **settings)
+    run = tuning(model=folder, batch_size=len(ANSWERS), val=tmp_path / "chats.jsonl", **ADAMW, **settings)
     result = whelp.json(*run.args())
 
     start = folder
@@ -183,6 +185,7 @@ def test_keep_chooses_between_the_best_and_the_last(whelp, tuning, tmp_path):
 
 
 def test_frozen_weights_cost_nothing_but_themselves(whelp, tuning, base):
+    transformers.GenerationConfig(eos_token_id=[EOS, END]).save_pretrained(base)  # so that no token's rows train
     run = tuning(lora=2, lora_modules="v_proj", steps=1, precision="f32")
     plan = whelp.json(*run.args(dry_run=True))
     assert plan["trainable_parameters"] == 2 * 2 * (64 + 32)
@@ -197,15 +200,40 @@ def test_frozen_weights_cost_nothing_but_themselves(whelp, tuning, base):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_a_full_tune_is_saved_in_the_dtype_of_its_base(whelp, tuning, base, tmp_path, dtype):
+def test_a_full_tune_in_bf16_is_saved_in_the_dtype_of_its_base(whelp, tuning, base, tmp_path, dtype):
     load(base).to(dtype).save_pretrained(tmp_path / "narrow")
-    run = tuning(model=write_tokenizer(tmp_path / "narrow"), steps=2)
+    run = tuning(model=write_tokenizer(tmp_path / "narrow"), steps=2, precision="bf16")
     whelp(*run.args())
     saved, masters = load_file(run.out / "model.safetensors"), load_file(run.checkpoints()[-1])
     for name, tensor in saved.items():
         assert (tensor.dtype, masters[f"model.{name}"].dtype) == (dtype, torch.float32)
         assert torch.equal(tensor, masters[f"model.{name}"].to(dtype))
     assert transformers.AutoModelForCausalLM.from_pretrained(run.out, dtype="auto").dtype == dtype
+
+
+def test_saving_undoes_no_small_update_of_a_run_in_f32(whelp, tuning, base, tmp_path):
+    load(base).to(torch.bfloat16).save_pretrained(tmp_path / "narrow")
+    run = tuning(
+        model=write_tokenizer(tmp_path / "narrow"), lr=1e-5, steps=10, precision="f32", val=tmp_path / "chats.jsonl"
+    )
+    result = whelp.json(*run.args())
+    saved = transformers.AutoModelForCausalLM.from_pretrained(run.out, dtype="auto")
+    loss = loss_on_answers(saved.float(), transformers.AutoTokenizer.from_pretrained(run.out)).item()
+    assert loss == pytest.approx(result["best_val_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+def test_a_rotary_context_grows_and_the_saved_model_keeps_it(whelp, tuning, base, tmp_path, lora):
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 32}))
+    run = tuning(lora=lora, context=96, steps=2)
+    whelp(*run.args())
+    whelp(*run.args(resume=True, steps=3))
+    whelp("export", run.out, "--format", "hf", "--out", tmp_path / "exported")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "exported").max_position_embeddings == 96
+
+    learned = tuning("learned", model=write_model(tmp_path / "gpt2", "gpt2"), context=2048)
+    assert "positions for only 1024" in whelp.refusal(*learned.args())
 
 
 @pytest.mark.parametrize("device", dict.fromkeys([DEVICE, "webgpu"]))
@@ -263,7 +291,7 @@ def test_an_adapter_resumes_on_its_own_base_alone(whelp, tuning, base, tmp_path)
     assert run.files() == before
     whelp(*run.args(resume=True, model=moved))
     assert run.files()["adapter_model.safetensors"] == adapter
-    assert json.loads(run.files()["adapter_config.json"])["base_model_name_or_path"] == str(moved)
+    assert json.loads(run.files()["adapter_config.json"])["base_model_name_or_path"] == "../moved"
 
 
 def test_a_name_on_the_hub_is_pinned_to_its_commit(whelp, tuning, base, tmp_path):

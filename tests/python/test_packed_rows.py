@@ -13,6 +13,8 @@ from conftest import DEVICE, Run
 from safetensors.torch import load_file
 from tuning import (
     COMMON,
+    END,
+    EOS,
     UNSET,
     break_off,
     figures,
@@ -23,7 +25,7 @@ from tuning import (
     write_tokenizer,
 )
 
-SIZES = COMMON | {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
+SIZES = COMMON | {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "eos_token_id": [EOS, END]}
 MODELS = {
     "qwen3": SIZES | {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True},
     "llama": SIZES | {"head_dim": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False},

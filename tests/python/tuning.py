@@ -1,5 +1,6 @@
 """Chats to fine-tune tiny models on, and what transformers and peft make of them."""
 
+import contextlib
 import json
 
 import peft
@@ -47,7 +48,9 @@ def write_tokenizer(folder, template=TEMPLATE):
 
 def load(folder, trainable=False):
     if (folder / "adapter_config.json").exists():
-        return peft.AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=trainable, dtype=torch.float32)
+        # The path of the base counts from the adapter's folder, and PEFT counts it from the working folder.
+        with contextlib.chdir(folder):
+            return peft.AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=trainable, dtype=torch.float32)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 

@@ -142,6 +142,44 @@ TEST_P(ChatStep, TheHeadInChunksGivesWhatTheWholeHeadDoes) {
   }
 }
 
+TEST_P(ChatStep, TrainableTokensGetTheGradientsOfTheirRowsInTheTables) {
+  const std::vector<int32_t> tokens{36, 2, 17};
+  for (const DType precision : precisions()) {
+    for (const bool tied : {true, false}) {
+      SCOPED_TRACE(fmt::format("{}, tied: {}", precision, tied));
+      const WithTokenRows model(qwen(tied, 1), tokens);
+      StepConfig config = config_in(precision);
+      config.token_rate_factor = 5;
+      Tuning tuning(device(), model, config);
+      tuning.step(chats());
+      const auto gradient = [&](const Parameter& parameter) {
+        return tuning.runtime().read({Role::gradient, parameter.name}, parameter.shape);
+      };
+      for (const Parameter& table : parameters_of(model)) {
+        if (!is_token_table(table)) continue;
+        EXPECT_LE(
+            relative_error(gradient(token_rows_of(table, 3)).values(), gather_rows(gradient(table), tokens).values()),
+            tolerance_in(precision));
+      }
+    }
+  }
+}
+
+TEST_P(ChatStep, TrainableTokensUnderLoraKeepTheChunksAndRecomputation) {
+  const Lora model(qwen(true, 2), {.rank = 8, .tokens = {36, 2, 17}});
+  const DType precision = precisions().front();
+  StepConfig config = config_in(precision);
+  EXPECT_GT(plan_step(device(), model, config).front().stages.size(), 1);
+  if (keeps_bits(precision)) {
+    expect_the_same_bits(model, config, {2, device().info().rates.offload_bytes_per_second > 0});
+  }
+  Tuning chunked(device(), model, config);
+  config.micro_batch.loss_chunk = 0;
+  Tuning whole(device(), model, config);
+  expect_alike(chunked, whole, tolerance_in(precision));
+  EXPECT_FALSE(chunked.runtime().variables().contains({Role::gradient, "model.embed_tokens.weight"}));
+}
+
 TEST_P(ChatStep, EachRecomputedBlockSavesMemoryAndKeepsEveryBit) {
   for (const DType precision : precisions()) {
     if (!keeps_bits(precision)) continue;
