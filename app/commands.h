@@ -35,6 +35,9 @@ struct Positional {
 constexpr const char* kModelHelp =
     "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file";
 
+constexpr const char* kDataHelp =
+    "Files of text, rows or tokens, folders, hf://datasets/org/name, or - for standard input";
+
 /// What was typed, by the names of flags and positionals. Of a repeated flag, list() gives every value and the others
 /// the last. They refuse a value of another type by name.
 class Arguments {
@@ -68,6 +71,7 @@ struct Command {
 };
 
 Command train_command();
+Command data_command();
 Command generate_command();
 Command chat_command();
 Command serve_command();

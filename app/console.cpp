@@ -34,6 +34,16 @@ void print_notice(std::string_view text) { print_line(fmt::format("note: {}", te
 void print_error(std::string_view text) { print_line(fmt::format("error: {}", text)); }
 void print_prompt(std::string_view text) { put(stderr, harmless(text)); }
 
+void print_example(std::FILE* stream, std::span<const ExampleLine> lines) {
+  const bool colour = takes_colour(stream);
+  for (const auto& [text, learned] : lines) {
+    std::string shown = harmless(text);
+    if (shown.ends_with('\n')) shown.replace(shown.size() - 1, 1, "↵");
+    shown = fmt::format("  {:<7} | {}", learned ? "learned" : "masked", shown);
+    put(stream, colour ? fmt::format("\x1b[{}m{}\x1b[0m\n", learned ? "32" : "2", shown) : shown + '\n');
+  }
+}
+
 std::string harmless(std::string_view text) {
   const auto byte = [&](size_t index) { return index < text.size() ? static_cast<unsigned char>(text[index]) : 0; };
   std::string shown;

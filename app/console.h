@@ -1,9 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 #include <nlohmann/json_fwd.hpp>
+#include <span>
 #include <string>
 #include <string_view>
+
+#include "whelp/example.h"
 
 namespace whelp::app {
 
@@ -18,6 +22,9 @@ void print_notice(std::string_view text);
 void print_error(std::string_view text);
 /// The same, but it leaves the line open for the user to type on.
 void print_prompt(std::string_view text);
+
+/// Each line with "masked" or "learned" in its margin, harmlessly, and in colour where the stream takes it.
+void print_example(std::FILE* stream, std::span<const ExampleLine> lines);
 
 /// With visible stand-ins for the control characters, other than line ends and tabs, that a terminal would obey.
 std::string harmless(std::string_view text);

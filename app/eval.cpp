@@ -19,7 +19,10 @@ ExitStatus run_eval(const Arguments& arguments) {
                             .state = arguments.text("state").value_or(""),
                             .chunk = arguments.integer("chunk").value_or(0),
                             .format = arguments.text("format").value_or("auto"),
-                            .split_special_tokens = arguments.on("split-special-tokens")};
+                            .split_special_tokens = arguments.on("split-special-tokens"),
+                            .columns = arguments.text("columns").value_or(""),
+                            .system = arguments.text("system").value_or(""),
+                            .chat_template = arguments.path("chat-template").value_or("")};
   const bool json = arguments.on("json");
   Model model(arguments.list("MODEL").front(), device_choice(arguments),
               {.quant = arguments.text("quant").value_or("")}, print_notice);
@@ -42,17 +45,19 @@ ExitStatus run_eval(const Arguments& arguments) {
 Command eval_command() {
   return {.name = "eval",
           .summary = "Score a text with a trained model",
-          .positionals = {{"MODEL", kModelHelp},
-                          {.name = "DATA",
-                           .help = "Text, rows or token files, folders, or - for standard input",
-                           .repeatable = true}},
+          .positionals = {{"MODEL", kModelHelp}, {.name = "DATA", .help = kDataHelp, .repeatable = true}},
           .flags = with_device_flags({
-              {"context", "N", "Tokens in each window; by default the model's context, up to 2048"},
+              {"context", "N",
+               "Tokens in each window; by default the model's context, up to 2048 or what 99% of the rows need"},
               {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
               {"quant", "FORMAT", "int8: round the matrices to 8 bits as they are loaded"},
               {"encoding", "NAME", "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1"},
-              {"format", "NAME", "Of the files: text, json, csv, tsv or tokens; by default their names tell"},
+              {"format", "NAME",
+               "Of the files: text, json, csv, tsv, quoted, unquoted, parquet or tokens; by default their names tell"},
               {"split-special-tokens", "", "Keep text that spells a special token as text"},
+              {"columns", "PAIRS", "Which columns of the rows to read, as in prompt=question,completion=answer"},
+              {"system", "TEXT", "A system message for each row that has none"},
+              {"chat-template", "FILE", "A Jinja file in place of the model's template; none leaves prompts bare"},
               {"raw", "", "Keep byte-order marks and line ends as they are"},
               {"state", "NAME", "f32 or int8: score each window in chunks, carrying a state of this form", "BDH"},
               {"chunk", "N", "With --state, the tokens in each chunk [64]", "BDH"},

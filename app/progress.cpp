@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <utility>
 
 #include "console.h"
@@ -21,11 +20,6 @@ constexpr size_t kMaxCells = 40;
 constexpr size_t kDownloadCells = 16;
 /// A smaller file arrives at once.
 constexpr int64_t kLeastShownBytes = 1 << 20;
-
-std::string_view environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any
-  return value != nullptr ? value : "";
-}
 
 bool locale_is_utf8() {
   for (const char* name : {"LC_ALL", "LC_CTYPE", "LANG"}) {
@@ -46,8 +40,13 @@ std::string clock_time(double seconds) {
 
 ProgressDisplay::ProgressDisplay()
     : live_(is_terminal(stderr) && environment("TERM") != "dumb"),
-      colour_(environment("NO_COLOR").empty()),
+      colour_(takes_colour(stderr)),
       unicode_(locale_is_utf8()) {}
+
+TrainCallbacks ProgressDisplay::preparation_callbacks() {
+  return {.on_notice = [this](std::string_view notice) { print(fmt::format("note: {}", notice)); },
+          .on_download = [this](std::string_view file, int64_t bytes, int64_t total) { download(file, bytes, total); }};
+}
 
 void ProgressDisplay::update(const TrainProgress& progress) {
   if (!std::isfinite(latest_.loss)) losses_seen_ = 0;

@@ -17,6 +17,9 @@ class ProgressDisplay {
   ProgressDisplay& operator=(const ProgressDisplay&) = delete;
   ~ProgressDisplay() { hide(); }
 
+  /// Those that show notices and downloads. They refer to this.
+  TrainCallbacks preparation_callbacks();
+
   void start(int64_t steps) { steps_ = steps; }
   void update(const TrainProgress& progress);
   /// Shows a large file as it comes from the hub. `total_bytes` is −1 if it is not known.

@@ -1,5 +1,6 @@
 #include "system.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -7,6 +8,7 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <tuple>
 
 #include "commands.h"
@@ -44,17 +46,31 @@ void set_handler(int signal, void (*handler)(int)) {
   sigaction(signal, &action, nullptr);
 }
 
+void handle_termination(void (*handler)(int)) {
+  set_handler(SIGTERM, handler);
+  struct sigaction hangup{};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) set_handler(SIGHUP, handler);  // as nohup leaves it
+}
+
 }  // namespace
 
+void fill_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) std::ignore = open("/dev/null", O_RDWR);  // the lowest number that is free
+  }
+}
+
 void handle_signals() {
-  for (const int signal : {SIGINT, SIGTERM}) set_handler(signal, on_interrupt);
+  set_handler(SIGINT, on_interrupt);
+  handle_termination(on_interrupt);
   for (const int signal : {SIGPIPE, SIGXFSZ}) set_handler(signal, SIG_IGN);
 }
 
 void defer_interrupts() { deferred = true; }
 
 void defer_ctrl_c() {
-  set_handler(SIGTERM, exit_at_once);
+  handle_termination(exit_at_once);
   defer_interrupts();
 }
 
@@ -72,6 +88,15 @@ bool wait_for_input() {
 }
 
 bool is_terminal(std::FILE* stream) { return isatty(fileno(stream)) != 0; }
+
+bool takes_colour(std::FILE* stream) {
+  return is_terminal(stream) && environment("TERM") != "dumb" && environment("NO_COLOR").empty();
+}
+
+std::string_view environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any
+  return value != nullptr ? value : "";
+}
 
 int terminal_columns(std::FILE* stream) {
   winsize size{};

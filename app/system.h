@@ -1,17 +1,21 @@
 #pragma once
 
 #include <cstdio>
+#include <string_view>
 
 // What the command line asks of the operating system.
 
 namespace whelp::app {
 
-/// Ctrl-C and SIGTERM exit at once with kInterrupted. A closed pipe and a file past its size limit make a write fail,
-/// and do not kill the process.
+/// Otherwise the next file to be opened would take a closed stream's number, and what is printed would land in it.
+void fill_closed_streams();
+
+/// Ctrl-C, SIGTERM and SIGHUP exit at once with kInterrupted. A closed pipe and a file past its size limit make a write
+/// fail, and do not kill the process.
 void handle_signals();
-/// From now on Ctrl-C and SIGTERM only set interrupted(). A second Ctrl-C still exits at once.
+/// From now on those three only set interrupted(). A second Ctrl-C still exits at once.
 void defer_interrupts();
-/// The same for Ctrl-C alone: SIGTERM still exits at once.
+/// The same for Ctrl-C alone: SIGTERM and SIGHUP still exit at once.
 void defer_ctrl_c();
 bool interrupted();
 /// The next Ctrl-C is a first one again.
@@ -21,6 +25,9 @@ void forget_interrupt();
 bool wait_for_input();
 
 bool is_terminal(std::FILE* stream);
+bool takes_colour(std::FILE* stream);
 int terminal_columns(std::FILE* stream);
+/// Empty if it is not set.
+std::string_view environment(const char* name);
 
 }  // namespace whelp::app

@@ -2,42 +2,18 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "commands.h"
 #include "console.h"
 #include "progress.h"
+#include "setting_flags.h"
 #include "system.h"
 
 namespace whelp::app {
 namespace {
 
-std::string flag_name(std::string setting) {
-  std::ranges::replace(setting, '_', '-');
-  return setting;
-}
-
-std::string placeholder(SettingType type) {
-  switch (type) {
-    case SettingType::integer: return "N";
-    case SettingType::number: return "X";
-    case SettingType::text: return "TEXT";
-    case SettingType::boolean: break;
-  }
-  return "";
-}
-
-SettingValue given_value(const Arguments& arguments, const std::string& flag, SettingType type) {
-  switch (type) {
-    case SettingType::integer: return arguments.integer(flag).value_or(0);
-    case SettingType::number: return arguments.number(flag).value_or(0);
-    case SettingType::text: return arguments.text(flag).value_or("");
-    case SettingType::boolean: break;
-  }
-  return arguments.on(flag);
-}
+constexpr std::string_view kFirstRowTitle = "the first row, as the model sees it (`whelp data` shows more):";
 
 /// Words that mean the same as those that were typed.
 std::vector<std::string> retype(const Arguments& arguments) {
@@ -58,10 +34,7 @@ TrainOptions train_options(const Arguments& arguments) {
                        .resume = arguments.on("resume"),
                        .local_ranks = {arguments.integer("devices").value_or(1), retype(arguments)}};
   if (const auto out = arguments.path("out")) options.out = *out;
-  for (const SettingInfo& setting : training_settings()) {
-    const std::string flag = flag_name(setting.name);
-    if (arguments.text(flag)) options.settings[flag] = given_value(arguments, flag, setting.type);
-  }
+  options.settings = given_settings(arguments, training_settings());
   return options;
 }
 
@@ -96,7 +69,8 @@ void print_plan(const TrainPlan& plan, bool json) {
   if (!json) {
     std::string text = describe(plan) + '\n';
     for (const auto& [kind, bytes] : kinds) text += fmt::format("        {:<12}{:>12}\n", kind, memory_size(bytes));
-    print_result(text);
+    print_result(plan.first_row.empty() ? text : fmt::format("{}{}\n", text, kFirstRowTitle));
+    print_example(stdout, plan.first_row);
     return;
   }
   nlohmann::ordered_json bytes_by_kind{{"total", memory.total}, {"available", memory.available}};
@@ -123,35 +97,35 @@ std::string set_apart(std::string_view sample) {
   return text + '\n';
 }
 
-TrainCallbacks callbacks_before_start(ProgressDisplay& display) {
-  return {.on_notice = [&](std::string_view notice) { display.print(fmt::format("note: {}", notice)); },
-          .on_download = [&](std::string_view file, int64_t bytes,
-                             int64_t total) { display.download(file, bytes, total); }};
-}
-
 TrainPlan plan_with_display(const TrainOptions& options) {
   ProgressDisplay display;
-  return plan_training(options, callbacks_before_start(display));
+  return plan_training(options, display.preparation_callbacks());
 }
 
-/// With no rows held out, it says nothing about new ones.
-std::string describe_loss(double loss, const TrainPlan& plan) {
-  return fmt::format("{} {:#.5g}", plan.val_tokens > 0 ? "validation loss" : "loss on the training rows", loss);
+std::string describe_outcome(const TrainResult& result, const TrainPlan& plan) {
+  if (plan.val_tokens == 0) {
+    return fmt::format("from step {} of {}; the last training loss was {:#.5g}", result.best_step, result.steps,
+                       result.train_loss);
+  }
+  return fmt::format("validation loss {:#.5g}, at step {} of {}", result.best_val_loss, result.best_step, result.steps);
 }
 
 std::pair<TrainPlan, TrainResult> train_with_display(const TrainOptions& options) {
   ProgressDisplay display;
   TrainPlan plan;
-  TrainCallbacks callbacks = callbacks_before_start(display);
+  TrainCallbacks callbacks = display.preparation_callbacks();
   callbacks.on_start = [&](const TrainPlan& started) {
     defer_interrupts();
     plan = started;
     display.start(plan.steps);
     display.print(describe(plan));
+    if (plan.first_row.empty()) return;
+    display.print(kFirstRowTitle);
+    print_example(stderr, plan.first_row);
   };
   callbacks.on_step = [&](const TrainProgress& progress) { display.update(progress); };
   callbacks.on_validation = [&](const Validation& validation) {
-    display.print(fmt::format("{}  {}{}", display.label(validation.step), describe_loss(validation.loss, plan),
+    display.print(fmt::format("{}  validation loss {:#.5g}{}", display.label(validation.step), validation.loss,
                               validation.best && !plan.keeps_last ? "  best" : ""));
   };
   callbacks.on_sample = [&](int64_t step, std::string_view text) {
@@ -199,11 +173,10 @@ ExitStatus run_train(const Arguments& arguments) {
     if (plan.padding) object["padding"] = *plan.padding;
     if (plan.ranks > 1) object["ranks"] = plan.ranks;
     print_json(object);
-  } else if (std::isfinite(result.best_val_loss)) {
-    print_result(fmt::format("{} holds the {} {}: {}, at step {} of {}\n", options.out.string(),
-                             plan.keeps_last ? "last" : "best",
+  } else if (result.best_step > 0) {
+    print_result(fmt::format("{} holds the {} {}: {}\n", options.out.string(), plan.keeps_last ? "last" : "best",
                              plan.trainable_parameters < plan.parameters ? "adapter" : "model",
-                             describe_loss(result.best_val_loss, plan), result.best_step, result.steps));
+                             describe_outcome(result, plan)));
   }
   return result.interrupted ? kInterrupted : kDone;
 }
@@ -211,7 +184,7 @@ ExitStatus run_train(const Arguments& arguments) {
 }  // namespace
 
 Command train_command() {
-  std::vector<Flag> flags{
+  const std::vector<Flag> flags{
       {"out", "FOLDER",
        fmt::format("A new folder for the best model and the run's records [{}]", TrainOptions{}.out.string())},
       {"config", "FILE", "TOML settings, named as the flags below; flags override it, and it overrides the preset"},
@@ -219,13 +192,10 @@ Command train_command() {
       {"dry-run", "", "Print the parameters and the memory needed, and write nothing"},
       {"devices", "N",
        "Share each step among N processes on this machine, one for each GPU; the batch stays the total"}};
-  for (const SettingInfo& setting : training_settings()) {
-    flags.push_back({flag_name(setting.name), placeholder(setting.type), setting.help, setting.group});
-  }
   return {.name = "train",
           .summary = "Train a model, or fine-tune one",
-          .positionals = {{"DATA", "Files of text, rows or tokens, folders, or - for standard input", false, true}},
-          .flags = flags,
+          .positionals = {{"DATA", kDataHelp, false, true}},
+          .flags = with_setting_flags(flags, training_settings()),
           .examples = {"whelp train shakespeare.txt --model gpt2-char --out run",
                        "whelp train chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --lora 16 --out run",
                        "whelp train notes/ --layers 2 --width 64 --epochs 3 --out small",

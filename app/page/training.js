@@ -23,10 +23,12 @@ const chart = new Chart(byId("chart"), (step) => {
 function show({ training = [], validation = [], latest, best }) {
   curves = { training, validation };
   chart.show(training, validation);
+  // A run that holds nothing out has only its training loss.
+  byId("training").querySelector(".key .validation").hidden = validation.length === 0;
   const figures = {
     Step: whole(latest?.step),
     "Training loss": fourDigits(latest?.loss),
-    "Best validation": fourDigits(best?.val_loss),
+    ...(validation.length > 0 && { "Best validation": fourDigits(best?.val_loss) }),
     "Learning rate": latest?.lr?.toExponential(1) ?? "–",
     "Tokens a second": compact(latest?.tokens_per_s),
     Time: duration(latest?.elapsed_s),

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "whelp/error.h"
+#include "whelp/example.h"
 #include "whelp/options.h"
 #include "whelp/ranks.h"
 
@@ -37,7 +38,8 @@ struct SettingInfo {
 std::vector<SettingInfo> training_settings();
 
 struct TrainOptions {
-  /// Files, folders, or "-" for standard input. If empty, those that `config` or the resumed run names.
+  /// Files, folders, "-" for standard input, or "hf://datasets/org/name". If empty, those that `config` or the resumed
+  /// run names.
   std::vector<std::filesystem::path> data;
   /// A new or empty folder, for the best model and the records of the run.
   std::filesystem::path out = "run";
@@ -76,7 +78,7 @@ struct TrainPlan {
   int64_t trainable_parameters = 0;
   int64_t vocabulary = 0;
   int64_t train_tokens = 0;
-  /// 0 if there are too few rows to hold any out; validation then scores the training rows.
+  /// 0 if there are too few rows to hold any out; the run then has no Validation.
   int64_t val_tokens = 0;
   /// Those of train_tokens that the model learns to predict: in chats and prompts, the answers.
   int64_t scored_tokens = 0;
@@ -97,6 +99,8 @@ struct TrainPlan {
   TrainMemory memory;
   /// Gradient checkpointing: so many of the model's blocks are computed again in the backward pass.
   int64_t recomputed_blocks = 0;
+  /// For rows: the lines of the first, with "…" for the middle of what is long.
+  std::vector<ExampleLine> first_row;
 };
 
 struct TrainProgress {
@@ -139,7 +143,7 @@ struct TrainResult {
   int64_t steps = 0;
   /// Of the last step that was not skipped; NaN if there was none.
   double train_loss = 0;
-  /// Of the model in `out`; NaN if there is none yet.
+  /// Of the model in `out`; NaN if there is none yet, or if nothing is held out.
   double best_val_loss = 0;
   int64_t best_step = 0;
   /// 0 if no step was left to do.

@@ -8,10 +8,35 @@
 #include "bindings.h"
 #include "conversions.h"
 #include "watcher.h"
+#include "whelp/data.h"
 #include "whelp/train.h"
 
 namespace whelp::python {
 namespace {
+
+nb::tuple to_pairs(const std::vector<ExampleLine>& lines) {
+  nb::list pairs;
+  for (const ExampleLine& line : lines) pairs.append(nb::make_tuple(line.text, line.learned));
+  return nb::tuple(pairs);
+}
+
+nb::dict to_record(const DataReport& report) {
+  nb::list rows;
+  for (const Example& row : report.rows) {
+    rows.append(record(Field{"ids", row.ids}, Field{"labels", row.labels}, Field{"lines", to_pairs(row.lines)},
+                       Field{"cut_tokens", row.cut_tokens}));
+  }
+  nb::list lengths;
+  for (const LengthBin& bin : report.lengths)
+    lengths.append(nb::make_tuple(bin.least_tokens, bin.most_tokens, bin.examples));
+  const DataCounts& all = report.counts;
+  const nb::dict counts =
+      record(Field{"rows", all.rows}, Field{"examples", all.examples}, Field{"skipped", all.skipped},
+             Field{"cut", all.cut}, Field{"duplicates", all.duplicates}, Field{"held_out", all.held_out},
+             Field{"tokens", all.tokens}, Field{"labels", all.labels});
+  return record(Field{"rows", rows}, Field{"counts", counts}, Field{"context", report.context},
+                Field{"lengths", lengths});
+}
 
 nb::dict to_record(const TrainPlan& plan) {
   return record(Field{"model", plan.model}, Field{"device", plan.device}, Field{"precision", plan.precision},
@@ -21,7 +46,16 @@ nb::dict to_record(const TrainPlan& plan) {
                 Field{"context", plan.context}, Field{"batch_size", plan.batch_size},
                 Field{"grad_accum", plan.grad_accum}, Field{"ranks", plan.ranks},
                 Field{"memory_bytes", plan.memory.total}, Field{"recomputed_blocks", plan.recomputed_blocks},
-                Field{"offloaded_bytes", plan.memory.offloaded});
+                Field{"offloaded_bytes", plan.memory.offloaded}, Field{"first_row", to_pairs(plan.first_row)});
+}
+
+SettingValues setting_values(const nb::dict& settings) {
+  SettingValues values;
+  for (const auto [key, value] : settings) {
+    const auto name = nb::cast<std::string>(key);
+    if (!nb::try_cast(value, values[name], false)) throw InputError(name + " cannot be " + nb::repr(value).c_str());
+  }
+  return values;
 }
 
 TrainOptions train_options(const nb::dict& given, const nb::dict& settings) {
@@ -30,12 +64,7 @@ TrainOptions train_options(const nb::dict& given, const nb::dict& settings) {
   read_option(given, "out", options.out);
   read_option(given, "config", options.config);
   read_option(given, "resume", options.resume);
-  for (const auto [key, value] : settings) {
-    const auto name = nb::cast<std::string>(key);
-    if (!nb::try_cast(value, options.settings[name], false)) {
-      throw InputError(name + " cannot be " + nb::repr(value).c_str());
-    }
-  }
+  options.settings = setting_values(settings);
   return options;
 }
 
@@ -93,16 +122,29 @@ nb::dict run_planning(const nb::dict& given, const nb::dict& settings, const nb:
   return to_record(plan);
 }
 
-std::vector<std::string> setting_names() {
+nb::dict run_report(const nb::dict& given, const nb::dict& settings, const nb::callable& on_event,
+                    const nb::callable& poll) {
+  DataReportOptions options{.settings = setting_values(settings)};
+  read_option(given, "data", options.data);
+  read_option(given, "limit", options.limit);
+  Watcher watcher(poll);
+  DataReport report;
+  watcher.run([&] { report = report_data(options, train_callbacks(watcher, on_event)); });
+  return to_record(report);
+}
+
+std::vector<std::string> names_of(const std::vector<SettingInfo>& settings) {
   std::vector<std::string> names;
-  for (const SettingInfo& setting : training_settings()) names.push_back(setting.name);
+  for (const SettingInfo& setting : settings) names.push_back(setting.name);
   return names;
 }
 
 }  // namespace
 
 void bind_training(nb::module_& module) {
-  module.def("train", run_training).def("plan_training", run_planning).def("setting_names", setting_names);
+  module.def("train", run_training).def("plan_training", run_planning).def("report_data", run_report);
+  module.def("setting_names", [] { return names_of(training_settings()); });
+  module.def("data_setting_names", [] { return names_of(data_settings()); });
   module.def("rank", own_rank);
 }
 

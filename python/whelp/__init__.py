@@ -8,6 +8,7 @@ For example:
 
 from ._bench import BenchResult, OperationTime, bench
 from ._core import Error, InputError, __version__
+from ._data_report import DataReport, Example, data
 from ._events import Download, Event, Notice, Plan, Sample, Step, Validation
 from ._machine import Device, devices, rank
 from ._model import Evaluation, Model, ModelInfo, Stream, Tokenizer, export, load
@@ -15,11 +16,13 @@ from ._training import StopTraining, TrainResult, train
 
 __all__ = [
     "BenchResult",
+    "DataReport",
     "Device",
     "Download",
     "Error",
     "Evaluation",
     "Event",
+    "Example",
     "InputError",
     "Model",
     "ModelInfo",
@@ -35,6 +38,7 @@ __all__ = [
     "Validation",
     "__version__",
     "bench",
+    "data",
     "devices",
     "export",
     "load",

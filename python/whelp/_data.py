@@ -3,23 +3,26 @@
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 import reprlib
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ._core import InputError, rank
+from ._core import InputError
 
 type PathLike = str | os.PathLike[str]
 type Message = Mapping[str, Any]
 type Item = str | Sequence[Message] | Mapping[str, Any]
+type Columns = str | Mapping[str, str]
 type Data = PathLike | Iterable[os.PathLike[str]] | Iterable[Item]
 
-# The keys of every shape of row. Other columns may hold anything, such as images, and are not written.
+# The keys of every shape of row. Other columns may hold anything, such as images.
 _ROW_KEYS = {
     *("text", "prompt", "completion", "messages", "conversations", "system", "tools"),
     *("instruction", "input", "output", "history"),
@@ -28,20 +31,43 @@ _FILE_OPTIONS = ("format", "encoding", "raw")
 _DATA_FILE = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv|bin|gz|parquet)", re.IGNORECASE)
 _LONGEST_PATH = 4096
 _SPOOLED = re.compile(r"\.(data|val)-[0-9a-f]{16,32}\.jsonl")
+_KEPT_S = 30 * 24 * 3600
+
+
+def as_pairs(columns: Columns | None) -> str | None:
+    """As `--columns` takes them."""
+    if isinstance(columns, Mapping):
+        return ",".join(f"{key}={column}" for key, column in columns.items()) or None
+    return columns
+
+
+def rows_folder() -> Path:
+    """Where the items of runs wait for a resume. A run's own folder may get uploaded."""
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache, "whelp", "rows")
+
+
+def items_kept_in(out: Path, name: str) -> list[PathLike]:
+    """A run.toml of version 1 names its items, which are beside it, by a path that a move has broken."""
+    try:
+        paths = list(out.glob(f".{name}-*.jsonl"))
+        return [path for path in paths if path.name in (out / "run.toml").read_text("utf-8", "replace")]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename!r}: {error.strerror}") from None
 
 
 class Spool:
-    """Writes iterables to hidden files in a folder, an item to a line.
+    """Writes iterables to files in a private folder, an item to a line.
 
-    A file is named for its contents, so the same items give the same file, whose tokens may be in the cache. Ranks
-    share it: each removes its own draft, and rank 0 alone removes anything else.
+    A file is named for its contents, so the same items give the same file, whose tokens may be in the cache, and
+    runs and ranks can share it.
     """
 
     def __init__(self, folder: Path, options: Mapping[str, object]) -> None:
         self._folder = folder.absolute()
         self._options = options
-        self._new_files: list[Path] = []
-        self._new_folders: list[Path] = []
 
     def files(self, data: Data, name: str) -> list[PathLike]:
         """`name` is the argument's: "data" or "val"."""
@@ -64,70 +90,29 @@ class Spool:
             return [self._write(items, name)]
         except OSError as error:
             if _is_within(error.filename, self._folder):
-                raise InputError(f"cannot write `{name}` to {str(self._folder)!r}: {error.strerror}") from None
+                raise InputError(
+                    f"cannot write `{name}` to {str(self._folder)!r}: {error.strerror}; XDG_CACHE_HOME moves it"
+                ) from None
             raise
 
-    def kept(self, name: str) -> list[PathLike]:
-        """The items that the run in the folder was given, if any, even if the folder has moved."""
-        try:
-            return [path for path in self._folder.glob(f".{name}-*.jsonl") if path.name in self._run_settings()]
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename!r}: {error.strerror}") from None
-
     def sweep(self) -> None:
-        """Removes what a killed process left, and earlier forms of the same rows.
-
-        It is for rank 0 as a run begins, when the folder is locked and no rank is writing for this run or the next.
-        """
-        self._remove_unused(path for path in self._folder.glob(".*.jsonl") if _SPOOLED.fullmatch(path.name))
-
-    def tidy(self) -> None:
-        """Removes what it wrote, unless the run in the folder has begun with it."""
-        if rank() != 0:
-            return
-        self._remove_unused(self._new_files)
-        for folder in self._new_folders:
-            with suppress(OSError):  # it is not empty
-                folder.rmdir()
-
-    def _remove_unused(self, paths: Iterable[Path]) -> None:
-        # If the settings cannot be read, any of these may be the run's only copy of its data.
-        with suppress(OSError):
-            settings = self._run_settings()
-            for path in paths:
-                if path.name not in settings:
-                    path.unlink(missing_ok=True)
-
-    def _run_settings(self) -> str:
-        try:
-            return (self._folder / "run.toml").read_text(encoding="utf-8", errors="replace")
-        except FileNotFoundError:
-            return ""
+        """Removes the files that have not been given for a month."""
+        for path in self._folder.glob(".*.jsonl"):
+            with suppress(OSError):  # another process is sweeping too
+                if _SPOOLED.fullmatch(path.name) and path.stat().st_mtime < time.time() - _KEPT_S:
+                    path.unlink()
 
     def _write(self, items: Iterable[object], name: str) -> Path:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self._folder / f".{name}-{uuid.uuid4().hex}.jsonl"
-        self._create(draft)
         try:
             path = draft.with_name(f".{name}-{_write_lines(draft, items, name)}.jsonl")
-            # Ranks that race here put the same bytes in place, and none reads them until all have.
-            if not path.exists():
-                self._new_files.append(path)
+            # The engine's cache of tokens knows a file by its times, so one that is in use stays as it is.
+            if not path.exists() or path.stat().st_mtime < time.time() - _KEPT_S / 2:
                 draft.replace(path)
             return path
         finally:
             draft.unlink(missing_ok=True)
-
-    def _create(self, draft: Path) -> None:
-        self._new_folders += [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
-        # Rank 0 may still be tidying after the call before, and remove each new folder once.
-        for tries_left in reversed(range(len(draft.parents))):
-            try:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                draft.touch(exist_ok=False)
-                return
-            except FileNotFoundError:
-                if tries_left == 0:
-                    raise
 
 
 def _write_lines(path: Path, items: Iterable[object], name: str) -> str:
@@ -182,8 +167,7 @@ def _as_row(item: object) -> Mapping[str, object]:
     if isinstance(item, list | tuple):
         return {"messages": item}
     if isinstance(item, Mapping):
-        # The other keys stay, for the engine to name if the row has no shape that it knows.
-        return {str(key): value if str(key).strip().lower() in _ROW_KEYS else 0 for key, value in item.items()}
+        return {str(key): value for key, value in item.items()}
     raise TypeError(f"{reprlib.repr(item)} is not a text, a list of messages or a dict")
 
 
@@ -198,9 +182,29 @@ def _as_plain(value: object) -> object:
 _JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_plain)
 
 
+def _as_json(row: Mapping[str, object]) -> str:
+    try:
+        return _JSON.encode(row)
+    except (TypeError, ValueError):
+        return _JSON.encode({key: _as_cell(key, value) for key, value in row.items()})
+
+
+def _as_cell(key: str, value: object) -> object:
+    """What JSON cannot hold stays as 0, so that the engine still names its column."""
+    if key.strip().lower() in _ROW_KEYS:
+        return value
+    if isinstance(value, float) and math.isnan(value):  # a data frame's empty cell
+        return None
+    try:
+        _JSON.encode(value)
+    except (TypeError, ValueError):
+        return 0
+    return value
+
+
 def _as_line(item: object, place: str) -> bytes:
     try:
-        return _JSON.encode(_as_row(item)).encode() + b"\n"
+        return _as_json(_as_row(item)).encode() + b"\n"
     except UnicodeEncodeError as error:
         raise InputError(f"{place}: {error.object[error.start]!a} is half of a surrogate pair; remove it") from None
     except (TypeError, ValueError, RecursionError) as error:

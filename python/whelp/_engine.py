@@ -1,4 +1,4 @@
-"""Keeps calls into the engine safe across forks, SIGTERM and the interpreter's exit."""
+"""Keeps calls into the engine safe across forks, signals and the interpreter's exit."""
 
 import atexit
 import os
@@ -16,6 +16,7 @@ from ._wording import in_python_terms
 
 # Long enough to save a large checkpoint.
 _EXIT_PATIENCE_S = 60
+_LAST_STANDARD_STREAM = 2
 
 
 class Handle[T]:
@@ -76,45 +77,54 @@ def poll() -> None:
 
 
 @contextmanager
-def deferred_sigterm() -> Iterator[Callable[[], None]]:
-    """Puts off SIGTERM's default action until the block ends. Gives a `poll` that ends a call once it has come."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+def deferred_termination() -> Iterator[Callable[[], None]]:
+    """Puts off what SIGTERM and SIGHUP do by default until the block ends. Gives a `poll` that ends a call for them."""
+    if threading.current_thread() is not threading.main_thread():
         yield poll
         return
 
     owner = os.getpid()
-    has_come = False
+    come: list[int] = []
 
-    def note(*_: object) -> None:
-        nonlocal has_come
-        has_come = True
+    def note(number: int, _: object) -> None:
+        come.append(number)
         if os.getpid() != owner:  # a callback has forked
-            _terminate()
+            _terminate(number)
 
-    def poll_for_it() -> None:
-        if has_come:
+    def poll_for_them() -> None:
+        if come:
             raise SystemExit
         poll()
 
-    signal.signal(signal.SIGTERM, note)
+    deferred = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in deferred:
+        signal.signal(number, note)
     try:
-        yield poll_for_it
+        yield poll_for_them
     except Exception:
-        if has_come:  # the caller will never see it, and it may say why nothing was saved
+        if come:  # the caller will never see it, and it may say why nothing was saved
             traceback.print_exc()
         raise
     finally:
-        if signal.getsignal(signal.SIGTERM) is note:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if has_come:
-            _terminate()
+        for number in deferred:
+            if signal.getsignal(number) is note:
+                signal.signal(number, signal.SIG_DFL)
+        if come:
+            _terminate(come[0])
 
 
-def _terminate() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.raise_signal(signal.SIGTERM)
+def _terminate(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
     # A container's first process outlives that.
-    raise SystemExit(128 + signal.SIGTERM)
+    raise SystemExit(128 + number)
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise a file of the engine's would take a closed stream's number, and what is printed would land in it."""
+    while (number := os.open(os.devnull, os.O_RDWR)) <= _LAST_STANDARD_STREAM:
+        os.set_inheritable(number, True)
+    os.close(number)
 
 
 @contextmanager
@@ -127,6 +137,7 @@ def engine_call(*, needs_device: bool = True) -> Iterator[None]:
         )
     if needs_device:
         _process.has_used_devices = True
+    _fill_closed_streams()
     call = object()
     try:
         _process.calls[call] = threading.current_thread()

@@ -31,7 +31,7 @@ class Plan:
     vocabulary: int
     train_tokens: int
     val_tokens: int
-    """0 if there are too few rows to hold any out; validation then scores the training rows."""
+    """0 if there are too few rows to hold any out; the run then has no `Validation`."""
     steps: int
     epochs: float
     context: int
@@ -44,6 +44,8 @@ class Plan:
     """Gradient checkpointing: so many of the model's blocks are computed again in the backward pass."""
     offloaded_bytes: int
     """Activations that wait in the host's memory. They are not in `memory_bytes`."""
+    first_row: tuple[tuple[str, bool], ...] = ()
+    """For rows, the start and the end of each stretch of the first: lines of text, and whether each is learned."""
 
 
 @dataclass(frozen=True, kw_only=True)

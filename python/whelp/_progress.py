@@ -11,7 +11,7 @@ from collections import deque
 from typing import Any, Protocol
 
 from ._events import Download, Event, Notice, Plan, Sample, Step, Validation
-from ._wording import harmless
+from ._wording import harmless, with_margins
 
 _LOSSES_IN_MEAN = 10
 # A smaller file arrives at once.
@@ -22,6 +22,7 @@ class _Screen(Protocol):
     """Lines that stay, and one status that each new one replaces, at most once in `pause_s`."""
 
     pause_s: float
+    has_colour: bool
 
     def print(self, text: str) -> None: ...
     def show(self, status: str, share: float) -> None: ...
@@ -36,6 +37,7 @@ def _write(text: str) -> None:
 
 class _Pipe:
     pause_s = 10.0
+    has_colour = False
 
     def print(self, text: str) -> None:
         _write(f"{text}\n")
@@ -53,6 +55,7 @@ class _Terminal:
     _CLEAR = "\r\x1b[K"
 
     def __init__(self) -> None:
+        self.has_colour = not os.environ.get("NO_COLOR")
         self._line = ""
 
     def print(self, text: str) -> None:
@@ -80,6 +83,7 @@ class _Terminal:
 
 class _Notebook:
     pause_s = 0.25
+    has_colour = True
 
     def __init__(self, display: Any) -> None:
         self._display = display
@@ -116,7 +120,6 @@ class Progress:
     def __init__(self) -> None:
         self._screen = _find_screen()
         self._steps = 0
-        self._loss_name = "validation loss"
         self._losses: deque[float] = deque(maxlen=_LOSSES_IN_MEAN)
         self._next_update = -math.inf
         self._unshown: tuple[str, float] | None = None
@@ -134,7 +137,7 @@ class Progress:
                 self._losses.append(event.loss)
                 self._show(self._describe(event), event.step / self._steps, at_once=event.step == self._steps)
             case Validation(step=step, loss=loss, best=best):
-                self._print(f"{self._label(step)}  {self._loss_name} {loss:#.5g}{'  best' if best else ''}")
+                self._print(f"{self._label(step)}  validation loss {loss:#.5g}{'  best' if best else ''}")
             case Sample(step=step, text=text):
                 # Indented, so that a sample cannot pass for one of whelp's own lines.
                 self._print(f"{self._label(step)}  sample\n\n{textwrap.indent(harmless(text), '    ')}\n")
@@ -147,8 +150,6 @@ class Progress:
     def _start(self, plan: Plan) -> None:
         self._steps = plan.steps
         self._next_update = -math.inf
-        if plan.val_tokens == 0:
-            self._loss_name = "loss on the training rows"
         trained = f", {plan.trainable_parameters:,} of them trained" * (plan.trainable_parameters < plan.parameters)
         self._print(
             f"model   {plan.model}, {plan.parameters:,} parameters{trained}\n"
@@ -156,6 +157,9 @@ class Progress:
             f"steps   {plan.steps:,} of {plan.grad_accum * plan.batch_size} x {plan.context} tokens\n"
             f"memory  {math.ceil(plan.memory_bytes / 2**20):,} MiB on {plan.device}, in {plan.precision}"
         )
+        if plan.first_row:
+            self._screen.print("the first row, as the model sees it (whelp.data shows more):")
+            self._screen.print(with_margins(plan.first_row, colour=self._screen.has_colour))
 
     def _label(self, step: int) -> str:
         return f"step {step:{len(str(self._steps))}}/{self._steps}"

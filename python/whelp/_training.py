@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, Literal, get_args, overload
 
 from . import _core
-from ._data import Data, PathLike, Spool
-from ._engine import deferred_sigterm, engine_call
+from ._data import Columns, Data, PathLike, Spool, as_pairs, items_kept_in, rows_folder
+from ._engine import deferred_termination, engine_call
 from ._events import Event, Notice, Plan
 from ._progress import Progress
 from ._wording import check_names, in_python_terms, log_notice
 
 type Callback = Callable[[Event], object]
-type Setting = bool | float | Data | None
+type Setting = bool | float | Data | Columns | None
 
 _EVENTS: dict[str, Callable[..., Event]] = {event.__name__.lower(): event for event in get_args(Event)}
 _ARGUMENTS = ("out", "config", "resume", "dry_run", "callback", "progress")
@@ -35,7 +35,7 @@ class TrainResult:
     """How many are done, those before a resume too."""
     train_loss: float
     best_val_loss: float
-    """Of the model in `out`; NaN if there is none yet."""
+    """Of the model in `out`; NaN if there is none yet, or if nothing is held out."""
     best_step: int
     tokens_per_s: float
     interrupted: bool
@@ -79,7 +79,7 @@ def train(
 ) -> TrainResult | Plan:
     """Trains a model, or fine-tunes one. Ctrl-C saves a checkpoint, and then raises KeyboardInterrupt.
 
-    On the main thread, a SIGTERM that has no handler saves one too, and then ends the process.
+    On the main thread, a SIGTERM or SIGHUP that has no handler saves one too, and then ends the process.
 
     Args:
         data: A path, or an iterable of `pathlib.Path`s; or an iterable of texts, of chats (lists of messages) or of
@@ -103,20 +103,20 @@ def train(
         _refuse_a_run_in(Path(out))
 
     with ExitStack() as after_cleanup, ExitStack() as cleanup:
-        spool = Spool(Path(out), settings)
-        cleanup.callback(spool.tidy)
-        values = {name: _plain(name, value, spool) for name, value in settings.items() if value is not None}
+        spool = Spool(rows_folder(), settings)
+        spool.sweep()
+        values = plain_settings(settings, spool)
         files = [] if data is None else spool.files(data, "data")
         if resume and config is None:
-            files = files or spool.kept("data")
-            for path in spool.kept("val"):
+            files = files or items_kept_in(Path(out), "data")
+            for path in items_kept_in(Path(out), "val"):
                 values.setdefault("val", os.fspath(path))
         given = {"data": files, "out": out, "config": config or "", "resume": resume}
         given["validation_awaits_model"] = callback is not None
 
         show = cleanup.enter_context(closing(Progress())) if progress else _log
-        on_event = _announcer(show, callback, on_start=spool.sweep)
-        poll = after_cleanup.enter_context(deferred_sigterm())
+        on_event = _announcer(show, callback)
+        poll = after_cleanup.enter_context(deferred_termination())
         with engine_call():
             if dry_run:
                 return Plan(**_core.plan_training(given, values, on_event, poll))
@@ -138,13 +138,20 @@ def _refuse_a_run_in(out: Path) -> None:
         )
 
 
+def plain_settings(settings: Mapping[str, Setting], spool: Spool) -> dict[str, object]:
+    values = {name: _plain(name, value, spool) for name, value in settings.items()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def _plain(name: str, value: Any, spool: Spool) -> object:
     """A setting as the engine takes it: a bool, a number or a text."""
     if getattr(value, "ndim", None) == 0:
         return value.item()
     if name == "lora_modules" and isinstance(value, list | tuple):
         return ",".join(map(str, value))
-    if name == "val" and not isinstance(value, int | float):
+    if name == "columns":
+        return as_pairs(value)
+    if name == "val" and not isinstance(value, int | float | None):
         value, *others = spool.files(value, "val")
         if others:
             raise _core.InputError("`val` takes one file or folder, not several")
@@ -156,13 +163,9 @@ def _log(event: Event) -> None:
         log_notice(event.text)
 
 
-def _announcer(
-    show: Callback, callback: Callback | None, on_start: Callable[[], None]
-) -> Callable[[str, Mapping[str, Any]], None]:
+def _announcer(show: Callback, callback: Callback | None) -> Callable[[str, Mapping[str, Any]], None]:
     def announce(kind: str, fields: Mapping[str, Any]) -> None:
         event = Notice(text=in_python_terms(fields["text"])) if kind == "notice" else _EVENTS[kind](**fields)
-        if isinstance(event, Plan):
-            on_start()
         show(event)
         if callback is not None:
             callback(event)

@@ -12,7 +12,7 @@ _OPTIONS = {
     *_core.setting_names(),
     *_SWITCHES,
     *("out", "config", "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "restart"),
-    "row_length",
+    *("row_length", "limit"),
 }
 _PHRASES = {
     "files, folders, or - for standard input": "a path, or an iterable of paths, texts, chats or rows",
@@ -24,7 +24,7 @@ _PHRASES = {
 _QUOTED = r"(?<!\w)'.*?'(?!\w)|`.*?`"
 # The words that follow a flag as its value, and not as the rest of the sentence.
 _VALUE = (
-    r"\d+|RANK|FILE|b?f\d+|int8|ternary|text|tokens|hf|gguf|packed|bpe:N|utf-\w+|windows-1252|adamw|sgd|adagrad|lamb|muon"
+    r"\d+|RANK|FILE|b?f\d+|int8|ternary|text|tokens|hf|gguf|none|quoted|unquoted|parquet|packed|bpe:N|utf-\w+|windows-1252|adamw|sgd|adagrad|lamb|muon"
     r"|[\w.]+/[\w.-]*\w|(?:gpt2|llama|bdh)-\w+"
 )
 _PART = re.compile(
@@ -69,6 +69,15 @@ def check_names(given: Iterable[str], known: Collection[str]) -> None:
 def harmless(text: str) -> str:
     """Spells out the characters that would steer a terminal, but for tabs and line ends."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda it: ascii(it[0])[1:-1], text)
+
+
+def with_margins(lines: Iterable[tuple[str, bool]], *, colour: bool) -> str:
+    """The lines of an example, as `whelp data` shows them."""
+    shown = []
+    for text, learned in lines:
+        line = f"  {'learned' if learned else 'masked':<7} | {harmless(text)}".replace("\n", "↵")
+        shown.append(f"\x1b[{32 if learned else 2}m{line}\x1b[0m" if colour else line)
+    return "\n".join(shown)
 
 
 def log_notice(text: str) -> None:

@@ -55,11 +55,13 @@ int64_t state_bytes(const Architecture& model, StateForm state) {
   return bytes;
 }
 
-int64_t window_for(const EvalOptions& options, int64_t context, int64_t scored, const NoticeCallback& on_notice) {
-  if (options.context == 0 && std::min(context, scored) > kUsualWindow) {
-    notify(on_notice, "scoring windows of {} tokens; --context takes up to the model's {}", kUsualWindow, context);
+int64_t window_for(const EvalOptions& options, int64_t context, const Prepared& data, const NoticeCallback& on_notice) {
+  const int64_t scored = data.tokens.size() - 1;
+  const int64_t usual = std::max(kUsualWindow, round_up(context_for_most_rows(data), kChunkTokens));
+  if (options.context == 0 && std::min(context, scored) > usual && !data.has_rows()) {
+    notify(on_notice, "scoring windows of {} tokens; --context takes up to the model's {}", usual, context);
   }
-  const int64_t window = options.context > 0 ? options.context : std::min(context, kUsualWindow);
+  const int64_t window = options.context > 0 ? options.context : std::min(context, usual);
   // A short text is padded only to whole chunks.
   return std::min(window, round_up(std::max<int64_t>(scored, 1), kChunkTokens));
 }
@@ -87,10 +89,11 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
   const DataOptions reading{.text = options.text,
                             .format = options.format,
                             .special_tokens = !options.split_special_tokens,
+                            .rows = row_options(options.columns, options.system, options.chat_template),
                             .cancelled = options.should_stop};
-  const Corpus corpus(options.data, reading, tokenizer.takes_any_bytes(), on_notice);
+  const Corpus corpus(options.data, reading, tokenizer.takes_any_bytes(), on_notice, Corpus::Use::kScoring);
   const Prepared data = prepare(corpus, tokenizer, on_notice);
-  const int64_t window = window_for(options, model.context(), data.tokens.size() - 1, on_notice);
+  const int64_t window = window_for(options, model.context(), data, on_notice);
   const auto examples = examples_to_score(data, {.context = window, .pack = state == StateForm::none}, on_notice);
   PassShape shape{
       .length = window, .precision = inference.form().precision, .packed = examples->packed(), .state = state};

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "api/hub_callbacks.h"
 #include "api/ranks.h"
 #include "distributed/launch.h"
 #include "formats/messages.h"
@@ -20,21 +21,9 @@ DeviceChoice device_choice(const Settings& settings) {
           settings.portable};
 }
 
-HubCallbacks hub_callbacks(const TrainCallbacks& callbacks) {
-  const auto on_progress = [&callbacks](const DownloadProgress& progress) {
-    if (callbacks.on_download) callbacks.on_download(progress.file, progress.bytes, progress.total_bytes);
-  };
-  return {callbacks.on_notice, on_progress, callbacks.should_stop};
-}
-
-TrainingData read_data(Request& request, const RunFolder& folder, const TrainCallbacks& callbacks) {
+TrainingData read_data(Request& request, const TrainCallbacks& callbacks) {
   const auto read = [&](const NoticeCallback& on_notice) {
-    const Settings& settings = request.first_settings();
-    return TrainingData(request.data(), settings, folder.path(),
-                        request.base() != nullptr ? &request.base()->tokenizer() : nullptr, on_notice,
-                        {.format = settings.format,
-                         .special_tokens = !settings.split_special_tokens,
-                         .cancelled = callbacks.should_stop});
+    return TrainingData(request.data_source(), request.first_settings(), on_notice, callbacks.should_stop);
   };
   TrainingData data = read(callbacks.on_notice);
   if (request.waive_validation(data)) return read({});
@@ -98,7 +87,7 @@ class Part {
     team_.in_turns([&] { check_all_can_read(team_, request_.emplace(options_, folder_, hub_callbacks(callbacks_))); });
     chosen_ = open_own_device(team_, device_choice(request_->first_settings()), on_notice);
     std::optional<TrainingData> data;
-    team_.in_turns([&] { data.emplace(read_data(*request_, folder_, callbacks_)); });
+    team_.in_turns([&] { data.emplace(read_data(*request_, callbacks_)); });
     job_.emplace(*request_, std::move(*data), *chosen_.device, chosen_.precision, take_seat(team_, *chosen_.device),
                  options_.resume ? folder_.newest_checkpoint(on_notice) : std::nullopt, on_notice);
     check_agreement(*job_);
@@ -106,10 +95,14 @@ class Part {
   }
 
   void begin_folder(const Job& job) {
-    folder_.begin({values_of(job.settings), request_->data(), job.fingerprint});
-    if (job.data.has_chats() && !job.data.tokenizer().chat_template()) {
+    const SettingsFile record = request_->record(job, job.data);
+    folder_.begin(record);
+    if (record.plain_template) {
       notify(callbacks_.on_notice, "the model has no chat template, so it learns whelp's plain one");
-      write_file(folder_.path() / "chat_template.jinja", default_chat_template());
+      write_file(folder_.template_path(), default_chat_template());
+    } else if (const auto& chat_template = job.data.tokenizer().chat_template();
+               chat_template && !job.settings.chat_template.empty()) {
+      write_file(folder_.template_path(), *chat_template);
     }
     if (BaseModel* base = request_->base()) {
       if (job.data.has_chats()) base->end_at_turns();

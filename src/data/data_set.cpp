@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "data/packing.h"
+#include "data/row_view.h"
 #include "data/split.h"
 #include "data/windows.h"
 #include "formats/messages.h"
@@ -32,34 +33,24 @@ void add_pieces(int64_t start, std::span<const int64_t> answers, int64_t context
 
 struct SortedRows {
   std::vector<Piece> kept;
-  std::vector<Piece> held_out;
+  std::vector<Piece> set_aside;
   int64_t usable = 0;
 };
 
-/// Of each kShareParts rows that the context leaves usable, `held_parts` are held out. `noun` names a row.
-SortedRows sort_rows(const Prepared& data, int64_t context, int64_t held_parts, std::string_view noun,
+/// The rows that the context leaves usable. `aside` is empty, or has an entry for each row. `noun` names a row.
+SortedRows sort_rows(const Prepared& data, int64_t context, const std::vector<bool>& aside, std::string_view noun,
                      const NoticeCallback& on_notice) {
   SortedRows sorted;
   int64_t cut = 0;
   int64_t needed = 0;
-  int64_t start = 0;
-  std::span<const int64_t> rest = data.answers;
-  for (const int64_t end : data.row_ends) {
-    size_t bounds = 0;
-    while (bounds < rest.size() && rest[bounds] < end) bounds += 2;
-    const std::span<const int64_t> answers = rest.first(bounds);
-    rest = rest.subspan(bounds);
-
-    const int64_t length = answers[0] == start ? 0 : answers.back() - 1 - start;
-    needed = std::max(needed, length);
-    if (answers[0] <= start + context) {
-      const bool held = (sorted.usable + 1) * held_parts / kShareParts > sorted.usable * held_parts / kShareParts;
-      add_pieces(start, answers, context, held ? sorted.held_out : sorted.kept);
-      ++sorted.usable;
-      if (length > context) ++cut;
-    }
-    start = end;
-  }
+  for_each_row(data, [&](const RowView& row) {
+    needed = std::max(needed, row.needed_context());
+    if (row.is_skipped_at(context)) return;
+    add_pieces(row.start, row.answers, context, !aside.empty() && aside[row.index] ? sorted.set_aside : sorted.kept);
+    ++sorted.usable;
+    if (row.is_cut_at(context)) ++cut;
+  });
+  if (sorted.kept.empty()) std::swap(sorted.kept, sorted.set_aside);
 
   const std::string all = counted(std::ssize(data.row_ends), noun);
   if (sorted.usable == 0) {
@@ -110,17 +101,17 @@ DataSet hold_out(const Prepared& data, double validation_share, const SequenceLa
     validate_on(set, split.validation, layout);
     return set;
   }
-  const int64_t held_parts = std::min(share_parts(validation_share), kShareParts - 1);
-  SortedRows sorted = sort_rows(data, layout.context, held_parts, "row", on_notice);
-  if (sorted.held_out.empty()) {
+  SortedRows sorted =
+      sort_rows(data, layout.context, held_out_rows(data.row_hashes, validation_share), "row", on_notice);
+  if (sorted.set_aside.empty()) {
     notify(on_notice,
-           "with {}, none is held out: validation scores the training rows, so it shows how well they are learned, "
-           "not how the model does on others; --val FILE names others",
+           "with {}, none is held out: the training loss shows how well they are learned, not how the model does on "
+           "others; --val FILE names others",
            counted(sorted.usable, "row"));
     validate_on(set, data, sorted.kept, layout);
     set.held_out_tokens = 0;
   } else {
-    validate_on(set, data, std::move(sorted.held_out), layout);
+    validate_on(set, data, std::move(sorted.set_aside), layout);
   }
   set.training = pack(data, std::move(sorted.kept), layout);
   return set;
@@ -130,10 +121,18 @@ DataSet pair_up(const Prepared& training, const Prepared& validation, const Sequ
                 const NoticeCallback& on_notice) {
   DataSet set;
   set.training = training.has_rows()
-                     ? pack(training, sort_rows(training, layout.context, 0, "training row", on_notice).kept, layout)
+                     ? pack(training, sort_rows(training, layout.context, {}, "training row", on_notice).kept, layout)
                      : training_windows(training.tokens, layout);
   if (validation.has_rows()) {
-    validate_on(set, validation, sort_rows(validation, layout.context, 0, "validation row", on_notice).kept, layout);
+    const std::vector<bool> copied = copied_rows(validation.row_hashes, training.row_hashes);
+    SortedRows sorted = sort_rows(validation, layout.context, copied, "validation row", on_notice);
+    if (const int64_t copies = std::ranges::count(copied, true); copies == std::ssize(copied)) {
+      notify(on_notice, "every validation row is also trained on, so the validation loss will be too low");
+    } else if (!sorted.set_aside.empty()) {
+      notify(on_notice, "left out {} of {}, for being among the training rows", copies,
+             counted(std::ssize(copied), "validation row"));
+    }
+    validate_on(set, validation, std::move(sorted.kept), layout);
   } else {
     validate_on(set, validation.tokens, layout);
   }
@@ -142,10 +141,19 @@ DataSet pair_up(const Prepared& training, const Prepared& validation, const Sequ
 
 std::unique_ptr<Examples> examples_to_score(const Prepared& data, const SequenceLayout& layout,
                                             const NoticeCallback& on_notice) {
-  if (data.has_rows()) return pack(data, sort_rows(data, layout.context, 0, "row", on_notice).kept, layout);
+  if (data.has_rows()) return pack(data, sort_rows(data, layout.context, {}, "row", on_notice).kept, layout);
   const int64_t tokens = data.tokens.size();
   if (tokens < 2) refuse("the text has {}, but scoring needs at least 2", counted(tokens, "token"));
   return windows_of(data.tokens, std::min(layout.context, tokens - 1));
+}
+
+int64_t context_for_most_rows(const Prepared& data) {
+  std::vector<int64_t> needs;
+  for_each_row(data, [&](const RowView& row) { needs.push_back(row.needed_context()); });
+  if (needs.empty()) return 0;
+  const auto last_whole = needs.end() - 1 - std::ssize(needs) / 100;
+  std::ranges::nth_element(needs, last_whole);
+  return *last_whole;
 }
 
 int64_t scored_bytes(const Examples& examples, const Tokenizer& tokenizer) {

@@ -41,7 +41,8 @@ struct DataSet {
   std::unique_ptr<const Examples> training;
   /// No more of what is held out than SequenceLayout::validation_tokens allows.
   std::unique_ptr<const Examples> validation;
-  /// 0 if there are too few rows to hold any out; `validation` is then the training rows.
+  /// 0 if there are too few rows to hold any out; `validation` is then the training rows, which give samples their
+  /// prompt.
   int64_t held_out_tokens = 0;
 };
 

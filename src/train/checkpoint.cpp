@@ -11,11 +11,16 @@
 namespace whelp {
 namespace {
 
-constexpr int64_t kVersion = 1;
+/// Version 1 has no checksum.
+constexpr int64_t kVersion = 2;
 constexpr const char* kVersionKey = "whelp_checkpoint";
 /// Absent for one process.
 constexpr const char* kRanksKey = "ranks";
 constexpr const char* kLossChunkKey = "loss_chunk";
+constexpr const char* kLossSumKey = "loss_sum";
+constexpr const char* kLossCountKey = "loss_count";
+/// Followed by an index from 0 on.
+constexpr const char* kTokenPrefix = "trainable_token.";
 constexpr std::string_view kPickPrefix = "pick.";
 constexpr std::string_view kScalingPrefix = "scaling.";
 
@@ -72,13 +77,22 @@ void write_checkpoint(const std::filesystem::path& path, const RunState& state, 
   for_each_field(state, [&](const char* key, const auto& field) { metadata[key] = fmt::to_string(field); });
   if (state.ranks > 1) metadata[kRanksKey] = fmt::to_string(state.ranks);
   if (state.loss_chunk) metadata[kLossChunkKey] = fmt::to_string(*state.loss_chunk);
+  metadata[kLossSumKey] = fmt::to_string(state.loss_sum);
+  metadata[kLossCountKey] = fmt::to_string(state.loss_count);
+  for (size_t i = 0; i < state.trainable_tokens.size(); ++i) {
+    metadata[kTokenPrefix + std::to_string(i)] = fmt::to_string(state.trainable_tokens[i]);
+  }
   for (const auto& [problem, kernel] : state.picks) metadata[std::string(kPickPrefix) + problem] = kernel;
-  write_safetensors(path, tensors, metadata, queue);
+  write_safetensors(path, tensors, metadata, queue, Checksum::kAppended);
 }
 
 Checkpoint::Checkpoint(const std::filesystem::path& path) : file_(path) {
   int64_t version = 0;
   read_field(file_, kVersionKey, version);
+  // The version may be what is damaged, so any checksum comes first.
+  if ((version == kVersion || file_.entries().contains(kChecksumTensor)) && !file_.matches_checksum()) {
+    refuse("{} is damaged: its checksum does not match", quote_path(path));
+  }
   if (version > kVersion) {
     throw NewerCheckpoint(fmt::format("{} has version {}, and this whelp reads up to {}: use a newer whelp",
                                       quote_path(path), version, kVersion));
@@ -86,6 +100,13 @@ Checkpoint::Checkpoint(const std::filesystem::path& path) : file_(path) {
   for_each_field(state_, [&](const char* key, auto& field) { read_field(file_, key, field); });
   if (file_.metadata().contains(kRanksKey)) read_field(file_, kRanksKey, state_.ranks);
   if (file_.metadata().contains(kLossChunkKey)) read_field(file_, kLossChunkKey, state_.loss_chunk.emplace());
+  if (version > 1) {
+    read_field(file_, kLossSumKey, state_.loss_sum);
+    read_field(file_, kLossCountKey, state_.loss_count);
+  }
+  for (int i = 0; file_.metadata().contains(kTokenPrefix + std::to_string(i)); ++i) {
+    read_field(file_, (kTokenPrefix + std::to_string(i)).c_str(), state_.trainable_tokens.emplace_back());
+  }
   if (state_.micro_batch == 0 || state_.validated_step > state_.step) {
     refuse("{} is damaged: its counters contradict each other", quote_path(path));
   }
@@ -98,8 +119,9 @@ bool Checkpoint::has_loss_scale() const { return file_.entries().contains(state_
 
 void Checkpoint::restore(Runtime& runtime, std::span<const Parameter> parameters) const {
   // Scalings belong to a precision, which a resumed run may change.
-  const auto saved = std::ranges::count_if(file_.entries(),
-                                           [](const auto& entry) { return !entry.first.starts_with(kScalingPrefix); });
+  const auto saved = std::ranges::count_if(file_.entries(), [](const auto& entry) {
+    return !entry.first.starts_with(kScalingPrefix) && entry.first != kChecksumTensor;
+  });
   const auto needed = std::ssize(parameters) + std::ranges::count_if(runtime.states(), [](const auto& state) {
                         return state.first.role != Role::scaling;
                       });

@@ -16,14 +16,14 @@ class NewerCheckpoint : public InputError {
   using InputError::InputError;
 };
 
-/// One safetensors file of these weights and the optimizer's state, with `state` in its metadata. It is written
-/// atomically, and holds no time and no path. See write_safetensors for the queue.
+/// One safetensors file of these weights and the optimizer's state, with `state` in its metadata, and a checksum. It is
+/// written atomically, and holds no time and no path. See write_safetensors for the queue.
 void write_checkpoint(const std::filesystem::path& path, const RunState& state, const Runtime& runtime,
                       std::span<const Parameter> parameters, WorkQueue* queue = nullptr);
 
 class Checkpoint {
  public:
-  /// Refuses a damaged file.
+  /// Reads all of the file, and refuses a damaged one.
   explicit Checkpoint(const std::filesystem::path& path);
 
   [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }

@@ -1,12 +1,15 @@
 #include "train/job.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
+#include "data/preview.h"
 #include "formats/messages.h"
 #include "models/loss.h"
 #include "models/weights.h"
 #include "train/architecture_settings.h"
+#include "train/fine_tuning.h"
 #include "train/lora_settings.h"
 #include "train/samples.h"
 
@@ -33,6 +36,12 @@ std::vector<Parameter> parameters_if(const Architecture& model, bool trainable) 
   return parameters;
 }
 
+std::vector<int32_t> tokens_to_train(const Job& job, const NoticeCallback& on_notice) {
+  if (job.checkpoint) return job.checkpoint->state().trainable_tokens;
+  if (job.base == nullptr || !job.data.has_rows()) return {};
+  return job.base->tokens_to_train(job.settings, *job.examples.training, on_notice);
+}
+
 /// A resumed run keeps its kernels, its micro-batch and its loss's chunks, since others round differently.
 StepConfig wanted_step(const Job& job, Precision precision) {
   const Sharing& sharing = job.seat.sharing;
@@ -40,6 +49,7 @@ StepConfig wanted_step(const Job& job, Precision precision) {
   StepConfig config = make_step_config(job.settings, precision);
   config.micro_batch.packed = job.examples.training->packed() || job.examples.validation->packed();
   config.sharing = sharing;
+  config.token_rate_factor = token_rate_factor(job.settings);
   const int64_t share = sharing.largest_share(job.settings.sequences_per_step());
   config.micro_batch.sequences = ceil_div(share, ceil_div(share, job.settings.batch_size));
   config.micro_batch.loss_chunk =
@@ -52,10 +62,30 @@ StepConfig wanted_step(const Job& job, Precision precision) {
   return config;
 }
 
-void check_checkpoint(const Checkpoint& checkpoint, const RunState& now, int64_t steps,
-                      const NoticeCallback& on_notice) {
+/// Whether one sequence at a time does.
+FitsMemory fits_memory(const BaseModel* base, Device& device, Precision precision, const Seat& seat) {
+  return [base, precision, &device, &seat](Settings settings) {
+    settings.batch_size = 1;
+    const auto model = base->architecture_for(settings, frozen_dtype(base->dtype(), precision, device.info()));
+    StepConfig config = make_step_config(settings, precision);
+    config.micro_batch.packed = settings.pack;
+    config.micro_batch.loss_chunk = usual_chunk_tokens(settings.context, model->vocabulary(), precision.dtype, true);
+    // The run itself will sum the gradients of several sequences.
+    settings.grad_accum = config.micro_batches = 2;
+    try {
+      fit_plans(device, *model, settings, config, {memory_budget(seat.available_bytes, settings), seat.host_bytes}, {});
+      return true;
+    } catch (const InputError&) {
+      return false;
+    }
+  };
+}
+
+void check_checkpoint(const Job& job, const Checkpoint& checkpoint, const NoticeCallback& on_notice) {
   const RunState& saved = checkpoint.state();
-  if (saved.fingerprint != now.fingerprint || saved.step > steps) {
+  const RunState now = job.first_state();
+  const bool is_former = !job.former_fingerprint.empty() && saved.fingerprint == job.former_fingerprint;
+  if ((saved.fingerprint != now.fingerprint && !is_former) || saved.step > job.settings.steps) {
     refuse("{} is not from the run that run.toml describes: move it away", quote_path(checkpoint.path()));
   }
   if (saved.platform != now.platform || saved.micro_batch != now.micro_batch) {
@@ -65,6 +95,11 @@ void check_checkpoint(const Checkpoint& checkpoint, const RunState& now, int64_t
     notify(on_notice, "the bits will differ from an unbroken run's: the output head now takes chunks of {} tokens",
            now.loss_chunk.value_or(0));
   }
+}
+
+std::vector<ExampleLine> first_row(const Job& job) {
+  if (!job.data.has_rows()) return {};
+  return abridged(first_examples(job.data.prepared(), job.data.tokenizer(), job.settings.context, 1).front().lines);
 }
 
 void tell_of_loss_scale(const Job& job, const Request& request, const NoticeCallback& on_notice) {
@@ -77,18 +112,6 @@ void tell_of_loss_scale(const Job& job, const Request& request, const NoticeCall
   } else if (job.checkpoint && job.checkpoint->has_loss_scale() && request.changes("loss_scale")) {
     notify(on_notice, "--loss-scale is only a run's first scale: this one goes on with that of its checkpoint");
   }
-}
-
-/// Validation reads the matrices in the run's precision, so it may see what the saved model has lost.
-void tell_of_rounding(const Job& job, const NoticeCallback& on_notice) {
-  if (job.base == nullptr || job.settings.lora > 0) return;
-  const DType saved = job.base->dtype();
-  const DType validated = job.plans.config().precision().dtype;
-  if (saved == DType::f32 || validated == saved || validated == DType::bf16) return;
-  notify(on_notice,
-         "the model is saved in {}, like its base, which rounds away tiny updates that validation in {} still sees; to "
-         "keep them, tune an f32 copy from `whelp export --format hf`",
-         saved, validated);
 }
 
 void tell_of_ranks(const Job& job, const NoticeCallback& on_notice) {
@@ -114,15 +137,16 @@ void tell_of_ranks(const Job& job, const NoticeCallback& on_notice) {
 
 Job::Job(const Request& request, TrainingData text, Device& target, Precision precision, Seat place,
          std::optional<Checkpoint> start, const NoticeCallback& on_notice)
-    : Course(request.settle(text, is_gpu(target), on_notice)),
+    : Course(request.settle(text, is_gpu(target), fits_memory(request.base(), target, precision, place), on_notice)),
       device(target),
       seat(std::move(place)),
       base(request.base()),
       data(std::move(text)),
       checkpoint(std::move(start)),
-      model(request.architecture_for(
-          settings, data.tokenizer().size(),
-          base != nullptr ? frozen_dtype(base->dtype(), precision, device.info()) : std::nullopt)),
+      trainable_tokens(tokens_to_train(*this, on_notice)),
+      model(base != nullptr ? base->architecture_for(settings, frozen_dtype(base->dtype(), precision, device.info()),
+                                                     trainable_tokens)
+                            : request.architecture_for(settings, data.tokenizer().size())),
       trained(parameters_if(*model, true)),
       frozen(parameters_if(*model, false)),
       sample(sample_options(settings, data, *examples.validation)),
@@ -130,9 +154,8 @@ Job::Job(const Request& request, TrainingData text, Device& target, Precision pr
       plans(fit_plans(device, *model, settings, wanted_step(*this, precision),
                       {budget, seat.host_bytes, checkpoint.has_value()}, on_notice)) {
   tell_of_ranks(*this, on_notice);
-  if (checkpoint) check_checkpoint(*checkpoint, first_state(), settings.steps, on_notice);
+  if (checkpoint) check_checkpoint(*this, *checkpoint, on_notice);
   tell_of_loss_scale(*this, request, on_notice);
-  tell_of_rounding(*this, on_notice);
   // A text's first token is not scored.
   if (settings.eval_tokens > 0 && settings.eval_tokens + 1 < examples.held_out_tokens &&
       examples.validation->tokens() < examples.held_out_tokens) {
@@ -167,7 +190,8 @@ TrainPlan Job::summary() const {
       .grad_accum = config.micro_batches,
       .ranks = config.sharing.ranks,
       .memory = memory,
-      .recomputed_blocks = plans.recomputed_blocks()};
+      .recomputed_blocks = plans.recomputed_blocks(),
+      .first_row = first_row(*this)};
 }
 
 RunState Job::first_state() const {
@@ -176,7 +200,11 @@ RunState Job::first_state() const {
   state.micro_batch = shape.sequences;
   state.loss_chunk = plans.loss_chunk();
   state.ranks = seat.sharing.ranks;
-  state.fingerprint = fingerprint;
+  if (std::exchange(state.fingerprint, fingerprint) != fingerprint) {
+    state.best_loss = kNoLoss;
+    state.validations_since_best = 0;
+  }
+  state.trainable_tokens = trainable_tokens;
   state.platform = describe_platform(device, plans.config(), settings);
   return state;
 }

@@ -27,6 +27,7 @@ struct Job : Course {
   const BaseModel* base;
   TrainingData data;
   std::optional<Checkpoint> checkpoint;
+  std::vector<int32_t> trainable_tokens;
   std::shared_ptr<const Architecture> model;
   /// The model's parameters. Only LoRA freezes any.
   std::vector<Parameter> trained;

@@ -9,11 +9,11 @@ namespace {
 Runtime runtime_with_weights(const Job& job) {
   Runtime runtime(job.device);
   runtime.reserve(job.plans.all());
-  if (job.base != nullptr) job.base->load_weights(runtime, job.frozen);
+  if (job.base != nullptr) job.base->load_constants(runtime, *job.model);
   if (job.checkpoint) {
     job.checkpoint->restore(runtime, job.trained);
-  } else if (job.base != nullptr && job.frozen.empty()) {
-    job.base->load_weights(runtime, job.trained);
+  } else if (job.base != nullptr) {
+    job.base->load_start(runtime, *job.model, job.settings.seed);
   } else {
     initialize_weights(runtime, job.trained, job.settings.seed);
   }

@@ -39,8 +39,11 @@ polyline, line { fill: none; stroke-linejoin: round; stroke-linecap: round }
 </style>
 <rect class="paper" width="880" height="480"/>
 <line class="training" x1="652" x2="672" y1="57" y2="57"/><text x="679" y="61">training</text>
-<line class="validation" x1="752" x2="772" y1="57" y2="57"/><text x="779" y="61">validation</text>
 <text x="456" y="467" text-anchor="middle">step</text>
+)";
+
+constexpr std::string_view kValidationKey =
+    R"(<line class="validation" x1="752" x2="772" y1="57" y2="57"/><text x="779" y="61">validation</text>
 )";
 
 std::string escape_xml(std::string_view text) {
@@ -165,6 +168,7 @@ void LossChart::add_validation(int64_t step, double loss) {
 std::string LossChart::svg(std::string_view title, int64_t steps) const {
   const Axes axes = fit_axes(training_.points(), validation_.points(), steps);
   std::string svg(kHead);
+  if (!validation_.points().empty()) svg += kValidationKey;
   svg += fmt::format("<title>{0}</title>\n<text class=\"title\" x=\"{1}\" y=\"38\">{0}</text>\n", escape_xml(title),
                      kLeft);
   svg += fmt::format("<text x=\"{}\" y=\"61\">Loss in nats a token{}</text>\n", kLeft,

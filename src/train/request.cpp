@@ -6,11 +6,16 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "formats/ascii.h"
 #include "formats/hub_cache.h"
+#include "formats/hub_data.h"
 #include "formats/messages.h"
 #include "models/defined_model.h"
+#include "text/chat_template.h"
+#include "text/dates.h"
 #include "train/architecture_settings.h"
 #include "train/fine_tuning.h"
+#include "train/long_rows.h"
 #include "train/optimizer_settings.h"
 #include "train/settings_table.h"
 
@@ -51,9 +56,18 @@ bool names_moved_files(std::string_view setting, const SettingValue& given, cons
 
 bool can_be_read_again(const std::filesystem::path& path) {
   std::error_code ignored;
-  return path != "-" &&
-         (std::filesystem::is_regular_file(path, ignored) || std::filesystem::is_directory(path, ignored));
+  return path != "-" && !std::filesystem::is_other(path, ignored);
 }
+
+bool are_same_files(std::span<const std::filesystem::path> these, std::span<const std::filesystem::path> those) {
+  return std::ranges::equal(these, those, [](const auto& one, const auto& other) {
+    std::error_code ignored;
+    return std::filesystem::equivalent(one, other, ignored);
+  });
+}
+
+/// The part of a Course::fingerprint that is the data's.
+std::string data_part(const std::string& fingerprint) { return fingerprint.substr(0, fingerprint.find_first_of("+/")); }
 
 /// Some presets have the name of a trained model, or of a folder.
 void tell_of_namesakes(const std::string& preset, const NoticeCallback& on_notice) {
@@ -93,12 +107,15 @@ int64_t steps_in_epochs(const Settings& settings, const Examples& training) {
 Request::Request(const TrainOptions& options, const RunFolder& folder, const HubCallbacks& hub)
     : definition_(options.definition),
       stored_(options.resume ? folder.stored_settings() : std::nullopt),
-      data_(options.data) {
+      data_(options.data),
+      out_(folder.path()) {
   const SettingsFile config = options.config.empty() ? SettingsFile{} : read_settings_file(options.config);
   given_ = overlay(config.values, check_settings(options.settings));
   name_definition();
 
   first_settings_ = stored_ ? resume(folder, hub) : start_anew(folder, hub);
+  if (first_settings_.template_date.empty()) first_settings_.template_date = today();
+  time_of(first_settings_.template_date);  // refuses what is no date
 
   if (data_.empty()) data_ = config.data;
   if (data_.empty() && stored_) {
@@ -106,11 +123,17 @@ Request::Request(const TrainOptions& options, const RunFolder& folder, const Hub
     if (std::ranges::count(data_, "-") > 0) {
       refuse("the run's text came from standard input: give it again, with - as DATA");
     }
+    for (const std::filesystem::path& path : data_) {
+      if (std::error_code ignored; is_hub_data(path.string()) || std::filesystem::exists(path, ignored)) continue;
+      refuse("cannot find {}, which the run trains on: give it again as DATA", quote_path(path));
+    }
   }
   if (data_.empty()) {
     refuse("{}name the text to train on: files, folders, or - for standard input",
            options.resume && !stored_ ? fmt::format("there is no run to resume in {}; ", quote_path(options.out)) : "");
   }
+  if (stored_ && stored_->version == 1) remember_former_run();
+  if (former_run_ || (stored_ && !stored_->former_fingerprint.empty())) keep_tokenizer();
   if (first_settings_.val != "-") return;
   if (!given_.contains("val"))
     refuse("the run's validation text came from standard input: give it again, with --val -");
@@ -151,6 +174,10 @@ Settings Request::resume(const RunFolder& folder, const HubCallbacks& hub) {
   const Settings stored = settings_from(stored_->values);
   check_same_run(given_, stored);
   SettingValues values = overlay(stored_->values, given_);
+  const bool has_own_template = !stored.chat_template.empty() && lower_case(stored.chat_template) != kNoChatTemplate;
+  if (has_own_template && !given_.contains("chat_template") && std::filesystem::exists(folder.template_path())) {
+    values["chat_template"] = folder.template_path().string();
+  }
   if (!stored.has_base()) return settings_from(values);
 
   auto& model = std::get<std::string>(values["model"]);
@@ -158,7 +185,51 @@ Settings Request::resume(const RunFolder& folder, const HubCallbacks& hub) {
   if (!needs_base || names_same_snapshot(model, stored.model)) model = stored.model;
   base_.emplace(needs_base ? BaseModel::open(model, folder.path(), hub, definition_)
                            : BaseModel::kept_in(folder.path(), definition_));
+  if (TokenizerInfo info = base_->tokenizer().info();
+      !needs_base &&
+      (stored_->plain_template || (stored_->version == 1 && info.chat_template == default_chat_template()))) {
+    info.chat_template.reset();  // the rows are read as they were at the start
+    base_->tokenizer().set_info(std::move(info));
+  }
   return settings_from(base_->under(values));
+}
+
+void Request::remember_former_run() {
+  const Settings stored = settings_from(stored_->values);
+  const std::vector<std::filesystem::path> vals{stored.val, first_settings_.val};
+  const bool same_paths = are_same_files(data_, stored_->data) &&
+                          (vals[0] == vals[1] || are_same_files(std::span(vals).first(1), std::span(vals).last(1)));
+  former_run_ = {data_part(stored_->fingerprint), same_paths ? last_start_of(out_) : std::nullopt};
+  // That version wrote down the default share as if it had been chosen.
+  if (stored.val == Settings{}.val) stored_->values.erase("val");
+}
+
+void Request::keep_tokenizer() {
+  const bool has_rows = stored_->fingerprint.find('.') != std::string::npos;
+  if (base_ || !has_rows || !std::filesystem::exists(out_ / "tokenizer.json")) return;
+  former_tokenizer_ = load_tokenizer(out_);
+  TokenizerInfo info = former_tokenizer_->info();
+  info.chat_template.reset();
+  former_tokenizer_->set_info(std::move(info));
+}
+
+DataSource Request::data_source() {
+  return {.paths = data_,
+          .out = out_,
+          .tokenizer = base_ ? &base_->tokenizer() : former_tokenizer_.get(),
+          .val_is_chosen = given_.contains("val") || (stored_ && stored_->values.contains("val")),
+          .former_run = former_run_};
+}
+
+SettingsFile Request::record(const Course& course, const TrainingData& data) const {
+  SettingsFile file{.values = values_of(course.settings),
+                    .data = data_,
+                    .fingerprint = course.fingerprint,
+                    .former_fingerprint = course.former_fingerprint,
+                    .plain_template = data.has_chats() && !data.tokenizer().chat_template()};
+  if (data.uses_own_split()) file.values.erase("val");
+  if (!data.has_chats()) file.values.erase("template_date");
+  return file;
 }
 
 bool Request::changes(const std::string& setting) const {
@@ -167,19 +238,22 @@ bool Request::changes(const std::string& setting) const {
 }
 
 bool Request::waive_validation(const TrainingData& data) {
-  if (!is_tuning() || given_.contains("val") || !is_a_few_rows(data) || !std::ranges::all_of(data_, can_be_read_again))
+  if (!is_tuning() || given_.contains("val") || data.uses_own_split() || !is_a_few_rows(data) ||
+      !std::ranges::all_of(data_, can_be_read_again))
     return false;
   first_settings_.val = "0";
   return true;
 }
 
-Course Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const {
+Course Request::settle(const TrainingData& data, bool on_gpu, const FitsMemory& fits,
+                       const NoticeCallback& on_notice) const {
   Course course{stored_ || given_.contains("model")
                     ? first_settings_
                     : preset_settings(pick_preset(data.training_tokens(), on_gpu, on_notice), given_),
                 {},
                 data.fingerprint()};
   Settings& settings = course.settings;
+  settings.template_date = first_settings_.template_date;
   if (settings.lora > 0) {
     course.base_fingerprint = base_->fingerprint();
     course.fingerprint += '+' + course.base_fingerprint;
@@ -190,13 +264,18 @@ Course Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallba
     const auto model = architecture_for(unadapted, data.tokenizer().size());
     course.fingerprint += kDefinitionMark + dynamic_cast<const DefinedModel&>(*model).checksum();
   }
-  if (stored_) check_same_inputs(course, data);
+  if (stored_) check_same_inputs(course, data, on_notice);
   if (!base_preset_.empty()) {
     notify(on_notice, "starting from the weights in {}: the steps, batches and rates that are not set come from {}",
            quote_path(settings.model), base_preset_);
   }
 
-  if (is_tuning()) tune_context(settings, given_, data);
+  if (is_tuning() && !given_.contains("context")) {
+    tune_context(settings, given_, data);
+    hold_long_rows(settings, data, base_->positions(), fits, on_notice);
+  } else if (data.is_former_data() && base_ && !given_.contains("context")) {
+    refit_context(settings, data, on_notice);
+  }
   const auto arrange = [&](const NoticeCallback& listener) {
     course.examples = data.arrange({settings.context, settings.pack, settings.eval_tokens}, listener);
   };
@@ -209,6 +288,9 @@ Course Request::settle(const TrainingData& data, bool on_gpu, const NoticeCallba
   if (settings.epochs > 0) {
     settings.steps = steps_in_epochs(settings, *course.examples.training);
     settings.epochs = 0;
+    // An epoch may have had more steps when the run began.
+    if (!course.former_fingerprint.empty())
+      settings.steps = std::max(settings.steps, settings_from(stored_->values).steps);
   }
   if (is_tuning()) {
     tune_intervals(settings, given_);
@@ -241,23 +323,45 @@ std::string_view Request::pick_preset(int64_t tokens, bool on_gpu, const NoticeC
   return preset;
 }
 
-void Request::check_same_inputs(const Course& course, const TrainingData& data) const {
-  if (course.fingerprint == stored_->fingerprint) return;
-  if (definition_ &&
-      stored_->fingerprint.starts_with(course.fingerprint.substr(0, course.fingerprint.rfind(kDefinitionMark)))) {
+void Request::check_same_inputs(Course& course, const TrainingData& data, const NoticeCallback& on_notice) const {
+  std::string expected = stored_->fingerprint;
+  course.former_fingerprint = stored_->former_fingerprint;
+  if (data.is_former_data() || (former_run_ && former_tokenizer_)) course.former_fingerprint = expected;
+  if (data.is_former_data()) expected.replace(0, data_part(expected).size(), data.fingerprint());
+  if (course.fingerprint == expected) {
+    if (!data.is_former_data()) return;
+    notify(on_notice,
+           "the run's rows are now read or split differently than when it began: it goes on with the right reading, "
+           "and its best validation loss starts afresh. Rows that are now held out may have been trained on");
+    return;
+  }
+  if (definition_ && expected.starts_with(course.fingerprint.substr(0, course.fingerprint.rfind(kDefinitionMark)))) {
     refuse(
         "cannot resume with another definition: it gives other parameters, or computes something else, than when the "
         "run began. Use the code that began it, or choose another --out");
   }
-  if (course.settings.lora > 0 && stored_->fingerprint.starts_with(data.fingerprint())) {
+  if (course.settings.lora > 0 && expected.starts_with(data.fingerprint())) {
     refuse(
         "cannot resume with another base model: the weights of {} are not those that the adapter was trained on. "
         "Name that model with --model, or choose another --out",
         quote_path(course.settings.model));
   }
   refuse(
-      "cannot resume with other data: the text is not the one that the run began with. Give that text, or choose "
+      "cannot resume with other data: the text is not the one that the run began with, or is not read with the same "
+      "settings. Give that text, or choose "
       "another --out");
+}
+
+void Request::refit_context(Settings& settings, const TrainingData& data, const NoticeCallback& on_notice) const {
+  const std::string tokens = data.fingerprint().substr(0, data.fingerprint().find('.'));
+  if (!data.has_rows() || stored_->fingerprint.starts_with(tokens)) return;
+  Settings fitted = settings;
+  fitted.context = std::min(base_->positions(), kLongestTuningContext);
+  tune_context(fitted, {}, data);
+  if (fitted.context <= settings.context) return;
+  notify(on_notice, "the context grows from {} to {}, to hold the rows as they are read now", settings.context,
+         fitted.context);
+  settings.context = fitted.context;
 }
 
 void Request::check_length(const Settings& settings, const NoticeCallback& on_notice) const {
@@ -271,9 +375,8 @@ void Request::check_length(const Settings& settings, const NoticeCallback& on_no
   }
 }
 
-std::shared_ptr<const Architecture> Request::architecture_for(const Settings& settings, int64_t vocabulary,
-                                                              std::optional<DType> frozen_dtype) const {
-  return base_ ? base_->architecture_for(settings, frozen_dtype) : make_architecture(settings, vocabulary, definition_);
+std::shared_ptr<const Architecture> Request::architecture_for(const Settings& settings, int64_t vocabulary) const {
+  return base_ ? base_->architecture_for(settings, {}) : make_architecture(settings, vocabulary, definition_);
 }
 
 }  // namespace whelp

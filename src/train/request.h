@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "train/base_model.h"
+#include "train/long_rows.h"
 #include "train/run_folder.h"
 #include "train/settings.h"
 #include "train/settings_file.h"
@@ -20,6 +21,8 @@ struct Course {
   std::string fingerprint;
   /// With LoRA, that of the frozen weights alone. Finding it reads all of them.
   std::string base_fingerprint;
+  /// See SettingsFile::former_fingerprint.
+  std::string former_fingerprint;
 };
 
 /// What a caller asks for, in layers: its own settings over its config file's, over a base model's, over a preset's or
@@ -36,6 +39,11 @@ class Request {
   /// Good for opening the device and reading the data, in which an architecture's presets do not differ.
   [[nodiscard]] const Settings& first_settings() const { return first_settings_; }
 
+  /// Valid as long as this is.
+  [[nodiscard]] DataSource data_source();
+  /// As run.toml holds it.
+  [[nodiscard]] SettingsFile record(const Course& course, const TrainingData& data) const;
+
   /// Whether it gives a resumed run another value for a setting than the run had.
   [[nodiscard]] bool changes(const std::string& setting) const;
   /// Fine-tuning on a few rows wants to learn every one. If that changes first_settings(), the data must be read again.
@@ -43,11 +51,12 @@ class Request {
 
   /// Picks a preset if none was named, fits the defaults to the data, and turns epochs into steps. Refuses too little
   /// data, and a resumed run's other data or other base model.
-  [[nodiscard]] Course settle(const TrainingData& data, bool on_gpu, const NoticeCallback& on_notice) const;
+  [[nodiscard]] Course settle(const TrainingData& data, bool on_gpu, const FitsMemory& fits,
+                              const NoticeCallback& on_notice) const;
 
-  /// For the settled settings. See LoraConfig for `frozen_dtype`.
-  [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings, int64_t vocabulary,
-                                                                     std::optional<DType> frozen_dtype = {}) const;
+  /// For the settled settings.
+  [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings,
+                                                                     int64_t vocabulary) const;
 
  private:
   [[nodiscard]] bool is_tuning() const { return base_ && !stored_ && base_preset_.empty(); }
@@ -55,7 +64,12 @@ class Request {
   Settings start_anew(const RunFolder& folder, const HubCallbacks& hub);
   Settings resume(const RunFolder& folder, const HubCallbacks& hub);
   [[nodiscard]] std::string_view pick_preset(int64_t tokens, bool on_gpu, const NoticeCallback& on_notice) const;
-  void check_same_inputs(const Course& course, const TrainingData& data) const;
+  void remember_former_run();
+  void keep_tokenizer();
+  /// Gives the course its former fingerprint.
+  void check_same_inputs(Course& course, const TrainingData& data, const NoticeCallback& on_notice) const;
+  /// A former run's was fitted to rows that may have been shorter, as prompts are without their template.
+  void refit_context(Settings& settings, const TrainingData& data, const NoticeCallback& on_notice) const;
   void check_length(const Settings& settings, const NoticeCallback& on_notice) const;
 
   std::shared_ptr<const Definition> definition_;
@@ -65,6 +79,10 @@ class Request {
   /// The one under a new run's base model, if that is a BDH.
   std::string_view base_preset_;
   std::vector<std::filesystem::path> data_;
+  std::filesystem::path out_;
+  std::optional<FormerRun> former_run_;
+  /// That of a run which began as version 1 with no base: its rows may no longer give the same vocabulary.
+  std::unique_ptr<Tokenizer> former_tokenizer_;
   Settings first_settings_;
 };
 

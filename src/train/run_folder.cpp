@@ -91,7 +91,7 @@ void RunFolder::begin(const SettingsFile& settings) {
     claim(false);  // another process may have made it in the meantime
   }
   remove_temporaries(path_);
-  write_file(settings_path(), format_settings(settings));
+  write_settings_file(settings_path(), settings);
   create_folder(checkpoints_folder());
   remove_temporaries(checkpoints_folder());
 }

@@ -17,6 +17,7 @@ class RunFolder {
   explicit RunFolder(std::filesystem::path path);
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] std::filesystem::path template_path() const { return path_ / "chat_template.jinja"; }
   [[nodiscard]] std::filesystem::path metrics_path() const { return path_ / "metrics.jsonl"; }
   [[nodiscard]] std::filesystem::path chart_path() const { return path_ / "loss.svg"; }
   [[nodiscard]] std::filesystem::path checkpoint_path(int64_t step) const;

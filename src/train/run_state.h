@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "device/device.h"
 
@@ -18,6 +19,10 @@ struct RunState {
   /// The step after which the last whole validation ran.
   int64_t validated_step = 0;
   double train_loss = kNoLoss;
+  /// Of the steps since that validation which were not skipped.
+  double loss_sum = 0;
+  int64_t loss_count = 0;
+  /// Of the validations or, with nothing held out, of the mean training losses between them.
   double best_loss = kNoLoss;
   int64_t validations_since_best = 0;
   /// Without the overflows that a lower loss scale may cure.
@@ -33,6 +38,8 @@ struct RunState {
   /// In words, whatever else decides how the run rounds: the device, its precision, its threads.
   std::string platform;
   KernelPicks picks;
+  /// See BaseModel::tokens_to_train.
+  std::vector<int32_t> trainable_tokens;
 };
 
 }  // namespace whelp

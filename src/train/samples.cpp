@@ -29,6 +29,7 @@ GenerateOptions sample_options(const Settings& settings, const TrainingData& dat
   GenerateOptions options{.max_tokens = settings.sample_tokens, .seed = static_cast<uint64_t>(settings.seed)};
   if (data.has_chats() && !settings.sample_prompt.empty()) {
     options.messages = {{"user", settings.sample_prompt}};
+    if (!settings.system.empty()) options.messages.insert(options.messages.begin(), {"system", settings.system});
   } else {
     options.prompt = settings.sample_prompt;
   }

@@ -14,18 +14,21 @@
 #include <toml++/toml.h>
 
 #include "core/error.h"
+#include "data/data_options.h"
+#include "formats/ascii.h"
 #include "formats/files.h"
 #include "formats/hub_cache.h"
+#include "formats/hub_data.h"
 #include "formats/messages.h"
 #include "text/utf8.h"
 #include "train/settings_table.h"
+#include "train/shareable_path.h"
 
 namespace whelp {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kVersion = 1;
 constexpr int64_t kMaxBytes = int64_t{16} << 20;
 /// The parser recurses once for each part of a dotted key, and sets no limit of its own.
 constexpr int64_t kMaxDotsInLine = 1000;
@@ -53,13 +56,14 @@ toml::table parse_table(std::string_view text, std::string_view source) {
   }
 }
 
-void check_version(const toml::table& table, std::string_view source) {
-  if (!table.contains("version")) return;
+int64_t checked_version(const toml::table& table, std::string_view source) {
+  if (!table.contains("version")) return kSettingsVersion;
   const int64_t version = table["version"].value_exact<int64_t>().value_or(0);
   if (version < 1) refuse("{}: version must be a whole number from 1 up", source);
-  if (version > kVersion) {
-    refuse("{} has version {}, and this whelp reads up to {}: use a newer whelp", source, version, kVersion);
+  if (version > kSettingsVersion) {
+    refuse("{} has version {}, and this whelp reads up to {}: use a newer whelp", source, version, kSettingsVersion);
   }
+  return version;
 }
 
 SettingValue scalar(const toml::node& node, std::string_view key, std::string_view where) {
@@ -89,24 +93,41 @@ T only_member(const toml::node& node, std::string_view key, std::string_view whe
   return *value;
 }
 
+void read_run_table(const toml::node& node, std::string_view where, SettingsFile& file) {
+  toml::table table = node.is_table() ? *node.as_table() : toml::table{};
+  file.former_fingerprint = table["former_fingerprint"].value_or("");
+  file.plain_template = table["plain_template"].value_or(false);
+  table.erase("former_fingerprint");
+  table.erase("plain_template");
+  file.fingerprint = only_member<std::string>(table, "fingerprint", where);
+}
+
 bool is_there(const fs::path& path) {
   std::error_code ignored;
   return fs::status(path, ignored).type() != fs::file_type::not_found;
 }
 
-/// Passes each path in the file through `change`, but for standard input and a name on the hub.
+bool is_file(const fs::path& path) { return path != "-" && !is_hub_data(path.string()); }
+
+/// Whether a setting's text has the form of a path.
+bool is_path(std::string_view setting, const std::string& text) {
+  if (setting == "val") return !validation_share(text) && is_file(text);
+  if (setting == "chat_template") return lower_case(text) != kNoChatTemplate;
+  return setting == "model" && !is_preset(text);
+}
+
+/// Passes each path in the file through `change`, with a name for its place in the file. Standard input and names on
+/// the hub stay: a model's is one that names nothing in `folder`.
 template <typename Change>
-void change_paths(SettingsFile& file, Change change) {
-  for (fs::path& path : file.data) {
-    if (path != "-") path = change(path);
+void change_paths(SettingsFile& file, const fs::path& folder, Change change) {
+  for (size_t index = 0; index < file.data.size(); ++index) {
+    if (is_file(file.data[index])) file.data[index] = change(file.data[index], fmt::format("data {}", index));
   }
   for (auto& [name, value] : file.values) {
-    if (name != "val" && name != "model") continue;
-    auto& text = std::get<std::string>(value);
-    if (name == "val" ? validation_share(text) || text == "-" : is_preset(text)) continue;
-    const std::string changed = change(text).string();
-    if (name == "model" && HubName::parse(text) && !is_there(changed)) continue;
-    if (!find_invalid_utf8(changed)) text = changed;
+    auto* text = std::get_if<std::string>(&value);
+    if (text == nullptr || !is_path(name, *text)) continue;
+    if (name == "model" && HubName::parse(*text) && !is_there(folder / *text)) continue;
+    if (const std::string changed = change(*text, name).string(); !find_invalid_utf8(changed)) *text = changed;
   }
 }
 
@@ -128,8 +149,7 @@ std::string to_toml(const SettingValue& value) {
 
 SettingsFile parse_settings(std::string_view toml, std::string_view source) {
   const toml::table table = parse_table(toml, source);
-  check_version(table, source);
-  SettingsFile file;
+  SettingsFile file{.version = checked_version(table, source)};
   SettingValues values;
   for (const auto& [name, node] : table) {
     const std::string key(name.str());
@@ -137,7 +157,7 @@ SettingsFile parse_settings(std::string_view toml, std::string_view source) {
     if (key == "data") {
       file.data = paths(node, where);
     } else if (key == "run") {
-      file.fingerprint = only_member<std::string>(node, "fingerprint", where);
+      read_run_table(node, where, file);
     } else if (key == "bench") {
       file.bench_vocabulary = only_member<int64_t>(node, "vocabulary", where);
     } else if (key != "version") {
@@ -151,29 +171,41 @@ SettingsFile parse_settings(std::string_view toml, std::string_view source) {
 
 SettingsFile read_settings_file(const fs::path& path) {
   SettingsFile file = parse_settings(read_file(path, kMaxBytes), quote_path(path));
-  change_paths(file, [&](const fs::path& named) { return path.parent_path() / named; });
+  const fs::path folder = path.parent_path();
+  change_paths(file, folder, [&](const fs::path& named, const std::string& place) {
+    return file.fingerprint.empty() ? folder / named : find_shared_path(named, folder, file.fingerprint + place);
+  });
   return file;
 }
 
-std::string format_settings(const SettingsFile& file) {
-  SettingsFile absolute = file;
-  change_paths(absolute, [](const fs::path& path) { return fs::absolute(path); });
+void write_settings_file(const fs::path& path, SettingsFile file) {
+  change_paths(file, {}, [&](const fs::path& named, const std::string& place) {
+    return shareable_path(named, path.parent_path(), file.fingerprint + place);
+  });
+  write_file(path, format_settings(file));
+}
 
-  std::string text = fmt::format("# The settings of a whelp run. --config takes this file.\nversion = {}\n", kVersion);
+std::string format_settings(const SettingsFile& file) {
+  std::string text =
+      fmt::format("# The settings of a whelp run. --config takes this file.\nversion = {}\n", kSettingsVersion);
   const auto unwritable = [](const fs::path& path) { return find_invalid_utf8(path.string()).has_value(); };
-  if (!absolute.data.empty() && std::ranges::none_of(absolute.data, unwritable)) {
+  if (!file.data.empty() && std::ranges::none_of(file.data, unwritable)) {
     text += "data = [\n";
-    for (const fs::path& path : absolute.data) text += fmt::format("  {},\n", to_toml(path.string()));
+    for (const fs::path& path : file.data) text += fmt::format("  {},\n", to_toml(path.string()));
     text += "]\n";
   }
   std::string_view group;
   for (const Setting& setting : settings_table()) {
-    const auto found = absolute.values.find(std::string(setting.name));
-    if (found == absolute.values.end()) continue;
+    const auto found = file.values.find(std::string(setting.name));
+    if (found == file.values.end()) continue;
     if (std::exchange(group, setting.group) != setting.group) text += fmt::format("\n# {}\n", group);
     text += fmt::format("{} = {}\n", setting.name, to_toml(found->second));
   }
-  return text + fmt::format("\n[run]\nfingerprint = {}\n", to_toml(file.fingerprint));
+  text += fmt::format("\n[run]\nfingerprint = {}\n", to_toml(file.fingerprint));
+  if (!file.former_fingerprint.empty())
+    text += fmt::format("former_fingerprint = {}\n", to_toml(file.former_fingerprint));
+  if (file.plain_template) text += "plain_template = true\n";
+  return text;
 }
 
 std::vector<std::string_view> preset_names() {

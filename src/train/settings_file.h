@@ -11,12 +11,20 @@
 
 namespace whelp {
 
+/// A run of version 1 read its rows by other rules, and held out every tenth.
+constexpr int64_t kSettingsVersion = 2;
+
 struct SettingsFile {
   /// Checked.
   SettingValues values;
   std::vector<std::filesystem::path> data;
   /// In run.toml: see Course::fingerprint.
   std::string fingerprint;
+  /// In run.toml: the one that the run had as version 1, where its rows may be read or split differently now.
+  std::string former_fingerprint;
+  /// In run.toml: the model came with no chat template, and the one in the run's folder is whelp's.
+  bool plain_template = false;
+  int64_t version = kSettingsVersion;
   /// In a preset: see preset_vocabulary.
   int64_t bench_vocabulary = 0;
 };
@@ -26,8 +34,10 @@ SettingsFile parse_settings(std::string_view toml, std::string_view source);
 /// Relative paths in it start from its folder.
 SettingsFile read_settings_file(const std::filesystem::path& path);
 
-/// As run.toml, with absolute paths. It names no data if a path is not UTF-8.
+/// As run.toml. It names no data if a path is not UTF-8.
 std::string format_settings(const SettingsFile& file);
+/// Writes it with paths that say nothing of this machine: see shareable_path.
+void write_settings_file(const std::filesystem::path& path, SettingsFile file);
 
 std::vector<std::string_view> preset_names();
 bool is_preset(std::string_view name);

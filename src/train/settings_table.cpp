@@ -75,12 +75,12 @@ std::vector<Setting> make_table() {
     {"split_special_tokens", &S::split_special_tokens, "Keep text that spells a special token as text", {}, free},
     {"columns", &S::columns, "Which columns of the rows to read, as in prompt=question,completion=answer", {1, 4096},
      free},
-    {"system", &S::system, "A system message for each row that has none", {1, 1 << 20}},
+    {"system", &S::system, "A system message for each row that has none", {1, 1 << 20}, free},
     {"chat_template", &S::chat_template, "A Jinja file in place of the model's template; none leaves prompts bare",
-     {1, 4096}},
+     {1, 4096}, free},
     {"template_date", &S::template_date, "The day that a chat template prints; by default the run's first", {10, 10}},
     {"pack", &S::pack, "Put several rows in a sequence, where they do not see each other"},
-    {"val", &S::val, "What to validate on: a share of the data, or a file or folder", {1, 4096}}});
+    {"val", &S::val, "What to validate on, in place of a data set's own split: a share, a file or a folder", {1, 4096}}});
   group("Length", {
     {"steps", &S::steps, "Updates of the weights", kCount, free},
     {"epochs", &S::epochs, "In place of steps: passes over the training data", kPositive, free},

@@ -75,6 +75,8 @@ Trainer::Trainer(const Job& job, Learner& learner, const RunFolder& folder, cons
   if (!team_.leads()) return;
   metrics_.emplace(folder.metrics_path(), state_);
   best_.emplace(folder.path(), job);
+  // Until a validation has scored the rows as they are read now, the saved model's loss is of others.
+  if (!job.former_fingerprint.empty() && std::isnan(state_.best_loss)) best_->forget();
 }
 
 TrainResult Trainer::run() {
@@ -94,7 +96,8 @@ TrainResult Trainer::run() {
   // No rank returns before rank 0 has saved the run and found it sound.
   std::array best{best_ ? best_->loss() : 0, best_ ? static_cast<double>(best_->step()) : 0};
   team_.sum(best);
-  return {state_.step, state_.train_loss, best[0], static_cast<int64_t>(best[1]), tokens_per_s_, !finished()};
+  return {state_.step,   state_.train_loss, holds_out() ? best[0] : kNoLoss, static_cast<int64_t>(best[1]),
+          tokens_per_s_, !finished()};
 }
 
 void Trainer::tell_of_resuming() const {
@@ -110,7 +113,8 @@ void Trainer::tell_of_ending() const {
   if (diverged()) {
     fail("training diverged: at step {}, {}. {}. Start a new run with a lower --lr (it was {}){}", state_.step,
          state_.skipped_in_a_row > 0 ? counted(state_.skipped_in_a_row, "step") + " in a row had no finite gradient"
-                                     : "the validation loss is not finite",
+         : holds_out()               ? "the validation loss is not finite"
+                                     : "the training loss is not finite",
          best_->step() > 0 ? fmt::format("The best model, from step {}, is kept", best_->step()) : "No model was saved",
          settings_.lr, other_remedies(job_));
   }
@@ -199,6 +203,8 @@ void Trainer::record(const StepFigures& figures) {
 
   if (!figures.skipped) {
     state_.train_loss = figures.loss;
+    state_.loss_sum += figures.loss;
+    ++state_.loss_count;
     state_.skipped_in_a_row = 0;
   } else if (!is_routine_overflow(figures) && ++state_.skipped_in_a_row == 1) {
     notify(callbacks_.on_notice, "step {} is skipped: its gradient is not finite", state_.step);
@@ -211,24 +217,33 @@ void Trainer::record(const StepFigures& figures) {
   }
 }
 
+std::optional<double> Trainer::current_loss() {
+  if (!holds_out()) {
+    return state_.loss_count > 0 ? state_.loss_sum / static_cast<double>(state_.loss_count) : state_.train_loss;
+  }
+  return evaluate_together(team_, learner_.evaluator(), *job_.examples.validation, job_.plans.sequences(),
+                           [&] { return asked_to_stop(); });
+}
+
 void Trainer::validate() {
   if (stopping()) return;
-  const std::optional<double> loss = evaluate_together(team_, learner_.evaluator(), *job_.examples.validation,
-                                                       job_.plans.sequences(), [&] { return asked_to_stop(); });
+  const std::optional<double> loss = current_loss();
   if (!loss) return;
 
   const Validation validation{state_.step, *loss, improves(*loss, state_.best_loss)};
   state_.validated_step = state_.step;
+  state_.loss_sum = 0;
+  state_.loss_count = 0;
   state_.validations_since_best = validation.best ? 0 : state_.validations_since_best + 1;
   if (validation.best) state_.best_loss = validation.loss;
   validation_is_finite_ = std::isfinite(validation.loss);
   unsaved_ = true;
 
   if (!team_.leads()) return;
-  metrics_->add_validation(validation);
+  if (holds_out()) metrics_->add_validation(validation);
   best_->offer(state_.step, validation.loss, learner_.runtime(), writing_);
   draw_chart();
-  if (!callbacks_.on_validation) return;
+  if (!holds_out() || !callbacks_.on_validation) return;
   if (callbacks_.validation_awaits_model) writing_.finish();
   callbacks_.on_validation(validation);
 }
@@ -236,7 +251,7 @@ void Trainer::validate() {
 void Trainer::sample() {
   if (!callbacks_.on_sample || asked_to_stop()) return;
   const std::vector<Message>& chat = job_.sample.messages;
-  std::string text = chat.empty() ? shown_part(job_.sample.prompt) : shown_part(chat.front().content) + '\n';
+  std::string text = chat.empty() ? shown_part(job_.sample.prompt) : shown_part(chat.back().content) + '\n';
   try {
     text += learner_.sample([&](std::string_view) { return !asked_to_stop(); }).text;
   } catch (const Error& error) {

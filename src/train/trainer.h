@@ -29,11 +29,14 @@ class Trainer {
   void loop();
   void train_until(int64_t end);
   void record(const StepFigures& figures);
+  /// On what is held out, or else the mean of the steps since the last time. Nothing if the run is asked to stop.
+  std::optional<double> current_loss();
   void validate();
   void sample();
   void save();
   void draw_chart() const;
 
+  [[nodiscard]] bool holds_out() const { return job_.examples.held_out_tokens > 0; }
   [[nodiscard]] bool due(int64_t every) const { return every > 0 && state_.step % every == 0; }
   [[nodiscard]] int64_t next_pause() const;
   [[nodiscard]] bool finished() const;

@@ -23,6 +23,12 @@ std::string vocabulary_fingerprint(const Tokenizer& tokenizer) {
   return fingerprint(spelling.span());
 }
 
+std::string choice_fingerprint(const std::vector<bool>& chosen) {
+  TokenArray marks;
+  for (const bool is_chosen : chosen) marks.push_back(is_chosen ? 1 : 0);
+  return fingerprint(marks.span());
+}
+
 /// Whether `path` is `place` or lies below it.
 bool is_within(const std::filesystem::path& path, const std::filesystem::path& place) {
   std::error_code ignored;
@@ -40,39 +46,62 @@ std::unique_ptr<Tokenizer> make_tokenizer(const std::string& name, const Corpus&
   return characters_of(corpora);
 }
 
+DataOptions data_options(const Settings& settings) {
+  DataOptions options{.text = {settings.encoding, settings.raw},
+                      .format = settings.format,
+                      .special_tokens = !settings.split_special_tokens,
+                      .rows = row_options(settings.columns, settings.system, settings.chat_template)};
+  options.rows.date = settings.template_date;
+  return options;
+}
+
 }  // namespace
 
-TrainingData::TrainingData(std::span<const std::filesystem::path> paths, const Settings& settings,
-                           const std::filesystem::path& out, const Tokenizer* given, const NoticeCallback& on_notice,
-                           DataOptions options)
-    : tokenizer_(given) {
-  const bool any_bytes = given != nullptr ? given->takes_any_bytes() : settings.tokenizer == "byte";
+TrainingData::TrainingData(const DataSource& source, const Settings& settings, const NoticeCallback& on_notice,
+                           const std::function<bool()>& cancelled)
+    : tokenizer_(source.tokenizer) {
+  const bool any_bytes = tokenizer_ != nullptr ? tokenizer_->takes_any_bytes() : settings.tokenizer == "byte";
   const std::optional<double> share = validation_share(settings.val);
   const std::filesystem::path val = settings.val;
 
-  options.text = {settings.encoding, settings.raw};
-  options.excluded = {out};
+  DataOptions options = data_options(settings);
+  options.excluded = {source.out};
+  options.cancelled = cancelled;
   std::optional<Corpus> separate;
   if (share) {
     share_ = *share;
   } else {
-    separate.emplace(std::span(&val, 1), options, any_bytes, on_notice);
+    separate.emplace(std::span(&val, 1), options, any_bytes, on_notice, Corpus::Use::kScoring);
     options.excluded.push_back(val);
-    if (const auto both = std::ranges::find_if(paths, [&](const auto& path) { return is_within(path, val); });
-        both != paths.end()) {
+  }
+  const Corpus corpus(source.paths, options, any_bytes, on_notice);
+  if (share && !source.val_is_chosen) {
+    separate = corpus.held_out();
+    uses_own_split_ = separate.has_value();
+  } else if (!share && corpus.kind() != Corpus::Kind::kRows) {
+    const auto both = std::ranges::find_if(source.paths, [&](const auto& path) { return is_within(path, val); });
+    if (both != source.paths.end()) {
       notify(on_notice, "{} is both trained and validated on, so the validation loss will be too low",
              quote_path(*both));
     }
   }
-  const Corpus corpus(paths, std::move(options), any_bytes, on_notice);
 
-  if (given == nullptr) {
+  if (tokenizer_ == nullptr) {
     own_tokenizer_ = make_tokenizer(settings.tokenizer, corpus, separate);
     tokenizer_ = own_tokenizer_.get();
   }
+  if (options.rows.chat_template) {
+    TokenizerInfo info = tokenizer_->info();
+    info.chat_template = options.rows.chat_template;
+    tokenizer_->set_info(std::move(info));
+  }
   if (separate) separate_ = prepare(*separate, *tokenizer_, on_notice);
   data_ = prepare(corpus, *tokenizer_, on_notice);
-  take_fingerprint(corpus.options());
+  take_fingerprint(options);
+  if (const std::optional<FormerRun>& former = source.former_run; former && former->fingerprint != fingerprint_) {
+    is_former_data_ = former->fingerprint.ends_with(vocabulary_fingerprint(*tokenizer_)) &&
+                      former->began_with(corpus, separate && !share ? &*separate : nullptr, *tokenizer_);
+  }
 }
 
 void TrainingData::take_fingerprint(const DataOptions& options) {
@@ -84,8 +113,11 @@ void TrainingData::take_fingerprint(const DataOptions& options) {
   };
   if (separate_) {
     fingerprint_ = fmt::format("{}-{}", of_all(data_), of_all(*separate_));
+    const std::vector<bool> copied = copied_rows(separate_->row_hashes, data_.row_hashes);
+    if (std::ranges::count(copied, true) > 0) fingerprint_ += '.' + choice_fingerprint(copied);
   } else if (data_.has_rows()) {
     fingerprint_ = fmt::format("{}-{}", of_all(data_), share_parts(share_));
+    if (share_ > 0) fingerprint_ += '.' + choice_fingerprint(held_out_rows(data_.row_hashes, share_));
   } else {
     const Split split = split_tokens(data_.tokens, share_);
     fingerprint_ = fmt::format("{}-{}", of_text(split.training), of_text(split.validation));

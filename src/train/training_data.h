@@ -3,26 +3,45 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
+#include <vector>
 
 #include "data/data_options.h"
 #include "data/examples.h"
 #include "data/prepared.h"
 #include "text/tokenizer.h"
+#include "train/former_run.h"
 #include "train/settings.h"
 
 namespace whelp {
 
+/// Where a run's data comes from, beyond what its settings say.
+struct DataSource {
+  std::vector<std::filesystem::path> paths;
+  /// Left out of any folder that holds it.
+  std::filesystem::path out;
+  /// Null to make one for the data. It takes on the run's chat template, and outlives what is read.
+  Tokenizer* tokenizer = nullptr;
+  /// Settings::val was chosen, so it wins over a data set's own validation split.
+  bool val_is_chosen = false;
+  std::optional<FormerRun> former_run;
+};
+
 /// A run's data as tokens, with a model's vocabulary or one that was made for it.
 class TrainingData {
  public:
-  /// Uses the settings about data alone. Leaves `out` out of any folder that holds it. A `given` tokenizer outlives
-  /// this. `options` brings the format, the switch for special tokens and the way to cancel; the rest of it is taken
-  /// from the settings.
-  TrainingData(std::span<const std::filesystem::path> paths, const Settings& settings, const std::filesystem::path& out,
-               const Tokenizer* given, const NoticeCallback& on_notice, DataOptions options = {});
+  /// Uses the settings about data alone.
+  TrainingData(const DataSource& source, const Settings& settings, const NoticeCallback& on_notice,
+               const std::function<bool()>& cancelled);
 
+  /// With what is held out of it.
+  [[nodiscard]] const Prepared& prepared() const { return data_; }
+  /// Null if a share of the data is held out.
+  [[nodiscard]] const Prepared* separate() const { return separate_ ? &*separate_ : nullptr; }
+  /// That is the data set's own validation split.
+  [[nodiscard]] bool uses_own_split() const { return uses_own_split_; }
+  /// It is that of DataSource::former_run, even if it is read differently.
+  [[nodiscard]] bool is_former_data() const { return is_former_data_; }
   [[nodiscard]] const Tokenizer& tokenizer() const { return *tokenizer_; }
   /// Rows, as against one text.
   [[nodiscard]] bool has_rows() const { return data_.has_rows(); }
@@ -44,11 +63,13 @@ class TrainingData {
   void take_fingerprint(const DataOptions& options);
 
   std::unique_ptr<Tokenizer> own_tokenizer_;
-  const Tokenizer* tokenizer_;
+  Tokenizer* tokenizer_;
   Prepared data_;
   /// Without it, `share_` of the data is held out.
   std::optional<Prepared> separate_;
   double share_ = 0;
+  bool uses_own_split_ = false;
+  bool is_former_data_ = false;
   std::string fingerprint_;
 };
 

@@ -134,12 +134,13 @@ void rewrite(const std::filesystem::path& path, const std::function<DType(const 
   const SafetensorsFile file(path);
   std::vector<TensorToWrite> tensors;
   for (const auto& [name, entry] : file.entries()) {
+    if (name == kChecksumTensor) continue;
     const DType dtype = dtype_of(name);
     tensors.push_back({name, {dtype, entry.shape}, [&file, name, dtype] { return file.view(name).to(dtype); }});
   }
   Metadata metadata = file.metadata();
   metadata.erase(dropped_key);
-  write_safetensors(path, tensors, metadata);
+  write_safetensors(path, tensors, metadata, nullptr, file.matches_checksum() ? Checksum::kAppended : Checksum::kNone);
 }
 
 TEST(Train, SavesATunedModelInItsBasesTypeAndAnAdapterInF32) {
@@ -154,18 +155,18 @@ TEST(Train, SavesATunedModelInItsBasesTypeAndAnAdapterInF32) {
       TrainOptions options = tuning_run(folder, dtype);
       options.settings["precision"] = precision;
       options.resume = true;
+      const DType saved = precision == "f32" ? DType::f32 : dtype;
       for (const int steps : {3, 5}) {
         options.settings["steps"] = steps;
-        const bool warns = mentions(notices_of(options), {"rounds away"});
-        EXPECT_EQ(warns, dtype != DType::f32 && precision == "f32");
-        expect_type(folder / "full/model.safetensors", dtype);
-        EXPECT_EQ(described_dtype(read_json_object(folder / "full/config.json")), dtype);
+        train(options);
+        expect_type(folder / "full/model.safetensors", saved);
+        EXPECT_EQ(described_dtype(read_json_object(folder / "full/config.json")), saved);
       }
       // It is the checkpoint's master weight, rounded once.
       const std::string name = "model.layers.0.self_attn.k_proj.weight";
       const SafetensorsFile checkpoint(folder / "full/checkpoints/step-00000005.safetensors");
       EXPECT_EQ(SafetensorsFile(folder / "full/model.safetensors").read(name).bytes,
-                checkpoint.read("model." + name).to(dtype).bytes);
+                checkpoint.read("model." + name).to(saved).bytes);
 
       options.out = folder / "adapter";
       options.settings["lora"] = 2;

@@ -16,13 +16,17 @@ class DataSetTest : public ::testing::Test {
     starts.insert(tokens.size());
     for (int64_t i = 0; i < prompt + answer; ++i) tokens.push_back(static_cast<int32_t>(tokens.size()));
     ends.push_back(tokens.size());
+    hashes.push_back(Random(ends.size()).bits());
   }
 
-  [[nodiscard]] Prepared rows() const { return {tokens.span(), ends, answers}; }
+  [[nodiscard]] Prepared rows() const {
+    return {.tokens = tokens.span(), .row_ends = ends, .answers = answers, .row_hashes = hashes};
+  }
 
   TokenArray tokens{1 << 20};
   std::vector<int64_t> ends;
   std::vector<int64_t> answers;
+  std::vector<uint64_t> hashes;
   std::set<int64_t> starts;
   std::string notices;
   NoticeCallback listener = [this](std::string_view line) { notices.append(line) += '\n'; };
@@ -102,14 +106,50 @@ TEST_F(DataSetTest, ALongRowIsCutOrSkippedAndCounted) {
   EXPECT_TRUE(refuses([&] { hold_out(rows(), 0.1, {.context = 3}, {}); }, {"no row is left of 3 rows", "--context 6"}));
 }
 
-TEST_F(DataSetTest, AFewRowsTrainAndAreValidatedOn) {
+TEST_F(DataSetTest, AFewRowsAllTrain) {
   for (int row = 0; row < 3; ++row) add_row(2, 3);
   const DataSet set = hold_out(rows(), 0.1, {.context = 32}, listener);
-  EXPECT_TRUE(mentions(notices, {"with 3 rows, none is held out", "scores the training rows"}));
+  EXPECT_TRUE(mentions(notices, {"with 3 rows, none is held out", "training loss"}));
   EXPECT_EQ(set.held_out_tokens, 0);
   EXPECT_EQ(set.validation->scored_tokens(), 9);
   EXPECT_EQ(set.training->steps_per_epoch(8), 1);
   EXPECT_EQ(set.training->training_batch(8, 1, 5).scored_tokens(), 9);
+}
+
+TEST_F(DataSetTest, ValidationLeavesOutTheRowsThatAreTrainedOn) {
+  for (int row = 0; row < 4; ++row) add_row(2, 3);
+  Prepared validation = rows();
+  const std::vector<uint64_t> others{hashes[2], 1, 2, hashes[0]};
+  validation.row_hashes = others;
+  EXPECT_EQ(pair_up(rows(), validation, {.context = 32}, listener).validation->scored_tokens(), 6);
+  EXPECT_TRUE(mentions(notices, {"left out 2 of 4 validation rows"}));
+  EXPECT_EQ(pair_up(rows(), rows(), {.context = 32}, listener).validation->scored_tokens(), 12);
+  EXPECT_TRUE(mentions(notices, {"every validation row is also trained on"}));
+}
+
+TEST_F(DataSetTest, TheContextForMostRowsCutsOneInAHundred) {
+  for (int row = 1; row <= 200; ++row) add_row(row, 1);
+  EXPECT_EQ(context_for_most_rows(rows()), 198);
+}
+
+TEST_F(DataSetTest, RowsAreHeldOutByTheirHashesAlone) {
+  for (int row = 0; row < 2000; ++row) add_row(1, 1);
+  const std::vector<bool> held = held_out_rows(hashes, 0.1);
+  EXPECT_NEAR(std::ranges::count(held, true), 200, 50);
+
+  std::vector<uint64_t> grown(hashes.rbegin(), hashes.rend());
+  grown.insert(grown.end(), hashes.begin(), hashes.end());
+  const std::vector<bool> again = held_out_rows(grown, 0.1);
+  EXPECT_TRUE(std::equal(held.rbegin(), held.rend(), again.begin()));
+  EXPECT_TRUE(std::equal(held.rbegin(), held.rend(), again.rbegin()));
+}
+
+TEST(HeldOutRows, LeaveNeitherSideEmpty) {
+  const std::vector<uint64_t> low{3, 1, 2, 1};
+  EXPECT_EQ(held_out_rows(low, 0.5), (std::vector{false, true, true, true}));
+  const std::vector<uint64_t> high{~uint64_t{1}, ~uint64_t{3}, ~uint64_t{2}};
+  EXPECT_EQ(held_out_rows(high, 0.5), (std::vector{false, true, false}));
+  EXPECT_EQ(held_out_rows(std::vector<uint64_t>(100, 7), 0.5), std::vector(100, false));
 }
 
 TEST_F(DataSetTest, ATextSaysWhichSplitIsTooShort) {

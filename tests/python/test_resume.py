@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -197,12 +198,15 @@ def test_newer_formats_are_refused_by_name(whelp, new_run):
     run = new_run(save_every=10)
     whelp(*run.args())
     for path, old, new in [
-        (run.out / "run.toml", b"version = 1", b"version = 9"),
-        (run.checkpoints()[-1], b'"whelp_checkpoint":"1"', b'"whelp_checkpoint":"9"'),
+        (run.out / "run.toml", b"version = 2", b"version = 9"),
+        (run.checkpoints()[-1], b'"whelp_checkpoint":"2"', b'"whelp_checkpoint":"9"'),
         (run.out / "metrics.jsonl", b'"version":1', b'"version":9'),
     ]:
         original = path.read_bytes()
-        path.write_bytes(original.replace(old, new))
+        newer = original.replace(old, new)
+        if path.suffix == ".safetensors":
+            newer = newer[:-4] + zlib.crc32(newer[:-4]).to_bytes(4, "little")
+        path.write_bytes(newer)
         assert f"{path.name}' has version 9" in whelp.refusal(*run.args(resume=True))
         path.write_bytes(original)
 

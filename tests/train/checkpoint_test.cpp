@@ -54,12 +54,14 @@ TEST(Checkpoint, CarriesTrainingOnToTheBit) {
 TEST(Checkpoint, KeepsTheRunsState) {
   const TempFolder folder;
   const KernelPicks picks{{"matmul 4x4 \"H100\"", "algorithm 7"}};
-  Student(1).save(folder / "c", {9, 8, 0.1 + 0.2, kNoLoss, 3, 4, 5, 64, 6, "abc", "a chip", picks});
+  Student(1).save(folder / "c", {9, 8, 0.1 + 0.2, 1.5, 7, kNoLoss, 3, 4, 5, 64, 6, "abc", "a chip", picks});
   const RunState state = Checkpoint(folder / "c").state();
   EXPECT_EQ(state.step, 9);
   EXPECT_EQ(state.validated_step, 8);
   EXPECT_EQ(state.loss_chunk, 64);
   EXPECT_EQ(state.train_loss, 0.1 + 0.2);
+  EXPECT_EQ(state.loss_sum, 1.5);
+  EXPECT_EQ(state.loss_count, 7);
   EXPECT_TRUE(std::isnan(state.best_loss));
   EXPECT_EQ(state.validations_since_best, 3);
   EXPECT_EQ(state.skipped_in_a_row, 4);
@@ -75,14 +77,26 @@ TEST(Checkpoint, RefusesOtherFiles) {
   const auto open = [&] { Checkpoint{folder / "c"}; };
   write_safetensors(folder / "c", {});
   EXPECT_TRUE(refuses(open, {"not a checkpoint"}));
-  write_safetensors(folder / "c", {}, {{"whelp_checkpoint", "2"}});
-  EXPECT_TRUE(refuses<NewerCheckpoint>(open, {"version 2"}));
+  write_safetensors(folder / "c", {}, {{"whelp_checkpoint", "3"}});
+  EXPECT_TRUE(refuses<NewerCheckpoint>(open, {"version 3"}));
   Student(1).save(folder / "c", {.step = -1});
   EXPECT_TRUE(refuses(open, {"damaged", "step"}));
 
   Student(1, 8).save(folder / "c");
   Student narrow(1);
   EXPECT_TRUE(refuses([&] { Checkpoint(folder / "c").restore(narrow.runtime, narrow.parameters); }, {"another model"}));
+}
+
+TEST(Checkpoint, FindsAFlippedBitInAnyByte) {
+  const TempFolder folder;
+  Student(1, 1).save(folder / "whole");
+  const std::string whole = read_file(folder / "whole");
+  for (size_t at = 0; at < whole.size(); ++at) {
+    std::string bytes = whole;
+    bytes[at] = static_cast<char>(bytes[at] ^ (1 << at % 8));
+    const std::filesystem::path path = folder.write("flipped", bytes);
+    ASSERT_TRUE(refuses([&] { Checkpoint{path}; }, {"flipped'"})) << at;
+  }
 }
 
 TEST(Checkpoint, DamageGivesRefusalsAlone) {

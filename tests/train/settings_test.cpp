@@ -220,7 +220,7 @@ TEST(SettingsFile, RefusesByNameAndLine) {
   EXPECT_TRUE(refuses(parsing("[run]\nfingerprint = 'a'\nlr = 1"), {"above the first table"}));
   EXPECT_TRUE(refuses(parsing("data = [1]"), {"list of paths"}));
   EXPECT_TRUE(refuses(parsing("lr = 1\nlr 2"), {"line 2", "not TOML"}));
-  EXPECT_TRUE(refuses(parsing("version = 2\nnovelty = 1"), {"version 2", "newer"}));
+  EXPECT_TRUE(refuses(parsing("version = 3\nnovelty = 1"), {"version 3", "newer"}));
 }
 
 TEST(SettingsFile, RefusesDeepNesting) {

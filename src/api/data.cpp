@@ -1,0 +1,134 @@
+#include "whelp/data.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "api/hub_callbacks.h"
+#include "core/error.h"
+#include "data/data_set.h"
+#include "data/preview.h"
+#include "data/row_view.h"
+#include "data/split.h"
+#include "formats/json.h"
+#include "formats/messages.h"
+#include "models/model_folder.h"
+#include "train/fine_tuning.h"
+#include "train/long_rows.h"
+#include "train/settings_file.h"
+#include "train/settings_table.h"
+
+namespace whelp {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr auto kDataSettings = std::to_array<std::string_view>({"model", "context", "tokenizer", "format", "encoding",
+                                                                "raw", "split_special_tokens", "columns", "system",
+                                                                "chat_template", "template_date", "val"});
+constexpr std::string_view kDefaultPreset = "gpt2-tiny";
+
+SettingValues checked_data_settings(const SettingValues& values) {
+  SettingValues checked = check_settings(values);
+  for (const auto& [name, value] : checked) {
+    if (std::ranges::count(kDataSettings, name) == 0) refuse("{} does not change how data is read: leave it out", name);
+  }
+  return checked;
+}
+
+/// An adapter has no config of its own, and a tokenizer may come alone.
+int64_t positions_in(const fs::path& folder) {
+  const fs::path path = folder / kConfigFile;
+  if (!fs::exists(path)) return kNoLimit;
+  const nlohmann::json config = read_json_object(path);
+  for (const char* key : {"max_position_embeddings", "n_positions"}) {
+    if (const nlohmann::json& value = member(config, key); value.is_number_integer() && value > 0) return value;
+  }
+  return read_architecture(config, quote_path(path))->context();
+}
+
+int64_t count_duplicates(const Prepared& data) {
+  return data.source_rows - data.skipped_rows - std::ssize(distinct_rows(data.row_hashes));
+}
+
+/// Tells why rows are cut or skipped.
+DataCounts count(const TrainingData& data, const Settings& settings, const NoticeCallback& on_notice) {
+  const Prepared& rows = data.prepared();
+  DataCounts counts{.tokens = rows.tokens.size()};
+  if (!rows.has_rows()) {
+    counts.labels = counts.tokens - 1;
+    return counts;
+  }
+  counts.rows = rows.source_rows;
+  counts.examples = std::ssize(rows.row_ends);
+  counts.skipped = rows.skipped_rows;
+  counts.duplicates = count_duplicates(rows);
+  counts.labels = examples_to_score(rows, {.context = settings.context}, on_notice)->scored_tokens();
+  for_each_row(rows, [&](const RowView& row) {
+    if (row.is_skipped_at(settings.context)) ++counts.skipped;
+    if (row.is_cut_at(settings.context)) ++counts.cut;
+  });
+  if (const Prepared* separate = data.separate()) {
+    const std::vector<bool> copied = copied_rows(separate->row_hashes, rows.row_hashes);
+    const int64_t others = std::ranges::count(copied, false);
+    counts.held_out = others > 0 ? others : std::ssize(copied);
+  } else {
+    counts.held_out =
+        std::ranges::count(held_out_rows(rows.row_hashes, validation_share(settings.val).value_or(0)), true);
+  }
+  return counts;
+}
+
+std::vector<LengthBin> histogram(const Prepared& rows) {
+  std::map<int64_t, int64_t> by_bound;
+  for_each_row(rows, [&](const RowView& row) {
+    ++by_bound[static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(row.end - row.start)))];
+  });
+  std::vector<LengthBin> bins;
+  if (by_bound.empty()) return bins;
+  for (int64_t bound = by_bound.begin()->first; bound <= by_bound.rbegin()->first; bound *= 2) {
+    bins.push_back({bound / 2 + 1, bound, by_bound[bound]});
+  }
+  return bins;
+}
+
+}  // namespace
+
+std::vector<SettingInfo> data_settings() {
+  std::vector<SettingInfo> settings = training_settings();
+  std::erase_if(settings, [](const SettingInfo& info) { return std::ranges::count(kDataSettings, info.name) == 0; });
+  return settings;
+}
+
+DataReport report_data(const DataReportOptions& options, const TrainCallbacks& callbacks) {
+  if (options.data.empty()) refuse("name the data to show: files, folders, or - for standard input");
+  if (options.limit < 0) refuse("--limit must be 0 or more, not {}", options.limit);
+  const SettingValues given = checked_data_settings(options.settings);
+  const auto named = given.find("model");
+  const std::string model(named != given.end() ? std::get<std::string>(named->second) : kDefaultPreset);
+  Settings settings = preset_settings(is_preset(model) ? model : kDefaultPreset, given);
+
+  std::unique_ptr<Tokenizer> tokenizer;
+  int64_t positions = 0;
+  if (!is_preset(model)) {
+    if (given.contains("tokenizer")) refuse("--tokenizer is for a preset, and {} has its own", quote_path(model));
+    const fs::path folder = locate_model(model, ModelFiles::tokenizer, hub_callbacks(callbacks));
+    tokenizer = load_tokenizer(folder);
+    positions = positions_in(folder);
+  }
+  const TrainingData data({.paths = options.data, .tokenizer = tokenizer.get(), .val_is_chosen = given.contains("val")},
+                          settings, callbacks.on_notice, callbacks.should_stop);
+  if (tokenizer && !given.contains("context")) {
+    settings.context = std::min(positions, kLongestTuningContext);
+    tune_context(settings, given, data);
+    hold_long_rows(settings, data, positions, [](const Settings&) { return true; }, {});
+  }
+  if (tokenizer && !given.contains("val") && !data.uses_own_split() && is_a_few_rows(data)) settings.val = "0";
+
+  return {first_examples(data.prepared(), data.tokenizer(), settings.context, options.limit),
+          count(data, settings, callbacks.on_notice), settings.context, histogram(data.prepared())};
+}
+
+}  // namespace whelp

@@ -1,0 +1,52 @@
+#include "train/former_run.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "data/fingerprint.h"
+#include "data/former_rows.h"
+#include "formats/files.h"
+
+namespace whelp {
+namespace {
+
+namespace fs = std::filesystem;
+using Time = std::chrono::system_clock::time_point;
+
+bool is_unchanged_since(const Corpus& corpus, Time time) {
+  return std::ranges::all_of(corpus.inputs(), [&](const Input& input) {
+    return !input.path.empty() && !input.copy && change_time(input.path) <= time;
+  });
+}
+
+/// `part` of a fingerprint starts with that of the tokens.
+bool gives_tokens(const Corpus& corpus, const Tokenizer& tokenizer, std::string_view part) {
+  if (corpus.kind() != Corpus::Kind::kRows) return false;
+  const std::optional<TokenArray> tokens = former_tokens(corpus, tokenizer);
+  return tokens && part.starts_with(fingerprint(tokens->span()));
+}
+
+}  // namespace
+
+bool FormerRun::began_with(const Corpus& training, const Corpus* validation, const Tokenizer& tokenizer) const {
+  const auto is_same = [&](const Corpus& corpus, std::string_view part) {
+    return (read_at && is_unchanged_since(corpus, *read_at)) || gives_tokens(corpus, tokenizer, part);
+  };
+  return is_same(training, fingerprint) &&
+         (validation == nullptr || is_same(*validation, fingerprint.substr(fingerprint.find('-') + 1)));
+}
+
+std::optional<Time> last_start_of(const fs::path& folder) {
+  // TensorBoard's file is named for the millisecond in which it was begun.
+  constexpr std::string_view kPrefix = "events.out.tfevents.";
+  double seconds = 0;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename().string();
+    if (name.starts_with(kPrefix)) std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), seconds);
+  }
+  if (!(seconds > 0 && seconds < 0x1p32)) return std::nullopt;
+  return Time(std::chrono::milliseconds(std::llround(seconds * 1000)));
+}
+
+}  // namespace whelp

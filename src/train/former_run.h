@@ -1,0 +1,27 @@
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "data/corpus.h"
+#include "text/tokenizer.h"
+
+namespace whelp {
+
+/// A run whose run.toml has version 1. It knows its data only by the tokens that the rules of that version gave.
+struct FormerRun {
+  /// See TrainingData::fingerprint.
+  std::string fingerprint;
+  /// When it last read the paths that it is given now. Nothing if it read others.
+  std::optional<std::chrono::system_clock::time_point> read_at;
+
+  /// Whether these are its rows: those rules give its tokens, or no file has changed since it read them.
+  [[nodiscard]] bool began_with(const Corpus& training, const Corpus* validation, const Tokenizer& tokenizer) const;
+};
+
+/// When the run in this folder last started, if its records say so. Copying them does not make that later.
+std::optional<std::chrono::system_clock::time_point> last_start_of(const std::filesystem::path& folder);
+
+}  // namespace whelp
