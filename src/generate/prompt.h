@@ -15,6 +15,8 @@ struct Prompt {
   std::vector<int32_t> tokens;
   std::vector<int32_t> ends;
   std::vector<std::string> stops;
+  /// The chat ends in a message of the assistant, which the model goes on with.
+  bool continues_message = false;
 };
 
 /// Refuses text that the tokenizer or the chat template does.

@@ -3,14 +3,16 @@
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
-// From a chat to tokens. Training and generation share it, so a model is asked as it was taught.
+// Between a tokenizer and a chat template.
 
 namespace whelp {
 
-/// The tokenizer's own template, or else the default one, which needs a token in TokenRoles::ends.
-ChatTemplate chat_template_of(const Tokenizer& tokenizer);
+/// The `given` Jinja, or else the tokenizer's own template, or else the default one, which needs an EOS token.
+ChatTemplate chat_template_of(const Tokenizer& tokenizer, const std::optional<std::string>& given = std::nullopt);
 
-/// Only the template's own text gives special tokens. Offsets are in `chat.text`. Throws UnknownText.
-Encoding encode_rendered(const RenderedChat& chat, const Tokenizer& tokenizer);
+/// Of the special tokens, a message may spell only the `ordinary_tokens`. Offsets are in `chat.text`. Throws
+/// UnknownText.
+Encoding encode_rendered(const RenderedChat& chat, const Tokenizer& tokenizer,
+                         std::span<const int32_t> ordinary_tokens = {});
 
 }  // namespace whelp

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "text/jinja/conversion.h"
+#include "text/conversation.h"
 #include "text/jinja/template.h"
 #include "text/utf8.h"
 
@@ -17,45 +17,38 @@ using jinja::Value;
 
 constexpr size_t kNowhere = std::string_view::npos;
 
-/// Templates build special tokens from roles, as in '<|' + role + '|>', so a plain role counts as their own text.
-bool is_plain(std::string_view role) {
-  return std::ranges::all_of(role, [](char c) { return c == '_' || ((c | 32) >= 'a' && (c | 32) <= 'z'); });
-}
-
-/// A conversation as templates see it. The origin of each mark is the index of its message.
-struct Conversation {
-  Conversation(std::span<const ChatMessage> chat, std::string_view variables_json)
-      : messages(chat), steps(variables_json.size()) {
-    if (!variables_json.empty()) variables = jinja::parse_entries(variables_json, std::nullopt);
-    for (size_t i = 0; i < chat.size(); ++i) {
-      const auto& [role, content, extra] = chat[i];
-      jinja::Entries entries{{role_key.borrowed(), is_plain(role) ? Text(role) : Text(role, i)},
-                             {content_key.borrowed(), Text(content, i)}};
-      for (auto& entry : extra.empty() ? jinja::Entries() : jinja::parse_entries(extra, i)) {
-        const std::string_view key = entry.first.text().view();
-        if (key == "content") entries[1].second = std::move(entry.second);
-        if (key != "content" && key != "role") entries.push_back(std::move(entry));
-      }
-      values.emplace_back(std::move(entries));
-      steps += 16 + Budget::steps_for(content.size()) + extra.size();
-    }
-  }
-
-  std::span<const ChatMessage> messages;
-  /// That it takes to read it.
-  size_t steps;
-  Value role_key = Value::of("role");
-  Value content_key = Value::of("content");
-  jinja::Items values;
-  jinja::Entries variables;
-};
-
 /// The template's own text after the last that it shows of a message.
-std::string_view after_message(const Text& text, size_t message) {
-  const auto& marks = text.marks();
+std::string_view after_message(const Conversation& conversation, const Text& text, size_t message) {
+  const std::vector<Mark> marks = conversation.message_marks(text);
   const auto last =
       std::find_if(marks.rbegin(), marks.rend(), [&](const Mark& mark) { return mark.origin == message; });
   return text.view().substr(last != marks.rend() ? last->end : 0);
+}
+
+/// From the first to the last byte that shows of each message.
+std::vector<std::optional<ByteRange>> extents_of(std::span<const ChatMessage> messages, std::span<const Mark> marks) {
+  std::vector<std::optional<ByteRange>> extents(messages.size());
+  size_t latest = 0;
+  for (const auto [begin, end, message] : marks) {
+    std::optional<ByteRange>& extent = extents[message];
+    latest = std::max(latest, message);
+    // A result may repeat the name of the call before it.
+    if (extent && message < latest && messages[message].is_answer()) continue;
+    extent = {extent ? extent->begin : begin, end};
+  }
+  return extents;
+}
+
+/// Leaves out a range that shows a masked message, and one that shows nothing if a masked message is empty.
+void remove_masked(std::vector<ByteRange>& answers, std::span<const ChatMessage> messages,
+                   std::span<const Mark> marks) {
+  const auto is_masked = [](const ChatMessage& message) { return message.is_answer() && !message.is_labelled(); };
+  const bool masks_empty =
+      std::ranges::any_of(messages, [&](const auto& each) { return is_masked(each) && each.is_empty(); });
+  std::erase_if(answers, [&](const ByteRange& answer) {
+    const auto mark = std::ranges::lower_bound(marks, answer.begin, {}, &Mark::begin);
+    return mark != marks.end() && mark->begin < answer.end ? is_masked(messages[mark->origin]) : masks_empty;
+  });
 }
 
 /// In whole characters.
@@ -80,25 +73,37 @@ void add_range(std::vector<ByteRange>& ranges, ByteRange range) {
 class ChatTemplate::Renderer {
  public:
   Renderer(std::string_view jinja, std::string_view source, const ChatTokens& tokens)
-      : template_(jinja, std::string(source)), ends_(tokens.ends) {
+      : template_(jinja, std::string(source)), words_(jinja), ends_(tokens.ends), own_text_(jinja) {
     for (const auto& [name, text] : tokens.named) named_.emplace_back(name, Value::of(text));
     learn_from_a_sample();
+    learn_role_headers();
     ends_.push_back(end_of_turn_);
     std::erase(ends_, "");
   }
 
   [[nodiscard]] RenderedChat render(std::span<const ChatMessage> messages, const ChatOptions& options) const {
-    const Conversation conversation(messages, options.variables_json);
+    const Conversation conversation(messages, options.variables_json, options.date);
     jinja::Output output = run(conversation, messages.size(), options.add_generation_prompt);
     RenderedChat chat;
+    if (options.continue_final_message) {
+      const std::string_view text = output.text.view();
+      const size_t closing = after_message(conversation, output.text, messages.size() - 1).size();
+      // A message of white space may leave no trace.
+      output.text = closing == text.size() ? run(conversation, messages.size() - 1, true).text
+                                           : output.text.part(text.substr(0, text.size() - closing));
+    }
     for (const Mark& mark : output.text.marks()) add_range(chat.literal, {mark.begin, mark.end});
     if (options.find_answers) {
-      chat.answers = output.generated.empty() ? inferred_answers(conversation, output.text) : tagged_answers(output);
+      chat.answers =
+          output.generated.empty() ? inferred_answers(conversation, output.text) : tagged_answers(conversation, output);
     }
+    chat.omissions = conversation.omissions(output.text, options.find_answers ? &chat.answers : nullptr, words_);
     chat.text = std::move(output.text).take();
     return chat;
   }
 
+  [[nodiscard]] bool writes(std::string_view token) const { return own_text_.find(token) != kNowhere; }
+  [[nodiscard]] const TemplateWords& words() const { return words_; }
   [[nodiscard]] const std::string& end_of_turn() const { return end_of_turn_; }
 
  private:
@@ -114,12 +119,12 @@ class ChatTemplate::Renderer {
     for (const auto& [name, value] : named_) variables.push_back({name, value.borrowed()});
     variables.push_back({"tools", jinja::None{}});
     variables.push_back({"documents", jinja::None{}});
-    for (const auto& [name, value] : conversation.variables) variables.push_back({name.text().view(), value});
-    const auto shown = std::span(conversation.values).first(messages);
+    for (const auto& [name, value] : conversation.variables()) variables.push_back({name.text().view(), value});
+    const auto shown = std::span(conversation.values()).first(messages);
     variables.push_back({"messages", jinja::Items(shown.begin(), shown.end())});
     variables.push_back({"add_generation_prompt", prompt});
-    Budget budget(conversation.steps);
-    return template_.render(std::move(variables), budget);
+    Budget budget(conversation.steps());
+    return template_.render(std::move(variables), conversation.date(), budget);
   }
 
   void learn_from_a_sample() {
@@ -127,16 +132,28 @@ class ChatTemplate::Renderer {
     const Conversation conversation(sample, {});
     try {
       if (const Text prompt = run(conversation, 1, true).text; !prompt.marks().empty()) {
-        after_user_ = after_message(prompt, 0);
+        after_user_ = after_message(conversation, prompt, 0);
       }
       const Text whole = run(conversation, 2, false).text;
-      if (whole.marks().empty() || whole.marks().back().origin != 1) return;
+      const std::vector<Mark> marks = conversation.message_marks(whole);
+      if (marks.empty() || marks.back().origin != 1) return;
       // More may follow it, such as a token that ends the whole text.
-      std::string_view closing = jinja::stripped(after_message(whole, 1));
+      std::string_view closing = jinja::stripped(after_message(conversation, whole, 1));
       closing = closing.substr(0, closing.find('\n'));
       if (const size_t bracket = closing.find('>'); bracket != kNowhere) closing = closing.substr(0, bracket + 1);
       end_of_turn_ = closing;
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it may still take the user's conversations
+    }
+  }
+
+  /// A token such as '<|' + role + '|>' is nowhere in the source.
+  void learn_role_headers() {
+    const std::vector<ChatMessage> sample = {{"system", "."}, {"user", "."}, {"assistant", "."}, {"tool", "."}};
+    for (const auto& [first, count] : {std::pair<size_t, size_t>{0, 3}, {1, 2}, {1, 3}}) {
+      try {
+        own_text_ += run(Conversation(std::span(sample).subspan(first, count), {}), count, false).text.view();
+      } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): then it has no header for that role
+      }
     }
   }
 
@@ -151,11 +168,15 @@ class ChatTemplate::Renderer {
   }
 
   /// Some templates close the tag before the end token, and some after the newline that follows it.
-  [[nodiscard]] std::vector<ByteRange> tagged_answers(const jinja::Output& output) const {
+  [[nodiscard]] std::vector<ByteRange> tagged_answers(const Conversation& conversation,
+                                                      const jinja::Output& output) const {
     const std::string_view text = output.text.view();
-    const auto& marks = output.text.marks();
+    const std::vector<Mark> marks = conversation.message_marks(output.text);
+    std::vector<ByteRange> tagged;
+    for (const auto& [begin, end] : output.generated) tagged.push_back({begin, end});
+    remove_masked(tagged, conversation.messages(), marks);
     std::vector<ByteRange> answers;
-    for (auto [begin, end] : output.generated) {
+    for (auto [begin, end] : tagged) {
       const size_t last = begin + jinja::stripped(text.substr(begin, end - begin), jinja::Side::right).size();
       const size_t next = text.size() - jinja::stripped(text.substr(end), jinja::Side::left).size();
       const auto mark = std::ranges::lower_bound(marks, last, {}, &Mark::end);
@@ -176,10 +197,9 @@ class ChatTemplate::Renderer {
   /// templates drop earlier reasoning, or move the system message to the last turn.
   [[nodiscard]] std::vector<ByteRange> inferred_answers(const Conversation& conversation, const Text& whole) const {
     const std::string_view text = whole.view();
-    const auto& marks = whole.marks();
-    std::vector<std::optional<ByteRange>> shown(conversation.messages.size());
-    for (const Mark& mark : marks)
-      shown[mark.origin] = {shown[mark.origin] ? shown[mark.origin]->begin : mark.begin, mark.end};
+    const std::span<const ChatMessage> messages = conversation.messages();
+    const std::vector<Mark> marks = conversation.message_marks(whole);
+    const std::vector<std::optional<ByteRange>> shown = extents_of(messages, marks);
     // The template's own text, from an offset up to the next message's.
     const auto gap_from = [&](size_t offset) -> ByteRange {
       const auto next = std::ranges::lower_bound(marks, offset, {}, &Mark::begin);
@@ -187,12 +207,14 @@ class ChatTemplate::Renderer {
     };
 
     std::vector<LeadIn> known;
-    if (conversation.variables.empty()) known.push_back({"user", after_user_});
+    if (conversation.variables().empty()) known.push_back({"user", after_user_});
     std::vector<ByteRange> answers;
     size_t anchor = kNowhere;  // the last message so far that shows
     size_t done = 0;
     for (size_t i = 0; i < shown.size(); ++i) {
-      if (conversation.messages[i].role == "assistant") {
+      if (messages[i].is_answer()) {
+        // A variable such as "enable_thinking" may add to the prompt what only the last answer shows.
+        if (i + 1 == shown.size() && !conversation.variables().empty()) known.clear();
         const bool is_anchored = anchor != kNowhere && (!shown[i] || shown[anchor]->end <= shown[i]->begin);
         const ByteRange gap = gap_from(is_anchored ? shown[anchor]->end : 0);
         const size_t lead = lead_in(conversation, i, is_anchored ? anchor : kNowhere,
@@ -200,7 +222,7 @@ class ChatTemplate::Renderer {
         const size_t begin = std::max(gap.begin + lead, done);
         const size_t last = std::max(begin, shown[i] ? shown[i]->end : 0);
         done = find_end(text, gap_from(last)).value_or(last);
-        if (begin < done) answers.push_back({begin, done});
+        if (begin < done && messages[i].is_labelled()) answers.push_back({begin, done});
       }
       if (shown[i]) anchor = i;
     }
@@ -212,12 +234,12 @@ class ChatTemplate::Renderer {
   size_t lead_in(const Conversation& conversation, size_t answer, size_t anchor, std::string_view gap,
                  std::vector<LeadIn>& known) const {
     const bool is_adjacent = anchor != kNowhere && anchor + 1 == answer;
-    const std::string_view role = is_adjacent ? std::string_view(conversation.messages[anchor].role) : "";
+    const std::string_view role = is_adjacent ? std::string_view(conversation.messages()[anchor].role) : "";
     for (const LeadIn& each : known) {
       if (is_adjacent && each.role == role && !each.text.empty() && gap.starts_with(each.text)) return each.text.size();
     }
     if (answer == 0 && !prompts_from_nothing(conversation)) return gap.size();
-    const size_t length = common_prefix(gap, after_message(run(conversation, answer, true).text, anchor));
+    const size_t length = common_prefix(gap, after_message(conversation, run(conversation, answer, true).text, anchor));
     if (is_adjacent) known.push_back({role, gap.substr(0, length)});
     return length;
   }
@@ -233,8 +255,11 @@ class ChatTemplate::Renderer {
   }
 
   jinja::Template template_;
+  TemplateWords words_;
   std::vector<std::pair<std::string, Value>> named_;
   std::vector<std::string> ends_;
+  /// The source, and what it makes of some samples.
+  std::string own_text_;
   std::string after_user_;
   std::string end_of_turn_;
 };
@@ -247,6 +272,10 @@ RenderedChat ChatTemplate::render(std::span<const ChatMessage> messages, const C
 }
 
 const std::string& ChatTemplate::end_of_turn() const { return renderer_->end_of_turn(); }
+
+bool ChatTemplate::writes(std::string_view token) const { return renderer_->writes(token); }
+
+bool ChatTemplate::names_role(std::string_view role) const { return renderer_->words().has_string(role); }
 
 std::string_view default_chat_template() {
   return R"({%- if bos_token and bos_token != eos_token %}{{ bos_token }}{% endif %}

@@ -2,21 +2,16 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-namespace whelp {
+#include "text/chat_message.h"
 
-struct ChatMessage {
-  std::string role;
-  std::string content;
-  /// Empty, or a JSON object with the message's other keys, such as "tool_calls". A "content" in it, which may be null
-  /// or a list, replaces the one above.
-  std::string extra_json;
-};
+namespace whelp {
 
 /// From `begin` up to but not including `end`.
 struct ByteRange {
@@ -26,14 +21,26 @@ struct ByteRange {
   bool operator==(const ByteRange&) const = default;
 };
 
+/// A part of a chat that a rendering lacks.
+struct Omission {
+  /// None for a variable.
+  std::optional<size_t> message;
+  /// The message's key that holds the part, or the variable.
+  std::string key;
+  /// The chat means the same without it, as without the id of a tool call.
+  bool is_minor = false;
+};
+
 /// Ranges are in order, not empty, and do not overlap.
 struct RenderedChat {
   /// It has every special token that the model expects, so a tokenizer must add none.
   std::string text;
-  /// What came from the messages, of any role, and not from the template. A special token spelled there stays text.
+  /// What came from the messages and the variables, not from the template. A control token spelled there stays text.
   std::vector<ByteRange> literal;
-  /// Each assistant turn, from where a prompt for it would end through its end-of-turn token.
+  /// Each assistant turn that is not masked, from where a prompt for it would end through its end-of-turn token.
   std::vector<ByteRange> answers;
+  /// If answers were looked for, a part of one that lies outside them is among these.
+  std::vector<Omission> omissions;
 };
 
 struct ChatTokens {
@@ -49,6 +56,10 @@ struct ChatOptions {
   bool find_answers = false;
   /// Empty, or a JSON object of more variables for the template, such as "tools" or "enable_thinking".
   std::string_view variables_json;
+  /// What `strftime_now` prints; see time_of.
+  std::string_view date;
+  /// The text stops where the last message does, for the model to go on with it.
+  bool continue_final_message = false;
 };
 
 /// A model's Jinja chat template, rendered as transformers renders it. Copies are cheap, and any number of threads may
@@ -65,6 +76,11 @@ class ChatTemplate {
   /// What the template closes an answer with, as in "<|im_end|>"; empty if nothing. It ends a turn even if it is not
   /// among ChatTokens::ends, so generation should stop there too.
   [[nodiscard]] const std::string& end_of_turn() const;
+
+  /// Whether the template spells this token, or builds it from a role.
+  [[nodiscard]] bool writes(std::string_view token) const;
+  /// Whether it has a case for a role of this name.
+  [[nodiscard]] bool names_role(std::string_view role) const;
 
  private:
   class Renderer;

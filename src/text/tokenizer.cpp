@@ -22,6 +22,11 @@ UnknownText::UnknownText(std::string_view text, size_t offset)
       offset_(offset),
       cause_(cause_at(text, offset)) {}
 
+std::string lost_bytes_notice(int64_t count) {
+  return fmt::format("the tokenizer has no token for {} of the text, which the model does not see",
+                     counted(count, "byte"));
+}
+
 TokenArray Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {
   TokenArray tokens(size());
   if (options.framed && !options.continues) tokens.append(roles().first);

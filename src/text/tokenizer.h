@@ -39,11 +39,13 @@ struct EncodeOptions {
   bool continues = false;
   /// For a long text; 0 for every core.
   int threads = 0;
+  /// The special tokens that even a literal span may spell, in order.
+  std::span<const int32_t> ordinary_tokens;
 };
 
 struct TextSpan {
   std::string_view text;
-  /// No special token comes from it, even in part.
+  /// No special token comes from it, even in part, but for EncodeOptions::ordinary_tokens.
   bool literal = false;
 };
 
@@ -114,6 +116,9 @@ class Tokenizer {
   /// `continues`, give the tokens of the whole. 0 if there is none.
   [[nodiscard]] virtual size_t safe_cut(std::string_view start) const = 0;
 
+  /// How many bytes of UTF-8 text no token spells. Encoding drops them or gives the unknown token, as in Hugging Face.
+  [[nodiscard]] virtual int64_t lost_bytes(std::string_view /*text*/) const { return 0; }
+
   /// What a token stands for, which may be a part of a character. See also Detokenizer.
   [[nodiscard]] virtual std::string_view bytes(int32_t id) const = 0;
   /// Whether decoding drops the space that a text starts with, as SentencePiece does.
@@ -144,6 +149,9 @@ class Tokenizer {
 
   TokenizerInfo info_;
 };
+
+/// Says what Tokenizer::lost_bytes has counted.
+std::string lost_bytes_notice(int64_t count);
 
 /// A token for each character that these UTF-8 texts hold, in the order of their code points.
 std::unique_ptr<Tokenizer> character_tokenizer(std::span<const std::string_view> texts);

@@ -200,6 +200,10 @@ void save_settings(const fs::path& folder, const Tokenizer& tokenizer) {
                                             : json{{"tokenizer_class", "PreTrainedTokenizerFast"},
                                                    {"clean_up_tokenization_spaces", false},
                                                    {"model_input_names", json::array({"input_ids", "attention_mask"})}};
+  // Older versions of transformers wrote their user's paths here.
+  for (const char* key : {"name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file"}) {
+    config.erase(key);
+  }
   json generation = files.contains(kGenerationFile) ? json::parse(files.at(kGenerationFile)) : json::object();
 
   // What came from config.json is written down here, since the model gets a new one.

@@ -1,6 +1,7 @@
 #include <cstdio>
 
 #include "data/data_set.h"
+#include "data/row_encoder.h"
 #include "data/vocabulary.h"
 #include "data_test.h"
 
@@ -123,7 +124,10 @@ TEST_F(Rows, TheFirstTokenIsNeverDoubled) {
   tokenizer->set_info(info);
   EXPECT_EQ(shown("a.json", R"({"text": "a"} {"text": "<|endoftext|>a"} {"prompt": "p", "completion": "c"}
                                {"instruction": "Q", "output": "A"})"),
-            "‹¶a¶›\n‹¶a¶›\n¶p‹c¶›\n¶Q¶‹A¶›\n");
+            "‹¶a¶›\n‹¶a¶›\n¶p¶‹c¶›\n¶Q¶‹A¶›\n");
+  EXPECT_EQ(shown("a.json", R"({"prompt": "p", "completion": "c"} {"prompt": "<|endoftext|>p", "completion": "c"})",
+                  {.rows = {.bare = true}}),
+            "¶p‹c¶›\n¶p‹c¶›\n");
 }
 
 TEST_F(Rows, WithNoEndTokenARowEndsItsLineAndAChatIsRefused) {
@@ -148,9 +152,25 @@ TEST_F(Rows, AnEmptyAnswerIsNotLearned) {
             shown("b.jsonl", kChat));
 }
 
-TEST_F(Rows, ABadRowIsRefusedWithItsLine) {
+TEST_F(Rows, CopiesShareAHashWhateverTheirShape) {
+  const RowEncoder encoder(*tokenizer, true);
+  const uint64_t hash = encoder.read(kChat).hash;
+  EXPECT_EQ(encoder.read(R"({"id": 7, "system": "S", "instruction": "Q", "input": "I", "output": "A"})").hash, hash);
+  EXPECT_EQ(encoder.read(R"({"completion": "A", "prompt": "Q\n\nI", "system": "S"})").hash, hash);
+  EXPECT_NE(encoder.read(R"({"completion": "B", "prompt": "Q\n\nI", "system": "S"})").hash, hash);
+}
+
+TEST_F(Rows, ATablesColumnsAreReadLikeARowsKeys) {
+  EXPECT_EQ(shown("a.csv", "Question,Answer,System,label\nq,a,S,TRUE\n",
+                  {.rows = {.columns = {{"prompt", "Question"}, {"completion", "answer"}}}}),
+            "S\n\nq‹a¶›\n");
+  EXPECT_TRUE(refused("a.csv", "prompt,completion,label\nq,a,True\nq,b,False\n", {"line 3", "KTO"}));
+  EXPECT_TRUE(refused("a.csv", "prompt,chosen,rejected\nq,a,b\n", {"line 2", "DPO"}));
   EXPECT_TRUE(
-      refused("a.jsonl", R"({"messages": [{"role": "assistant", "content": "A", "weight": 0}]})", {"weight of 0"}));
+      refuses([&] { shown("a.json", kChat, {.rows = {.columns = {{"question", "prompt"}}}}); }, {"'question'"}));
+}
+
+TEST_F(Rows, ABadRowIsRefusedWithItsLine) {
   const std::string good(kJsonLines);
   EXPECT_TRUE(refused("a.jsonl", good + R"({"question": "q", "answer": "a"})",
                       {"a.jsonl', line 3", "'question', 'answer'", "'text'", "'completion'", "Alpaca", "ShareGPT"}));
@@ -159,7 +179,7 @@ TEST_F(Rows, ABadRowIsRefusedWithItsLine) {
   EXPECT_TRUE(refused("a.jsonl", good + "{\"text\": \"a\",}\n{]", {"line 3", "not valid JSON"}));
   EXPECT_TRUE(refused("a.jsonl", good + "{\"text\": \"a\"\n" + good, {"line 3", "not closed"}));
   EXPECT_TRUE(refused("a.jsonl", good + "{\"text\": \"a\nb\"}", {"line 3", "string is not closed"}));
-  EXPECT_TRUE(refused("a.jsonl", R"({"messages": [{"who": "me"}]})", {"line 1", "a message has 'who'"}));
+  EXPECT_TRUE(refused("a.jsonl", R"({"messages": [{"who": "me"}]})", {"line 1", "message 1", "'role'", "who"}));
   EXPECT_TRUE(refused("a.jsonl", "{\"text\":" + std::string(100'000, '['), {"nested too deeply"}));
   EXPECT_TRUE(refused("a.json", "[" + good, {"array is not closed"}));
   EXPECT_TRUE(refused("a.csv", "question,answer\nq,a\n", {"line 1", "'question,answer'", "'prompt'"}));

@@ -86,7 +86,7 @@ void AddedTokens::split(std::string_view text, const Permit& permit,
     size_t begin = at;
     at += entry->pattern.size();
     // The "▁" that the normalizer puts before a pattern is no part of the token's spelling.
-    if (token.special && !permit(at - std::min(at - begin, token.content.size()), at)) continue;
+    if (token.special && !permit(token.id, at - std::min(at - begin, token.content.size()), at)) continue;
     if (token.single_word && !stands_alone(text, begin, at)) continue;
 
     if (token.left_strip) begin = start_of_spaces(text, begin, done);

@@ -23,7 +23,7 @@ class AddedTokens {
     const AddedToken* token;
   };
   /// Whether the text from `begin` to `end` may be the special token that it spells.
-  using Permit = std::function<bool(size_t begin, size_t end)>;
+  using Permit = std::function<bool(int32_t id, size_t begin, size_t end)>;
 
   void split(std::string_view text, const Permit& permit, const std::function<void(const Piece&)>& on_piece) const;
 

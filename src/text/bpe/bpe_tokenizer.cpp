@@ -95,7 +95,7 @@ void BpeTokenizer::append_tokens(std::string_view text, const EncodeOptions& opt
 void BpeTokenizer::append_located(std::string_view text, std::span<const Range> literals, const EncodeOptions& options,
                                   Encoding& encoding) const {
   if (const auto invalid = find_invalid_utf8(text)) throw UnknownText(text, *invalid);
-  run({text, options.special_tokens, options.continues, true, literals}, encoding);
+  run({text, options.special_tokens, options.continues, true, literals, options.ordinary_tokens}, encoding);
 }
 
 Vocabulary BpeTokenizer::vocabulary() const {

@@ -18,6 +18,7 @@ class BpeTokenizer final : public Tokenizer {
   [[nodiscard]] size_t safe_cut(std::string_view start) const override {
     return pipeline_.last_cut(start, 0, start.size());
   }
+  [[nodiscard]] int64_t lost_bytes(std::string_view text) const override { return pipeline_.lost_bytes(text); }
   [[nodiscard]] std::string_view bytes(int32_t id) const override { return bytes_.at(id); }
   [[nodiscard]] bool drops_first_space() const override { return spec_.drops_first_space; }
   [[nodiscard]] std::string_view spelling(int32_t id) const override { return spellings_.at(id); }

@@ -75,6 +75,19 @@ bool Merger::splits_before_space(std::string_view character) const {
   return !joins_space_[static_cast<uint8_t>(character.back())] && id_of(character) >= 0;
 }
 
+int64_t Merger::lost_bytes(std::string_view text) const {
+  if (byte_level_) return std::ranges::count_if(text, [&](uint8_t byte) { return single_bytes_[byte] < 0; });
+  const auto falls_back = [&](uint8_t byte) { return fallback_bytes_[byte] >= 0; };
+  int64_t lost = 0;
+  while (!text.empty()) {
+    const std::string_view character = text.substr(0, std::max<size_t>(first_character(text).length, 1));
+    text.remove_prefix(character.size());
+    if (std::ranges::all_of(character, falls_back) || id_of(character) >= 0) continue;
+    if (character != " " || id_of(kMetaspace) < 0) lost += std::ssize(character);
+  }
+  return lost;
+}
+
 size_t Merger::slot_of(int32_t left, int32_t right) const {
   const uint64_t pair = pair_of(left, right);
   const size_t mask = merges_.size() - 1;

@@ -67,6 +67,9 @@ class Merger {
   /// Whether a word can be split between this character and a space (or "▁") with no change to its tokens.
   [[nodiscard]] bool splits_before_space(std::string_view character) const;
 
+  /// See Tokenizer::lost_bytes.
+  [[nodiscard]] int64_t lost_bytes(std::string_view text) const;
+
  private:
   struct Slot {
     uint64_t pair = kNoPair;

@@ -31,8 +31,9 @@ class Pipeline::Run {
 
   template <typename OnText>
   void split(const AddedTokens& tokens, const Passage& passage, const OnText& on_text) {
-    const auto permit = [&](size_t begin, size_t end) {
-      return request_.special_tokens && !is_literal(passage.origin(begin), passage.origin(end - 1));
+    const auto permit = [&](int32_t id, size_t begin, size_t end) {
+      return request_.special_tokens && (std::ranges::binary_search(request_.ordinary_tokens, id) ||
+                                         !is_literal(passage.origin(begin), passage.origin(end - 1)));
     };
     tokens.split(passage.text, permit, [&](const AddedTokens::Piece& piece) {
       if (piece.token != nullptr) {

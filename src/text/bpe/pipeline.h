@@ -23,11 +23,14 @@ class Pipeline {
     /// Whether to fill in the offsets, which `literals` need too.
     bool locates = false;
     std::span<const std::pair<size_t, size_t>> literals;
+    std::span<const int32_t> ordinary_tokens;
   };
   void encode(const Request& request, Merger::Workspace& workspace, Encoding& encoding) const;
 
   /// The last safe cut above `floor` and at most at `ceiling`, or else `floor`. The text need not be valid.
   [[nodiscard]] size_t last_cut(std::string_view text, size_t floor, size_t ceiling) const;
+
+  [[nodiscard]] int64_t lost_bytes(std::string_view text) const { return merger_.lost_bytes(text); }
 
  private:
   class Run;

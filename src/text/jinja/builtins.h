@@ -32,8 +32,8 @@ bool has_method(const Value& object, std::string_view name);
 Value call_method(const Value& object, const Call& call);
 
 bool is_function(std::string_view name);
-/// For `namespace` it gives a dict of the attributes.
-Value call_function(const Call& call);
+/// For `namespace` it gives a dict of the attributes. For `date`, see time_of.
+Value call_function(const Call& call, std::string_view date);
 
 Value join(std::span<const Value> items, const Text& separator, Budget& budget);
 /// Tuples of a key and its value.

@@ -25,7 +25,9 @@ struct JsonStyle {
 };
 Text to_json(const Value& value, const JsonStyle& style, Budget& budget);
 
-/// The entries of a JSON object in their order. All its strings are marked with `origin`, if there is one.
-Entries parse_entries(std::string_view json, std::optional<size_t> origin);
+/// Nothing if it is not JSON. Objects keep the order of their keys.
+std::optional<Value> parse_json(std::string_view json);
+/// Refuses what is not a JSON object.
+Entries parse_entries(std::string_view json);
 
 }  // namespace whelp::jinja

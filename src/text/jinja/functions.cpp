@@ -3,6 +3,7 @@
 #include <ctime>
 
 #include "formats/messages.h"
+#include "text/dates.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/conversion.h"
 
@@ -37,17 +38,13 @@ Value dict(const Call& call) {
   return entries;
 }
 
-Value strftime_now(const Call& call) {
-  // Read once, so that all conversations of a data set have the same date.
-  static const std::tm kNow = [] {
-    const std::time_t now = std::time(nullptr);
-    return *std::localtime(&now);  // NOLINT(concurrency-mt-unsafe): one thread runs this, once
-  }();
+Value strftime_now(const Call& call, std::string_view date) {
   call.takes({"format"});
   const std::string format(call.required(0, "format").text().view());
+  const std::tm time = time_of(date);
   std::array<char, 1024> text{};
   call.budget.spend_bytes(format.size() + text.size());
-  return Value::of(std::string_view(text.data(), std::strftime(text.data(), text.size(), format.c_str(), &kNow)));
+  return Value::of(std::string_view(text.data(), std::strftime(text.data(), text.size(), format.c_str(), &time)));
 }
 
 }  // namespace
@@ -82,10 +79,10 @@ bool is_function(std::string_view name) {
          name == "strftime_now";
 }
 
-Value call_function(const Call& call) {
+Value call_function(const Call& call, std::string_view date) {
   if (call.name == "range") return range(call);
   if (call.name == "dict" || call.name == "namespace") return dict(call);
-  if (call.name == "strftime_now") return strftime_now(call);
+  if (call.name == "strftime_now") return strftime_now(call, date);
   if (call.name == "raise_exception") {
     const Value message = to_string(call.required(0, "message"), call.budget);
     refuse("it rejects the conversation: {}", quote(message.text().view(), 400));

@@ -10,8 +10,6 @@ namespace {
 /// Builds values from the parser's events, since a parsed object would have lost the order of its keys.
 class Builder final : public nlohmann::json_sax<nlohmann::json> {
  public:
-  explicit Builder(std::optional<size_t> origin) : origin_(origin) {}
-
   [[nodiscard]] const Value& result() const { return open_[0][0]; }
 
   bool null() override { return add(None{}); }
@@ -22,7 +20,7 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
     return add(fits ? Value(static_cast<int64_t>(number)) : Value(static_cast<double>(number)));
   }
   bool number_float(double number, const std::string& /*spelling*/) override { return add(number); }
-  bool string(std::string& text) override { return add(origin_ ? Text(text, *origin_) : Text(text)); }
+  bool string(std::string& text) override { return add(Text(text)); }
   bool binary(binary_t& /*bytes*/) override { return false; }
   bool key(std::string& text) override { return string(text); }
 
@@ -55,19 +53,22 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
     return items;
   }
 
-  std::optional<size_t> origin_;
   /// What each unfinished array or object has so far.
   std::vector<Items> open_{1};
 };
 
 }  // namespace
 
-Entries parse_entries(std::string_view json, std::optional<size_t> origin) {
-  Builder builder(origin);
-  if (!nlohmann::json::sax_parse(json, &builder) || !builder.result().is<Dict>()) {
-    refuse("{} is not a JSON object", quote(json));
-  }
-  return builder.result().as<Dict>()->entries;
+std::optional<Value> parse_json(std::string_view json) {
+  Builder builder;
+  if (!nlohmann::json::sax_parse(json, &builder)) return std::nullopt;
+  return builder.result();
+}
+
+Entries parse_entries(std::string_view json) {
+  const std::optional<Value> value = parse_json(json);
+  if (!value || !value->is<Dict>()) refuse("{} is not a JSON object", quote(json));
+  return value->as<Dict>()->entries;
 }
 
 }  // namespace whelp::jinja

@@ -14,8 +14,8 @@ namespace {
 /// One rendering.
 class Evaluator {
  public:
-  Evaluator(std::vector<Variable> variables, Budget& budget, int& line)
-      : scopes_(std::move(variables)), budget_(budget), line_(line) {}
+  Evaluator(std::vector<Variable> variables, std::string_view date, Budget& budget, int& line)
+      : scopes_(std::move(variables)), date_(date), budget_(budget), line_(line) {}
 
   Output render(const Block& block) && {
     run(block);
@@ -194,7 +194,7 @@ class Evaluator {
     if (const auto* macro = target.as<Macro>()) return call_macro(*macro, call);
     if (!target.is<Builtin>()) refuse("the function {} is not supported", quote(callee.name));
     call.name = target.as<Builtin>()->name;
-    Value result = call_function(call);
+    Value result = call_function(call, date_);
     if (call.name != "namespace") return result;
     return &namespaces_.emplace_front(Namespace{result.as<Dict>()->entries});
   }
@@ -238,6 +238,7 @@ class Evaluator {
   }
 
   Scopes scopes_;
+  std::string_view date_;
   Budget& budget_;
   int& line_;
   int depth_ = 0;
@@ -262,9 +263,9 @@ auto at_a_line(std::string_view source, const Work& work) {
 Template::Template(std::string_view text, std::string source)
     : source_(std::move(source)), statements_(at_a_line(source_, [&](int& line) { return parse(text, line); })) {}
 
-Output Template::render(std::vector<Variable> variables, Budget& budget) const {
+Output Template::render(std::vector<Variable> variables, std::string_view date, Budget& budget) const {
   return at_a_line(source_,
-                   [&](int& line) { return Evaluator(std::move(variables), budget, line).render(statements_); });
+                   [&](int& line) { return Evaluator(std::move(variables), date, budget, line).render(statements_); });
 }
 
 }  // namespace whelp::jinja

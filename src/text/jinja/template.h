@@ -27,8 +27,8 @@ class Template {
  public:
   Template(std::string_view text, std::string source);
 
-  /// Of variables with one name, the last counts.
-  [[nodiscard]] Output render(std::vector<Variable> variables, Budget& budget) const;
+  /// Of variables with one name, the last counts. `strftime_now` prints `date`, or the present if it is empty.
+  [[nodiscard]] Output render(std::vector<Variable> variables, std::string_view date, Budget& budget) const;
 
  private:
   std::string source_;
