@@ -95,7 +95,7 @@ class Spool:
                 ) from None
             raise
 
-    def sweep(self) -> None:
+    def _sweep(self) -> None:
         """Removes the files that have not been given for a month."""
         for path in self._folder.glob(".*.jsonl"):
             with suppress(OSError):  # another process is sweeping too
@@ -110,6 +110,7 @@ class Spool:
             # The engine's cache of tokens knows a file by its times, so one that is in use stays as it is.
             if not path.exists() or path.stat().st_mtime < time.time() - _KEPT_S / 2:
                 draft.replace(path)
+                self._sweep()
             return path
         finally:
             draft.unlink(missing_ok=True)

@@ -104,7 +104,6 @@ def train(
 
     with ExitStack() as after_cleanup, ExitStack() as cleanup:
         spool = Spool(rows_folder(), settings)
-        spool.sweep()
         values = plain_settings(settings, spool)
         files = [] if data is None else spool.files(data, "data")
         if resume and config is None:

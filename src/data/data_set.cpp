@@ -104,10 +104,11 @@ DataSet hold_out(const Prepared& data, double validation_share, const SequenceLa
   SortedRows sorted =
       sort_rows(data, layout.context, held_out_rows(data.row_hashes, validation_share), "row", on_notice);
   if (sorted.set_aside.empty()) {
+    const int64_t distinct = std::ssize(distinct_rows(data.row_hashes));
     notify(on_notice,
            "with {}, none is held out: the training loss shows how well they are learned, not how the model does on "
            "others; --val FILE names others",
-           counted(sorted.usable, "row"));
+           counted(distinct, distinct < sorted.usable ? "distinct row" : "row"));
     validate_on(set, data, sorted.kept, layout);
     set.held_out_tokens = 0;
   } else {

@@ -1,8 +1,10 @@
 #include "data/data_set.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
+#include "data/split.h"
 #include "support/bad_input.h"
 
 namespace whelp {
@@ -20,7 +22,7 @@ class DataSetTest : public ::testing::Test {
   }
 
   [[nodiscard]] Prepared rows() const {
-    return {.tokens = tokens.span(), .row_ends = ends, .answers = answers, .row_hashes = hashes};
+    return {.tokens = tokens.span(), .row_ends = ends, .row_hashes = hashes, .answers = answers};
   }
 
   TokenArray tokens{1 << 20};

@@ -55,9 +55,6 @@ def test_ranks_train_twice_with_an_uneven_pause_between(two_ranks, tmp_path):
     """)
     assert reports == ["2\n20\n10\n"] * 2
     assert (tmp_path / "exported/model.safetensors").exists()
-    for out in ("first", "second"):
-        (items,) = (tmp_path / out).glob(".data-*")
-        assert items.name in (tmp_path / out / "run.toml").read_text()
 
 
 @pytest.mark.parametrize("stayer", [0, 1])

@@ -3,6 +3,8 @@
 import datetime
 import io
 import json
+import os
+import shutil
 import sys
 import tracemalloc
 import types
@@ -101,38 +103,26 @@ def test_a_stopped_run_resumes_with_its_items_or_without(again):
 
     assert whelp.train(again(), out="moved", resume=True, progress=False).steps == 20
     assert weights("moved") == weights("whole")
-    assert len(list(Path("moved").glob(".data-*"))) == 1
 
 
-def test_a_resumed_run_holds_one_copy_of_its_items_from_its_first_step():
-    train(texts(), callback=raise_at(3, whelp.StopTraining))
-    kept = list(Path("run").glob(".data-*"))
-    Path(f"run/.data-{'0' * 32}.jsonl").write_text("the draft of a process that was killed")
-    seen = []
-    train(
-        texts(), resume=True, callback=lambda e: isinstance(e, whelp.Step) and seen.append([*Path("run").glob(".d*")])
-    )
-    assert seen[0] == seen[-1] == kept
+def test_items_wait_in_a_private_cache_for_a_month(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    train(["wolf é", {"prompt": "b", "completion": "c", "id": 7, "day": datetime.date(2020, 1, 1)}], steps=1)
+    (items,) = Path(tmp_path, "cache/whelp/rows").iterdir()
+    assert items.read_bytes() == '{"text":"wolf é"}\n{"prompt":"b","completion":"c","id":7,"day":0}\n'.encode()
+    assert items.parent.stat().st_mode & 0o077 == 0
 
-
-def test_a_run_keeps_its_items_as_plain_rows_named_for_their_hash():
-    items = ["wolf é", {"prompt": "b", "completion": "c", "id": 7}]
-    train(items, steps=1)
-    assert Path("run/.data-cac71fcbc555ec08.jsonl").read_bytes() == (
-        '{"text":"wolf é"}\n{"prompt":"b","completion":"c","id":0}\n'.encode()
-    )
-
-
-def test_items_stay_if_the_runs_settings_cannot_be_read():
-    def spoil(event):
-        if isinstance(event, whelp.Step) and event.step == 1:
-            Path("run/run.toml").unlink()
-            Path("run/run.toml").mkdir()
-
-    train(texts(), callback=spoil)
-    with pytest.raises(whelp.InputError, match=r"cannot read .*run\.toml"):
+    os.utime(items, (0, 0))
+    train(texts(), "other", steps=1)
+    with pytest.raises(whelp.InputError, match="give it again as `data`"):
         train(None, resume=True)
-    assert len(list(Path("run").glob(".data-*"))) == 1
+
+
+def test_a_moved_run_of_version_1_finds_the_items_in_its_folder():
+    run = shutil.copytree(Path(__file__).parents[1] / "stored" / "run-v1-chats", Path("run"))
+    items = (run / "chats.jsonl").rename(run / ".data-0123456789abcdef.jsonl")
+    (run / "run.toml").write_text((run / "run.toml").read_text().replace("chats.jsonl", f"/gone/{items.name}"))
+    assert whelp.train(out=run, resume=True, steps=5, progress=False).steps == 5
 
 
 def test_a_callbacks_exception_comes_after_the_checkpoint(verse):
@@ -193,7 +183,8 @@ def test_without_progress_notices_go_to_the_logger(caplog, capfd):
 
 def show_a_run():
     """Its sample holds an escape sequence and markup."""
-    train(["\x1b[2J<b> wolf"] * 30, progress=True, steps=100, sample_every=100, sample_prompt="\x1b[2J<b>")
+    rows = [f"\x1b[2J<b> wolf {number}" for number in range(30)]
+    train(rows, progress=True, steps=100, sample_every=100, sample_prompt="\x1b[2J<b>")
 
 
 def test_a_pipe_gets_a_few_plain_lines(capsys):
