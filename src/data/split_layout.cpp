@@ -93,7 +93,11 @@ SplitLayout lay_out_splits(std::span<const DataFile> files) {
   join(has_validation ? layout.left_out : layout.held_out, splits[Split::kTest]);
   // Beside a train and a held-out split, another file of rows may well hold both.
   join(has_train && !layout.held_out.empty() ? layout.left_out : layout.training, splits[Split::kNone]);
-  join(has_train || !layout.held_out.empty() ? layout.left_out : layout.training, beside_rows);
+  // Scripts and notes are no data. A ".txt" file may be, so its kind is left to clash with that of the rows.
+  for (const size_t i : beside_rows) {
+    const bool is_data = layout.held_out.empty() && (!has_train || files[i].path.extension() == ".txt");
+    (is_data ? layout.training : layout.left_out).push_back(i);
+  }
   return layout;
 }
 

@@ -104,7 +104,6 @@ bool is_blank(std::string_view text) { return text.find_first_not_of(" \t\n") ==
 
 /// Whether a record's text has several lines, each of which would be a whole row if quotes were text.
 bool reads_as_several_rows(std::string_view record, const Header& header) {
-  if (header.keys.size() == 1) return false;
   // In prose a space follows a comma or a semicolon.
   if (header.dialect.delimiter != '\t' && !header.dialect.spaced &&
       record.find(std::string{header.dialect.delimiter, ' '}) != kNowhere) {
@@ -114,7 +113,8 @@ bool reads_as_several_rows(std::string_view record, const Header& header) {
   for (std::string_view line; !record.empty(); record.remove_prefix(line.size())) {
     line = record.substr(0, record.find('\n') + 1);
     if (is_blank(line)) continue;
-    if (std::ranges::count(line, header.dialect.delimiter) + 1 != std::ssize(header.keys)) return false;
+    if (std::ranges::count(line.substr(0, line.size() - 1), header.dialect.delimiter) + 1 != std::ssize(header.keys))
+      return false;
     ++rows;
   }
   return rows > 1;
@@ -203,6 +203,8 @@ class TableSplitter : public RecordSplitter {
   }
 
   void check_quoting(std::string_view record) const {
+    // With one column any line would be a row, and CSV is quoted by its standard.
+    if (header_->keys.size() == 1 && input_.format != DataFormat::kTsv) return;
     if (!reads_as_several_rows(record, *header_)) return;
     refuse(
         "{}, lines {} to {}: a quote makes these lines one row, but each would be a whole row too; give --format "

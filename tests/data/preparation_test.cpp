@@ -6,6 +6,7 @@
 #include "data/vocabulary.h"
 #include "data_test.h"
 #include "formats/token_file.h"
+#include "text/chat_template.h"
 
 namespace whelp {
 namespace {
@@ -69,7 +70,7 @@ TEST_F(Preparation, OptionsTokenizersAndTemplatesHaveFilesOfTheirOwn) {
   prepared(rows, {.special_tokens = false});
   prepared(rows, {.format = "text"});
   TokenizerInfo info = tokenizer->info();
-  info.chat_template = "";
+  info.chat_template = " " + std::string(default_chat_template());
   tokenizer->set_info(info);
   prepared(rows);
   tokenizer = byte_tokenizer();
@@ -117,12 +118,12 @@ TEST_F(Preparation, ReadsAStoredCacheFileOfItsOwnVersionAlone) {
 }
 
 TEST_F(Preparation, AStoredTokenFileKnowsItsTokenizer) {
-  const Paths stored{fs::path(__FILE__).parent_path() / "../stored/token-file-v2.bin"};
+  const Paths stored{fs::path(__FILE__).parent_path() / "../stored/token-file-v1.bin"};
   const std::string_view fitting = "abcd";
   tokenizer = character_tokenizer({&fitting, 1});
   EXPECT_EQ(ids_of(prepared(stored).tokens), (std::vector{2, 0, 1}));
   tokenizer = byte_tokenizer();
-  EXPECT_TRUE(refuses([&] { prepared(stored); }, {"token-file-v2.bin", "another tokenizer, of 3 tokens"}));
+  EXPECT_TRUE(refuses([&] { prepared(stored); }, {"token-file-v1.bin", "another tokenizer, of 3 tokens"}));
 }
 
 TEST_F(Preparation, ATemporaryFileServesIfTheCacheCannotBeWritten) {

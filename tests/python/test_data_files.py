@@ -248,6 +248,12 @@ def test_a_stray_quote_is_refused_until_the_user_says_what_it_is(shown, refusal,
     assert shown(path) == as_json([("Say it.", 'He said "no".'), *swallowed])
 
 
+def test_one_column_is_ambiguous_only_in_tsv(shown, refusal, tmp_path):
+    write(tmp_path, dict.fromkeys(("rows.csv", "rows.tsv"), b'text\n"Hello\nAbout 12"\n'))
+    assert len(shown(tmp_path / "rows.csv")) == 1
+    assert "lines 2 to 3" in refusal(tmp_path / "rows.tsv")
+
+
 def test_token_files_that_give_another_tokenizer_away_are_refused(whelp, new_run, model, refusal, verse, tmp_path):
     ids = random.Random(0).choices(range(280), k=600)
     write(tmp_path, {f"{code}.bin": struct.pack(f"<600{code}", *ids) for code in "HIq"})

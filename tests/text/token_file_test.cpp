@@ -78,6 +78,16 @@ TEST(TokenFile, FaultsAreRefusedByName) {
   EXPECT_TRUE(is_refused("\x93NUMPY", "NumPy"));
 }
 
+TEST(TokenFile, IdsThatAnotherTokenizerWroteAreRefused) {
+  const TempFolder folder;
+  std::string characters;
+  for (int i = 0; i < 10'000; ++i) characters += {static_cast<char>(i % 65), '\0'};
+  const TokenFile file(folder.write("tokens.bin", characters));
+  file.check_ids(65);
+  EXPECT_TRUE(refuses([&] { file.check_ids(50'257); }, {"tokens.bin", "characters or bytes"}));
+  EXPECT_TRUE(refuses([&] { file.check_ids(128'256); }, {"tokens.bin", "16-bit ids"}));
+}
+
 TEST(TokenFile, AChangeWhileItIsInUseIsAnError) {
   const TempFolder folder;
   for (const bool stays_open : {true, false}) {
