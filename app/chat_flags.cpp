@@ -12,6 +12,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr int kMostNesting = 64;
+constexpr uintmax_t kMostToolBytes = 1 << 20;
 
 Json parse(auto&& input, const std::string& source) {
   const auto limit_depth = [&](int depth, Json::parse_event_t, const Json&) {
@@ -33,6 +34,9 @@ Json read_tools(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);
   if (std::error_code error; !file || std::filesystem::is_directory(path, error)) {
     throw InputError(fmt::format("cannot read {}; name a JSON file", source));
+  }
+  if (std::error_code no_size; std::filesystem::file_size(path, no_size) > kMostToolBytes && !no_size) {
+    throw InputError(fmt::format("{} is larger than the limit of {} MiB", source, kMostToolBytes >> 20));
   }
   Json tools = parse(file, source);
   if (!tools.is_array()) throw InputError(fmt::format("{} must hold a list of tools, as in OpenAI's API", source));

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "formats/messages.h"
+#include "generate/prompt_length.h"
 
 namespace whelp {
 namespace {
@@ -143,6 +144,7 @@ Prompt Inference::prompt_for(GenerateOptions options, const NoticeCallback& on_n
   }
   std::optional<int64_t>& most = options.max_prompt_tokens;
   if (const std::optional context = fixed_context(options)) most = std::min(most.value_or(*context), *context);
+  if (most) check_chat_length(options.messages, *tokenizer_, *most);
   Prompt prompt = make_prompt(options, *tokenizer_, on_notice);
   if (most && std::ssize(prompt.tokens) > *most) {
     throw ContextExceeded(

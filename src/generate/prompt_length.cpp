@@ -6,6 +6,14 @@
 #include "whelp/generation.h"
 
 namespace whelp {
+namespace {
+
+[[noreturn]] void refuse_length(int64_t most_tokens) {
+  throw ContextExceeded(
+      fmt::format("the prompt takes far more than the {} tokens that the context holds; shorten it", most_tokens));
+}
+
+}  // namespace
 
 void check_prompt_length(std::string_view text, const Tokenizer& tokenizer, std::optional<int64_t> most_tokens) {
   constexpr size_t kPieceBytes = 16 << 10;
@@ -18,11 +26,17 @@ void check_prompt_length(std::string_view text, const Tokenizer& tokenizer, std:
     } catch (const UnknownText&) {
       return;  // the caller's own attempt says where
     }
-    if (tokens / 2 > *most_tokens) {
-      throw ContextExceeded(
-          fmt::format("the prompt takes far more than the {} tokens that the context holds; shorten it", *most_tokens));
-    }
+    if (tokens / 2 > *most_tokens) refuse_length(*most_tokens);
     text.remove_prefix(cut);
+  }
+}
+
+void check_chat_length(std::span<const Message> messages, const Tokenizer& tokenizer, int64_t most_tokens) {
+  if (std::ssize(messages) > most_tokens) refuse_length(most_tokens);
+  for (const Message& message : messages) {
+    // A template may leave out the reasoning of an earlier answer.
+    if (message.role == "user" || message.role == "system")
+      check_prompt_length(message.content, tokenizer, most_tokens);
   }
 }
 

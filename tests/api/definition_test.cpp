@@ -69,7 +69,8 @@ Logits tangle(uint64_t seed, const Scope& root, const Sizes& sizes) {
 
 /// Of a prompt's continuation, decoded from the cache, in nats a token; and the same text scored in one pass.
 std::pair<double, double> cached_and_uncached_loss(Model& model, const TempFolder& folder) {
-  const Generation generation = model.generate({.prompt = "a", .max_tokens = 12, .temperature = 2, .alternatives = 0});
+  const Generation generation =
+      model.generate({.prompt = "a", .max_tokens = 12, .temperature = 2, .seed = 0, .alternatives = 0});
   double loss = 0;
   for (const ScoredToken& token : generation.scores) loss -= token.log_probability / 12;
   return {loss, model.eval({.data = {folder.write("own.txt", "a" + generation.text)}}).loss};

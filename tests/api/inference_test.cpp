@@ -50,7 +50,7 @@ TEST(Inference, TheCacheIsAsLargeAsTheJob) {
   constexpr int64_t kTokenBytes = int64_t{2} * 16 * 4;
   Rig rig({});
   const auto bytes_after = [&](int64_t max_tokens) {
-    rig.generate({.prompt = "a", .max_tokens = max_tokens, .stop = {"e", "f", "g"}});
+    rig.generate({.prompt = "a", .max_tokens = max_tokens, .seed = 0, .stop = {"e", "f", "g"}});
     return rig.inference.allocated_bytes();
   };
   const int64_t least = bytes_after(1);

@@ -93,8 +93,8 @@ TEST(Generation, SlidesItsWindowWithOneNotice) {
 
 TEST(Generation, StartsAnEmptyPromptOnANewLineIfItCan) {
   Rig rig(characters_of(kAlphabet), 8);
-  const Ids expected = rig.generate({.prompt = "\n", .max_tokens = 6}).ids;
-  EXPECT_EQ(rig.generate({.max_tokens = 6}).ids, expected);
+  const Ids expected = rig.generate({.prompt = "\n", .max_tokens = 6, .seed = 0}).ids;
+  EXPECT_EQ(rig.generate({.max_tokens = 6, .seed = 0}).ids, expected);
   EXPECT_TRUE(mentions(rig.notices.at(0), {"prompt is empty"}));
   EXPECT_EQ(Rig(characters_of("a"), 1).generate({.max_tokens = 3}).text, "aaa");
 }

@@ -189,7 +189,7 @@ TEST_P(Scheduling, ALaterTurnReusesWhatItsSlotHolds) {
       EXPECT_EQ(answer.reused_tokens, turn == 0 ? 0 : std::ssize(text) - 5);
       rig.expect_greedy(rig.requests.back());
       text = joined(joined(text, answer.ids), random_ids(4, turn));
-      rig.generate({.prompt_ids = random_ids(3, 9), .max_tokens = 2});  // takes the other slot
+      rig.generate({.prompt_ids = random_ids(3, 9), .max_tokens = 2, .seed = 0});  // takes the other slot
     }
     text.resize(35);
     const Generation earlier = rig.generate({.prompt_ids = text, .max_tokens = 6, .temperature = 0});
@@ -256,7 +256,7 @@ TEST_P(Scheduling, ScoresAreThoseOfTheUncachedPass) {
   for (const auto& [weights, tolerance] : {std::pair{WeightForm::rows, 1e-4}, {WeightForm::int8, 0.03}}) {
     for (const Model& model : all_models(128)) {
       Rig rig(device(), model, 2, weights);
-      rig.add({.max_tokens = 9});
+      rig.add({.max_tokens = 9, .seed = 0});
       const Ids prompt = random_ids(70, 3);
       const Generation result =
           rig.generate({.prompt_ids = prompt, .max_tokens = 5, .alternatives = 3, .score_prompt = true});

@@ -76,14 +76,21 @@ def test_the_packed_layout_is_as_documented():
     summed += b"".join(tensors[name].tobytes() for name in sorted(tensors))
     assert metadata["crc32"] == f"{zlib.crc32(summed):08x}"
 
+    with safe_open(STORED / "packed-v2.safetensors", "numpy") as file:
+        metadata = file.metadata()
+    summed = (metadata["config"] + metadata["tokenizer"] + metadata["tokenizer_info"]).encode()
+    summed += b"".join(tensors[name].tobytes() for name in sorted(tensors))
+    assert (metadata["version"], metadata["crc32"]) == ("2", f"{zlib.crc32(summed):08x}")
+
 
 def test_export_replaces_nothing_unasked(whelp, tmp_path):
     out = tmp_path / "taken"
     out.write_text("precious")
     assert "--force" in whelp.refusal(*pack(FOLDER, out))
     assert out.read_text() == "precious"
-    assert "2,180" in whelp(*pack(FOLDER, out, "--force")).stdout
-    assert out.read_bytes() == PACKED.read_bytes()
+    size = whelp.json(*pack(FOLDER, fresh := tmp_path / "fresh"))["bytes"]
+    assert f"{size:,}" in whelp(*pack(FOLDER, out, "--force")).stdout
+    assert out.read_bytes() == fresh.read_bytes()
 
     folder = copy_with(tmp_path / "model")
     assert "part of the model" in whelp.refusal(*pack(folder, folder / "model.safetensors", "--force"))

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
 from conftest import DEVICE, REPOSITORY
 from serving import error_of, serve
-from test_llama import END, EOS, F32, TEMPLATE, edit, new_model, save_tokenizer
+from test_llama import BOS, END, EOS, F32, TEMPLATE, edit, load, new_model, save_tokenizer
 
 STORED = REPOSITORY / "tests" / "stored"
 OWN = {"temperature": 1.5, "top_k": 7, "top_p": 0.75, "min_p": 0.125, "repetition_penalty": 1.25}
@@ -136,9 +137,13 @@ def test_an_exported_bdh_behaves_as_its_source(whelp, chatty_bdh, tmp_path, form
     assert ids.index(0) == len(ids) - 1
 
 
-def test_the_repetition_penalty_spares_an_eos_token_of_the_prompt(whelp, chatty_bdh):
-    args = ("generate", chatty_bdh, "--prompt", "é\nthe cat sat on é", "--temperature", 0, "--max-tokens", 3, *F32)
-    assert whelp.json(*args)["ids"] == whelp.json(*args, "--repetition-penalty", 100)["ids"] == [0]
+def test_the_repetition_penalty_spares_an_eos_token_of_the_prompt(plain, tmp_path):
+    model, ids = load(plain), [BOS]
+    while (likeliest := int(model(torch.tensor([ids])).logits[0, -1, : END + 1].argmax())) not in ids:
+        ids.append(likeliest)
+    with serve(configured(plain, tmp_path / "model", eos_token_id=likeliest), *F32, "--context", 512) as server:
+        body = {"prompt": ids, "temperature": 0, "max_tokens": 1, "repetition_penalty": 100}
+        assert json.loads(server.ask("/v1/completions", body).text)["choices"][0]["finish_reason"] == "stop"
 
 
 def peak_mib(process):
@@ -152,11 +157,12 @@ def test_a_prompt_far_over_the_context_is_refused_in_little_memory(plain):
         for path, body in [
             ("/v1/completions", {"prompt": word}),
             ("/v1/chat/completions", {"messages": [{"role": "user", "content": word}]}),
-            ("/inspect/surprise", {"text": word}),
+            ("/v1/chat/completions", {"messages": CHAT * 10_000}),
         ]:
             assert "shorten it" in error_of(server.ask(path, body), 400)["message"]
         is_sanitized = "libasan" in Path(f"/proc/{server.process.pid}/maps").read_text()
         assert is_sanitized or peak_mib(server.process) - before < 64
+        assert "65536 tokens" in error_of(server.ask("/inspect/surprise", {"text": word}), 400)["message"]
 
 
 def test_tools_and_variables_reach_the_template(whelp, plain, tmp_path):
