@@ -148,8 +148,9 @@ Value read_call(const Value& given) {
 std::optional<bool> take_mask(Entries& entries) {
   std::optional<bool> learned;
   for (const std::string_view key : {"train", "masked", "weight"}) {
-    const std::optional<Value> value = take(entries, {key});
+    std::optional<Value> value = take(entries, {key});
     if (!value) continue;
+    if (value->is<String>()) value = jinja::parse_json(plain(value->text().view())).value_or(*value);
     if (!value->is_number() || (value->number() != 0 && value->number() != 1)) {
       refuse("'{}' is {}, but an answer is either learned or masked; make it {}", key, shown(*value),
              key == "weight" ? "1 or 0" : "true or false");

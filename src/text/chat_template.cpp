@@ -173,6 +173,7 @@ class ChatTemplate::Renderer {
     const std::string_view text = output.text.view();
     const std::vector<Mark> marks = conversation.message_marks(output.text);
     std::vector<ByteRange> tagged;
+    tagged.reserve(output.generated.size());
     for (const auto& [begin, end] : output.generated) tagged.push_back({begin, end});
     remove_masked(tagged, conversation.messages(), marks);
     std::vector<ByteRange> answers;

@@ -142,7 +142,7 @@ TEST_F(Rows, WithNoEndTokenARowEndsItsLineAndAChatIsRefused) {
 TEST_F(Rows, NoRowIsDroppedInSilence) {
   const std::string empty = "{\"text\": \"\"}\n{\"messages\": [{\"role\": \"user\", \"content\": \"Q\"}]}\n";
   EXPECT_EQ(shown("a.jsonl", std::string(kJsonLines) + empty), kShown);
-  EXPECT_TRUE(mentions(notices, {"a.jsonl', line 3 and 1 other row: skipped"}));
+  EXPECT_TRUE(mentions(notices, {"a.jsonl', line 3: skipped: it has no text", "line 4: skipped: it has no answer"}));
   EXPECT_TRUE(refused("a.jsonl", empty, {"nothing to learn", "2 rows"}));
   EXPECT_TRUE(refused("a.json", "[]", {"no rows", "'messages'"}));
 }

@@ -134,7 +134,9 @@ def test_packed_rows_score_as_transformers_scores_each_alone(whelp, instruct, tm
     for prompt, completion in PAIRS[:3]:
         ids = [*tokenizer.encode(prompt + completion), end]
         rows += [{"prompt": prompt, "completion": completion}, {"text": prompt + completion}]
-        samples += [(ids, range(len(tokenizer.encode(prompt)), len(ids))), (ids, range(1, len(ids)))]
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+        chat, start = chat_ids(messages), len(chat_ids(messages[:1], add_generation_prompt=True))
+        samples += [(chat, range(start, chat.index(end, start) + 1)), (ids, range(1, len(ids)))]
 
     losses = []
     with torch.no_grad():

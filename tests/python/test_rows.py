@@ -187,7 +187,7 @@ def test_a_template_without_tools_is_refused_and_another_can_be_given(models, fa
     assert example["ids"] == model.ids(messages, chat_template=EXAMPLE)
 
 
-@pytest.mark.parametrize("mask", [{"train": False}, {"masked": True}, {"weight": 0}])
+@pytest.mark.parametrize("mask", [{"train": False}, {"masked": True}, {"weight": 0}, {"Train": "False"}])
 def test_a_masked_answer_is_context(model, mask):
     row = {"messages": [TWO_TURNS[0], TWO_TURNS[1] | mask, *TWO_TURNS[2:]]}
     assert model.score(row) == model.score({"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[3:]})
