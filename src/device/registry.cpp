@@ -7,8 +7,8 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "core/installation.h"
 #include "core/system.h"
-#include "device/installation.h"
 
 namespace whelp {
 namespace {
