@@ -15,20 +15,32 @@ from tuning import chat, ids_of, load, write_chats
 pytestmark = pytest.mark.skipif(not os.environ.get("WHELP_TEST_HUGE"), reason="needs WHELP_TEST_HUGE=1")
 
 CHATML = REPOSITORY / "examples" / "tools.jinja"
-CITIES = """
+SEEN_CITIES = """
 Paris Madrid Rome Tokyo Cairo Lima Nairobi Oslo Havana Athens Warsaw Vienna Dublin Lisbon Moscow Beijing Berlin
 Stockholm Helsinki Budapest Bangkok Tehran Ottawa Santiago Brussels Copenhagen Ankara Seoul Prague Sydney Denver
-Boston Chicago Houston Mumbai Lagos Quito Manila Hanoi Zurich Milan Porto Osaka Perth Dakar Accra Riga Sofia Geneva
-Miami Toronto Munich Naples Kyoto Tunis Jakarta Glasgow Seattle Bogota Tallinn Krakow Valencia Auckland Kampala
-Phoenix
+Boston Chicago Houston Mumbai Lagos Quito Manila Hanoi Zurich London Amsterdam Rotterdam Antwerp Ghent Lyon Marseille
+Nice Bordeaux Toulouse Nantes Lille Hamburg Cologne Frankfurt Dresden Leipzig Bremen Stuttgart Basel Bern Salzburg
+Graz Turin Venice Florence Bologna Palermo Genoa Verona Seville Bilbao Malaga Granada Barcelona Bergen Malmo Aarhus
+Tampere Vilnius Minsk Kyiv Odesa Lviv Gdansk Brno Bratislava Ljubljana Zagreb Belgrade Sarajevo Skopje Tirana
+Bucharest Istanbul Izmir Tbilisi Yerevan Baku Tashkent Almaty Bishkek Kabul Karachi Lahore Delhi Chennai Kolkata
+Jaipur Pune Dhaka Colombo Kathmandu Yangon Singapore Surabaya Bandung Cebu Taipei Shanghai Shenzhen Chengdu Wuhan
+Harbin Busan Sapporo Nagoya Kobe Melbourne Brisbane Adelaide Hobart Darwin Wellington Suva Honolulu Anchorage Portland
+Oakland Sacramento Dallas Austin Atlanta Orlando Tampa Memphis Nashville Detroit Cleveland Pittsburgh Baltimore
+Richmond Omaha Tucson Boise Montreal Calgary Vancouver Halifax Winnipeg Monterrey Cancun Managua Kingston Caracas
+Medellin Cusco Montevideo Asuncion Recife Salvador Cordoba Casablanca Rabat Algiers Tripoli Khartoum Kigali Lusaka
+Harare Maputo Durban Luanda Abuja Bamako Amman Beirut Doha Muscat Riyadh
 """
-SEEN, UNSEEN = CITIES.split()[:40], CITIES.split()[40:]
+UNSEEN_CITIES = """
+Milan Porto Osaka Perth Dakar Accra Riga Sofia Geneva Miami Toronto Munich Naples Kyoto Tunis Jakarta Glasgow Seattle
+Bogota Tallinn Krakow Valencia Auckland Kampala Phoenix
+"""
+SEEN, UNSEEN = SEEN_CITIES.split(), UNSEEN_CITIES.split()
 
 
 @pytest.mark.parametrize("lora", [("--lora", 16), ()], ids=["lora", "full"])
 def test_a_base_model_learns_to_stop(whelp, tmp_path, lora):
     run = tmp_path / "run"
-    chats = write_chats(tmp_path / "chats.jsonl", {f"Name the city: {city}": f"It is {city}." for city in SEEN})
+    chats = write_chats(tmp_path / "chats.jsonl", {f"Name the city: {city}": f"It is {city}." for city in SEEN[:40]})
     base = downloaded("HuggingFaceTB/SmolLM2-135M")
     whelp("train", chats, "--model", base, *lora, "--chat-template", CHATML, "--out", run, "--device", DEVICE)
 
