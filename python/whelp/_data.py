@@ -28,7 +28,7 @@ _ROW_KEYS = {
     *("instruction", "input", "output", "history"),
 }
 _FILE_OPTIONS = ("format", "encoding", "raw")
-_DATA_FILE = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv|bin|gz|parquet)", re.IGNORECASE)
+_DATA_FILE = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv|bin|gz|zst|parquet)|hf://\S+", re.IGNORECASE)
 _LONGEST_PATH = 4096
 _SPOOLED = re.compile(r"\.(data|val)-[0-9a-f]{16,32}\.jsonl")
 _KEPT_S = 30 * 24 * 3600

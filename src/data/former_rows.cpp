@@ -78,8 +78,8 @@ std::vector<ChatMessage> chat_of(const Json& row, const char* shape) {
 
 class FormerEncoder {
  public:
-  FormerEncoder(const Tokenizer& tokenizer, bool special_tokens)
-      : tokenizer_(tokenizer), special_tokens_(special_tokens) {}
+  FormerEncoder(const Tokenizer& tokenizer, std::string jinja, bool special_tokens)
+      : tokenizer_(tokenizer), jinja_(std::move(jinja)), special_tokens_(special_tokens) {}
 
   std::vector<int32_t> encode(const Json& row) {
     if (row.contains("messages")) return encode_chat(row, "messages");
@@ -115,19 +115,21 @@ class FormerEncoder {
     if (const Json tools = row.value("tools", Json("")); tools != "") {
       variables["tools"] = tools.is_string() ? Json::parse(tools.get<std::string>()) : tools;
     }
-    if (!template_) template_ = chat_template_of(tokenizer_);
+    if (!template_) template_ = chat_template_of(tokenizer_, jinja_);
     return encode_rendered(template_->render(chat, {.variables_json = variables.dump()}), tokenizer_).ids;
   }
 
   const Tokenizer& tokenizer_;
+  std::string jinja_;
   bool special_tokens_;
   std::optional<ChatTemplate> template_;
 };
 
 }  // namespace
 
-std::optional<TokenArray> former_tokens(const Corpus& corpus, const Tokenizer& tokenizer) {
-  FormerEncoder encoder(tokenizer, corpus.options().special_tokens);
+std::optional<TokenArray> former_tokens(const Corpus& corpus, const Tokenizer& tokenizer,
+                                        const std::string& chat_template) {
+  FormerEncoder encoder(tokenizer, chat_template, corpus.options().special_tokens);
   TokenArray tokens(tokenizer.size());
   Notes unheard;
   try {

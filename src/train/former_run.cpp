@@ -20,18 +20,15 @@ bool is_unchanged_since(const Corpus& corpus, Time time) {
   });
 }
 
-/// `part` of a fingerprint starts with that of the tokens.
-bool gives_tokens(const Corpus& corpus, const Tokenizer& tokenizer, std::string_view part) {
-  if (corpus.kind() != Corpus::Kind::kRows) return false;
-  const std::optional<TokenArray> tokens = former_tokens(corpus, tokenizer);
-  return tokens && part.starts_with(fingerprint(tokens->span()));
-}
-
 }  // namespace
 
 bool FormerRun::began_with(const Corpus& training, const Corpus* validation, const Tokenizer& tokenizer) const {
+  // Each part of the fingerprint starts with that of the tokens.
   const auto is_same = [&](const Corpus& corpus, std::string_view part) {
-    return (read_at && is_unchanged_since(corpus, *read_at)) || gives_tokens(corpus, tokenizer, part);
+    if (read_at && is_unchanged_since(corpus, *read_at)) return true;
+    if (corpus.kind() != Corpus::Kind::kRows) return false;
+    const std::optional<TokenArray> tokens = former_tokens(corpus, tokenizer, chat_template);
+    return tokens && part.starts_with(whelp::fingerprint(tokens->span()));
   };
   return is_same(training, fingerprint) &&
          (validation == nullptr || is_same(*validation, fingerprint.substr(fingerprint.find('-') + 1)));

@@ -16,6 +16,8 @@ struct FormerRun {
   std::string fingerprint;
   /// When it last read the paths that it is given now. Nothing if it read others.
   std::optional<std::chrono::system_clock::time_point> read_at;
+  /// The one that it had, although it may be given another now.
+  std::string chat_template;
 
   /// Whether these are its rows: those rules give its tokens, or no file has changed since it read them.
   [[nodiscard]] bool began_with(const Corpus& training, const Corpus* validation, const Tokenizer& tokenizer) const;

@@ -199,7 +199,9 @@ void Request::remember_former_run() {
   const std::vector<std::filesystem::path> vals{stored.val, first_settings_.val};
   const bool same_paths = are_same_files(data_, stored_->data) &&
                           (vals[0] == vals[1] || are_same_files(std::span(vals).first(1), std::span(vals).last(1)));
-  former_run_ = {data_part(stored_->fingerprint), same_paths ? last_start_of(out_) : std::nullopt};
+  const std::optional<std::string> own_template = base_ ? base_->tokenizer().chat_template() : std::nullopt;
+  former_run_ = {data_part(stored_->fingerprint), same_paths ? last_start_of(out_) : std::nullopt,
+                 own_template.value_or(std::string(default_chat_template()))};
   // That version wrote down the default share as if it had been chosen.
   if (stored.val == Settings{}.val) stored_->values.erase("val");
 }

@@ -169,6 +169,14 @@ def test_a_run_of_version_1_knows_files_that_have_not_changed_since(whelp, forme
     assert "other data" in whelp.refusal("train", "--out", former, "--resume")
 
 
+def test_a_run_of_version_1_may_go_on_with_another_template(whelp, former, tmp_path):
+    template = tmp_path / "other.jinja"
+    template.write_text((former / "chat_template.jinja").read_text().replace("<|", "<"))
+    done = whelp("train", "--out", former, "--resume", "--steps", 5, "--chat-template", template)
+    assert "  masked  | <user|>" in done.stderr
+    assert whelp.json("train", "--out", former, "--resume", "--steps", 6)["steps"] == 6
+
+
 def test_a_run_of_version_1_still_refuses_other_rows(whelp, former):
     chats = former / "chats.jsonl"
     chats.write_text(chats.read_text().replace("7", "9"))
