@@ -5,10 +5,13 @@
 #include <arrow/record_batch.h>
 #include <parquet/arrow/reader.h>
 #include <parquet/exception.h>
+#include <parquet/file_reader.h>
+#include <parquet/schema.h>
 
 #include <algorithm>
 
 #include "core/error.h"
+#include "formats/json.h"
 #include "formats/messages.h"
 #include "formats/packed_bytes.h"
 #include "formats/parquet.h"
@@ -19,6 +22,8 @@ namespace {
 
 /// For the pages and dictionaries that are open at one time. A page is unpacked whole, and usually has 1 MiB.
 constexpr int64_t kMaxBufferBytes = 768 << 20;
+/// Of row groups, and of fields: the footer's parser recurses once for each field that lies in another.
+constexpr int32_t kMaxFooterEntries = 20'000;
 constexpr int64_t kReadBytes = 1 << 16;
 constexpr int64_t kBatchBytes = 4 << 20;
 constexpr int64_t kMaxBatchRows = 64;
@@ -40,6 +45,7 @@ class ParquetReader {
     parquet::ReaderProperties pages(&pool_);
     pages.enable_buffered_stream();
     pages.set_buffer_size(kReadBytes);
+    pages.set_thrift_container_size_limit(kMaxFooterEntries);
     pages.set_page_checksum_verification(true);
     parquet::ArrowReaderProperties arrays;
     arrays.set_pre_buffer(false);
@@ -47,6 +53,7 @@ class ParquetReader {
 
     parquet::arrow::FileReaderBuilder builder;
     check(builder.Open(file, pages));
+    check_depth(*builder.raw_reader()->metadata()->schema()->schema_root(), 0);
     reader_ = checked(builder.memory_pool(&pool_)->properties(arrays)->Build());
   }
 
@@ -64,6 +71,15 @@ class ParquetReader {
   }
 
  private:
+  /// Arrow follows a schema as deep as it goes, even past the end of the stack.
+  void check_depth(const parquet::schema::Node& node, int depth) const {
+    // A list takes two levels of a schema.
+    if (depth > 2 * kMaxJsonDepth) refuse("{} has a column that is nested over {} deep", source_.name, kMaxJsonDepth);
+    if (!node.is_group()) return;
+    const auto& group = dynamic_cast<const parquet::schema::GroupNode&>(node);
+    for (int i = 0; i < group.field_count(); ++i) check_depth(*group.field(i), depth + 1);
+  }
+
   void read_batch(const arrow::RecordBatch& batch, const JsonRowCallback& on_row) {
     const auto rows = checked(batch.ToStructArray());
     check(rows->ValidateFull());
@@ -83,6 +99,10 @@ class ParquetReader {
 
   void check(const arrow::Status& status) const {
     if (status.ok()) return;
+    if (status.message().find("Exceeded size limit") != std::string::npos) {
+      refuse("{} has over {} row groups or fields, or is damaged; write it with a larger row_group_size", source_.name,
+             kMaxFooterEntries);
+    }
     // The page reader passes the pool's refusal on as the text of another error.
     if (status.ToString().find("Out of memory") == std::string::npos) refuse_damage(status.message());
     refuse("{} takes over {} MiB to unpack after {}; if it is not damaged, write it with a smaller row_group_size",

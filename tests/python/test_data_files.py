@@ -206,6 +206,8 @@ BAD_FILES = {
     "footer.parquet": (lambda: parquet(texts("wolf"))[:-8] + b"\xff\xff\xff\x7fPAR1", "is a damaged Parquet file"),
     "flip.parquet": (lambda: flipped(parquet(texts("wolf"), write_page_checksum=True), 50), "checksum"),
     "deep.parquet": (lambda: parquet([{"text": "a", "a": nested(70)}], store_schema=False), "nested over 64 deep"),
+    "deeper.parquet": (lambda: parquet([{"a": nested(200)}], store_schema=False), "a column that is nested over"),
+    "groups.parquet": (lambda: parquet(texts("wolf", 20_001), row_group_size=1), "over 20000 row groups"),
     "long.parquet": (lambda: parquet([{"text": "a" * (65 << 20)}], compression="zstd"), "row 1: the row is over 64"),
     "many.parquet": (lambda: parquet(pa.table({"text": pa.nulls(5_000_000, pa.string())})), "decompression bomb"),
     "same.parquet": (
