@@ -135,6 +135,7 @@ nb::dict run_report(const nb::dict& given, const nb::dict& settings, const nb::c
 
 std::vector<std::string> names_of(const std::vector<SettingInfo>& settings) {
   std::vector<std::string> names;
+  names.reserve(settings.size());
   for (const SettingInfo& setting : settings) names.push_back(setting.name);
   return names;
 }

@@ -112,7 +112,7 @@ class FormerEncoder {
     };
     if (std::ranges::none_of(chat, is_answer)) return {};
     Json variables{{"date_string", "26 Jul 2024"}};
-    if (const Json tools = row.value("tools", Json("")); tools != "") {
+    if (const Json tools = row.value("tools", Json("")); tools != Json("")) {
       variables["tools"] = tools.is_string() ? Json::parse(tools.get<std::string>()) : tools;
     }
     if (!template_) template_ = chat_template_of(tokenizer_, jinja_);
