@@ -11,8 +11,9 @@
 namespace whelp {
 namespace {
 
-/// AdamW's rates. A wider model takes a lower one: 9e-5 at a width of 576, and 2e-5 at 2,048.
-constexpr double kFullRateTimesWidth = 0.05;
+/// AdamW's rates. A wider model takes a lower one: 3e-5 at a width of 576, and 1e-5 at 2,048. With three times that,
+/// SmolLM2 learns a few hundred chats by heart, and copies less well from its prompt.
+constexpr double kFullRateTimesWidth = 0.02;
 constexpr double kLoraRate = 5e-4;
 constexpr double kMostTokenRateFactor = 100;
 

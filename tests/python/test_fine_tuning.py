@@ -202,7 +202,7 @@ def test_frozen_weights_cost_nothing_but_themselves(whelp, tuning, base):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_full_tune_in_bf16_is_saved_in_the_dtype_of_its_base(whelp, tuning, base, tmp_path, dtype):
     load(base).to(dtype).save_pretrained(tmp_path / "narrow")
-    run = tuning(model=write_tokenizer(tmp_path / "narrow"), steps=2, precision="bf16")
+    run = tuning(model=write_tokenizer(tmp_path / "narrow"), steps=2, lr=1e-3, precision="bf16")
     whelp(*run.args())
     saved, masters = load_file(run.out / "model.safetensors"), load_file(run.checkpoints()[-1])
     for name, tensor in saved.items():

@@ -43,7 +43,8 @@ def test_an_overflow_changes_nothing_but_the_scale_and_is_no_illness(whelp, new_
     run = new_run(**SMALL, precision="f16", loss_scale=2**24, steps=2, save_every=1)
     whelp(*run.args())
     first, second = (load_file(path) for path in run.checkpoints())
-    assert {name for name in first if first[name].tobytes() != second[name].tobytes()} == {"scaling.loss_scale"}
+    changed = {name for name in first if first[name].tobytes() != second[name].tobytes()}
+    assert changed == {"scaling.loss_scale", "~crc32"}
     assert second["scaling.loss_scale"] == [2**22]
     assert second["adamw.count"] == [0]
     with safe_open(run.checkpoints()[-1], "numpy") as checkpoint:

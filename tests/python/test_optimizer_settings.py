@@ -37,7 +37,7 @@ def test_learns_at_its_defaults_and_resumes_byte_for_byte(whelp, new_run, optimi
     run = new_run(optimizer=optimizer, lr=None, steps=200, save_every=170)
     assert whelp.json(*run.args())["best_val_loss"] < 0.7 * run.metrics("loss")[0]["loss"]
     assert set(settings_of(run)) & ALL_OPTIONS == OPTIONS[optimizer]
-    names = load_file(run.checkpoints()[-1])
+    names = load_file(run.checkpoints()[-1]).keys() - {"~crc32"}
     assert {".".join(name.split(".")[:2]) for name in names if not name.startswith("model.")} == states
 
     expected = run.outcome()

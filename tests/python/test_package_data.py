@@ -1,5 +1,6 @@
 """whelp.data, and what whelp.train keeps where."""
 
+import datetime
 import math
 import signal
 import subprocess
@@ -24,6 +25,13 @@ def test_data_shows_items_as_train_does(tmp_path):
     assert whelp.train(ROWS, out=tmp_path / "run", dry_run=True, **SETTINGS).first_row == row.lines
     with pytest.raises(whelp.InputError, match="no option 'steps'"):
         whelp.data(ROWS, steps=1)
+
+
+def test_a_value_that_json_cannot_hold_is_never_learned_as_another():
+    day = datetime.date(2020, 2, 2)
+    assert whelp.data([row | {"label": day} for row in ROWS], **READING).counts["examples"] == len(ROWS)
+    with pytest.raises(whelp.InputError, match=r"'completion' must be a string.*date"):
+        whelp.data([row | {"answer": day} for row in ROWS], **READING)
 
 
 def test_the_folder_holds_no_rows_and_resumes_without_them(tmp_path):
@@ -59,6 +67,7 @@ def test_with_nothing_held_out_nothing_is_called_a_validation(tmp_path):
 
 def test_a_hangup_saves_and_closed_streams_catch_nothing(new_run):
     run = new_run()
+    endless = TINY | {"steps": 10**6, "save_every": 0}
     script = f"""
 import os, signal, whelp
 def disturb(event):
@@ -68,7 +77,7 @@ def disturb(event):
         signal.raise_signal(signal.SIGHUP)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.closerange(0, 3)
-whelp.train({str(run.data)!r}, out={str(run.out)!r}, callback=disturb, progress=False, **{TINY | {"steps": 10**6}})
+whelp.train({str(run.data)!r}, out={str(run.out)!r}, callback=disturb, progress=False, **{endless})
 """
     search = f"import sys; sys.path = {sys.path!r}"
     assert (

@@ -206,8 +206,10 @@ def test_a_token_file_holds_the_ids_of_a_text_of_several_blocks(whelp, folder, t
     count = 1 + len(once) * copies
     result = whelp.json("tokenize", folder, "-", "--out", out, input=" ".join([sentence] * copies))
     assert result == {"path": str(out), "tokens": count}
-    header = struct.pack("<3i", 20240520, 1, count).ljust(1024, b"\0")
-    same = out.read_bytes() == header + struct.pack("<H", 1) + struct.pack(f"<{len(once)}H", *once) * copies
+    header = struct.pack("<3i", 20240520, 1, count).ljust(1004, b"\0") + b"whelp-v1"
+    written = out.read_bytes()
+    assert written.startswith(header + struct.pack("<I", oracle.get_vocab_size()))
+    same = written[1024:] == struct.pack("<H", 1) + struct.pack(f"<{len(once)}H", *once) * copies
     assert same
     assert [path.name for path in tmp_path.iterdir()] == ["tokens.bin"]
 

@@ -160,13 +160,13 @@ TEST(Tuning, LowersTheRateWithTheWidthButNotForLora) {
   const auto tuned = [](const SettingValues& values) {
     return tuning_settings(check_settings(overlay({{"model", "/m"s}}, values)));
   };
-  EXPECT_EQ(tuned({{"width", 576}}).lr, 9e-5);
-  EXPECT_EQ(tuned({{"width", 2048}}).lr, 2e-5);
+  EXPECT_EQ(tuned({{"width", 576}}).lr, 3e-5);
+  EXPECT_EQ(tuned({{"width", 2048}}).lr, 1e-5);
   EXPECT_EQ(tuned({{"width", 8}}).lr, 1e-3);
   EXPECT_EQ(tuned({{"width", 2048}, {"lora", 8}}).lr, 5e-4);
   EXPECT_EQ(tuned({{"width", 576}, {"lr", 0.5}}).min_lr, 0.05);
   const Settings muon = tuned({{"width", 500}, {"optimizer", "muon"s}});
-  EXPECT_EQ(std::tuple(muon.lr, muon.adamw_lr, muon.weight_decay), std::tuple(2e-3, 1e-4, 0.0));
+  EXPECT_EQ(std::tuple(muon.lr, muon.adamw_lr, muon.weight_decay), std::tuple(8e-4, 4e-5, 0.0));
 }
 
 BdhConfig bdh_with(const SettingValues& values) {
