@@ -36,6 +36,8 @@ struct Cut {
   bool stray_quote = false;
   /// A field on one line is quoted because it has to be, so the file's writer knows quoting.
   bool needs_quotes = false;
+  /// A field has a comma or a quote but is not quoted, as a writer of CSV would not leave it.
+  bool lacks_quotes = false;
 };
 
 /// Reads the quoted field at `at`, and gives the offset after its closing quote.
@@ -68,6 +70,7 @@ Cut cut_record(std::string_view text, Dialect dialect) {
       cut.stray_quote = cut.stray_quote || field.find('\n') != kNowhere;
       end = std::find_if(text.begin() + at, text.end(), ends_field) - text.begin();
       field = text.substr(at, end - at);
+      cut.lacks_quotes = cut.lacks_quotes || field.find_first_of(",\"") != kNowhere;
     }
     cut.fields.push_back(std::move(field));
     at = end;
@@ -128,7 +131,8 @@ class TableSplitter : public RecordSplitter {
         notes_(notes),
         rows_(options.rows),
         quotes_(options.format != "unquoted"),
-        quoting_is_known_(options.format == "quoted") {}
+        quoting_is_given_(options.format == "quoted"),
+        seems_quoted_(input.format != DataFormat::kTsv) {}
 
   void push(std::string_view text) override {
     unread_.append(text);
@@ -177,7 +181,7 @@ class TableSplitter : public RecordSplitter {
     if (is_blank(line)) return line.size();
     header_ = read_header(line, rows_);
     if (header_) header_->dialect.quotes = quotes_;
-    if (header_ && line.find('"') != kNowhere) quoting_is_known_ = true;
+    if (header_ && line.find('"') != kNowhere) seems_quoted_ = true;
     if (header_ && !title_.empty()) notes_.add(input_.name, "skipped the lines above the header");
     if (header_) return line.size();
     if (title_.empty()) {
@@ -192,8 +196,7 @@ class TableSplitter : public RecordSplitter {
     const Cut cut = cut_record(text, header_->dialect);
     if (cut.stray_quote) refuse_here("a quote is not closed at the end of its field");
     if (cut.fields.size() > kMaxColumns) refuse_here(fmt::format("the row has over {} fields", kMaxColumns));
-    if (!quoting_is_known_) check_quoting(text.substr(0, cut.bytes));
-    quoting_is_known_ = quoting_is_known_ || cut.needs_quotes;
+    if (quotes_ && !quoting_is_given_) check_quoting(text.substr(0, cut.bytes), cut);
     if (cut.fields == header_->names) {
       notes_.add(fmt::format("{}, line {}", input_.name, line_), "skipped as a repeat of the header", "row");
     } else if (!std::ranges::all_of(cut.fields, is_blank)) {
@@ -202,14 +205,26 @@ class TableSplitter : public RecordSplitter {
     return cut.bytes;
   }
 
-  void check_quoting(std::string_view record) const {
-    // With one column any line would be a row, and CSV is quoted by its standard.
-    if (header_->keys.size() == 1 && input_.format != DataFormat::kTsv) return;
-    if (!reads_as_several_rows(record, *header_)) return;
-    refuse(
-        "{}, lines {} to {}: a quote makes these lines one row, but each would be a whole row too; give --format "
-        "unquoted if quotes are text in this file, or --format quoted if they enclose fields",
-        input_.name, line_, line_ + std::ranges::count(record, '\n') - 1);
+  void check_quoting(std::string_view record, const Cut& cut) {
+    // A stray quote and the one that happens to close it are alone in their record.
+    const bool is_doubtful = std::ranges::count(record, '"') == 2 && reads_as_several_rows(record, *header_);
+    if (is_doubtful && doubtful_lines_.empty()) {
+      doubtful_lines_ = fmt::format("lines {} to {}", line_, line_ + std::ranges::count(record, '\n') - 1);
+    }
+    seems_quoted_ = seems_quoted_ || cut.needs_quotes;
+    lacks_quotes_ =
+        lacks_quotes_ || (cut.lacks_quotes && (input_.format != DataFormat::kTsv || record.find('"') != kNowhere));
+    if (doubtful_lines_.empty()) return;
+    // With one column any line would be a row, so a file that keeps to the rules of quoting is believed.
+    if (header_->keys.size() > 1 || !seems_quoted_ || lacks_quotes_) {
+      refuse(
+          "{}, {}: a quote makes these lines one row, but each would be a whole row too; give --format unquoted if "
+          "quotes are text in this file, or --format quoted if they enclose fields",
+          input_.name, doubtful_lines_);
+    }
+    if (!is_doubtful) return;
+    notes_.add(fmt::format("{}, line {}", input_.name, line_),
+               "a quote joins several lines; --format unquoted reads each line as a row", "row");
   }
 
   [[nodiscard]] std::string as_json(const Fields& fields) const {
@@ -236,7 +251,12 @@ class TableSplitter : public RecordSplitter {
   Notes& notes_;
   RowOptions rows_;
   bool quotes_;
-  bool quoting_is_known_;
+  bool quoting_is_given_;
+  /// It is CSV, which is quoted by its standard, or it has shown that it quotes.
+  bool seems_quoted_;
+  bool lacks_quotes_ = false;
+  /// The first that a quote joins although each could be a row.
+  std::string doubtful_lines_;
   std::string unread_;
   size_t retry_at_ = 0;
   int64_t line_ = 1;

@@ -247,13 +247,18 @@ def test_a_stray_quote_is_refused_until_the_user_says_what_it_is(shown, refusal,
     assert shown(path, "--format", "quoted") == as_json(swallowed)
 
     path.write_text("\n".join([lines[0], f'Say it.{delimiter}"He said ""no""."', *lines[1:]]))
-    assert shown(path) == as_json([("Say it.", 'He said "no".'), *swallowed])
+    assert "lines 3 to 5" in refusal(path)
+    assert shown(path, "--format", "quoted") == as_json([("Say it.", 'He said "no".'), *swallowed])
 
 
-def test_one_column_is_ambiguous_only_in_tsv(shown, refusal, tmp_path):
-    write(tmp_path, dict.fromkeys(("rows.csv", "rows.tsv"), b'text\n"Hello\nAbout 12"\n'))
+def test_one_column_is_believed_if_it_keeps_to_the_rules_of_quoting(whelp, model, shown, refusal, tmp_path):
+    joined = b'text\n"Hello\nAbout 12"\n'
+    write(tmp_path, dict.fromkeys(("rows.csv", "rows.tsv"), joined))
     assert len(shown(tmp_path / "rows.csv")) == 1
+    assert "line 2: a quote joins several lines" in whelp("data", tmp_path / "rows.csv", "--model", model).stderr
     assert "lines 2 to 3" in refusal(tmp_path / "rows.tsv")
+    for unquoted in (b"Yes, please\n", b'A 7" nail\n'):
+        assert "lines 2 to 3" in refusal(write(tmp_path, {"rows.csv": joined + unquoted}) / "rows.csv")
 
 
 def test_token_files_that_give_another_tokenizer_away_are_refused(whelp, new_run, model, refusal, verse, tmp_path):
