@@ -191,7 +191,7 @@ def _as_json(row: Mapping[str, object]) -> str:
 
 
 def _as_cell(key: str, value: object) -> object:
-    """What JSON cannot hold stays as 0, so that the engine still names its column."""
+    """What JSON cannot hold becomes a stand-in: the engine names its column, or refuses it if the column is read."""
     if key.strip().lower() in _ROW_KEYS:
         return value
     if isinstance(value, float) and math.isnan(value):  # a data frame's empty cell
@@ -199,7 +199,7 @@ def _as_cell(key: str, value: object) -> object:
     try:
         _JSON.encode(value)
     except (TypeError, ValueError):
-        return 0
+        return {"object": type(value).__name__}
     return value
 
 

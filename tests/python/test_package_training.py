@@ -109,7 +109,8 @@ def test_items_wait_in_a_private_cache_for_a_month(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     train(["wolf é", {"prompt": "b", "completion": "c", "id": 7, "day": datetime.date(2020, 1, 1)}], steps=1)
     (items,) = Path(tmp_path, "cache/whelp/rows").iterdir()
-    assert items.read_bytes() == '{"text":"wolf é"}\n{"prompt":"b","completion":"c","id":7,"day":0}\n'.encode()
+    lines = '{"text":"wolf é"}\n{"prompt":"b","completion":"c","id":7,"day":{"object":"date"}}\n'
+    assert items.read_bytes() == lines.encode()
     assert items.parent.stat().st_mode & 0o077 == 0
 
     os.utime(items, (0, 0))
