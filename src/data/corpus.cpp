@@ -46,6 +46,7 @@ Corpus::Corpus(std::span<const fs::path> paths, DataOptions options, bool any_by
   ListedInputs listed = std::move(lister).finish();
   inputs_ = std::move(listed.used);
   held_out_ = std::move(listed.held_out);
+  unsplit_ = std::move(listed.unsplit);
   check_one_kind(inputs_);
   check_one_kind(held_out_);
 }
@@ -59,6 +60,12 @@ Corpus::Corpus(const Corpus& whole, std::vector<Input> part)
 std::optional<Corpus> Corpus::held_out() const {
   if (held_out_.empty()) return std::nullopt;
   return Corpus(*this, held_out_);
+}
+
+Corpus Corpus::unsplit() const {
+  Corpus all = *this;
+  all.inputs_ = unsplit_;
+  return all;
 }
 
 Corpus::Kind Corpus::kind() const { return inputs_.empty() ? Kind::kText : kind_of(inputs_[0]); }

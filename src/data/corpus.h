@@ -23,6 +23,10 @@ class Corpus {
 
   /// The validation split, or else the test split, of each data set among the paths. Nothing if none has one.
   [[nodiscard]] std::optional<Corpus> held_out() const;
+  /// Every file of the paths, whatever its split, as a run of version 1 read them.
+  [[nodiscard]] Corpus unsplit() const;
+  /// As if --chat-template had given this Jinja.
+  void use_template(std::string_view jinja) { options_.rows.chat_template = jinja; }
 
   [[nodiscard]] Kind kind() const;
   [[nodiscard]] const std::vector<Input>& inputs() const { return inputs_; }
@@ -44,6 +48,7 @@ class Corpus {
   bool any_bytes_;
   std::vector<Input> inputs_;
   std::vector<Input> held_out_;
+  std::vector<Input> unsplit_;
   std::string name_;
 };
 

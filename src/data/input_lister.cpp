@@ -72,6 +72,7 @@ void InputLister::add(const fs::path& path) {
   Input input = Input::open(path, options_);
   const std::string start = start_of(input);
   inputs_.used.push_back(identified(std::move(input), path, start));
+  inputs_.unsplit.push_back(inputs_.used.back());
 }
 
 ListedInputs InputLister::finish() && {
@@ -149,6 +150,7 @@ void InputLister::add_folder(const fs::path& folder) {
   if (listing.others > 0) skipped.push_back(fmt::format("{} repeated, broken or special", listing.others));
   take_splits(quote_path(folder), lay_out_splits(files), files, std::move(skipped),
               [&](size_t i) { return identified(found[i], found[i].path, start_of(found[i])); });
+  std::ranges::move(found, std::back_inserter(inputs_.unsplit));
 }
 
 void InputLister::add_from_hub(const std::string& name) {

@@ -18,6 +18,8 @@ struct ListedInputs {
   std::vector<Input> used;
   /// The validation or test splits of data that is for training.
   std::vector<Input> held_out;
+  /// All local files, with the other splits and those about the data.
+  std::vector<Input> unsplit;
 };
 
 /// Finds the files that paths name, and their formats.

@@ -21,6 +21,8 @@ struct Prepared {
   /// from its very start is a document.
   std::span<const int64_t> answers;
   bool has_chats = false;
+  /// Some prompts went through no template.
+  bool has_bare_prompts = false;
   /// The rows that the files have, and those of them that have nothing to learn from: in all, and by cause.
   int64_t source_rows = 0;
   int64_t skipped_rows = 0;

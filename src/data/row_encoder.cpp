@@ -14,7 +14,7 @@ namespace whelp {
 namespace {
 
 /// Goes up whenever some row gets other ids, labels or notices than before.
-constexpr int kReadingVersion = 2;
+constexpr int kReadingVersion = 3;
 
 /// The first token that reaches past this byte. One that holds both a prompt's end and an answer's start is labelled.
 int64_t first_token_after(const Encoding& encoding, size_t byte, size_t text_bytes) {

@@ -97,6 +97,7 @@ class Stored {
                     .row_hashes = tables->row_hashes,
                     .answers = tables->answers,
                     .has_chats = foot.has_chats != 0,
+                    .has_bare_prompts = about.value("has_bare_prompts", false),
                     .source_rows = about.at("source_rows"),
                     .skips = about.at("skips"),
                     .notices = about.at("notices"),
@@ -202,6 +203,7 @@ void TokenWriter::add_row(int64_t length, std::span<const int64_t> answers, bool
   row_hashes_.push_back(hash);
   for (const int64_t bound : answers) answers_.push_back(start + bound);
   has_chats_ = has_chats_ || is_chat;
+  has_bare_prompts_ = has_bare_prompts_ || (!is_chat && answers.front() > 0);
 }
 
 void TokenWriter::count_source_row(const std::string& skipped) {
@@ -227,7 +229,8 @@ void TokenWriter::flush() {
 }
 
 Prepared TokenWriter::finish(const std::vector<std::string>& notices) && {
-  const nlohmann::json about{{"notices", notices}, {"skips", skips_}, {"source_rows", source_rows_}};
+  const nlohmann::json about{
+      {"notices", notices}, {"skips", skips_}, {"source_rows", source_rows_}, {"has_bare_prompts", has_bare_prompts_}};
   const std::string json = about.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   Footer footer{tokens_, rows(), std::ssize(answers_), std::ssize(json), has_chats_ ? 1U : 0U};
   for (const int64_t end : std::exchange(row_ends_, {})) write(bytes_of(end));

@@ -66,6 +66,7 @@ class TokenWriter {
   int64_t source_rows_ = 0;
   std::map<std::string, int64_t> skips_;
   bool has_chats_ = false;
+  bool has_bare_prompts_ = false;
 };
 
 }  // namespace whelp

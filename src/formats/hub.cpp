@@ -42,7 +42,7 @@ std::set<std::string> shards_in(const fs::path& index_path) {
 std::string gather(ModelFiles wanted, const fs::path& snapshot, const Obtain& obtain) {
   const bool has_config = obtain("config.json");
   for (const char* file : {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-                           "added_tokens.json", "chat_template.jinja"}) {
+                           "added_tokens.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}) {
     obtain(file);
   }
   const bool has_tokenizer = obtain("tokenizer.json") || (obtain("vocab.json") && obtain("merges.txt"));

@@ -86,8 +86,9 @@ bool HubCache::lacks(std::string_view commit, std::string_view file) const {
 
 void HubCache::note_lack(std::string_view commit, std::string_view file) const {
   try {
-    create_folder(folder_ / ".no_exist" / commit);
-    write_file(folder_ / ".no_exist" / commit / file, "");
+    const fs::path note = folder_ / ".no_exist" / commit / file;
+    create_folder(note.parent_path());
+    write_file(note, "");
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it only saves a request, and the cache may be read-only
   }
 }

@@ -239,19 +239,24 @@ class ChatTemplate::Renderer {
     for (const LeadIn& each : known) {
       if (is_adjacent && each.role == role && !each.text.empty() && gap.starts_with(each.text)) return each.text.size();
     }
-    if (answer == 0 && !prompts_from_nothing(conversation)) return gap.size();
+    if (answer == 0) return opening_lead_in(conversation, gap);
     const size_t length = common_prefix(gap, after_message(conversation, run(conversation, answer, true).text, anchor));
     if (is_adjacent) known.push_back({role, gap.substr(0, length)});
     return length;
   }
 
-  /// Many templates refuse an empty conversation, or write a prompt only after a message. An answer that opens a
-  /// conversation then starts with its own text.
-  [[nodiscard]] bool prompts_from_nothing(const Conversation& conversation) const {
+  /// For an answer that opens a conversation. The template's own system message may come before its header, although
+  /// an empty conversation gets none. Many templates refuse one, or write a prompt only after a message, and then the
+  /// answer starts with its own text.
+  [[nodiscard]] size_t opening_lead_in(const Conversation& conversation, std::string_view gap) const {
     try {
-      return run(conversation, 0, true).text.view() != run(conversation, 0, false).text.view();
+      const Text prompt = run(conversation, 0, true).text;
+      const std::string_view header =
+          prompt.view().substr(common_prefix(prompt.view(), run(conversation, 0, false).text.view()));
+      const size_t at = gap.rfind(header);
+      return at == kNowhere ? gap.size() : at + header.size();
     } catch (const InputError&) {
-      return false;
+      return gap.size();
     }
   }
 

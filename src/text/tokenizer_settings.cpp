@@ -19,6 +19,7 @@ using nlohmann::json;
 constexpr const char* kConfigFile = "tokenizer_config.json";
 constexpr const char* kGenerationFile = "generation_config.json";
 constexpr const char* kTemplateFile = "chat_template.jinja";
+constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
 
 bool is_there(const fs::path& path) {
   std::error_code ignored;
@@ -28,17 +29,32 @@ bool is_there(const fs::path& path) {
 /// A token is named by its text, or by an object that has its flags too.
 json content_of(const json& token) { return token.is_object() ? member(token, "content") : token; }
 
+/// One template that chooses between the two as transformers does, and so goes wherever a model's template goes.
+std::string with_tool_use(std::string_view usual, std::string_view tool_use) {
+  // Jinja drops the line end that closes a template, and the one that follows a tag.
+  const auto body = [](std::string_view jinja) {
+    return jinja.substr(0, jinja.size() - (jinja.ends_with('\n') ? 1 : 0));
+  };
+  return fmt::format("{{% if tools is not none %}}\n{}{{%+ else %}}\n{}{{%+ endif %}}", body(tool_use), body(usual));
+}
+
+std::optional<std::string> template_named(const json& list, std::string_view name) {
+  for (const json& named : list) {
+    if (member(named, "name") == json(name) && member(named, "template").is_string()) {
+      return member(named, "template").get<std::string>();
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<std::string> template_in(const json& config, std::string_view source) {
   const json& value = member(config, "chat_template");
   if (value.is_null()) return std::nullopt;
   if (value.is_string()) return value.get<std::string>();
   if (!value.is_array()) refuse("{} is damaged: its chat_template is {}, not text or a list", source, excerpt(value));
-  for (const json& named : value) {
-    if (member(named, "name") == "default" && member(named, "template").is_string()) {
-      return member(named, "template").get<std::string>();
-    }
-  }
-  return std::nullopt;
+  const std::optional<std::string> usual = template_named(value, "default");
+  const std::optional<std::string> tool_use = template_named(value, "tool_use");
+  return usual && tool_use ? with_tool_use(*usual, *tool_use) : usual;
 }
 
 /// Of a number or a list. Ids outside the vocabulary are left out: configs often keep a larger model's defaults.
@@ -117,6 +133,9 @@ TokenizerSettings::TokenizerSettings(const fs::path& folder) : source_(quote_pat
   if (is_there(folder / "config.json")) model_ = read_json_object(folder / "config.json");
   chat_template_ = template_in(config_, source_);
   if (is_there(folder / kTemplateFile)) chat_template_ = read_file(folder / kTemplateFile, kMaxJsonBytes);
+  if (chat_template_ && is_there(folder / kToolTemplateFile)) {
+    chat_template_ = with_tool_use(*chat_template_, read_file(folder / kToolTemplateFile, kMaxJsonBytes));
+  }
 }
 
 const json& TokenizerSettings::at(std::string_view key) const { return member(config_, key); }

@@ -6,6 +6,8 @@
 
 #include "data/fingerprint.h"
 #include "data/former_rows.h"
+#include "data/preparation.h"
+#include "data/split.h"
 #include "formats/files.h"
 
 namespace whelp {
@@ -20,14 +22,31 @@ bool is_unchanged_since(const Corpus& corpus, Time time) {
   });
 }
 
+/// What the text's part of the fingerprint was. Nothing if the tokenizer cannot spell it.
+std::optional<std::string> text_fingerprint(const Corpus& corpus, double share, const Tokenizer& tokenizer) {
+  try {
+    const Split split = split_tokens(prepare(corpus, tokenizer, {}).tokens, share);
+    const auto of = [&](const TokenChain& tokens) {
+      return fingerprint(tokens, [&] { corpus.options().stop_if_cancelled(); });
+    };
+    return of(split.training) + (share > 0 ? '-' + of(split.validation) : "");
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
-bool FormerRun::began_with(const Corpus& training, const Corpus* validation, const Tokenizer& tokenizer) const {
+bool FormerRun::began_with(const Corpus& training, const Corpus* validation, double share,
+                           const Tokenizer& tokenizer) const {
   // Each part of the fingerprint starts with that of the tokens.
   const auto is_same = [&](const Corpus& corpus, std::string_view part) {
     if (read_at && is_unchanged_since(corpus, *read_at)) return true;
-    if (corpus.kind() != Corpus::Kind::kRows) return false;
-    const std::optional<TokenArray> tokens = former_tokens(corpus, tokenizer, chat_template);
+    if (corpus.kind() != Corpus::Kind::kRows) {
+      const std::optional<std::string> start = text_fingerprint(corpus.unsplit(), share, tokenizer);
+      return start && part.starts_with(*start);
+    }
+    const std::optional<TokenArray> tokens = former_tokens(corpus.unsplit(), tokenizer, chat_template);
     return tokens && part.starts_with(whelp::fingerprint(tokens->span()));
   };
   return is_same(training, fingerprint) &&

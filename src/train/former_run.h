@@ -19,8 +19,10 @@ struct FormerRun {
   /// The one that it had, although it may be given another now.
   std::string chat_template;
 
-  /// Whether these are its rows: those rules give its tokens, or no file has changed since it read them.
-  [[nodiscard]] bool began_with(const Corpus& training, const Corpus* validation, const Tokenizer& tokenizer) const;
+  /// Whether this is its data: those rules give its tokens, or no file has changed since it read them. Without
+  /// `validation` it held out a `share`.
+  [[nodiscard]] bool began_with(const Corpus& training, const Corpus* validation, double share,
+                                const Tokenizer& tokenizer) const;
 };
 
 /// When the run in this folder last started, if its records say so. Copying them does not make that later.

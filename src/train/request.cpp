@@ -208,7 +208,12 @@ void Request::remember_former_run() {
 
 void Request::keep_tokenizer() {
   const bool has_rows = stored_->fingerprint.find('.') != std::string::npos;
-  if (base_ || !has_rows || !std::filesystem::exists(out_ / "tokenizer.json")) return;
+  // Some of a folder's files, from which the tokenizer was learned, may now be left out.
+  const bool has_folder = std::ranges::any_of(data_, [](const std::filesystem::path& path) {
+    std::error_code ignored;
+    return std::filesystem::is_directory(path, ignored);
+  });
+  if (base_ || !(has_rows || has_folder) || !std::filesystem::exists(out_ / "tokenizer.json")) return;
   former_tokenizer_ = load_tokenizer(out_);
   TokenizerInfo info = former_tokenizer_->info();
   info.chat_template.reset();

@@ -81,7 +81,7 @@ class Request {
   std::vector<std::filesystem::path> data_;
   std::filesystem::path out_;
   std::optional<FormerRun> former_run_;
-  /// That of a run which began as version 1 with no base: its rows may no longer give the same vocabulary.
+  /// That of a run which began as version 1 with no base: its data may no longer give the same vocabulary.
   std::unique_ptr<Tokenizer> former_tokenizer_;
   Settings first_settings_;
 };

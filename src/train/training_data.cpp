@@ -11,6 +11,7 @@
 #include "data/split.h"
 #include "data/vocabulary.h"
 #include "formats/messages.h"
+#include "text/chat_template.h"
 
 namespace whelp {
 namespace {
@@ -46,6 +47,17 @@ std::unique_ptr<Tokenizer> make_tokenizer(const std::string& name, const Corpus&
   return characters_of(corpora);
 }
 
+/// Reads the rows again if they have prompts, and tells only what is new.
+void template_bare_prompts(Corpus& corpus, Prepared& rows, const Tokenizer& tokenizer,
+                           const NoticeCallback& on_notice) {
+  if (!rows.has_bare_prompts) return;
+  corpus.use_template(default_chat_template());
+  const Prepared bare = std::exchange(rows, prepare(corpus, tokenizer, {}));
+  for (const std::string& line : rows.notices) {
+    if (std::ranges::count(bare.notices, line) == 0) notify(on_notice, "{}", line);
+  }
+}
+
 DataOptions data_options(const Settings& settings) {
   DataOptions options{.text = {settings.encoding, settings.raw},
                       .format = settings.format,
@@ -74,7 +86,7 @@ TrainingData::TrainingData(const DataSource& source, const Settings& settings, c
     separate.emplace(std::span(&val, 1), options, any_bytes, on_notice, Corpus::Use::kScoring);
     options.excluded.push_back(val);
   }
-  const Corpus corpus(source.paths, options, any_bytes, on_notice);
+  Corpus corpus(source.paths, options, any_bytes, on_notice);
   if (share && !source.val_is_chosen) {
     separate = corpus.held_out();
     uses_own_split_ = separate.has_value();
@@ -97,10 +109,15 @@ TrainingData::TrainingData(const DataSource& source, const Settings& settings, c
   }
   if (separate) separate_ = prepare(*separate, *tokenizer_, on_notice);
   data_ = prepare(corpus, *tokenizer_, on_notice);
+  if (has_chats() && !tokenizer_->chat_template()) {
+    // The model gets the plain template, and will be asked through it.
+    if (separate) template_bare_prompts(*separate, *separate_, *tokenizer_, on_notice);
+    template_bare_prompts(corpus, data_, *tokenizer_, on_notice);
+  }
   take_fingerprint(options);
   if (const std::optional<FormerRun>& former = source.former_run; former && former->fingerprint != fingerprint_) {
     is_former_data_ = former->fingerprint.ends_with(vocabulary_fingerprint(*tokenizer_)) &&
-                      former->began_with(corpus, separate && !share ? &*separate : nullptr, *tokenizer_);
+                      former->began_with(corpus, separate && !share ? &*separate : nullptr, share_, *tokenizer_);
   }
 }
 

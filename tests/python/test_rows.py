@@ -102,6 +102,16 @@ def test_ids_are_those_of_transformers_and_labels_cover_the_answers(model):
     assert model.answers(example) == ["No key." + model.end, model.last_answer(ANSWER)]
 
 
+@pytest.mark.parametrize("family", ["smollm", "qwen"])
+def test_an_answer_that_opens_a_chat_is_labelled_without_what_comes_before(whelp, tmp_path, family):
+    model = Model(whelp, tmp_path, family)
+    # As SmolLM2's does, it takes a chat of no messages, and makes up no system message for that.
+    set_template(model.folder, FAMILIES[family][0].replace("{% if messages[0]", "{% if messages and messages[0]"))
+    [example] = model.examples({"messages": TWO_TURNS[1:]})
+    assert example["ids"] == model.ids(TWO_TURNS[1:])
+    assert model.answers(example) == ["No key." + model.end, model.last_answer(ANSWER)]
+
+
 def parts(message):
     halves = message["content"][:4], message["content"][4:]
     return message | {"content": [{"type": "text", "text": half, "image_url": None} for half in halves]}
@@ -227,11 +237,39 @@ def test_a_prompt_is_bare_on_request_or_if_it_is_rendered(models):
     assert model.examples(closed)[0]["ids"] == model.ids(CLEAN)
 
 
+def set_template(folder, template):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template}))
+    return folder
+
+
+def test_prompts_among_chats_go_through_the_plain_template_that_the_model_gets(whelp, tmp_path):
+    model, out = Model(whelp, tmp_path, "smollm"), tmp_path / "out"
+    set_template(model.folder, None)
+    data = model.write({"prompt": QUESTION, "completion": ANSWER}, {"messages": CLEAN[1:]}, {"messages": TWO_TURNS})
+    before = whelp.json("data", data, "--model", model.folder)["rows"]
+    assert before[0]["ids"] == before[1]["ids"]
+    whelp("train", data, "--model", model.folder, "--out", out, "--steps", 1, "--batch-size", 1, "--device", DEVICE)
+    assert whelp.json("data", data, "--model", out)["rows"] == before
+    assert whelp.json("train", "--out", out, "--resume", "--steps", 2, "--device", DEVICE)["steps"] == 2
+
+
+@pytest.mark.parametrize("in_files", [False, True], ids=["list", "files"])
+def test_the_template_named_tool_use_is_for_rows_with_tools(whelp, tmp_path, in_files):
+    model = Model(whelp, tmp_path, "smollm")
+    named = {"default": FAMILIES["smollm"][0] + "\n", "tool_use": EXAMPLE}
+    set_template(model.folder, [{"name": name, "template": jinja} for name, jinja in named.items()])
+    model.tokenizer = AutoTokenizer.from_pretrained(model.folder)
+    if in_files:
+        model.tokenizer.save_pretrained(model.folder)
+        assert (model.folder / "additional_chat_templates" / "tool_use.jinja").exists()
+    for messages, more in ((TWO_TURNS, {}), (tool_chat("", {"thing": "key"}), {"tools": TOOLS})):
+        [example] = model.examples({"messages": messages, **more})
+        assert example["ids"] == model.ids(messages, **more)
+
+
 def test_a_bare_prompt_that_ends_in_a_space_gets_its_answer(whelp, tmp_path):
-    base = write_family(tmp_path / "base", "smollm")
-    settings = json.loads((base / "tokenizer_config.json").read_text())
-    del settings["chat_template"]
-    (base / "tokenizer_config.json").write_text(json.dumps(settings))
+    base = set_template(write_family(tmp_path / "base", "smollm"), None)
     rows = {f"The colour of box {i} is ": word for i, word in enumerate(["green", "purple", "orange", "silver"])}
     (tmp_path / "rows.json").write_text(json.dumps([{"prompt": p, "completion": c} for p, c in rows.items()]))
     training = "--steps", 150, "--lr", 0.01, "--context", 64, "--batch-size", 1, "--val", tmp_path / "rows.json"

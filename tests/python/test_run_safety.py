@@ -177,6 +177,23 @@ def test_a_run_of_version_1_may_go_on_with_another_template(whelp, former, tmp_p
     assert whelp.json("train", "--out", former, "--resume", "--steps", 6)["steps"] == 6
 
 
+@pytest.mark.parametrize(("stored", "data"), [("run-v1-chats", "chats.jsonl"), ("run-v1", "text.txt")])
+def test_a_run_of_version_1_knows_its_folder_of_splits(whelp, tmp_path, stored, data):
+    """It read all the files, in the order of their names."""
+    run = shutil.copytree(STORED / stored, tmp_path / "run")
+    lines = (run / data).read_text().splitlines(keepends=True)
+    held_out, training = (tmp_path / "splits" / (name + Path(data).suffix) for name in ("test", "train"))
+    held_out.parent.mkdir()
+    held_out.write_text(lines[0])
+    training.write_text("".join(lines[1:]))
+    resume = "train", held_out.parent, "--out", run, "--resume", "--steps", 8
+    assert "read or split differently" in whelp(*resume, "--dry-run").stderr
+    held_out.write_text(lines[0] * 2)
+    assert "other data" in whelp.refusal(*resume)
+    held_out.write_text(lines[0])
+    assert "resuming after step 4" in whelp(*resume).stderr
+
+
 def test_a_run_of_version_1_still_refuses_other_rows(whelp, former):
     chats = former / "chats.jsonl"
     chats.write_text(chats.read_text().replace("7", "9"))
