@@ -28,9 +28,9 @@ constexpr auto kShapes = std::to_array<Shape>({{"messages", "messages"},
                                                {"prompt", "completion"},
                                                {"instruction", "output"},
                                                {"text", "text"}});
-constexpr auto kOptionalKeys =
-    std::to_array<std::string_view>({"system", "input", "context", "history", "tools", "functions",
-                                     "chat_template_kwargs", "label", "chosen", "rejected"});
+constexpr auto kOptionalKeys = std::to_array<std::string_view>({"system", "input", "context", "history", "tools",
+                                                                "functions", "chat_template_kwargs", "label", "chosen",
+                                                                "rejected", "train", "masked", "weight"});
 
 /// The one that --columns names, or else the first that fits.
 template <typename Has>
@@ -186,17 +186,34 @@ void refuse_pairs(Columns& columns, const RowOptions& options) {
   }
 }
 
-/// A label that is neither true nor false is just another column.
+/// What a column says, if that is yes or no. Any other is just another column.
+std::optional<bool> read_flag(Columns& columns, std::string_view key) {
+  std::string text = columns.peek(key);
+  std::erase(text, '"');
+  text = plain_key(text);
+  const bool is_true = text == "true" || text == "1" || text == "1.0";
+  if (!is_true && text != "false" && text != "0" && text != "0.0" && text != "-1") return std::nullopt;
+  columns.read(key);
+  return is_true;
+}
+
+void refuse_masked_row(Columns& columns) {
+  for (const std::string_view key : {"train", "masked", "weight"}) {
+    const std::optional<bool> flag = read_flag(columns, key);
+    if (!flag || *flag != (key == "masked")) continue;
+    refuse(
+        "the row's '{0}' is {1}, but only a message can be masked; remove such rows, or give --columns {0}= if the "
+        "column means something else",
+        key, columns.peek(key));
+  }
+}
+
 void refuse_bad_label(Columns& columns) {
-  std::string label = columns.peek("label");
-  std::erase(label, '"');
-  label = plain_key(label);
-  if (label == "true" || label == "1" || label == "1.0") columns.read("label");
-  if (label != "false" && label != "0" && label != "0.0" && label != "-1") return;
+  if (read_flag(columns, "label").value_or(true)) return;
   refuse(
       "the row's 'label' is {}, which marks a bad answer for the KTO objective, but supervised fine-tuning (SFT) would "
       "learn it; remove such rows, or give --columns label= if the column means something else",
-      label);
+      columns.peek("label"));
 }
 
 std::string paragraphs(std::initializer_list<std::string_view> parts) {
@@ -266,6 +283,7 @@ void add_system(std::vector<ChatMessage>& messages, std::string_view own, std::s
 
 Row read_dialogue(Columns& columns, const Shape& shape, const RowOptions& options) {
   refuse_bad_label(columns);
+  refuse_masked_row(columns);
   Row row{.kind = Row::Kind::kChat};
   row.messages = shape.first == shape.second ? read_chat(columns, shape.first) : read_exchange(columns, shape);
   const bool is_one_exchange = row.messages.size() == 2;

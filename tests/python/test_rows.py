@@ -142,6 +142,8 @@ REFUSED = {
     "'loss'": {"messages": [CLEAN[1], CLEAN[2] | {"loss": False}]},
     "'name'": {"messages": [CLEAN[1] | {"name": "guest"}, CLEAN[2]]},
     "'weight' is '0.5'": {"messages": [CLEAN[1], CLEAN[2] | {"weight": 0.5}]},
+    "the row's 'weight'": {"messages": CLEAN, "weight": 0},
+    "the row's 'masked'": {"prompt": QUESTION, "completion": "No key.", "masked": True},
     "KTO": {"prompt": QUESTION, "completion": "No key.", "label": False},
     "DPO": {"messages": CLEAN, "chosen": ANSWER, "rejected": "No key."},
     "'arguments'": {"messages": tool_chat("", "{thing")},
