@@ -91,7 +91,7 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
                             .special_tokens = !options.split_special_tokens,
                             .rows = row_options(options.columns, options.system, options.chat_template),
                             .cancelled = options.should_stop};
-  const Corpus corpus(options.data, reading, tokenizer.takes_any_bytes(), on_notice, Corpus::Use::kScoring);
+  const Corpus corpus(options.data, reading, tokenizer.takes_any_bytes(), on_notice, DataUse::kScoring);
   const Prepared data = prepare(corpus, tokenizer, on_notice);
   const int64_t window = window_for(options, model.context(), data, on_notice);
   const auto examples = examples_to_score(data, {.context = window, .pack = state == StateForm::none}, on_notice);

@@ -35,7 +35,7 @@ void check_one_kind(const std::vector<Input>& inputs) {
 }  // namespace
 
 Corpus::Corpus(std::span<const fs::path> paths, DataOptions options, bool any_bytes, const NoticeCallback& on_notice,
-               Use use)
+               DataUse use)
     : options_(std::move(options)), any_bytes_(any_bytes) {
   if (paths.empty()) refuse("no data was given: name a file, a folder, or - for standard input");
   if (std::ranges::count(paths, fs::path("-")) > 1) refuse("standard input (-) can be read only once");

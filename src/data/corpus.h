@@ -12,14 +12,13 @@ namespace whelp {
 class Corpus {
  public:
   enum class Kind : uint8_t { kText, kRows, kTokens };
-  using Use = DataUse;
   /// A line end that joins two files comes with the first of them.
   using TextCallback = std::function<void(const Input&, std::string_view)>;
 
   /// Takes files, folders, "-" (standard input) and the hub's data sets in the order given. See
   /// Tokenizer::takes_any_bytes.
   Corpus(std::span<const std::filesystem::path> paths, DataOptions options, bool any_bytes,
-         const NoticeCallback& on_notice, Use use = Use::kTraining);
+         const NoticeCallback& on_notice, DataUse use = DataUse::kTraining);
 
   /// The validation split, or else the test split, of each data set among the paths. Nothing if none has one.
   [[nodiscard]] std::optional<Corpus> held_out() const;

@@ -14,11 +14,6 @@ namespace {
 
 constexpr int64_t kMaxTemplateBytes = 1 << 20;
 
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  return text.substr(0, text.find_last_not_of(" \t") + 1);
-}
-
 std::map<std::string, std::string> parse_columns(std::string_view list) {
   std::map<std::string, std::string> columns;
   for (const auto part : std::views::split(list, ',')) {

@@ -172,6 +172,8 @@ void write_rows(const Corpus& corpus, const Tokenizer& tokenizer, TokenWriter& w
 Prepared open_token_files(const Corpus& corpus, const Tokenizer& tokenizer) {
   Prepared prepared;
   size_t opened = 0;
+  // Making one reads the whole vocabulary, and shards all have the same.
+  std::optional<TokenizerMark> accepted;
   for (const Input& input : corpus.inputs()) {
     corpus.options().stop_if_cancelled();
     if (input.path.empty() || input.copy || is_compressed(read_file_start(input.path, 4))) {
@@ -180,12 +182,13 @@ Prepared open_token_files(const Corpus& corpus, const Tokenizer& tokenizer) {
           input.name);
     }
     const auto file = std::make_shared<const TokenFile>(input.path, ++opened <= kMaxOpenTokenFiles);
-    if (const auto& mark = file->mark(); mark && *mark != mark_of(tokenizer, mark->vocabulary)) {
+    if (const auto& mark = file->mark(); mark && mark != accepted && *mark != mark_of(tokenizer, mark->vocabulary)) {
       refuse(
           "{} was written by another tokenizer, of {} tokens, than the model's, of {}; make it anew with `whelp "
           "tokenize` and this model",
           input.name, mark->vocabulary, tokenizer.size());
     }
+    accepted = file->mark();
     file->check_ids(tokenizer.size());
     const auto read = [file](int64_t offset, std::span<std::byte> bytes) { file->read(offset, bytes); };
     prepared.tokens.append(read, 0, file->size(), file->width());

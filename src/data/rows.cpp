@@ -342,10 +342,7 @@ std::string unread_columns_notice(const std::set<std::string>& columns) {
                      columns.size() == 1 ? "this column is" : "these columns are", quoted_names(columns));
 }
 
-std::string plain_key(std::string_view name) {
-  name.remove_prefix(std::min(name.find_first_not_of(' '), name.size()));
-  return lower_case(name.substr(0, name.find_last_not_of(' ') + 1));
-}
+std::string plain_key(std::string_view name) { return lower_case(trimmed(name, " ")); }
 
 bool is_json(std::string_view text) { return parse(text).error() == simdjson::SUCCESS; }
 

@@ -83,7 +83,7 @@ TrainingData::TrainingData(const DataSource& source, const Settings& settings, c
   if (share) {
     share_ = *share;
   } else {
-    separate.emplace(std::span(&val, 1), options, any_bytes, on_notice, Corpus::Use::kScoring);
+    separate.emplace(std::span(&val, 1), options, any_bytes, on_notice, DataUse::kScoring);
     options.excluded.push_back(val);
   }
   Corpus corpus(source.paths, options, any_bytes, on_notice);

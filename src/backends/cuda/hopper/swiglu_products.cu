@@ -1,6 +1,6 @@
-#include "backends/cuda/gelu.cuh"
 #include "backends/cuda/hopper/products.h"
 #include "backends/cuda/hopper/tile_product.cuh"
+#include "backends/cuda/swiglu.cuh"
 
 // Bound by the matrix units: SwiGLU and its gradient hide behind the other warpgroup's product. To the copy engine, the
 // gate and up are two heads of one matrix.
@@ -57,19 +57,12 @@ struct SwiGlu {
       for (int i = 0; i < 4; ++i) {
         const float2 gate = unpacked(x[block][i]);
         const float2 up = unpacked(x[kHalfBlocks + block][i]);
-        result[i] = packed(gate.x * sigmoid(gate.x) * up.x, gate.y * sigmoid(gate.y) * up.y);
+        result[i] = packed(silu_gate(gate.x, up.x), silu_gate(gate.y, up.y));
       }
       return result;
     });
   }
 };
-
-/// The gradients of the gate and of up.
-__device__ float2 swiglu_slopes(float dy, float gate, float up) {
-  const float open = sigmoid(gate);
-  const float silu = gate * open;
-  return {dy * up * (open + silu * (1 - open)), dy * silu};
-}
 
 /// A warp has room for half of its strip's gate and up at a time.
 struct SwiGluGrad {
@@ -98,10 +91,10 @@ struct SwiGluGrad {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float2 dy = sums.pair(half * kHalfBlocks + block, i);
-          const float2 first = swiglu_slopes(dy.x, unpacked(gates[i]).x, unpacked(ups[i]).x);
-          const float2 second = swiglu_slopes(dy.y, unpacked(gates[i]).y, unpacked(ups[i]).y);
-          dgate[i] = packed(first.x, second.x);
-          dup[block][i] = packed(first.y, second.y);
+          const auto first = silu_gate_gradients(dy.x, unpacked(gates[i]).x, unpacked(ups[i]).x);
+          const auto second = silu_gate_gradients(dy.y, unpacked(gates[i]).y, unpacked(ups[i]).y);
+          dgate[i] = packed(first.dgate, second.dgate);
+          dup[block][i] = packed(first.dup, second.dup);
         }
         return dgate;
       });
