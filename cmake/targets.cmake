@@ -31,7 +31,8 @@ endfunction()
 
 # A back end: the current folder as a module.
 function(whelp_backend name)
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+  list(FILTER sources EXCLUDE REGEX "/hopper/[^/]*$")  # compiled for an architecture of their own
   whelp_module(${name} backend.map ${sources})
   target_link_libraries(whelp_${name} PRIVATE whelp_device ${ARGN})
   add_dependencies(backends whelp_${name})

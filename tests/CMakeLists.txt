@@ -18,10 +18,10 @@ function(whelp_test folder)
   gtest_discover_tests(${folder}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()
 
-foreach(room core graph device formats text data models generate train api)
+foreach(room core io hub text data graph device nn models weights infer train api)
   whelp_test(${room} whelp_${room})
 endforeach()
-whelp_test(backends whelp_models whelp_optim)
+whelp_test(backends whelp_weights whelp_optim)
 
 add_library(whelp_lose_device MODULE probe/lose_device.cpp)
 target_include_directories(whelp_lose_device SYSTEM PRIVATE ${WGPU_INCLUDE_DIR})
@@ -35,4 +35,4 @@ add_executable(whelp_optimizer_probe probe/optimizers.cpp)
 target_link_libraries(whelp_optimizer_probe PRIVATE whelp_api)
 
 add_executable(whelp_text_probe probe/text.cpp)
-target_link_libraries(whelp_text_probe PRIVATE whelp_text)
+target_link_libraries(whelp_text_probe PRIVATE whelp_text whelp_hub)

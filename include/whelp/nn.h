@@ -17,6 +17,8 @@ namespace whelp {
 class Blueprint;
 }  // namespace whelp
 
+#pragma GCC visibility push(default)
+
 namespace whelp::nn {
 
 struct Access;
@@ -144,3 +146,5 @@ Value reshape(const Value& x, int64_t width);
 Value landmark(const Value& x);
 
 }  // namespace whelp::nn
+
+#pragma GCC visibility pop

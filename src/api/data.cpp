@@ -12,13 +12,13 @@
 #include "data/preview.h"
 #include "data/row_view.h"
 #include "data/split.h"
-#include "formats/json.h"
-#include "formats/messages.h"
-#include "models/model_folder.h"
-#include "train/fine_tuning.h"
-#include "train/long_rows.h"
-#include "train/settings_file.h"
-#include "train/settings_table.h"
+#include "io/json.h"
+#include "io/messages.h"
+#include "train/config/settings_file.h"
+#include "train/config/settings_table.h"
+#include "train/run/fine_tuning.h"
+#include "train/run/long_rows.h"
+#include "weights/model_folder.h"
 
 namespace whelp {
 namespace {

@@ -8,9 +8,9 @@
 #include "core/error.h"
 #include "data/data_set.h"
 #include "data/preparation.h"
-#include "formats/files.h"
-#include "formats/messages.h"
-#include "generate/evaluator.h"
+#include "infer/evaluator.h"
+#include "io/files.h"
+#include "io/messages.h"
 #include "models/loss.h"
 
 namespace whelp {

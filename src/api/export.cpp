@@ -4,13 +4,13 @@
 #include <array>
 
 #include "core/error.h"
-#include "formats/messages.h"
-#include "models/bdh_config.h"
-#include "models/gguf_model.h"
-#include "models/model_folder.h"
-#include "models/model_saving.h"
-#include "models/packed_model.h"
+#include "io/messages.h"
+#include "models/families/bdh_config.h"
 #include "models/passes.h"
+#include "weights/gguf_model.h"
+#include "weights/model_folder.h"
+#include "weights/model_saving.h"
+#include "weights/packed_model.h"
 
 namespace whelp {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/hub.h"
+#include "hub/hub.h"
 #include "whelp/train.h"
 
 namespace whelp {

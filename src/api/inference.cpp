@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "formats/messages.h"
-#include "generate/prompt_length.h"
+#include "infer/prompt_length.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

@@ -11,8 +11,8 @@
 #include "api/open_device.h"
 #include "api/session.h"
 #include "api/timing.h"
-#include "generate/scheduler.h"
-#include "generate/tracer.h"
+#include "infer/scheduler.h"
+#include "infer/tracer.h"
 #include "whelp/model.h"
 
 namespace whelp {

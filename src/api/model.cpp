@@ -7,11 +7,11 @@
 #include "api/evaluation.h"
 #include "api/inference.h"
 #include "core/error.h"
-#include "formats/messages.h"
-#include "models/generation_config.h"
-#include "models/model_folder.h"
-#include "models/weights.h"
+#include "io/messages.h"
 #include "text/streams.h"
+#include "weights/generation_config.h"
+#include "weights/model_folder.h"
+#include "weights/weights.h"
 
 namespace whelp {
 namespace {

@@ -3,7 +3,7 @@
 #include "core/error.h"
 #include "core/system.h"
 #include "device/registry.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 
 namespace whelp {
 

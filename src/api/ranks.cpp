@@ -10,8 +10,8 @@
 #include "device/registry.h"
 #include "distributed/launch.h"
 #include "distributed/system.h"
-#include "formats/messages.h"
-#include "train/settings_table.h"
+#include "io/messages.h"
+#include "train/config/settings_table.h"
 
 namespace whelp {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "api/open_device.h"
 #include "distributed/team.h"
-#include "train/job.h"
+#include "train/run/job.h"
 
 // How the ranks of a run get ready. Each of these is called by all of them.
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "generate/sequence.h"
+#include "infer/sequence.h"
 
 namespace whelp {
 

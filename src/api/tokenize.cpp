@@ -4,10 +4,10 @@
 
 #include "core/error.h"
 #include "data/fingerprint.h"
-#include "formats/hub.h"
-#include "formats/messages.h"
-#include "formats/signatures.h"
-#include "formats/token_file.h"
+#include "hub/hub.h"
+#include "io/messages.h"
+#include "io/signatures.h"
+#include "io/token_file.h"
 #include "text/streams.h"
 #include "whelp/tokenizer.h"
 

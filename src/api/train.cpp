@@ -7,11 +7,11 @@
 #include "api/hub_callbacks.h"
 #include "api/ranks.h"
 #include "distributed/launch.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/chat_template.h"
-#include "train/optimizer_settings.h"
-#include "train/settings_table.h"
-#include "train/trainer.h"
+#include "train/config/optimizer_settings.h"
+#include "train/config/settings_table.h"
+#include "train/run/trainer.h"
 
 namespace whelp {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "formats/files.h"
-#include "formats/json.h"
+#include "io/files.h"
+#include "io/json.h"
 
 namespace whelp {
 namespace {

@@ -27,7 +27,7 @@ constexpr bool is_fp8(DType dtype) { return dtype == DType::e4m3 || dtype == DTy
 constexpr bool is_float(DType dtype) { return dtype != DType::i32 && size_of(dtype) > 1; }
 
 /// The type of the sums, statistics and master weights that go with values of `dtype`.
-constexpr DType wide(DType dtype) { return dtype == DType::f64 ? DType::f64 : DType::f32; }
+constexpr DType full_precision(DType dtype) { return dtype == DType::f64 ? DType::f64 : DType::f32; }
 
 /// The name that users see; fmt finds it too.
 constexpr std::string_view format_as(DType dtype) {

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "data/text_reader.h"
-#include "formats/parquet.h"
+#include "io/parquet.h"
 
 namespace whelp {
 namespace {

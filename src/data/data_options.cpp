@@ -3,9 +3,9 @@
 #include <ranges>
 
 #include "core/error.h"
-#include "formats/ascii.h"
-#include "formats/files.h"
-#include "formats/messages.h"
+#include "io/ascii.h"
+#include "io/files.h"
+#include "io/messages.h"
 #include "text/decoding.h"
 #include "text/utf8.h"
 

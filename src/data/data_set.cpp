@@ -8,7 +8,7 @@
 #include "data/row_view.h"
 #include "data/split.h"
 #include "data/windows.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "formats/checksum.h"
+#include "io/checksum.h"
 
 namespace whelp {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "data/prepared.h"
-#include "formats/token_file.h"
+#include "io/token_file.h"
 #include "text/tokenizer.h"
 
 namespace whelp {

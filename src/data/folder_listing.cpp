@@ -6,7 +6,7 @@
 #include <string>
 
 #include "core/error.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

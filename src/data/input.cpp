@@ -5,9 +5,9 @@
 #include <system_error>
 
 #include "core/error.h"
-#include "formats/files.h"
-#include "formats/messages.h"
-#include "formats/signatures.h"
+#include "io/files.h"
+#include "io/messages.h"
+#include "io/signatures.h"
 
 namespace whelp {
 namespace {

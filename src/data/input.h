@@ -8,8 +8,8 @@
 
 #include "data/data_options.h"
 #include "data/temporary_folder.h"
-#include "formats/gzip.h"
-#include "formats/unzstd.h"
+#include "io/gzip.h"
+#include "io/unzstd.h"
 
 namespace whelp {
 

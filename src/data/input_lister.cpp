@@ -9,10 +9,10 @@
 #include "data/folder_listing.h"
 #include "data/records.h"
 #include "data/text_reader.h"
-#include "formats/ascii.h"
-#include "formats/hub_data.h"
-#include "formats/signatures.h"
-#include "formats/token_file.h"
+#include "hub/data_sets.h"
+#include "io/ascii.h"
+#include "io/signatures.h"
+#include "io/token_file.h"
 
 namespace whelp {
 namespace {

@@ -4,7 +4,7 @@
 #include "core/error.h"
 #include "data/records.h"
 #include "data/rows.h"
-#include "formats/json.h"
+#include "io/json.h"
 
 namespace whelp {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 
 namespace whelp {
 

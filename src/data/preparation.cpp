@@ -11,9 +11,9 @@
 #include "data/row_encoder.h"
 #include "data/text_reader.h"
 #include "data/token_cache.h"
-#include "formats/sha256.h"
-#include "formats/signatures.h"
-#include "formats/token_file.h"
+#include "hub/sha256.h"
+#include "io/signatures.h"
+#include "io/token_file.h"
 #include "text/streams.h"
 
 namespace whelp {

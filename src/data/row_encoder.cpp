@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "formats/checksum.h"
-#include "formats/messages.h"
+#include "io/checksum.h"
+#include "io/messages.h"
 #include "text/dates.h"
 #include "text/jinja/text.h"
 

@@ -8,8 +8,8 @@
 #include <optional>
 
 #include "core/error.h"
-#include "formats/ascii.h"
-#include "formats/messages.h"
+#include "io/ascii.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "core/error.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

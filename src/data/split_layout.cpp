@@ -5,8 +5,8 @@
 #include <charconv>
 #include <map>
 
-#include "formats/ascii.h"
-#include "formats/messages.h"
+#include "io/ascii.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "data/records.h"
 #include "data/rows.h"
-#include "formats/json_text.h"
+#include "io/json_text.h"
 
 namespace whelp {
 namespace {

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "formats/checksum.h"
-#include "formats/messages.h"
+#include "io/checksum.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

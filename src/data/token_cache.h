@@ -7,7 +7,7 @@
 #include "data/data_options.h"
 #include "data/prepared.h"
 #include "data/temporary_folder.h"
-#include "formats/files.h"
+#include "io/files.h"
 
 // Prepared tokens on disk. A file is little-endian: "whelptok", its version and the ids' width in 32 bits each; the
 // ids; row ends, row hashes and answers in 64 bits each; notices and counts in JSON; and a footer.

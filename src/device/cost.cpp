@@ -12,7 +12,7 @@ namespace whelp {
 namespace {
 
 double flops(const op::Matmul& product, const Instruction& call) {
-  const auto [m, n, k] = ProductSizes(product, call);
+  const auto [m, n, k] = MatmulSizes(product, call);
   return 2 * static_cast<double>(m * n) * static_cast<double>(k);
 }
 double flops(const op::MatmulGelu& fused, const Instruction& call) { return flops(fused.matmul, call); }
@@ -21,13 +21,13 @@ double flops(const op::BatchedMatmul& product, const Instruction& call) {
   const int64_t k = call.inputs[0].shape[product.layout.transpose_a ? 1 : 2];
   return 2 * static_cast<double>(call.outputs[0].elements()) * static_cast<double>(k);
 }
-/// Matrix units do two of these in the time of one in bf16.
+/// Tensor cores do two of these in the time of one in bf16.
 double flops(const op::Fp8Matmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
 double flops(const op::Fp8MatmulToFp8&, const Instruction& call) { return flops(op::Fp8Matmul{}, call); }
 double flops(const op::IntegerMatmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
-double flops(const op::FusedThinMatmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call); }
-double flops(const op::HeadProduct& product, const Instruction& call) {
-  const Operand& neurons = product.result == op::HeadProduct::Result::neurons ? call.outputs[0] : call.inputs[0];
+double flops(const op::FusedGemv&, const Instruction& call) { return flops(op::Matmul{false, true}, call); }
+double flops(const op::HeadMatmul& product, const Instruction& call) {
+  const Operand& neurons = product.result == op::HeadMatmul::Result::neurons ? call.outputs[0] : call.inputs[0];
   return 2 * static_cast<double>(neurons.elements()) * static_cast<double>(call.inputs[1].columns());
 }
 

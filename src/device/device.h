@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "device/instruction.h"
-#include "graph/fusion.h"
+#include "graph/fusion/fusion.h"
 
 // What a back end implements. A device has one queue: writes, runs and reads take effect in the order of the calls,
 // and only Readback::wait waits for them. A device is used from one thread at a time and outlives all that it makes.

@@ -26,7 +26,7 @@ struct Address {
 
 /// A tensor on a device. One that is larger than DeviceInfo::max_tensor_bytes lies in several pieces.
 struct DeviceTensor : TensorType {
-  /// Of each piece but the last; see graph/pieces.h.
+  /// Of each piece but the last; see graph/passes/pieces.h.
   int64_t piece_bytes = 0;
   std::vector<Address> pieces;
 
@@ -62,10 +62,10 @@ inline Instruction as_residual_norm(const Instruction& call) {
           .outputs = {{}, call.outputs[Op::kY], call.outputs[Op::kStatistics]}};
 }
 
-/// Likewise, a ThinMatmul as a FusedThinMatmul.
-inline Instruction as_fused_thin_matmul(Instruction call) {
-  call.op = op::FusedThinMatmul{};
-  call.inputs.resize(op::FusedThinMatmul::kOther + 1);
+/// Likewise, a Gemv as a FusedGemv.
+inline Instruction as_fused_gemv(Instruction call) {
+  call.op = op::FusedGemv{};
+  call.inputs.resize(op::FusedGemv::kOther + 1);
   return call;
 }
 
@@ -88,17 +88,17 @@ struct HeadSizes {
 
   /// The keys start here, and the values a key width later.
   [[nodiscard]] constexpr int64_t width() const { return heads * head_size; }
-  [[nodiscard]] constexpr int64_t key_width() const { return width() / group; }
-  [[nodiscard]] constexpr int64_t row_length() const { return width() + 2 * key_width(); }
+  [[nodiscard]] constexpr int64_t kv_width() const { return width() / group; }
+  [[nodiscard]] constexpr int64_t row_length() const { return width() + 2 * kv_width(); }
   /// Of a head's keys among the keys, and of its values among the values.
-  [[nodiscard]] constexpr int64_t key_column(int head) const { return head / group * head_size; }
+  [[nodiscard]] constexpr int64_t kv_column(int head) const { return head / group * head_size; }
 };
 
 /// The sizes of a product [m, k] · [k, n] whose operands are the instruction's first two inputs and first output.
-struct ProductSizes {
+struct MatmulSizes {
   int64_t m, n, k;
 
-  ProductSizes(const op::Matmul& product, const Instruction& call)
+  MatmulSizes(const op::Matmul& product, const Instruction& call)
       : m(call.outputs[0].rows()),
         n(call.outputs[0].columns()),
         k(product.transpose_a ? call.inputs[0].rows() : call.inputs[0].columns()) {}

@@ -6,11 +6,11 @@
 #include <utility>
 
 #include "core/arithmetic.h"
-#include "graph/aliasing.h"
-#include "graph/offload.h"
-#include "graph/pieces.h"
-#include "graph/recompute.h"
-#include "graph/reductions.h"
+#include "graph/passes/aliasing.h"
+#include "graph/passes/checkpointing.h"
+#include "graph/passes/offload.h"
+#include "graph/passes/pieces.h"
+#include "graph/passes/reductions.h"
 #include "graph/uses.h"
 
 namespace whelp {
@@ -22,9 +22,9 @@ Plan::Plan(Device& device, Graph source, const PlanOptions& options)
   std::vector<Node> reductions = detach_reductions(graph);
   prune(graph);
   fuse(graph, device.fusions());
-  blocks = std::max<int64_t>(std::ssize(landmarks_of(graph)) - 1, 0);
-  recompute_blocks(graph, options.recomputation.blocks);
-  if (options.recomputation.offloads) offload_landmarks(graph, std::min(options.recomputation.blocks, blocks));
+  blocks = std::max<int64_t>(std::ssize(checkpoints_of(graph)) - 1, 0);
+  recompute_blocks(graph, options.checkpointing.blocks);
+  if (options.checkpointing.offloads) offload_checkpoints(graph, std::min(options.checkpointing.blocks, blocks));
   place_reductions(graph, std::move(reductions));
   stages = take_stages(graph);
 

@@ -8,12 +8,12 @@
 #include "device/device.h"
 #include "graph/graph.h"
 #include "graph/memory_planner.h"
-#include "graph/stages.h"
+#include "graph/passes/stages.h"
 
 namespace whelp {
 
-/// Gradient checkpointing; see graph/recompute.h and graph/offload.h.
-struct Recomputation {
+/// Gradient checkpointing; see graph/passes/checkpointing.h and graph/passes/offload.h.
+struct GradientCheckpointing {
   static constexpr int64_t kAllBlocks = std::numeric_limits<int64_t>::max();
 
   /// So many of the first blocks keep only their input for the backward pass.
@@ -23,7 +23,7 @@ struct Recomputation {
 };
 
 struct PlanOptions {
-  Recomputation recomputation;
+  GradientCheckpointing checkpointing;
   /// See LayoutLimits.
   bool isolate = false;
 };

@@ -8,7 +8,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
-#include "graph/pieces.h"
+#include "graph/passes/pieces.h"
 
 namespace whelp {
 namespace {

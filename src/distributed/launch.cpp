@@ -6,7 +6,7 @@
 #include "core/system.h"
 #include "distributed/mpi_wire.h"
 #include "distributed/socket_wire.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

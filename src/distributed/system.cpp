@@ -17,7 +17,7 @@
 
 #include "core/error.h"
 #include "core/system.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 
 extern "C" char** environ;  // NOLINT(readability-redundant-declaration, *-non-const-global-variables): macOS lacks it
 

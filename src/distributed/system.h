@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/files.h"
+#include "io/files.h"
 
 // What ranks ask of the operating system.
 

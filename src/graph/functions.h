@@ -29,16 +29,16 @@ struct MatmulOptions {
   bool transpose_b = false;
   Value bias;
   /// Keeps the result in the type of its sums.
-  bool wide_result = false;
+  bool upcast = false;
 };
 Value matmul(Value a, Value b, const MatmulOptions& options = {});
 
-struct ThinMatmulOptions {
+struct GemvOptions {
   Value scales;
   Value bias;
-  bool wide_result = false;
+  bool upcast = false;
 };
-Value thin_matmul(Value x, Value matrix, const ThinMatmulOptions& options = {});
+Value gemv(Value x, Value matrix, const GemvOptions& options = {});
 
 Value batched_matmul(Value a, Value b, const op::BatchedMatmul& product = {}, Value addend = {});
 
@@ -75,11 +75,11 @@ Loss cross_entropy(Value logits, Value targets, int64_t classes);
 
 Value sample(Value logits, Value settings, Value positions, Value seen, int64_t classes);
 
-struct Verdict {
+struct Clipping {
   Value factor, norm, found_inf;
 };
 /// Without gradients, it needs a loss scale.
-Verdict gradient_clip(std::span<const Value> gradients, double max_norm, Value loss_scale = {});
+Clipping gradient_clip(std::span<const Value> gradients, double max_norm, Value loss_scale = {});
 void scale_in_place(Value factor, std::span<const Value> variables);
 void update_loss_scale(const op::UpdateLossScale& policy, Value found_inf, Value scale, Value tracker);
 
@@ -89,7 +89,7 @@ struct UpdateInputs {
     Value weight, gradient, m, v, copy;
   };
 
-  Verdict verdict;
+  Clipping clipping;
   Value rate;
   Value count;
   std::vector<Tensor> tensors;
@@ -103,6 +103,6 @@ Value muon_directions(const op::MuonDirections& muon, const UpdateInputs& inputs
 void muon_step(const op::MuonStep& muon, const UpdateInputs& inputs, Value directions);
 
 /// Marks a value, such as a block's output, that recomputation keeps.
-Value landmark(Value x);
+Value checkpoint(Value x);
 
 }  // namespace whelp

@@ -111,7 +111,7 @@ void Graph::store(Value variable, Value value) {
 }
 
 Value Graph::parameter(Parameter parameter, TensorType type) {
-  const VariableName name{type.dtype == wide(type.dtype) ? Role::weight : Role::working_copy, parameter.name};
+  const VariableName name{type.dtype == full_precision(type.dtype) ? Role::weight : Role::working_copy, parameter.name};
   const bool known = variables.contains(name);
   const Value value = variable(name, std::move(type));
   parameter.value = value.id();

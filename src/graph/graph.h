@@ -34,8 +34,8 @@ struct ValueInfo {
   Origin origin = Origin::node;
   /// For a value that is stored: the variable in whose memory it is computed.
   ValueId home = kAbsent;
-  /// Recomputation keeps it and starts from it.
-  bool landmark = false;
+  /// Gradient checkpointing keeps it, and recomputes what follows from it.
+  bool is_checkpoint = false;
 };
 
 struct Node {
@@ -64,7 +64,7 @@ struct StateTensor {
 /// How a hidden matrix, or a stack of them, is stored. Embeddings, the output head and vectors are `none`.
 enum class HiddenLayout : uint8_t { none, inputs_by_outputs, outputs_by_inputs };
 
-/// How a matrix, and what it is multiplied by, are rounded in its products; see graph/low_bit_products.h.
+/// How a matrix, and what it is multiplied by, are rounded in its products; see quant/low_bit_matmuls.h.
 struct Quantization {
   WeightFormat weights = WeightFormat::floats;
   CodeRange inputs;
@@ -89,7 +89,7 @@ struct Parameter {
   Shape transposed_as;
   Quantization quantization;
   bool trainable = true;
-  /// A frozen matrix may be kept in a narrower type than it is used in; see graph/frozen_weights.h.
+  /// A frozen matrix may be kept in a narrower type than it is used in; see quant/frozen_weights.h.
   std::optional<DType> kept_as;
   /// What the model computes with: the weight itself, or its working copy in a narrower type.
   ValueId value = kAbsent;

@@ -6,8 +6,8 @@
 
 namespace whelp {
 
-/// With Result::matrix, `wide_result` keeps the type of the sums.
-Value head_product(Value a, Value b, const op::HeadProduct& product, bool wide_result = false);
+/// With Result::matrix, `upcast` keeps the type of the sums.
+Value head_matmul(Value a, Value b, const op::HeadMatmul& product, bool upcast = false);
 
 struct Rotated {
   Value keys;
@@ -29,7 +29,7 @@ struct Codes {
 Codes pack_state(Value values, int64_t block);
 Value unpack_state(const Codes& packed, int64_t block, DType dtype = DType::f32);
 
-/// Variables, all but the count. A wide state has nothing else.
+/// Variables, all but the count. An f32 state has nothing else.
 struct RecurrentState {
   Value state, scales, recent_keys, recent_values, recent_count;
 };

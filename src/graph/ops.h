@@ -21,7 +21,7 @@
 #include "graph/ops/traits.h"
 
 // Every operation, as plain data: its attributes, and the order of its inputs and outputs. A `?` marks those that may
-// be absent. Activations are matrices with a row for each token. "wide" is f32, or f64 in a graph of f64.
+// be absent. Activations are matrices with a row for each token. In a graph of f64, what is f32 here is f64.
 // Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers, fp8, BDH, low bits,
 // decoding, stacked matmuls, reductions and the schedule.
 
@@ -94,12 +94,12 @@ struct SiluGateGrad {
   enum Output : uint8_t { kDgate, kDup };
 };
 
-/// x [rows, columns] → wide [columns]
+/// x [rows, columns] → f32 [columns]
 struct SumRows {
   static constexpr Traits kTraits{.name = "sum_rows", .addable_outputs = 0b1};
 };
 
-/// a [m, k], b [k, n], bias? [n] → a · b + bias, in the inputs' type or wide. A transposed side is stored flipped.
+/// a [m, k], b [k, n], bias? [n] → a · b + bias, in the inputs' type or f32. A transposed side is stored flipped.
 struct Matmul {
   static constexpr Traits kTraits{.name = "matmul", .addable_outputs = 0b1};
   enum Input : uint8_t { kA, kB, kBias };
@@ -121,12 +121,12 @@ struct Embedding {
   static constexpr Traits kTraits{.name = "embedding"};
 };
 
-/// dy, ids → dtable, in dy's type or wide. The result does not depend on the order of threads.
+/// dy, ids → dtable, in dy's type or f32. The result does not depend on the order of threads.
 struct EmbeddingGrad {
   static constexpr Traits kTraits{.name = "embedding_grad", .addable_outputs = 0b1};
 };
 
-/// x, weight? wide, bias? wide → y, statistics wide [tokens, 2]: each row's mean and 1 / √(variance + ε)
+/// x, weight? f32, bias? f32 → y, statistics f32 [tokens, 2]: each row's mean and 1 / √(variance + ε)
 struct LayerNorm {
   static constexpr Traits kTraits{.name = "layer_norm"};
   enum Input : uint8_t { kX, kWeight, kBias };
@@ -136,7 +136,7 @@ struct LayerNorm {
   bool centered = true;
 };
 
-/// dy, x, weight?, statistics → dx, dweight? wide, dbias? wide
+/// dy, x, weight?, statistics → dx, dweight? f32, dbias? f32
 struct LayerNormGrad {
   static constexpr Traits kTraits{.name = "layer_norm_grad", .addable_outputs = 0b111};
   enum Input : uint8_t { kDy, kX, kWeight, kStatistics };
@@ -161,7 +161,7 @@ struct RotaryGrad {
   Rotary rotary;
 };
 
-/// qkv [sequences · length, width + 2 · key width], positions? i32 [tokens], key? → y [tokens, width], log_sums wide
+/// qkv [sequences · length, width + 2 · key width], positions? i32 [tokens], key? → y [tokens, width], log_sums f32
 /// [sequences, heads, length]: the log of each softmax's denominator.
 ///
 /// Causal, with scores divided by √(width / heads). A row of qkv is all heads' queries, then keys, then values;
@@ -208,7 +208,7 @@ struct CachedAttention {
   int group = 1;
 };
 
-/// logits [tokens, ≥ classes], targets i32 [tokens] → total wide [1], losses wide [tokens]
+/// logits [tokens, ≥ classes], targets i32 [tokens] → total f32 [1], losses f32 [tokens]
 ///
 /// Columns from `classes` on are padding. A target outside [0, classes) is ignored: its loss and gradient are 0.
 struct CrossEntropy {
@@ -218,7 +218,7 @@ struct CrossEntropy {
   int64_t classes = 0;
 };
 
-/// logits, targets, dtotal wide [1] → dlogits, 0 in the padding
+/// logits, targets, dtotal f32 [1] → dlogits, 0 in the padding
 struct CrossEntropyGrad {
   static constexpr Traits kTraits{.name = "cross_entropy_grad", .reuses_input = 0};
   enum Input : uint8_t { kLogits, kTargets, kDtotal };
@@ -278,10 +278,10 @@ struct CrossEntropyWithGrad {
   int64_t classes = 0;
 };
 
-/// ThinMatmul's inputs, norm_weight?, norm_bias?, other? → finish(ThinMatmul's result for norm(x))
-struct FusedThinMatmul {
-  static constexpr Traits kTraits{.name = "fused_thin_matmul"};
-  enum Input : uint8_t { kNormWeight = ThinMatmul::kBias + 1, kNormBias, kOther };
+/// Gemv's inputs, norm_weight?, norm_bias?, other? → finish(Gemv's result for norm(x))
+struct FusedGemv {
+  static constexpr Traits kTraits{.name = "fused_gemv"};
+  enum Input : uint8_t { kNormWeight = Gemv::kBias + 1, kNormBias, kOther };
   /// Of a product y: y, gelu(y), other + y, or silu_gate(other, y). `other` is like the result.
   enum class Finish : uint8_t { none, gelu, add, silu_gate };
   std::optional<LayerNorm> norm;
@@ -306,7 +306,7 @@ struct Fp8MatmulToFp8 {
   static constexpr Traits kTraits{.name = "fp8_matmul_to_fp8", .addable_outputs = 0b100};
   enum Input : uint8_t { kScaling = Fp8Matmul::kBScaling + 1, kGeluInput };
   enum Output : uint8_t { kCodes, kTransposed, kSums, kProduct };
-  /// Matrix units keep some 14 bits of an fp8 sum. Up to this length, they lose less than the rounding to bf16 does.
+  /// Tensor cores keep some 14 bits of an fp8 sum. Up to this length, they lose less than the rounding to bf16 does.
   static constexpr int64_t kMaxTerms = 1024;
 };
 
@@ -345,18 +345,18 @@ using Operation = OneOf<
 
     op::ToFp8, op::FromFp8, op::TransposeFp8, op::Fp8Matmul, op::AdvanceFp8Scalings,
 
-    op::HeadProduct, op::ReluRotate, op::ReluRotateGrad, op::ReluGate, op::ReluGateGrad, op::LinearAttention,
+    op::HeadMatmul, op::ReluRotate, op::ReluRotateGrad, op::ReluGate, op::ReluGateGrad, op::LinearAttention,
     op::LinearAttentionGrad, op::KeyValueSums, op::ForgetState, op::PackState, op::UnpackState, op::RecurrentStep,
     op::NeuronDots, op::NeuronSum,
 
     op::Quantize, op::QuantizeWeights, op::Dequantize, op::UnpackCodes, op::IntegerMatmul,
 
-    op::ThinMatmul, op::Sample, op::StartReduction, op::FinishReductions,
+    op::Gemv, op::Sample, op::StartReduction, op::FinishReductions,
 
     op::NextStage, op::StartOffload, op::StartReload, op::AwaitCopies,
 
     op::ResidualNorm, op::ResidualNormGrad, op::MatmulGelu, op::MatmulGeluGrad, op::CrossEntropyWithGrad,
-    op::FusedThinMatmul, op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8,
+    op::FusedGemv, op::MapToFp8, op::ResidualNormToFp8, op::ResidualNormGradToFp8,
 
     op::Fp8MatmulToFp8, op::AttentionGradWithSums, op::ProjectedRotate, op::ProjectedGate, op::ProjectedGateGrad,
     op::ProjectedAttentionGrad, op::DequantizedMatmul,

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "models/scope.h"
+#include "nn/scope.h"
 
 namespace whelp {
 

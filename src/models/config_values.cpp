@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "formats/json.h"
+#include "io/json.h"
 
 namespace whelp {
 

@@ -5,14 +5,11 @@
 #include <string_view>
 #include <vector>
 
+#include "nn/limits.h"
+
 // What the configs of all architectures share. A refusal names the setting, and the caller adds the file.
 
 namespace whelp {
-
-constexpr int64_t kMaxVocabulary = 1 << 21;
-constexpr int64_t kMaxContext = 1 << 20;
-constexpr int64_t kMaxLayers = 1 << 10;
-constexpr int64_t kMaxWidth = 1 << 16;
 
 /// From 1 to `most`.
 void check_range(std::string_view name, int64_t value, int64_t most);

@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "core/error.h"
-#include "formats/json.h"
-#include "formats/messages.h"
-#include "models/blueprint.h"
+#include "io/json.h"
+#include "io/messages.h"
 #include "models/config_values.h"
-#include "models/llama_config.h"
+#include "models/families/llama_config.h"
+#include "nn/blueprint.h"
 
 namespace whelp {
 namespace {

@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "core/arithmetic.h"
-#include "graph/frozen_weights.h"
 #include "graph/functions.h"
-#include "graph/low_bit_products.h"
 #include "graph/neuron_functions.h"
+#include "quant/frozen_weights.h"
+#include "quant/low_bit_matmuls.h"
 
 namespace whelp {
 namespace {
@@ -30,12 +30,12 @@ Codes rows_of(Graph& graph, const Parameter& parameter, const op::Matmul& produc
 void append_product(Graph& graph, const Node& node, const Codes& rows) {
   const Value x = graph[node.inputs[op::Matmul::kA]];
   const Value bias = graph[node.inputs[op::Matmul::kBias]];
-  const bool wide_result = graph[node.outputs[0]].dtype() != x.dtype();
-  if (x.rows() <= op::ThinMatmul::kMostRows) {
-    thin_matmul(x, rows.codes, {rows.scales, bias, wide_result});
+  const bool upcast = graph[node.outputs[0]].dtype() != x.dtype();
+  if (x.rows() <= op::Gemv::kMostRows) {
+    gemv(x, rows.codes, {rows.scales, bias, upcast});
   } else {
     const Value floats = rows.scales ? dequantize(rows, 0, x.dtype(), x.columns()) : rows.codes;
-    matmul(x, floats, {.transpose_b = true, .bias = bias, .wide_result = wide_result});
+    matmul(x, floats, {.transpose_b = true, .bias = bias, .upcast = upcast});
   }
   graph.nodes.back().outputs = node.outputs;
 }
@@ -75,7 +75,7 @@ void use_inference_weights(Graph& graph, const Architecture& model, WeightForm f
     }
   }
   keep_frozen_weights_narrow(graph);
-  use_low_bit_products(graph, CodeSource::variables);
+  use_low_bit_matmuls(graph, CodeSource::variables);
   // Sparse products read a row for each neuron, be it an input or an output.
   use_rows(graph, model.is_recurrent() ? WeightForm::trained : form);
 }

@@ -9,7 +9,7 @@ namespace whelp {
 enum class WeightForm : uint8_t {
   /// As a trainer does, so that both can share them.
   trained,
-  /// With a row for each output, which is what a ThinMatmul reads.
+  /// With a row for each output, which is what a Gemv reads.
   rows,
   /// Likewise, as int8 codes with a scale for each row. A recurrent model gets its own low-bit products instead.
   int8,

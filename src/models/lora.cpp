@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "formats/messages.h"
 #include "graph/functions.h"
+#include "io/messages.h"
 #include "models/passes.h"
 #include "models/trainable_tokens.h"
 

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "core/arithmetic.h"
-#include "graph/autodiff.h"
+#include "graph/passes/autodiff.h"
 #include "models/passes.h"
 #include "models/trainable_tokens.h"
 
@@ -41,7 +41,7 @@ struct Head {
   std::optional<TokenRows> tokens;
 };
 
-bool is_plain_product(const Node& node) {
+bool is_plain_matmul(const Node& node) {
   const auto* product = node.op.as<op::Matmul>();
   return product != nullptr && !product->transpose_a && product->transpose_b &&
          node.inputs[op::Matmul::kBias] == kAbsent;
@@ -54,7 +54,7 @@ std::optional<Head> take_head(Value logits, const LossShape& shape) {
   if (shape.chunk_tokens == 0 || graph.nodes.back().outputs[0] != logits.id()) return std::nullopt;
   // With trainable tokens, the two products of TokenRows::logits and a sum follow the table's product.
   const auto nodes = std::span(graph.nodes).last(std::ranges::any_of(graph.parameters, is_token_rows) ? 4 : 1);
-  if (!is_plain_product(nodes[0])) return std::nullopt;
+  if (!is_plain_matmul(nodes[0])) return std::nullopt;
   Head head{graph[nodes[0].inputs[kA]], graph[nodes[0].inputs[kB]]};
   const auto table = std::ranges::find(graph.parameters, head.table.id(), &Parameter::value);
   if (table == graph.parameters.end() || table->hidden != HiddenLayout::none) return std::nullopt;
@@ -133,7 +133,7 @@ std::vector<Value> add_loss_and_gradients(Value logits, const LossShape& shape, 
     if (!head->reads(sources[i])) continue;
     trained.push_back(i);
     ends.push_back(sources[i]);
-    totals.push_back(sums[i] ? sums[i] : zeros(graph, {wide(logits.dtype()), sources[i].type().shape}));
+    totals.push_back(sums[i] ? sums[i] : zeros(graph, {full_precision(logits.dtype()), sources[i].type().shape}));
   }
   add_chunks(*head, shape, [&](Value loss, size_t first_node) {
     const std::vector<Value> terms = differentiate(loss, seed, ends, {}, first_node);

@@ -5,8 +5,8 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/sampling.h"
-#include "graph/frozen_weights.h"
 #include "models/loss.h"
+#include "quant/frozen_weights.h"
 
 namespace whelp {
 namespace {
@@ -50,7 +50,7 @@ Graph evaluation_graph(const Architecture& model, const PassShape& shape, std::o
     use_inference_weights(graph, model, *weights);
   } else {
     keep_frozen_weights_narrow(graph);
-    use_low_bit_products(graph, CodeSource::weights);
+    use_low_bit_matmuls(graph, CodeSource::weights);
   }
   return graph;
 }
@@ -75,7 +75,7 @@ Graph decoding_graph(const Architecture& model, const PassShape& shape, const De
   };
 
   Pass pass = begin_pass(model, shape, per_token(port::kPositions, draw.positions));
-  pass.wide_logits = true;
+  pass.upcast_logits = true;
   pass.slot = decoding.slot;
   if (!pass.recurrence) {
     pass.cache = {decoding.slot_count, decoding.capacity, graph.input(port::kSlots, per_sequence)};

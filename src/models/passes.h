@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "graph/functions.h"
-#include "graph/low_bit_products.h"
 #include "models/architecture.h"
 #include "models/inference_weights.h"
+#include "quant/low_bit_matmuls.h"
 
 // The graphs that run a model. All come from its one function, and share its weights by name.
 

@@ -1,25 +1,25 @@
 #include "models/trainable_tokens.h"
 
-#include <algorithm>
-#include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "core/arithmetic.h"
 #include "graph/functions.h"
 #include "models/added_terms.h"
-#include "models/stored_weights.h"
-#include "models/weights.h"
 
 namespace whelp {
 namespace {
 
-/// A size that suits matrix units.
+/// A size that suits tensor cores.
 constexpr int64_t kRowMultiple = 16;
 
 VariableName selector_name() { return {Role::working_copy, "trainable_tokens.selector"}; }
 
 }  // namespace
+
+bool is_embedding(std::string_view name) {
+  return name == "transformer.wte.weight" || name == "model.embed_tokens.weight";
+}
 
 bool is_token_table(const Parameter& parameter) { return is_embedding(parameter.name) || parameter.name == kHead; }
 
@@ -29,9 +29,8 @@ Parameter token_rows_of(const Parameter& table, int64_t count) {
 
 Value TokenRows::embeddings(Value tokens) const { return matmul(embedding(selector, tokens), rows); }
 
-Value TokenRows::logits(Value hidden, bool wide_result) const {
-  return matmul(matmul(hidden, rows, {.transpose_b = true}), selector,
-                {.transpose_b = true, .wide_result = wide_result});
+Value TokenRows::logits(Value hidden, bool upcast) const {
+  return matmul(matmul(hidden, rows, {.transpose_b = true}), selector, {.transpose_b = true, .upcast = upcast});
 }
 
 void add_token_rows(const Scope& root, int64_t count) {
@@ -50,7 +49,7 @@ void add_token_rows(const Scope& root, int64_t count) {
       return of_table.at(node.inputs[0]).embeddings(graph[node.inputs[1]]);
     }
     if (!node.op.is<op::Matmul>() || !of_table.contains(node.inputs[kB])) return {};
-    return of_table.at(node.inputs[kB]).logits(graph[node.inputs[kA]], root.pass().wide_logits);
+    return of_table.at(node.inputs[kB]).logits(graph[node.inputs[kA]], root.pass().upcast_logits);
   });
 }
 
@@ -68,32 +67,5 @@ Value WithTokenRows::logits(const Scope& root, Value tokens) const {
 }
 
 nlohmann::json WithTokenRows::config_json() const { return base_->config_json(); }
-
-HostTensor WithTokenRows::read_table(const Runtime& runtime, const Parameter& table) const {
-  HostTensor whole = read_weight(runtime, table);
-  HostTensor sums = gather_rows(whole, tokens_);
-  const HostTensor terms = read_weight(runtime, token_rows_of(table, std::ssize(tokens_)));
-  std::ranges::transform(sums.as<float>(), terms.as<float>(), sums.as<float>().begin(), std::plus{});
-  replace_rows(whole, tokens_, sums);
-  return whole;
-}
-
-HostTensor gather_rows(const TensorView& table, std::span<const int32_t> tokens) {
-  const int64_t width = table.type.columns();
-  HostTensor rows = HostTensor::zeros({DType::f32, {std::ssize(tokens), width}});
-  for (int64_t row = 0; row < std::ssize(tokens); ++row) {
-    convert(table.elements(tokens[row] * width, width).bytes.data(), table.type.dtype, &rows.as<float>()[row * width],
-            DType::f32, width);
-  }
-  return rows;
-}
-
-void replace_rows(HostTensor& table, std::span<const int32_t> tokens, const TensorView& rows) {
-  const int64_t width = table.type.columns();
-  for (int64_t row = 0; row < std::ssize(tokens); ++row) {
-    convert(rows.elements(row * width, width).bytes.data(), rows.type.dtype,
-            &table.bytes[tokens[row] * width * size_of(table.type.dtype)], table.type.dtype, width);
-  }
-}
 
 }  // namespace whelp

@@ -17,6 +17,10 @@ namespace whelp {
 /// The name of a table's trainable rows is its module's, followed by this.
 constexpr std::string_view kTokenRows = ".token_adapter.trainable_tokens_delta";
 
+/// The names of the output head, and of the table of tokens, in a GPT-2 or a Llama.
+constexpr const char* kHead = "lm_head.weight";
+bool is_embedding(std::string_view name);
+
 inline bool is_token_rows(const Parameter& parameter) { return parameter.name.ends_with(kTokenRows); }
 /// Whether it is the embedding of a GPT-2 or a Llama, or a head that is not tied to that.
 bool is_token_table(const Parameter& parameter);
@@ -27,7 +31,7 @@ struct TokenRows {
   /// What they add to the result of `embedding`.
   [[nodiscard]] Value embeddings(Value tokens) const;
   /// What they add to the result of `output_head`.
-  [[nodiscard]] Value logits(Value hidden, bool wide_result = false) const;
+  [[nodiscard]] Value logits(Value hidden, bool upcast = false) const;
 
   /// [tokens, width] and [the table's rows, tokens], padded with zeros.
   Value rows, selector;
@@ -51,16 +55,9 @@ class WithTokenRows final : public Architecture {
   [[nodiscard]] Value logits(const Scope& root, Value tokens) const override;
   [[nodiscard]] nlohmann::json config_json() const override;
 
-  /// In f32, with its tokens' rows added.
-  [[nodiscard]] HostTensor read_table(const Runtime& runtime, const Parameter& table) const;
-
  private:
   std::shared_ptr<const Architecture> base_;
   std::vector<int32_t> tokens_;
 };
-
-/// In f32.
-HostTensor gather_rows(const TensorView& table, std::span<const int32_t> tokens);
-void replace_rows(HostTensor& table, std::span<const int32_t> tokens, const TensorView& rows);
 
 }  // namespace whelp

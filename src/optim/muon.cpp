@@ -32,7 +32,7 @@ void add_stack(const MuonRule& rule, const OptimizerStep& step) {
   const Optimized& first = step.tensors[0];
   const int64_t rows = first.shape.at(first.shape.size() - 2) / first.matrices;
   const Value directions =
-      muon_directions({decays_of(step), rule.momentum, rule.nesterov}, inputs, step.product_type, rows);
+      muon_directions({decays_of(step), rule.momentum, rule.nesterov}, inputs, step.matmul_type, rows);
 
   const Shape shape = directions.type().shape;
   const double tallness = static_cast<double>(shape[1]) / static_cast<double>(shape[2]);
@@ -52,7 +52,7 @@ void add_step(const MuonRule& rule, const OptimizerStep& step) {
   }
   OptimizerStep part = step;
   for (const auto& [kind, tensors] : alike) {
-    const int64_t bytes_each = tensors[0].weight.type().elements() * size_of(step.product_type);
+    const int64_t bytes_each = tensors[0].weight.type().elements() * size_of(step.matmul_type);
     const auto most = static_cast<size_t>(std::max<int64_t>(step.max_tensor_bytes / bytes_each, 1));
     for (std::span left(tensors); !left.empty(); left = left.subspan(part.tensors.size())) {
       part.tensors = left.first(std::min(most, left.size()));
@@ -60,7 +60,7 @@ void add_step(const MuonRule& rule, const OptimizerStep& step) {
     }
   }
   part.tensors = others;
-  if (!others.empty()) add_step(rule.adamw, part, static_cast<float>(rule.adamw_rate_factor));
+  if (!others.empty()) add_step(rule.adamw, part, static_cast<float>(rule.adamw_lr_factor));
 }
 
 }  // namespace whelp

@@ -37,8 +37,8 @@ void check(const AdagradRule& rule) { check_epsilon(rule.epsilon); }
 void check(const MuonRule& rule) {
   check_share("momentum", rule.momentum);
   if (rule.iterations < 1 || rule.iterations > 99) refuse("iterations must be from 1 to 99, not {}", rule.iterations);
-  if (!(rule.adamw_rate_factor >= 0 && rule.adamw_rate_factor <= 1e30)) {
-    refuse("AdamW's rate must be from 0 to 1e30 times Muon's, not {} times", rule.adamw_rate_factor);
+  if (!(rule.adamw_lr_factor >= 0 && rule.adamw_lr_factor <= 1e30)) {
+    refuse("AdamW's rate must be from 0 to 1e30 times Muon's, not {} times", rule.adamw_lr_factor);
   }
   check(rule.adamw);
 }
@@ -50,7 +50,7 @@ UpdateInputs inputs_with_state(const OptimizerStep& step, const StateNames& name
   const auto state = [&](const std::string& name, const Shape& shape, const TensorType& type) {
     return graph.state({{Role::optimizer_state, fmt::format("{}.{}", names.optimizer, name)}, shape}, type);
   };
-  UpdateInputs inputs{step.verdict, step.rate};
+  UpdateInputs inputs{step.clipping, step.rate};
   if (names.count != nullptr) inputs.count = state(names.count, {1}, {DType::i32, {1}});
   for (const Optimized& tensor : step.tensors) {
     const auto moment = [&](const char* name) {
@@ -67,13 +67,13 @@ op::Update decays_of(const OptimizerStep& step) {
   return update;
 }
 
-void add_step(const AdamWRule& rule, const OptimizerStep& step, float rate_factor) {
-  update(op::AdamW{{decays_of(step).weight_decay, rate_factor}, rule},
+void add_step(const AdamWRule& rule, const OptimizerStep& step, float lr_factor) {
+  update(op::AdamW{{decays_of(step).weight_decay, lr_factor}, rule},
          inputs_with_state(step, {"adamw", "count", "m", "v"}));
 }
 
-void add_faster_step(const OptimizerStep& step, float rate_factor) {
-  update(op::AdamW{{decays_of(step).weight_decay, rate_factor}, AdamWRule{}},
+void add_faster_step(const OptimizerStep& step, float lr_factor) {
+  update(op::AdamW{{decays_of(step).weight_decay, lr_factor}, AdamWRule{}},
          inputs_with_state(step, {"faster", "count", "m", "v"}));
 }
 

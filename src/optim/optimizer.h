@@ -27,17 +27,17 @@ struct Optimized {
 /// What one step of any rule works from.
 struct OptimizerStep {
   std::span<const Optimized> tensors;
-  Verdict verdict;
+  Clipping clipping;
   /// f32 [1]
   Value rate;
-  /// See muon_product_type.
-  DType product_type = DType::f32;
+  /// See muon_matmul_type.
+  DType matmul_type = DType::f32;
   /// The most that the device takes in one tensor.
   int64_t max_tensor_bytes = std::numeric_limits<int64_t>::max();
 };
 
 /// That of the run, unless it is f16, whose range is too small: then the device's default, bf16 or f32.
-constexpr DType muon_product_type(DType precision, DType device_default) {
+constexpr DType muon_matmul_type(DType precision, DType device_default) {
   return precision == DType::f16 ? device_default : precision;
 }
 
@@ -46,6 +46,6 @@ void check_rule(const UpdateRule& rule);
 
 void add_optimizer_step(const UpdateRule& rule, const OptimizerStep& step);
 /// AdamW at a multiple of the rate, for tensors that the graph's other step leaves out. Its state is its own.
-void add_faster_step(const OptimizerStep& step, float rate_factor);
+void add_faster_step(const OptimizerStep& step, float lr_factor);
 
 }  // namespace whelp

@@ -19,7 +19,7 @@ struct StateNames {
 UpdateInputs inputs_with_state(const OptimizerStep& step, const StateNames& names);
 op::Update decays_of(const OptimizerStep& step);
 
-void add_step(const AdamWRule& rule, const OptimizerStep& step, float rate_factor = 1);
+void add_step(const AdamWRule& rule, const OptimizerStep& step, float lr_factor = 1);
 void add_step(const MuonRule& rule, const OptimizerStep& step);
 
 }  // namespace whelp

@@ -11,8 +11,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "formats/json.h"
-#include "formats/json_text.h"
+#include "io/json.h"
+#include "io/json_text.h"
 
 namespace whelp {
 namespace {

@@ -11,10 +11,10 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "formats/json.h"
-#include "formats/messages.h"
-#include "formats/packed_bytes.h"
-#include "formats/parquet.h"
+#include "io/json.h"
+#include "io/messages.h"
+#include "io/packed_bytes.h"
+#include "io/parquet.h"
 #include "parquet/json_writer.h"
 
 namespace whelp {

@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "core/error.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/chat_encoding.h"
 
 namespace whelp {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/ascii.h"
-#include "formats/messages.h"
+#include "io/ascii.h"
+#include "io/messages.h"
 #include "text/jinja/conversion.h"
 
 namespace whelp {

@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "core/error.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

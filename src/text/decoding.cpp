@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/error.h"
-#include "formats/ascii.h"
-#include "formats/messages.h"
+#include "io/ascii.h"
+#include "io/messages.h"
 #include "text/utf8.h"
 
 namespace whelp {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/utf8.h"
 
 namespace whelp {

@@ -2,10 +2,10 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "formats/files.h"
-#include "formats/json.h"
-#include "formats/messages.h"
-#include "formats/signatures.h"
+#include "io/files.h"
+#include "io/json.h"
+#include "io/messages.h"
+#include "io/signatures.h"
 #include "text/bpe/bpe_tokenizer.h"
 #include "text/decoding.h"
 #include "text/simple_tokenizers.h"

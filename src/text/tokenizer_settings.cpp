@@ -6,9 +6,9 @@
 #include <unordered_map>
 
 #include "core/error.h"
-#include "formats/files.h"
-#include "formats/json.h"
-#include "formats/messages.h"
+#include "io/files.h"
+#include "io/json.h"
+#include "io/messages.h"
 
 namespace whelp {
 namespace {

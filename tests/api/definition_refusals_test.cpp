@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "defined_models.h"
-#include "formats/files.h"
+#include "io/files.h"
 #include "support/bad_input.h"
 #include "whelp/export.h"
 #include "whelp/model.h"

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "defined_models.h"
-#include "formats/files.h"
+#include "io/files.h"
 #include "on_every_device.h"
 #include "whelp/export.h"
 #include "whelp/model.h"

@@ -4,10 +4,10 @@
 
 #include <future>
 
-#include "models/bdh.h"
-#include "models/gpt2.h"
-#include "models/weights.h"
+#include "models/families/bdh.h"
+#include "models/families/gpt2.h"
 #include "support/bad_input.h"
+#include "weights/weights.h"
 
 namespace whelp {
 namespace {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "api/internals.h"
+#include "api/tensor/internals.h"
 #include "core/random.h"
 #include "support/bad_input.h"
 #include "support/devices.h"

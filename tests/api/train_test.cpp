@@ -5,13 +5,13 @@
 #include <nlohmann/json.hpp>
 
 #include "core/random.h"
-#include "formats/files.h"
-#include "formats/json.h"
-#include "models/llama.h"
-#include "models/model_saving.h"
+#include "io/files.h"
+#include "io/json.h"
+#include "models/families/llama.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
 #include "text/simple_tokenizers.h"
+#include "weights/model_saving.h"
 #include "whelp/model.h"
 
 namespace whelp {

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "formats/files.h"
+#include "io/files.h"
 #include "support/temp_folder.h"
 
 namespace whelp::testing {

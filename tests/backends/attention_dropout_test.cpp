@@ -11,13 +11,13 @@ namespace {
 constexpr int64_t kLength = 128;
 constexpr int64_t kSequences = 2;
 constexpr int64_t kTokens = kSequences * kLength;
-constexpr float kRate = 0.25F;
+constexpr float kLearningRate = 0.25F;
 constexpr size_t kVisible = kSequences * kLength * (kLength + 1) / 2;
 
 Value two_sites(Trial& t) {
   const Value qkv = t.activation({kTokens, 3 * kLength});
-  t.observe(attention(qkv, {1, kLength, kRate}));
-  return attention(qkv, {1, kLength, kRate});
+  t.observe(attention(qkv, {1, kLength, kLearningRate}));
+  return attention(qkv, {1, kLength, kLearningRate});
 }
 
 class AttentionDropout : public OnEveryTarget {
@@ -60,10 +60,10 @@ TEST_P(AttentionDropout, DropsAtTheRateAndScalesTheRest) {
     if (y[i] == 0) continue;
     const int64_t query = i / kLength % kLength;
     ASSERT_LE(i % kLength, query);
-    ASSERT_NEAR(y[i] * static_cast<double>(query + 1) * (1 - kRate), 1, 0.01);
+    ASSERT_NEAR(y[i] * static_cast<double>(query + 1) * (1 - kLearningRate), 1, 0.01);
     ++kept;
   }
-  EXPECT_NEAR(kept / kVisible, 1 - kRate, 0.02);
+  EXPECT_NEAR(kept / kVisible, 1 - kLearningRate, 0.02);
 }
 
 TEST_P(AttentionDropout, BackwardUsesTheForwardMask) {
@@ -80,7 +80,7 @@ TEST_P(AttentionDropout, BackwardUsesTheForwardMask) {
 }
 
 TEST_P(AttentionDropout, MasksAreIndependentAcrossStepsSitesAndMicroBatches) {
-  constexpr double kByChance = 2 * kRate * (1 - kRate);
+  constexpr double kByChance = 2 * kLearningRate * (1 - kLearningRate);
   const Results first = run({1, 2, 0});
   EXPECT_EQ(run({1, 2, 0}).at("y"), first.at("y"));
   EXPECT_NEAR(share_that_differs(first.at("observed0"), first.at("y")), kByChance, 0.03);

@@ -111,13 +111,13 @@ Cases conversion_cases() {
   for (const auto [rows, columns] : kSizes) {
     const Shape shape{rows, columns};
     cases.push_back({fmt::format("widened_bf16_{}x{}", rows, columns), [=](Trial& t) {
-                       t.observe(cast(t.frozen_weight({DType::bf16, shape}, {0, 1}), wide(t.dtype())));
+                       t.observe(cast(t.frozen_weight({DType::bf16, shape}, {0, 1}), full_precision(t.dtype())));
                        return Value{};
                      }});
     cases.push_back({fmt::format("sum_from_zeros_{}x{}", rows, columns), [=](Trial& t) {
                        const Value a = t.activation({rows, 8}, {1, 1});
                        Graph& graph = a.graph();
-                       t.observe(zeros(graph, {wide(t.dtype()), shape}));
+                       t.observe(zeros(graph, {full_precision(t.dtype()), shape}));
                        const Value sum = zeros(graph, {t.dtype(), shape});
                        graph.append(op::NextStage{.repeats = true}, {}, {});
                        t.observe(accumulate_into(sum, matmul(a, t.weight({8, columns}, {1, 1}))));
@@ -383,7 +383,7 @@ Cases all_cases() {
   Cases cases;
   for (const auto family :
        {row_cases, conversion_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases, loss_cases,
-        clip_cases, optimizer_cases, neuron_cases, projection_cases, code_cases, scaled_code_cases, thin_matmul_cases,
+        clip_cases, optimizer_cases, neuron_cases, projection_cases, code_cases, scaled_code_cases, gemv_cases,
         sample_cases, swiglu_cases, qk_rotary_cases, lora_cases, stacked_mlp_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }

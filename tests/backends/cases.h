@@ -20,7 +20,7 @@ Cases projection_cases();
 /// Their integer results must be exact.
 Cases code_cases();
 Cases scaled_code_cases();
-Cases thin_matmul_cases();
+Cases gemv_cases();
 Cases sample_cases();
 /// For a device that stacks matmuls.
 Cases swiglu_cases();

@@ -42,7 +42,7 @@ Value scales(Trial& t, int64_t count) { return t.variable({DType::f32, {count}},
 TEST(CpuBlocks, Products) {
   compare([](Trial& t) {
     const Value vectors = t.activation({int64_t{261} * kHeads, 19});
-    return head_product(vectors, t.weight({int64_t{530} * kHeads, 19}), {kHeads});
+    return head_matmul(vectors, t.weight({int64_t{530} * kHeads, 19}), {kHeads});
   });
   compare([](Trial& t) {
     const Value y = t.activation({261, 530});
@@ -74,7 +74,7 @@ TEST(CpuBlocks, RecurrentStep) {
     compare([=](Trial& t) {
       const Value keys = drawn(t, {t.dtype(), {2, kAll}});
       const Value values = drawn(t, {t.dtype(), {2, width}});
-      t.observe(recurrent_step(keys, values, {drawn(t, {wide(t.dtype()), {2 * kAll, width}})}, {kHeads, 32}));
+      t.observe(recurrent_step(keys, values, {drawn(t, {full_precision(t.dtype()), {2 * kAll, width}})}, {kHeads, 32}));
       const RecurrentState packed{codes(t, {2 * kAll, width}, -127), scales(t, (2 * kAll * width + 31) / 32),
                                   drawn(t, {t.dtype(), {22, kAll}}), drawn(t, {t.dtype(), {22, width}}),
                                   t.integers({10, 1})};

@@ -30,10 +30,10 @@ TEST(CpuTypes, KeepsTheDigitsAndTheRangeOfF64) {
   for (const double deviation : {1e-100, 1.0, 1e100, 1e200}) {
     const auto build = [=](Trial& t) {
       const std::vector<Value> gradients{t.variable({DType::f64, {20011}}, t.draw(20011, {0, deviation}))};
-      const Verdict verdict = gradient_clip(gradients, 1, t.input({DType::f32, {1}}, {3}));
-      t.observe(verdict.norm);
-      t.observe(verdict.found_inf);
-      scale_in_place(verdict.factor, gradients);
+      const Clipping clipping = gradient_clip(gradients, 1, t.input({DType::f32, {1}}, {3}));
+      t.observe(clipping.norm);
+      t.observe(clipping.found_inf);
+      scale_in_place(clipping.factor, gradients);
       return Value{};
     };
     compare({"f64", build}, DType::f64, 1e-13);

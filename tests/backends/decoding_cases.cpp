@@ -12,15 +12,15 @@ namespace whelp::testing {
 namespace {
 
 /// x times a new matrix of n rows.
-Value thin(Trial& t, Value x, int64_t n, bool coded, ThinMatmulOptions options = {}) {
+Value thin(Trial& t, Value x, int64_t n, bool coded, GemvOptions options = {}) {
   const int64_t k = x.columns();
   const double deviation = 1 / std::sqrt(static_cast<double>(k));
-  if (!coded) return thin_matmul(x, t.variable({t.dtype(), {n, k}}, t.draw(n * k, {0, deviation})), options);
+  if (!coded) return gemv(x, t.variable({t.dtype(), {n, k}}, t.draw(n * k, {0, deviation})), options);
   const int64_t length = round_up(k, 4);
   std::vector<double> codes = t.draw_integers(n * length, -127, 128);
   for (int64_t i = 0; i < n * length; ++i) codes[i] *= i % length < k ? 1 : 0;
   options.scales = t.variable({DType::f32, {n}}, t.draw(n, {deviation / 64, deviation / 512}));
-  return thin_matmul(x, t.variable({DType::i8, {n, length}}, codes), options);
+  return gemv(x, t.variable({DType::i8, {n, length}}, codes), options);
 }
 
 Value vector(Trial& t, DType dtype, int64_t size, double mean) {
@@ -60,7 +60,7 @@ Case sample_case(int64_t classes, int64_t columns, double deviation) {
             const Value positions = t.variable({DType::i32, {rows}}, starts);
             const Value seen = t.variable(bits, t.draw_integers(bits.elements(), -(1LL << 31), 1LL << 31));
             const Value given = t.input({DType::i32, {rows, kSamplingWords}}, settings);
-            const Value scores = t.input({wide(t.dtype()), {rows, columns}}, logits);
+            const Value scores = t.input({full_precision(t.dtype()), {rows, columns}}, logits);
             // The second draw sees what the first has changed.
             for (int draw = 0; draw < 2; ++draw) t.observe(sample(scores, given, positions, seen, classes));
             return Value{};
@@ -69,38 +69,39 @@ Case sample_case(int64_t classes, int64_t columns, double deviation) {
 
 /// Rows with a NaN, with no finite top, with few finite logits, and with ties at 0, where the next float is denormal.
 Case odd_logits_case() {
-  return {"sample_odd_logits", [](Trial& t) {
-            constexpr int64_t kClasses = 131;
-            constexpr int64_t kRows = 20;
-            std::vector<double> logits(kRows * kClasses, -HUGE_VAL);
-            const auto row_of = [&](int64_t row) { return logits.begin() + row * kClasses; };
-            std::fill(row_of(1), row_of(3), 1);
-            row_of(1)[kClasses - 1] = NAN;
-            row_of(2)[70] = HUGE_VAL;
-            std::vector<double> settings;
-            for (uint32_t row = 0; row < kRows; ++row) {
-              if (row >= 3) {
-                std::fill_n(row_of(row) + 60, 8, 0);
-                std::fill_n(row_of(row) + 120, 11, -0.5);
-                row_of(row)[row] = 1;
-              }
-              const Sampling sampling{
-                  .top_k = row % 2 == 0 ? 0 : 3, .top_p = row % 3 == 0 ? 0.1F : 0.5F, .key_low = row};
-              const auto words = std::bit_cast<std::array<int32_t, kSamplingWords>>(sampling);
-              settings.insert(settings.end(), words.begin(), words.end());
-            }
-            const TensorType bits{DType::i32, {kRows, ceil_div(kClasses, 32)}};
-            const Value positions = t.variable({DType::i32, {kRows}}, std::vector<double>(kRows, 7));
-            const Value seen = t.variable(bits, std::vector<double>(bits.elements(), 0));
-            const Value given = t.input({DType::i32, {kRows, kSamplingWords}}, settings);
-            t.observe(sample(t.input({wide(t.dtype()), {kRows, kClasses}}, logits), given, positions, seen, kClasses));
-            return Value{};
-          }};
+  return {
+      "sample_odd_logits", [](Trial& t) {
+        constexpr int64_t kClasses = 131;
+        constexpr int64_t kRows = 20;
+        std::vector<double> logits(kRows * kClasses, -HUGE_VAL);
+        const auto row_of = [&](int64_t row) { return logits.begin() + row * kClasses; };
+        std::fill(row_of(1), row_of(3), 1);
+        row_of(1)[kClasses - 1] = NAN;
+        row_of(2)[70] = HUGE_VAL;
+        std::vector<double> settings;
+        for (uint32_t row = 0; row < kRows; ++row) {
+          if (row >= 3) {
+            std::fill_n(row_of(row) + 60, 8, 0);
+            std::fill_n(row_of(row) + 120, 11, -0.5);
+            row_of(row)[row] = 1;
+          }
+          const Sampling sampling{.top_k = row % 2 == 0 ? 0 : 3, .top_p = row % 3 == 0 ? 0.1F : 0.5F, .key_low = row};
+          const auto words = std::bit_cast<std::array<int32_t, kSamplingWords>>(sampling);
+          settings.insert(settings.end(), words.begin(), words.end());
+        }
+        const TensorType bits{DType::i32, {kRows, ceil_div(kClasses, 32)}};
+        const Value positions = t.variable({DType::i32, {kRows}}, std::vector<double>(kRows, 7));
+        const Value seen = t.variable(bits, std::vector<double>(bits.elements(), 0));
+        const Value given = t.input({DType::i32, {kRows, kSamplingWords}}, settings);
+        t.observe(
+            sample(t.input({full_precision(t.dtype()), {kRows, kClasses}}, logits), given, positions, seen, kClasses));
+        return Value{};
+      }};
 }
 
 }  // namespace
 
-Cases thin_matmul_cases() {
+Cases gemv_cases() {
   Cases cases;
   for (const bool coded : {false, true}) {
     for (const auto [rows, k, n] : {std::array<int64_t, 3>{1, 1, 1},
@@ -118,7 +119,7 @@ Cases thin_matmul_cases() {
         return fmt::format("thin_{}_{}x{}x{}{}", kind, rows, k, n, coded ? "_int8" : "");
       };
       cases.push_back({name("gpt2"), [=](Trial& t) {
-                         const DType sums = wide(t.dtype());
+                         const DType sums = full_precision(t.dtype());
                          const Value x = t.computed({rows, k}, {2, 1});
                          const Value weight = vector(t, sums, k, 1);
                          const Value normed = layer_norm(x, weight, vector(t, sums, k, 0));
@@ -129,11 +130,11 @@ Cases thin_matmul_cases() {
                        }});
       cases.push_back({name("llama"), [=](Trial& t) {
                          const Value x = t.computed({rows, k}, {0.5, 1});
-                         const Value normed = rms_norm(x, vector(t, wide(t.dtype()), k, 1));
+                         const Value normed = rms_norm(x, vector(t, full_precision(t.dtype()), k, 1));
                          const Value gate = thin(t, normed, n, coded);
                          t.observe(silu_gate(gate, thin(t, normed, n, coded)));
-                         t.observe(thin(t, x, n, coded, {.wide_result = true}));
-                         if (k > 1) t.observe(thin(t, layer_norm(x, {}, {}), n, coded, {.wide_result = true}));
+                         t.observe(thin(t, x, n, coded, {.upcast = true}));
+                         if (k > 1) t.observe(thin(t, layer_norm(x, {}, {}), n, coded, {.upcast = true}));
                          return Value{};
                        }});
     }

@@ -83,7 +83,7 @@ Cases code_cases() {
       add(cases, fmt::format("quantize_weights_{}_{}", bits_of(format), size), [=](Trial& t) {
         std::vector<double> values = t.draw(3 * rows * columns, {0, 0.02});
         std::fill_n(values.begin(), rows * columns, 0);
-        observe(t, quantize_weights(t.variable({wide(t.dtype()), {3 * rows, columns}}, values), format, 3));
+        observe(t, quantize_weights(t.variable({full_precision(t.dtype()), {3 * rows, columns}}, values), format, 3));
       });
     }
     add(cases, "unpack_codes_" + size, [=](Trial& t) {
@@ -93,9 +93,9 @@ Cases code_cases() {
       add(cases, fmt::format("pack_state_{}_{}", block, size), [=](Trial& t) {
         std::vector<double> values = t.draw(rows * columns, {0, 50});
         std::fill_n(values.begin(), std::min<int64_t>(64, rows * columns / 2), 0);
-        const Codes packed = pack_state(t.input({wide(t.dtype()), {rows, columns}}, values), block);
+        const Codes packed = pack_state(t.input({full_precision(t.dtype()), {rows, columns}}, values), block);
         observe(t, packed);
-        t.observe(unpack_state(packed, block, wide(t.dtype())));
+        t.observe(unpack_state(packed, block, full_precision(t.dtype())));
       });
     }
     add(cases, "rearrange_" + size, [=](Trial& t) {
@@ -114,7 +114,7 @@ Cases code_cases() {
       std::vector<double> values = t.draw(2 * columns, {0, 1});
       values[columns + 3] = NAN;
       observe(t, quantize(t.input({t.dtype(), {2, columns}}, values), {}));
-      const Value wide_values = t.variable({wide(t.dtype()), {2, columns}}, values);
+      const Value wide_values = t.variable({full_precision(t.dtype()), {2, columns}}, values);
       observe(t, pack_state(wide_values, 5));
       for (const WeightFormat format : {WeightFormat::int8, WeightFormat::ternary})
         observe(t, quantize_weights(wide_values, format, 2));

@@ -65,7 +65,7 @@ Value attention(Trial& t, const Sizes& s, bool packed, bool with_state) {
 Value state_update(Trial& t, const Sizes& s) {
   const Value keys = sparse_input(t, {ranged(t), s.neuron_tensor()});
   const Value values = sparse_input(t, {ranged(t), {s.tokens(), s.width}});
-  const Value state = drawn_variable(t, {wide(t.dtype()), s.state()});
+  const Value state = drawn_variable(t, {full_precision(t.dtype()), s.state()});
   std::vector<double> positions(s.tokens());
   for (int64_t i = 0; i < s.tokens(); ++i) positions[i] = static_cast<double>(i + (s.sequences == 1 ? 9 : 0));
   const Value before = forget_state(state, t.integers(positions), s.length);
@@ -89,7 +89,7 @@ Value step(Trial& t, Sizes s, bool packed) {
     state.recent_values = drawn_variable(t, {ranged(t), {s.sequences * kWindow, s.width}});
     state.recent_count = t.integers(s.sequences == 1 ? std::vector<double>{3} : std::vector<double>{0, kWindow - 1});
   } else {
-    state.state = drawn_variable(t, {wide(t.dtype()), s.state()});
+    state.state = drawn_variable(t, {full_precision(t.dtype()), s.state()});
   }
   t.observe(recurrent_step(keys, values, state, {s.heads, kBlock}));
   return {};
@@ -119,11 +119,11 @@ Cases neuron_cases() {
       // A cast to the same type is no operation, and the sum keeps the gradient from being the seed itself.
       const Value x = t.activation(s.neuron_tensor());
       t.observe(cast(x + x, DType::f32));
-      return cast(x + x, wide(t.dtype()));
+      return cast(x + x, full_precision(t.dtype()));
     });
-    add("head_product", [=](Trial& t) {
+    add("head_matmul", [=](Trial& t) {
       const Value vectors = t.activation(s.head_vectors());
-      return head_product(vectors, t.weight(s.matrix()), {s.heads});
+      return head_matmul(vectors, t.weight(s.matrix()), {s.heads});
     });
     add("relu_rotate", [=](Trial& t) { return rotation(t, s); });
     for (const float rate : {0.0F, 0.25F}) {

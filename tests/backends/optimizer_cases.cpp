@@ -34,11 +34,11 @@ constexpr std::array<Situation, 8> kSituations{{{"first_step", 1, 0, 0},
                                                 {"nan", 0, 0, 2, NAN},
                                                 {"squares_overflow", 1, 0, 2, 1e25}}};
 
-Verdict observed_verdict(Trial& t, std::span<const Value> gradients, const Situation& situation) {
+Clipping observed_clipping(Trial& t, std::span<const Value> gradients, const Situation& situation) {
   const Value scale = situation.loss_scale != 0 ? number(t, situation.loss_scale) : Value{};
-  const Verdict verdict = gradient_clip(gradients, situation.max_norm, scale);
-  for (const Value value : {verdict.factor, verdict.norm, verdict.found_inf}) t.observe(value);
-  return verdict;
+  const Clipping clipping = gradient_clip(gradients, situation.max_norm, scale);
+  for (const Value value : {clipping.factor, clipping.norm, clipping.found_inf}) t.observe(value);
+  return clipping;
 }
 
 UpdateInputs update_inputs(Trial& t, const Situation& situation, const std::vector<Shape>& shapes) {
@@ -60,7 +60,7 @@ UpdateInputs update_inputs(Trial& t, const Situation& situation, const std::vect
       tensor.copy = t.variable({t.rounding(), shape}, t.draw(size, {0, 1}));
     }
   }
-  inputs.verdict = observed_verdict(t, gradients, situation);
+  inputs.clipping = observed_clipping(t, gradients, situation);
   inputs.rate = number(t, 0.04);
   inputs.count = t.variable({DType::i32, {1}}, {static_cast<double>(situation.steps_taken)});
   return inputs;
@@ -100,7 +100,7 @@ Value unscale_clip(Trial& t, const Situation& situation, bool stray_is_first) {
     if (size == 100003) (stray_is_first ? values.front() : values.back()) = situation.stray;
     gradients.push_back(t.variable({size == 7 ? DType::f32 : t.rounding(), {size}}, values));
   }
-  scale_in_place(observed_verdict(t, gradients, situation).factor, gradients);
+  scale_in_place(observed_clipping(t, gradients, situation).factor, gradients);
   return {};
 }
 
@@ -122,7 +122,7 @@ Cases clip_cases() {
         {fmt::format("unscale_clip_{}", situation.name), [=](Trial& t) { return unscale_clip(t, situation, false); }});
   }
   cases.push_back({"clip_of_nothing", [](Trial& t) {
-                     observed_verdict(t, {}, {"", 1, 8});
+                     observed_clipping(t, {}, {"", 1, 8});
                      return Value{};
                    }});
   for (const auto [found_inf, scale, tracker] :

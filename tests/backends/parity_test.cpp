@@ -1,5 +1,5 @@
 #include "backends/cases.h"
-#include "graph/reductions.h"
+#include "graph/passes/reductions.h"
 #include "support/on_every_target.h"
 
 namespace whelp::testing {
@@ -99,7 +99,7 @@ TEST_P(Parity, Neurons) { check(neuron_cases()); }
 TEST_P(Parity, Projections) { check(projection_cases()); }
 TEST_P(Parity, Codes) { check(code_cases()); }
 TEST_P(Parity, ScaledCodes) { check(scaled_code_cases()); }
-TEST_P(Parity, ThinMatmul) { check(thin_matmul_cases()); }
+TEST_P(Parity, Gemv) { check(gemv_cases()); }
 TEST_P(Parity, Sample) { check(sample_cases()); }
 TEST_P(Parity, StackedSwiGlu) { check_stacked(swiglu_cases()); }
 TEST_P(Parity, StackedQkRotary) { check_stacked(qk_rotary_cases()); }
@@ -121,13 +121,13 @@ TEST_P(Parity, Fp8) {
 /// Blocks that are over long before their inputs have been copied.
 Case blocks_case(int64_t rows) {
   return {"blocks", [=](Trial& t) {
-            Value x = landmark(t.computed({rows, 1024}));
-            for (int block = 0; block < 6; ++block) x = landmark(x + gelu(x * 0.5F));
+            Value x = checkpoint(t.computed({rows, 1024}));
+            for (int block = 0; block < 6; ++block) x = checkpoint(x + gelu(x * 0.5F));
             return x;
           }};
 }
 
-constexpr PlanOptions kOffloading{.recomputation = {Recomputation::kAllBlocks, true}};
+constexpr PlanOptions kOffloading{.checkpointing = {GradientCheckpointing::kAllBlocks, true}};
 
 void expect_offloading_to_keep_every_bit(Device& device, int64_t rows) {
   Trial trial(blocks_case(rows), {DType::f32, DType::f32});

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "backends/cases.h"
-#include "graph/autodiff.h"
 #include "graph/neuron_functions.h"
+#include "graph/passes/autodiff.h"
 
 // BDH's operations on neurons together with the products before them, which a device may fuse.
 
@@ -61,7 +61,7 @@ Value of_floats(Trial& t, const Sizes& s, bool gated, float dropout) {
   const Value u = matmul(x, matrix(), {.transpose_b = true});
   if (!gated) return layer(t, s, u, {}, 0);
   const Value recalled = vectors(s.tokens() * s.heads);
-  return layer(t, s, u, head_product(recalled, matrix(), {s.heads}), dropout);
+  return layer(t, s, u, head_matmul(recalled, matrix(), {s.heads}), dropout);
 }
 
 /// Codes have no gradient, so it stops at their products.

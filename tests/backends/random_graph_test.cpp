@@ -24,7 +24,7 @@ Value tangle(Trial& t, uint64_t seed) {
       case 4: values.push_back(matmul(x, weight, {.transpose_b = true})); break;
       case 5: values.push_back(x + recent()); break;
       case 6: values.push_back(recent() + x); break;
-      default: values.push_back(landmark(gelu(x)));
+      default: values.push_back(checkpoint(gelu(x)));
     }
     if (random.below(10) == 0) t.observe(recent());
   }
@@ -43,7 +43,7 @@ TEST_P(RandomGraphs, FusionRecomputationAndSharedMemoryChangeNothing) {
     const Results actual =
         Trial(test, {DType::f32, DType::f32, accumulate})
             .run(device(), true,
-                 {.recomputation = {.blocks = static_cast<int64_t>(seed % 7), .offloads = offloads && seed % 3 == 0}});
+                 {.checkpointing = {.blocks = static_cast<int64_t>(seed % 7), .offloads = offloads && seed % 3 == 0}});
     for (const auto& [name, values] : expected) {
       ASSERT_LE(relative_error(actual.at(name), values), 2e-5) << name << " of graph " << seed;
     }

@@ -63,26 +63,26 @@ Cases swiglu_cases() {
 
 Cases qk_rotary_cases() {
   Cases cases;
-  for (const auto [tokens, heads, key_heads, size] : {std::array<int, 4>{2, 1, 1, 4},
-                                                      {5, 4, 2, 6},
-                                                      {131, 6, 2, 64},
-                                                      {37, 3, 3, 96},
-                                                      {70, 16, 8, 128},
-                                                      {33, 2, 1, 256},
-                                                      {50, 5, 1, 80},
-                                                      {2100, 2, 1, 16}}) {
+  for (const auto [tokens, heads, kv_heads, size] : {std::array<int, 4>{2, 1, 1, 4},
+                                                     {5, 4, 2, 6},
+                                                     {131, 6, 2, 64},
+                                                     {37, 3, 3, 96},
+                                                     {70, 16, 8, 128},
+                                                     {33, 2, 1, 256},
+                                                     {50, 5, 1, 80},
+                                                     {2100, 2, 1, 16}}) {
     for (const std::string norm : {"no", "frozen", "trained"}) {
       cases.push_back(
-          {fmt::format("qk_rotary_{}_{}+{}x{}_{}_norm", tokens, heads, key_heads, size, norm), [=](Trial& t) {
-             op::QkRotary rotary{std::vector<double>(size / 2), heads, key_heads, 0.01F};
+          {fmt::format("qk_rotary_{}_{}+{}x{}_{}_norm", tokens, heads, kv_heads, size, norm), [=](Trial& t) {
+             op::QkRotary rotary{std::vector<double>(size / 2), heads, kv_heads, 0.01F};
              for (int j = 0; j < size / 2; ++j) rotary.frequencies[j] = std::pow(1e6, -2.0 * j / size);
              std::vector<double> positions = t.draw_integers(tokens, -1, 40000);
              positions.back() = 1'000'003;
              const auto weight = [&] {
                if (norm == "trained") return t.wide_weight({size}, {1, 0.3});
-               return norm == "frozen" ? t.frozen_weight({wide(t.dtype()), {size}}, {1, 0.3}) : Value{};
+               return norm == "frozen" ? t.frozen_weight({full_precision(t.dtype()), {size}}, {1, 0.3}) : Value{};
              };
-             const Value qkv = t.computed({tokens, int64_t{heads + 2 * key_heads} * size}, {0.5, 2});
+             const Value qkv = t.computed({tokens, int64_t{heads + 2 * kv_heads} * size}, {0.5, 2});
              const Value query_weight = weight();
              const Value key_weight = weight();
              // Scaled, so that the gradient too may work in place.

@@ -4,8 +4,8 @@
 
 #include "backends/guarded_device.h"
 #include "device/runtime.h"
-#include "graph/autodiff.h"
-#include "graph/fp8_products.h"
+#include "graph/passes/autodiff.h"
+#include "quant/fp8_matmuls.h"
 #include "whelp/error.h"
 
 namespace whelp::testing {
@@ -15,7 +15,7 @@ Trial::Trial(const Case& test, const Options& options) : options_(options) {
   data_["key"] = {123456789, -987654321, 40};
   if (const Value y = test.build(*this)) add_gradients(y);
 
-  use_fp8_products(graph_, true);
+  use_fp8_matmuls(graph_, true);
   for (const StateTensor& scaling : graph_.states) {
     // A stale scale, the last step's peak, and a history whose largest entry is about to leave it.
     std::vector<double>& values = data_[scaling.name.name] = {64, 5};
@@ -31,7 +31,7 @@ void Trial::add_gradients(Value y) {
   std::vector<Value> sums;
   for (size_t i = 0; options_.accumulate && i < sources_.size(); ++i) {
     TensorType type = sources_[i].type();
-    if (graph_.values[sources_[i].id()].origin == Origin::variable) type.dtype = wide(type.dtype);
+    if (graph_.values[sources_[i].id()].origin == Origin::variable) type.dtype = full_precision(type.dtype);
     sums.push_back(variable(type, draw(type.elements(), {0, 0.1})));
   }
   const std::vector<Value> gradients = differentiate(y, seed, sources_, sums);
@@ -72,7 +72,9 @@ Value Trial::source(const TensorType& type, Spread spread, bool is_variable) {
 
 Value Trial::activation(const Shape& shape, Spread spread) { return source({dtype(), shape}, spread, false); }
 Value Trial::weight(const Shape& shape, Spread spread) { return source({dtype(), shape}, spread, true); }
-Value Trial::wide_weight(const Shape& shape, Spread spread) { return source({wide(dtype()), shape}, spread, true); }
+Value Trial::wide_weight(const Shape& shape, Spread spread) {
+  return source({full_precision(dtype()), shape}, spread, true);
+}
 
 Value Trial::hidden_weight(const Shape& shape, Spread spread) {
   const Value matrix = weight(shape, spread);

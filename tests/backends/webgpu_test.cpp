@@ -88,9 +88,9 @@ TEST(WebGpu, ClipsFortyMillionElementsAtDefaultLimits) {
   const VariableName name{Role::gradient, "g"};
   Graph graph;
   const std::array gradients{graph.variable(name, {DType::f32, {kCount}})};
-  const Verdict verdict = gradient_clip(gradients, 1, {});
-  graph.output("norm", verdict.norm);
-  scale_in_place(verdict.factor, gradients);
+  const Clipping clipping = gradient_clip(gradients, 1, {});
+  graph.output("norm", clipping.norm);
+  scale_in_place(clipping.factor, gradients);
   Runtime runtime(*device);
   Executable executable = runtime.load(Plan(*device, graph, {}));
 
@@ -171,7 +171,7 @@ TEST(WebGpu, NeuronOperationsTakePiecesThatAreCutAnywhere) {
          const Value values = t.activation({kTokens, kWidth});
          t.observe(key_value_sums(keys, values, {kHeads, kLength}));
          const Value o = linear_attention(keys, values, {kHeads, kLength}, positions(t), drawn(t, state));
-         return head_product(o, t.weight({kNeurons, kWidth}), {kHeads});
+         return head_matmul(o, t.weight({kNeurons, kWidth}), {kHeads});
        }},
       {"decoding",
        [&](Trial& t) {

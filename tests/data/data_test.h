@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "data/preparation.h"
-#include "formats/files.h"
+#include "io/files.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
 

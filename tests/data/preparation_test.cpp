@@ -5,7 +5,7 @@
 #include "data/token_cache.h"
 #include "data/vocabulary.h"
 #include "data_test.h"
-#include "formats/token_file.h"
+#include "io/token_file.h"
 #include "text/chat_template.h"
 
 namespace whelp {

@@ -60,7 +60,7 @@ TEST(Registry, RefusesDevicesAndPrecisionsThatDoNotExist) {
 TEST(Cost, CountsAProduct) {
   Graph graph;
   const Value a = graph.input("a", {DType::bf16, {5, 3}});
-  graph.output("y", matmul(a, graph.input("b", {DType::bf16, {5, 7}}), {.transpose_a = true, .wide_result = true}));
+  graph.output("y", matmul(a, graph.input("b", {DType::bf16, {5, 7}}), {.transpose_a = true, .upcast = true}));
   const Cost cost(Plan(*open_device("reference"), graph).instruction(0));
   EXPECT_EQ(cost.flops, 2 * 3 * 7 * 5);
   EXPECT_EQ(cost.bytes, 2 * (15 + 35) + 4 * 21);

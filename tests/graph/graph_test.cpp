@@ -2,11 +2,11 @@
 
 #include <functional>
 
-#include "graph/aliasing.h"
-#include "graph/autodiff.h"
 #include "graph/functions.h"
-#include "graph/fusion.h"
+#include "graph/fusion/fusion.h"
 #include "graph/neuron_functions.h"
+#include "graph/passes/aliasing.h"
+#include "graph/passes/autodiff.h"
 #include "whelp/error.h"
 
 namespace whelp {
@@ -105,7 +105,7 @@ class BdhLayerTest : public GraphTest {
     const Value u = matmul(x, matrix(), {.transpose_b = true});
     const Value keys = relu_rotate(u, input({16}, DType::i32), {2}).keys;
     const Value o = linear_attention(keys, input({16, 8}, dtype), {2, 16}, {}, with_state ? matrix() : Value{});
-    const Value y = matmul(relu_gate(u, head_product(o, matrix(), {2})), matrix());
+    const Value y = matmul(relu_gate(u, head_matmul(o, matrix(), {2})), matrix());
     output(y);
     output(differentiate(y, input({16, 8}, dtype), {&x, 1})[0]);
   }
@@ -114,14 +114,14 @@ class BdhLayerTest : public GraphTest {
 TEST_F(BdhLayerTest, StoresNoExcitation) {
   build(DType::bf16, 8);
   EXPECT_EQ(fused(),
-            "projected_rotate linear_attention projected_gate matmul projected_gate_grad head_product "
+            "projected_rotate linear_attention projected_gate matmul projected_gate_grad head_matmul "
             "projected_attention_grad+ matmul");
 }
 
 TEST_F(BdhLayerTest, KeepsTheExcitationForAReaderThatDoesNotFuse) {
   build(DType::bf16, 8, true);
   EXPECT_EQ(fused(),
-            "matmul projected_rotate linear_attention projected_gate matmul projected_gate_grad head_product "
+            "matmul projected_rotate linear_attention projected_gate matmul projected_gate_grad head_matmul "
             "linear_attention_grad relu_rotate_grad+ matmul");
 }
 

@@ -12,14 +12,14 @@
 #include <span>
 
 #include "device/registry.h"
-#include "models/model_folder.h"
-#include "models/weights.h"
-#include "train/step.h"
+#include "train/step/step.h"
+#include "weights/model_folder.h"
+#include "weights/weights.h"
 
 namespace whelp {
 namespace {
 
-constexpr float kRate = 1e-3F;
+constexpr float kLearningRate = 1e-3F;
 
 PassShape shape_of(const HostTensor& ids) { return {ids.type.shape[1], ids.type.shape[2] - 1}; }
 
@@ -38,7 +38,7 @@ Batch batch_at(const HostTensor& ids, int64_t step) {
 HostTensor logits_of(Device& device, const ModelFolder& folder, const HostTensor& ids) {
   Graph graph;
   graph.output(port::kLogits, add_logits(graph, folder.architecture(), shape_of(ids)));
-  use_low_bit_products(graph, CodeSource::weights);
+  use_low_bit_matmuls(graph, CodeSource::weights);
   const Plan plan(device, std::move(graph));
   Runtime runtime(device);
   runtime.reserve({&plan, 1});
@@ -63,12 +63,13 @@ std::map<std::string, HostTensor> train(Device& device, const ModelFolder& folde
   TrainingStep step(runtime, plans, config);
 
   std::map<std::string, HostTensor> results;
-  fmt::print("{}\n", step.run(batch_at(ids, 0), kRate, Random(0)).wait().loss);
+  fmt::print("{}\n", step.run(batch_at(ids, 0), kLearningRate, Random(0)).wait().loss);
   for (const Parameter& parameter : parameters) {
     results["gradient." + parameter.name] =
         to_stored_layout(parameter, runtime.read({Role::gradient, parameter.name}, parameter.shape));
   }
-  for (int64_t index = 1; index < ids.type.shape[0]; ++index) step.run(batch_at(ids, index), kRate, Random(0)).wait();
+  for (int64_t index = 1; index < ids.type.shape[0]; ++index)
+    step.run(batch_at(ids, index), kLearningRate, Random(0)).wait();
   for (const Parameter& parameter : parameters) {
     results["weight." + parameter.name] = to_stored_layout(parameter, read_weight(runtime, parameter));
   }

@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <span>
 
-#include "formats/hub.h"
+#include "hub/hub.h"
 #include "text/chat_template.h"
 
 namespace whelp {

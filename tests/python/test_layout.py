@@ -16,11 +16,11 @@ PUBLIC = "include/whelp"
 SYSTEM_FILES = {
     "app/server/http.cpp",
     "app/system.cpp",
-    "src/backends/cpu/chip.cpp",
+    "src/backends/cpu/simd/chip.cpp",
     "src/core/installation.cpp",
     "src/core/system.cpp",
     "src/distributed/system.cpp",
-    "src/formats/files.cpp",
+    "src/io/files.cpp",
 }
 # The C++ library, whose headers have no extension, and the libraries that are the same everywhere. Signals are not.
 PORTABLE_HEADER = re.compile(
@@ -64,7 +64,7 @@ def may_include(source, header):
     if here.startswith("src/backends/"):
         return there in ROOMS["src/device"]
     if here == "src/parquet":
-        return there in ROOMS["src/formats"]
+        return there in ROOMS["src/io"]
     if here in ("tests", "bench"):
         return there in ROOMS
     return there in ROOMS.get(here, ())
@@ -108,7 +108,7 @@ def test_every_include_is_allowed():
     [
         ("src/core/a.cpp", "src/graph/b.h"),
         ("src/graph/ops/a.cpp", "src/device/b.h"),
-        ("src/formats/a.cpp", "src/graph/b.h"),
+        ("src/io/a.cpp", "src/graph/b.h"),
         ("src/api/a.cpp", "src/backends/cpu/b.h"),
         ("src/api/a.cpp", "app/b.h"),
         ("src/backends/cpu/a.cpp", "src/backends/reference/b.h"),

@@ -9,7 +9,7 @@
 #include "core/arithmetic.h"
 #include "core/small_floats.h"
 #include "core/tensor_type.h"
-#include "formats/files.h"
+#include "io/files.h"
 
 namespace whelp {
 

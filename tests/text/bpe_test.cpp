@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include "formats/files.h"
+#include "io/files.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
 #include "text/streams.h"

@@ -1,4 +1,4 @@
-#include "formats/token_file.h"
+#include "io/token_file.h"
 
 #include "support/bad_input.h"
 #include "support/temp_folder.h"

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "formats/files.h"
+#include "io/files.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
 #include "text/utf8.h"

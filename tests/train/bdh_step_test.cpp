@@ -125,7 +125,7 @@ TEST_P(BdhStep, RecomputationSavesMemoryAndKeepsEveryBit) {
                                {in_chunks(whole(3, fastest), 2, StateForm::int8), with({WeightFormat::ternary})}}) {
     model.layers = 3;
     Trainee keeping(device(), config, model);
-    config.recomputation = {Recomputation::kAllBlocks};
+    config.checkpointing = {GradientCheckpointing::kAllBlocks};
     Trainee recomputing(device(), config, model);
     for (int step = 0; step < 2; ++step) {
       EXPECT_EQ(recomputing.step(counting_batch(3, step)).loss, keeping.step(counting_batch(3, step)).loss);

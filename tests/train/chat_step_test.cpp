@@ -1,11 +1,12 @@
 #include <fmt/format.h>
 
-#include "models/llama.h"
+#include "models/families/llama.h"
 #include "models/lora.h"
 #include "support/forwarding_device.h"
 #include "support/on_every_target.h"
 #include "support/paper_device.h"
 #include "train/tuning.h"
+#include "weights/token_rows.h"
 
 // A step on packed rows of which only the answers have labels, and all that makes it faster or smaller.
 
@@ -95,13 +96,14 @@ class ChatStep : public OnEveryTarget {
   }
 
   /// Gives the working memory that is left.
-  int64_t expect_the_same_bits(const Architecture& model, StepConfig config, const Recomputation& recomputation) {
+  int64_t expect_the_same_bits(const Architecture& model, StepConfig config,
+                               const GradientCheckpointing& checkpointing) {
     Tuning keeping(device(), model, config);
-    config.recomputation = recomputation;
+    config.checkpointing = checkpointing;
     Tuning recomputing(device(), model, config);
     for (int step = 0; step < 2; ++step) EXPECT_EQ(recomputing.step(chats()).loss, keeping.step(chats()).loss);
     EXPECT_TRUE(recomputing.all(Role::weight) == keeping.all(Role::weight));
-    EXPECT_EQ(recomputing.need().variable_bytes[Role::offloaded] > 0, recomputation.offloads);
+    EXPECT_EQ(recomputing.need().variable_bytes[Role::offloaded] > 0, checkpointing.offloads);
     return recomputing.need().working_bytes;
   }
 };
@@ -149,7 +151,7 @@ TEST_P(ChatStep, TrainableTokensGetTheGradientsOfTheirRowsInTheTables) {
       SCOPED_TRACE(fmt::format("{}, tied: {}", precision, tied));
       const WithTokenRows model(qwen(tied, 1), tokens);
       StepConfig config = config_in(precision);
-      config.token_rate_factor = 5;
+      config.token_lr_factor = 5;
       Tuning tuning(device(), model, config);
       tuning.step(chats());
       const auto gradient = [&](const Parameter& parameter) {
@@ -310,7 +312,7 @@ TEST(ChatStepOnPaper, LeavesNoPassThatOnlyMovesOrGatesActivations) {
       SCOPED_TRACE(fmt::format("{}, {} blocks recomputed", kind, recomputed));
       StepConfig config = config_in(DType::bf16);
       config.fp8 = kind == "LoRA in fp8";
-      config.recomputation = {recomputed};
+      config.checkpointing = {recomputed};
       const Model model = kind == "full" ? qwen() : with_lora(qwen(), config.fp8 ? DType::e4m3 : DType::bf16);
       const std::vector<Plan> plans = plan_step(device, *model, config);
       for (const Plan& pass : std::span(plans).first(2)) {

@@ -1,13 +1,13 @@
-#include "train/checkpoint.h"
+#include "train/run/checkpoint.h"
 
 #include <cmath>
 
 #include "device/registry.h"
-#include "models/weights.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
-#include "train/architecture_settings.h"
-#include "train/settings.h"
+#include "train/config/architecture_settings.h"
+#include "train/config/settings.h"
+#include "weights/weights.h"
 
 namespace whelp {
 namespace {

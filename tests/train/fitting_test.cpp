@@ -1,8 +1,8 @@
-#include "train/fitting.h"
+#include "train/run/fitting.h"
 
 #include <fmt/format.h>
 
-#include "models/llama.h"
+#include "models/families/llama.h"
 #include "models/lora.h"
 #include "models/loss.h"
 #include "support/bad_input.h"
@@ -114,10 +114,10 @@ TEST(Fitting, OffloadsOnlyWhatTheHostHasRoomFor) {
 
 TEST(Fitting, GivesUpTheLogitsRoomBeforeItRefuses) {
   Problem problem(kQwen3Small, true, 1, 2048);
-  problem.config.recomputation = {Recomputation::kAllBlocks};
+  problem.config.checkpointing = {GradientCheckpointing::kAllBlocks};
   const int64_t usual_chunk = std::exchange(problem.config.micro_batch.loss_chunk, 16);
   const int64_t least = problem.freely().memory().total;
-  problem.config.recomputation = {};
+  problem.config.checkpointing = {};
   problem.config.micro_batch.loss_chunk = usual_chunk;
   EXPECT_LE(problem.fit({least, 0}).memory().total, least);
   EXPECT_TRUE(mentions(problem.notices, {"the output head takes at most"}));

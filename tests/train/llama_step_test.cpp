@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "models/gpt2.h"
-#include "models/llama.h"
+#include "models/families/gpt2.h"
+#include "models/families/llama.h"
 #include "models/lora.h"
 #include "support/forwarding_device.h"
 #include "support/on_every_target.h"
@@ -138,7 +138,7 @@ TEST_P(LlamaStep, RecomputationSavesMemoryAndKeepsEveryBit) {
       SCOPED_TRACE(fmt::format("{} in {}", name, precision));
       StepConfig config = config_in(precision, true);
       Tuning keeping(device(), *model, config);
-      config.recomputation = {Recomputation::kAllBlocks};
+      config.checkpointing = {GradientCheckpointing::kAllBlocks};
       Tuning recomputing(device(), *model, config);
       for (int step = 0; step < 2; ++step) {
         const Batch batch = random_batch(config.micro_batch, step);

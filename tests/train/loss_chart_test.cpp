@@ -1,4 +1,4 @@
-#include "train/loss_chart.h"
+#include "train/run/loss_chart.h"
 
 #include <cmath>
 #include <limits>

@@ -77,7 +77,8 @@ TEST_F(SmallBindings, EveryKindOfTensorIsCut) {
   const Gpt2Config sizes{.vocabulary = 500, .context = 32, .layers = 1, .heads = 4, .width = 128, .dropout = 0.1F};
   expect_steps_like_the_cpus(device(), sizes, {.micro_batch = {11, 32}});
   expect_steps_like_the_cpus(
-      device(), sizes, {.micro_batch = {11, 32}, .micro_batches = 2, .recomputation = {Recomputation::kAllBlocks}});
+      device(), sizes,
+      {.micro_batch = {11, 32}, .micro_batches = 2, .checkpointing = {GradientCheckpointing::kAllBlocks}});
 }
 
 TEST_F(SmallBindings, ASequenceThatWouldBeCutIsRefusedWhilePlanning) {
@@ -131,7 +132,7 @@ TEST_F(SmallBindings, BdhIsCut) {
   expect_bdh_steps_like(*reference, device(), kBdh, {.micro_batch = {5, 32}}, 1e-5, 1e-4);
   expect_bdh_steps_like(*reference, device(), kBdh,
                         {.micro_batch = {.sequences = 5, .length = 32, .state = StateForm::f32},
-                         .recomputation = {Recomputation::kAllBlocks}},
+                         .checkpointing = {GradientCheckpointing::kAllBlocks}},
                         1e-5, 1e-4);
 }
 
@@ -230,9 +231,9 @@ void expect_heads_like_the_reference(Device& device, DType dtype, int64_t rows, 
   const Value x = d.drawn({rows, width}, 1);
   const Value normed = layer_norm(x, d.wide_vector(width, 1, 0.3F), d.wide_vector(width, 0, 0.3F));
   const Codes table{d.codes({entries, width}), d.wide_vector(entries, 0.02F, 0.004F)};
-  d.observe(thin_matmul(normed, d.drawn({entries, width}), {.wide_result = true}));
-  d.observe(thin_matmul(normed, table.codes, {.scales = table.scales, .wide_result = true}));
-  d.observe(matmul(x, dequantize(table, 0, dtype, width), {.transpose_b = true, .wide_result = true}));
+  d.observe(gemv(normed, d.drawn({entries, width}), {.upcast = true}));
+  d.observe(gemv(normed, table.codes, {.scales = table.scales, .upcast = true}));
+  d.observe(matmul(x, dequantize(table, 0, dtype, width), {.transpose_b = true, .upcast = true}));
   d.expect_like_the_reference(device);
 }
 
@@ -252,8 +253,8 @@ TEST_F(SmallBindings, FusedThinProductsAreCut) {
   SeededGraph d(DType::f32);
   const Value x = d.drawn({5, kWidth});
   const auto product = [&](Value input) {
-    return thin_matmul(input, d.codes({kWidth, kWidth}),
-                       {.scales = d.wide_vector(kWidth, 0.003F, 0.001F), .bias = d.drawn({kWidth})});
+    return gemv(input, d.codes({kWidth, kWidth}),
+                {.scales = d.wide_vector(kWidth, 0.003F, 0.001F), .bias = d.drawn({kWidth})});
   };
   const Value hidden = gelu(product(x));
   const Value normed = layer_norm(hidden, d.wide_vector(kWidth, 1, 0.3F), d.wide_vector(kWidth, 0, 0.3F));

@@ -136,7 +136,7 @@ TEST_P(Fp8Step, LearnsAndKeepsEveryBitUnderRecomputation) {
   config.micro_batch.sequences = 2;
   config.micro_batches = 2;
   Trainee keeping(device(), config, kModel);
-  config.recomputation = {Recomputation::kAllBlocks};
+  config.checkpointing = {GradientCheckpointing::kAllBlocks};
   Trainee recomputing(device(), config, kModel);
   double loss = 0;
   for (int step = 0; step < 40; ++step) {

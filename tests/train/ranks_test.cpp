@@ -57,7 +57,7 @@ TEST(Buckets, SumWhatOneProcessComputes) {
       Trainee alone(*device, {.micro_batch = {2 * passes, kModel.context, DType::f32}}, kModel);
       const StepConfig own{.micro_batch = {1, kModel.context, DType::f32},
                            .micro_batches = passes,
-                           .recomputation = {recompute ? Recomputation::kAllBlocks : 0}};
+                           .checkpointing = {recompute ? GradientCheckpointing::kAllBlocks : 0}};
       Trainee first_of_two(*device, linked(own, 2), kModel);
       for (int step = 0; step < 2; ++step) {
         const StepFigures expected = alone.step(repeated_batch(passes, 2));
@@ -111,7 +111,7 @@ TEST(Buckets, StartEarlyAndChangeNoFusionOrMemory) {
     SCOPED_TRACE(variant);
     const StepConfig config{.micro_batch = {2, kModel.context, DType::bf16},
                             .micro_batches = (variant & 1) != 0 ? 3 : 1,
-                            .recomputation = {(variant & 2) != 0 ? Recomputation::kAllBlocks : 0},
+                            .checkpointing = {(variant & 2) != 0 ? GradientCheckpointing::kAllBlocks : 0},
                             .fp8 = (variant & 4) != 0};
     StepConfig on_host = config;
     on_host.sharing.sums = Sharing::Sums::on_host;

@@ -1,4 +1,4 @@
-#include "train/step.h"
+#include "train/step/step.h"
 
 #include <algorithm>
 
@@ -68,7 +68,7 @@ TEST_P(Step, RecomputationSavesMemoryAndKeepsEveryBit) {
     if (precision != DType::f32 && GetParam().label == "cuda") continue;
     StepConfig config = cut(4, 2, precision);
     Trainee keeping(device(), config, kModel);
-    config.recomputation = {Recomputation::kAllBlocks};
+    config.checkpointing = {GradientCheckpointing::kAllBlocks};
     Trainee recomputing(device(), config, kModel);
     for (int step = 0; step < 2; ++step) {
       EXPECT_EQ(recomputing.step(ragged_batch(5, step)).loss, keeping.step(ragged_batch(5, step)).loss);

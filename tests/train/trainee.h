@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <memory>
 
-#include "models/bdh.h"
-#include "models/gpt2.h"
-#include "models/weights.h"
-#include "train/step.h"
+#include "models/families/bdh.h"
+#include "models/families/gpt2.h"
+#include "train/step/step.h"
+#include "weights/weights.h"
 
 namespace whelp::testing {
 

@@ -5,8 +5,8 @@
 
 #include "models/lora.h"
 #include "models/trainable_tokens.h"
-#include "models/weights.h"
-#include "train/step.h"
+#include "train/step/step.h"
+#include "weights/weights.h"
 
 namespace whelp::testing {
 

@@ -1,7 +1,7 @@
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/simd_decoding.h"
-#include "backends/cpu/simd_integers.h"
-#include "backends/cpu/simd_pairs.h"
+#include "backends/cpu/runtime/kernels.h"
+#include "backends/cpu/simd/decoding.h"
+#include "backends/cpu/simd/integers.h"
+#include "backends/cpu/simd/pairs.h"
 #include "core/error.h"
 #include "core/system.h"
 

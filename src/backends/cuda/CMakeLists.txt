@@ -38,13 +38,11 @@ target_link_libraries(whelp_hopper PRIVATE whelp_device CUDA::cudart_static)
 set_target_properties(whelp_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 whelp_backend(cuda whelp_hopper CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
-file(GLOB mma_sources CONFIGURE_DEPENDS mma/*.cpp mma/*.cu)
-target_sources(whelp_cuda PRIVATE ${mma_sources})
 foreach(target whelp_cuda whelp_hopper)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xcompiler=-Wall,-Wno-unknown-pragmas>")
 endforeach()
 # After the system's folders, so that a cuDNN in /usr/include does not bring another C library's headers with it.
-set_source_files_properties(cudnn_attention.cpp PROPERTIES
+set_source_files_properties(attention/cudnn_attention.cpp PROPERTIES
   COMPILE_OPTIONS "-O1;-isystem${CUDNN_FRONTEND_INCLUDE_DIR};-idirafter${CUDNN_INCLUDE_DIR}"
   COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB)

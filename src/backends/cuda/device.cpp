@@ -5,13 +5,13 @@
 #include <optional>
 #include <utility>
 
-#include "backends/cuda/cublas.h"
-#include "backends/cuda/cudnn_attention.h"
-#include "backends/cuda/kernel_images.h"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/nccl.h"
-#include "backends/cuda/offloading.h"
-#include "backends/cuda/transfers.h"
+#include "backends/cuda/attention/cudnn_attention.h"
+#include "backends/cuda/gemm/cublas.h"
+#include "backends/cuda/runtime/kernel_images.h"
+#include "backends/cuda/runtime/kernels.h"
+#include "backends/cuda/runtime/nccl.h"
+#include "backends/cuda/runtime/offloading.h"
+#include "backends/cuda/runtime/transfers.h"
 #include "core/error.h"
 
 namespace whelp::cuda {

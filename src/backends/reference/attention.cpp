@@ -12,8 +12,8 @@ struct Query {
   int64_t size = sizes.head_size;
   /// The head's first column among the queries, and the first of its keys and of its values in a row of qkv.
   int64_t column = head * size;
-  int64_t key_column = sizes.width() + sizes.key_column(head);
-  int64_t value_column = key_column + sizes.key_width();
+  int64_t kv_column = sizes.width() + sizes.kv_column(head);
+  int64_t value_column = kv_column + sizes.kv_width();
   double scale = 1 / std::sqrt(static_cast<double>(size));
 
   /// Its scores against rows `first` … `last` of `keys`, in which its own start at `start`.
@@ -50,7 +50,7 @@ void run(const op::Attention& attention, const Instruction& call) {
     for (int head = 0; head < heads; ++head) {
       const Query query{token, head, sizes};
       const int64_t first = first_seen(attention, token, positions);
-      std::vector<double> p = query.scores(qkv, qkv, query.key_column, first, token);
+      std::vector<double> p = query.scores(qkv, qkv, query.kv_column, first, token);
       log_sums(token / length * heads + head, token % length) = softmax(p);
       for (int64_t key = first; key <= token; ++key) {
         const double kept = p[key - first] * dropout_factor(dropout, call.inputs[Op::kKey], token, head, key % length);
@@ -75,7 +75,7 @@ void run(const op::AttentionGrad& grad, const Instruction& call) {
     for (int head = 0; head < heads; ++head) {
       const Query query{token, head, sizes};
       const int64_t first = first_seen(grad.attention, token, positions);
-      std::vector<double> p = query.scores(qkv, qkv, query.key_column, first, token);
+      std::vector<double> p = query.scores(qkv, qkv, query.kv_column, first, token);
       softmax(p);
 
       std::vector<double> dp(p.size());
@@ -91,8 +91,8 @@ void run(const op::AttentionGrad& grad, const Instruction& call) {
       for (int64_t key = first; key <= token; ++key) {
         const double dscore = query.scale * p[key - first] * (dp[key - first] - mean_dp);
         for (int64_t d = 0; d < query.size; ++d) {
-          dqkv(token, query.column + d) += dscore * qkv(key, query.key_column + d);
-          dqkv(key, query.key_column + d) += dscore * qkv(token, query.column + d);
+          dqkv(token, query.column + d) += dscore * qkv(key, query.kv_column + d);
+          dqkv(key, query.kv_column + d) += dscore * qkv(token, query.column + d);
         }
       }
     }
@@ -125,7 +125,7 @@ void run(const op::CachedAttention& attention, const Instruction& call) {
   for_each_token([&](int64_t token, int64_t first, int64_t own) {
     for (int head = 0; head < attention.heads; ++head) {
       const Query query{token, head, {attention, call}};
-      std::vector<double> p = query.scores(qkv, cache, query.key_column - width, first, own);
+      std::vector<double> p = query.scores(qkv, cache, query.kv_column - width, first, own);
       softmax(p);
       for (int64_t key = first; key <= own; ++key) {
         for (int64_t d = 0; d < query.size; ++d) {

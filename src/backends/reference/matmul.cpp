@@ -6,7 +6,7 @@ void run(const op::Matmul& product, const Instruction& call) {
   const Array a = load(call.inputs[op::Matmul::kA]);
   const Array b = load(call.inputs[op::Matmul::kB]);
   const Array bias = load(call.inputs[op::Matmul::kBias]);
-  const auto [m, n, k] = ProductSizes(product, call);
+  const auto [m, n, k] = MatmulSizes(product, call);
   Array y(call.outputs[0]);
   for (int64_t i = 0; i < m; ++i) {
     for (int64_t j = 0; j < n; ++j) {
@@ -20,8 +20,8 @@ void run(const op::Matmul& product, const Instruction& call) {
   store(y, call.outputs[0]);
 }
 
-void run(const op::ThinMatmul&, const Instruction& call) {
-  using Op = op::ThinMatmul;
+void run(const op::Gemv&, const Instruction& call) {
+  using Op = op::Gemv;
   const Array x = load(call.inputs[Op::kX]);
   const Array matrix = load(call.inputs[Op::kMatrix]);
   const Array scales = load(call.inputs[Op::kScales]);

@@ -27,8 +27,8 @@ double relu(double x) { return x < 0 ? 0 : x; }
 
 }  // namespace
 
-void run(const op::HeadProduct& product, const Instruction& call) {
-  using Result = op::HeadProduct::Result;
+void run(const op::HeadMatmul& product, const Instruction& call) {
+  using Result = op::HeadMatmul::Result;
   const Array a = load(call.inputs[0]);
   const Array b = load(call.inputs[1]);
   Array y(call.outputs[0]);

@@ -20,7 +20,7 @@ template <typename Rule>
 void for_each_tensor(const op::Update& update, const Instruction& call, Rule rule) {
   if (load(call.inputs[Op::kFoundInf])[0] != 0) return;
   const double factor = load(call.inputs[Op::kFactor])[0];
-  const double lr = load(call.inputs[Op::kRate])[0] * update.rate_factor;
+  const double lr = load(call.inputs[Op::kLearningRate])[0] * update.lr_factor;
   Array count = load(call.inputs[Op::kCount]);
   const double t = count ? ++count[0] : 0;
   store(count, call.inputs[Op::kCount]);

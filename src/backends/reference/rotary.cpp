@@ -34,7 +34,7 @@ void for_each_pair(std::array<Array, 3>& parts, Array& qkv, Visitor visit) {
 }
 
 int64_t turned_columns(const op::QkRotary& rotary) {
-  return 2 * std::ssize(rotary.frequencies) * (rotary.heads + rotary.key_heads);
+  return 2 * std::ssize(rotary.frequencies) * (rotary.heads + rotary.kv_heads);
 }
 
 /// Calls visit(a token, a head's first column, 0 for queries or 1 for keys, what its RMSNorm multiplies by).

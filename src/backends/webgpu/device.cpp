@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/webgpu/lowering.h"
-#include "backends/webgpu/memory_size.h"
-#include "backends/webgpu/program.h"
+#include "backends/webgpu/runtime/lowering.h"
+#include "backends/webgpu/runtime/memory_size.h"
+#include "backends/webgpu/runtime/program.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/system.h"

@@ -53,7 +53,7 @@ std::optional<Rewrite> map_to_fp8(const Matcher& graph, int cast) {
   const int producer = graph.uses.definition[x];
   const bool is_grad = graph.as<op::GeluGrad>(producer) != nullptr;
   const bool has_no_other_use = graph.uses.readers[x].size() == 1 + rewrite.absorbed.size() &&
-                                !graph.uses.is_result[x] && !graph.graph.values[x].landmark;
+                                !graph.uses.is_result[x] && !graph.graph.values[x].is_checkpoint;
   if (has_no_other_use && (is_grad || graph.as<op::Gelu>(producer) != nullptr)) {
     rewrite.node.op = Op{is_grad ? Op::Function::gelu_grad : Op::Function::gelu};
     rewrite.node.inputs[Op::kX] = graph[producer].inputs[0];

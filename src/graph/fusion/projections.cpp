@@ -43,8 +43,8 @@ std::optional<Projection> projection_of(const Matcher& graph, ValueId neurons) {
   std::optional<Projection> found;
   if (const auto* plain = graph.as<op::Matmul>(index)) {
     if (!plain->transpose_a && plain->transpose_b && node.inputs[op::Matmul::kBias] == kAbsent) found = floats({});
-  } else if (const auto* per_head = graph.as<op::HeadProduct>(index)) {
-    if (per_head->result == op::HeadProduct::Result::neurons) found = floats(per_head->heads);
+  } else if (const auto* per_head = graph.as<op::HeadMatmul>(index)) {
+    if (per_head->result == op::HeadMatmul::Result::neurons) found = floats(per_head->heads);
   } else if (const auto* integer = graph.as<op::IntegerMatmul>(index)) {
     using Op = op::IntegerMatmul;
     const TensorType& x = graph.type(node.inputs[Op::kA]);

@@ -26,7 +26,7 @@ std::optional<Rewrite> residual_norm(const Matcher& graph, int add) {
 }
 
 std::optional<Rewrite> matmul_gelu(const Matcher& graph, int matmul) {
-  if (!graph.is_plain_product(matmul)) return std::nullopt;
+  if (!graph.is_plain_matmul(matmul)) return std::nullopt;
   const ValueId product = graph[matmul].outputs[0];
   const auto gelu = graph.reader<op::Gelu>(product);
   if (!gelu) return std::nullopt;
@@ -69,7 +69,7 @@ std::optional<Rewrite> accumulate(const Matcher& graph, int add) {
 }
 
 std::optional<Rewrite> matmul_gelu_grad(const Matcher& graph, int matmul) {
-  if (!graph.is_plain_product(matmul)) return std::nullopt;
+  if (!graph.is_plain_matmul(matmul)) return std::nullopt;
   const Node& product = graph[matmul];
   const auto grad = graph.reader<op::GeluGrad>(product.outputs[0]);
   if (!grad || product.inputs[op::Matmul::kBias] != kAbsent || !graph.is_private(product.outputs[0])) {

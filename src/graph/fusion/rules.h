@@ -35,7 +35,7 @@ struct Matcher {
 
   /// Read once and by nothing else, so that it need not reach memory.
   [[nodiscard]] bool is_private(ValueId id) const {
-    return uses.readers[id].size() == 1 && !uses.is_result[id] && !graph.values[id].landmark;
+    return uses.readers[id].size() == 1 && !uses.is_result[id] && !graph.values[id].is_checkpoint;
   }
 
   /// The first node of a kind whose first input is `id`.
@@ -48,7 +48,7 @@ struct Matcher {
   }
 
   /// A product in its inputs' type that is written, not added.
-  [[nodiscard]] bool is_plain_product(int index) const {
+  [[nodiscard]] bool is_plain_matmul(int index) const {
     if (as<op::Matmul>(index) == nullptr) return false;
     const Node& node = graph.nodes[index];
     return node.addends[0] == kAbsent &&
@@ -59,7 +59,7 @@ struct Matcher {
   /// afterwards, and a variable qualifies only if the graph replaces it anyway.
   [[nodiscard]] bool may_be_added_to(ValueId id, int at, int sum) const {
     const ValueInfo& info = graph.values[id];
-    return (info.origin == Origin::node || uses.is_replaced[id]) && !info.landmark && !uses.is_result[id] &&
+    return (info.origin == Origin::node || uses.is_replaced[id]) && !info.is_checkpoint && !uses.is_result[id] &&
            uses.definition[id] < at && std::ranges::count(uses.readers[id], sum) == 1 &&
            std::ranges::all_of(uses.readers[id], [&](int reader) { return reader < at || reader == sum; });
   }
@@ -92,7 +92,7 @@ inline void absorb_sum(Rewrite& rewrite, const Matcher& graph, int sum) {
   rewrite.absorbed.push_back(sum);
 }
 
-std::optional<Rewrite> thin_matmul(const Matcher& graph, int product);
+std::optional<Rewrite> gemv(const Matcher& graph, int product);
 
 std::optional<Rewrite> residual_norm(const Matcher& graph, int add);
 std::optional<Rewrite> matmul_gelu(const Matcher& graph, int matmul);

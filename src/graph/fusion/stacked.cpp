@@ -37,7 +37,7 @@ std::optional<Adapted> adapted_swiglu(const Matcher& graph, int swiglu) {
   const TensorType a{graph.type(y).dtype, {graph.type(b).columns(), columns}};
   if (!Op::takes(a)) return std::nullopt;
   for (const int next : graph.uses.readers[y]) {
-    if (is_bare_matmul(graph, next, {.transpose_b = true}) && graph.is_plain_product(next) &&
+    if (is_bare_matmul(graph, next, {.transpose_b = true}) && graph.is_plain_matmul(next) &&
         graph[next].inputs[op::Matmul::kA] == y && graph.type(graph[next].inputs[op::Matmul::kB]) == a) {
       return Adapted{
           {graph[sum].inputs[0], graph[term].inputs[op::LoraUp::kThin], b, graph[next].inputs[op::Matmul::kB]},
@@ -62,7 +62,7 @@ void take_over(Rewrite& rewrite, const Matcher& graph, int output, ValueId term)
 /// Hopper's tiles hold 64 columns of each half.
 bool suits_epilogue(const Matcher& graph, int matmul, ValueId gate_up) {
   const TensorType& a = graph.type(graph[matmul].inputs[op::Matmul::kA]);
-  return graph.is_plain_product(matmul) && a.dtype == DType::bf16 && a.columns() % 8 == 0 &&
+  return graph.is_plain_matmul(matmul) && a.dtype == DType::bf16 && a.columns() % 8 == 0 &&
          graph.type(gate_up).columns() % 128 == 0;
 }
 
@@ -92,7 +92,7 @@ std::optional<Rewrite> lora_swiglu_grad(const Matcher& graph, int grad) {
   }
   const ValueId dnext_thin = graph[through_a].inputs[op::Matmul::kA];
   const auto da = graph.reader<op::Matmul>(dnext_thin);
-  if (!is_bare_matmul(graph, *da, {.transpose_a = true}) || graph.is_plain_product(*da) ||
+  if (!is_bare_matmul(graph, *da, {.transpose_a = true}) || graph.is_plain_matmul(*da) ||
       graph[*da].inputs[op::Matmul::kB] != graph[*swiglu].outputs[0]) {
     return std::nullopt;
   }

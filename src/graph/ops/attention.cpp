@@ -24,7 +24,7 @@ Value attention(Value qkv, const AttentionOptions& options) {
   const DropoutSite site = next_dropout_site(graph, options.dropout);
   const Value y = graph.declare(mixed);
   const Value log_sums =
-      graph.declare({wide(qkv.dtype()), {qkv.rows() / options.length, options.heads, options.length}});
+      graph.declare({full_precision(qkv.dtype()), {qkv.rows() / options.length, options.heads, options.length}});
   graph.append(op::Attention{options.heads, options.length, site, options.group, options.window},
                {qkv, options.positions, site.active() ? graph[graph.dropout_key] : Value{}}, {y, log_sums});
   return y;

@@ -4,8 +4,8 @@
 
 namespace whelp {
 
-Value thin_matmul(Value x, Value matrix, const ThinMatmulOptions& options) {
-  constexpr op::Traits kTraits = op::ThinMatmul::kTraits;
+Value gemv(Value x, Value matrix, const GemvOptions& options) {
+  constexpr op::Traits kTraits = op::Gemv::kTraits;
   const int64_t n = matrix.rows();
   const TensorType expected =
       options.scales ? TensorType{DType::i8, {n, round_up(x.columns(), 4)}} : TensorType{x.dtype(), {n, x.columns()}};
@@ -13,16 +13,16 @@ Value thin_matmul(Value x, Value matrix, const ThinMatmulOptions& options) {
           "a float matrix, and a variable with rows as long, of that type or of codes", {x, matrix});
   require(absent_or(options.scales, {DType::f32, {n}}) && absent_or(options.bias, {x.dtype(), {n}}), kTraits,
           "a scale and a bias for each row of the matrix", {matrix, options.scales, options.bias});
-  return emit(op::ThinMatmul{}, {x, matrix, options.scales, options.bias},
-              {options.wide_result ? wide(x.dtype()) : x.dtype(), {x.rows(), n}});
+  return emit(op::Gemv{}, {x, matrix, options.scales, options.bias},
+              {options.upcast ? full_precision(x.dtype()) : x.dtype(), {x.rows(), n}});
 }
 
 Value sample(Value logits, Value settings, Value positions, Value seen, int64_t classes) {
   constexpr op::Traits kTraits = op::Sample::kTraits;
   const int64_t rows = logits.rows();
-  require(
-      is_float_matrix(logits) && logits.dtype() == wide(logits.dtype()) && classes > 0 && classes <= logits.columns(),
-      kTraits, "wide logits for every class", {logits});
+  require(is_float_matrix(logits) && logits.dtype() == full_precision(logits.dtype()) && classes > 0 &&
+              classes <= logits.columns(),
+          kTraits, "f32 logits for every class", {logits});
   require(settings.type() == TensorType{DType::i32, {rows, kSamplingWords}}, kTraits, "settings for each row",
           {logits, settings});
   require(is_variable(positions) && positions.type() == TensorType{DType::i32, {rows}} && is_variable(seen) &&

@@ -8,19 +8,19 @@
 
 namespace whelp::op {
 
-/// x [rows, k], a matrix that is a variable [n, k], scales?, bias? [n] → x · matrixᵀ + bias, in x's type or wide
+/// x [rows, k], a matrix that is a variable [n, k], scales?, bias? [n] → x · matrixᵀ + bias, in x's type or f32
 ///
 /// For a few rows, where reading the matrix is all the cost. With scales, f32 [n], the matrix is codes as
 /// graph/ops/low_bit.h lays them out, and each of its rows is multiplied by its scale; x is not rounded. The bias has
 /// x's type.
-struct ThinMatmul {
-  static constexpr Traits kTraits{.name = "thin_matmul"};
+struct Gemv {
+  static constexpr Traits kTraits{.name = "gemv"};
   enum Input : uint8_t { kX, kMatrix, kScales, kBias };
   /// It takes more, but a Matmul is then faster.
   static constexpr int64_t kMostRows = 16;
 };
 
-/// logits wide [rows, ≥ classes], settings i32 [rows, kSamplingWords], and two variables: positions i32 [rows] and seen
+/// logits f32 [rows, ≥ classes], settings i32 [rows, kSamplingWords], and two variables: positions i32 [rows] and seen
 /// i32 [rows, ⌈classes / 32⌉] → tokens i32 [rows]
 ///
 /// Draws each row's next token as core/sampling.h defines it, sets that token's bit in `seen`, and adds 1 to the row's

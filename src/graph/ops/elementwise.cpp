@@ -89,7 +89,7 @@ void gradient_rule(const op::SiluGate&, Backward& node) {
 
 Value sum_rows(Value x) {
   require(is_float_matrix(x), op::SumRows::kTraits, "a float matrix", {x});
-  return emit(op::SumRows{}, {x}, {wide(x.dtype()), {x.columns()}});
+  return emit(op::SumRows{}, {x}, {full_precision(x.dtype()), {x.columns()}});
 }
 
 }  // namespace whelp

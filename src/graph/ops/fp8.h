@@ -5,7 +5,7 @@
 
 #include "graph/ops/traits.h"
 
-// Products in fp8, with delayed scaling. Only graph/fp8_products.cpp and graph/frozen_weights.cpp make these.
+// Products in fp8, with delayed scaling. Only quant/fp8_matmuls.cpp and quant/frozen_weights.cpp make these.
 
 namespace whelp::op {
 
@@ -19,7 +19,7 @@ struct Fp8Scaling {
   std::array<float, 16> history;
 };
 
-/// Matrix units take rows of codes in multiples of this.
+/// Tensor cores take rows of codes in multiples of this.
 constexpr int64_t kFp8Alignment = 16;
 
 /// x [rows, columns], scaling → codes? [rows, columns], transposed? [columns, rows + zeros up to kFp8Alignment]

@@ -7,7 +7,7 @@ Loss cross_entropy(Value logits, Value targets, int64_t classes) {
               targets.type() == TensorType{DType::i32, {logits.rows()}},
           op::CrossEntropy::kTraits, "a logit for each class and an i32 target for each row", {logits, targets});
   Graph& graph = logits.graph();
-  const DType dtype = wide(logits.dtype());
+  const DType dtype = full_precision(logits.dtype());
   const Loss loss{graph.declare({dtype, {1}}), graph.declare({dtype, {logits.rows()}})};
   graph.append(op::CrossEntropy{classes}, {logits, targets}, {loss.total, loss.per_token});
   return loss;

@@ -35,9 +35,9 @@ Codes quantize(Value x, CodeRange range, Value scales) {
 }
 
 Codes quantize_weights(Value weights, WeightFormat format, int64_t matrices) {
-  require(is_float_matrix(weights) && weights.dtype() == wide(weights.dtype()) && format != WeightFormat::floats &&
-              matrices > 0 && weights.rows() % matrices == 0,
-          op::QuantizeWeights::kTraits, "a whole number of wide matrices, and a low-bit format", {weights});
+  require(is_float_matrix(weights) && weights.dtype() == full_precision(weights.dtype()) &&
+              format != WeightFormat::floats && matrices > 0 && weights.rows() % matrices == 0,
+          op::QuantizeWeights::kTraits, "a whole number of f32 matrices, and a low-bit format", {weights});
   Graph& graph = weights.graph();
   const Codes result{graph.declare(codes_type(weights.rows(), weights.columns())),
                      graph.declare({DType::f32, {matrices}})};

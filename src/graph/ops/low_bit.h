@@ -21,7 +21,7 @@ struct Quantize {
   CodeRange range;
 };
 
-/// wide weights [rows, columns] → codes, scales [matrices], for as many matrices one below the other
+/// f32 weights [rows, columns] → codes, scales [matrices], for as many matrices one below the other
 ///
 /// The arithmetic is that of weight_scale() and weight_code() in core/low_bit.h.
 struct QuantizeWeights {

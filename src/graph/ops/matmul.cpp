@@ -12,7 +12,7 @@ Value matmul(Value a, Value b, const MatmulOptions& options) {
           "equal inner sizes", {a, b});
   const int64_t m = options.transpose_a ? a.columns() : a.rows();
   const int64_t n = options.transpose_b ? b.rows() : b.columns();
-  const DType dtype = options.wide_result ? wide(a.dtype()) : a.dtype();
+  const DType dtype = options.upcast ? full_precision(a.dtype()) : a.dtype();
   require(absent_or(options.bias, {dtype, {n}}), kTraits, "a bias like one row of the result", {a, b, options.bias});
   return emit(op::Matmul{options.transpose_a, options.transpose_b}, {a, b, options.bias}, {dtype, {m, n}});
 }

@@ -5,7 +5,7 @@
 namespace whelp {
 namespace {
 
-using Result = op::HeadProduct::Result;
+using Result = op::HeadMatmul::Result;
 
 bool are_alike_matrices(Value a, Value b) { return is_float_matrix(a) && is_float_matrix(b) && a.dtype() == b.dtype(); }
 
@@ -28,8 +28,8 @@ TensorType block_scales(Value values, int64_t block) {
 
 }  // namespace
 
-Value head_product(Value a, Value b, const op::HeadProduct& product, bool wide_result) {
-  constexpr op::Traits kTraits = op::HeadProduct::kTraits;
+Value head_matmul(Value a, Value b, const op::HeadMatmul& product, bool upcast) {
+  constexpr op::Traits kTraits = op::HeadMatmul::kTraits;
   const int heads = product.heads;
   require(are_alike_matrices(a, b) && heads > 0, kTraits, "two matrices of one float type", {a, b});
   if (product.result == Result::neurons) {
@@ -40,17 +40,17 @@ Value head_product(Value a, Value b, const op::HeadProduct& product, bool wide_r
   const bool to_vectors = product.result == Result::vectors;
   require(a.columns() % heads == 0 && b.rows() == (to_vectors ? a.columns() : a.rows() * heads), kTraits,
           to_vectors ? "a neuron tensor and a neuron matrix" : "a neuron tensor and head vectors", {a, b});
-  const DType dtype = wide_result && !to_vectors ? wide(a.dtype()) : a.dtype();
+  const DType dtype = upcast && !to_vectors ? full_precision(a.dtype()) : a.dtype();
   return emit(product, {a, b}, {dtype, {to_vectors ? a.rows() * heads : a.columns(), b.columns()}});
 }
 
-void gradient_rule(const op::HeadProduct& product, Backward& node) {
-  require(product.result == Result::neurons, op::HeadProduct::kTraits, "to give neurons, for a gradient", {node.dy()});
+void gradient_rule(const op::HeadMatmul& product, Backward& node) {
+  require(product.result == Result::neurons, op::HeadMatmul::kTraits, "to give neurons, for a gradient", {node.dy()});
   if (node.wants(1)) {
     const bool widen = node.gradient_type(1).dtype != node.dy().dtype();
-    node.give(1, head_product(node.dy(), node.input(0), {product.heads, Result::matrix}, widen));
+    node.give(1, head_matmul(node.dy(), node.input(0), {product.heads, Result::matrix}, widen));
   }
-  if (node.wants(0)) node.give(0, head_product(node.dy(), node.input(1), {product.heads, Result::vectors}));
+  if (node.wants(0)) node.give(0, head_matmul(node.dy(), node.input(1), {product.heads, Result::vectors}));
 }
 
 Rotated relu_rotate(Value u, Value positions, const op::ReluRotate& rotation, bool count_fired) {
@@ -60,7 +60,7 @@ Rotated relu_rotate(Value u, Value positions, const op::ReluRotate& rotation, bo
           {u, positions});
   Graph& graph = u.graph();
   const Rotated result{graph.declare(u.type()),
-                       count_fired ? graph.declare({wide(u.dtype()), {u.rows(), 1}}) : Value{}};
+                       count_fired ? graph.declare({full_precision(u.dtype()), {u.rows(), 1}}) : Value{}};
   graph.append(rotation, {u, positions}, {result.keys, result.fired});
   return result;
 }
@@ -116,20 +116,20 @@ void gradient_rule(const op::LinearAttention& attention, Backward& node) {
 
 Value key_value_sums(Value keys, Value values, const op::KeyValueSums& sums) {
   const Shape shape = state_shape(op::KeyValueSums::kTraits, keys, values, sums.heads, sums.length);
-  return emit(sums, {keys, values}, {wide(keys.dtype()), shape});
+  return emit(sums, {keys, values}, {full_precision(keys.dtype()), shape});
 }
 
 Value forget_state(Value state, Value positions, int64_t length) {
   const int64_t tokens = positions.columns();
-  require(is_float_matrix(state) && state.dtype() == wide(state.dtype()) && is_per_token(positions, tokens) &&
+  require(is_float_matrix(state) && state.dtype() == full_precision(state.dtype()) && is_per_token(positions, tokens) &&
               length > 0 && tokens % length == 0 && state.rows() % (tokens / length) == 0,
-          op::ForgetState::kTraits, "a wide state, and i32 positions for its sequences", {state, positions});
+          op::ForgetState::kTraits, "an f32 state, and i32 positions for its sequences", {state, positions});
   return emit(op::ForgetState{length}, {state, positions}, state.type());
 }
 
 Codes pack_state(Value values, int64_t block) {
-  require(values.dtype() == wide(values.dtype()) && block > 0, op::PackState::kTraits,
-          "wide values, and blocks of 1 or more", {values});
+  require(values.dtype() == full_precision(values.dtype()) && block > 0, op::PackState::kTraits,
+          "f32 values, and blocks of 1 or more", {values});
   Graph& graph = values.graph();
   const Codes packed{graph.declare({DType::i8, values.type().shape}), graph.declare(block_scales(values, block))};
   graph.append(op::PackState{block}, {values}, {packed.codes, packed.scales});
@@ -138,9 +138,9 @@ Codes pack_state(Value values, int64_t block) {
 
 Value unpack_state(const Codes& packed, int64_t block, DType dtype) {
   const auto& [codes, scales] = packed;
-  require(
-      codes.dtype() == DType::i8 && block > 0 && scales.type() == block_scales(codes, block) && dtype == wide(dtype),
-      op::UnpackState::kTraits, "i8 codes, and an f32 scale for each block", {codes, scales});
+  require(codes.dtype() == DType::i8 && block > 0 && scales.type() == block_scales(codes, block) &&
+              dtype == full_precision(dtype),
+          op::UnpackState::kTraits, "i8 codes, and an f32 scale for each block", {codes, scales});
   return emit(op::UnpackState{block}, {codes, scales}, {dtype, codes.type().shape});
 }
 
@@ -148,8 +148,8 @@ Value recurrent_step(Value keys, Value values, const RecurrentState& state, cons
   constexpr op::Traits kTraits = op::RecurrentStep::kTraits;
   const auto& [rho, scales, recent_keys, recent_values, recent_count] = state;
   const Shape shape = state_shape(kTraits, keys, values, step.heads, 1);
-  require(is_variable(rho) && rho.type() == TensorType{scales ? DType::i8 : wide(keys.dtype()), shape}, kTraits,
-          "a variable with a row for each neuron of each sequence as its state", {keys, rho});
+  require(is_variable(rho) && rho.type() == TensorType{scales ? DType::i8 : full_precision(keys.dtype()), shape},
+          kTraits, "a variable with a row for each neuron of each sequence as its state", {keys, rho});
   if (scales) {
     const int64_t rows = recent_keys.rows();
     require(scales.type() == block_scales(rho, step.block) && rows % keys.rows() == 0 &&

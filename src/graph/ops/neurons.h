@@ -15,18 +15,18 @@
 namespace whelp::op {
 
 /// For each head, the product of two of head vectors, a neuron matrix and a neuron tensor, which gives the third.
-struct HeadProduct {
-  static constexpr Traits kTraits{.name = "head_product", .addable_outputs = 0b1};
+struct HeadMatmul {
+  static constexpr Traits kTraits{.name = "head_matmul", .addable_outputs = 0b1};
   enum class Result : uint8_t {
     neurons,  // vectors, matrix → a neuron tensor
     vectors,  // neuron tensor, matrix → head vectors
-    matrix,   // neuron tensor, vectors → a neuron matrix, summed over the tokens, in the inputs' type or wide
+    matrix,   // neuron tensor, vectors → a neuron matrix, summed over the tokens, in the inputs' type or f32
   };
   int heads = 1;
   Result result = Result::neurons;
 };
 
-/// u (a neuron tensor), positions i32 [tokens] → relu(u) rotated, fired? wide [tokens, 1]: the share of u above 0
+/// u (a neuron tensor), positions i32 [tokens] → relu(u) rotated, fired? f32 [tokens, 1]: the share of u above 0
 ///
 /// A head's pair (2j, 2j + 1) turns by position · base^(−2j / N) radians: see core/rotation.h. A token whose position
 /// is negative is padding, and gives zeros.
@@ -82,20 +82,20 @@ struct LinearAttentionGrad {
   LinearAttention attention;
 };
 
-/// keys, values → a wide state: Qᵀ X for each sequence and head
+/// keys, values → an f32 state: Qᵀ X for each sequence and head
 struct KeyValueSums {
   static constexpr Traits kTraits{.name = "key_value_sums", .addable_outputs = 0b1};
   int heads = 1;
   int64_t length = 1;
 };
 
-/// a wide state, positions i32 [sequences · length] → the same, with zeros for each sequence whose first position is 0
+/// an f32 state, positions i32 [sequences · length] → the same, with zeros for each sequence whose first position is 0
 struct ForgetState {
   static constexpr Traits kTraits{.name = "forget_state", .reuses_input = 0};
   int64_t length = 1;
 };
 
-/// wide values → codes i8 of the same shape, scales f32 [⌈elements / block⌉]
+/// f32 values → codes i8 of the same shape, scales f32 [⌈elements / block⌉]
 ///
 /// Blocks run over the elements in order, and the last may be short. In f32: scale = max(max|value| / 127, 1e-8), and
 /// code = value / scale, with halves rounded away from zero.
@@ -105,7 +105,7 @@ struct PackState {
   int64_t block = 32;
 };
 
-/// codes, scales → wide values
+/// codes, scales → f32 values
 struct UnpackState {
   static constexpr Traits kTraits{.name = "unpack_state"};
   int64_t block = 32;
@@ -114,7 +114,7 @@ struct UnpackState {
 /// One token of each sequence: keys q, values x, state, and for a packed state its scales, recent_keys
 /// [sequences · window, H · N], recent_values [sequences · window, D], recent_count i32 [sequences] → o (head vectors)
 ///
-/// It reads only the rows of the state whose key is not 0. With a wide state, o = q ρ and then ρ ← ρ + qᵀ x. A packed
+/// It reads only the rows of the state whose key is not 0. With an f32 state, o = q ρ and then ρ ← ρ + qᵀ x. A packed
 /// one stays as it is: o = q ρ + Σ (q · q_s) x_s over the sequence's first recent_count recent rows, and then q and x
 /// become the next of those. A count outside [0, window) is taken as the nearest one inside.
 struct RecurrentStep {

@@ -4,9 +4,9 @@ namespace whelp {
 namespace {
 
 Value normalize(const op::LayerNorm& norm, Value x, Value weight, Value bias) {
-  const TensorType row{wide(x.dtype()), {x.columns()}};
+  const TensorType row{full_precision(x.dtype()), {x.columns()}};
   require(is_float_matrix(x) && absent_or(weight, row) && absent_or(bias, row), op::LayerNorm::kTraits,
-          "a float matrix, and wide vectors as long as its rows", {x, weight, bias});
+          "a float matrix, and f32 vectors as long as its rows", {x, weight, bias});
   Graph& graph = x.graph();
   const Value y = graph.declare(x.type());
   graph.append(norm, {x, weight, bias}, {y, graph.declare({row.dtype, {x.rows(), 2}})});

@@ -30,16 +30,16 @@ void check_tensor(const op::Traits& kind, const Tensor& tensor, Takes takes, con
 template <typename Kind>
 std::vector<Value> checked_inputs(const Kind& operation, const UpdateInputs& given, Takes takes,
                                   Value directions = {}) {
-  const auto& [verdict, rate, count, tensors] = given;
+  const auto& [clipping, rate, count, tensors] = given;
   if (tensors.empty() || operation.weight_decay.size() != tensors.size()) {
     fail("{} needs a weight decay for each of one or more tensors", Kind::kTraits.name);
   }
-  require(verdict.factor.type() == scalar(DType::f32) && rate.type() == scalar(DType::f32) &&
+  require(clipping.factor.type() == scalar(DType::f32) && rate.type() == scalar(DType::f32) &&
               (!takes.count || (count.type() == scalar(DType::i32) && is_variable(count))),
-          Kind::kTraits, "an f32 factor and rate, and an i32 variable for the count", {verdict.factor, rate, count});
+          Kind::kTraits, "an f32 factor and rate, and an i32 variable for the count", {clipping.factor, rate, count});
 
   const auto only_if = [](bool taken, Value value) { return taken ? value : Value{}; };
-  std::vector<Value> inputs{verdict.factor, verdict.found_inf, rate, only_if(takes.count, count), directions};
+  std::vector<Value> inputs{clipping.factor, clipping.found_inf, rate, only_if(takes.count, count), directions};
   Value first_copy;
   for (const Tensor& tensor : tensors) {
     check_tensor(Kind::kTraits, tensor, takes, {DType::f32, tensor.gradient.type().shape});
@@ -71,7 +71,7 @@ Shape stacked_shape(const op::Traits& kind, const std::vector<Tensor>& tensors, 
 
 }  // namespace
 
-Verdict gradient_clip(std::span<const Value> gradients, double max_norm, Value loss_scale) {
+Clipping gradient_clip(std::span<const Value> gradients, double max_norm, Value loss_scale) {
   constexpr op::Traits kTraits = op::GradientClip::kTraits;
   if (!(max_norm >= 0)) fail("gradient_clip needs a max_norm of 0 or more, but was given {}", max_norm);
   require(absent_or(loss_scale, scalar(DType::f32)), kTraits, "one f32 as the loss scale", {loss_scale});
@@ -83,14 +83,15 @@ Verdict gradient_clip(std::span<const Value> gradients, double max_norm, Value l
     inputs.push_back(gradient);
   }
   Graph& graph = inputs.back().graph();
-  const Verdict verdict{graph.declare(scalar(dtype)), graph.declare(scalar(dtype)), graph.declare(scalar(DType::f32))};
-  graph.append(op::GradientClip{max_norm}, inputs, {verdict.factor, verdict.norm, verdict.found_inf});
-  return verdict;
+  const Clipping clipping{graph.declare(scalar(dtype)), graph.declare(scalar(dtype)),
+                          graph.declare(scalar(DType::f32))};
+  graph.append(op::GradientClip{max_norm}, inputs, {clipping.factor, clipping.norm, clipping.found_inf});
+  return clipping;
 }
 
 void scale_in_place(Value factor, std::span<const Value> variables) {
   constexpr op::Traits kTraits = op::ScaleInPlace::kTraits;
-  require(factor.type() == scalar(wide(factor.dtype())), kTraits, "one f32 or f64 as the factor", {factor});
+  require(factor.type() == scalar(full_precision(factor.dtype())), kTraits, "one f32 or f64 as the factor", {factor});
   std::vector<Value> inputs{factor};
   for (const Value& variable : variables) {
     require(is_float(variable.dtype()) && is_variable(variable), kTraits, "float variables", {variable});

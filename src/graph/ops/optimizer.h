@@ -47,13 +47,13 @@ struct UpdateLossScale {
 /// tensor weight?, gradient?, m?, v? (all f32) and copy? (16 bits, of one type for all).
 ///
 /// If found_inf is not 0, nothing changes. Else the count grows by 1 and becomes t; the rule updates weight, m and v
-/// from g = factor · gradient, with lr = rate · rate_factor and λ = weight_decay; and the new weight is rounded into
+/// from g = factor · gradient, with lr = rate · lr_factor and λ = weight_decay; and the new weight is rounded into
 /// the copy.
 struct Update {
-  enum Input : uint8_t { kFactor, kFoundInf, kRate, kCount, kDirections, kFirstTensor };
+  enum Input : uint8_t { kFactor, kFoundInf, kLearningRate, kCount, kDirections, kFirstTensor };
   enum TensorInput : uint8_t { kWeight, kGradient, kM, kV, kCopy, kInputsPerTensor };
   std::vector<float> weight_decay;  // for each tensor
-  float rate_factor = 1;
+  float lr_factor = 1;
 };
 
 struct AdamW : Update {

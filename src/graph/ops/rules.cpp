@@ -44,7 +44,7 @@ bool Backward::wants(int input_index) const {
 
 TensorType Backward::gradient_type(int input_index) const {
   const ValueInfo& info = graph_.values[node_.inputs[input_index]];
-  return {info.origin == Origin::variable ? wide(info.type.dtype) : info.type.dtype, info.type.shape};
+  return {info.origin == Origin::variable ? full_precision(info.type.dtype) : info.type.dtype, info.type.shape};
 }
 
 Value Backward::declare_if_wanted(int input_index) const {

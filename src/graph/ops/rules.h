@@ -64,7 +64,7 @@ void gradient_rule(const op::Embedding&, Backward& node);
 void gradient_rule(const op::LayerNorm& norm, Backward& node);
 void gradient_rule(const op::Attention& attention, Backward& node);
 void gradient_rule(const op::CrossEntropy& loss, Backward& node);
-void gradient_rule(const op::HeadProduct& product, Backward& node);
+void gradient_rule(const op::HeadMatmul& product, Backward& node);
 void gradient_rule(const op::ReluRotate& rotation, Backward& node);
 void gradient_rule(const op::ReluGate& gate, Backward& node);
 void gradient_rule(const op::LinearAttention& attention, Backward& node);

@@ -16,12 +16,12 @@ Value qk_rotary(const op::QkRotary& rotary, Value qkv, Value positions, Value qu
   constexpr op::Traits kTraits = op::QkRotary::kTraits;
   const int64_t head_size = 2 * std::ssize(rotary.frequencies);
   require(is_float_matrix(qkv) && head_size <= op::Attention::kMaxHeadSize &&
-              qkv.columns() == (rotary.heads + 2 * rotary.key_heads) * head_size &&
+              qkv.columns() == (rotary.heads + 2 * rotary.kv_heads) * head_size &&
               positions.type() == TensorType{DType::i32, {qkv.rows()}},
           kTraits, "whole heads of queries, keys and values, and an i32 position for each token", {qkv, positions});
-  const TensorType weight{wide(qkv.dtype()), {head_size}};
+  const TensorType weight{full_precision(qkv.dtype()), {head_size}};
   require(!query_weight == !key_weight && absent_or(query_weight, weight) && absent_or(key_weight, weight), kTraits,
-          "two wide weights as long as a head, or none", {qkv, query_weight, key_weight});
+          "two f32 weights as long as a head, or none", {qkv, query_weight, key_weight});
   return emit(rotary, {qkv, positions, query_weight, key_weight}, qkv.type());
 }
 
@@ -59,7 +59,7 @@ void gradient_rule(const op::LoraUp& up, Backward& node) {
   using enum op::LoraUp::Input;
   Graph& graph = node.dy().graph();
   const Value dthin = graph.declare(node.input(kThin).type());
-  const Value db = graph.declare({wide(dthin.dtype()), node.input(kB).type().shape});
+  const Value db = graph.declare({full_precision(dthin.dtype()), node.input(kB).type().shape});
   graph.append(op::LoraUpGrad{up}, {node.input(kThin), node.input(kB), node.dy()}, {dthin, db});
   node.give(kThin, dthin);
   node.give(kB, db);

@@ -22,7 +22,7 @@ struct SwiGluGrad {
   enum Input : uint8_t { kDy, kGateUp };
 };
 
-/// qkv as Attention takes it, positions i32 [tokens], query_weight? and key_weight? wide [head size] → qkv
+/// qkv as Attention takes it, positions i32 [tokens], query_weight? and key_weight? f32 [head size] → qkv
 ///
 /// With the weights, each head of queries and of keys first gets an RMSNorm. Then it turns as in Rotary.
 struct QkRotary {
@@ -30,12 +30,12 @@ struct QkRotary {
   enum Input : uint8_t { kQkv, kPositions, kQueryWeight, kKeyWeight };
   std::vector<double> frequencies;
   int heads = 1;
-  int key_heads = 1;
+  int kv_heads = 1;
   float epsilon = 1e-5F;
 };
 
 /// QkRotary's inputs with dy in the place of qkv, qkv? if there are weights → dqkv, dquery_weight? and dkey_weight?
-/// wide
+/// f32
 struct QkRotaryGrad {
   static constexpr Traits kTraits{.name = "qk_rotary_grad", .reuses_input = 0, .addable_outputs = 0b110};
   enum Input : uint8_t { kDy, kPositions, kQueryWeight, kKeyWeight, kQkv };
@@ -59,7 +59,7 @@ struct LoraUp {
   float scale = 1;
 };
 
-/// LoraUp's inputs, dy → dthin, db wide
+/// LoraUp's inputs, dy → dthin, db f32
 struct LoraUpGrad {
   static constexpr Traits kTraits{.name = "lora_up_grad", .addable_outputs = 0b10};
   enum Input : uint8_t { kThin, kB, kDy };
@@ -84,7 +84,7 @@ struct LoraSwiGlu {
   }
 };
 
-/// LoraSwiGlu's inputs, dy, dnext_thin → the gradient of each of those inputs; db and da are wide
+/// LoraSwiGlu's inputs, dy, dnext_thin → the gradient of each of those inputs; db and da are f32
 struct LoraSwiGluGrad {
   static constexpr Traits kTraits{.name = "lora_swiglu_grad", .reuses_input = 0, .addable_outputs = 0b1100};
   enum Input : uint8_t { kGateUp, kThin, kB, kA, kDy, kDnextThin };

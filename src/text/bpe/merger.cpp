@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "core/error.h"
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/byte_level.h"
 #include "text/utf8.h"
 

@@ -6,8 +6,8 @@
 #include <unordered_set>
 
 #include "core/error.h"
-#include "formats/json.h"
-#include "formats/messages.h"
+#include "io/json.h"
+#include "io/messages.h"
 
 namespace whelp::bpe {
 namespace {

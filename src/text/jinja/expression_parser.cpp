@@ -4,7 +4,7 @@
 #include <array>
 #include <charconv>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 
 namespace whelp::jinja {
 namespace {

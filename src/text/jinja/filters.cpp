@@ -3,7 +3,7 @@
 #include <cmath>
 #include <optional>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/conversion.h"
 #include "text/jinja/operators.h"

@@ -2,7 +2,7 @@
 #include <array>
 #include <ctime>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/dates.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/conversion.h"

@@ -1,7 +1,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/jinja/conversion.h"
 
 namespace whelp::jinja {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/jinja/limits.h"
 #include "text/jinja/text.h"
 #include "text/utf8.h"

@@ -2,7 +2,7 @@
 #include <charconv>
 #include <optional>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/conversion.h"
 

@@ -1,6 +1,6 @@
 #include <array>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/conversion.h"
 #include "text/jinja/operators.h"

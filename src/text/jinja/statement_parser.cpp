@@ -2,7 +2,7 @@
 #include <initializer_list>
 #include <utility>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/jinja/expression_parser.h"
 
 namespace whelp::jinja {

@@ -2,7 +2,7 @@
 
 #include <forward_list>
 
-#include "formats/messages.h"
+#include "io/messages.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/conversion.h"
 #include "text/jinja/operators.h"

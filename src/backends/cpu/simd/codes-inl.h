@@ -10,7 +10,7 @@
 #include <algorithm>
 
 #include "backends/cpu/simd/lanes-inl.h"
-#include "backends/cpu/simd_neurons.h"
+#include "backends/cpu/simd/neurons.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {

@@ -9,8 +9,8 @@
 
 #include <cstring>
 
+#include "backends/cpu/simd/integers.h"
 #include "backends/cpu/simd/panels-inl.h"
-#include "backends/cpu/simd_integers.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {

@@ -11,7 +11,7 @@
 
 #include <limits>
 
-#include "backends/cpu/simd.h"
+#include "backends/cpu/simd/simd.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {

@@ -7,7 +7,7 @@
 #define WHELP_CPU_SIMD_PAIRS_INL_H
 #endif
 
-#include "backends/cpu/simd/products-inl.h"
+#include "backends/cpu/simd/gemm-inl.h"
 
 #if HWY_NATIVE_DOT_BF16
 HWY_BEFORE_NAMESPACE();

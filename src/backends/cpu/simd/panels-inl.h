@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "backends/cpu/simd/lanes-inl.h"
-#include "backends/cpu/simd_panels.h"
+#include "backends/cpu/simd/panels.h"
 #include "core/arithmetic.h"
 
 HWY_BEFORE_NAMESPACE();

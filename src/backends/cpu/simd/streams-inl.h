@@ -11,8 +11,8 @@
 
 #include <algorithm>
 
+#include "backends/cpu/simd/decoding.h"
 #include "backends/cpu/simd/lanes-inl.h"
-#include "backends/cpu/simd_decoding.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {

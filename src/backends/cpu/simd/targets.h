@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/chip.h"
+#include "backends/cpu/simd/chip.h"
 
 // Highway compiles a table of routines once for each target. These few cover the chips in use and keep the build short.
 #ifndef WHELP_MORE_TARGETS

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/cuda/hopper/tensor_map.h"
-#include "backends/cuda/vectors.cuh"
+#include "backends/cuda/runtime/vectors.cuh"
 
 // Hopper's ways to move tiles and to wait for them. Shared memory goes by its 32-bit addresses.
 

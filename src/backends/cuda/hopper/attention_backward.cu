@@ -1,9 +1,9 @@
-#include "backends/cuda/column_sums.h"
+#include "backends/cuda/elementwise/column_sums.h"
 #include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/hopper/attention_queries.cuh"
 #include "backends/cuda/hopper/warp_sums.cuh"
 
-// Bound by the matrix units, or with dropout by the integer work of the mask. One pass owns queries and one owns keys.
+// Bound by the tensor cores, or with dropout by the integer work of the mask. One pass owns queries and one owns keys.
 // That takes seven products where five would do, but every gradient is summed in registers and written once: there
 // are no atomics, no f32 sums in memory, and no passes to clear and to round them.
 //
@@ -139,7 +139,7 @@ struct KeyGrad {
 
   __device__ static void load_stage(const Problem& p, const Item& item, int step, Stage& stage, Barrier landed) {
     const int tile = Owners::tile_of_step(p, step);
-    const Corner corner{0, tile * kTileRows, item.key_head * p.group + step % p.group, item.sequence};
+    const Corner corner{0, tile * kTileRows, item.kv_head * p.group + step % p.group, item.sequence};
     const uint32_t note_bytes = F::kDropout     ? sizeof(QueryNotes)
                                 : p.is_ragged() ? offsetof(QueryNotes, dropout)
                                                 : offsetof(QueryNotes, highest);

@@ -1,7 +1,7 @@
 #include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/hopper/attention_queries.cuh"
 
-// Bound by the matrix units plus the arithmetic on the scores. At heads of 64 the two take about as long, and they
+// Bound by the tensor cores plus the arithmetic on the scores. At heads of 64 the two take about as long, and they
 // slow each other down, so every instruction per score counts. With dropout, bound by the integer work of the mask.
 
 namespace whelp::cuda::hopper {

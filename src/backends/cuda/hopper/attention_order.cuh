@@ -19,8 +19,8 @@ struct Steps {
 struct ByQueries {
   static constexpr int places(const Problem& p) { return p.tiles * p.group; }
   __device__ static int tile_at(const Problem& p, int place) { return p.tiles - 1 - place / p.group; }
-  __device__ static int head_at(const Problem& p, int key_head, int place) {
-    return key_head * p.group + place % p.group;
+  __device__ static int head_at(const Problem& p, int kv_head, int place) {
+    return kv_head * p.group + place % p.group;
   }
   __device__ static Steps steps_of(const Problem& p, int sequence, int tile) {
     return {p.is_ragged() ? __ldcg(&p.agenda.reach[sequence * p.tiles + tile]) : 0, tile + 1};
@@ -36,7 +36,7 @@ struct ByQueries {
 struct ByKeys {
   static constexpr int places(const Problem& p) { return p.tiles; }
   __device__ static int tile_at(const Problem&, int place) { return place; }
-  __device__ static int head_at(const Problem&, int key_head, int /*place*/) { return key_head; }
+  __device__ static int head_at(const Problem&, int kv_head, int /*place*/) { return kv_head; }
   __device__ static Steps steps_of(const Problem& p, int sequence, int tile) {
     const int last = p.is_ragged() ? __ldcg(&p.agenda.reach[sequence * p.tiles + tile]) : p.tiles - 1;
     return {(p.tiles - 1 - last) * p.group, (p.tiles - tile) * p.group};
@@ -51,7 +51,7 @@ struct ByKeys {
 struct alignas(16) Item {
   static constexpr int kNone = -1;
 
-  int sequence, key_head, rank;
+  int sequence, kv_head, rank;
   /// The teams take its places in the opposite order, which evens out their work.
   int mirrored;
   Steps steps;
@@ -63,7 +63,7 @@ struct Order {
   static constexpr int pairs_per_head(const Problem& p) { return (ranks(p) + 1) / 2; }
   /// How many blocks could have work.
   static constexpr int shares(const Problem& p) {
-    return p.sequences * p.key_heads * (p.is_ragged() ? ranks(p) : pairs_per_head(p));
+    return p.sequences * p.kv_heads * (p.is_ragged() ? ranks(p) : pairs_per_head(p));
   }
 
   __device__ static Steps steps_of(const Problem& p, int sequence, int rank) {
@@ -96,7 +96,7 @@ struct Order {
     const int heavy = pair % pairs_per_head(p);
     const int light = ranks(p) - 1 - heavy;
     if (heavy == light) ++turn;
-    return {head / p.key_heads, head % p.key_heads, turn % 2 == 0 ? heavy : light};
+    return {head / p.kv_heads, head % p.kv_heads, turn % 2 == 0 ? heavy : light};
   }
 
   /// A block asks for its first two items at once, so those go there and back.
@@ -106,8 +106,8 @@ struct Order {
     if (turn >= 2 && lane() == 0) ticket = 2 * blocks + atomicAdd(p.agenda.tickets, 1);
     ticket = __shfl_sync(kAllLanes, ticket, 0);
     if (ticket >= shares(p)) return {Item::kNone};
-    const int entry = p.agenda.order[ticket / p.key_heads];
-    return {entry / ranks(p), ticket % p.key_heads, entry % ranks(p)};
+    const int entry = p.agenda.order[ticket / p.kv_heads];
+    return {entry / ranks(p), ticket % p.kv_heads, entry % ranks(p)};
   }
 };
 
@@ -152,7 +152,7 @@ __global__ __launch_bounds__(kSurveyThreads, 1) void survey_kernel(const __grid_
   };
   float own_steps = 0;
   for (int entry = thread; entry < entries; entry += kSurveyThreads) own_steps += steps_of(entry);
-  const float steps_per_block = block_sum(own_steps) * static_cast<float>(p.key_heads) / static_cast<float>(blocks);
+  const float steps_per_block = block_sum(own_steps) * static_cast<float>(p.kv_heads) / static_cast<float>(blocks);
 
   // Blocks draw their items ahead of time, and the items that move up delay the others.
   constexpr float kMargin = 3;

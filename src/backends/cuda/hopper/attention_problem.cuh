@@ -60,13 +60,13 @@ struct Problem {
   /// 1 / √head_size, and what takes q · k to the exponent of 2.
   float score_scale, exponent_scale;
   int sequences, length, tiles, window;
-  int heads, key_heads, group, head_size, result_heads;
+  int heads, kv_heads, group, head_size, result_heads;
 
   [[nodiscard]] constexpr bool is_ragged() const { return agenda.order != nullptr; }
 
   /// Where a head of keys, and its values, are among the heads of qkv.
-  [[nodiscard]] __device__ int keys_at(int key_head) const { return heads + key_head; }
-  [[nodiscard]] __device__ int values_at(int key_head) const { return heads + key_heads + key_head; }
+  [[nodiscard]] __device__ int keys_at(int kv_head) const { return heads + kv_head; }
+  [[nodiscard]] __device__ int values_at(int kv_head) const { return heads + kv_heads + kv_head; }
 
   [[nodiscard]] __device__ float& log_sum(int sequence, int head, int t) const {
     return log_sums[(int64_t{sequence} * heads + head) * length + t];
@@ -138,7 +138,7 @@ inline Problem problem_of(const op::Attention& attention, const Instruction& cal
           .tiles = static_cast<int>(ceil_div(attention.length, kTileRows)),
           .window = attention.window,
           .heads = attention.heads,
-          .key_heads = attention.heads / attention.group,
+          .kv_heads = attention.heads / attention.group,
           .group = attention.group,
           .head_size = static_cast<int>(head_size),
           .result_heads = static_cast<int>(call.outputs[0].columns() / head_size)};

@@ -25,8 +25,8 @@ struct QueryPass {
   __device__ static void load_stage(const Problem& p, const Item& item, int step, Stage& stage, Barrier landed) {
     landed.arrive_expecting(sizeof(Stage));
     const int row = step * kTileRows;
-    load_tile(stage.keys, p.qkv, {0, row, p.keys_at(item.key_head), item.sequence}, landed);
-    load_tile(stage.values, p.qkv, {0, row, p.values_at(item.key_head), item.sequence}, landed);
+    load_tile(stage.keys, p.qkv, {0, row, p.keys_at(item.kv_head), item.sequence}, landed);
+    load_tile(stage.values, p.qkv, {0, row, p.values_at(item.kv_head), item.sequence}, landed);
   }
 
   /// Of a lane's two rows, until they go into the notes.

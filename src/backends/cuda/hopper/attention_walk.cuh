@@ -178,7 +178,7 @@ struct Walk {
       const int place = item.rank * kTeams + (item.mirrored != 0 ? kTeams - 1 - team : team);
       const int tile = Owners::tile_at(p, place);
       const Steps none{item.steps.first, item.steps.first};
-      hand_over({item.sequence, Owners::head_at(p, item.key_head, place), tile,
+      hand_over({item.sequence, Owners::head_at(p, item.kv_head, place), tile,
                  place < Owners::places(p) ? Owners::steps_of(p, item.sequence, tile) : none, item.steps});
     });
     hand_over({.sequence = Item::kNone});
@@ -238,7 +238,7 @@ struct Walk {
   }
 
   /// For a pass with no registers for two steps, or for its own tiles: those stay in shared memory until the last
-  /// scores are made. While this team weighs, the other has the matrix units.
+  /// scores are made. While this team weighs, the other has the tensor cores.
   __device__ void walk_in_place(Pass& pass, Cursor<kStages>& at, Steps steps, const Handover& own) const {
     const auto prepare = [&] {
       shared.of_stages[at.stage].full().wait(at.parity);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/hopper/tile_product.cuh"
+#include "backends/cuda/hopper/tile_gemm.cuh"
 
 // What the jobs on neuron tensors share.
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/gelu.cuh"
+#include "backends/cuda/elementwise/gelu.cuh"
 
 // An epilogue is bound by how many instructions it has. GELU through the hardware's tanh takes half as many as in
 // gelu.cuh, and is good to about 2^-11: enough for bf16 and fp8 alone. A factor comes free.

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "backends/cuda/resources.h"
+#include "backends/cuda/runtime/resources.h"
 
 namespace whelp::cuda::hopper {
 

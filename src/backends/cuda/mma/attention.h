@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/runtime/kernels.h"
 
-// Attention on the matrix units of sm_80 and later, in bf16 or f16, for heads of any multiple of 8: any length, groups,
+// Attention on the tensor cores of sm_80 and later, in bf16 or f16, for heads of any multiple of 8: any length, groups,
 // dropout, windows and packed documents. Every sum has one owner and a fixed order, so results are the same on every
 // run.
 

@@ -2,7 +2,7 @@
 #include "backends/cuda/mma/attention_queries.cuh"
 
 // One kernel owns queries and one owns keys: that costs the scores and their gradients twice, but needs no atomics.
-// Both are bound by the matrix units, or where those are as fast as an H100's, by reading shared memory.
+// Both are bound by the tensor cores, or where those are as fast as an H100's, by reading shared memory.
 
 namespace whelp::cuda::mma {
 namespace {
@@ -80,8 +80,8 @@ __global__ __launch_bounds__(kThreads,
   using Scores = typename Block::Scores;
   auto& tiles = shared_memory<QueryGradTiles<kTiling>>();
   Block block(p);
-  const Head keys = p.keys(p.qkv, block.sequence, block.key_head);
-  const Head values = p.values(p.qkv, block.sequence, block.key_head);
+  const Head keys = p.keys(p.qkv, block.sequence, block.kv_head);
+  const Head values = p.values(p.qkv, block.sequence, block.kv_head);
   tiles.queries.start_copy(p.queries(p.qkv, block.sequence, block.head), block.first);
   tiles.dy.start_copy(p.results(p.dy, block.sequence, block.head), block.first);
   tiles.values.start_copy(values, block.start);
@@ -148,8 +148,8 @@ struct KeyBlock {
 
   const Problem& p;
   Shared& shared = shared_memory<Shared>();
-  Place place{p, p.key_heads};
-  int sequence = place.sequence, key_head = place.head;
+  Place place{p, p.kv_heads};
+  int sequence = place.sequence, kv_head = place.head;
   int first = place.tile * kRows;
   int pair = warp() % kPairs;
   bool sums_dv = warp() < kPairs;
@@ -159,7 +159,7 @@ struct KeyBlock {
   __device__ explicit KeyBlock(const Problem& p) : p(p) {}
 
   __device__ int key(int r) const { return own_first + first_row() + row_offset(r); }
-  __device__ int head(Step step) const { return key_head * p.attention.group + step.member; }
+  __device__ int head(Step step) const { return kv_head * p.attention.group + step.member; }
   __device__ Step after(Step step) const {
     return step.member + 1 < p.attention.group ? Step{step.first, step.member + 1} : Step{step.first + kTiling.step, 0};
   }
@@ -286,8 +286,8 @@ __global__ __launch_bounds__(kThreads,
   const Block block(p);
   auto& shared = block.shared;
   typename Block::Step step{block.first, 0};
-  shared.keys.start_copy(p.keys(p.qkv, block.sequence, block.key_head), block.first);
-  shared.values.start_copy(p.values(p.qkv, block.sequence, block.key_head), block.first);
+  shared.keys.start_copy(p.keys(p.qkv, block.sequence, block.kv_head), block.first);
+  shared.values.start_copy(p.values(p.qkv, block.sequence, block.kv_head), block.first);
   block.start_copy(shared.stages[0], step);
   const int end = block.find_end();
   await_tiles();
@@ -318,7 +318,7 @@ __global__ __launch_bounds__(kThreads,
   const float factor = block.sums_dv ? p.kept_scale : p.scale;
   sums.for_each([&](float& sum, int, int) { sum *= factor; });
   const Head target =
-      block.sums_dv ? p.values(p.dqkv, block.sequence, block.key_head) : p.keys(p.dqkv, block.sequence, block.key_head);
+      block.sums_dv ? p.values(p.dqkv, block.sequence, block.kv_head) : p.keys(p.dqkv, block.sequence, block.kv_head);
   own_tile.template write_through<T>(block.own_strip, sums, target, block.own_first);
 }
 
@@ -352,7 +352,7 @@ Launch attention_backward(const op::Attention& attention, const Instruction& cal
   };
   const auto by_keys = [&]<typename T, int kDim>() {
     using Block = KeyBlock<T, key_tiling(kDim)>;
-    return launcher(key_grad_kernel<T, kDim>, p.geometry(p.key_heads, Block::kRows, sizeof(typename Block::Shared)), p);
+    return launcher(key_grad_kernel<T, kDim>, p.geometry(p.kv_heads, Block::kRows, sizeof(typename Block::Shared)), p);
   };
   const DType dtype = call.inputs[Op::kQkv].dtype;
   return in_order({with_heads(p, dtype, by_queries), with_heads(p, dtype, by_keys)});

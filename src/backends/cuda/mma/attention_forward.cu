@@ -1,7 +1,7 @@
 #include "backends/cuda/mma/attention.h"
 #include "backends/cuda/mma/attention_queries.cuh"
 
-// Bound by the matrix units, and at small heads by the exponentials too. With dropout, bound by the integer work of the
+// Bound by the tensor cores, and at small heads by the exponentials too. With dropout, bound by the integer work of the
 // mask.
 
 namespace whelp::cuda::mma {
@@ -62,8 +62,8 @@ __global__ __launch_bounds__(kThreads,
   using Scores = typename Block::Scores;
   auto& tiles = shared_memory<ForwardTiles<kTiling>>();
   Block block(p);
-  const Head keys = p.keys(p.qkv, block.sequence, block.key_head);
-  const Head values = p.values(p.qkv, block.sequence, block.key_head);
+  const Head keys = p.keys(p.qkv, block.sequence, block.kv_head);
+  const Head values = p.values(p.qkv, block.sequence, block.kv_head);
   tiles.queries.start_copy(p.queries(p.qkv, block.sequence, block.head), block.first);
   tiles.keys.start_copy(keys, block.start);
   block.read_positions();

@@ -29,7 +29,7 @@ struct Problem {
   /// [sequences, strips]: the first key that any query of a strip sees.
   int* lowest_keys;
   int sequences, length, strips;
-  int key_heads, head_chunks;
+  int kv_heads, head_chunks;
   /// From q · k to a score, and to its exponent of 2.
   float scale, exponent_scale;
   /// What dropout multiplies kept values by.
@@ -37,13 +37,13 @@ struct Problem {
 
   /// In qkv or dqkv.
   __device__ Head queries(Chunk* tensor, int sequence, int head) const {
-    return head_in(tensor, attention.heads + 2 * key_heads, sequence, head);
+    return head_in(tensor, attention.heads + 2 * kv_heads, sequence, head);
   }
-  __device__ Head keys(Chunk* tensor, int sequence, int key_head) const {
-    return queries(tensor, sequence, attention.heads + key_head);
+  __device__ Head keys(Chunk* tensor, int sequence, int kv_head) const {
+    return queries(tensor, sequence, attention.heads + kv_head);
   }
-  __device__ Head values(Chunk* tensor, int sequence, int key_head) const {
-    return keys(tensor, sequence, key_heads + key_head);
+  __device__ Head values(Chunk* tensor, int sequence, int kv_head) const {
+    return keys(tensor, sequence, kv_heads + kv_head);
   }
   /// In y or dy.
   __device__ Head results(Chunk* tensor, int sequence, int head) const {
@@ -100,7 +100,7 @@ inline Problem problem_of(const op::Attention& attention, const Instruction& cal
           .sequences = static_cast<int>(call.inputs[Op::kQkv].rows() / attention.length),
           .length = static_cast<int>(attention.length),
           .strips = static_cast<int>(ceil_div(attention.length, kSide)),
-          .key_heads = attention.heads / attention.group,
+          .kv_heads = attention.heads / attention.group,
           .head_chunks = static_cast<int>(head_size / kChunkElements),
           .scale = static_cast<float>(scale),
           .exponent_scale = static_cast<float>(scale * std::numbers::log2e),

@@ -18,7 +18,7 @@ struct QueryBlock {
 
   const Problem& p;
   Place place{p, p.attention.heads};
-  int sequence = place.sequence, head = place.head, key_head = head / p.attention.group;
+  int sequence = place.sequence, head = place.head, kv_head = head / p.attention.group;
   /// The block's first query. The last tile comes first.
   int first = ((p.length - 1) / kRows - place.tile) * kRows;
   /// The warp's, in the tile and in the sequence.

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backends/cuda/vectors.cuh"
+#include "backends/cuda/runtime/vectors.cuh"
 
-// The instructions with which a warp feeds the matrix units, from sm_80 on. All are built on the 8 × 8 matrix of 16-bit
+// The instructions with which a warp feeds the tensor cores, from sm_80 on. All are built on the 8 × 8 matrix of 16-bit
 // elements that takes one register: a lane holds row lane / 4, columns 2 · (lane % 4) and the next.
 
 namespace whelp::cuda::mma {

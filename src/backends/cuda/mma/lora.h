@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/runtime/kernels.h"
 
 // LoraUp and its gradient in one pass over the wide tensor.
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backends/cuda/global_stores.cuh"
 #include "backends/cuda/mma/fragments.cuh"
+#include "backends/cuda/runtime/global_stores.cuh"
 
 // The three products between a patch of a wide tensor, the same tokens of a thin one, and the patch's weights.
 //

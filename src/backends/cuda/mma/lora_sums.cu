@@ -1,7 +1,7 @@
 #include <numeric>
 
 #include "backends/cuda/mma/lora_sums.h"
-#include "backends/cuda/vectors.cuh"
+#include "backends/cuda/runtime/vectors.cuh"
 
 // Bound by the latency of the L2 cache, where the partial sums mostly still are. One launch finishes them all.
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "backends/cuda/kernels.h"
+#include "backends/cuda/runtime/kernels.h"
 
 // The partial sums that the blocks of lora_strip.cuh leave in scratch, and the kernel that adds them in a fixed order.
 

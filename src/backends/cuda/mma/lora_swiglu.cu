@@ -1,6 +1,6 @@
+#include "backends/cuda/elementwise/swiglu.cuh"
 #include "backends/cuda/mma/lora_strip.cuh"
 #include "backends/cuda/mma/lora_sums.h"
-#include "backends/cuda/swiglu.cuh"
 
 // Bound by memory, as a SwiGLU without LoRA is, and they move hardly more. A warp has one patch of the gate, and the
 // same of up and of y. The backward pass computes the forward pass's sums and y again.

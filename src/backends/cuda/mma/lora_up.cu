@@ -60,7 +60,7 @@ struct Arguments {
   Arguments(const op::LoraUp& up, const Instruction& call, const Operand& wide_tensor)
       : thin(pointer<T>(call.inputs[op::LoraUp::kThin])),
         b(pointer<T>(call.inputs[op::LoraUp::kB])),
-        wide(pointer<T>(wide_tensor)),
+        full_precision(pointer<T>(wide_tensor)),
         tokens(wide_tensor.rows()),
         columns(wide_tensor.columns()),
         weights(call.inputs[op::LoraUp::kB].rows()),

@@ -3,7 +3,7 @@
 #include attention_backward
 
 fn run(group: u32, thread: u32) {
-  let own_heads = p.heads / p.key_heads;
+  let own_heads = p.heads / p.kv_heads;
   let own_first = begin(group, thread, own_heads);
   let end = min(own_first + TILE - 1u + p.window, p.length);
   var dk = Sums();

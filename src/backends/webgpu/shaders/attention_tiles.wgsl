@@ -9,7 +9,7 @@
 #read qkv: Vector
 #read positions: i32
 #parameter heads: u32
-#parameter key_heads: u32
+#parameter kv_heads: u32
 #parameter length: u32
 // No more than the length.
 #parameter window: u32
@@ -41,7 +41,7 @@ var<private> own_row: u32;
 var<private> own_column: u32;
 var<private> first_chunk: u32;
 var<private> head: u32;
-var<private> key_head: u32;
+var<private> kv_head: u32;
 var<private> first_token: u32;
 // Of the head's entries in log_sums.
 var<private> first_query: u32;
@@ -57,7 +57,7 @@ fn begin(workgroup_index: u32, thread: u32, own_heads: u32) -> u32 {
   own_column = thread % 8u;
   let of_all_heads = group / tiles * own_heads;
   head = of_all_heads % p.heads;
-  key_head = head * p.key_heads / p.heads;
+  kv_head = head * p.kv_heads / p.heads;
   first_token = of_all_heads / p.heads * p.length;
   first_query = of_all_heads * p.length;
   return group % tiles * TILE;
@@ -70,8 +70,8 @@ fn next_head() {
 }
 
 fn index_of(source: u32, t: u32, column: u32) -> u32 {
-  let row_heads = select(p.heads + 2u * p.key_heads, p.heads, source >= Y);
-  let own = select(head, p.heads + select(0u, p.key_heads, source == V) + key_head, source == K || source == V);
+  let row_heads = select(p.heads + 2u * p.kv_heads, p.heads, source >= Y);
+  let own = select(head, p.heads + select(0u, p.kv_heads, source == V) + kv_head, source == K || source == V);
   return (((first_token + t) * row_heads + own) * p.head_size + column) / LANES;
 }
 

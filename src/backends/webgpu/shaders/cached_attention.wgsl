@@ -15,7 +15,7 @@
 #parameter first_row: u32
 #parameter piece_rows: u32
 #parameter heads: u32
-#parameter key_heads: u32
+#parameter kv_heads: u32
 #parameter vectors: u32
 #parameter scale: f32
 #parameter length: u32
@@ -32,7 +32,7 @@ var<workgroup> weights: array<f32, THREADS>;
 var<workgroup> mixtures: array<Vector, THREADS>;
 
 fn cached(row: u32, column: u32) -> Vector {
-  let stride = 2u * p.key_heads * p.vectors;
+  let stride = 2u * p.kv_heads * p.vectors;
 #if next_piece
   if row >= p.piece_rows {
     return load_next_piece((row - p.piece_rows) * stride + column);
@@ -42,7 +42,7 @@ fn cached(row: u32, column: u32) -> Vector {
 }
 
 fn append(row: u32, column: u32, value: Vector) {
-  let stride = 2u * p.key_heads * p.vectors;
+  let stride = 2u * p.kv_heads * p.vectors;
 #if next_piece
   if row >= p.piece_rows {
     store_next_piece((row - p.piece_rows) * stride + column, value);
@@ -94,13 +94,13 @@ fn run(group: u32, thread: u32) {
     return;
   }
 
-  let sharing = p.heads / p.key_heads;
+  let sharing = p.heads / p.kv_heads;
   let keys = head / sharing * p.vectors;
-  let values = keys + p.key_heads * p.vectors;
+  let values = keys + p.kv_heads * p.vectors;
   var own_score = 0.0;
   var mixed = Vector();
   if thread < p.vectors {
-    let queries = token * (p.heads + 2u * p.key_heads) * p.vectors + thread;
+    let queries = token * (p.heads + 2u * p.kv_heads) * p.vectors + thread;
     let key = load_qkv(queries + p.heads * p.vectors + keys);
     mixed = load_qkv(queries + p.heads * p.vectors + values);
     query[thread] = load_qkv(queries + head * p.vectors) * p.scale;

@@ -16,7 +16,7 @@
 #end
 #parameter count: u32
 #parameter width: u32
-#parameter key_width: u32
+#parameter kv_width: u32
 #parameter head_pairs: u32
 
 const THREADS = 256u;
@@ -28,14 +28,14 @@ fn run(group: u32, thread: u32) {
   }
   let pair = index % p.head_pairs;
   let in_qkv = 2u * index - pair + vec2u(0u, p.head_pairs);
-  let row_length = p.width + 2u * p.key_width;
+  let row_length = p.width + 2u * p.kv_width;
   let token = in_qkv.x / row_length;
   let columns = in_qkv - token * row_length;
   let by = turn_at(pair, u32(max(positions[token], 0)));
 
   let is_query = columns.x < p.width;
-  let is_value = columns.x >= p.width + p.key_width;
-  let in_keys = token * p.key_width + columns - p.width - select(0u, p.key_width, is_value);
+  let is_value = columns.x >= p.width + p.kv_width;
+  let in_keys = token * p.kv_width + columns - p.width - select(0u, p.kv_width, is_value);
   let at = select(in_keys, token * p.width + columns, is_query);
 #if BACK
   let gradient = vec2f(load_qkv(in_qkv.x), load_qkv(in_qkv.y));

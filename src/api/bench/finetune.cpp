@@ -1,0 +1,152 @@
+#include "api/bench/finetune.h"
+
+#include <algorithm>
+#include <list>
+
+#include "api/bench/chats.h"
+#include "api/bench/shapes.h"
+#include "api/bench/step.h"
+#include "api/open_device.h"
+#include "core/error.h"
+#include "distributed/team.h"
+#include "models/loss.h"
+#include "train/config/lora_settings.h"
+#include "train/config/settings_table.h"
+#include "train/run/fine_tuning.h"
+#include "train/run/fitting.h"
+#include "train/step/seat.h"
+#include "weights/weights.h"
+
+namespace whelp {
+namespace {
+
+constexpr int64_t kUsualTokensPerStep = 16'384;
+/// As most models are published.
+constexpr DType kStoredType = DType::bf16;
+
+Settings finetune_settings(const BenchOptions& options, const LlamaConfig& shape) {
+  if (!options.quant.empty()) refuse("the workload finetune takes no --quant; for 8-bit weights, use --precision fp8");
+  const int64_t usual_context = std::min(std::max(kLongestTuningContext, options.row_length), shape.context);
+  const int64_t context = options.context != 0 ? options.context : usual_context;
+  SettingValues given{{"model", std::string("random weights")},
+                      {"width", shape.width},
+                      {"context", context},
+                      {"lora", options.lora},
+                      {"max_memory", options.max_memory},
+                      {"recompute", options.recompute}};
+  given["batch_size"] =
+      options.batch_size != 0 ? options.batch_size : std::max<int64_t>(kUsualTokensPerStep / context, 1);
+  if (!options.optimizer.empty()) given["optimizer"] = options.optimizer;
+  Settings settings = tuning_settings(check_settings(given));
+  if (context > shape.context) refuse("context is {}, but the model has positions for only {}", context, shape.context);
+  if (options.row_length < 0 || options.row_length > context) {
+    refuse("--row-length must be from 0 (uneven rows) to the context of {}, not {}", context, options.row_length);
+  }
+  return settings;
+}
+
+RunPlans plan_run(Device& device, Precision precision, const Architecture& model, const Settings& settings,
+                  const NoticeCallback& on_notice) {
+  StepConfig config = make_step_config(settings, precision);
+  config.micro_batch.packed = true;
+  config.micro_batch.loss_chunk =
+      usual_chunk_tokens(config.micro_batch.tokens(), model.vocabulary(), precision.dtype, true);
+  Team alone;
+  const Seat seat = take_seat(alone, device);
+  return fit_plans(device, model, settings, config, {memory_budget(seat.available_bytes, settings), seat.host_bytes},
+                   on_notice);
+}
+
+/// Stands in for a model's files. Drawing billions of numbers would take longer than the benchmark, so each matrix is a
+/// stretch of one short series that repeats.
+void load_random_weights(Runtime& runtime, std::span<const Parameter> parameters, uint64_t seed) {
+  constexpr int64_t kPeriod = 1'000'003;  // a prime, so that a matrix's rows differ
+  const auto elements = [](const Parameter& parameter) { return count_elements({&parameter, 1}); };
+  const Parameter& largest = *std::ranges::max_element(parameters, {}, elements);
+  Random random(seed);
+  HostTensor period = HostTensor::zeros({DType::f32, {kPeriod}});
+  random.fill_normal(period.as<float>(), 0, largest.init.deviation);
+  period = period.to(kStoredType);
+
+  const int64_t periods = elements(largest) / kPeriod + 2;
+  HostTensor series{{kStoredType, {periods * kPeriod}}};
+  series.bytes.reserve(series.type.bytes());
+  for (int64_t i = 0; i < periods; ++i)
+    series.bytes.insert(series.bytes.end(), period.bytes.begin(), period.bytes.end());
+
+  std::list<HostTensor> constants;
+  load_weights(runtime, parameters, [&](const Parameter& parameter) -> TensorView {
+    const TensorType type{kStoredType, stored_shape(parameter)};
+    if (parameter.init.deviation == 0) {
+      return constants.emplace_back(HostTensor::from(type, std::vector<double>(type.elements(), parameter.init.mean)));
+    }
+    return {type, TensorView(series).elements(random.below(kPeriod), type.elements()).bytes};
+  });
+}
+
+/// A weight costs two operations for a token forward, two for its input's gradient and, if it trains, two for its own.
+/// Only tokens with a label reach the output head. Attention has two matmuls forward and four backward.
+double model_flops(const LlamaConfig& shape, std::span<const Parameter> adapter, const RandomChats::Counts& step) {
+  const double per_weight = adapter.empty() ? 6 : 4;
+  const int64_t queries = shape.heads * shape.head_size;
+  const int64_t block = shape.width * (2 * queries + 2 * shape.key_heads * shape.head_size + 3 * shape.hidden);
+  return step.tokens * per_weight * static_cast<double>(shape.layers * block) +
+         step.tokens * 6 * static_cast<double>(count_elements(adapter)) +
+         step.labels * per_weight * static_cast<double>(shape.vocabulary * shape.width) +
+         step.keys * 12 * static_cast<double>(shape.layers * queries);
+}
+
+}  // namespace
+
+BenchResult bench_finetune(const BenchOptions& options, const NoticeCallback& on_notice) {
+  const Stopwatch since_start;
+  const LlamaConfig shape = config_of_shape(options.model.empty() ? "qwen3-0.6b" : options.model);
+  const Settings settings = finetune_settings(options, shape);
+  const auto [device, precision, cache] = open_device(options.device, on_notice);
+
+  std::shared_ptr<const Architecture> model = std::make_shared<Llama>(shape);
+  std::vector<Parameter> base = parameters_of(*model);
+  std::vector<Parameter> adapter;
+  if (settings.lora > 0) {
+    const LoraConfig lora = lora_config(settings, *model, frozen_dtype(kStoredType, precision, device->info()));
+    model = std::make_shared<Lora>(model, lora);
+    base.clear();
+    for (const Parameter& parameter : parameters_of(*model))
+      (parameter.trainable ? adapter : base).push_back(parameter);
+  }
+  const RunPlans plans = plan_run(*device, precision, *model, settings, on_notice);
+
+  BenchResult result{device->info().id, device->info().name, std::string(format_as(precision)), plans.sequences()};
+  std::vector<TimedCall> calls;
+  std::vector<int32_t> positions;
+  {
+    Runtime runtime(*device);
+    runtime.reserve(plans.all());
+    load_random_weights(runtime, base, settings.seed);
+    initialize_weights(runtime, adapter, settings.seed);
+    TrainingStep step(runtime, plans.step(), plans.config());
+    RandomChats chats(settings, shape.vocabulary, options.row_length);
+    StepTimer timer(step, settings.lr, [&] { return chats.next_batch(); });
+    timer.run_first_step();
+    result.first_step_s = since_start.seconds();
+
+    const double seconds = timer.median_seconds(options.should_stop);
+    const RandomChats::Counts counts = chats.mean_counts();
+    result.step_ms = 1e3 * seconds;
+    result.tokens_per_s = counts.tokens / seconds;
+    result.peak_gib = static_cast<double>(plans.memory().total) / kGibibyte;
+    result.finetune = FinetuneFigures{.model_tflops_per_s = 1e-12 * model_flops(shape, adapter, counts) / seconds,
+                                      .padding = 1 - counts.tokens / static_cast<double>(settings.tokens_per_step()),
+                                      .context = settings.context,
+                                      .grad_accum = plans.config().micro_batches,
+                                      .loss_chunk = plans.loss_chunk(),
+                                      .recomputed_blocks = plans.recomputed_blocks(),
+                                      .offloaded_gib = static_cast<double>(plans.memory().offloaded) / kGibibyte};
+    if (options.profile) calls = timer.profile(plans.step());
+    positions = timer.last_batch().positions;
+  }
+  if (options.profile) result.profile = summarize(calls, Ceilings(*device, precision.dtype), positions);
+  return result;
+}
+
+}  // namespace whelp

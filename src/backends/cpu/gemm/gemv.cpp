@@ -1,0 +1,111 @@
+#include "backends/cpu/gemm/gemm.h"
+#include "backends/cpu/simd/decoding.h"
+
+// Reading the matrix bounds these. Each thread takes consecutive rows of it and does all that their columns of the
+// result need, from the norm to the activation, so that the threads meet only once.
+
+namespace whelp::cpu {
+namespace {
+
+using Op = op::FusedGemv;
+
+/// The sums of this many columns are finished while they are in the cache.
+constexpr int64_t kPieceColumns = 2048;
+
+class StreamedProduct {
+ public:
+  /// Where the operands are that Matmul and its fusions keep elsewhere.
+  struct Places {
+    std::optional<int> bias;
+    int result;
+  };
+
+  StreamedProduct(const Op& fused, Places places, const Instruction& plan, Machine machine)
+      : fused_(fused),
+        places_(places),
+        m_(plan.inputs[op::Gemv::kX].rows()),
+        k_(plan.inputs[op::Gemv::kX].columns()),
+        multiply_(machine.decoding->of(plan.inputs[op::Gemv::kMatrix].dtype).stream_product),
+        in_(&machine.simd->rows(plan.inputs[op::Gemv::kX].dtype)),
+        wide_(&machine.simd->f32),
+        out_(&machine.simd->rows(plan.outputs[places.result].dtype)),
+        split_(machine.threads, plan.inputs[op::Gemv::kMatrix].rows(), k_, 2 * kLineFloats),
+        x_(scratch_.reserve(split_.parts(), m_ * x_stride())),
+        sums_(scratch_.reserve(split_.parts(), m_ * kSumsStride)),
+        gate_(scratch_.reserve(split_.parts(), kPieceColumns)) {}
+
+  [[nodiscard]] Kernel kernel() const { return {*this, scratch_.bytes()}; }
+
+  void operator()(const Instruction& call) const {
+    const Matrix matrix(call.inputs[op::Gemv::kMatrix]);
+    split_.run([&](int part, Range own) {
+      const Floats x{x_.of(call, part), x_stride()};
+      const Floats sums{sums_.of(call, part), kSumsStride};
+      for (int64_t r = 0; r < m_; ++r) read(call, r, x[r]);
+      own.for_each_piece(kPieceColumns, [&](Range columns) {
+        multiply_({x, matrix.at(columns.begin), matrix.columns(), sums, m_, columns.size(), k_});
+        for (int64_t r = 0; r < m_; ++r) finish(call, part, r, columns, sums[r]);
+      });
+    });
+  }
+
+ private:
+  // The extra line keeps rows out of each other's sets in the cache.
+  static constexpr int64_t kSumsStride = kPieceColumns + kLineFloats;
+  [[nodiscard]] int64_t x_stride() const { return round_up(k_, kLineFloats) + kLineFloats; }
+
+  void read(const Instruction& call, int64_t row, float* x) const {
+    in_->widen(Matrix(call.inputs[op::Gemv::kX]).at(row), x, k_);
+    if (!fused_.norm) return;
+    wide_->normalize(x, data<float>(call.inputs[Op::kNormWeight]), data<float>(call.inputs[Op::kNormBias]),
+                     fused_.norm->epsilon, fused_.norm->centered, x, k_);
+  }
+
+  void finish(const Instruction& call, int part, int64_t row, Range columns, float* sums) const {
+    const int64_t count = columns.size();
+    if (call.inputs[op::Gemv::kMatrix].dtype == DType::i8) {
+      wide_->multiply_elements(sums, data<float>(call.inputs[op::Gemv::kScales]) + columns.begin, sums, count);
+    }
+    if (places_.bias && call.inputs[*places_.bias]) {
+      in_->add_to(Matrix(call.inputs[*places_.bias]).element(columns.begin), sums, count);
+    }
+    const auto other = [&] { return Matrix(call.inputs[Op::kOther]).at(row, columns.begin); };
+    switch (fused_.finish) {
+      case Op::Finish::none: break;
+      case Op::Finish::gelu: wide_->gelu(sums, sums, count); break;
+      case Op::Finish::add: out_->add_to(other(), sums, count); break;
+      case Op::Finish::silu_gate:
+        out_->widen(other(), gate_.of(call, part), count);
+        wide_->silu_gate(gate_.of(call, part), sums, sums, count);
+        break;
+    }
+    const Operand& result = call.outputs[places_.result];
+    void* y = Matrix(result).at(row, columns.begin);
+    if (result.accumulate) out_->add_to(y, sums, count);
+    out_->narrow(sums, 1, y, count);
+  }
+
+  Op fused_;
+  Places places_;
+  int64_t m_, k_;
+  void (*multiply_)(ThinProduct);
+  const RowRoutines *in_, *wide_, *out_;
+  Split split_;
+  Scratch scratch_;
+  Scratch::Arrays x_, sums_, gate_;
+};
+
+}  // namespace
+
+Kernel streamed_product(const Product& product, const Instruction& plan, Machine machine) {
+  const auto bias = product.biased ? std::optional<int>(op::Matmul::kBias) : std::nullopt;
+  return StreamedProduct({}, {bias, product.result}, plan, machine).kernel();
+}
+
+Kernel prepare(const op::Gemv&, const Instruction& plan, Machine machine) { return prepare(Op{}, plan, machine); }
+
+Kernel prepare(const op::FusedGemv& fused, const Instruction& plan, Machine machine) {
+  return StreamedProduct(fused, {op::Gemv::kBias, 0}, plan, machine).kernel();
+}
+
+}  // namespace whelp::cpu

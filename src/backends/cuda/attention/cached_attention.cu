@@ -1,0 +1,208 @@
+#include <cfloat>
+
+#include "backends/cuda/attention/tiled_attention.h"
+#include "backends/cuda/runtime/overlap.cuh"
+
+// A block for each token and head, bound by the latency of reading the cache. A few lanes share a key, so that a block
+// has hundreds of keys on their way at once. Each such team keeps a running softmax, and they are merged at the end.
+
+namespace whelp::cuda {
+namespace {
+
+constexpr int kMostWarps = 16;
+/// What a lane has of a head.
+constexpr int kPerLane = op::Attention::kMaxHeadSize / kWarp;
+
+template <typename T>
+struct Arguments {
+  const T* qkv;
+  const int32_t* positions;
+  const int32_t* slots;
+  T* cache;
+  T* y;
+  int length, slot_count, capacity;
+  int width, kv_width, head_size;
+  /// A token that is alone in its sequence stores its own keys and values.
+  bool appends;
+
+  __device__ const T* qkv_of(int64_t token) const { return qkv + token * (width + 2 * kv_width); }
+
+  /// The first row of a slot, or null for padding.
+  __device__ T* rows_of(int32_t slot, int32_t position) const {
+    if (slot < 0 || slot >= slot_count || position < 0 || position >= capacity) return nullptr;
+    return cache + int64_t{slot} * capacity * 2 * kv_width;
+  }
+};
+
+/// A block for each token.
+template <typename T>
+__global__ void append_kernel(const Arguments<T> p) {
+  await_earlier_kernels();
+  const int token = blockIdx.x;
+  T* rows = p.rows_of(p.slots[token / p.length], p.positions[token]);
+  if (rows == nullptr) return;
+  T* row = rows + int64_t{p.positions[token]} * 2 * p.kv_width;
+  for (int c = threadIdx.x; c < 2 * p.kv_width; c += blockDim.x) row[c] = p.qkv_of(token)[p.width + c];
+}
+
+/// kLanes lanes share a key, and each moves N elements at a time.
+template <typename T, int N, int kLanes>
+__global__ __launch_bounds__(kMostWarps* kWarp) void attend_kernel(const Arguments<T> p) {
+  constexpr int kKeys = 4;  // of a team, in one round
+  const int token = blockIdx.x;
+  const int group = p.width / p.kv_width;
+  const int kv_column = blockIdx.y / group * p.head_size;
+  const int member = threadIdx.x % kLanes;
+  const int team = threadIdx.x / kLanes;
+  const int teams = blockDim.x / kLanes;
+  const int64_t row_length = 2 * p.kv_width;
+  const auto column = [&](int i) { return (i / N * kLanes + member) * N; };
+  const auto fetch_head = [&](const T* head) {
+    Vector<T, kPerLane> own = cast<T>(filled<kPerLane>(0));
+#pragma unroll
+    for (int i = 0; i < kPerLane; i += N) {
+      if (column(i) < p.head_size) copy_words<T, N>(&own[i], head + column(i));
+    }
+    return own;
+  };
+
+  // An earlier kernel may yet change the slot and the position, which makes this a bad hint and no more.
+  if (const int last = __ldcg(p.positions + token); p.appends) {
+    const T* rows = p.rows_of(__ldcg(p.slots + token), last);
+    for (int i = threadIdx.x; rows != nullptr && i < 2 * last; i += blockDim.x) {
+      prefetch(rows + int64_t{i} * p.kv_width + kv_column);
+    }
+  }
+  await_earlier_kernels();
+
+  const int last = p.positions[token];
+  T* rows = p.rows_of(p.slots[token / p.length], last);
+  const T* fresh = p.qkv_of(token) + p.width + kv_column;
+  const Floats<kPerLane> query = cast<float>(fetch_head(p.qkv_of(token) + blockIdx.y * p.head_size));
+  T* y = p.y + int64_t{token} * p.width + blockIdx.y * p.head_size;
+  if (rows == nullptr) {
+    for (int c = threadIdx.x; c < p.head_size; c += blockDim.x) y[c] = static_cast<T>(0.0F);
+    return;
+  }
+
+  const float scale = rsqrtf(static_cast<float>(p.head_size));
+  Floats<kPerLane> mixed = filled<kPerLane>(0);
+  float top = -FLT_MAX;
+  float sum = 0;
+  for (int first = 0; first <= last; first += kKeys * teams) {
+    Vector<T, kPerLane> keys[kKeys], values[kKeys];
+#pragma unroll
+    for (int u = 0; u < kKeys; ++u) {
+      const int position = first + u * teams + team;
+      const T* row = position < last ? rows + position * row_length + kv_column : fresh;
+      keys[u] = fetch_head(row);
+      values[u] = fetch_head(row + p.kv_width);
+    }
+    float scores[kKeys];
+    float new_top = top;
+#pragma unroll
+    for (int u = 0; u < kKeys; ++u) {
+      float dot = 0;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) dot += query[i] * static_cast<float>(keys[u][i]);
+      dot = lanes_sum<kLanes>(dot);
+      scores[u] = first + u * teams + team <= last ? dot * scale : -INFINITY;
+      new_top = fmaxf(new_top, scores[u]);
+    }
+    const float shrink = exp_of(top - new_top);
+    top = new_top;
+    sum *= shrink;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) mixed[i] *= shrink;
+#pragma unroll
+    for (int u = 0; u < kKeys; ++u) {
+      const float weight = exp_of(scores[u] - top);
+      sum += weight;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) mixed[i] += weight * static_cast<float>(values[u][i]);
+    }
+  }
+  if (p.appends && blockIdx.y % group == 0) {
+    for (int i = threadIdx.x; i < 2 * p.head_size; i += blockDim.x) {
+      const int c = i < p.head_size ? i : i - p.head_size + p.kv_width;
+      rows[last * row_length + kv_column + c] = fresh[c];
+    }
+  }
+
+  // First the teams of a warp, and then the warps.
+  const float warp_top = lanes_max(top);
+  const auto over_teams = [share = exp_of(top - warp_top)](float value) {
+    value *= share;
+#pragma unroll
+    for (int step = kLanes; step < kWarp; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+    return value;
+  };
+  __shared__ float tops[kMostWarps];
+  __shared__ float sums[kMostWarps];
+  __shared__ float parts[kMostWarps][kLanes * kPerLane];
+  const int lane = threadIdx.x % kWarp;
+  const int warp = threadIdx.x / kWarp;
+  sum = over_teams(sum);
+  if (lane == 0) {
+    tops[warp] = warp_top;
+    sums[warp] = sum;
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const float total = over_teams(mixed[i]);
+    if (lane < kLanes) parts[warp][column(i) + i % N] = total;
+  }
+  __syncthreads();
+  const int warps = blockDim.x / kWarp;
+  const float block_top = lanes_max(lane < warps ? tops[lane] : -FLT_MAX);
+  for (int c = threadIdx.x; c < p.head_size; c += blockDim.x) {
+    float numerator = 0;
+    float denominator = 0;
+#pragma unroll 4
+    for (int w = 0; w < warps; ++w) {
+      const float weight = exp_of(tops[w] - block_top);
+      numerator += weight * parts[w][c];
+      denominator += weight * sums[w];
+    }
+    y[c] = static_cast<T>(numerator / denominator);
+  }
+}
+
+template <typename T>
+auto attend_kernel_for(int head_size) {
+  if (vector_length(head_size) == 1) return attend_kernel<T, 1, kWarp>;
+  if (head_size <= 8 * kPerLane) return attend_kernel<T, kPerLane, 8>;
+  return head_size <= 16 * kPerLane ? attend_kernel<T, kPerLane, 16> : attend_kernel<T, kPerLane, kWarp>;
+}
+
+}  // namespace
+
+Launch compile(Context& context, const op::CachedAttention& attention, const Instruction& call) {
+  using Op = op::CachedAttention;
+  const Operand& qkv = call.inputs[Op::kQkv];
+  const Operand& cache = call.inputs[Op::kCache];
+  const auto length = static_cast<int>(qkv.rows() / call.inputs[Op::kSlots].elements());
+  return with_type(qkv.dtype, [&]<typename T>() {
+    const Arguments<T> p{pointer<T>(qkv),
+                         pointer<int32_t>(call.inputs[Op::kPositions]),
+                         pointer<int32_t>(call.inputs[Op::kSlots]),
+                         pointer<T>(cache),
+                         pointer<T>(call.outputs[0]),
+                         length,
+                         static_cast<int>(cache.shape[0]),
+                         static_cast<int>(cache.shape[1]),
+                         static_cast<int>(call.outputs[0].columns()),
+                         static_cast<int>(cache.columns() / 2),
+                         checked_head_size({attention, call}),
+                         length == 1};
+    const auto tokens = static_cast<unsigned>(qkv.rows());
+    // Where there are blocks enough to fill the device, small ones have less to merge.
+    const bool is_crowded = tokens * attention.heads > 2U * context.multiprocessors;
+    const Geometry geometry{dim3(tokens, attention.heads), (is_crowded ? 4U : kMostWarps) * kWarp};
+    Launch attend = overlapping_launcher(context, attend_kernel_for<T>(p.head_size), geometry, p);
+    if (p.appends) return attend;
+    return in_order({overlapping_launcher(context, append_kernel<T>, {tokens, kMostWarps * kWarp}, p), attend});
+  });
+}
+
+}  // namespace whelp::cuda

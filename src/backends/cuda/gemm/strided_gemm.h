@@ -1,0 +1,31 @@
+#pragma once
+
+#include <array>
+
+#include "backends/cuda/runtime/kernels.h"
+
+namespace whelp::cuda {
+
+/// Products of matrices that lie inside larger tensors, one for each place in a grid such as sequences x heads.
+struct StridedProduct {
+  struct Side {
+    Operand tensor;
+    int64_t rows, columns;
+    /// In elements: from row to row, and along each axis of the grid.
+    int64_t row_stride;
+    std::array<int64_t, 2> grid_strides;
+    /// Of the first matrix in the tensor.
+    int64_t offset = 0;
+  };
+
+  op::Matmul layout;
+  std::array<int64_t, 2> grid;
+  /// The result is added to if its tensor says so.
+  Side a, b, result;
+  float factor = 1;
+};
+
+/// `workspace` has Cublas::kWorkspaceBytes.
+Launch compile(Context& context, const StridedProduct& product, Address workspace);
+
+}  // namespace whelp::cuda

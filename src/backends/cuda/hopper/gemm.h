@@ -1,0 +1,23 @@
+#pragma once
+
+#include "backends/cuda/runtime/kernels.h"
+
+// Products that have kernels for every GPU elsewhere, and faster ones here for Context::is_hopper.
+
+namespace whelp::cuda::hopper {
+
+/// Whether the kernels take a MatmulGelu or MatmulGeluGrad.
+bool suits(const op::Matmul& layout, const Instruction& call);
+
+Launch matmul_gelu(const op::Matmul& layout, const Instruction& call);
+
+int64_t gelu_grad_scratch_bytes(const Operand& dx);
+Launch matmul_gelu_grad(const op::Matmul& layout, const Instruction& call);
+
+Launch matmul_swiglu(const Instruction& call);
+Launch matmul_swiglu_grad(const Instruction& call);
+
+bool suits(const op::IntegerMatmul& product, const Instruction& call);
+Launch integer_matmul(const op::IntegerMatmul& product, const Instruction& call);
+
+}  // namespace whelp::cuda::hopper

@@ -1,0 +1,151 @@
+#pragma once
+
+#include "backends/cuda/runtime/resources.h"
+#include "device/device.h"
+
+// Each operation has `compile`, and `scratch_bytes` if it needs any.
+
+namespace whelp::cuda {
+
+class Cublas;
+class CudnnAttention;
+
+/// What kernels know of their device.
+struct Context {
+  DeviceOptions options;
+  std::string name;
+  int multiprocessors;
+  int shared_bytes_per_multiprocessor;
+  /// A kernel may start while the one before it still runs; see overlap.cuh.
+  bool overlaps_kernels;
+  /// The kernels of hopper/ may run.
+  bool is_hopper;
+  cudaStream_t stream;
+  Tuning& tuning;
+  Cublas& cublas;
+  CudnnAttention& cudnn;
+};
+
+Launch compile(Context& context, const op::Zeros&, const Instruction& call);
+Launch compile(Context& context, const op::Add&, const Instruction& call);
+Launch compile(Context& context, const op::Multiply&, const Instruction& call);
+Launch compile(Context& context, const op::Dropout& dropout, const Instruction& call);
+Launch compile(Context& context, const op::Gelu&, const Instruction& call);
+Launch compile(Context& context, const op::GeluGrad&, const Instruction& call);
+Launch compile(Context& context, const op::SumRows&, const Instruction& call);
+Launch compile(Context& context, const op::Matmul& product, const Instruction& call);
+Launch compile(Context& context, const op::BatchedMatmul& product, const Instruction& call);
+Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction& call);
+Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruction& call);
+Launch compile(Context& context, const op::Gemv&, const Instruction& call);
+Launch compile(Context& context, const op::FusedGemv& fused, const Instruction& call);
+Launch compile(Context& context, const op::Sample& sample, const Instruction& call);
+Launch compile(Context& context, const op::Embedding&, const Instruction& call);
+Launch compile(Context& context, const op::EmbeddingGrad&, const Instruction& call);
+Launch compile(Context& context, const op::LayerNorm& norm, const Instruction& call);
+Launch compile(Context& context, const op::LayerNormGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::ResidualNorm& fused, const Instruction& call);
+Launch compile(Context& context, const op::ResidualNormGrad& fused, const Instruction& call);
+Launch compile(Context& context, const op::Attention& attention, const Instruction& call);
+Launch compile(Context& context, const op::AttentionGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call);
+Launch compile(Context& context, const op::CachedAttention& attention, const Instruction& call);
+Launch compile(Context& context, const op::CrossEntropy& loss, const Instruction& call);
+Launch compile(Context& context, const op::CrossEntropyGrad& loss, const Instruction& call);
+Launch compile(Context& context, const op::CrossEntropyWithGrad& loss, const Instruction& call);
+Launch compile(Context& context, const op::GradientClip& clip, const Instruction& call);
+Launch compile(Context& context, const op::ScaleInPlace&, const Instruction& call);
+Launch compile(Context& context, const op::UpdateLossScale& policy, const Instruction& call);
+Launch compile(Context& context, const op::AdamW& adamw, const Instruction& call);
+Launch compile(Context& context, const op::Sgd& sgd, const Instruction& call);
+Launch compile(Context& context, const op::Adagrad& adagrad, const Instruction& call);
+Launch compile(Context& context, const op::Lamb& lamb, const Instruction& call);
+Launch compile(Context& context, const op::MuonDirections& muon, const Instruction& call);
+Launch compile(Context& context, const op::MuonStep& muon, const Instruction& call);
+Launch compile(Context& context, const op::ToFp8&, const Instruction& call);
+Launch compile(Context& context, const op::FromFp8&, const Instruction& call);
+Launch compile(Context& context, const op::TransposeFp8&, const Instruction& call);
+Launch compile(Context& context, const op::MapToFp8& map, const Instruction& call);
+Launch compile(Context& context, const op::ResidualNormToFp8& fused, const Instruction& call);
+Launch compile(Context& context, const op::ResidualNormGradToFp8& fused, const Instruction& call);
+Launch compile(Context& context, const op::Fp8Matmul&, const Instruction& call);
+Launch compile(Context& context, const op::Fp8MatmulToFp8&, const Instruction& call);
+Launch compile(Context& context, const op::AdvanceFp8Scalings& advance, const Instruction& call);
+Launch compile(Context& context, const op::Scale& scale, const Instruction& call);
+Launch compile(Context& context, const op::SiluGate&, const Instruction& call);
+Launch compile(Context& context, const op::SiluGateGrad&, const Instruction& call);
+Launch compile(Context& context, const op::Rotary& rotary, const Instruction& call);
+Launch compile(Context& context, const op::RotaryGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::SwiGlu&, const Instruction& call);
+Launch compile(Context& context, const op::SwiGluGrad&, const Instruction& call);
+Launch compile(Context& context, const op::QkRotary& rotary, const Instruction& call);
+Launch compile(Context& context, const op::QkRotaryGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::LoraUp& up, const Instruction& call);
+Launch compile(Context& context, const op::LoraUpGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::LoraSwiGlu& fused, const Instruction& call);
+Launch compile(Context& context, const op::LoraSwiGluGrad& fused, const Instruction& call);
+Launch compile(Context& context, const op::MatmulSwiGlu&, const Instruction& call);
+Launch compile(Context& context, const op::MatmulSwiGluGrad&, const Instruction& call);
+Launch compile(Context& context, const op::Cast&, const Instruction& call);
+Launch compile(Context& context, const op::Rearrange& rearrange, const Instruction& call);
+Launch compile(Context& context, const op::HeadMatmul& product, const Instruction& call);
+Launch compile(Context& context, const op::ReluRotate& rotation, const Instruction& call);
+Launch compile(Context& context, const op::ReluRotateGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::ReluGate& gate, const Instruction& call);
+Launch compile(Context& context, const op::ReluGateGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::ProjectedRotate& fused, const Instruction& call);
+Launch compile(Context& context, const op::ProjectedGate& fused, const Instruction& call);
+Launch compile(Context& context, const op::ProjectedGateGrad& fused, const Instruction& call);
+Launch compile(Context& context, const op::ProjectedAttentionGrad& fused, const Instruction& call);
+Launch compile(Context& context, const op::NeuronDots& dots, const Instruction& call);
+Launch compile(Context& context, const op::NeuronSum& sum, const Instruction& call);
+Launch compile(Context& context, const op::LinearAttention& attention, const Instruction& call);
+Launch compile(Context& context, const op::LinearAttentionGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::KeyValueSums& sums, const Instruction& call);
+Launch compile(Context& context, const op::ForgetState& forget, const Instruction& call);
+Launch compile(Context& context, const op::PackState& pack, const Instruction& call);
+Launch compile(Context& context, const op::UnpackState& unpack, const Instruction& call);
+Launch compile(Context& context, const op::RecurrentStep& step, const Instruction& call);
+Launch compile(Context& context, const op::Quantize& quantize, const Instruction& call);
+Launch compile(Context& context, const op::QuantizeWeights& quantize, const Instruction& call);
+Launch compile(Context& context, const op::Dequantize& dequantize, const Instruction& call);
+Launch compile(Context& context, const op::UnpackCodes& unpack, const Instruction& call);
+Launch compile(Context& context, const op::DequantizedMatmul& fused, const Instruction& call);
+Launch compile(Context& context, const op::IntegerMatmul& product, const Instruction& call);
+
+int64_t scratch_bytes(Context& context, const op::SumRows&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Matmul&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::MatmulGelu&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::MatmulGeluGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::EmbeddingGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LayerNormGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ResidualNormGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Attention& attention, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::AttentionGrad& grad, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::GradientClip&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Update& update, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::BatchedMatmul&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Fp8Matmul&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::MapToFp8&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ResidualNormGradToFp8&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::Fp8MatmulToFp8&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::QkRotaryGrad& grad, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LoraUp& up, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LoraUpGrad& grad, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LoraSwiGlu&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LoraSwiGluGrad& fused, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::MatmulSwiGlu&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::MatmulSwiGluGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ProjectedRotate& fused, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ProjectedAttentionGrad& fused, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::HeadMatmul&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LinearAttention&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::LinearAttentionGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::KeyValueSums&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::RecurrentStep& step, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::NeuronSum&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::DequantizedMatmul&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::QuantizeWeights&, const Instruction& call);
+
+}  // namespace whelp::cuda

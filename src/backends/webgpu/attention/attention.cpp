@@ -1,0 +1,135 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backends/webgpu/runtime/lowering.h"
+#include "backends/webgpu/runtime/program.h"
+#include "core/arithmetic.h"
+#include "core/error.h"
+#include "graph/passes/pieces.h"
+
+namespace whelp::webgpu {
+namespace {
+
+/// Tokens in a tile, and columns of a head that are staged at a time; as in shaders/attention_tiles.wgsl.
+constexpr int64_t kTile = 32;
+
+int64_t head_size_of(const HeadSizes& sizes) {
+  if (sizes.head_size > op::Attention::kMaxHeadSize)
+    fail("device webgpu has no attention for heads of {}", sizes.head_size);
+  return sizes.head_size;
+}
+
+/// Of the most costly kernel: four products over half the scores.
+int64_t flops_per_token(const op::Attention& attention, const Instruction& call) {
+  return 4 * attention.length * HeadSizes(attention, call).width();
+}
+
+/// Runs of whole sequences.
+std::vector<Run> sequence_runs(const op::Attention& attention, const Instruction& call,
+                               std::initializer_list<const Operand*> operands) {
+  const Operand& qkv = call.inputs[op::Attention::kQkv];
+  const int64_t unit = std::lcm(attention.length, kPieceRows);
+  const int64_t most_tokens = static_cast<int64_t>(kFlopsPerSubmission) / flops_per_token(attention, call);
+  std::vector<Run> result = runs(qkv.rows(), operands, std::max(most_tokens / unit * unit, unit));
+  if (std::ranges::any_of(result, [&](const Run& tokens) { return tokens.count % attention.length != 0; })) {
+    if (attention.length * qkv.columns() * size_of(qkv.dtype) > qkv.piece_bytes) {
+      refuse("a sequence of {} tokens is too long for this GPU's bindings: lower --context", attention.length);
+    }
+    refuse(
+        "this GPU's bindings would cut a sequence of {} tokens: lower --batch-size, or make --context a multiple of {}",
+        attention.length, kPieceRows);
+  }
+  return result;
+}
+
+/// A workgroup owns a tile of one head, among `heads` of queries or of keys.
+Kernel tiled_kernel(const char* shader, int heads, const op::Attention& attention, const Instruction& call,
+                    const Run& tokens) {
+  using Op = op::Attention;
+  const Operand& qkv = call.inputs[Op::kQkv];
+  const int64_t head_size = head_size_of({attention, call});
+  const int64_t chunks = head_size > kTile ? 2 : 1;  // more would spill registers
+  Kernel kernel{.shader = shader,
+                .constants = {{"WIDE", lanes_for(head_size) > 1}, {"CHUNKS", chunks}},
+                .buffers = {{"qkv", tokens.of(qkv)}, {"positions", tokens.of(call.inputs[Op::kPositions])}},
+                .parameters = {{"heads", attention.heads},
+                               {"kv_heads", attention.heads / attention.group},
+                               {"length", attention.length},
+                               {"window", std::min<int64_t>(attention.window, attention.length)},
+                               {"head_size", head_size},
+                               {"scale", 1 / std::sqrt(head_size)}},
+                .workgroups = tokens.count / attention.length * heads * ceil_div(attention.length, kTile) *
+                              ceil_div(head_size, chunks * kTile),
+                .flops = static_cast<double>(tokens.count * flops_per_token(attention, call))};
+  add_dropout(kernel, attention.dropout, call.inputs[Op::kKey], tokens);
+  return kernel;
+}
+
+}  // namespace
+
+void lower(Lowering& out, const op::Attention& attention, const Instruction& call) {
+  using Op = op::Attention;
+  const Operand& y = call.outputs[Op::kY];
+  for (const Run& tokens : sequence_runs(attention, call, {&call.inputs[Op::kQkv], &y})) {
+    Kernel& kernel = out.kernels.emplace_back(tiled_kernel("attention", attention.heads, attention, call, tokens));
+    kernel.buffers.insert({{"y", tokens.of(y)}, {"log_sums", tokens.of(call.outputs[Op::kLogSums])}});
+  }
+}
+
+void lower(Lowering& out, const op::AttentionGrad& grad, const Instruction& call) {
+  using Op = op::AttentionGrad;
+  const Operand& y = call.inputs[Op::kY];
+  const Operand& dy = call.inputs[Op::kDy];
+  const Operand& dqkv = call.outputs[0];
+  for (const Run& tokens : sequence_runs(grad.attention, call, {&call.inputs[Op::kQkv], &y, &dy, &dqkv})) {
+    for (const auto& [shader, heads] : {std::pair{"attention_query_grad", grad.attention.heads},
+                                        std::pair{"attention_key_grad", grad.attention.heads / grad.attention.group}}) {
+      Kernel& kernel = out.kernels.emplace_back(tiled_kernel(shader, heads, grad.attention, call, tokens));
+      kernel.buffers.insert({{"y", tokens.of(y)},
+                             {"log_sums", tokens.of(call.inputs[Op::kLogSums])},
+                             {"dy", tokens.of(dy)},
+                             {"dqkv", tokens.of(dqkv)},
+                             {"mean_dps", out.scratch(tokens.count * grad.attention.heads)}});
+    }
+  }
+}
+
+void lower(Lowering& out, const op::CachedAttention& attention, const Instruction& call) {
+  using Op = op::CachedAttention;
+  const Operand& qkv = call.inputs[Op::kQkv];
+  const Operand& cache = call.inputs[Op::kCache];
+  const int64_t head_size = head_size_of({attention, call});
+  const int64_t length = qkv.rows() / call.inputs[Op::kSlots].elements();
+  const int64_t capacity = cache.shape[1];
+  const std::vector<Run> pieces = runs(cache.rows(), {&cache});
+  if (capacity > pieces.front().count) {
+    refuse("this GPU's bindings hold the keys and values of {} tokens, not {}: lower --context", pieces.front().count,
+           capacity);
+  }
+  for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
+    Kernel kernel{.shader = "cached_attention",
+                  .constants = {{"WIDE", lanes_for(head_size) > 1}},
+                  .buffers = {{"qkv", whole(qkv)},
+                              {"positions", whole(call.inputs[Op::kPositions])},
+                              {"slots", whole(call.inputs[Op::kSlots])},
+                              {"cache", piece->of(cache)},
+                              {"next_piece", piece + 1 == pieces.end() ? Slice{} : piece[1].of(cache)},
+                              {"y", whole(call.outputs[0])}},
+                  .parameters = {{"first_row", piece->first},
+                                 {"piece_rows", piece->count},
+                                 {"heads", attention.heads},
+                                 {"kv_heads", attention.heads / attention.group},
+                                 {"vectors", head_size / lanes_for(head_size)},
+                                 {"scale", 1 / std::sqrt(head_size)},
+                                 {"length", length},
+                                 {"slot_count", cache.shape[0]},
+                                 {"capacity", capacity}},
+                  .workgroups = qkv.rows() * attention.heads};
+    // The tokens of a longer sequence read what the others append.
+    if (length > 1) out.kernels.emplace_back(kernel).parameters.insert({{"appends", true}, {"attends", false}});
+    out.kernels.emplace_back(kernel).parameters.insert({{"appends", length == 1}, {"attends", true}});
+  }
+}
+
+}  // namespace whelp::webgpu

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <limits>
+
+#include "backends/webgpu/runtime/kernel.h"
+#include "backends/webgpu/runtime/tiles.h"
+
+// Each operation has `lower`, which turns an instruction into kernels. It runs while planning too, without addresses,
+// to learn how much scratch it takes.
+
+namespace whelp::webgpu {
+
+constexpr int64_t kFloatBytes = 4;
+
+struct Lowering {
+  Limits limits;
+  /// The tile for large products.
+  std::function<Tile()> tile;
+  Address scratch_address;
+
+  std::vector<Kernel> kernels;
+  int64_t scratch_bytes = 0;
+
+  /// The start of the scratch, so each request overlays the one before. It refuses more than can be bound.
+  Slice scratch(int64_t floats);
+};
+
+/// Some of the `total` rows, tokens or elements that an instruction's operands each have an equal share of bytes for.
+struct Run {
+  int64_t first;
+  int64_t count;
+  int64_t total;
+
+  /// An operand's share. It is empty for an absent operand.
+  [[nodiscard]] Slice of(const Operand& operand) const;
+};
+
+/// Cuts `total` into the longest runs, up to `longest`, that lie within one piece of every operand. Null is skipped.
+std::vector<Run> runs(int64_t total, std::initializer_list<const Operand*> operands,
+                      int64_t longest = std::numeric_limits<int64_t>::max());
+
+/// An operand that must be in one piece.
+Slice whole(const Operand& operand);
+
+/// From an element on, as if the last piece were full too.
+int64_t left_in_piece(const Operand& operand, int64_t element);
+
+/// Binds all of the piece that holds an element, whose place in it becomes the parameter NAME_start.
+void bind_piece(Kernel& kernel, const std::string& name, const Operand& operand, int64_t element);
+
+/// Shaders move four floats at a time where rows allow; see shaders/vector.wgsl.
+constexpr int64_t lanes_for(int64_t row_length) { return row_length % 4 == 0 ? 4 : 1; }
+
+/// A kernel that gives each row of a run a workgroup, and knows the row's length in `vectors`.
+Kernel row_kernel(std::string shader, const Run& rows, int64_t columns);
+
+/// Sets every word that the target touches.
+Kernel fill(Slice target, uint32_t word);
+
+/// Of shaders/turns.wgsl, from a table of core/rotation.h.
+std::vector<uint32_t> turn_table(const std::vector<uint64_t>& turns);
+
+/// Gives shaders/dropout.wgsl its arguments, for a run of tokens.
+void add_dropout(Kernel& kernel, const DropoutSite& site, const Operand& key, const Run& tokens);
+
+void lower(Lowering& out, const op::Zeros&, const Instruction& call);
+void lower(Lowering& out, const op::Add&, const Instruction& call);
+void lower(Lowering& out, const op::Multiply&, const Instruction& call);
+void lower(Lowering& out, const op::Dropout& dropout, const Instruction& call);
+void lower(Lowering& out, const op::Gelu&, const Instruction& call);
+void lower(Lowering& out, const op::GeluGrad&, const Instruction& call);
+void lower(Lowering& out, const op::Scale& scale, const Instruction& call);
+void lower(Lowering& out, const op::SiluGate&, const Instruction& call);
+void lower(Lowering& out, const op::SiluGateGrad&, const Instruction& call);
+void lower(Lowering& out, const op::Rotary& rotary, const Instruction& call);
+void lower(Lowering& out, const op::RotaryGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::SumRows&, const Instruction& call);
+void lower(Lowering& out, const op::Matmul& layout, const Instruction& call);
+void lower(Lowering& out, const op::BatchedMatmul& product, const Instruction& call);
+void lower(Lowering& out, const op::MatmulGelu& fused, const Instruction& call);
+void lower(Lowering& out, const op::MatmulGeluGrad& fused, const Instruction& call);
+void lower(Lowering& out, const op::Gemv&, const Instruction& call);
+void lower(Lowering& out, const op::FusedGemv& fused, const Instruction& call);
+void lower(Lowering& out, const op::Sample& sample, const Instruction& call);
+void lower(Lowering& out, const op::Embedding&, const Instruction& call);
+void lower(Lowering& out, const op::EmbeddingGrad&, const Instruction& call);
+void lower(Lowering& out, const op::LayerNorm& norm, const Instruction& call);
+void lower(Lowering& out, const op::LayerNormGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::ResidualNorm& fused, const Instruction& call);
+void lower(Lowering& out, const op::Attention& attention, const Instruction& call);
+void lower(Lowering& out, const op::AttentionGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::CachedAttention& attention, const Instruction& call);
+void lower(Lowering& out, const op::CrossEntropy& loss, const Instruction& call);
+void lower(Lowering& out, const op::CrossEntropyGrad& loss, const Instruction& call);
+void lower(Lowering& out, const op::CrossEntropyWithGrad& loss, const Instruction& call);
+void lower(Lowering& out, const op::GradientClip& clip, const Instruction& call);
+void lower(Lowering& out, const op::ScaleInPlace&, const Instruction& call);
+void lower(Lowering& out, const op::UpdateLossScale& policy, const Instruction& call);
+void lower(Lowering& out, const op::AdamW& adamw, const Instruction& call);
+void lower(Lowering& out, const op::Sgd& sgd, const Instruction& call);
+void lower(Lowering& out, const op::Adagrad& adagrad, const Instruction& call);
+void lower(Lowering& out, const op::Lamb& lamb, const Instruction& call);
+void lower(Lowering& out, const op::MuonDirections& muon, const Instruction& call);
+void lower(Lowering& out, const op::MuonStep& muon, const Instruction& call);
+void lower(Lowering& out, const op::Cast&, const Instruction& call);
+void lower(Lowering& out, const op::Rearrange& rearrange, const Instruction& call);
+void lower(Lowering& out, const op::HeadMatmul& product, const Instruction& call);
+void lower(Lowering& out, const op::ReluRotate& rotation, const Instruction& call);
+void lower(Lowering& out, const op::ReluRotateGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::ReluGate& gate, const Instruction& call);
+void lower(Lowering& out, const op::ReluGateGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::LinearAttention& attention, const Instruction& call);
+void lower(Lowering& out, const op::LinearAttentionGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::KeyValueSums& sums, const Instruction& call);
+void lower(Lowering& out, const op::ForgetState& forget, const Instruction& call);
+void lower(Lowering& out, const op::PackState& pack, const Instruction& call);
+void lower(Lowering& out, const op::UnpackState& unpack, const Instruction& call);
+void lower(Lowering& out, const op::RecurrentStep& step, const Instruction& call);
+void lower(Lowering& out, const op::NeuronDots& product, const Instruction& call);
+void lower(Lowering& out, const op::NeuronSum& sum, const Instruction& call);
+void lower(Lowering& out, const op::Quantize& quantize, const Instruction& call);
+void lower(Lowering& out, const op::QuantizeWeights& quantize, const Instruction& call);
+void lower(Lowering& out, const op::Dequantize& dequantize, const Instruction& call);
+void lower(Lowering& out, const op::UnpackCodes& unpack, const Instruction& call);
+void lower(Lowering& out, const op::IntegerMatmul& product, const Instruction& call);
+
+}  // namespace whelp::webgpu

@@ -1,0 +1,61 @@
+#include "graph/fusion/rules.h"
+
+namespace whelp::fusion {
+namespace {
+
+using Fused = op::FusedGemv;
+
+/// Each product that reads a norm's result computes the norm again, which for a few rows is cheaper than a kernel. The
+/// last one takes it out of the graph.
+void absorb_norm(const Matcher& graph, Rewrite& rewrite, Fused& attributes) {
+  std::vector<ValueId>& inputs = rewrite.node.inputs;
+  const ValueId x = inputs[op::Gemv::kX];
+  const int norm = graph.uses.definition[x];
+  if (graph.as<op::LayerNorm>(norm) == nullptr || graph.uses.is_result[x]) return;
+  const ValueId statistics = graph[norm].outputs[op::LayerNorm::kStatistics];
+  const auto is_thin = [&](int reader) { return graph.as<op::Gemv>(reader) != nullptr; };
+  if (graph.uses.last(statistics) != norm || !std::ranges::all_of(graph.uses.readers[x], is_thin)) return;
+
+  attributes.norm = *graph.as<op::LayerNorm>(norm);
+  inputs[op::Gemv::kX] = graph[norm].inputs[op::LayerNorm::kX];
+  inputs[Fused::kNormWeight] = graph[norm].inputs[op::LayerNorm::kWeight];
+  inputs[Fused::kNormBias] = graph[norm].inputs[op::LayerNorm::kBias];
+  if (graph.uses.readers[x].size() == 1) rewrite.absorbed.push_back(norm);
+}
+
+void absorb_reader(const Matcher& graph, Rewrite& rewrite, Fused& attributes) {
+  const ValueId product = rewrite.node.outputs[0];
+  if (!graph.is_private(product)) return;
+  const int reader = graph.uses.readers[product].front();
+  const std::vector<ValueId>& read = graph[reader].inputs;
+  const ValueId other = read.size() == 2 ? read[read[0] == product ? 1 : 0] : kAbsent;
+  if (other != kAbsent && graph.uses.definition[other] >= rewrite.at) return;
+
+  if (graph.as<op::Gelu>(reader)) {
+    attributes.finish = Fused::Finish::gelu;
+  } else if (graph.as<op::Add>(reader)) {
+    attributes.finish = Fused::Finish::add;
+  } else if (graph.as<op::SiluGate>(reader) && read[1] == product) {
+    attributes.finish = Fused::Finish::silu_gate;
+  } else {
+    return;
+  }
+  rewrite.node.inputs[Fused::kOther] = other;
+  rewrite.node.outputs = graph[reader].outputs;
+  rewrite.absorbed.push_back(reader);
+}
+
+}  // namespace
+
+std::optional<Rewrite> gemv(const Matcher& graph, int product) {
+  if (graph.as<op::Gemv>(product) == nullptr) return std::nullopt;
+  Rewrite rewrite{product, fused(Fused{}, graph[product].inputs, graph[product].outputs), {}};
+  rewrite.node.inputs.resize(Fused::kOther + 1, kAbsent);
+  Fused attributes;
+  absorb_norm(graph, rewrite, attributes);
+  absorb_reader(graph, rewrite, attributes);
+  rewrite.node.op = attributes;
+  return rewrite;
+}
+
+}  // namespace whelp::fusion

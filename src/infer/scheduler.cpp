@@ -1,0 +1,249 @@
+#include "infer/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+#include "io/messages.h"
+
+namespace whelp {
+namespace {
+
+/// What is left of a full window.
+///
+/// A key-value cache cannot be shifted, because its keys depend on their positions. It starts from three quarters of
+/// the context, which costs three tokens of prefill for each one drawn. A recurrent state starts from one quarter, a
+/// third of a token for each: a chunk reads every neuron, so its tokens are not much cheaper than those of decoding.
+int64_t kept_of(int64_t limit, const Architecture& model) {
+  return std::max<int64_t>(model.is_recurrent() ? limit / 4 : limit * 3 / 4, 1);
+}
+
+std::string sliding_notice(const std::string& cause, int64_t limit, const Architecture& model) {
+  return fmt::format(
+      "{} the model's context of {}: {}", cause, limit,
+      model.is_recurrent()
+          ? fmt::format("each time it is full, the state restarts from the latest {}; --no-restart keeps it",
+                        counted(kept_of(limit, model), "token"))
+          : "the window slides, and the model sees only the latest part");
+}
+
+/// The device penalizes every token that it has drawn. A sequence that goes on past an EOS token must have its cursor
+/// written again before the next step, to exempt that token.
+bool may_penalize_end(const Sequence& sequence) {
+  return sequence.options().ignore_end && sequence.sampling().repetition_penalty != 1;
+}
+
+/// Logits that are broken, or that find no memory, end their own sequence and no other.
+template <typename Use>
+void ending_on_error(Sequence& sequence, Use use) {
+  try {
+    use();
+  } catch (const Error&) {
+    sequence.end_with(std::current_exception());
+  }
+}
+
+}  // namespace
+
+Scheduler::Scheduler(Decoder& decoder, int64_t context) : decoder_(&decoder), context_(context) {
+  for (int index = 0; index < decoder.form().slots; ++index) slots_.push_back({index});
+}
+
+bool Scheduler::is_idle() const {
+  return waiting_.empty() && std::ranges::none_of(slots_, [](const Slot& slot) { return slot.sequence != nullptr; });
+}
+
+bool Scheduler::is_far_ahead() const {
+  constexpr int64_t kFar = 4096;
+  return waiting_.empty() && std::ranges::all_of(slots_, [](const Slot& slot) {
+           return !slot.sequence || (!slot.sequence->is_over() && slot.sequence->unread_tokens() >= kFar);
+         });
+}
+
+int64_t Scheduler::limit_of(const Sequence& sequence) const {
+  return sequence.options().restart ? std::min(context_, decoder_->capacity()) : decoder_->capacity();
+}
+
+int64_t Scheduler::reusable(const Slot& slot, const Sequence& sequence) const {
+  const std::span tokens = sequence.tokens();
+  if (slot.salt != sequence.options().cache_salt) return 0;
+  if (sequence.unscored() || std::ssize(tokens) > limit_of(sequence)) return 0;
+  // The last token is read in any case, for its logits. A state cannot go back.
+  const int64_t shared = std::ranges::mismatch(slot.held, tokens.first(tokens.size() - 1)).in1 - slot.held.begin();
+  return decoder_->model().is_recurrent() && shared < std::ssize(slot.held) ? 0 : shared;
+}
+
+int64_t Scheduler::steps_left(const Slot& slot) const {
+  const Sequence& sequence = *slot.sequence;
+  return sequence.is_over() ? 0 : std::min(sequence.tokens_left(), limit_of(sequence) - std::ssize(slot.held));
+}
+
+bool Scheduler::is_ready(const Slot& slot) const {
+  return slot.sequence && steps_left(slot) > 0 && !slot.sequence->unscored() && !slot.held.empty() &&
+         slot.unread().size() == 1;
+}
+
+bool Scheduler::is_steady() const {
+  const auto taken = std::ranges::count_if(slots_, [](const Slot& slot) { return slot.sequence != nullptr; });
+  const auto can_step = [&](const Slot* slot) {
+    return steps_left(*slot) > 0 && !(may_penalize_end(*slot->sequence) && slot->sequence->is_end(slot->input));
+  };
+  return taken == std::ssize(batch_) && (waiting_.empty() || taken == std::ssize(slots_)) &&
+         std::ranges::all_of(batch_, can_step);
+}
+
+Cursor Scheduler::cursor_at(const Slot& slot, int64_t index) {
+  Sampling sampling = slot.sequence->sampling();
+  sampling.dropped = static_cast<uint32_t>(slot.dropped);
+  const std::span text = slot.sequence->tokens().first(index + 1);
+  return {slot.index, text.back(), static_cast<int32_t>(index - slot.dropped), sampling, text, slot.sequence->ends()};
+}
+
+void Scheduler::advance() {
+  std::erase_if(waiting_, [](const std::shared_ptr<Sequence>& sequence) { return sequence->is_over(); });
+  if (!is_steady()) regroup();
+  if (batch_.empty()) return;
+
+  // With a second step queued, the device never waits for the host. If the first ends a text, that one is wasted.
+  int64_t ahead = decoder_->device().is_asynchronous && is_steady() ? 2 : 1;
+  bool with_logits = false;
+  for (const Slot* slot : batch_) {
+    ahead = std::min(ahead, may_penalize_end(*slot->sequence) ? 1 : steps_left(*slot));
+    with_logits |= slot->sequence->options().alternatives.has_value();
+  }
+  while (std::ssize(steps_) < ahead) steps_.push_back(decoder_->step(with_logits));
+  if (!steps_.empty()) collect_step();
+}
+
+void Scheduler::regroup() {
+  while (!steps_.empty()) collect_step();
+  batch_.clear();
+  for (Slot& slot : slots_) {
+    if (slot.sequence && slot.sequence->is_over()) slot.sequence.reset();
+  }
+  while (!waiting_.empty() && !std::ranges::all_of(slots_, [](const Slot& slot) { return slot.sequence != nullptr; })) {
+    admit(waiting_.front());
+    waiting_.pop_front();
+  }
+
+  for (size_t turn = 0; turn < slots_.size(); ++turn) {
+    Slot& slot = slots_[++last_read_ % slots_.size()];
+    if (!slot.sequence || slot.sequence->is_over() || is_ready(slot)) continue;
+    if (const std::optional unscored = slot.sequence->unscored()) {
+      score_chunk(slot, *unscored);
+    } else {
+      read_chunk(slot);
+    }
+    break;
+  }
+
+  std::vector<Cursor> cursors;
+  for (Slot& slot : slots_) {
+    if (!is_ready(slot)) continue;
+    slot.input = cursors.emplace_back(cursor_at(slot, slot.next())).token;
+    batch_.push_back(&slot);
+  }
+  decoder_->begin_batch(cursors);
+}
+
+void Scheduler::admit(std::shared_ptr<Sequence> sequence) {
+  // Tokens that are reused are a gain, and those that are overwritten a loss to whoever might come back for them.
+  Slot& slot = *std::ranges::max_element(slots_, {}, [&](const Slot& other) {
+    return std::pair(other.sequence == nullptr, 2 * reusable(other, *sequence) - std::ssize(other.held));
+  });
+  slot.held.resize(reusable(slot, *sequence));
+  slot.salt = sequence->options().cache_salt;
+  const int64_t limit = limit_of(*sequence);
+  const int64_t tokens = sequence->prompt_tokens();
+  slot.dropped = sequence->unscored() ? 0 : std::max<int64_t>(tokens - limit, 0);
+  if (slot.dropped > 0) {
+    sequence->tell(sliding_notice(fmt::format("the prompt's {} tokens exceed", tokens), limit, decoder_->model()));
+  }
+  sequence->begin(std::ssize(slot.held), decoder_->now());
+  slot.sequence = std::move(sequence);
+}
+
+/// If the window is full, starts it again from the latest of the tokens before `end`.
+void Scheduler::slide(Slot& slot, int64_t end) {
+  const int64_t limit = limit_of(*slot.sequence);
+  if (std::ssize(slot.held) < limit) return;
+  if (slot.dropped == 0) slot.sequence->tell(sliding_notice("the text has passed", limit, decoder_->model()));
+  slot.dropped = end - kept_of(limit, decoder_->model());
+  slot.held.clear();
+}
+
+void Scheduler::score_chunk(Slot& slot, int64_t unscored) {
+  slide(slot, unscored);
+  Sequence& sequence = *slot.sequence;
+  const int64_t first = slot.next();
+  const std::span tokens = slot.unread().first(
+      std::min({std::ssize(slot.unread()) - 1, decoder_->scored_tokens(), limit_of(sequence) - std::ssize(slot.held)}));
+  ending_on_error(sequence, [&] {
+    std::vector<int32_t> held = std::exchange(slot.held, {});  // unknown, if the pass fails
+    const HostTensor logits = decoder_->score(slot.index, static_cast<int32_t>(held.size()), tokens);
+    held.insert(held.end(), tokens.begin(), tokens.end());
+    slot.held = std::move(held);
+    for (int64_t row = unscored - 1 - first; row < std::ssize(tokens); ++row) {
+      sequence.add_prompt_score(
+          logits.as<float>().subspan(row * logits.type.columns(), decoder_->model().vocabulary()));
+    }
+  });
+}
+
+void Scheduler::read_chunk(Slot& slot) {
+  slide(slot, std::ssize(slot.sequence->tokens()));
+  const std::span tokens = slot.unread().first(decoder_->chunk_for(std::ssize(slot.unread())));
+  const bool is_last = tokens.size() == slot.unread().size();
+  PendingDraws draws = decoder_->prefill(cursor_at(slot, slot.next() + std::ssize(tokens) - 1), tokens,
+                                         is_last && slot.sequence->options().alternatives);
+  slot.held.insert(slot.held.end(), tokens.begin(), tokens.end());
+  const Draw draw = std::move(draws).wait().front();
+  if (is_last) deliver(slot, draw);
+}
+
+void Scheduler::collect_step() {
+  const std::vector<Draw> draws = std::move(steps_.front()).wait();
+  steps_.pop_front();
+  for (size_t row = 0; row < draws.size(); ++row) {
+    Slot& slot = *batch_[row];
+    slot.held.push_back(std::exchange(slot.input, draws[row].token));
+    // A step after a broken one has overwritten the same position.
+    if (slot.held.back() == op::Sample::kBroken) slot.held.clear();
+    deliver(slot, draws[row]);
+  }
+}
+
+void Scheduler::deliver(Slot& slot, const Draw& draw) {
+  Sequence& sequence = *slot.sequence;
+  if (sequence.is_over()) return;
+  const std::span logits = std::span(draw.logits).first(draw.logits.empty() ? 0 : decoder_->model().vocabulary());
+  ending_on_error(sequence, [&] { sequence.add_token(draw.token, logits, decoder_->now()); });
+}
+
+void Scheduler::end_all(const std::exception_ptr& error) {
+  for (const std::shared_ptr<Sequence>& sequence : waiting_) sequence->end_with(error);
+  for (const Slot& slot : slots_) {
+    if (slot.sequence) slot.sequence->end_with(error);
+  }
+}
+
+Generation generate_alone(Decoder& decoder, const Tokenizer& tokenizer, const GenerateOptions& options,
+                          const TextCallback& on_text, const NoticeCallback& on_notice) {
+  check_options(options, decoder.model());
+  std::vector<Progress> news;
+  const auto sequence = std::make_shared<Sequence>(options, make_prompt(options, tokenizer, on_notice), tokenizer,
+                                                   [&](Progress progress) { news.push_back(std::move(progress)); });
+  Scheduler scheduler(decoder, decoder.model().context());
+  scheduler.add(sequence);
+  Generation generation;
+  while (!scheduler.is_idle()) {
+    scheduler.advance();
+    for (Progress& progress : std::exchange(news, {})) {
+      const std::optional text = std::move(progress).add_to(generation, on_notice);
+      if (text && on_text && !on_text(*text)) return generation;
+    }
+  }
+  return generation;
+}
+
+}  // namespace whelp

@@ -1,0 +1,62 @@
+#include "quant/frozen_weights.h"
+
+#include <map>
+#include <utility>
+
+namespace whelp {
+namespace {
+
+struct Kept {
+  /// As nodes read it.
+  TensorType used_as;
+  /// Absent unless it is in fp8.
+  Value scale;
+};
+
+void retype(Graph& graph, ValueId variable, DType dtype) {
+  auto entry = graph.variables.extract(graph.name_of(variable));
+  entry.key().role = Role::working_copy;
+  graph.variables.insert(std::move(entry));
+  graph.values[variable].type.dtype = dtype;
+}
+
+}  // namespace
+
+VariableName frozen_scale_name(const std::string& matrix) { return {Role::working_copy, matrix + ".scale"}; }
+
+void keep_frozen_weights_narrow(Graph& graph) {
+  std::map<ValueId, Kept> kept;
+  for (const Parameter& parameter : graph.parameters) {
+    const TensorType type = graph.values[parameter.value].type;
+    if (!parameter.kept_as || size_of(*parameter.kept_as) >= size_of(type.dtype)) continue;
+    const bool is_scaled = is_fp8(*parameter.kept_as);
+    kept[parameter.value] = {
+        type, is_scaled ? graph.variable(frozen_scale_name(parameter.name), {DType::f32, {1}}) : Value{}};
+    retype(graph, parameter.value, *parameter.kept_as);
+  }
+  if (kept.empty()) return;
+  for (const auto& [stack, parts] : graph.stacks) {
+    if (!kept.contains(parts.front())) continue;
+    kept[stack] = {graph.values[stack].type, kept.at(parts.front()).scale};
+    retype(graph, stack, graph.values[parts.front()].type.dtype);
+  }
+
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    for (ValueId& id : node.inputs) {
+      const auto found = kept.find(id);
+      if (found == kept.end()) continue;
+      const auto& [used_as, scale] = found->second;
+      const Value widened = graph.declare(used_as);
+      if (scale) {
+        graph.append(op::FromFp8{}, {graph[id], scale}, {widened});
+      } else {
+        graph.append(op::Cast{}, {graph[id]}, {widened});
+      }
+      graph.nodes.back().backward = node.backward;
+      id = widened.id();
+    }
+    graph.nodes.push_back(std::move(node));
+  }
+}
+
+}  // namespace whelp

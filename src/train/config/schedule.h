@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+
+#include "train/config/settings.h"
+
+namespace whelp {
+
+/// The rate of a step, counted from 0: a straight rise to `lr`, then a decay that would reach `min_lr` at `steps`.
+double learning_rate(const Settings& settings, int64_t step);
+
+}  // namespace whelp

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/examples.h"
+#include "train/config/settings.h"
+#include "weights/model_folder.h"
+
+namespace whelp {
+
+/// The trained model that a run starts from, where --model names no preset.
+class BaseModel {
+ public:
+  /// `model` is a folder or a name on the hub. Refuses what is no model that can be trained, and the folder that the
+  /// run writes to.
+  static BaseModel open(const std::string& model, const std::filesystem::path& out, const HubCallbacks& callbacks,
+                        const std::shared_ptr<const Definition>& definition = {});
+  /// What keep() left in a run's folder. It has no weights: those are in the run's checkpoints.
+  static BaseModel kept_in(const std::filesystem::path& out, const std::shared_ptr<const Definition>& definition = {});
+
+  /// Writes all but the weights to a run's folder, so that its checkpoints are enough to go on from, unless they lack
+  /// frozen weights.
+  void keep(const std::filesystem::path& out, const Architecture& trained) const;
+
+  /// What leads to the same model from anywhere, at any time: an absolute path, or a hub name with its commit.
+  [[nodiscard]] const std::string& address() const { return address_; }
+  /// bf16 or f16 if its files hold every matrix so, and else f32.
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  /// Differs if any weight does.
+  [[nodiscard]] std::string fingerprint() const;
+
+  /// The preset of the same sizes, if there is one.
+  [[nodiscard]] std::optional<std::string_view> own_preset() const;
+  /// Lays checked values over the model's own. Refuses those that its weights or its tokenizer contradict.
+  [[nodiscard]] SettingValues under(const SettingValues& given) const;
+
+  [[nodiscard]] const Tokenizer& tokenizer() const { return folder_ ? folder_->tokenizer() : *kept_tokenizer_; }
+  [[nodiscard]] Tokenizer& tokenizer() { return folder_ ? folder_->tokenizer() : *kept_tokenizer_; }
+  /// Its own context. That of a rotary model or a BDH may grow in a run.
+  [[nodiscard]] int64_t positions() const { return architecture_->context(); }
+  /// Counts the token that closes the template's turns among those that end a text, so that other programs stop there.
+  void end_at_turns();
+  /// The added tokens in the examples that it has never learned, if the run would not teach it them as it is: those
+  /// whose rows show it, and one that ends the template's turns although the model does not stop at it.
+  [[nodiscard]] std::vector<int32_t> tokens_to_train(const Settings& settings, const Examples& examples,
+                                                     const NoticeCallback& on_notice) const;
+  /// The same model, with the run's dropout, context, LoRA and trainable tokens or, for BDH, its formats.
+  [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings,
+                                                                     std::optional<DType> frozen_dtype,
+                                                                     const std::vector<int32_t>& tokens = {}) const;
+  /// These two write all that such a model needs: what no step changes, and what trains as it is before the first.
+  void load_constants(Runtime& runtime, const Architecture& model) const;
+  void load_start(Runtime& runtime, const Architecture& model, uint64_t seed) const;
+
+ private:
+  BaseModel() = default;
+
+  [[nodiscard]] SettingValues sizes() const;
+  /// What closes the template's turns, and is not among the tokens that end a text.
+  [[nodiscard]] std::vector<int32_t> other_turn_ends() const;
+  /// `parameters` are some of the model's own.
+  void load_weights(Runtime& runtime, std::span<const Parameter> parameters) const;
+  [[nodiscard]] const ModelFolder& folder() const;
+
+  /// Quoted, for messages.
+  std::string name_;
+  std::string address_;
+  DType dtype_ = DType::f32;
+  std::shared_ptr<const Architecture> architecture_;
+  std::optional<ModelFolder> folder_;
+  std::unique_ptr<Tokenizer> kept_tokenizer_;
+};
+
+}  // namespace whelp

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/data_options.h"
+#include "data/examples.h"
+#include "data/prepared.h"
+#include "text/tokenizer.h"
+#include "train/config/settings.h"
+#include "train/run/former_run.h"
+
+namespace whelp {
+
+/// Where a run's data comes from, beyond what its settings say.
+struct DataSource {
+  std::vector<std::filesystem::path> paths;
+  /// Left out of any folder that holds it.
+  std::filesystem::path out;
+  /// Null to make one for the data. It takes on the run's chat template, and outlives what is read.
+  Tokenizer* tokenizer = nullptr;
+  /// Settings::val was chosen, so it wins over a data set's own validation split.
+  bool val_is_chosen = false;
+  std::optional<FormerRun> former_run;
+};
+
+/// A run's data as tokens, with a model's vocabulary or one that was made for it.
+class TrainingData {
+ public:
+  /// Uses the settings about data alone.
+  TrainingData(const DataSource& source, const Settings& settings, const NoticeCallback& on_notice,
+               const std::function<bool()>& cancelled);
+
+  /// With what is held out of it.
+  [[nodiscard]] const Prepared& prepared() const { return data_; }
+  /// Null if a share of the data is held out.
+  [[nodiscard]] const Prepared* separate() const { return separate_ ? &*separate_ : nullptr; }
+  /// That is the data set's own validation split.
+  [[nodiscard]] bool uses_own_split() const { return uses_own_split_; }
+  /// It is that of DataSource::former_run, even if it is read differently.
+  [[nodiscard]] bool is_former_data() const { return is_former_data_; }
+  [[nodiscard]] const Tokenizer& tokenizer() const { return *tokenizer_; }
+  /// Rows, as against one text.
+  [[nodiscard]] bool has_rows() const { return data_.has_rows(); }
+  /// Some rows went through the tokenizer's chat template or, if it has none, through default_chat_template().
+  [[nodiscard]] bool has_chats() const { return data_.has_chats; }
+  /// The tokens of the longest row: a longer context cuts nothing. 0 for a text.
+  [[nodiscard]] int64_t longest_row() const;
+  /// How many there are to train on, whatever the context; for rows, roughly.
+  [[nodiscard]] int64_t training_tokens() const;
+  /// Those of the validation data, if it is a text of its own.
+  [[nodiscard]] std::optional<int64_t> separate_text_tokens() const;
+  /// Refuses data that is too short for the context, and tells of rows that are cut or skipped. This must outlive the
+  /// result, but may move.
+  [[nodiscard]] DataSet arrange(const SequenceLayout& layout, const NoticeCallback& on_notice) const;
+  /// Differs if the training data, the validation data or the vocabulary does, wherever the files are.
+  [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
+
+ private:
+  void take_fingerprint(const DataOptions& options);
+
+  std::unique_ptr<Tokenizer> own_tokenizer_;
+  Tokenizer* tokenizer_;
+  Prepared data_;
+  /// Without it, `share_` of the data is held out.
+  std::optional<Prepared> separate_;
+  double share_ = 0;
+  bool uses_own_split_ = false;
+  bool is_former_data_ = false;
+  std::string fingerprint_;
+};
+
+}  // namespace whelp

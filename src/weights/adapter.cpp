@@ -1,0 +1,300 @@
+#include "weights/adapter.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "io/json.h"
+#include "io/messages.h"
+#include "models/config_values.h"
+#include "models/passes.h"
+#include "models/trainable_tokens.h"
+#include "weights/stored_weights.h"
+#include "weights/token_rows.h"
+#include "weights/weights.h"
+
+namespace whelp {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+using Modules = std::set<std::string>;
+
+constexpr const char* kTokensSetting = "trainable_token_indices";
+
+/// Those that are read, those that choose modules, and those that matter only to PEFT's own training. Each variant of
+/// LoRA has a setting of its own, so any other must be off.
+constexpr auto kKnownSettings = std::to_array<std::string_view>({"peft_type",
+                                                                 "task_type",
+                                                                 "base_model_name_or_path",
+                                                                 "revision",
+                                                                 "r",
+                                                                 "lora_alpha",
+                                                                 "use_rslora",
+                                                                 "bias",
+                                                                 "init_lora_weights",
+                                                                 "target_modules",
+                                                                 "exclude_modules",
+                                                                 "layers_to_transform",
+                                                                 "layers_pattern",
+                                                                 "fan_in_fan_out",
+                                                                 "lora_dropout",
+                                                                 "inference_mode",
+                                                                 "auto_mapping",
+                                                                 "peft_version",
+                                                                 "megatron_core",
+                                                                 "qalora_group_size",
+                                                                 "eva_config",
+                                                                 "runtime_config",
+                                                                 "ensure_weight_tying",
+                                                                 kTokensSetting});
+
+void refuse_variants(const json& file) {
+  if (const json& type = member(file, "peft_type"); type != "LORA") {
+    refuse("peft_type is {}, but whelp reads only \"LORA\"", excerpt(type));
+  }
+  expect_setting(file, "task_type", {"CAUSAL_LM", nullptr});
+  expect_setting(file, "bias", {"none"});
+  // The others, such as PiSSA, change the base model's weights as well.
+  expect_setting(file, "init_lora_weights", {true, false, "gaussian", "eva", "orthogonal"});
+  for (const auto& item : file.items()) {
+    const bool is_off = item.value().empty() || item.value() == false;
+    if (is_off || std::ranges::find(kKnownSettings, item.key()) != kKnownSettings.end()) continue;
+    refuse("{} is {}, but whelp computes only plain LoRA; merge the adapter with PEFT's merge_and_unload()",
+           quote(item.key()), excerpt(item.value()));
+  }
+}
+
+fs::path find_weights(const fs::path& folder) {
+  std::error_code error;
+  if (!fs::exists(folder / kAdapterWeightsFile, error) && fs::exists(folder / "adapter_model.bin", error)) {
+    refuse("{} holds its adapter as a pickle, which is never loaded because it can run code; save it as {}",
+           quote_path(folder), kAdapterWeightsFile);
+  }
+  return folder / kAdapterWeightsFile;
+}
+
+/// Those that have a tensor whose name ends so. PEFT saves the modules that its settings chose, so the keys tell them
+/// whatever the settings' form.
+Modules modules_in(const SafetensorsFile& file, std::initializer_list<std::string_view> suffixes) {
+  Modules modules;
+  for (const auto& [key, entry] : file.entries()) {
+    const auto ends_key = [&name = key](std::string_view suffix) { return name.ends_with(suffix); };
+    if (!key.starts_with(kAdapterPrefix) || std::ranges::none_of(std::array{kLoraA, kLoraB, kTokenRows}, ends_key)) {
+      refuse(
+          "{} has a tensor {}, but whelp reads only trainable tokens, and the lora_A and lora_B of matrices in the "
+          "blocks",
+          quote_path(file.path()), quote(key));
+    }
+    const std::string name = key.substr(std::string_view(kAdapterPrefix).size());
+    for (const std::string_view suffix : suffixes) {
+      if (name.ends_with(suffix)) modules.insert(name.substr(0, name.size() - suffix.size()));
+    }
+  }
+  return modules;
+}
+
+/// The setting is a list for the embedding, or an object with a list for each table.
+std::vector<int32_t> tokens_of(const std::string& module, const json& setting) {
+  const json* list = setting.is_array() && is_embedding(module + ".weight") ? &setting : nullptr;
+  for (const auto& item : setting.items()) {
+    if (setting.is_object() && module.ends_with(item.key())) list = &item.value();
+  }
+  if (list == nullptr || !list->is_array()) {
+    refuse("{} has no list for {}, whose rows {} has", kTokensSetting, quote(module), kAdapterWeightsFile);
+  }
+  std::vector<int32_t> tokens;
+  std::set<int64_t> seen;
+  for (const json& token : *list) {
+    if (!token.is_number_unsigned() || token >= kMaxVocabulary || !seen.insert(token.get<int64_t>()).second) {
+      refuse("{} must hold ids of tokens, each once, but has {}", kTokensSetting, excerpt(token));
+    }
+    tokens.push_back(token.get<int32_t>());
+  }
+  return tokens;
+}
+
+std::string rows_key(const std::string& module) { return kAdapterPrefix + module + std::string(kTokenRows); }
+
+void check_targets(const json& targets, const Modules& modules) {
+  if (!targets.is_array()) return;
+  Modules list;
+  for (const json& target : targets) {
+    if (!target.is_string()) refuse("target_modules cannot hold {}", excerpt(target));
+    list.insert(target.get<std::string>());
+  }
+  for (const std::string& module : modules) {
+    if (!is_listed(module, list))
+      refuse("target_modules leaves out {}, which {} has", quote(module), kAdapterWeightsFile);
+  }
+}
+
+/// Short names, as in "q_proj", if they choose the same modules.
+Modules targets_of(const Lora& model, std::span<const Parameter> base_parameters) {
+  const Modules& modules = model.config().modules;
+  Modules short_names;
+  for (const std::string& module : modules) short_names.insert(module.substr(module.rfind('.') + 1));
+  const bool same = std::ranges::all_of(base_parameters, [&](const Parameter& parameter) {
+    return is_listed(module_of(parameter), short_names) == modules.contains(module_of(parameter));
+  });
+  return same ? short_names : modules;
+}
+
+/// PEFT counts a path from the working folder, so it gets that form if both models lie below it. Any other counts from
+/// the adapter's folder. An absolute one would tell whoever gets the adapter of this machine and its user.
+std::string relative_name(const fs::path& base, const fs::path& folder) {
+  const fs::path here = fs::current_path();
+  const auto is_below = [&](const fs::path& path) { return *fs::proximate(path, here).begin() != ".."; };
+  const fs::path path = fs::proximate(base, is_below(base) && is_below(folder) ? here : folder);
+  return (*path.begin() == ".." ? path : "." / path).generic_string();
+}
+
+/// A relative path counts from the working folder, as in PEFT. Those that relative_name gives count from the adapter's
+/// folder or from one above it, and an adapter that whelp trained looks there first.
+std::string resolve_base(const std::string& name, const fs::path& folder, bool is_whelps) {
+  std::error_code error;
+  const fs::path first = *fs::path(name).begin();
+  if ((first != "." && first != "..") || (!is_whelps && StoredWeights::are_in(name))) return name;
+  for (fs::path start = fs::canonical(folder, error); !start.empty(); start = start.parent_path()) {
+    if (StoredWeights::are_in(start / name)) return fs::canonical(start / name, error).string();
+    if (start == start.parent_path()) break;
+  }
+  return name;
+}
+
+}  // namespace
+
+json adapter_config_json(const Lora& model, const std::string& base, const fs::path& folder) {
+  const std::vector<Parameter> parameters = parameters_of(model.base());
+  const bool fan_in_fan_out =
+      std::ranges::find(parameters, HiddenLayout::inputs_by_outputs, &Parameter::hidden) != parameters.end();
+  const bool is_local = fs::path(base).is_absolute();
+  const size_t at = is_local ? std::string::npos : base.find('@');
+  const double alpha = shortest(model.config().scale * static_cast<float>(model.config().rank));
+  json config{{"peft_type", "LORA"},
+              {"task_type", "CAUSAL_LM"},
+              {"base_model_name_or_path", is_local ? relative_name(base, folder) : base.substr(0, at)},
+              {"revision", at == std::string::npos ? json() : json(base.substr(at + 1))},
+              {"r", model.config().rank},
+              {"lora_alpha", alpha == std::round(alpha) ? json(std::llround(alpha)) : json(alpha)},
+              {"lora_dropout", 0.0},
+              {"target_modules", targets_of(model, parameters)},
+              {"fan_in_fan_out", fan_in_fan_out},
+              {"bias", "none"},
+              {"inference_mode", true}};
+  if (const std::vector<int32_t>& tokens = model.config().tokens; !tokens.empty()) {
+    for (const Parameter& table : parameters) {
+      if (is_token_table(table)) config[kTokensSetting][module_of(table)] = tokens;
+    }
+  }
+  return config;
+}
+
+bool Adapter::is_in(const fs::path& folder) {
+  std::error_code error;
+  return fs::exists(folder / kAdapterConfigFile, error);
+}
+
+Adapter::Adapter(const fs::path& folder) : weights_(find_weights(folder)) {
+  const json file = read_json_object(folder / kAdapterConfigFile);
+  try {
+    read_settings(file);
+  } catch (const InputError& error) {
+    refuse("{}: {}", quote_path(folder / kAdapterConfigFile), error.what());
+  }
+}
+
+void Adapter::read_settings(const json& file) {
+  refuse_variants(file);
+  const json& base = member(file, "base_model_name_or_path");
+  if (base.is_string()) base_ = base.get<std::string>();
+  if (base_.empty()) refuse("base_model_name_or_path is {}; set it to the base model's folder or name", excerpt(base));
+  base_ = resolve_base(base_, weights_.path().parent_path(), metadata().contains(kBaseFingerprintKey));
+  std::error_code error;
+  if (const json& revision = member(file, "revision"); revision.is_string() && !fs::exists(base_, error)) {
+    base_ += "@" + revision.get<std::string>();
+  }
+
+  constexpr int kPeftDefault = 8;
+  config_.rank = read_size(file, "r", kPeftDefault);
+  check_range("r", config_.rank, std::numeric_limits<int>::max());
+  const auto rank = static_cast<double>(config_.rank);
+  const double alpha = read_number(file, "lora_alpha", kPeftDefault);
+  if (std::abs(alpha) > std::numeric_limits<float>::max()) refuse("lora_alpha cannot be {}", alpha);
+  config_.scale = static_cast<float>(alpha / (read_flag(file, "use_rslora", false) ? std::sqrt(rank) : rank));
+  config_.modules = modules_in(weights_, {kLoraA, kLoraB});
+  if (config_.modules.empty()) refuse("{} has no tensors of LoRA", quote_path(weights_.path()));
+  check_targets(member(file, "target_modules"), config_.modules);
+
+  const json& tokens = member(file, kTokensSetting);
+  for (const std::string& module : modules_in(weights_, {kTokenRows})) tokens_[module] = tokens_of(module, tokens);
+  if (tokens_.size() < (tokens.is_array() ? std::min<size_t>(tokens.size(), 1) : tokens.size())) {
+    refuse("{} is {}, but {} lacks those rows", kTokensSetting, excerpt(tokens), kAdapterWeightsFile);
+  }
+}
+
+void Adapter::check_token_rows(const Architecture& model) const {
+  if (tokens_.empty()) return;
+  const std::vector<Parameter> tables = parameters_of(model);
+  for (const auto& [module, tokens] : tokens_) {
+    const auto table = std::ranges::find(tables, module, module_of);
+    if (table == tables.end() || !is_token_table(*table)) {
+      refuse("it has rows of {}, which is neither the embedding nor an untied head", quote(module));
+    }
+    for (const int32_t token : tokens) {
+      if (token >= table->shape[0]) refuse("{} has {}, but ids end at {}", kTokensSetting, token, table->shape[0] - 1);
+    }
+    check_stored_type(weights_, rows_key(module), {std::ssize(tokens), table->shape[1]}, kAdapterConfigFile);
+  }
+}
+
+std::shared_ptr<const Lora> Adapter::applied_to(std::shared_ptr<const Architecture> model) const {
+  try {
+    check_token_rows(*model);
+    auto lora = std::make_shared<const Lora>(std::move(model), config_);
+    for (const Parameter& parameter : parameters_of(*lora)) {
+      if (!parameter.trainable) continue;
+      check_stored_type(weights_, kAdapterPrefix + parameter.name, parameter.shape, kAdapterConfigFile);
+    }
+    return lora;
+  } catch (const InputError& error) {
+    refuse("the adapter in {} does not fit its base {}: {}", quote_path(weights_.path().parent_path()), quote(base_),
+           error.what());
+  }
+}
+
+bool Adapter::has(const Parameter& parameter) const {
+  return weights_.entries().contains(kAdapterPrefix + parameter.name);
+}
+
+TensorView Adapter::view(const Parameter& parameter) const { return weights_.view(kAdapterPrefix + parameter.name); }
+
+void Adapter::merge_into(const Parameter& parameter, HostTensor& weight) const {
+  const std::string module = module_of(parameter);
+  if (has_rows_of(parameter)) return replace_rows(weight, tokens_.at(module), weights_.view(rows_key(module)));
+  if (parameter.hidden == HiddenLayout::none || !config_.modules.contains(module)) return;
+  const auto factor = [&](std::string_view suffix) {
+    return weights_.read(kAdapterPrefix + module + std::string(suffix)).to(DType::f32);
+  };
+  // The term is left · right: B · A, or for a matrix of inputs by outputs Aᵀ · Bᵀ.
+  const bool flipped = parameter.hidden == HiddenLayout::inputs_by_outputs;
+  const HostTensor left = flipped ? transposed(factor(kLoraA)) : factor(kLoraB);
+  const HostTensor right = flipped ? transposed(factor(kLoraB)) : factor(kLoraA);
+  const int64_t columns = weight.type.columns();
+  std::vector<float> term(columns);
+  for (int64_t row = 0; row < weight.type.rows(); ++row) {
+    std::ranges::fill(term, 0.0F);
+    for (int64_t k = 0; k < config_.rank; ++k) {
+      const float share = left.as<float>()[row * config_.rank + k];
+      const std::span direction = right.as<float>().subspan(k * columns, columns);
+      for (int64_t c = 0; c < columns; ++c) term[c] += share * direction[c];
+    }
+    const std::span target = weight.as<float>().subspan(row * columns, columns);
+    for (int64_t c = 0; c < columns; ++c) target[c] += config_.scale * term[c];
+  }
+}
+
+}  // namespace whelp

@@ -1,0 +1,193 @@
+#include "weights/weights.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "core/error.h"
+#include "core/random.h"
+#include "models/inference_weights.h"
+#include "quant/frozen_weights.h"
+#include "quant/low_bit_matmuls.h"
+#include "weights/fp8_weights.h"
+
+namespace whelp {
+namespace {
+
+float scale_of(WeightFormat format, std::span<const float> weights) {
+  float largest = 0;
+  double sum = 0;
+  for (const float weight : weights) {
+    largest = std::max(largest, std::abs(weight));
+    sum += std::abs(weight);
+  }
+  const auto mean = static_cast<float>(sum / static_cast<double>(weights.size()));
+  return std::isfinite(mean) ? weight_scale(format, largest, mean) : mean;
+}
+
+bool has_codes(const Runtime& runtime, const Parameter& parameter) {
+  return runtime.variables().contains(codes_name(parameter));
+}
+
+/// Of each of the matrices that lie one below the other.
+HostTensor transpose(const TensorView& tensor, int64_t matrices, Shape result_shape) {
+  constexpr int64_t kTile = 16;
+  const HostTensor source = tensor.to(DType::f32);
+  HostTensor result = HostTensor::zeros({DType::f32, std::move(result_shape)});
+  const int64_t rows = source.type.rows() / matrices;
+  const int64_t columns = source.type.columns();
+  for (int64_t matrix = 0; matrix < matrices; ++matrix) {
+    const std::span from = source.as<float>().subspan(matrix * rows * columns);
+    const std::span to = result.as<float>().subspan(matrix * rows * columns);
+    for (int64_t first = 0; first < rows; first += kTile) {
+      for (int64_t c = 0; c < columns; ++c) {
+        for (int64_t r = first; r < std::min(first + kTile, rows); ++r) to[c * rows + r] = from[r * columns + c];
+      }
+    }
+  }
+  return result;
+}
+
+/// int8, with a scale for each row.
+PackedMatrix pack_rows(const TensorView& matrix) {
+  const int64_t rows = matrix.type.rows();
+  const int64_t columns = matrix.type.columns();
+  const int64_t length = round_up(columns, 4);
+  PackedMatrix packed{HostTensor::zeros({DType::i8, {rows, length}}), HostTensor::zeros({DType::f32, {rows}})};
+  for (int64_t r = 0; r < rows; ++r) {
+    const HostTensor floats = matrix.elements(r * columns, columns).to(DType::f32);
+    const std::span row = floats.as<float>();
+    const float scale = packed.scales.as<float>()[r] = scale_of(WeightFormat::int8, row);
+    if (!std::isfinite(scale)) continue;
+    // No weight is out of range, so this needs neither code_of's clamp nor its call of std::round.
+    std::ranges::transform(row, &packed.codes.as<int8_t>()[r * length], [&](float weight) {
+      return static_cast<int8_t>(weight / scale + std::copysign(0.5F, weight));
+    });
+  }
+  return packed;
+}
+
+void write_rows(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
+  HostTensor flipped;
+  if (parameter.hidden == HiddenLayout::inputs_by_outputs) flipped = transposed(tensor);
+  const TensorView rows = flipped.bytes.empty() ? tensor : flipped;
+  if (!runtime.variables().contains(row_scales_name(parameter))) return runtime.write(rows_name(parameter), rows);
+  const PackedMatrix packed = pack_rows(rows);
+  runtime.write(rows_name(parameter), packed.codes);
+  runtime.write(row_scales_name(parameter), packed.scales);
+}
+
+}  // namespace
+
+HostTensor converted(HostTensor tensor, DType dtype) {
+  return tensor.type.dtype == dtype ? std::move(tensor) : tensor.to(dtype);
+}
+
+PackedMatrix pack_matrix(const Parameter& parameter, const TensorView& weights) {
+  const WeightFormat format = is_low_bit(parameter) ? parameter.quantization.weights : WeightFormat::int8;
+  const int bits = bits_of(format);
+  const int64_t rows = parameter.shape[0] / parameter.matrices();
+  const int64_t columns = parameter.shape[1];
+  const int64_t row_bytes = packed_row_bytes(columns, bits);
+  const HostTensor floats = weights.to(DType::f32);
+  PackedMatrix packed{HostTensor::zeros({DType::i8, {parameter.shape[0], row_bytes}}),
+                      HostTensor::zeros({DType::f32, {parameter.matrices()}})};
+  for (int64_t index = 0; index < parameter.matrices(); ++index) {
+    const std::span matrix = floats.as<float>().subspan(index * rows * columns, rows * columns);
+    const float scale = packed.scales.as<float>()[index] = scale_of(format, matrix);
+    for (int64_t r = 0; r < rows; ++r) {
+      uint8_t* row = &packed.codes.as<uint8_t>()[(index * rows + r) * row_bytes];
+      for (int64_t c = 0; c < columns; ++c)
+        pack_code(row, c, bits, weight_code(format, matrix[r * columns + c], scale));
+    }
+  }
+  return packed;
+}
+
+void write_codes(Runtime& runtime, const Parameter& parameter, const PackedMatrix& matrix) {
+  runtime.write(codes_name(parameter), matrix.codes);
+  runtime.write(scales_name(parameter), matrix.scales);
+}
+
+void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
+  if (tensor.type.shape != parameter.shape) {
+    fail("'{}' is {}, but was given {}", parameter.name, TensorType{tensor.type.dtype, parameter.shape}, tensor.type);
+  }
+  bool found = has_codes(runtime, parameter);
+  if (found) write_codes(runtime, parameter, pack_matrix(parameter, tensor));
+  if (runtime.variables().contains(rows_name(parameter))) {
+    write_rows(runtime, parameter, tensor);
+    found = true;
+  }
+  for (const Role role : {Role::weight, Role::working_copy}) {
+    const VariableName name{role, parameter.name};
+    if (!runtime.variables().contains(name)) continue;
+    runtime.write(name, tensor);
+    found = true;
+  }
+  if (!found) fail("no plan that uses '{}' has been reserved", parameter.name);
+}
+
+void write_stored_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
+  if (parameter.transposed_as.empty()) return write_weight(runtime, parameter, tensor);
+  write_weight(runtime, parameter, transpose(tensor, parameter.matrices(), parameter.shape));
+}
+
+void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const StoredViews& view_of) {
+  std::map<VariableName, TensorView> in_fp8;
+  for (const Parameter& parameter : parameters) {
+    if (runtime.variables().contains(frozen_scale_name(parameter.name))) {
+      in_fp8[{Role::working_copy, parameter.name}] = view_of(parameter);
+    } else {
+      write_stored_weight(runtime, parameter, view_of(parameter));
+    }
+  }
+  write_in_fp8(runtime, in_fp8);
+}
+
+HostTensor read_weight(const Runtime& runtime, const Parameter& parameter) {
+  return runtime.read({Role::weight, parameter.name}, parameter.shape);
+}
+
+void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters) {
+  for (const Parameter& parameter : parameters) {
+    if (!has_codes(runtime, parameter)) continue;
+    write_codes(runtime, parameter, pack_matrix(parameter, read_weight(runtime, parameter)));
+  }
+}
+
+HostTensor transposed(const TensorView& matrix) {
+  return transpose(matrix, 1, {matrix.type.columns(), matrix.type.rows()});
+}
+
+Shape stored_shape(const Parameter& parameter) {
+  return parameter.transposed_as.empty() ? parameter.shape : parameter.transposed_as;
+}
+
+HostTensor to_stored_layout(const Parameter& parameter, HostTensor tensor) {
+  if (parameter.transposed_as.empty()) return tensor;
+  return transpose(tensor, parameter.matrices(), parameter.transposed_as);
+}
+
+HostTensor from_stored_layout(const Parameter& parameter, HostTensor tensor) {
+  if (parameter.transposed_as.empty()) return tensor;
+  return transpose(tensor, parameter.matrices(), parameter.shape);
+}
+
+void initialize_weights(Runtime& runtime, std::span<const Parameter> parameters, uint64_t seed) {
+  const Random random = Random(seed).fork("weights");
+  for (const Parameter& parameter : parameters) {
+    HostTensor tensor = HostTensor::zeros({DType::f32, parameter.shape});
+    random.fork(parameter.name).fill_normal(tensor.as<float>(), parameter.init.mean, parameter.init.deviation);
+    write_weight(runtime, parameter, tensor);
+  }
+}
+
+int64_t count_elements(std::span<const Parameter> parameters) {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters) count += TensorType{.shape = parameter.shape}.elements();
+  return count;
+}
+
+}  // namespace whelp
