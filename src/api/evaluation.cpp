@@ -6,8 +6,8 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
-#include "data/data_set.h"
-#include "data/preparation.h"
+#include "data/batches/data_set.h"
+#include "data/tokens/preparation.h"
 #include "infer/evaluator.h"
 #include "io/files.h"
 #include "io/messages.h"

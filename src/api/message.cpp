@@ -1,6 +1,6 @@
 #include "whelp/message.h"
 
-#include "text/chat_message.h"
+#include "text/chat/message.h"
 
 namespace whelp {
 

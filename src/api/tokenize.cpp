@@ -3,7 +3,7 @@
 #include <iostream>
 
 #include "core/error.h"
-#include "data/fingerprint.h"
+#include "data/tokens/fingerprint.h"
 #include "hub/hub.h"
 #include "io/messages.h"
 #include "io/signatures.h"

@@ -8,7 +8,7 @@
 #include "api/ranks.h"
 #include "distributed/launch.h"
 #include "io/messages.h"
-#include "text/chat_template.h"
+#include "text/chat/template.h"
 #include "train/config/optimizer_settings.h"
 #include "train/config/settings_table.h"
 #include "train/run/trainer.h"

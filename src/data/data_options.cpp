@@ -6,8 +6,8 @@
 #include "io/ascii.h"
 #include "io/files.h"
 #include "io/messages.h"
-#include "text/decoding.h"
-#include "text/utf8.h"
+#include "text/unicode/decoding.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
-#include "data/windows.h"
+#include "data/batches/windows.h"
 #include "io/messages.h"
 #include "models/loss.h"
 

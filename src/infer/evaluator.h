@@ -3,7 +3,7 @@
 #include <functional>
 #include <optional>
 
-#include "data/examples.h"
+#include "data/batches/examples.h"
 #include "device/runtime.h"
 #include "models/passes.h"
 #include "text/tokens.h"

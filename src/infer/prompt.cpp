@@ -6,8 +6,8 @@
 #include "core/error.h"
 #include "infer/prompt_length.h"
 #include "io/messages.h"
-#include "text/chat_format.h"
-#include "text/utf8.h"
+#include "text/chat/format.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp {
 namespace {

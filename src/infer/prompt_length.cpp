@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 #include "whelp/generation.h"
 
 namespace whelp {

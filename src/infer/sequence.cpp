@@ -11,7 +11,7 @@
 #include "core/random.h"
 #include "infer/scores.h"
 #include "io/messages.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 #include "weights/generation_config.h"
 
 namespace whelp {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "text/tokenizer.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 // Text and tokens that arrive in pieces. The tokenizer outlives these.
 

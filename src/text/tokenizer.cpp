@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "io/messages.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp {
 namespace {

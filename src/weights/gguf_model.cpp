@@ -9,7 +9,7 @@
 #include "models/families/gpt2.h"
 #include "models/families/llama.h"
 #include "models/passes.h"
-#include "text/chat_encoding.h"
+#include "text/chat/encoding.h"
 #include "weights/generation_config.h"
 #include "weights/gguf_tokenizer.h"
 

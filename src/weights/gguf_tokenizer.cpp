@@ -7,8 +7,8 @@
 
 #include "core/error.h"
 #include "io/messages.h"
-#include "text/byte_level.h"
-#include "text/utf8.h"
+#include "text/bpe/byte_level.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp {
 namespace {

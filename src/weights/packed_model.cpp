@@ -11,7 +11,7 @@
 #include "io/json.h"
 #include "io/messages.h"
 #include "models/passes.h"
-#include "text/tokenizer_json.h"
+#include "text/files/tokenizer_json.h"
 
 namespace whelp {
 namespace {

@@ -10,7 +10,7 @@
 #include "models/families/llama.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
-#include "text/simple_tokenizers.h"
+#include "text/bpe/simple_tokenizers.h"
 #include "weights/model_saving.h"
 #include "whelp/model.h"
 

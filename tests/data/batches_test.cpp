@@ -1,9 +1,9 @@
 #include <set>
 
-#include "data/fingerprint.h"
-#include "data/prefetcher.h"
-#include "data/split.h"
-#include "data/windows.h"
+#include "data/batches/prefetcher.h"
+#include "data/batches/split.h"
+#include "data/batches/windows.h"
+#include "data/tokens/fingerprint.h"
 #include "data_test.h"
 
 namespace whelp {

@@ -1,10 +1,10 @@
-#include "data/corpus.h"
+#include "data/corpus/corpus.h"
 
 #include <sys/stat.h>
 
 #include <cstdio>
 
-#include "data/text_reader.h"
+#include "data/files/text_reader.h"
 #include "data_test.h"
 
 namespace whelp {

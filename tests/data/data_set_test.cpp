@@ -1,10 +1,10 @@
-#include "data/data_set.h"
+#include "data/batches/data_set.h"
 
 #include <algorithm>
 #include <map>
 #include <set>
 
-#include "data/split.h"
+#include "data/batches/split.h"
 #include "support/bad_input.h"
 
 namespace whelp {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "data/preparation.h"
+#include "data/tokens/preparation.h"
 #include "io/files.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"

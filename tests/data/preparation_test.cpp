@@ -1,12 +1,12 @@
 #include <future>
 
-#include "data/fingerprint.h"
-#include "data/split.h"
-#include "data/token_cache.h"
-#include "data/vocabulary.h"
+#include "data/batches/split.h"
+#include "data/corpus/vocabulary.h"
+#include "data/tokens/fingerprint.h"
+#include "data/tokens/token_cache.h"
 #include "data_test.h"
 #include "io/token_file.h"
-#include "text/chat_template.h"
+#include "text/chat/template.h"
 
 namespace whelp {
 namespace {

@@ -1,8 +1,8 @@
 #include <cstdio>
 
-#include "data/data_set.h"
-#include "data/row_encoder.h"
-#include "data/vocabulary.h"
+#include "data/batches/data_set.h"
+#include "data/corpus/vocabulary.h"
+#include "data/rows/row_encoder.h"
 #include "data_test.h"
 
 namespace whelp {

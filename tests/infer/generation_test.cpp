@@ -1,14 +1,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "data/batch.h"
+#include "data/batches/batch.h"
 #include "device/registry.h"
 #include "infer/evaluator.h"
 #include "infer/scheduler.h"
 #include "models/families/gpt2.h"
 #include "models/loss.h"
 #include "support/bad_input.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 #include "weights/weights.h"
 
 namespace whelp {

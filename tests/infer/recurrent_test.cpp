@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "data/batch.h"
+#include "data/batches/batch.h"
 #include "infer/evaluator.h"
 #include "infer/scheduler.h"
 #include "models/families/bdh.h"

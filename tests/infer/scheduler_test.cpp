@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "core/random.h"
-#include "data/batch.h"
+#include "data/batches/batch.h"
 #include "models/families/bdh.h"
 #include "models/families/gpt2.h"
 #include "models/families/llama.h"

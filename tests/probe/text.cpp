@@ -10,7 +10,7 @@
 #include <span>
 
 #include "hub/hub.h"
-#include "text/chat_template.h"
+#include "text/chat/template.h"
 
 namespace whelp {
 namespace {

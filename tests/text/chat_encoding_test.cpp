@@ -1,4 +1,4 @@
-#include "text/chat_encoding.h"
+#include "text/chat/encoding.h"
 
 #include <gtest/gtest.h>
 

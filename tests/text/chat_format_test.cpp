@@ -1,4 +1,4 @@
-#include "text/chat_format.h"
+#include "text/chat/format.h"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>

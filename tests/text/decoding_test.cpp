@@ -1,7 +1,7 @@
-#include "text/decoding.h"
+#include "text/unicode/decoding.h"
 
 #include "support/bad_input.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp {
 namespace {

@@ -5,7 +5,7 @@
 #include "io/files.h"
 #include "support/bad_input.h"
 #include "support/temp_folder.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp {
 namespace {

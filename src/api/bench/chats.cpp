@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/random.h"
-#include "data/packing.h"
+#include "data/batches/packing.h"
 
 namespace whelp {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "data/batch.h"
+#include "data/batches/batch.h"
 #include "train/config/settings.h"
 
 namespace whelp {

@@ -5,7 +5,7 @@
 
 #include "text/bpe/passage.h"
 #include "text/bpe/unicode.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp::bpe {
 namespace {

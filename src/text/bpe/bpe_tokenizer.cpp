@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/tasks.h"
-#include "text/byte_level.h"
-#include "text/utf8.h"
+#include "text/bpe/byte_level.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp::bpe {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "core/error.h"
 #include "text/bpe/bpe_tokenizer.h"
+#include "text/bpe/byte_level.h"
 #include "text/bpe/words.h"
-#include "text/byte_level.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp {
 namespace {

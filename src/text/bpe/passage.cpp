@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "text/bpe/unicode.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp::bpe {
 namespace {

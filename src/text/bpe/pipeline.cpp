@@ -4,7 +4,7 @@
 
 #include "text/bpe/unicode.h"
 #include "text/bpe/words.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp::bpe {
 

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp::bpe {
 namespace {

@@ -3,9 +3,9 @@
 #include <ctime>
 
 #include "io/messages.h"
-#include "text/dates.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/conversion.h"
+#include "text/jinja/dates.h"
 
 namespace whelp::jinja {
 namespace {

@@ -6,7 +6,7 @@
 #include "io/messages.h"
 #include "text/jinja/limits.h"
 #include "text/jinja/text.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp::jinja {
 namespace {

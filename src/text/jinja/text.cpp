@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "text/jinja/limits.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp::jinja {
 namespace {

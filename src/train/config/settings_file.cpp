@@ -20,7 +20,7 @@
 #include "io/ascii.h"
 #include "io/files.h"
 #include "io/messages.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 #include "train/config/settings_table.h"
 #include "train/config/shareable_path.h"
 

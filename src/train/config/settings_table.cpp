@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "data/data_options.h"
 #include "io/messages.h"
-#include "text/utf8.h"
+#include "text/unicode/utf8.h"
 #include "train/config/architecture_settings.h"
 #include "train/config/optimizer_settings.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "data/examples.h"
+#include "data/batches/examples.h"
 #include "train/config/settings.h"
 #include "weights/model_folder.h"
 

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/arithmetic.h"
-#include "data/split.h"
+#include "data/batches/split.h"
 #include "train/config/optimizer_settings.h"
 
 namespace whelp {

@@ -4,10 +4,10 @@
 #include <charconv>
 #include <cmath>
 
-#include "data/fingerprint.h"
-#include "data/former_rows.h"
-#include "data/preparation.h"
-#include "data/split.h"
+#include "data/batches/split.h"
+#include "data/corpus/former_rows.h"
+#include "data/tokens/fingerprint.h"
+#include "data/tokens/preparation.h"
 #include "io/files.h"
 
 namespace whelp {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "data/corpus.h"
+#include "data/corpus/corpus.h"
 #include "text/tokenizer.h"
 
 namespace whelp {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "data/preview.h"
+#include "data/tokens/preview.h"
 #include "io/messages.h"
 #include "models/loss.h"
 #include "train/config/architecture_settings.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.h"
-#include "data/data_set.h"
+#include "data/batches/data_set.h"
 #include "io/messages.h"
 
 namespace whelp {

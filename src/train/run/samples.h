@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/examples.h"
+#include "data/batches/examples.h"
 #include "train/config/settings.h"
 #include "train/run/training_data.h"
 #include "whelp/generation.h"

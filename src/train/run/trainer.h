@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "data/prefetcher.h"
+#include "data/batches/prefetcher.h"
 #include "train/run/best_model.h"
 #include "train/run/learner.h"
 #include "train/run/metrics.h"

@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <utility>
 
-#include "data/data_set.h"
-#include "data/fingerprint.h"
-#include "data/preparation.h"
-#include "data/split.h"
-#include "data/vocabulary.h"
+#include "data/batches/data_set.h"
+#include "data/batches/split.h"
+#include "data/corpus/vocabulary.h"
+#include "data/tokens/fingerprint.h"
+#include "data/tokens/preparation.h"
 #include "io/messages.h"
-#include "text/chat_template.h"
+#include "text/chat/template.h"
 
 namespace whelp {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "data/batches/examples.h"
 #include "data/data_options.h"
-#include "data/examples.h"
-#include "data/prepared.h"
+#include "data/tokens/prepared.h"
 #include "text/tokenizer.h"
 #include "train/config/settings.h"
 #include "train/run/former_run.h"

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/host_tensor.h"
-#include "data/examples.h"
+#include "data/batches/examples.h"
 #include "text/tokenizer.h"
 
 // A base model's vocabulary often reserves the tokens of chats, which its pretraining text never had. All such rows

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/random.h"
-#include "data/batch.h"
+#include "data/batches/batch.h"
 #include "device/runtime.h"
 #include "models/passes.h"
 #include "train/step/sharing.h"
