@@ -8,7 +8,7 @@
 
 #include "core/sampling.h"
 #include "device/runtime.h"
-#include "models/passes.h"
+#include "infer/decoding_graph.h"
 
 namespace whelp {
 

@@ -7,6 +7,7 @@
 #include "core/arithmetic.h"
 #include "graph/functions.h"
 #include "graph/neuron_functions.h"
+#include "nn/neuron_layers.h"
 #include "quant/frozen_weights.h"
 #include "quant/low_bit_matmuls.h"
 
@@ -14,20 +15,20 @@ namespace whelp {
 namespace {
 
 /// Absent if the form leaves the matrix with a row for each input.
-Codes rows_of(Graph& graph, const Parameter& parameter, const op::Matmul& product, WeightForm form) {
+Codes rows_of(Graph& graph, const Parameter& parameter, const op::Matmul& matmul, WeightForm form) {
   const Value matrix = graph[parameter.value];
-  const int64_t outputs = product.transpose_b ? matrix.rows() : matrix.columns();
-  const int64_t inputs = product.transpose_b ? matrix.columns() : matrix.rows();
+  const int64_t outputs = matmul.transpose_b ? matrix.rows() : matrix.columns();
+  const int64_t inputs = matmul.transpose_b ? matrix.columns() : matrix.rows();
   if (form == WeightForm::int8) {
     return {graph.variable(rows_name(parameter), {DType::i8, {outputs, round_up(inputs, 4)}}),
             graph.variable(row_scales_name(parameter), {DType::f32, {outputs}})};
   }
-  if (product.transpose_b) return {matrix};
+  if (matmul.transpose_b) return {matrix};
   if (form == WeightForm::trained) return {};
   return {graph.variable(rows_name(parameter), {matrix.dtype(), {outputs, inputs}})};
 }
 
-void append_product(Graph& graph, const Node& node, const Codes& rows) {
+void append_matmul(Graph& graph, const Node& node, const Codes& rows) {
   const Value x = graph[node.inputs[op::Matmul::kA]];
   const Value bias = graph[node.inputs[op::Matmul::kBias]];
   const bool upcast = graph[node.outputs[0]].dtype() != x.dtype();
@@ -46,12 +47,14 @@ void use_rows(Graph& graph, WeightForm form) {
   std::set<ValueId> replaced;
   // The builders append to the graph, so it is emptied and filled again.
   for (Node& node : std::exchange(graph.nodes, {})) {
-    const auto* product = node.op.as<op::Matmul>();
-    const bool qualifies = product && !product->transpose_a && parameters.contains(node.inputs[op::Matmul::kB]);
-    const Codes rows = qualifies ? rows_of(graph, *parameters[node.inputs[op::Matmul::kB]], *product, form) : Codes{};
+    const auto* multiplication = node.op.as<op::Matmul>();
+    const bool qualifies =
+        multiplication && !multiplication->transpose_a && parameters.contains(node.inputs[op::Matmul::kB]);
+    const Codes rows =
+        qualifies ? rows_of(graph, *parameters[node.inputs[op::Matmul::kB]], *multiplication, form) : Codes{};
     if (rows.codes) {
       replaced.insert(node.inputs[op::Matmul::kB]);
-      append_product(graph, node, rows);
+      append_matmul(graph, node, rows);
     } else {
       graph.nodes.push_back(std::move(node));
     }
@@ -67,8 +70,9 @@ void use_rows(Graph& graph, WeightForm form) {
 VariableName rows_name(const Parameter& matrix) { return {Role::working_copy, matrix.name + ".rows"}; }
 VariableName row_scales_name(const Parameter& matrix) { return {Role::working_copy, matrix.name + ".row_scales"}; }
 
-void use_inference_weights(Graph& graph, const Architecture& model, WeightForm form) {
-  if (model.is_recurrent() && form == WeightForm::int8) {
+void use_inference_weights(Graph& graph, WeightForm form) {
+  const bool has_neurons = has_neuron_layers(graph);
+  if (has_neurons && form == WeightForm::int8) {
     for (Parameter& parameter : graph.parameters) {
       WeightFormat& format = parameter.quantization.weights;
       if (parameter.hidden != HiddenLayout::none && format == WeightFormat::floats) format = WeightFormat::int8;
@@ -76,8 +80,8 @@ void use_inference_weights(Graph& graph, const Architecture& model, WeightForm f
   }
   keep_frozen_weights_narrow(graph);
   use_low_bit_matmuls(graph, CodeSource::variables);
-  // Sparse products read a row for each neuron, be it an input or an output.
-  use_rows(graph, model.is_recurrent() ? WeightForm::trained : form);
+  // Sparse matmuls read a row for each neuron, be it an input or an output.
+  use_rows(graph, has_neurons ? WeightForm::trained : form);
 }
 
 }  // namespace whelp

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "graph/graph.h"
-#include "models/architecture.h"
 
 namespace whelp {
 
@@ -11,7 +10,7 @@ enum class WeightForm : uint8_t {
   trained,
   /// With a row for each output, which is what a Gemv reads.
   rows,
-  /// Likewise, as int8 codes with a scale for each row. A recurrent model gets its own low-bit products instead.
+  /// Likewise, as int8 codes with a scale for each row. Layers of neurons get their own low-bit matmuls instead.
   int8,
 };
 
@@ -19,7 +18,7 @@ enum class WeightForm : uint8_t {
 VariableName rows_name(const Parameter& matrix);
 VariableName row_scales_name(const Parameter& matrix);
 
-/// Rewrites a forward pass to read its matrices in a form. Where that allows, a product of a few rows becomes thin.
-void use_inference_weights(Graph& graph, const Architecture& model, WeightForm form);
+/// Rewrites a forward pass to read its matrices in a form. Where that allows, a matmul of a few rows becomes a Gemv.
+void use_inference_weights(Graph& graph, WeightForm form);
 
 }  // namespace whelp

@@ -2,30 +2,12 @@
 
 #include <tuple>
 
-#include "core/arithmetic.h"
 #include "core/error.h"
-#include "core/sampling.h"
 #include "models/loss.h"
 #include "quant/frozen_weights.h"
 
 namespace whelp {
 namespace {
-
-Value per_token_input(Graph& graph, const char* name, const PassShape& shape) {
-  return graph.input(name, {DType::i32, {shape.tokens()}});
-}
-
-Pass begin_pass(const Architecture& model, const PassShape& shape, Value positions) {
-  if (shape.length > model.context()) {
-    refuse("a context of {} tokens is more than the model's {}", shape.length, model.context());
-  }
-  Pass pass{shape.precision, shape.length, positions, shape.packed, shape.stacked};
-  if (shape.state != StateForm::none) {
-    if (!model.is_recurrent()) refuse("only a recurrent model, such as BDH, has a state to carry");
-    pass.recurrence = {.packed = shape.state == StateForm::int8};
-  }
-  return pass;
-}
 
 std::vector<Tap> add_taps(Graph& graph, const Architecture& model, const PassShape& shape) {
   std::vector<Tap> taps;
@@ -37,6 +19,31 @@ std::vector<Tap> add_taps(Graph& graph, const Architecture& model, const PassSha
 
 }  // namespace
 
+Value per_token_input(Graph& graph, const char* name, const PassShape& shape) {
+  return graph.input(name, {DType::i32, {shape.tokens()}});
+}
+
+Pass begin_pass(const Architecture& model, const PassShape& shape, Value positions) {
+  if (shape.length > model.context()) {
+    refuse("a context of {} tokens is more than the model's {}", shape.length, model.context());
+  }
+  Pass pass{shape.precision, shape.length, positions, shape.packed, shape.stacked};
+  if (shape.state != StateForm::none) {
+    if (!memory_of(model).has_state()) refuse("only a recurrent model, such as BDH, has a state to carry");
+    pass.recurrence = {.packed = shape.state == StateForm::int8};
+  }
+  return pass;
+}
+
+ModelMemory memory_of(const Architecture& model) {
+  Graph graph;
+  ModelMemory memory;
+  Pass pass = begin_pass(model, {}, per_token_input(graph, port::kPositions, {}));
+  pass.memory = &memory;
+  std::ignore = model.logits(Scope(pass), per_token_input(graph, port::kTokens, {}));
+  return memory;
+}
+
 Value add_logits(Graph& graph, const Architecture& model, const PassShape& shape, bool training) {
   Pass pass = begin_pass(model, shape, per_token_input(graph, port::kPositions, shape));
   pass.training = training;
@@ -47,54 +54,11 @@ Graph evaluation_graph(const Architecture& model, const PassShape& shape, std::o
   Graph graph;
   add_loss(add_logits(graph, model, shape), {model.vocabulary(), shape.loss_chunk});
   if (weights) {
-    use_inference_weights(graph, model, *weights);
+    use_inference_weights(graph, *weights);
   } else {
     keep_frozen_weights_narrow(graph);
     use_low_bit_matmuls(graph, CodeSource::weights);
   }
-  return graph;
-}
-
-DrawVariables::DrawVariables(int64_t sequences, int64_t classes, int slot) {
-  const auto name = [&](const char* part) {
-    return VariableName{Role::cache, fmt::format("{} of {} x {} in slot {}", part, sequences, classes, slot)};
-  };
-  tokens = name("tokens");
-  positions = name("positions");
-  seen = name("seen");
-}
-
-Graph decoding_graph(const Architecture& model, const PassShape& shape, const Decoding& decoding) {
-  const bool steps = decoding.kind == Decoding::Kind::step;
-  if (steps ? shape.length != 1 : decoding.sparse) fail("a step takes one token, and only a step is sparse");
-  Graph graph;
-  const TensorType per_sequence{DType::i32, {shape.sequences}};
-  const DrawVariables draw(shape.sequences, decoding.classes, decoding.slot);
-  const auto per_token = [&](const char* input, const VariableName& variable) {
-    return steps ? graph.variable(variable, per_sequence) : per_token_input(graph, input, shape);
-  };
-
-  Pass pass = begin_pass(model, shape, per_token(port::kPositions, draw.positions));
-  pass.upcast_logits = true;
-  pass.slot = decoding.slot;
-  if (!pass.recurrence) {
-    pass.cache = {decoding.slot_count, decoding.capacity, graph.input(port::kSlots, per_sequence)};
-  } else if (decoding.sparse) {
-    pass.recurrence->sparse = true;
-    if (pass.recurrence->packed) pass.recurrence->recent_count = graph.input(port::kRecentCount, per_sequence);
-  }
-  if (decoding.kind == Decoding::Kind::chunk) pass.predicted = graph.input(port::kPredicted, per_sequence);
-  const Value logits = model.logits(Scope(pass), per_token(port::kTokens, draw.tokens));
-  graph.output(port::kLogits, logits);
-
-  if (decoding.kind != Decoding::Kind::scores) {
-    const Value settings = graph.input(port::kSampling, {DType::i32, {shape.sequences, kSamplingWords}});
-    const Value seen = graph.variable(draw.seen, {DType::i32, {shape.sequences, ceil_div(decoding.classes, 32)}});
-    const Value drawn = sample(logits, settings, graph.variable(draw.positions, per_sequence), seen, decoding.classes);
-    graph.store(graph.variable(draw.tokens, per_sequence), drawn);
-    graph.output(port::kDrawn, drawn);
-  }
-  use_inference_weights(graph, model, decoding.weights);
   return graph;
 }
 
@@ -106,7 +70,7 @@ Graph tapped_graph(const Architecture& model, const PassShape& shape, WeightForm
     if (value) graph.output(name, value);
   }
   tap = {found.heads, found.group};
-  use_inference_weights(graph, model, weights);
+  use_inference_weights(graph, weights);
   return graph;
 }
 

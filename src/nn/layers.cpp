@@ -5,6 +5,7 @@
 
 #include "core/arithmetic.h"
 #include "graph/memory_planner.h"
+#include "nn/cache.h"
 
 namespace whelp {
 namespace {
@@ -135,16 +136,7 @@ Value output_head(const Scope& scope, Value x, Value table) {
 Value causal_attention(const Scope& scope, Value qkv, const CausalAttentionOptions& options) {
   const Pass& pass = scope.pass();
   if (pass.taps != nullptr) pass.taps->push_back({options.heads, options.group, qkv});
-  if (!pass.cache) {
-    return attention(
-        qkv, {options.heads, pass.length, options.dropout, pass.packed ? pass.positions : Value{}, options.group});
-  }
-  const TensorType type{qkv.dtype(),
-                        {pass.cache->slot_count, pass.cache->capacity, qkv.columns() / (options.group + 2) * 2}};
-  // Caches of several sizes may share a runtime.
-  const Value cache =
-      scope.graph().variable({Role::cache, (scope / std::to_string(pass.cache->capacity)).name()}, type);
-  return cached_attention(qkv, pass.positions, pass.cache->slots, cache, options.heads, options.group);
+  return self_attention(scope, qkv, {options.heads, options.dropout, options.group});
 }
 
 }  // namespace whelp

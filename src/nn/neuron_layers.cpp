@@ -1,6 +1,7 @@
 #include "nn/neuron_layers.h"
 
-#include <array>
+#include <algorithm>
+#include <map>
 
 #include "core/arithmetic.h"
 #include "core/error.h"
@@ -60,8 +61,10 @@ void clear(Value matrix) {
 
 Value attend(const Scope& scope, Value keys, Value values, int heads) {
   const Pass& pass = scope.pass();
-  if (!pass.recurrence)
+  pass.declare({LayerMemory::Kind::state});
+  if (!pass.recurrence) {
     return linear_attention(keys, values, {heads, pass.length}, pass.packed ? pass.positions : Value{});
+  }
 
   const RecurrentState variables = state_of(scope, keys, values);
   if (pass.recurrence->sparse) return recurrent_step(keys, values, variables, {heads, kStateBlock});
@@ -112,6 +115,10 @@ Value recall(const Scope& scope, Value excitation, Value x, int heads) {
   if (fired) scope.measure("fired", fired);
   if (pass.taps != nullptr) pass.taps->push_back({.heads = heads, .excitation = excitation, .keys = keys});
   return attend(scope, keys, cast(x, dtype), heads);
+}
+
+bool has_neuron_layers(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) { return node.op.is<op::ReluRotate>(); });
 }
 
 Graph folding_graph(const Graph& step) {

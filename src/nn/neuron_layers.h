@@ -27,6 +27,9 @@ Value read_out(const Scope& scope, Value y, Value decoder);
 /// f32.
 Value recall(const Scope& scope, Value excitation, Value x, int heads);
 
+/// Whether a forward pass has these layers.
+bool has_neuron_layers(const Graph& graph);
+
 /// Tokens that a packed state keeps exact beside it, while decoding, before they must be folded in.
 constexpr int64_t kRecentTokens = 64;
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graph/graph.h"
+#include "nn/memory.h"
 
 namespace whelp {
 
@@ -57,8 +58,14 @@ struct Pass {
   bool upcast_logits = false;
   /// Whose state a recurrent model uses.
   int slot = 0;
-  /// If not null, layers add to it.
+  /// If not null, layers add to these.
   std::vector<Tap>* taps = nullptr;
+  ModelMemory* memory = nullptr;
+
+  /// A layer says what it remembers while decoding.
+  void declare(const LayerMemory& layer) const {
+    if (memory != nullptr) memory->layers.push_back(layer);
+  }
 };
 
 /// Outputs whose names start with this are what Scope::measure reports.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "infer/decoding_graph.h"
 #include "models/families/gpt2.h"
 #include "models/families/llama.h"
 #include "models/lora.h"
