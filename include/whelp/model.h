@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -96,6 +97,8 @@ struct Evaluation {
   double bits_per_byte = 0;
   /// Of one sequence's recurrent state; 0 if none was carried.
   int64_t state_bytes = 0;
+
+  [[nodiscard]] double perplexity() const { return std::exp(loss); }
 };
 
 struct TokenOptions {

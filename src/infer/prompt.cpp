@@ -6,8 +6,8 @@
 #include "core/error.h"
 #include "infer/prompt_length.h"
 #include "io/messages.h"
-#include "text/chat/format.h"
 #include "text/unicode/utf8.h"
+#include "weights/generation_config.h"
 
 namespace whelp {
 namespace {
@@ -62,8 +62,19 @@ std::vector<ChatMessage> chat_of(const GenerateOptions& options) {
   return messages;
 }
 
-void add_chat(const GenerateOptions& options, const Tokenizer& tokenizer, const NoticeCallback& on_notice,
-              Prompt& prompt) {
+}  // namespace
+
+PromptBuilder::PromptBuilder(const Tokenizer& tokenizer, const NoticeCallback& on_notice)
+    : tokenizer_(&tokenizer), sampling_(sampling_defaults(tokenizer, on_notice)) {}
+
+const ChatFormat& PromptBuilder::chat_format(bool special_tokens) const {
+  const std::scoped_lock lock(mutex_);
+  std::optional<ChatFormat>& format = chat_formats_.at(special_tokens ? 0 : 1);
+  return format ? *format : format.emplace(*tokenizer_, ChatFormatOptions{.special_tokens = special_tokens});
+}
+
+void PromptBuilder::add_chat(const GenerateOptions& options, const NoticeCallback& on_notice, Prompt& prompt) const {
+  const Tokenizer& tokenizer = *tokenizer_;
   const std::vector<ChatMessage> messages = chat_of(options);
   if (!tokenizer.chat_template()) {
     if (tokenizer.roles().ends.empty()) {
@@ -71,7 +82,7 @@ void add_chat(const GenerateOptions& options, const Tokenizer& tokenizer, const 
     }
     notify(on_notice, "the model has no chat template, so it gets whelp's plain one");
   }
-  const ChatFormat chat(tokenizer, {.special_tokens = !options.split_special_tokens});
+  const ChatFormat& chat = chat_format(!options.split_special_tokens);
   const RenderedChat rendered = chat.prompt(messages, options.template_variables_json);
   check_prompt_length(rendered.text, tokenizer, options.max_prompt_tokens);
   report_lost_bytes(rendered.text, tokenizer, on_notice);
@@ -87,16 +98,15 @@ void add_chat(const GenerateOptions& options, const Tokenizer& tokenizer, const 
   }
 }
 
-}  // namespace
-
-Prompt make_prompt(const GenerateOptions& options, const Tokenizer& tokenizer, const NoticeCallback& on_notice) {
-  Prompt prompt{.ends = tokenizer.roles().ends, .stops = options.stop};
+Prompt PromptBuilder::build(const GenerateOptions& options, const NoticeCallback& on_notice) const {
+  const Tokenizer& tokenizer = *tokenizer_;
+  Prompt prompt{.ends = tokenizer.roles().ends, .stops = options.stop, .sampling = sampling_};
   if (std::ranges::count(std::array{options.prompt.empty(), options.prompt_ids.empty(), options.messages.empty()},
                          false) > 1) {
     refuse("give a prompt, its ids or messages, but only one of them");
   }
   if (!options.messages.empty()) {
-    add_chat(options, tokenizer, on_notice, prompt);
+    add_chat(options, on_notice, prompt);
     return prompt;
   }
   for (const int32_t id : options.prompt_ids) {
