@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <system_error>
 
+#include "spelling.h"
 #include "system.h"
 #include "whelp/error.h"
 
@@ -30,8 +31,8 @@ bool print_json(const nlohmann::ordered_json& object) {
 }
 
 void print_line(std::string_view text) { put(stderr, harmless(text) + '\n'); }
-void print_notice(std::string_view text) { print_line(fmt::format("note: {}", text)); }
-void print_error(std::string_view text) { print_line(fmt::format("error: {}", text)); }
+void print_notice(const Phrase& message) { print_line("note: " + spelled(message)); }
+void print_error(const Phrase& message) { print_line("error: " + spelled(message)); }
 void print_prompt(std::string_view text) { put(stderr, harmless(text)); }
 
 void print_example(std::FILE* stream, std::span<const ExampleLine> lines) {

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "whelp/example.h"
+#include "whelp/phrase.h"
 
 namespace whelp::app {
 
@@ -18,8 +19,8 @@ bool print_json(const nlohmann::ordered_json& object);
 
 // These write a line to standard error, harmlessly, and never fail.
 void print_line(std::string_view text);
-void print_notice(std::string_view text);
-void print_error(std::string_view text);
+void print_notice(const Phrase& message);
+void print_error(const Phrase& message);
 /// The same, but it leaves the line open for the user to type on.
 void print_prompt(std::string_view text);
 

@@ -15,8 +15,10 @@ int main(int argc, char** argv) {
                              eval_command(), tokenize_command(), export_command(), bench_command(), devices_command()},
                             {argv + 1, argv + argc});
   } catch (const whelp::InputError& error) {
-    print_error(error.what());
+    print_error(error.message());
     return kBadInput;
+  } catch (const whelp::Error& error) {
+    print_error(error.message());
   } catch (const std::bad_alloc&) {
     print_error("out of memory");
   } catch (const std::exception& error) {

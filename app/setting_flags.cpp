@@ -1,14 +1,9 @@
 #include "setting_flags.h"
 
-#include <algorithm>
+#include "spelling.h"
 
 namespace whelp::app {
 namespace {
-
-std::string flag_name(std::string setting) {
-  std::ranges::replace(setting, '_', '-');
-  return setting;
-}
 
 std::string placeholder(SettingType type) {
   switch (type) {

@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "whelp/phrase.h"
+
 namespace whelp {
 
 /// Where a model runs, and in which type.
@@ -29,6 +31,7 @@ struct TextOptions {
 };
 
 /// Hears of what was chosen or changed on the caller's behalf, one line at a time, with no line end. It may be empty.
-using NoticeCallback = std::function<void(std::string_view)>;
+/// A function that takes a std::string_view will do.
+using NoticeCallback = std::function<void(const Notice&)>;
 
 }  // namespace whelp

@@ -2,6 +2,7 @@
 
 #include "bindings.h"
 #include "conversions.h"
+#include "spelling.h"
 #include "whelp/error.h"
 #include "whelp/ranks.h"
 
@@ -10,7 +11,7 @@ namespace {
 
 void translate(const std::exception_ptr& thrown, void* module) {
   const auto raise = [&](const char* type, const Error& error) {
-    PyErr_SetObject(nb::handle(static_cast<PyObject*>(module)).attr(type).ptr(), to_str(error.what()).ptr());
+    PyErr_SetObject(nb::handle(static_cast<PyObject*>(module)).attr(type).ptr(), spelled(error.message()).ptr());
   };
   try {
     std::rethrow_exception(thrown);

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "core/phrase.h"
 #include "whelp/options.h"
 
 // Putting what users and their files wrote into a line of a message.
@@ -21,8 +22,8 @@ std::string quote_path(const std::filesystem::path& path);
 std::string counted(int64_t count, std::string_view noun);
 
 template <typename... Args>
-void notify(const NoticeCallback& on_notice, fmt::format_string<Args...> message, Args&&... args) {
-  if (on_notice) on_notice(fmt::format(message, std::forward<Args>(args)...));
+void notify(const NoticeCallback& on_notice, PhraseFormat<Args...> message, Args&&... args) {
+  if (on_notice) on_notice(phrase(message, std::forward<Args>(args)...));
 }
 
 }  // namespace whelp
