@@ -4,6 +4,9 @@ The rooms, and what each stands on, are read from CMakeLists.txt.
 """
 
 import re
+from collections import defaultdict
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -25,8 +28,8 @@ SYSTEM_FILES = {
 # The C++ library, whose headers have no extension, and the libraries that are the same everywhere. Signals are not.
 PORTABLE_HEADER = re.compile(
     r"(?!csignal|csetjmp)[a-z_]+"
-    r"|(CLI|arrow|cub|curl|fmt|hwy|nanobind|nlohmann|oneapi|parquet|toml\+\+|vulkan|whelp)/.+"
-    r"|(cublas\w*|cuda\w*|cudnn\w*|nvrtc|omp|simdjson|utf8proc|webgpu|wgpu|xxhash|zlib|zstd\w*)\.h"
+    r"|(CLI|arrow|cub|curl|fmt|hwy|nanobind|nlohmann|oneapi|openssl|parquet|toml\+\+|vulkan|whelp)/.+"
+    r"|(cublas\w*|cuda\w*|cudnn\w*|iconv|nvrtc|omp|pcre2|simdjson|utf8proc|webgpu|wgpu|xxhash|zlib|zstd\w*)\.h"
 )
 # What needs no header of its own: the macros that name a target, and what standard headers let through on POSIX.
 SYSTEM_WORD = re.compile(
@@ -85,6 +88,35 @@ def includes():
                 yield source.relative_to(REPOSITORY).as_posix(), header.relative_to(REPOSITORY).as_posix()
 
 
+def with_bodies_inlined(edges):
+    """Highway compiles a *-inl.h once for each instruction set, as a part of each source that includes it."""
+    headers = defaultdict(list)
+    for source, header in edges:
+        headers[source].append(header)
+    for source in [path for path in headers if not path.endswith("-inl.h")]:
+        parts = [source]
+        for part in parts:
+            parts += [header for header in headers[part] if header.endswith("-inl.h") and header not in parts]
+            yield from ((source, header) for header in headers[part] if not header.endswith("-inl.h"))
+
+
+def cycles(edges):
+    """A cycle of includes among the entries of each folder that has one. A header and its source are one entry."""
+    folders = defaultdict(lambda: defaultdict(dict))
+    for source, header in edges:
+        here, there = (re.findall(r"[^/]+/?", path.rsplit(".", 1)[0]) for path in (source, header))
+        depth = next((depth for depth, (a, b) in enumerate(zip(here, there, strict=False)) if a != b), None)
+        if depth is not None:
+            folders["".join(here[:depth])][here[depth]][there[depth]] = f"{source} includes {header}"
+    found = []
+    for uses in folders.values():
+        try:
+            TopologicalSorter(uses).prepare()
+        except CycleError as error:
+            found.append([uses[user][used] for used, user in pairwise(error.args[1])])
+    return found
+
+
 def system_ties(text):
     """The headers and words that tie a source to one system or chip."""
     code = re.sub(r"//.*", "", text)
@@ -122,6 +154,23 @@ def test_every_include_is_allowed():
 )
 def test_the_rules_forbid(source, header):
     assert not may_include(source, header)
+
+
+def test_no_folders_and_no_files_form_a_cycle():
+    assert cycles(with_bodies_inlined(includes())) == []
+
+
+@pytest.mark.parametrize(
+    ("edges", "length"),
+    [
+        ([("r/a.cpp", "r/b.h"), ("r/b.cpp", "r/c.h"), ("r/c.cu", "r/a.h")], 3),
+        ([("r/x/a.cpp", "r/y/b.h"), ("r/y/c.cpp", "r/x/d.h")], 2),
+        ([("r/a.cpp", "r/x/b.h"), ("r/x/c.cpp", "r/a.h")], 2),
+        ([("r/a.cpp", "r/a.h"), ("r/a.cpp", "r/a/b.h"), ("r/a/b.h", "r/c.h")], 0),
+    ],
+)
+def test_cycles_are_seen(edges, length):
+    assert sum(map(len, cycles(edges))) == length
 
 
 def test_only_the_system_files_know_the_system_or_the_chip():
