@@ -17,11 +17,11 @@ namespace whelp {
 namespace {
 
 /// The same on every rank, since the number of threads may change how a CPU rounds.
-int share_of_cores(Team& team) {
+int share_of_cores(ProcessGroup& group) {
   const std::vector<int> cores = allowed_cores();
-  const int64_t by_binding = std::ssize(cores) / team.local_peers(fmt::to_string(fmt::join(cores, " "))).count;
-  int64_t least = std::min(by_binding, group_limits().cores / team.local_peers().count);
-  for (const std::string& share : team.gather(fmt::to_string(least)))
+  const int64_t by_binding = std::ssize(cores) / group.local_peers(fmt::to_string(fmt::join(cores, " "))).count;
+  int64_t least = std::min(by_binding, group_limits().cores / group.local_peers().count);
+  for (const std::string& share : group.all_gather(fmt::to_string(least)))
     least = std::min<int64_t>(least, std::stoll(share));
   return static_cast<int>(std::max<int64_t>(least, 1));
 }
@@ -39,55 +39,55 @@ std::string device_at(const std::string& backend, int place) {
 }
 
 /// A line for each thing that the ranks must have in common. Data may lie elsewhere on each.
-std::string describe_terms(const Job& job) {
-  const RunState state = job.first_state();
+std::string describe_terms(const PlannedRun& run) {
+  const RunState state = run.first_state();
   std::string lines = fmt::format("data with the fingerprint {}\na checkpoint of step {} in --out\nthe device {}\n",
                                   state.fingerprint, state.step, quote(state.platform));
-  for (const auto& [name, value] : values_of(job.settings)) {
+  for (const auto& [name, value] : values_of(run.settings)) {
     // The fingerprint covers what the last three lead to.
     if (name == "device" || name == "val" || name == "chat_template" || name == "template_date") continue;
     lines += fmt::format("{} = {}\n", name, describe(value));
   }
   return lines +
-         fmt::format("{} parameters to train\nbatches of {}\n", job.summary().trainable_parameters, state.micro_batch);
+         fmt::format("{} parameters to train\nbatches of {}\n", run.summary().trainable_parameters, state.micro_batch);
 }
 
 }  // namespace
 
 int own_rank() { return launched_rank(); }
 
-ChosenDevice open_own_device(Team& team, DeviceChoice choice, const NoticeCallback& on_notice) {
-  if (team.size() == 1) return open_device(choice, on_notice);
-  const int cores = share_of_cores(team);
+ChosenDevice open_own_device(ProcessGroup& group, DeviceChoice choice, const NoticeCallback& on_notice) {
+  if (group.size() == 1) return open_device(choice, on_notice);
+  const int cores = share_of_cores(group);
   if (choice.threads == 0) choice.threads = cores;
-  const int place = team.local_peers().index;
+  const int place = group.local_peers().index;
 
-  ChosenDevice first = team.leads() ? open_device(choice, on_notice) : ChosenDevice{};
-  const std::string id = team.broadcast(team.leads() ? first.device->info().id : "");
-  if (team.leads()) return first;
+  ChosenDevice first = group.is_main() ? open_device(choice, on_notice) : ChosenDevice{};
+  const std::string id = group.broadcast(group.is_main() ? first.device->info().id : "");
+  if (group.is_main()) return first;
   if (choice.device == "auto") choice.device = id.substr(0, id.find(':'));
   if (choice.device.find(':') == std::string::npos) choice.device = device_at(choice.device, place);
   return open_device(choice, on_notice);
 }
 
-void check_all_can_read(const Team& team, const Request& request) {
-  if (team.size() == 1) return;
+void check_all_can_read(const ProcessGroup& group, const RunRequest& request) {
+  if (group.size() == 1) return;
   std::vector<std::filesystem::path> paths = request.data();
   if (const std::string& val = request.first_settings().val; !validation_share(val)) paths.emplace_back(val);
   for (const std::filesystem::path& path : paths) {
     if (std::error_code ignored; path == "-" || std::filesystem::is_other(path, ignored)) {
-      refuse("each of the {} ranks reads the data, and {} can be read only once: save it to a file first", team.size(),
+      refuse("each of the {} ranks reads the data, and {} can be read only once: save it to a file first", group.size(),
              path == "-" ? "standard input" : quote_path(path));
     }
   }
 }
 
-void check_agreement(const Job& job) {
-  Team& team = job.seat.team;
-  if (team.size() == 1) return;
-  const std::string terms = describe_terms(job);
+void check_agreement(const PlannedRun& run) {
+  ProcessGroup& group = run.rank.group;
+  if (group.size() == 1) return;
+  const std::string terms = describe_terms(run);
   std::istringstream own(terms);
-  std::istringstream first(team.broadcast(terms));
+  std::istringstream first(group.broadcast(terms));
   for (std::string here, there; std::getline(own, here) && std::getline(first, there);) {
     if (here == there) continue;
     refuse(
@@ -96,7 +96,7 @@ void check_agreement(const Job& job) {
         here, there);
   }
   // Rank 0 writes nothing until all agree.
-  team.any(false);
+  group.any(false);
 }
 
 }  // namespace whelp

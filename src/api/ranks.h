@@ -1,20 +1,20 @@
 #pragma once
 
 #include "api/open_device.h"
-#include "distributed/team.h"
-#include "train/run/job.h"
+#include "distributed/process_group.h"
+#include "train/run/planned_run.h"
 
 // How the ranks of a run get ready. Each of these is called by all of them.
 
 namespace whelp {
 
 /// A GPU that the choice does not number is that of this rank's place on its machine. Cores are shared out evenly.
-ChosenDevice open_own_device(Team& team, DeviceChoice choice, const NoticeCallback& on_notice);
+ChosenDevice open_own_device(ProcessGroup& group, DeviceChoice choice, const NoticeCallback& on_notice);
 
 /// Refuses standard input and pipes, which only one of several ranks could read.
-void check_all_can_read(const Team& team, const Request& request);
+void check_all_can_read(const ProcessGroup& group, const RunRequest& request);
 
 /// Refuses ranks that were given another run than rank 0, or would round its updates differently.
-void check_agreement(const Job& job);
+void check_agreement(const PlannedRun& run);
 
 }  // namespace whelp

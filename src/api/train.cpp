@@ -11,7 +11,7 @@
 #include "text/chat/template.h"
 #include "train/config/optimizer_settings.h"
 #include "train/config/settings_table.h"
-#include "train/run/trainer.h"
+#include "train/loop/training_loop.h"
 
 namespace whelp {
 namespace {
@@ -21,7 +21,7 @@ DeviceChoice device_choice(const Settings& settings) {
           settings.portable};
 }
 
-TrainingData read_data(Request& request, const TrainCallbacks& callbacks) {
+TrainingData read_data(RunRequest& request, const TrainCallbacks& callbacks) {
   const auto read = [&](const NoticeCallback& on_notice) {
     return TrainingData(request.data_source(), request.first_settings(), on_notice, callbacks.should_stop);
   };
@@ -41,10 +41,10 @@ class Part {
   Part(const TrainOptions& options, const TrainCallbacks& callbacks)
       : options_(options),
         folder_(options.out),
-        team_(join_team(options.local_ranks)),
-        callbacks_(team_.leads() ? callbacks : TrainCallbacks{}) {
+        group_(init_process_group(options.local_ranks)),
+        callbacks_(group_.is_main() ? callbacks : TrainCallbacks{}) {
     callbacks_.should_stop = [this, &callbacks] {
-      return team_.is_troubled() || (callbacks.should_stop && callbacks.should_stop());
+      return group_.has_fault() || (callbacks.should_stop && callbacks.should_stop());
     };
   }
 
@@ -54,14 +54,14 @@ class Part {
 
   TrainResult train() {
     return together([&] {
-      if (team_.leads()) folder_.claim(options_.resume);
-      const Job& job = prepare();
-      if (options_.resume && !job.checkpoint) {
+      if (group_.is_main()) folder_.claim(options_.resume);
+      const PlannedRun& run = prepare();
+      if (options_.resume && !run.checkpoint) {
         notify(callbacks_.on_notice, "there is no checkpoint yet: starting at step 0");
       }
-      learner_.emplace(job);
-      if (team_.leads()) begin_folder(job);
-      return Trainer(job, *learner_, folder_, callbacks_).run();
+      model_.emplace(run);
+      if (group_.is_main()) begin_folder(run);
+      return TrainingLoop(run, *model_, folder_, callbacks_).run();
     });
   }
 
@@ -73,51 +73,52 @@ class Part {
       return work();
     } catch (const std::exception& error) {
       const bool is_stop = is<Cancelled>(error) || is<DownloadCancelled>(error);
-      using enum Note::Kind;
-      team_.abandon(is_stop ? stop : is<InputError>(error) ? refusal : failure, error.what());
+      using enum ControlMessage::Kind;
+      group_.abort(is_stop ? stop : is<InputError>(error) ? refusal : failure, error.what());
       throw;
     } catch (...) {
-      team_.abandon(Note::Kind::failure, "a callback has thrown");
+      group_.abort(ControlMessage::Kind::failure, "a callback has thrown");
       throw;
     }
   }
 
-  const Job& prepare() {
+  const PlannedRun& prepare() {
     const NoticeCallback& on_notice = callbacks_.on_notice;
-    team_.in_turns([&] { check_all_can_read(team_, request_.emplace(options_, folder_, hub_callbacks(callbacks_))); });
-    chosen_ = open_own_device(team_, device_choice(request_->first_settings()), on_notice);
+    group_.main_first(
+        [&] { check_all_can_read(group_, request_.emplace(options_, folder_, hub_callbacks(callbacks_))); });
+    chosen_ = open_own_device(group_, device_choice(request_->first_settings()), on_notice);
     std::optional<TrainingData> data;
-    team_.in_turns([&] { data.emplace(read_data(*request_, callbacks_)); });
-    job_.emplace(*request_, std::move(*data), *chosen_.device, chosen_.precision, take_seat(team_, *chosen_.device),
+    group_.main_first([&] { data.emplace(read_data(*request_, callbacks_)); });
+    run_.emplace(*request_, std::move(*data), *chosen_.device, chosen_.precision, set_up_rank(group_, *chosen_.device),
                  options_.resume ? folder_.newest_checkpoint(on_notice) : std::nullopt, on_notice);
-    check_agreement(*job_);
-    return *job_;
+    check_agreement(*run_);
+    return *run_;
   }
 
-  void begin_folder(const Job& job) {
-    const SettingsFile record = request_->record(job, job.data);
+  void begin_folder(const PlannedRun& run) {
+    const SettingsFile record = request_->record(run, run.data);
     folder_.begin(record);
     if (record.plain_template) {
       notify(callbacks_.on_notice, "the model has no chat template, so it learns whelp's plain one");
       write_file(folder_.template_path(), default_chat_template());
-    } else if (const auto& chat_template = job.data.tokenizer().chat_template();
-               chat_template && !job.settings.chat_template.empty()) {
+    } else if (const auto& chat_template = run.data.tokenizer().chat_template();
+               chat_template && !run.settings.chat_template.empty()) {
       write_file(folder_.template_path(), *chat_template);
     }
     if (BaseModel* base = request_->base()) {
-      if (job.data.has_chats()) base->end_at_turns();
-      base->keep(folder_.path(), *job.model);
+      if (run.data.has_chats()) base->end_at_turns();
+      base->keep(folder_.path(), *run.model);
     }
   }
 
   const TrainOptions& options_;
   RunFolder folder_;
-  Team team_;
+  ProcessGroup group_;
   TrainCallbacks callbacks_;
-  std::optional<Request> request_;
+  std::optional<RunRequest> request_;
   ChosenDevice chosen_;
-  std::optional<Job> job_;
-  std::optional<Learner> learner_;
+  std::optional<PlannedRun> run_;
+  std::optional<ModelInTraining> model_;
 };
 
 std::string as_text(const SettingValue& value) {
@@ -180,7 +181,7 @@ TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks) 
     return never_started;
   } catch (const Cancelled&) {
     return never_started;
-  } catch (const TeamStopped&) {
+  } catch (const GroupStopped&) {
     return never_started;
   }
 }

@@ -4,8 +4,8 @@
 
 #include "core/error.h"
 #include "core/system.h"
-#include "distributed/mpi_wire.h"
-#include "distributed/socket_wire.h"
+#include "distributed/mpi_transport.h"
+#include "distributed/socket_transport.h"
 #include "io/messages.h"
 
 namespace whelp {
@@ -31,7 +31,7 @@ int launched_rank() {
   return mpi_launch().value_or(MpiLaunch{}).rank;
 }
 
-Team join_team(const LocalRanks& local) {
+ProcessGroup init_process_group(const LocalRanks& local) {
   if (local.count < 1 || local.count > kMaxLocalRanks) {
     refuse("--devices must be from 1 to {}, not {}", kMaxLocalRanks, local.count);
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "distributed/team.h"
+#include "distributed/process_group.h"
 #include "whelp/ranks.h"
 
 namespace whelp {
@@ -8,7 +8,8 @@ namespace whelp {
 /// As the environment tells it, without joining anything.
 int launched_rank();
 
-/// The team that a launcher or a parent has made this process a part of; or else one that it starts, or a team of one.
-Team join_team(const LocalRanks& local);
+/// The group that a launcher or a parent has made this process a part of; or else one that it starts, or a group of
+/// one.
+ProcessGroup init_process_group(const LocalRanks& local);
 
 }  // namespace whelp

@@ -292,7 +292,7 @@ TEST(ChatStepOnRanks, SumsStacksAndTheChunkedHeadOnce) {
     StepConfig config = config_in(DType::f32);
     Tuning alone(*device, *model, config);
     config.micro_batch.sequences = 1;
-    config.sharing = {.ranks = 2, .sums = Sharing::Sums::on_device, .bucket_bytes = 1 << 10};
+    config.data_parallel = {.ranks = 2, .all_reduce = DataParallel::AllReduce::on_device, .bucket_bytes = 1 << 10};
     Tuning first_of_two(*device, *model, config);
     const Batch twice = batch_of({{16, 55}, {70}, {16, 55}, {70}});
     EXPECT_NEAR(2 * first_of_two.step(twice).loss, alone.step(twice).loss, 1e-5) << name;

@@ -1,4 +1,4 @@
-#include "train/run/checkpoint.h"
+#include "train/records/checkpoint.h"
 
 #include <cmath>
 

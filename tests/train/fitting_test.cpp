@@ -1,4 +1,4 @@
-#include "train/run/fitting.h"
+#include "train/run/memory_fitting.h"
 
 #include <fmt/format.h>
 
@@ -42,7 +42,7 @@ struct Problem {
 
   RunPlans fit(const MemoryLimits& limits) {
     notices.clear();
-    return fit_plans(device, *model, settings, config, limits, [&](std::string_view text) { notices += text; });
+    return fit_to_memory(device, *model, settings, config, limits, [&](std::string_view text) { notices += text; });
   }
   RunPlans freely() { return {device, *model, settings, config}; }
   [[nodiscard]] double seconds(const RunPlans& plans) const {

@@ -1,4 +1,4 @@
-#include "train/run/loss_chart.h"
+#include "train/records/loss_chart.h"
 
 #include <cmath>
 #include <limits>

@@ -24,7 +24,8 @@ Batch repeated_batch(int64_t sequences, int ranks) {
 }
 
 StepConfig linked(StepConfig config, int ranks) {
-  config.sharing = {.ranks = ranks, .sums = Sharing::Sums::on_device, .bucket_bytes = kBucketBytes};
+  config.data_parallel = {
+      .ranks = ranks, .all_reduce = DataParallel::AllReduce::on_device, .bucket_bytes = kBucketBytes};
   return config;
 }
 
@@ -33,15 +34,15 @@ bool is(const Node& node) {
   return node.op.is<Op>();
 }
 
-TEST(Sharing, DealsEverySequenceOnce) {
+TEST(DataParallel, DealsEverySequenceOnce) {
   for (int ranks = 1; ranks <= 9; ++ranks) {
     for (int64_t sequences = 1; sequences <= 20; ++sequences) {
       int64_t next = 0;
       for (int rank = 0; rank < ranks; ++rank) {
-        const Sharing sharing{rank, ranks};
-        EXPECT_EQ(sharing.begin(sequences), std::exchange(next, sharing.end(sequences)));
-        EXPECT_LE(next - sharing.begin(sequences), sharing.largest_share(sequences));
-        EXPECT_GE(next - sharing.begin(sequences), sequences / ranks);
+        const DataParallel data_parallel{rank, ranks};
+        EXPECT_EQ(data_parallel.begin(sequences), std::exchange(next, data_parallel.end(sequences)));
+        EXPECT_LE(next - data_parallel.begin(sequences), data_parallel.largest_share(sequences));
+        EXPECT_GE(next - data_parallel.begin(sequences), sequences / ranks);
       }
       EXPECT_EQ(next, sequences);
     }
@@ -114,7 +115,7 @@ TEST(Buckets, StartEarlyAndChangeNoFusionOrMemory) {
                             .checkpointing = {(variant & 2) != 0 ? GradientCheckpointing::kAllBlocks : 0},
                             .fp8 = (variant & 4) != 0};
     StepConfig on_host = config;
-    on_host.sharing.sums = Sharing::Sums::on_host;
+    on_host.data_parallel.all_reduce = DataParallel::AllReduce::on_host;
     const std::vector<Plan> plain = plan_step(device, model, on_host);
     const std::vector<Plan> plans = plan_step(device, model, linked(config, 2));
     const Plan& last_pass = plans[plans.size() - 2];

@@ -8,13 +8,13 @@
 #include "api/bench/step.h"
 #include "api/open_device.h"
 #include "core/error.h"
-#include "distributed/team.h"
+#include "distributed/process_group.h"
 #include "models/loss.h"
 #include "train/config/lora_settings.h"
 #include "train/config/settings_table.h"
 #include "train/run/fine_tuning.h"
-#include "train/run/fitting.h"
-#include "train/step/seat.h"
+#include "train/run/memory_fitting.h"
+#include "train/step/rank_setup.h"
 #include "weights/weights.h"
 
 namespace whelp {
@@ -51,10 +51,10 @@ RunPlans plan_run(Device& device, Precision precision, const Architecture& model
   config.micro_batch.packed = true;
   config.micro_batch.loss_chunk =
       usual_chunk_tokens(config.micro_batch.tokens(), model.vocabulary(), precision.dtype, true);
-  Team alone;
-  const Seat seat = take_seat(alone, device);
-  return fit_plans(device, model, settings, config, {memory_budget(seat.available_bytes, settings), seat.host_bytes},
-                   on_notice);
+  ProcessGroup alone;
+  const RankSetup rank = set_up_rank(alone, device);
+  return fit_to_memory(device, model, settings, config,
+                       {memory_budget(rank.available_bytes, settings), rank.host_bytes}, on_notice);
 }
 
 /// Stands in for a model's files. Drawing billions of numbers would take longer than the benchmark, so each matrix is a

@@ -26,7 +26,7 @@ TrainMemory memory_of(std::span<const Plan> plans) {
 
 RunPlans::RunPlans(Device& device, const Architecture& model, const Settings& settings, const StepConfig& config)
     : config_(config) {
-  config_.micro_batches = ceil_div(config.sharing.largest_share(settings.sequences_per_step()), sequences());
+  config_.micro_batches = ceil_div(config.data_parallel.largest_share(settings.sequences_per_step()), sequences());
   plans_ = plan_step(device, model, config_);
   step_plans_ = plans_.size();
   plans_.push_back(plan_evaluation(device, model, config_.micro_batch));

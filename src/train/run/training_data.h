@@ -11,7 +11,7 @@
 #include "data/tokens/prepared.h"
 #include "text/tokenizer.h"
 #include "train/config/settings.h"
-#include "train/run/former_run.h"
+#include "train/run/v1_migration.h"
 
 namespace whelp {
 

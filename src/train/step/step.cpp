@@ -14,7 +14,7 @@
 #include "optim/optimizer.h"
 #include "quant/fp8_matmuls.h"
 #include "quant/frozen_weights.h"
-#include "train/step/teamwork.h"
+#include "train/step/collectives.h"
 
 namespace whelp {
 namespace {
@@ -91,8 +91,8 @@ std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, con
   keep_frozen_weights_narrow(graph);
   use_low_bit_matmuls(graph, CodeSource::weights);
   if (config.fp8) use_fp8_matmuls(graph, !accumulate);
-  if (config.sharing.sums == Sharing::Sums::on_device && pass == config.passes() - 1) {
-    add_reductions(values, config.sharing.bucket_bytes);
+  if (config.data_parallel.all_reduce == DataParallel::AllReduce::on_device && pass == config.passes() - 1) {
+    add_reductions(values, config.data_parallel.bucket_bytes);
   }
   return gradients;
 }
@@ -149,8 +149,10 @@ std::vector<Plan> plan_step(Device& device, const Architecture& model, StepConfi
   if (config.chunks > 1 && config.micro_batch.state == StateForm::none) fail("chunks need a state to carry");
   std::vector<int64_t> passes{0};  // the first that each plan runs
   if (config.passes() > 1) passes.push_back(1);
-  if (config.passes() > 2 && config.sharing.sums == Sharing::Sums::on_device) passes.push_back(config.passes() - 1);
-  const bool updates_apart = passes.size() > 1 || config.fp8 || config.sharing.sums != Sharing::Sums::nowhere;
+  if (config.passes() > 2 && config.data_parallel.all_reduce == DataParallel::AllReduce::on_device)
+    passes.push_back(config.passes() - 1);
+  const bool updates_apart =
+      passes.size() > 1 || config.fp8 || config.data_parallel.all_reduce != DataParallel::AllReduce::none;
   std::vector<Graph> graphs(passes.size() + (updates_apart ? 1 : 0));
   std::vector<Gradient> gradients;
   for (size_t i = 0; i < passes.size(); ++i) gradients = add_gradients(graphs[i], model, config, passes[i]);
@@ -188,18 +190,19 @@ StepFigures PendingStep::wait() && {
   return figures;
 }
 
-TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config, Team* team)
-    : runtime_(&runtime), team_(team), config_(config), measure_names_(measure_names(plans.front().graph)) {
+TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config, ProcessGroup* group)
+    : runtime_(&runtime), group_(group), config_(config), measure_names_(measure_names(plans.front().graph)) {
   runtime.reserve(plans);
   // The update comes first, before any rank has settled on kernels of its own.
-  Executable update = team != nullptr ? load_alike(*team, runtime, plans.back()) : runtime.load(plans.back());
+  Executable update =
+      group != nullptr ? load_with_same_kernels(*group, runtime, plans.back()) : runtime.load(plans.back());
   for (const Plan& plan : plans.first(plans.size() - 1)) executables_.push_back(runtime.load(plan));
   executables_.push_back(std::move(update));
   lacks_fp8_scales_ = lacks_fp8_scales(runtime);
 }
 
 PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
-  const int64_t sequences = config_.micro_batch.sequences * config_.sharing.ranks;
+  const int64_t sequences = config_.micro_batch.sequences * config_.data_parallel.ranks;
   if (batch.length != config_.context() || batch.sequences() > sequences * config_.micro_batches) {
     fail("a batch of {} x {} tokens does not fit a step of {} x {}", batch.sequences(), batch.length,
          sequences * config_.micro_batches, config_.context());
@@ -217,7 +220,8 @@ PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
   }
   executables_.back().write_one(kLearningRate, rate);
   std::vector<PendingPass> passes = run_passes(batch, scored_tokens, key);
-  if (config_.sharing.sums == Sharing::Sums::on_host) sum_gradients(*team_, *runtime_, config_.sharing.bucket_bytes);
+  if (config_.data_parallel.all_reduce == DataParallel::AllReduce::on_host)
+    all_reduce_gradients(*group_, *runtime_, config_.data_parallel.bucket_bytes);
   if (executables_.size() > 1) {
     executables_.back().run();
     last_stages_.back() = {0};
@@ -235,11 +239,12 @@ std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t sc
   const int64_t length = config_.micro_batch.length;
   std::vector<PendingPass> passes;
   last_stages_.assign(executables_.size(), {});
-  const int64_t begin = config_.sharing.begin(batch.sequences());
-  const int64_t end = config_.sharing.end(batch.sequences());
+  const int64_t begin = config_.data_parallel.begin(batch.sequences());
+  const int64_t end = config_.data_parallel.end(batch.sequences());
   // A rank runs every pass, if need be on nothing but padding: the first clears the gradients, and the last sums them.
-  const int64_t padded_end =
-      config_.sharing.sums == Sharing::Sums::nowhere ? end : begin + config_.micro_batches * sequences;
+  const int64_t padded_end = config_.data_parallel.all_reduce == DataParallel::AllReduce::none
+                                 ? end
+                                 : begin + config_.micro_batches * sequences;
   for (int64_t first = begin; first < padded_end; first += sequences) {
     const int64_t real = std::clamp<int64_t>(end - first, 0, sequences);
     const Batch whole = batch.slice(first, real).slice(0, sequences);

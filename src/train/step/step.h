@@ -9,12 +9,12 @@
 #include "data/batches/batch.h"
 #include "device/runtime.h"
 #include "models/passes.h"
-#include "train/step/sharing.h"
+#include "train/step/data_parallel.h"
 #include "whelp/update_rules.h"
 
 namespace whelp {
 
-class Team;
+class ProcessGroup;
 
 struct StepConfig {
   PassShape micro_batch;
@@ -33,7 +33,7 @@ struct StepConfig {
   bool decay_vectors = false;
   /// For f16 alone.
   LossScaling loss_scaling;
-  Sharing sharing;
+  DataParallel data_parallel;
   /// With it, the rows of trainable tokens leave `rule` for AdamW at this multiple of the rate.
   std::optional<float> token_lr_factor;
 
@@ -94,7 +94,7 @@ class TrainingStep {
  public:
   /// `plans` are plan_step's, for the same config. The runtime already holds the weights. Sums on the host need
   /// the team, which outlives this.
-  TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config, Team* team = nullptr);
+  TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config, ProcessGroup* group = nullptr);
 
   /// Queues one step. The batch is that of all ranks, with at most micro_batches · micro_batch.sequences sequences for
   /// each, of the config's context; how they are shared out changes nothing but rounding. `dropout` is a stream of this
@@ -111,7 +111,7 @@ class TrainingStep {
   [[nodiscard]] size_t plan_for(int64_t pass) const;
 
   Runtime* runtime_;
-  Team* team_;
+  ProcessGroup* group_;
   StepConfig config_;
   std::vector<Executable> executables_;
   std::vector<std::vector<size_t>> last_stages_;

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "train/records/checkpoint.h"
+#include "train/run/memory_fitting.h"
+#include "train/run/run_request.h"
+#include "train/run/training_data.h"
+#include "train/step/rank_setup.h"
+#include "whelp/generation.h"
+
+namespace whelp {
+
+/// A run that has been checked and planned. Making it writes nothing, and allocates nothing on the device.
+struct PlannedRun : RunSpec {
+  PlannedRun(const RunRequest& request, TrainingData text, Device& target, Precision precision, RankSetup place,
+             std::optional<Checkpoint> start, const NoticeCallback& on_notice);
+
+  [[nodiscard]] TrainPlan summary() const;
+  /// The checkpoint's, or a new run's, as it is on this device.
+  [[nodiscard]] RunState first_state() const;
+
+  Device& device;
+  RankSetup rank;
+  /// The request's, which outlives this.
+  const BaseModel* base;
+  TrainingData data;
+  std::optional<Checkpoint> checkpoint;
+  std::vector<int32_t> trainable_tokens;
+  std::shared_ptr<const Architecture> model;
+  /// The model's parameters. Only LoRA freezes any.
+  std::vector<Parameter> trained;
+  std::vector<Parameter> frozen;
+  GenerateOptions sample;
+  int64_t budget;
+  RunPlans plans;
+};
+
+}  // namespace whelp
