@@ -61,6 +61,7 @@ whelp_room(api whelp_train)
 target_include_directories(whelp_io SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_include_directories(whelp_hub SYSTEM PRIVATE ${CURL_HEADERS_DIR})
 target_include_directories(whelp_text SYSTEM PRIVATE ${UTF8PROC_INCLUDE_DIR})
+whelp_list(whelp_models families src/models/families/*.cpp)
 whelp_embed(whelp_train recipes recipes/*.toml)
 
 file(GLOB parquet_sources CONFIGURE_DEPENDS src/parquet/*.cpp)

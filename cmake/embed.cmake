@@ -16,3 +16,13 @@ function(whelp_embed target name pattern)
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/embedded/${name}.inc CONTENT "@entries@" @ONLY)
   target_include_directories(${target} PRIVATE ${PROJECT_BINARY_DIR}/embedded)
 endfunction()
+
+# Lists the sources in a folder for a target. `#include "<name>.inc"` then expands to one
+# `WHELP_LISTED(file name without extension)` for each, sorted by name.
+function(whelp_list target name pattern)
+  file(GLOB files CONFIGURE_DEPENDS ${pattern})
+  list(TRANSFORM files REPLACE "^.*/([^/]*)\\.[^.]*$" "WHELP_LISTED(\\1)\n")
+  list(JOIN files "" entries)
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/embedded/${name}.inc CONTENT "@entries@" @ONLY)
+  target_include_directories(${target} PRIVATE ${PROJECT_BINARY_DIR}/embedded)
+endfunction()
