@@ -2,19 +2,22 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "whelp/error.h"
 
-// What a Definition is written with. These functions compute nothing: they describe a model, from which whelp derives
-// training, evaluation and decoding for any device and precision. A mistake throws an InputError that names its place.
+// What every model is written with, built in or a Definition. These functions compute nothing: they record a model,
+// from which whelp derives training, evaluation and decoding for any device and precision. A mistake throws an
+// InputError that names its place.
 //
 // Layers that have the same scope share their parameters.
 
 namespace whelp {
-class Blueprint;
+class LayerGraph;
 }  // namespace whelp
 
 #pragma GCC visibility push(default)
@@ -29,6 +32,7 @@ struct Sizes {
   int64_t context = 0;
   int layers = 0;
   int heads = 0;
+  /// The hidden size.
   int64_t width = 0;
   float dropout = 0;
 };
@@ -44,9 +48,9 @@ class Handle {
 
  private:
   friend struct Access;
-  Handle(std::shared_ptr<Blueprint> blueprint, int index) : blueprint_(std::move(blueprint)), index_(index) {}
+  Handle(std::shared_ptr<LayerGraph> layers, int index) : layers_(std::move(layers)), index_(index) {}
 
-  std::shared_ptr<Blueprint> blueprint_;
+  std::shared_ptr<LayerGraph> layers_;
   int index_;
 };
 
@@ -72,7 +76,7 @@ class [[nodiscard]] Value : Handle {
   explicit Value(const Handle& handle) : Handle(handle) {}
 };
 
-/// A learned row for each token of the vocabulary, or for each position.
+/// An embedding table: a learned row for each token of the vocabulary, or for each position.
 class [[nodiscard]] Table : Handle {
   friend struct Access;
   explicit Table(const Handle& handle) : Handle(handle) {}
@@ -84,66 +88,143 @@ class [[nodiscard]] Logits : Handle {
   explicit Logits(const Handle& handle) : Handle(handle) {}
 };
 
-/// The normal distribution that a parameter starts from.
-struct Init {
-  float mean = 0;
-  float deviation = 0;
-};
+// Layers.
 
 Table table(const Scope& scope, int64_t entries, int64_t width, float deviation = 0.02F);
 /// Each token's row of a table of Sizes::vocabulary entries.
 Value token_embedding(const Table& table);
 /// The row for each token's place in its document, of a table of at least Sizes::context entries.
 Value position_embedding(const Table& table);
-/// x against each row of a table of Sizes::vocabulary entries, which may be the embedding's.
-Logits output_head(const Value& x, const Table& table);
+/// x against each row of a table of Sizes::vocabulary entries, which may be the embedding's. With a `soft_cap` other
+/// than 0, a logit z becomes soft_cap · tanh(z / soft_cap).
+Logits output_head(const Value& x, const Table& table, float soft_cap = 0);
 
+/// The normal distribution that a parameter starts from.
+struct Init {
+  float mean = 0;
+  float deviation = 0;
+};
 /// A learned vector, the same for every token: a gain or a bias.
 Value parameter(const Scope& scope, int64_t width, const Init& init = {});
 
 struct LinearOptions {
   bool bias = true;
-  /// Of the first weights. The bias starts at 0.
+  /// The standard deviation of the first weights. The bias starts at 0.
   float deviation = 0.02F;
+  /// The weight is [outputs, inputs], as in torch.nn.Linear, and not [inputs, outputs], as in GPT-2.
+  bool transposed = false;
 };
 /// x · weight + bias. These are the matrices that Muon, fp8 and LoRA apply to.
 Value linear(const Scope& scope, const Value& x, int64_t outputs, const LinearOptions& options = {});
 
-Value layer_norm(const Scope& scope, const Value& x, float epsilon = 1e-5F);
+struct Projection {
+  std::string name;
+  int64_t outputs = 0;
+};
+struct StackedLinearOptions {
+  bool bias = true;
+  float deviation = 0.02F;
+};
+/// The results of several transposed linear layers side by side, as for q, k and v, or gate and up. Each has the scope
+/// `scope / name`. A device that gains by it runs them as one matmul.
+Value stacked_linear(const Scope& scope, const Value& x, const std::vector<Projection>& projections,
+                     const StackedLinearOptions& options = {});
+
+Value layer_norm(const Scope& scope, const Value& x, float epsilon = 1e-5F, bool bias = true);
 Value rms_norm(const Scope& scope, const Value& x, float epsilon = 1e-5F);
+/// These two have no parameters.
+Value layer_norm(const Value& x, float epsilon = 1e-5F);
+Value rms_norm(const Value& x, float epsilon = 1e-5F);
 
 struct AttentionOptions {
   int heads = 1;
-  /// Heads of keys and values, which must divide `heads`; 0 means as many.
+  /// KV heads, which must divide `heads`; 0 means as many.
   int key_heads = 0;
   float dropout = 0;
-  /// If not 0, queries and keys turn with their positions as in Llama, whose base is 10000.
+  /// If not 0, queries and keys get rotary position embeddings (RoPE) as in Llama, whose base is 10000.
   double rotary_base = 0;
+  /// In place of a base: the radians for each position, for each of a head's pairs.
+  std::vector<double> rotary_frequencies;
+  /// If not 0, a sliding window: the most tokens that one sees, itself among them.
+  int window = 0;
+  /// Each head's queries and keys get an RMSNorm before they are rotated: `scope / "q_norm"` and `scope / "k_norm"`.
+  bool qk_norm = false;
+  float qk_norm_epsilon = 1e-5F;
 };
 /// Each token attends to itself and to those before it in its document. The result is as wide as the queries.
 Value causal_attention(const Scope& scope, const Value& queries, const Value& keys, const Value& values,
                        const AttentionOptions& options);
-/// Likewise, with the three side by side in one value. It takes no rotary_base.
+/// Likewise, with the three side by side in one value, which is faster.
 Value causal_attention(const Scope& scope, const Value& qkv, const AttentionOptions& options);
 
-/// With tanh, as in GPT-2.
-Value gelu(const Value& x);
-/// silu(gate) · up
-Value silu_gate(const Value& gate, const Value& up);
 /// Only training drops anything.
 Value dropout(const Value& x, float rate);
 
-/// Element by element, of equal shapes.
-Value operator+(const Value& a, const Value& b);
-Value operator*(const Value& a, const Value& b);
-Value operator*(const Value& x, float factor);
+// Functions of each element. Their operands have equal shapes or are broadcast: a number, a parameter as wide as a row,
+// or a value with one number for each row, such as row_mean gives.
 
+/// A value or a number.
+struct Operand {
+  Operand(const Value& given) : value(given) {}
+  Operand(double given) : number(given) {}
+
+  std::optional<Value> value;
+  double number = 0;
+};
+
+struct FunctionInfo {
+  std::string name;
+  std::string help;
+  /// The names of its operands.
+  std::vector<std::string> operands;
+  /// If present, the last operand is a number that may be left out.
+  std::optional<double> last_default;
+};
+/// The primitives, and the activations under their own names and those of Hugging Face's hidden_act.
+std::vector<FunctionInfo> elementwise_functions();
+/// One of those, of at least one value. A chain of them becomes one kernel.
+Value elementwise(std::string_view function, const std::vector<Operand>& operands);
+
+/// An activation by its name, such as "relu2" or "silu".
+Value activation(std::string_view name, const Value& x);
+/// activation(gate) · up, where a row is the gate and then up: SwiGLU with "silu", GeGLU with "gelu".
+Value gated_activation(std::string_view name, const Value& gate_up);
+/// The activation "gelu_tanh", as in GPT-2.
+Value gelu(const Value& x);
+/// silu(gate) · up
+Value silu_gate(const Value& gate, const Value& up);
+
+Value operator+(const Operand& a, const Operand& b);
+Value operator-(const Operand& a, const Operand& b);
+Value operator*(const Operand& a, const Operand& b);
+Value operator/(const Operand& a, const Operand& b);
+Value operator-(const Value& x);
+
+// Functions of each row.
+
+/// These three give a width of 1.
+Value row_sum(const Value& x);
+Value row_mean(const Value& x);
+Value row_max(const Value& x);
+Value softmax(const Value& x);
+
+/// The columns in runs of these widths, which add up to x's.
+std::vector<Value> split(const Value& x, const std::vector<int64_t>& widths);
+Value slice(const Value& x, int64_t first, int64_t width);
+/// Side by side.
+Value concat(const std::vector<Value>& parts);
 /// Each token's numbers as rows of another width, so that a norm or a linear layer takes each head by itself.
 /// Attention, dropout and the output head need them in one row again.
 Value reshape(const Value& x, int64_t width);
 
-/// The same value, such as a block's result, which the setting `recompute` keeps while it drops those in between.
-Value landmark(const Value& x);
+// Marks, which give the same value.
+
+/// For a block's result, which gradient checkpointing keeps while it drops the values in between.
+Value checkpoint(const Value& x);
+/// The same as checkpoint.
+inline Value landmark(const Value& x) { return checkpoint(x); }
+/// Lets a Model give it out as an activation with the scope's name, as it does the result of every layer.
+Value named(const Scope& scope, const Value& x);
 
 }  // namespace whelp::nn
 

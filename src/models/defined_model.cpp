@@ -8,7 +8,7 @@
 #include "io/messages.h"
 #include "models/config_values.h"
 #include "models/families/llama_config.h"
-#include "nn/blueprint.h"
+#include "nn/layer_graph.h"
 
 namespace whelp {
 namespace {
@@ -48,22 +48,17 @@ nn::Sizes read_sizes(const json& file) {
 }  // namespace
 
 DefinedModel::DefinedModel(DefinedConfig config)
-    : config_(std::move(config)),
-      model_type_(model_type_of(*config_.definition)),
-      blueprint_(std::make_shared<Blueprint>(config_)) {
-  using nn::Access;
+    : config_(std::move(config)), model_type_(model_type_of(*config_.definition)) {
   check_sizes(config_);
-  const nn::Logits result =
-      config_.definition->logits(Access::make<nn::Scope>(blueprint_, Blueprint::kRootScope), config_);
-  if (Access::blueprint(result) != blueprint_) {
-    refuse("the definition {} returned the logits of another call; it must keep no handle", quote(model_type_));
-  }
-  blueprint_->finish(Access::index(result));
+  layers_ =
+      LayerGraph::record(config_, [&](const nn::Scope& root) { return config_.definition->logits(root, config_); });
 }
 
-Value DefinedModel::logits(const Scope& root, Value tokens) const { return blueprint_->build(root, tokens); }
+Value DefinedModel::logits(const Scope& root, Value tokens) const {
+  return logits_of(root.pass(), layers_->build(root, tokens));
+}
 
-const std::string& DefinedModel::checksum() const { return blueprint_->checksum(); }
+std::string DefinedModel::checksum() const { return layers_->checksum(); }
 
 json DefinedModel::config_json() const {
   return {{"model_type", model_type_},

@@ -24,8 +24,8 @@ class DefinedModel final : public Architecture {
   [[nodiscard]] Value logits(const Scope& root, Value tokens) const override;
   [[nodiscard]] nlohmann::json config_json() const override;
   [[nodiscard]] const DefinedConfig& config() const { return config_; }
-  /// See Blueprint::checksum.
-  [[nodiscard]] const std::string& checksum() const;
+  /// See LayerGraph::checksum.
+  [[nodiscard]] std::string checksum() const;
 
   /// Refuses the config.json of a model that computed something else. `source` names it, and comes quoted.
   void check_same_computation(const nlohmann::json& file, std::string_view source) const;
@@ -33,7 +33,7 @@ class DefinedModel final : public Architecture {
  private:
   DefinedConfig config_;
   std::string model_type_;
-  std::shared_ptr<Blueprint> blueprint_;
+  std::shared_ptr<const LayerGraph> layers_;
 };
 
 /// Refuses one that cannot be a definition's.

@@ -6,15 +6,10 @@
 #include "core/arithmetic.h"
 #include "graph/memory_planner.h"
 #include "nn/cache.h"
+#include "nn/parameters.h"
 
 namespace whelp {
 namespace {
-
-Value padded_table(const Scope& scope, const Parameter& table) {
-  const int64_t entries = table.shape[0];
-  return scope.graph().parameter(
-      table, {scope.pass().precision, {round_up(entries, entries > 1024 ? 128 : 16), table.shape[1]}});
-}
 
 /// Near 1, bf16 moves in steps of 0.4%, so a norm's vectors stay wide.
 Value norm_vector(const Scope& scope, int64_t width, float initial) {
@@ -103,17 +98,6 @@ Value layer_norm(const Scope& scope, Value x, float epsilon) {
 Value rms_norm(const Scope& scope, Value x, float epsilon, int parts) {
   const Value rows = reshape(x, {x.rows() * parts, x.columns() / parts});
   return reshape(rms_norm(rows, norm_vector(scope / "weight", rows.columns(), 1), epsilon), x.type().shape);
-}
-
-Value learned_vector(const Scope& scope, int64_t width, Parameter::Init init) {
-  Graph& graph = scope.graph();
-  const Pass& pass = scope.pass();
-  const TensorType type{full_precision(pass.precision), {width}};
-  const Value vector = graph.parameter({(scope / "weight").name(), type.shape, init}, type);
-  // Every token looks up row 0 of a table of one row: a variable starts as zeros, and nothing writes this one.
-  const Value zeros =
-      graph.variable({Role::cache, "zeros of " + std::to_string(pass.positions.columns())}, pass.positions.type());
-  return cast(embedding(reshape(vector, {1, width}), zeros), pass.precision);
 }
 
 Value embedding_table(const Scope& scope, int64_t entries, int64_t width, float deviation) {

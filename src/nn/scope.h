@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,6 +17,7 @@ struct Tap {
   /// Softmax attention: see op::Attention.
   int group = 1;
   Value qkv;
+  int32_t window = kNoWindow;
   /// Linear attention instead: the neuron tensors before the ReLU and after the rotation.
   Value excitation;
   Value keys;
@@ -61,6 +63,8 @@ struct Pass {
   /// If not null, layers add to these.
   std::vector<Tap>* taps = nullptr;
   ModelMemory* memory = nullptr;
+  /// If not null, each entry that has the name of one of LayerGraph::activations gets its value, as [tokens, width].
+  std::map<std::string, Value>* activations = nullptr;
 
   /// A layer says what it remembers while decoding.
   void declare(const LayerMemory& layer) const {

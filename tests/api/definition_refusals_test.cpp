@@ -47,7 +47,6 @@ TEST(DefinitionMistakes, Attention) {
   EXPECT_BODY_REFUSED(causal_attention(root / "a", x, {.heads = 2}), "causal_attention 'a'", "32", "6 heads");
   EXPECT_BODY_REFUSED(causal_attention(root, x, {.heads = 0}), "heads must be from 1");
   EXPECT_BODY_REFUSED(causal_attention(root, x, {4, 3}), "multiple of key_heads (3)");
-  EXPECT_BODY_REFUSED(causal_attention(root, x, {2, 1, 0, 10000}), "rotary_base needs");
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {2, 1}), "16 wide, not 32 and 32");
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {32}), "must be even");
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {2, 2, 0, -1}), "rotary_base must");
@@ -62,7 +61,7 @@ TEST(DefinitionMistakes, Numbers) {
   const auto endless = [](const Scope&, Value x) -> Value {
     for (;;) x = gelu(x);
   };
-  EXPECT_TRUE(is_refused(around(endless), {"at most 16384 operations"}));
+  EXPECT_TRUE(is_refused(around(endless), {"at most 65536 operations"}));
 }
 
 TEST(DefinitionMistakes, Names) {

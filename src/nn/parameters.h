@@ -1,0 +1,15 @@
+#pragma once
+
+#include "nn/scope.h"
+
+// Parameters that several layers declare alike.
+
+namespace whelp {
+
+/// It has the scope's own name, and stays in f32: near 1, bf16 moves in steps of 0.4%.
+Value learned_vector(const Scope& scope, int64_t width, Parameter::Init init);
+
+/// Rows of zeros pad it to a size that suits tensor cores.
+Value padded_table(const Scope& scope, const Parameter& table);
+
+}  // namespace whelp
