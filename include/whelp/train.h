@@ -3,39 +3,21 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "whelp/error.h"
 #include "whelp/example.h"
 #include "whelp/options.h"
 #include "whelp/ranks.h"
+#include "whelp/settings.h"
 
 namespace whelp {
 
 class Definition;
-
-enum class SettingType : uint8_t { boolean, integer, number, text };
-
-/// An integer serves as a number too.
-using SettingValue = std::variant<bool, int64_t, double, std::string>;
-/// By name, in which `-` and `_` are alike.
-using SettingValues = std::map<std::string, SettingValue>;
-
-/// One setting of a run: a key of TrainOptions::settings and of TOML files, and a flag of `whelp train`.
-struct SettingInfo {
-  std::string name;
-  SettingType type = SettingType::text;
-  std::string group;
-  std::string help;
-};
-
-std::vector<SettingInfo> training_settings();
 
 struct TrainOptions {
   /// Files, folders, "-" for standard input, or "hf://datasets/org/name". If empty, those that `config` or the resumed

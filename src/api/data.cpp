@@ -1,19 +1,20 @@
 #include "whelp/data.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "api/hub_callbacks.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/batches/data_set.h"
 #include "data/batches/split.h"
 #include "data/tokens/preview.h"
 #include "data/tokens/row_view.h"
 #include "io/json.h"
 #include "io/messages.h"
+#include "train/config/resolve.h"
 #include "train/config/settings_file.h"
 #include "train/config/settings_table.h"
 #include "train/run/fine_tuning.h"
@@ -25,15 +26,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr auto kDataSettings = std::to_array<std::string_view>({"model", "context", "tokenizer", "format", "encoding",
-                                                                "raw", "split_special_tokens", "columns", "system",
-                                                                "chat_template", "template_date", "val"});
 constexpr std::string_view kDefaultPreset = "gpt2-tiny";
 
 SettingValues checked_data_settings(const SettingValues& values) {
   SettingValues checked = check_settings(values);
   for (const auto& [name, value] : checked) {
-    if (std::ranges::count(kDataSettings, name) == 0) refuse("{} does not change how data is read: leave it out", name);
+    if (!find_setting(name)->shapes_data) refuse("{} does not change how data is read: leave it out", name);
   }
   return checked;
 }
@@ -98,13 +96,13 @@ std::vector<LengthBin> histogram(const Prepared& rows) {
 
 std::vector<SettingInfo> data_settings() {
   std::vector<SettingInfo> settings = training_settings();
-  std::erase_if(settings, [](const SettingInfo& info) { return std::ranges::count(kDataSettings, info.name) == 0; });
+  std::erase_if(settings, [](const SettingInfo& info) { return !find_setting(info.name)->shapes_data; });
   return settings;
 }
 
 DataReport report_data(const DataReportOptions& options, const TrainCallbacks& callbacks) {
-  if (options.data.empty()) refuse("name the data to show: files, folders, or - for standard input");
-  if (options.limit < 0) refuse("--limit must be 0 or more, not {}", options.limit);
+  if (options.data.empty()) refuse("name the data to show: {}", data_sources());
+  if (options.limit < 0) refuse("{} must be 0 or more, not {}", option("limit"), options.limit);
   const SettingValues given = checked_data_settings(options.settings);
   const auto named = given.find("model");
   const std::string model(named != given.end() ? std::get<std::string>(named->second) : kDefaultPreset);
@@ -113,7 +111,9 @@ DataReport report_data(const DataReportOptions& options, const TrainCallbacks& c
   std::unique_ptr<Tokenizer> tokenizer;
   int64_t positions = 0;
   if (!is_preset(model)) {
-    if (given.contains("tokenizer")) refuse("--tokenizer is for a preset, and {} has its own", quote_path(model));
+    if (given.contains("tokenizer")) {
+      refuse("{} is for a preset, and {} has its own", option("tokenizer"), quote_path(model));
+    }
     const fs::path folder = locate_model(model, ModelFiles::tokenizer, hub_callbacks(callbacks));
     tokenizer = load_tokenizer(folder);
     positions = positions_in(folder);

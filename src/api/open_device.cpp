@@ -1,6 +1,7 @@
 #include "api/open_device.h"
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "core/system.h"
 #include "device/registry.h"
 #include "io/messages.h"
@@ -10,7 +11,7 @@ namespace whelp {
 ChosenDevice open_device(const DeviceChoice& choice, const NoticeCallback& on_notice) {
   constexpr int kMaxThreads = 1024;
   if (choice.threads < 0 || choice.threads > kMaxThreads) {
-    refuse("--threads must be from 0 (all cores) to {}, not {}", kMaxThreads, choice.threads);
+    refuse("{} must be from 0 (all cores) to {}, not {}", option("threads"), kMaxThreads, choice.threads);
   }
   const DeviceOptions options{
       .deterministic = choice.deterministic, .portable = choice.portable, .threads = choice.threads};
@@ -20,7 +21,7 @@ ChosenDevice open_device(const DeviceChoice& choice, const NoticeCallback& on_no
   if (choice.device == "auto" || choice.precision == "auto") {
     const bool fell_back = choice.device == "auto" && info.id == "cpu";
     notify(on_notice, "using {} ({}) in {}{}", info.id, info.name, precision,
-           fell_back ? ": no GPU will do (see `whelp devices`)" : "");
+           fell_back ? phrase(": no GPU will do (see {})", command("devices")) : "");
   }
   auto cache = std::make_unique<TuningCache>(device->tuning(), cache_folder());
   return {std::move(device), precision, std::move(cache)};

@@ -11,6 +11,7 @@
 #include "distributed/launch.h"
 #include "distributed/system.h"
 #include "io/messages.h"
+#include "train/config/resolve.h"
 #include "train/config/settings_table.h"
 
 namespace whelp {
@@ -56,8 +57,9 @@ std::string describe_terms(const PlannedRun& run) {
 
 int own_rank() { return launched_rank(); }
 
-ChosenDevice open_own_device(ProcessGroup& group, DeviceChoice choice, const NoticeCallback& on_notice) {
-  if (group.size() == 1) return open_device(choice, on_notice);
+ChosenDevice open_own_device(ProcessGroup& group, const DeviceChoice& wanted, const NoticeCallback& on_notice) {
+  if (group.size() == 1) return open_device(wanted, on_notice);
+  DeviceChoice choice = wanted;
   const int cores = share_of_cores(group);
   if (choice.threads == 0) choice.threads = cores;
   const int place = group.local_peers().index;

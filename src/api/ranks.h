@@ -9,7 +9,7 @@
 namespace whelp {
 
 /// A GPU that the choice does not number is that of this rank's place on its machine. Cores are shared out evenly.
-ChosenDevice open_own_device(ProcessGroup& group, DeviceChoice choice, const NoticeCallback& on_notice);
+ChosenDevice open_own_device(ProcessGroup& group, const DeviceChoice& wanted, const NoticeCallback& on_notice);
 
 /// Refuses standard input and pipes, which only one of several ranks could read.
 void check_all_can_read(const ProcessGroup& group, const RunRequest& request);

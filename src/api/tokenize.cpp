@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/tokens/fingerprint.h"
 #include "hub/hub.h"
 #include "io/messages.h"
@@ -19,19 +20,19 @@ namespace fs = std::filesystem;
 constexpr size_t kBlockBytes = 8 << 20;
 
 void check_target(const TokenizeOptions& options) {
-  const std::string name = quote_path(options.out);
+  const Phrase name = phrase("{} {}", option("out"), quote_path(options.out));
   std::error_code error;
   if (!options.out.has_filename() || fs::is_directory(options.out, error)) {
-    refuse("--out {} is a folder, but a token file is one file; name the file", name);
+    refuse("{} is a folder, but a token file is one file; name the file", name);
   }
   if (options.out.has_parent_path() && !fs::is_directory(options.out.parent_path(), error)) {
-    refuse("--out {} is in a folder that does not exist; create it first", name);
+    refuse("{} is in a folder that does not exist; create it first", name);
   }
   if (!fs::exists(fs::symlink_status(options.out, error))) return;
-  if (!fs::is_regular_file(options.out, error)) refuse("--out {} is not a regular file; choose another name", name);
-  if (fs::equivalent(options.out, options.file, error))
-    refuse("--out {} is the text itself; choose another name", name);
-  if (!options.force) refuse("--out {} exists already; choose another name, or add --force to replace it", name);
+  if (!fs::is_regular_file(options.out, error)) refuse("{} is not a regular file; choose another name", name);
+  if (fs::equivalent(options.out, options.file, error)) refuse("{} is the text itself; choose another name", name);
+  if (!options.force)
+    refuse("{} exists already; choose another name, or add {} to replace it", name, option("force", true));
 }
 
 /// Reads a file, a pipe or standard input a block at a time.
@@ -62,8 +63,8 @@ class BlockReader {
 };
 
 /// For text that turns out to have no tokens, from its first block.
-std::string remedy_for(std::string_view start) {
-  if (const auto format = recognize_format(start)) return fmt::format("it is {}; {}", format->name, format->remedy);
+Phrase remedy_for(std::string_view start) {
+  if (const auto format = recognize_format(start)) return phrase("it is {}; {}", format->name, format->remedy);
   if (is_gzip(start)) return "it is compressed, so pipe it in with `gunzip -c` and name - as the file";
   return "tokenize takes the bytes as they are, so convert another encoding to UTF-8 first, as iconv does";
 }
@@ -89,7 +90,7 @@ Tokenized tokenize_file(const fs::path& model, const TokenizeOptions& options, c
       *tokenizer,
       {.special_tokens = !options.split_special_tokens, .framed = !options.bare, .threads = options.threads});
   std::string_view block = reader.next();
-  const std::string remedy = remedy_for(block.substr(0, 4096));
+  const Phrase remedy = remedy_for(block.substr(0, 4096));
   if (block.starts_with("\xef\xbb\xbf")) notify(on_notice, "{}: its byte-order mark is tokenized too", reader.name());
   int64_t lost_bytes = 0;
   try {

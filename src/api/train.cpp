@@ -9,17 +9,10 @@
 #include "distributed/launch.h"
 #include "io/messages.h"
 #include "text/chat/template.h"
-#include "train/config/optimizer_settings.h"
-#include "train/config/settings_table.h"
 #include "train/loop/training_loop.h"
 
 namespace whelp {
 namespace {
-
-DeviceChoice device_choice(const Settings& settings) {
-  return {settings.device, settings.precision, static_cast<int>(settings.threads), settings.deterministic,
-          settings.portable};
-}
 
 TrainingData read_data(RunRequest& request, const TrainCallbacks& callbacks) {
   const auto read = [&](const NoticeCallback& on_notice) {
@@ -86,7 +79,7 @@ class Part {
     const NoticeCallback& on_notice = callbacks_.on_notice;
     group_.main_first(
         [&] { check_all_can_read(group_, request_.emplace(options_, folder_, hub_callbacks(callbacks_))); });
-    chosen_ = open_own_device(group_, device_choice(request_->first_settings()), on_notice);
+    chosen_ = open_own_device(group_, request_->first_settings(), on_notice);
     std::optional<TrainingData> data;
     group_.main_first([&] { data.emplace(read_data(*request_, callbacks_)); });
     run_.emplace(*request_, std::move(*data), *chosen_.device, chosen_.precision, set_up_rank(group_, *chosen_.device),
@@ -121,57 +114,7 @@ class Part {
   std::optional<ModelInTraining> model_;
 };
 
-std::string as_text(const SettingValue& value) {
-  return std::visit([](const auto& held) { return fmt::to_string(held); }, value);
-}
-
-/// As in "adamw, lamb: 0.1; sgd: 0". It is empty for a setting that is not the optimizer's.
-std::string optimizers_defaults(const std::string& setting, const SettingValues& preset) {
-  using Group = std::pair<std::string, std::string>;  // a default, and the optimizers that have it
-  std::vector<Group> groups;
-  for (const OptimizerChoice& optimizer : optimizer_choices()) {
-    const auto own = optimizer.defaults.find(setting);
-    if (own == optimizer.defaults.end()) continue;
-    const std::string value = preset_for(optimizer, preset).contains(setting) ? "the preset's" : as_text(own->second);
-    if (const auto group = std::ranges::find(groups, value, &Group::first); group != groups.end()) {
-      group->second += fmt::format(", {}", optimizer.name);
-    } else {
-      groups.emplace_back(value, optimizer.name);
-    }
-  }
-  std::string text;
-  for (const auto& [value, names] : groups) text += fmt::format("{}{}: {}", text.empty() ? "" : "; ", names, value);
-  return text;
-}
-
-/// The table's help, with the values to choose from and any default that no preset changes.
-std::string full_help(const Setting& setting, const SettingValues& preset) {
-  std::string help(setting.help);
-  if (setting.name == "model") return fmt::format("{}: {}", help, fmt::join(preset_names(), ", "));
-  if (!setting.choices.empty()) help += fmt::format(": {}", fmt::join(setting.choices, ", "));
-  if (const std::string defaults = optimizers_defaults(std::string(setting.name), preset); !defaults.empty()) {
-    return fmt::format("{} [{}]", help, defaults);
-  }
-  const std::string value = as_text(setting.get({}));
-  const bool plain = value.empty() || value == "0" || value == "false" || setting.name == "min_lr";
-  return plain || preset.contains(std::string(setting.name)) ? help : fmt::format("{} [{}]", help, value);
-}
-
 }  // namespace
-
-std::vector<SettingInfo> training_settings() {
-  SettingValues in_presets;
-  for (const std::string_view name : preset_names()) {
-    // The help describes what the presets of the default optimizer set.
-    if (SettingValues values = read_preset(name).values; !values.contains("optimizer")) in_presets.merge(values);
-  }
-  std::vector<SettingInfo> infos;
-  for (const Setting& setting : settings_table()) {
-    infos.push_back(
-        {std::string(setting.name), setting.type(), std::string(setting.group), full_help(setting, in_presets)});
-  }
-  return infos;
-}
 
 TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks) {
   const TrainResult never_started{.train_loss = kNoLoss, .best_val_loss = kNoLoss, .interrupted = true};

@@ -1,11 +1,9 @@
+#include "optim/muon.h"
+
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <tuple>
-
-#include "optim/rules.h"
-
-// Muon (Jordan et al., 2024): the momentum of each hidden matrix, with its singular values pushed towards 1.
 
 namespace whelp {
 namespace {
@@ -43,7 +41,7 @@ void add_stack(const MuonRule& rule, const OptimizerStep& step) {
 
 }  // namespace
 
-void add_step(const MuonRule& rule, const OptimizerStep& step) {
+void add_muon_step(const MuonRule& rule, const OptimizerStep& step) {
   std::map<std::tuple<Shape, HiddenLayout, int64_t>, std::vector<Optimized>> alike;
   std::vector<Optimized> others;
   for (const Optimized& tensor : step.tensors) {
@@ -60,7 +58,7 @@ void add_step(const MuonRule& rule, const OptimizerStep& step) {
     }
   }
   part.tensors = others;
-  if (!others.empty()) add_step(rule.adamw, part, static_cast<float>(rule.adamw_lr_factor));
+  if (!others.empty()) add_adamw_step(rule.adamw, part, static_cast<float>(rule.adamw_lr_factor));
 }
 
 }  // namespace whelp

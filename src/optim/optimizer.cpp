@@ -3,12 +3,12 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "optim/rules.h"
+#include "optim/muon.h"
 
 namespace whelp {
 namespace {
 
-void check_share(const char* name, double value) {
+void check_fraction(const char* name, double value) {
   if (!(value >= 0 && value < 1)) refuse("{} must be at least 0 and below 1, not {}", name, value);
 }
 
@@ -19,14 +19,14 @@ void check_epsilon(double epsilon) {
 
 template <typename Moments>
 void check(const Moments& rule) {
-  check_share("beta1", rule.beta1);
-  check_share("beta2", rule.beta2);
+  check_fraction("beta1", rule.beta1);
+  check_fraction("beta2", rule.beta2);
   check_epsilon(rule.epsilon);
 }
 
 void check(const SgdRule& rule) {
-  check_share("momentum", rule.momentum);
-  check_share("dampening", rule.dampening);
+  check_fraction("momentum", rule.momentum);
+  check_fraction("dampening", rule.dampening);
   if (rule.nesterov && (rule.momentum == 0 || rule.dampening != 0)) {
     refuse("nesterov needs a momentum above 0 and no dampening, but they are {} and {}", rule.momentum, rule.dampening);
   }
@@ -35,42 +35,15 @@ void check(const SgdRule& rule) {
 void check(const AdagradRule& rule) { check_epsilon(rule.epsilon); }
 
 void check(const MuonRule& rule) {
-  check_share("momentum", rule.momentum);
+  check_fraction("momentum", rule.momentum);
   if (rule.iterations < 1 || rule.iterations > 99) refuse("iterations must be from 1 to 99, not {}", rule.iterations);
   if (!(rule.adamw_lr_factor >= 0 && rule.adamw_lr_factor <= 1e30)) {
-    refuse("AdamW's rate must be from 0 to 1e30 times Muon's, not {} times", rule.adamw_lr_factor);
+    refuse("AdamW's learning rate must be from 0 to 1e30 times Muon's, not {} times", rule.adamw_lr_factor);
   }
   check(rule.adamw);
 }
 
 }  // namespace
-
-UpdateInputs inputs_with_state(const OptimizerStep& step, const StateNames& names) {
-  Graph& graph = step.rate.graph();
-  const auto state = [&](const std::string& name, const Shape& shape, const TensorType& type) {
-    return graph.state({{Role::optimizer_state, fmt::format("{}.{}", names.optimizer, name)}, shape}, type);
-  };
-  UpdateInputs inputs{step.clipping, step.rate};
-  if (names.count != nullptr) inputs.count = state(names.count, {1}, {DType::i32, {1}});
-  for (const Optimized& tensor : step.tensors) {
-    const auto moment = [&](const char* name) {
-      return name != nullptr ? state(name + ('.' + tensor.name), tensor.shape, tensor.weight.type()) : Value{};
-    };
-    inputs.tensors.push_back({tensor.weight, tensor.gradient, moment(names.m), moment(names.v), tensor.copy});
-  }
-  return inputs;
-}
-
-op::Update decays_of(const OptimizerStep& step) {
-  op::Update update;
-  for (const Optimized& tensor : step.tensors) update.weight_decay.push_back(tensor.weight_decay);
-  return update;
-}
-
-void add_step(const AdamWRule& rule, const OptimizerStep& step, float lr_factor) {
-  update(op::AdamW{{decays_of(step).weight_decay, lr_factor}, rule},
-         inputs_with_state(step, {"adamw", "count", "m", "v"}));
-}
 
 void add_faster_step(const OptimizerStep& step, float lr_factor) {
   update(op::AdamW{{decays_of(step).weight_decay, lr_factor}, AdamWRule{}},
@@ -83,7 +56,7 @@ void check_rule(const UpdateRule& rule) {
 
 void add_optimizer_step(const UpdateRule& rule, const OptimizerStep& step) {
   struct Adder {
-    void operator()(const AdamWRule& adamw) const { add_step(adamw, step); }
+    void operator()(const AdamWRule& adamw) const { add_adamw_step(adamw, step); }
     void operator()(const SgdRule& sgd) const {
       update(op::Sgd{decays_of(step), sgd},
              inputs_with_state(step, {"sgd", "count", sgd.momentum != 0 ? "m" : nullptr}));
@@ -94,7 +67,7 @@ void add_optimizer_step(const UpdateRule& rule, const OptimizerStep& step) {
     void operator()(const LambRule& lamb) const {
       update(op::Lamb{decays_of(step), lamb}, inputs_with_state(step, {"lamb", "count", "m", "v"}));
     }
-    void operator()(const MuonRule& muon) const { add_step(muon, step); }
+    void operator()(const MuonRule& muon) const { add_muon_step(muon, step); }
 
     const OptimizerStep& step;
   };

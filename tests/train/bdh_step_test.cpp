@@ -261,7 +261,7 @@ TEST(BdhMuon, OrthogonalizesEachHeadByItself) {
   const auto device = open_device("reference");
   StepConfig config = whole(3);
   config.rule = MuonRule{.iterations = 1};
-  config.weight_decay = 0;
+  config.settings.weight_decay = 0;
   Trainee trainee(*device, config, kFloat);
   const std::vector<double> before = values(trainee, Role::weight, "encoder_v");
   trainee.step(counting_batch(3, 0));

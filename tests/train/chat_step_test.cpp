@@ -69,7 +69,7 @@ StepConfig config_in(DType precision) {
   return {
       .micro_batch = {.sequences = 2, .length = kLength, .precision = precision, .packed = true, .loss_chunk = kChunk},
       .micro_batches = 2,
-      .loss_scaling = {.initial_scale = 1024}};
+      .settings = {.loss_scale = 1024}};
 }
 
 /// Between two ways to compute the same step.
@@ -115,7 +115,7 @@ TEST_P(ChatStep, PackedRowsTrainAsTheyDoAlone) {
       SCOPED_TRACE(fmt::format("{} in {}", name, precision));
       Tuning packed(device(), *model, config_in(precision));
       Tuning alone(device(), *model,
-                   {.micro_batch = {apart.sequences(), kLength, precision}, .loss_scaling = {.initial_scale = 1024}});
+                   {.micro_batch = {apart.sequences(), kLength, precision}, .settings = {.loss_scale = 1024}});
       expect_alike(packed, chats(), alone, apart, tolerance_in(precision));
     }
   }

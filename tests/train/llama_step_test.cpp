@@ -69,7 +69,7 @@ Batch random_batch(const PassShape& shape, uint64_t seed, int32_t document = 35)
 }
 
 StepConfig config_in(DType precision, bool packed) {
-  return {.micro_batch = {kSequences, kContext, precision, packed}, .loss_scaling = {.initial_scale = 1024}};
+  return {.micro_batch = {kSequences, kContext, precision, packed}, .settings = {.loss_scale = 1024}};
 }
 
 void expect_steps_like(Device& oracle, Device& device, const Architecture& model, const StepConfig& config) {
@@ -234,7 +234,7 @@ TEST(LlamaInPieces, WebGpuTrainsAsTheCpuDoes) {
   ForwardingDevice device(*gpu);
   for (const DType precision : gpu->info().precisions) {
     device.claimed.max_tensor_bytes = size_of(precision) * (40 << 10);
-    const StepConfig config{.micro_batch = {6, 64, precision, true}, .loss_scaling = {.initial_scale = 1024}};
+    const StepConfig config{.micro_batch = {6, 64, precision, true}, .settings = {.loss_scale = 1024}};
     if (precision == DType::f32) {
       for (const Model& model : {base, with_lora(base, 3)}) expect_steps_like(*cpu, device, *model, config);
     } else {

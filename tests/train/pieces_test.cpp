@@ -44,7 +44,7 @@ void expect_f16_steps_like_f32(Device& device, const Gpt2Config& sizes, StepConf
   const auto cpu = open_device("cpu");
   Trainee expected(*cpu, config, sizes);
   config.micro_batch.precision = DType::f16;
-  config.loss_scaling.initial_scale = 1024;
+  config.settings.loss_scale = 1024;
   Trainee actual(device, config, sizes);
   for (int step = 0; step < steps; ++step) {
     const PassShape whole{config.micro_batch.sequences * config.micro_batches, sizes.context};
@@ -109,7 +109,7 @@ BdhConfig ternary(BdhConfig sizes) {
 void expect_bdh_steps_like(Device& oracle, Device& device, const BdhConfig& sizes, StepConfig config,
                            double loss_tolerance, double gradient_tolerance) {
   config.rule = AdagradRule{1};  // it barely moves the weights, where Adam would turn rounding into whole steps
-  config.loss_scaling.initial_scale = 1024;
+  config.settings.loss_scale = 1024;
   Trainee actual(device, config, sizes);
   config.micro_batch.precision = DType::f32;
   Trainee expected(oracle, config, sizes);

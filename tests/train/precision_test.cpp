@@ -37,7 +37,7 @@ class F16Step : public OnEveryTarget {
 TEST_P(F16Step, StaysNearF32) {
   Trainee exact(device(), config_in({DType::f32}), kModel);
   StepConfig config = config_in({DType::f16});
-  config.loss_scaling.initial_scale = 1024;
+  config.settings.loss_scale = 1024;
   Trainee rounded(device(), config, kModel);
   const StepFigures wanted = exact.step(counting_batch(0));
   const StepFigures figures = rounded.step(counting_batch(0));
@@ -55,7 +55,7 @@ TEST_P(F16Step, AnOverflowChangesOnlyTheScale) {
        std::vector<UpdateRule>{AdamWRule{}, SgdRule{0.9}, AdagradRule{}, LambRule{}, MuonRule{}}) {
     StepConfig config = config_in({DType::f16});
     config.rule = rule;
-    config.loss_scaling = {.initial_scale = 64, .growth_interval = 3};
+    config.settings = {.loss_scale = 64, .loss_scale_interval = 3};
     Trainee trainee(device(), config, kModel);
     const auto set_scale = [&](double scale) {
       trainee.runtime().write({Role::scaling, "loss_scale"}, HostTensor::from({DType::f32, {1}}, {&scale, 1}));

@@ -7,9 +7,11 @@
 #include "train/config/architecture_settings.h"
 #include "train/config/lora_settings.h"
 #include "train/config/optimizer_settings.h"
+#include "train/config/resolve.h"
 #include "train/config/settings_file.h"
 #include "train/config/settings_table.h"
 #include "train/run/fine_tuning.h"
+#include "train/step/step.h"
 #include "weights/weights.h"
 
 namespace whelp {
@@ -45,9 +47,9 @@ TEST(Presets, BecomeAStep) {
   EXPECT_EQ(config.micro_batch.length, 256);
   EXPECT_EQ(config.micro_batch.precision, DType::bf16);
   EXPECT_EQ(config.micro_batches, 3);
-  EXPECT_EQ(config.max_norm, 2);
+  EXPECT_EQ(config.settings.clip, 2);
   EXPECT_EQ(std::get<AdamWRule>(config.rule).beta2, 0.99);
-  EXPECT_TRUE(config.decay_vectors);
+  EXPECT_TRUE(config.settings.decay_vectors);
 }
 
 TEST(Settings, DefaultsAreInTheirOwnRanges) {
@@ -96,7 +98,7 @@ TEST(Optimizers, InheritFromAPresetOnlyWhatSuitsThem) {
 
 TEST(Settings, SetTheLossScaling) {
   const Settings settings = preset_settings("gpt2-tiny", {{"loss_scale", 8}, {"loss_scale_interval", 3}});
-  const LossScaling scaling = make_step_config(settings, {DType::f16}).loss_scaling;
+  const LossScaling scaling = loss_scaling(settings);
   EXPECT_EQ(std::tuple(scaling.initial_scale, scaling.growth_interval, scaling.backoff), std::tuple(8.0, 3, 0.5));
 }
 

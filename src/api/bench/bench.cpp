@@ -10,6 +10,8 @@
 #include "core/error.h"
 #include "models/loss.h"
 #include "train/config/architecture_settings.h"
+#include "train/config/resolve.h"
+#include "train/step/step.h"
 #include "weights/weights.h"
 
 namespace whelp {

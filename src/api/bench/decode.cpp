@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "train/config/architecture_settings.h"
+#include "train/config/resolve.h"
 #include "weights/weights.h"
 
 namespace whelp {

@@ -15,6 +15,7 @@
 #include "train/run/fine_tuning.h"
 #include "train/run/memory_fitting.h"
 #include "train/step/rank_setup.h"
+#include "train/step/step.h"
 #include "weights/weights.h"
 
 namespace whelp {

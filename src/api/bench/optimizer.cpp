@@ -7,6 +7,9 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "train/config/architecture_settings.h"
+#include "train/config/optimizer_settings.h"
+#include "train/config/resolve.h"
+#include "train/step/step.h"
 
 namespace whelp {
 namespace {
@@ -40,9 +43,9 @@ std::vector<LearnedTensor> make_tensors(const DeviceHandle& device, std::vector<
   for (size_t i = 0; i < parameters.size(); ++i) {
     const Parameter& parameter = parameters[i];
     fill_normal(weights[i], Random(0).fork(i), parameter.init.mean, parameter.init.deviation);
-    fill_normal(gradients[i], Random(1).fork(i), 0, static_cast<float>(config.loss_scaling.initial_scale));
-    tensors.push_back(
-        {parameter.name, weights[i], gradients[i], copies[i], config.weight_decay, as_public(parameter.hidden)});
+    fill_normal(gradients[i], Random(1).fork(i), 0, static_cast<float>(config.settings.loss_scale));
+    tensors.push_back({parameter.name, weights[i], gradients[i], copies[i],
+                       static_cast<float>(config.settings.weight_decay), as_public(parameter.hidden)});
   }
   return tensors;
 }
@@ -63,7 +66,7 @@ BenchResult bench_optimizer(const Settings& settings, const BenchOptions& option
   {
     const auto model = make_architecture(settings, preset_vocabulary(settings.model));
     Optimizer optimizer(make_tensors(handle, parameters_of(*model), config),
-                        {config.rule, config.max_norm, config.loss_scaling});
+                        {config.rule, settings.clip, loss_scaling(settings)});
     const auto seconds_per_step = [&](int steps) {
       const Stopwatch stopwatch;
       GradientCheck check;

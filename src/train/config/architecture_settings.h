@@ -7,6 +7,7 @@
 #include "models/architecture.h"
 #include "models/families/bdh.h"
 #include "train/config/settings.h"
+#include "whelp/definition.h"
 
 // Between a run's settings and its model.
 

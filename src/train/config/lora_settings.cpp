@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "io/messages.h"
+#include "models/passes.h"
 
 namespace whelp {
 namespace {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/device.h"
 #include "models/lora.h"
 #include "train/config/settings.h"
 

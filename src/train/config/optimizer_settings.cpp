@@ -1,47 +1,25 @@
 #include "train/config/optimizer_settings.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/mentions.h"
+#include "train/config/settings_table.h"
 
 namespace whelp {
 namespace {
 
-AdamWRule adamw_rule(const Settings& s) { return {s.beta1, s.beta2, s.epsilon, s.raw_epsilon}; }
-
 std::vector<OptimizerChoice> make_choices() {
-  // clang-format off
-  return {
-    {"adamw",
-     {{"lr", 1e-3}, {"weight_decay", 0.1}, {"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}, {"raw_epsilon", false}},
-     [](const Settings& s) -> UpdateRule { return adamw_rule(s); }},
-    // These two add the decay to the gradient, which 0.1 times the weights would drown.
-    {"sgd",
-     {{"lr", 0.3}, {"weight_decay", 0.0}, {"momentum", 0.9}, {"dampening", 0.0}, {"nesterov", false}},
-     [](const Settings& s) -> UpdateRule { return SgdRule{s.momentum, s.dampening, s.nesterov}; }},
-    {"adagrad",
-     {{"lr", 0.03}, {"weight_decay", 0.0}, {"epsilon", 1e-10}},
-     [](const Settings& s) -> UpdateRule { return AdagradRule{s.epsilon}; }},
-    {"lamb",
-     {{"lr", 0.01}, {"weight_decay", 0.1}, {"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-6}},
-     [](const Settings& s) -> UpdateRule { return LambRule{s.beta1, s.beta2, s.epsilon}; }},
-    {"muon",
-     {{"lr", 0.02}, {"weight_decay", 0.1}, {"momentum", 0.95}, {"nesterov", true}, {"ns_steps", int64_t{5}},
-      {"adamw_lr", 1e-3}, {"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}, {"raw_epsilon", false}},
-     [](const Settings& s) -> UpdateRule {
-       return MuonRule{s.momentum, s.nesterov, static_cast<int>(s.ns_steps), adamw_rule(s), s.adamw_lr / s.lr};
-     }}};
-  // clang-format on
-}
-
-std::vector<std::string_view> optimizers_with(const std::string& setting) {
-  std::vector<std::string_view> names;
-  for (const OptimizerChoice& choice : optimizer_choices()) {
-    if (choice.defaults.contains(setting)) names.push_back(choice.name);
+  std::vector<OptimizerChoice> choices;
+  for (const std::string_view name : find_setting("optimizer")->choices) {
+    SettingValues defaults;
+    for (const Setting& setting : settings_table()) {
+      const auto own = std::ranges::find(setting.optimizers, name, &Setting::OptimizerDefault::optimizer);
+      if (own != setting.optimizers.end()) defaults.emplace(setting.name, own->value.value_or(setting.initial));
+    }
+    choices.push_back({name, std::move(defaults)});
   }
-  return names;
+  return choices;
 }
 
 }  // namespace
@@ -62,15 +40,33 @@ const OptimizerChoice& optimizer_in(const SettingValues& values) {
   return optimizer_choice(named != values.end() ? std::get<std::string>(named->second) : Settings{}.optimizer);
 }
 
+UpdateRule update_rule(const Settings& settings) {
+  const AdamWRule adamw{settings.beta1, settings.beta2, settings.epsilon, settings.raw_epsilon};
+  if (settings.optimizer == "adamw") return adamw;
+  if (settings.optimizer == "sgd") return SgdRule{settings.momentum, settings.dampening, settings.nesterov};
+  if (settings.optimizer == "adagrad") return AdagradRule{settings.epsilon};
+  if (settings.optimizer == "lamb") return LambRule{settings.beta1, settings.beta2, settings.epsilon};
+  if (settings.optimizer != "muon") fail("the optimizer {} has no update rule", settings.optimizer);
+  return MuonRule{settings.momentum, settings.nesterov, static_cast<int>(settings.ns_steps), adamw,
+                  settings.adamw_lr / settings.lr};
+}
+
+LossScaling loss_scaling(const Settings& settings) {
+  return {settings.loss_scale, static_cast<int>(settings.loss_scale_interval)};
+}
+
 bool lacks(const OptimizerChoice& optimizer, const std::string& setting) {
-  return !optimizer.defaults.contains(setting) && !optimizers_with(setting).empty();
+  const Setting* declared = find_setting(setting);
+  return declared != nullptr && !declared->optimizers.empty() && !optimizer.defaults.contains(setting);
 }
 
 void check_options(const OptimizerChoice& optimizer, const SettingValues& values) {
   for (const auto& [name, value] : values) {
     if (!lacks(optimizer, name)) continue;
-    refuse("optimizer {} has no {}: leave it out, or choose --optimizer {}", optimizer.name, name,
-           fmt::join(optimizers_with(name), " or "));
+    const std::span others = find_setting(name)->optimizers;
+    Phrase choices = option("optimizer", others.front().optimizer);
+    for (const Setting::OptimizerDefault& other : others.subspan(1)) choices += phrase(" or {}", other.optimizer);
+    refuse("optimizer {} has no {}: leave it out, or choose {}", optimizer.name, name, choices);
   }
 }
 

@@ -6,7 +6,8 @@
 
 #include "train/config/settings.h"
 
-// Some settings belong to the optimizer: which of them a run has, and their defaults, depend on its choice.
+// Some settings belong to the optimizer: which of them a run has, and their defaults, depend on its choice. See
+// Setting::optimizers.
 
 namespace whelp {
 
@@ -14,7 +15,6 @@ struct OptimizerChoice {
   std::string_view name;
   /// Of each of those settings that it has.
   SettingValues defaults;
-  UpdateRule (*rule)(const Settings&);
 };
 
 std::span<const OptimizerChoice> optimizer_choices();
@@ -23,6 +23,9 @@ std::span<const OptimizerChoice> optimizer_choices();
 const OptimizerChoice& optimizer_choice(std::string_view name);
 /// The one that checked values name, or the default.
 const OptimizerChoice& optimizer_in(const SettingValues& values);
+
+UpdateRule update_rule(const Settings& settings);
+LossScaling loss_scaling(const Settings& settings);
 
 /// Whether a setting is only for other optimizers.
 bool lacks(const OptimizerChoice& optimizer, const std::string& setting);

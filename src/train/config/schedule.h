@@ -6,7 +6,7 @@
 
 namespace whelp {
 
-/// The rate of a step, counted from 0: a straight rise to `lr`, then a decay that would reach `min_lr` at `steps`.
+/// Of a step, counted from 0: a linear warm-up to `lr`, then a decay that would reach `min_lr` at `steps`.
 double learning_rate(const Settings& settings, int64_t step);
 
 }  // namespace whelp

@@ -1,7 +1,5 @@
 #include "train/config/settings_file.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <ranges>
 
@@ -32,14 +30,6 @@ namespace fs = std::filesystem;
 constexpr int64_t kMaxBytes = int64_t{16} << 20;
 /// The parser recurses once for each part of a dotted key, and sets no limit of its own.
 constexpr int64_t kMaxDotsInLine = 1000;
-
-struct Recipe {
-  std::string_view name;
-  std::string_view toml;
-};
-constexpr Recipe kRecipes[] = {
-#include "recipes.inc"
-};
 
 toml::table parse_table(std::string_view text, std::string_view source) {
   int64_t number = 0;
@@ -187,7 +177,7 @@ void write_settings_file(const fs::path& path, SettingsFile file) {
 
 std::string format_settings(const SettingsFile& file) {
   std::string text =
-      fmt::format("# The settings of a whelp run. --config takes this file.\nversion = {}\n", kSettingsVersion);
+      fmt::format("# The settings of a whelp run. It can be the config of another.\nversion = {}\n", kSettingsVersion);
   const auto unwritable = [](const fs::path& path) { return find_invalid_utf8(path.string()).has_value(); };
   if (!file.data.empty() && std::ranges::none_of(file.data, unwritable)) {
     text += "data = [\n";
@@ -208,20 +198,10 @@ std::string format_settings(const SettingsFile& file) {
   return text;
 }
 
-std::vector<std::string_view> preset_names() {
-  std::vector<std::string_view> names;
-  for (const Recipe& recipe : kRecipes) names.push_back(recipe.name);
-  return names;
-}
-
-bool is_preset(std::string_view name) { return std::ranges::count(kRecipes, name, &Recipe::name) > 0; }
-
 bool is_hub_name(const std::string& model) { return !is_preset(model) && !is_there(model) && HubName::parse(model); }
 
 SettingsFile read_preset(std::string_view name) {
-  const auto* recipe = std::ranges::find(kRecipes, name, &Recipe::name);
-  if (recipe == std::end(kRecipes)) refuse("{} is not a preset: use {}", quote(name), fmt::join(preset_names(), ", "));
-  return parse_settings(recipe->toml, fmt::format("preset {}", name));
+  return parse_settings(preset_toml(name), fmt::format("preset {}", name));
 }
 
 }  // namespace whelp

@@ -5,9 +5,10 @@
 #include <string_view>
 #include <vector>
 
-#include "whelp/train.h"
+#include "train/config/presets.h"
+#include "whelp/settings.h"
 
-// Presets, --config files and run.toml are one TOML format.
+// Presets, config files and run.toml are one TOML format.
 
 namespace whelp {
 
@@ -39,8 +40,6 @@ std::string format_settings(const SettingsFile& file);
 /// Writes it with paths that say nothing of this machine: see shareable_path.
 void write_settings_file(const std::filesystem::path& path, SettingsFile file);
 
-std::vector<std::string_view> preset_names();
-bool is_preset(std::string_view name);
 /// Whether a model is looked for on the hub: its name has that form, and is no preset's and no file's.
 bool is_hub_name(const std::string& model);
 /// Refuses an unknown name, listing the presets.

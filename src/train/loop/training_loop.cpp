@@ -200,10 +200,10 @@ void TrainingLoop::combine(StepFigures& figures) {
 }
 
 void TrainingLoop::record(const StepFigures& figures) {
-  const float rate = learning_rate_at(settings_, state_.step);
+  const float lr = learning_rate_at(settings_, state_.step);
   ++state_.step;
   unsaved_ = true;
-  if (metrics_) metrics_->add_step(state_.step, figures, rate, tokens_per_s_);
+  if (metrics_) metrics_->add_step(state_.step, figures, lr, tokens_per_s_);
 
   if (!figures.skipped) {
     state_.train_loss = figures.loss;

@@ -94,13 +94,13 @@ void MetricsLog::replay_events(const std::filesystem::path& path, const RunState
   events_.flush();
 }
 
-void MetricsLog::add_step(int64_t step, const StepFigures& figures, float rate, double tokens_per_s) {
+void MetricsLog::add_step(int64_t step, const StepFigures& figures, float lr, double tokens_per_s) {
   const auto loss = static_cast<float>(figures.loss);
   past_.chart.add_training(step, loss);
   if (figures.skipped) ++past_.skipped_steps;
 
   std::vector<Figure> line{{"loss", loss},
-                           {"lr", rate},
+                           {"lr", lr},
                            {"grad_norm", static_cast<float>(figures.gradient_norm)},
                            {"skipped", figures.skipped}};
   if (figures.loss_scale > 0) line.push_back({"loss_scale", figures.loss_scale});

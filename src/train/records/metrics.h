@@ -22,7 +22,7 @@ class MetricsLog {
   /// Cuts off whatever the file holds past `state`, which the run is about to do again.
   MetricsLog(const std::filesystem::path& path, const RunState& state);
 
-  void add_step(int64_t step, const StepFigures& figures, float rate, double tokens_per_s);
+  void add_step(int64_t step, const StepFigures& figures, float lr, double tokens_per_s);
   void add_validation(const Validation& validation);
   void sync() { file_.sync(); }
 

@@ -7,6 +7,7 @@
 #include "io/files.h"
 #include "train/config/settings_file.h"
 #include "train/records/checkpoint.h"
+#include "whelp/options.h"
 
 namespace whelp {
 

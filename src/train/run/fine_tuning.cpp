@@ -7,6 +7,7 @@
 #include "core/arithmetic.h"
 #include "data/batches/split.h"
 #include "train/config/optimizer_settings.h"
+#include "train/config/resolve.h"
 
 namespace whelp {
 namespace {

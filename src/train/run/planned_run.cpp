@@ -11,6 +11,7 @@
 #include "train/config/lora_settings.h"
 #include "train/run/fine_tuning.h"
 #include "train/run/samples.h"
+#include "train/step/step.h"
 #include "weights/weights.h"
 
 namespace whelp {

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "train/config/settings.h"
+#include "train/step/step.h"
+#include "whelp/train.h"
 
 namespace whelp {
 

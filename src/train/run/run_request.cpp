@@ -15,6 +15,7 @@
 #include "text/jinja/dates.h"
 #include "train/config/architecture_settings.h"
 #include "train/config/optimizer_settings.h"
+#include "train/config/resolve.h"
 #include "train/config/settings_table.h"
 #include "train/run/fine_tuning.h"
 #include "train/run/long_rows.h"

@@ -10,6 +10,7 @@
 #include "train/run/base_model.h"
 #include "train/run/long_rows.h"
 #include "train/run/training_data.h"
+#include "whelp/train.h"
 
 namespace whelp {
 

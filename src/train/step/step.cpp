@@ -14,6 +14,7 @@
 #include "optim/optimizer.h"
 #include "quant/fp8_matmuls.h"
 #include "quant/frozen_weights.h"
+#include "train/config/optimizer_settings.h"
 #include "train/step/collectives.h"
 
 namespace whelp {
@@ -21,7 +22,7 @@ namespace {
 
 constexpr const char* kDropoutKey = "dropout_key";
 constexpr const char* kTokenWeight = "token_weight";
-constexpr const char* kLearningRate = "rate";
+constexpr const char* kLearningRate = "lr";
 constexpr const char* kNorm = "norm";
 
 /// With no history a gradient's codes are all 0, so each pass finds the scales of one more link of a block's chain of
@@ -30,7 +31,8 @@ constexpr int kFp8CalibrationPasses = 4;
 
 /// Absent unless the step is in f16.
 Value loss_scale(Graph& graph, const StepConfig& config) {
-  return config.micro_batch.precision == DType::f16 ? dynamic_loss_scale(graph, config.loss_scaling) : Value{};
+  return config.micro_batch.precision == DType::f16 ? dynamic_loss_scale(graph, loss_scaling(config.settings))
+                                                    : Value{};
 }
 
 struct Gradient {
@@ -104,21 +106,22 @@ void add_update(Graph& graph, std::span<const Gradient> gradients, const StepCon
   for (const auto& [parameter, gradient] : gradients) {
     const Value used = graph[parameter.value];
     const Value weight = graph.variable({Role::weight, parameter.name}, gradient.type());
-    const bool decays = parameter.shape.size() > 1 || config.decay_vectors;
+    const bool decays = parameter.shape.size() > 1 || config.settings.decay_vectors;
     values.push_back(gradient);
     std::vector<Optimized>& group = config.token_lr_factor && is_token_rows(parameter) ? faster : tensors;
     group.push_back({parameter.name, parameter.shape, weight, gradient, used.id() == weight.id() ? Value{} : used,
-                     decays ? config.weight_decay : 0, parameter.hidden, parameter.matrices()});
+                     decays ? static_cast<float>(config.settings.weight_decay) : 0, parameter.hidden,
+                     parameter.matrices()});
   }
   const Value scale = loss_scale(graph, config);
-  const Clipping clipping = gradient_clip(values, config.max_norm, scale);
+  const Clipping clipping = gradient_clip(values, config.settings.clip, scale);
   graph.output(kNorm, clipping.norm);
-  const Value rate = graph.input(kLearningRate, {DType::f32, {1}});
-  if (!faster.empty()) add_faster_step({faster, clipping, rate}, config.token_lr_factor.value_or(1));
-  add_optimizer_step(
-      config.rule, {tensors, clipping, rate, muon_matmul_type(config.micro_batch.precision, device.precisions.front()),
-                    device.max_tensor_bytes});
-  if (scale) add_loss_scale_update(config.loss_scaling, clipping.found_inf);
+  const Value lr = graph.input(kLearningRate, {DType::f32, {1}});
+  if (!faster.empty()) add_faster_step({faster, clipping, lr}, config.token_lr_factor.value_or(1));
+  add_optimizer_step(config.rule,
+                     {tensors, clipping, lr, muon_matmul_type(config.micro_batch.precision, device.precisions.front()),
+                      device.max_tensor_bytes});
+  if (scale) add_loss_scale_update(loss_scaling(config.settings), clipping.found_inf);
 }
 
 /// Whether the runtime has fp8 scalings that no step has used yet.
@@ -143,6 +146,21 @@ std::vector<std::string> measure_names(const Graph& graph) {
 }
 
 }  // namespace
+
+StepConfig make_step_config(const Settings& settings, Precision precision) {
+  PassShape shape{settings.batch_size, settings.context, precision.dtype};
+  if (settings.carry_state) {
+    shape.length = settings.chunk;
+    shape.state = settings.state == "int8" ? StateForm::int8 : StateForm::f32;
+  }
+  return {.micro_batch = shape,
+          .micro_batches = settings.grad_accum,
+          .chunks = settings.context / shape.length,
+          .checkpointing = {settings.recompute ? GradientCheckpointing::kAllBlocks : 0},
+          .fp8 = precision.fp8,
+          .rule = update_rule(settings),
+          .settings = settings};
+}
 
 std::vector<Plan> plan_step(Device& device, const Architecture& model, StepConfig config) {
   config.micro_batch.stacked = device.info().stacks_matmuls;
@@ -201,7 +219,7 @@ TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const 
   lacks_fp8_scales_ = lacks_fp8_scales(runtime);
 }
 
-PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
+PendingStep TrainingStep::run(const Batch& batch, float lr, Random dropout) {
   const int64_t sequences = config_.micro_batch.sequences * config_.data_parallel.ranks;
   if (batch.length != config_.context() || batch.sequences() > sequences * config_.micro_batches) {
     fail("a batch of {} x {} tokens does not fit a step of {} x {}", batch.sequences(), batch.length,
@@ -218,7 +236,7 @@ PendingStep TrainingStep::run(const Batch& batch, float rate, Random dropout) {
   if (const auto found = runtime_->variables().find(loss_scale_name()); found != runtime_->variables().end()) {
     scale.emplace(runtime_->device(), found->second);
   }
-  executables_.back().write_one(kLearningRate, rate);
+  executables_.back().write_one(kLearningRate, lr);
   std::vector<PendingPass> passes = run_passes(batch, scored_tokens, key);
   if (config_.data_parallel.all_reduce == DataParallel::AllReduce::on_host)
     all_reduce_gradients(*group_, *runtime_, config_.data_parallel.bucket_bytes);

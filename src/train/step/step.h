@@ -9,6 +9,7 @@
 #include "data/batches/batch.h"
 #include "device/runtime.h"
 #include "models/passes.h"
+#include "train/config/settings.h"
 #include "train/step/data_parallel.h"
 #include "whelp/update_rules.h"
 
@@ -25,16 +26,11 @@ struct StepConfig {
   int64_t chunks = 1;
   GradientCheckpointing checkpointing;
   bool fp8 = false;
-  /// 0 turns clipping off.
-  double max_norm = 1;
   UpdateRule rule;
-  float weight_decay = 0.1F;
-  /// Biases and the weights of norms decay too.
-  bool decay_vectors = false;
-  /// For f16 alone.
-  LossScaling loss_scaling;
+  /// For all that the other members do not settle.
+  Settings settings;
   DataParallel data_parallel;
-  /// With it, the rows of trainable tokens leave `rule` for AdamW at this multiple of the rate.
+  /// With it, the rows of trainable tokens leave `rule` for AdamW at this multiple of the learning rate.
   std::optional<float> token_lr_factor;
 
   [[nodiscard]] Precision precision() const { return {micro_batch.precision, fp8}; }
@@ -42,6 +38,9 @@ struct StepConfig {
   /// How often a step runs forward and backward.
   [[nodiscard]] int64_t passes() const { return micro_batches * chunks; }
 };
+
+/// As the settings ask, on one rank.
+StepConfig make_step_config(const Settings& settings, Precision precision);
 
 /// The plans of a training step. Mostly there is one, from tokens to updated weights. With several passes there are
 /// three: the first pass writes the gradients, the others add to them, and the last plan updates the weights. In
@@ -99,7 +98,7 @@ class TrainingStep {
   /// Queues one step. The batch is that of all ranks, with at most micro_batches · micro_batch.sequences sequences for
   /// each, of the config's context; how they are shared out changes nothing but rounding. `dropout` is a stream of this
   /// step's own.
-  PendingStep run(const Batch& batch, float rate, Random dropout);
+  PendingStep run(const Batch& batch, float lr, Random dropout);
 
   /// Runs a plan again on its last inputs, and gives the seconds that each of its nodes took.
   std::vector<double> profile(size_t plan_index) { return executables_.at(plan_index).profile(); }
