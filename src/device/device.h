@@ -77,6 +77,10 @@ struct Tuning {
   size_t pick(const std::string& problem, std::span<const std::string> names, const std::function<size_t()>& race);
 };
 
+/// Gives what `compile` gave for the same key in an earlier run, and only otherwise calls it. The key has all that the
+/// result depends on.
+using KernelCache = std::function<std::string(const std::string& key, const std::function<std::string()>& compile)>;
+
 /// Bytes on their way to the host.
 class Readback {
  public:
@@ -149,22 +153,26 @@ class Device {
   virtual void link(int rank, int ranks, const std::function<void(std::span<std::byte>)>& broadcast);
 
   Tuning& tuning() { return tuning_; }
+  /// For generated kernels. It keeps nothing until it is replaced.
+  KernelCache& kernel_cache() { return kernel_cache_; }
 
  private:
   Tuning tuning_;
+  KernelCache kernel_cache_ = [](const std::string&, const auto& compile) { return compile(); };
 };
 
-/// What a back end's module gives: `extern "C" const Backend* whelp_backend_v2()`.
+/// What a back end's entry point gives.
 struct Backend {
   /// The fastest first. Throws the reason if the back end cannot work on this machine.
   std::vector<DeviceInfo> (*list)();
   std::unique_ptr<Device> (*open)(int index, const DeviceOptions& options);
 };
 
-/// The number rises with every release that changes this interface or the operations.
-constexpr const char* kBackendEntryPoint = "whelp_backend_v2";
+/// The number rises with every release that changes this interface or the operations. A back end's name follows it, so
+/// that several can be linked into one program.
+constexpr const char* kBackendEntryPoint = "whelp_backend_v3_";
 
-#define WHELP_BACKEND_ENTRY_POINT \
-  extern "C" __attribute__((visibility("default"))) const ::whelp::Backend* whelp_backend_v2()
+#define WHELP_BACKEND_ENTRY_POINT(name) \
+  extern "C" __attribute__((visibility("default"))) const ::whelp::Backend* whelp_backend_v3_##name()
 
 }  // namespace whelp

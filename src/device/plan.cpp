@@ -11,6 +11,7 @@
 #include "graph/passes/offload.h"
 #include "graph/passes/pieces.h"
 #include "graph/passes/reductions.h"
+#include "graph/passes/views.h"
 #include "graph/uses.h"
 
 namespace whelp {
@@ -26,6 +27,7 @@ Plan::Plan(Device& device, Graph source, const PlanOptions& options)
   recompute_blocks(graph, options.checkpointing.blocks);
   if (options.checkpointing.offloads) offload_checkpoints(graph, std::min(options.checkpointing.blocks, blocks));
   place_reductions(graph, std::move(reductions));
+  make_views(graph, device.info().max_tensor_bytes);
   stages = take_stages(graph);
 
   const Uses uses(graph);
@@ -63,6 +65,7 @@ Plan::Plan(Device& device, Graph source, const PlanOptions& options)
     return place;
   };
   for (int index = 0; index < uses.end; ++index) {
+    for (const ValueId id : graph.nodes[index].reads()) value_places[id] = value_places[graph.base_of(id)];
     for (const ValueId id : graph.nodes[index].outputs) {
       if (id == kAbsent) continue;
       Place& place = value_places[owners[id]];

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/installation.h"
+#include "core/mentions.h"
 #include "core/system.h"
 
 namespace whelp {
@@ -19,7 +20,8 @@ const Backend& load_backend(std::string_view name) {
   const auto module = module_folder() / fmt::format("{}.so", name);
   if (!std::filesystem::exists(module)) fail("it was not built: there is no {}", module.string());
   try {
-    return *reinterpret_cast<const Backend* (*)()>(load_symbol(module, kBackendEntryPoint))();
+    return *reinterpret_cast<const Backend* (*)()>(
+        load_symbol(module, (kBackendEntryPoint + std::string(name)).c_str()))();
   } catch (const Error& error) {
     const std::string_view cause = error.what();
     const size_t end = cause.find(": cannot open shared object file");
@@ -85,7 +87,7 @@ std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& 
     understood = understood && parsed.ec == std::errc{} && parsed.ptr == end && index >= 0;
   }
   if (!understood)
-    refuse("unknown device '{}': use auto, cpu, cuda[:N] or webgpu[:N]; `whelp devices` lists them", name);
+    refuse("unknown device '{}': use auto, cpu, cuda[:N] or webgpu[:N]; {} lists them", name, command("devices"));
 
   const BackendStatus status = survey(backend);
   if (status.devices.empty()) refuse("device '{}' cannot be used: {}", name, status.problem);

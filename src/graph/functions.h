@@ -2,24 +2,21 @@
 
 #include <span>
 
-#include "graph/graph.h"
+#include "graph/primitives.h"
 
 // The functions that build a graph. Each checks its arguments' types and appends one operation of graph/ops.h.
 
 namespace whelp {
 
 Value zeros(Graph& graph, const TensorType& type);
-Value operator+(Value a, Value b);
 /// As sum + term, but the node that computes the term adds it to the sum in place, whatever the device fuses.
 Value accumulate_into(Value sum, Value term);
-Value operator*(Value a, Value b);
-Value operator*(Value x, float factor);
 /// The identity, if x has that type.
 Value cast(Value x, DType dtype);
+/// It usually costs no copy; see graph/passes/views.h.
 Value reshape(Value x, const Shape& shape);
 Value rearrange(Value x, const std::vector<op::Rearrange::Axis>& axes, const Shape& shape);
 Value gelu(Value x);
-Value silu_gate(Value gate, Value up);
 /// The identity, unless the graph has dropout enabled and the rate is positive.
 Value dropout(Value x, float rate);
 Value sum_rows(Value x);
@@ -71,7 +68,7 @@ struct Loss {
   /// It carries no gradient.
   Value per_token;
 };
-Loss cross_entropy(Value logits, Value targets, int64_t classes);
+Loss cross_entropy(Value logits, Value targets, int64_t classes, float soft_cap = 0);
 
 Value sample(Value logits, Value settings, Value positions, Value seen, int64_t classes);
 

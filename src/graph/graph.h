@@ -36,6 +36,8 @@ struct ValueInfo {
   ValueId home = kAbsent;
   /// Gradient checkpointing keeps it, and recomputes what follows from it.
   bool is_checkpoint = false;
+  /// For a value that no node computes: the one whose elements it is, in another shape.
+  ValueId view_of = kAbsent;
 };
 
 struct Node {
@@ -91,6 +93,10 @@ struct Parameter {
   bool trainable = true;
   /// A frozen matrix may be kept in a narrower type than it is used in; see quant/frozen_weights.h.
   std::optional<DType> kept_as;
+  /// Tokens look up their rows in it.
+  bool is_embedding = false;
+  /// The output head multiplies by it. A tied table is both.
+  bool is_head = false;
   /// What the model computes with: the weight itself, or its working copy in a narrower type.
   ValueId value = kAbsent;
 
@@ -138,6 +144,8 @@ struct Graph {
   Value declare(TensorType type);
   Value operator[](ValueId id);
 
+  /// What a view is of, or else the value itself.
+  [[nodiscard]] ValueId base_of(ValueId id) const { return values[id].view_of == kAbsent ? id : values[id].view_of; }
   [[nodiscard]] const VariableName& name_of(ValueId variable) const;
   /// Those of a stack, or else the value alone.
   [[nodiscard]] std::vector<ValueId> parts_of(ValueId id) const;

@@ -14,6 +14,7 @@
 #include "graph/ops/low_bit.h"
 #include "graph/ops/neurons.h"
 #include "graph/ops/optimizer.h"
+#include "graph/ops/primitives.h"
 #include "graph/ops/projected.h"
 #include "graph/ops/reduction.h"
 #include "graph/ops/schedule.h"
@@ -22,8 +23,8 @@
 
 // Every operation, as plain data: its attributes, and the order of its inputs and outputs. A `?` marks those that may
 // be absent. Activations are matrices with a row for each token. In a graph of f64, what is f32 here is f64.
-// Shape rules and gradient rules are in graph/ops/, and so are the operations of optimizers, fp8, BDH, low bits,
-// decoding, stacked matmuls, reductions and the schedule.
+// Shape rules and gradient rules are in graph/ops/, and so are the primitives and the operations of optimizers, fp8,
+// BDH, low bits, decoding, stacked matmuls, reductions and the schedule.
 
 namespace whelp::op {
 
@@ -37,18 +38,7 @@ struct Add {
   static constexpr Traits kTraits{.name = "add", .reuses_input = 0};
 };
 
-/// a, b → a · b, element by element
-struct Multiply {
-  static constexpr Traits kTraits{.name = "multiply", .reuses_input = 0};
-};
-
-/// x → factor · x. It is its own gradient.
-struct Scale {
-  static constexpr Traits kTraits{.name = "scale", .reuses_input = 0};
-  float factor = 1;
-};
-
-/// x → the same elements in another float type or another shape
+/// x → the same elements in another float type or another shape; see also graph/passes/views.h
 struct Cast {
   static constexpr Traits kTraits{.name = "cast"};
 };
@@ -80,18 +70,6 @@ struct Gelu {
 /// dy, x → dx
 struct GeluGrad {
   static constexpr Traits kTraits{.name = "gelu_grad", .reuses_input = 0};
-};
-
-/// gate, up → gate · sigmoid(gate) · up
-struct SiluGate {
-  static constexpr Traits kTraits{.name = "silu_gate", .reuses_input = 0};
-};
-
-/// dy, gate, up → dgate, dup
-struct SiluGateGrad {
-  static constexpr Traits kTraits{.name = "silu_gate_grad", .reuses_input = 0};
-  enum Input : uint8_t { kDy, kGate, kUp };
-  enum Output : uint8_t { kDgate, kDup };
 };
 
 /// x [rows, columns] → f32 [columns]
@@ -195,19 +173,6 @@ struct AttentionGrad {
   Attention attention;
 };
 
-/// qkv as Attention takes it, positions i32 [tokens], slots i32 [sequences], cache [slot count, capacity,
-/// 2 · key width] → y [tokens, width]
-///
-/// First every token's keys and values go to cache[its sequence's slot][its position]; then each token attends to rows
-/// 0 … position there. A token whose position or slot is outside the cache is padding: it stores nothing, and its y is
-/// 0. No two sequences that are not all padding have the same slot.
-struct CachedAttention {
-  static constexpr Traits kTraits{.name = "cached_attention", .mutates = true};
-  enum Input : uint8_t { kQkv, kPositions, kSlots, kCache };
-  int heads = 1;
-  int group = 1;
-};
-
 /// logits [tokens, ≥ classes], targets i32 [tokens] → total f32 [1], losses f32 [tokens]
 ///
 /// Columns from `classes` on are padding. A target outside [0, classes) is ignored: its loss and gradient are 0.
@@ -216,13 +181,17 @@ struct CrossEntropy {
   enum Input : uint8_t { kLogits, kTargets };
   enum Output : uint8_t { kTotal, kLosses };
   int64_t classes = 0;
+  /// If not 0, each logit x counts as soft_cap · tanh(x / soft_cap).
+  float soft_cap = 0;
+
+  bool operator==(const CrossEntropy&) const = default;
 };
 
 /// logits, targets, dtotal f32 [1] → dlogits, 0 in the padding
 struct CrossEntropyGrad {
   static constexpr Traits kTraits{.name = "cross_entropy_grad", .reuses_input = 0};
   enum Input : uint8_t { kLogits, kTargets, kDtotal };
-  int64_t classes = 0;
+  CrossEntropy loss;
 };
 
 // Fused operations. Only the rules in graph/fusion/ make them, and only for a device that takes them. Each means
@@ -275,7 +244,7 @@ struct CrossEntropyWithGrad {
   static constexpr Traits kTraits{.name = "cross_entropy_with_grad", .reuses_input = 0};
   enum Input : uint8_t { kLogits, kTargets, kDtotal };
   enum Output : uint8_t { kDlogits, kTotal, kLosses };
-  int64_t classes = 0;
+  CrossEntropy loss;
 };
 
 /// Gemv's inputs, norm_weight?, norm_bias?, other? → finish(Gemv's result for norm(x))
@@ -333,10 +302,12 @@ namespace whelp {
 
 // clang-format off
 using Operation = OneOf<
-    op::Add, op::Multiply, op::Dropout, op::Gelu, op::GeluGrad, op::SumRows, op::Matmul, op::BatchedMatmul,
+    op::Primitive, op::Split, op::Concat, op::RowReduce, op::Elementwise,
+
+    op::Add, op::Dropout, op::Gelu, op::GeluGrad, op::SumRows, op::Matmul, op::BatchedMatmul,
     op::Embedding, op::EmbeddingGrad, op::LayerNorm, op::LayerNormGrad, op::Attention, op::AttentionGrad,
     op::CachedAttention, op::CrossEntropy, op::CrossEntropyGrad, op::Cast, op::Rearrange,
-    op::Scale, op::SiluGate, op::SiluGateGrad, op::Rotary, op::RotaryGrad, op::Zeros,
+    op::Rotary, op::RotaryGrad, op::Zeros,
 
     op::SwiGlu, op::SwiGluGrad, op::QkRotary, op::QkRotaryGrad, op::LoraUp, op::LoraUpGrad,
 

@@ -12,7 +12,12 @@ Uses::Uses(const Graph& graph)
       is_result(graph.values.size()),
       is_replaced(graph.values.size()),
       end(static_cast<int>(graph.nodes.size())) {
-  for (int index = 0; index < end; ++index) record(graph.nodes[index], index);
+  for (int index = 0; index < end; ++index) {
+    record(graph.nodes[index], index);
+    for (const ValueId id : graph.nodes[index].inputs) {
+      if (id != kAbsent && graph.base_of(id) != id) readers[graph.base_of(id)].push_back(index);
+    }
+  }
   for (const auto& [name, id] : graph.outputs) is_result[id] = true;
   for (size_t id = 0; id < graph.values.size(); ++id) {
     if (const ValueId home = graph.values[id].home; home != kAbsent) is_result[id] = is_replaced[home] = true;

@@ -21,7 +21,7 @@ struct Uses {
   [[nodiscard]] int last(ValueId id) const;
 
   std::vector<int> definition;
-  std::vector<std::vector<int>> readers;  // in order, once for each time that a node reads it
+  std::vector<std::vector<int>> readers;  // in order, once for each time that a node reads it or a view of it
   std::vector<bool> is_result;            // an output of the graph, or stored in a variable
   std::vector<bool> is_replaced;          // a variable in which a value is stored
   int end;

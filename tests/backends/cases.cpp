@@ -62,16 +62,7 @@ Cases row_cases() {
       const Value a = t.computed(shape);
       return a + t.activation(shape);
     });
-    add("multiply", [=](Trial& t) {
-      const Value a = t.computed(shape);
-      return a * t.activation(shape);
-    });
     add("gelu", [=](Trial& t) { return gelu(t.computed(shape, {0, 2})); });
-    add("scale", [=](Trial& t) { return t.computed(shape) * -1.5F; });
-    add("silu_gate", [=](Trial& t) {
-      const Value gate = t.computed(shape, {0, 3});
-      return silu_gate(gate, t.activation(shape));
-    });
     add("reshape", [=](Trial& t) { return gelu(reshape(t.computed({rows, 2 * columns}), {2 * rows, columns})); });
     add("dropout", [=](Trial& t) { return dropout(dropout(t.computed(shape), 0.25F), 0.1F); });
     add("sum_rows", [=](Trial& t) {
@@ -96,10 +87,6 @@ Cases row_cases() {
   }
   // More workgroups than one dimension of a WebGPU grid holds.
   cases.push_back({"layer_norm_70001x4", [](Trial& t) { return norm_with_weights(t, t.activation({70001, 4})); }});
-  cases.push_back({"silu_gate_of_large_values", [](Trial& t) {
-                     const Value gate = t.activation({9, 40}, {0, 300});
-                     return silu_gate(gate, t.activation({9, 40}));
-                   }});
   cases.push_back({"gelu_of_large_values", [](Trial& t) { return gelu(t.activation({9, 40}, {0, 300})); }});
   cases.push_back(
       {"layer_norm_far_from_zero", [](Trial& t) { return norm_with_weights(t, t.activation({6, 96}, {60, 1})); }});
@@ -376,15 +363,26 @@ Cases loss_cases() {
                        }});
     }
   }
+  for (const auto [classes, columns] : {std::array<int64_t, 2>{7, 7}, {2001, 2048}}) {
+    cases.push_back({fmt::format("cross_entropy_soft_capped_{}", classes), [=](Trial& t) {
+                       std::vector<double> targets = t.draw_integers(9, 0, classes - 1);
+                       targets.back() = -1;
+                       const Loss loss =
+                           cross_entropy(t.computed({9, columns}, {0, 6}), t.integers(targets), classes, 4);
+                       t.observe(loss.per_token);
+                       return loss.total;
+                     }});
+  }
   return cases;
 }
 
 Cases all_cases() {
   Cases cases;
   for (const auto family :
-       {row_cases, conversion_cases, matmul_cases, embedding_cases, attention_cases, cached_attention_cases, loss_cases,
-        clip_cases, optimizer_cases, neuron_cases, projection_cases, code_cases, scaled_code_cases, gemv_cases,
-        sample_cases, swiglu_cases, qk_rotary_cases, lora_cases, stacked_mlp_cases}) {
+       {row_cases,       primitive_cases,        conversion_cases, matmul_cases,      embedding_cases,
+        attention_cases, cached_attention_cases, loss_cases,       clip_cases,        optimizer_cases,
+        neuron_cases,    projection_cases,       code_cases,       scaled_code_cases, gemv_cases,
+        sample_cases,    swiglu_cases,           qk_rotary_cases,  lora_cases,        stacked_mlp_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }
   return cases;

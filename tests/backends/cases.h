@@ -7,6 +7,7 @@ namespace whelp::testing {
 using Cases = std::vector<Case>;
 
 Cases row_cases();
+Cases primitive_cases();
 Cases conversion_cases();
 Cases matmul_cases();
 Cases embedding_cases();

@@ -1,3 +1,5 @@
+#include <array>
+
 #include "backends/trial.h"
 #include "support/on_every_target.h"
 
@@ -10,13 +12,14 @@ Value tangle(Trial& t, uint64_t seed) {
   const Shape shape{8, 8};
   const Value weight = t.weight(shape, {0, 0.35});
   const Value bias = t.weight({8});
-  std::vector<Value> values{matmul(t.activation(shape), weight, {.bias = bias})};
+  const Value gain = t.weight({8}, {1, 0.2});
+  std::vector<Value> values{matmul(t.activation(shape) * gain, weight, {.bias = bias})};
   const auto recent = [&] {
     return values[values.size() - 1 - random.below(std::min<int64_t>(std::ssize(values), 4))];
   };
   for (int64_t remaining = 3 + random.below(12); remaining > 0; --remaining) {
     const Value x = values.back();
-    switch (random.below(8)) {
+    switch (random.below(16)) {
       case 0: values.push_back(gelu(x)); break;
       case 1: values.push_back(dropout(x, 0.1F)); break;
       case 2: values.push_back(layer_norm(x, {}, {}, 0.1F)); break;
@@ -24,6 +27,14 @@ Value tangle(Trial& t, uint64_t seed) {
       case 4: values.push_back(matmul(x, weight, {.transpose_b = true})); break;
       case 5: values.push_back(x + recent()); break;
       case 6: values.push_back(recent() + x); break;
+      case 7: values.push_back(tanh(x * recent())); break;
+      case 8: values.push_back(x * sigmoid(x)); break;
+      case 9: values.push_back(x - gain * 0.5); break;
+      case 10: values.push_back(x - row_mean(recent())); break;
+      case 11: values.push_back(concat(std::array{slice(x, 4, 4), -slice(recent(), 0, 4)})); break;
+      case 12: values.push_back(reshape(layer_norm(reshape(x, {16, 4}), {}, {}, 0.1F), shape)); break;
+      case 13: values.push_back(reshape(gelu(reshape(x, {4, 16})), shape)); break;
+      case 14: values.push_back(checkpoint(x + sin(x))); break;
       default: values.push_back(checkpoint(gelu(x)));
     }
     if (random.below(10) == 0) t.observe(recent());
@@ -33,7 +44,7 @@ Value tangle(Trial& t, uint64_t seed) {
 
 class RandomGraphs : public OnEveryTarget {};
 
-TEST_P(RandomGraphs, FusionRecomputationAndSharedMemoryChangeNothing) {
+TEST_P(RandomGraphs, FusionCheckpointingAndSharedMemoryChangeNothing) {
   const auto reference = open_device("reference");
   const bool offloads = device().info().rates.offload_bytes_per_second > 0;
   for (uint64_t seed = 0; seed < 200; ++seed) {

@@ -84,6 +84,6 @@ constexpr Backend kBackend{
 
 }  // namespace
 
-WHELP_BACKEND_ENTRY_POINT { return &kBackend; }
+WHELP_BACKEND_ENTRY_POINT(cpu) { return &kBackend; }
 
 }  // namespace whelp::cpu

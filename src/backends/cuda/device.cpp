@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/cuda/attention/cudnn_attention.h"
+#include "backends/cuda/elementwise/formulas.h"
 #include "backends/cuda/gemm/cublas.h"
 #include "backends/cuda/runtime/kernel_images.h"
 #include "backends/cuda/runtime/kernels.h"
@@ -126,6 +127,7 @@ class CudaDevice final : public Device {
       : ordinal_(ordinal),
         info_(describe(index, ordinal, properties)),
         cudnn_(options.deterministic),
+        formulas_(properties.major * 10 + properties.minor, kernel_cache()),
         context_{options,
                  info_.name,
                  properties.multiProcessorCount,
@@ -227,26 +229,34 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Program> compile(std::vector<Instruction> instructions) override {
     select(ordinal_);
-    std::vector<Launch> launches;
-    launches.reserve(instructions.size());
-    for (const Instruction& call : instructions) {
-      launches.push_back(call.op.visit([&](const auto& kind) -> Launch {
-        if constexpr (requires { cuda::compile(context_, kind, call); }) {
-          return cuda::compile(context_, kind, call);
-        } else if constexpr (requires { offloading_.compile(kind, call); }) {
-          return offloading_.compile(kind, call);
-        } else if constexpr (requires { nccl_->compile(kind, call); }) {
-          if (!nccl_) fail("{} needs a device that is linked to others", kind.kTraits.name);
-          return nccl_->compile(kind, call);
-        } else {
-          fail("device cuda has no operation {}", kind.kTraits.name);
-        }
-      }));
+    formulas_.prepare(instructions);
+    std::vector<Launch> launches(instructions.size());
+    for (const bool generated : {false, true}) {
+      for (size_t i = 0; i < instructions.size(); ++i) {
+        if (instructions[i].op.is<op::Elementwise>() == generated) launches[i] = launch_of(instructions[i]);
+      }
     }
     return std::make_unique<CudaProgram>(ordinal_, stream_.get(), std::move(launches));
   }
 
  private:
+  Launch launch_of(const Instruction& call) {
+    return call.op.visit([&](const auto& kind) -> Launch {
+      if constexpr (requires { cuda::compile(context_, kind, call); }) {
+        return cuda::compile(context_, kind, call);
+      } else if constexpr (requires { formulas_.compile(kind, call); }) {
+        return formulas_.compile(kind, call);
+      } else if constexpr (requires { offloading_.compile(kind, call); }) {
+        return offloading_.compile(kind, call);
+      } else if constexpr (requires { nccl_->compile(kind, call); }) {
+        if (!nccl_) fail("{} needs a device that is linked to others", kind.kTraits.name);
+        return nccl_->compile(kind, call);
+      } else {
+        fail("device cuda has no operation {}", kind.kTraits.name);
+      }
+    });
+  }
+
   void restore_callers_device() {
     if (const int callers = std::exchange(callers_ordinal_, -1); callers >= 0 && callers != ordinal_) select(callers);
   }
@@ -261,6 +271,7 @@ class CudaDevice final : public Device {
   Offloading offloading_;
   Cublas cublas_;
   CudnnAttention cudnn_;
+  Formulas formulas_;
   Context context_;
   std::optional<Nccl> nccl_;
 };
@@ -285,6 +296,6 @@ constexpr Backend kBackend{list_devices, open};
 
 }  // namespace
 
-WHELP_BACKEND_ENTRY_POINT { return &kBackend; }
+WHELP_BACKEND_ENTRY_POINT(cuda) { return &kBackend; }
 
 }  // namespace whelp::cuda

@@ -56,6 +56,6 @@ constexpr Backend kBackend{
 
 }  // namespace
 
-WHELP_BACKEND_ENTRY_POINT { return &kBackend; }
+WHELP_BACKEND_ENTRY_POINT(reference) { return &kBackend; }
 
 }  // namespace whelp::reference

@@ -25,13 +25,6 @@ void run(const op::Add&, const Instruction& call) {
   store(a, call.outputs[0]);
 }
 
-void run(const op::Multiply&, const Instruction& call) {
-  Array a = load(call.inputs[0]);
-  const Array b = load(call.inputs[1]);
-  for (int64_t i = 0; i < a.size(); ++i) a[i] *= b[i];
-  store(a, call.outputs[0]);
-}
-
 void run(const op::Dropout& dropout, const Instruction& call) {
   Array x = load(call.inputs[0]);
   for (int64_t r = 0; r < x.rows; ++r) {
@@ -54,34 +47,6 @@ void run(const op::GeluGrad&, const Instruction& call) {
     dy[i] *= (1 + t) / 2 + x[i] / 2 * (1 - t * t) * kGeluScale * (1 + 3 * kGeluCubic * x[i] * x[i]);
   }
   store(dy, call.outputs[0]);
-}
-
-void run(const op::Scale& scale, const Instruction& call) {
-  Array x = load(call.inputs[0]);
-  for (double& value : x.values) value *= scale.factor;
-  store(x, call.outputs[0]);
-}
-
-void run(const op::SiluGate&, const Instruction& call) {
-  Array gate = load(call.inputs[0]);
-  const Array up = load(call.inputs[1]);
-  for (int64_t i = 0; i < gate.size(); ++i) gate[i] = silu(gate[i]) * up[i];
-  store(gate, call.outputs[0]);
-}
-
-void run(const op::SiluGateGrad&, const Instruction& call) {
-  using Op = op::SiluGateGrad;
-  const Array dy = load(call.inputs[Op::kDy]);
-  const Array gate = load(call.inputs[Op::kGate]);
-  const Array up = load(call.inputs[Op::kUp]);
-  Array dgate(call.outputs[Op::kDgate]);
-  Array dup(call.outputs[Op::kDup]);
-  for (int64_t i = 0; i < dy.size(); ++i) {
-    dgate[i] = dy[i] * up[i] * silu_slope(gate[i]);
-    dup[i] = dy[i] * silu(gate[i]);
-  }
-  store(dgate, call.outputs[Op::kDgate]);
-  store(dup, call.outputs[Op::kDup]);
 }
 
 void run(const op::SwiGlu&, const Instruction& call) {

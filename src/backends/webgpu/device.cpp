@@ -143,6 +143,6 @@ constexpr Backend kBackend{list_devices, open};
 
 }  // namespace
 
-WHELP_BACKEND_ENTRY_POINT { return &kBackend; }
+WHELP_BACKEND_ENTRY_POINT(webgpu) { return &kBackend; }
 
 }  // namespace whelp::webgpu

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "graph/fusion/elementwise.h"
 #include "graph/fusion/rules.h"
 
 namespace whelp {
@@ -81,7 +82,7 @@ class Editor {
 }  // namespace
 
 std::set<Fusion> all_fusions() {
-  std::set<Fusion> all;
+  std::set all{Fusion::elementwise};
   for (const auto& [name, rule] : kRules) all.insert(name);
   return all;
 }
@@ -102,6 +103,7 @@ void fuse(Graph& graph, const std::set<Fusion>& rules) {
   graph.nodes = std::move(editor).remaining_nodes();
   // Some rules take over from a node without absorbing it, since it may have other readers.
   prune(graph);
+  make_formulas(graph, rules.contains(Fusion::elementwise));
 }
 
 }  // namespace whelp

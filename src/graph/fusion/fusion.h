@@ -23,10 +23,12 @@ enum class Fusion : uint8_t {
   projections,          // a product that gives neurons → relu_rotate, relu_gate or the gradient of either
   dequantized_matmul,   // dequantize → matmul
   matmul_swiglu,        // matmul → swiglu or swiglu_grad
+
+  elementwise,  // chains of the primitives that are left; see graph/fusion/elementwise.h
 };
 
 std::set<Fusion> all_fusions();
-/// All but the last five, which pay only where an epilogue runs beside the next product.
+/// All but the five from fp8_matmul_to_fp8 on, which pay only where an epilogue runs beside the next product.
 std::set<Fusion> common_fusions();
 
 void fuse(Graph& graph, const std::set<Fusion>& rules);

@@ -1,3 +1,5 @@
+#include <array>
+
 #include "graph/fusion/rules.h"
 
 namespace whelp::fusion {
@@ -23,19 +25,38 @@ void absorb_norm(const Matcher& graph, Rewrite& rewrite, Fused& attributes) {
   if (graph.uses.readers[x].size() == 1) rewrite.absorbed.push_back(norm);
 }
 
+/// If the node is the last of silu_gate(gate, up): the other two, of which the first reads the gate.
+std::optional<std::array<int, 2>> silu_before(const Matcher& graph, int last, ValueId up) {
+  const auto is = [&](int index, Scalar function) {
+    const auto* primitive = graph.as<op::Primitive>(index);
+    return primitive != nullptr && primitive->function == function &&
+           std::ranges::all_of(graph[index].inputs,
+                               [&](ValueId id) { return id != kAbsent && graph.type(id) == graph.type(up); });
+  };
+  if (!is(last, Scalar::multiply) || graph[last].inputs[1] != up) return std::nullopt;
+  const int silu = graph.uses.definition[graph[last].inputs[0]];
+  if (!is(silu, Scalar::multiply) || !graph.is_private(graph[silu].outputs[0])) return std::nullopt;
+  const int sigmoid = graph.uses.definition[graph[silu].inputs[1]];
+  if (!is(sigmoid, Scalar::sigmoid) || !graph.is_private(graph[sigmoid].outputs[0])) return std::nullopt;
+  return graph[sigmoid].inputs[0] == graph[silu].inputs[0] ? std::optional(std::array{sigmoid, silu}) : std::nullopt;
+}
+
 void absorb_reader(const Matcher& graph, Rewrite& rewrite, Fused& attributes) {
   const ValueId product = rewrite.node.outputs[0];
   if (!graph.is_private(product)) return;
   const int reader = graph.uses.readers[product].front();
   const std::vector<ValueId>& read = graph[reader].inputs;
-  const ValueId other = read.size() == 2 ? read[read[0] == product ? 1 : 0] : kAbsent;
+  const auto silu = silu_before(graph, reader, product);
+  ValueId other = silu ? graph[silu->front()].inputs[0] : kAbsent;
+  if (graph.as<op::Add>(reader)) other = read[read[0] == product ? 1 : 0];
   if (other != kAbsent && graph.uses.definition[other] >= rewrite.at) return;
 
   if (graph.as<op::Gelu>(reader)) {
     attributes.finish = Fused::Finish::gelu;
   } else if (graph.as<op::Add>(reader)) {
     attributes.finish = Fused::Finish::add;
-  } else if (graph.as<op::SiluGate>(reader) && read[1] == product) {
+  } else if (silu) {
+    rewrite.absorbed.insert(rewrite.absorbed.end(), silu->begin(), silu->end());
     attributes.finish = Fused::Finish::silu_gate;
   } else {
     return;

@@ -41,11 +41,11 @@ std::optional<Rewrite> loss_with_grad(const Matcher& graph, int loss) {
   if (forward == nullptr) return std::nullopt;
   const auto grad = graph.reader<op::CrossEntropyGrad>(graph[loss].inputs[0]);
   if (!grad || graph[*grad].inputs[1] != graph[loss].inputs[1] ||
-      graph.as<op::CrossEntropyGrad>(*grad)->classes != forward->classes) {
+      graph.as<op::CrossEntropyGrad>(*grad)->loss != *forward) {
     return std::nullopt;
   }
   return Rewrite{loss,
-                 fused(op::CrossEntropyWithGrad{forward->classes}, graph[*grad].inputs,
+                 fused(op::CrossEntropyWithGrad{*forward}, graph[*grad].inputs,
                        {graph[*grad].outputs[0], graph[loss].outputs[0], graph[loss].outputs[1]}),
                  {*grad}};
 }

@@ -20,6 +20,19 @@ struct Gemv {
   static constexpr int64_t kMostRows = 16;
 };
 
+/// qkv as Attention takes it, positions i32 [tokens], slots i32 [sequences], cache [slot count, capacity,
+/// 2 · key width] → y [tokens, width]
+///
+/// First every token's keys and values go to cache[its sequence's slot][its position]; then each token attends to rows
+/// 0 … position there. A token whose position or slot is outside the cache is padding: it stores nothing, and its y is
+/// 0. No two sequences that are not all padding have the same slot.
+struct CachedAttention {
+  static constexpr Traits kTraits{.name = "cached_attention", .mutates = true};
+  enum Input : uint8_t { kQkv, kPositions, kSlots, kCache };
+  int heads = 1;
+  int group = 1;
+};
+
 /// logits f32 [rows, ≥ classes], settings i32 [rows, kSamplingWords], and two variables: positions i32 [rows] and seen
 /// i32 [rows, ⌈classes / 32⌉] → tokens i32 [rows]
 ///

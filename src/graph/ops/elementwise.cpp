@@ -12,11 +12,6 @@ Value zeros(Graph& graph, const TensorType& type) {
   return result;
 }
 
-Value operator+(Value a, Value b) {
-  require(is_float(a.dtype()) && a.type() == b.type(), op::Add::kTraits, "two float tensors of one type", {a, b});
-  return emit(op::Add{}, {a, b}, a.type());
-}
-
 Value accumulate_into(Value sum, Value term) {
   require(sum.type() == term.type(), op::Add::kTraits, "two tensors of one type", {sum, term});
   for (Node& node : std::views::reverse(term.graph().nodes)) {
@@ -30,27 +25,10 @@ Value accumulate_into(Value sum, Value term) {
 }
 
 void gradient_rule(const op::Add&, Backward& node) {
-  node.give(0, node.dy());
-  node.give(1, node.dy());
-}
-
-Value operator*(Value a, Value b) {
-  require(is_float(a.dtype()) && a.type() == b.type(), op::Multiply::kTraits, "two float tensors of one type", {a, b});
-  return emit(op::Multiply{}, {a, b}, a.type());
-}
-
-void gradient_rule(const op::Multiply&, Backward& node) {
   for (const int side : {0, 1}) {
-    if (node.wants(side)) node.give(side, node.dy() * node.input(1 - side));
+    if (node.wants(side)) node.give(side, cast(node.dy(), node.gradient_type(side).dtype));
   }
 }
-
-Value operator*(Value x, float factor) {
-  require(is_float(x.dtype()), op::Scale::kTraits, "a float tensor", {x});
-  return factor == 1 ? x : emit(op::Scale{factor}, {x}, x.type());
-}
-
-void gradient_rule(const op::Scale& scale, Backward& node) { node.give(0, node.dy() * scale.factor); }
 
 Value dropout(Value x, float rate) {
   require(is_float_matrix(x), op::Dropout::kTraits, "a float matrix", {x});
@@ -70,21 +48,6 @@ Value gelu(Value x) {
 
 void gradient_rule(const op::Gelu&, Backward& node) {
   node.give(0, emit(op::GeluGrad{}, {node.dy(), node.input(0)}, node.dy().type()));
-}
-
-Value silu_gate(Value gate, Value up) {
-  require(is_float(gate.dtype()) && gate.type() == up.type(), op::SiluGate::kTraits, "two float tensors of one type",
-          {gate, up});
-  return emit(op::SiluGate{}, {gate, up}, gate.type());
-}
-
-void gradient_rule(const op::SiluGate&, Backward& node) {
-  Graph& graph = node.dy().graph();
-  const Value dgate = graph.declare(node.dy().type());
-  const Value dup = graph.declare(node.dy().type());
-  graph.append(op::SiluGateGrad{}, {node.dy(), node.input(0), node.input(1)}, {dgate, dup});
-  node.give(0, dgate);
-  node.give(1, dup);
 }
 
 Value sum_rows(Value x) {

@@ -24,7 +24,7 @@ Value emit(Operation operation, const std::vector<Value>& inputs, TensorType res
 /// The next dropout site of a graph, which is inactive if the graph has no dropout key.
 DropoutSite next_dropout_site(Graph& graph, float rate);
 
-/// One node, as its gradient rule sees it. Only a node's first output carries a gradient.
+/// One node, as its gradient rule sees it.
 class Backward {
  public:
   Backward(Graph& graph, const Node& node, const std::vector<bool>& wanted, std::vector<Value>& gradients)
@@ -32,7 +32,10 @@ class Backward {
 
   [[nodiscard]] Value input(int index) const { return graph_[node_.inputs[index]]; }
   [[nodiscard]] Value output(int index) const { return graph_[node_.outputs[index]]; }
-  [[nodiscard]] Value dy() const { return gradients_[node_.outputs[0]]; }
+  /// See Traits::gradient_outputs. Of several outputs, some may have none.
+  [[nodiscard]] Value dy(int index = 0) const { return gradients_[node_.outputs[index]]; }
+  [[nodiscard]] int inputs() const { return static_cast<int>(node_.inputs.size()); }
+  [[nodiscard]] int outputs() const { return static_cast<int>(node_.outputs.size()); }
 
   [[nodiscard]] bool wants(int input_index) const;
   [[nodiscard]] TensorType gradient_type(int input_index) const;
@@ -49,9 +52,10 @@ class Backward {
 };
 
 void gradient_rule(const op::Add&, Backward& node);
-void gradient_rule(const op::Multiply&, Backward& node);
-void gradient_rule(const op::Scale& scale, Backward& node);
-void gradient_rule(const op::SiluGate&, Backward& node);
+void gradient_rule(const op::Primitive& primitive, Backward& node);
+void gradient_rule(const op::Split&, Backward& node);
+void gradient_rule(const op::Concat&, Backward& node);
+void gradient_rule(const op::RowReduce& reduce, Backward& node);
 void gradient_rule(const op::Rotary& rotary, Backward& node);
 void gradient_rule(const op::SwiGlu&, Backward& node);
 void gradient_rule(const op::QkRotary& rotary, Backward& node);

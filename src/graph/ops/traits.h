@@ -13,6 +13,8 @@ struct Traits {
   unsigned addable_outputs = 0;
   /// It changes variables among its inputs, so it is never dropped, moved or run twice.
   bool mutates = false;
+  /// All its outputs carry gradients, and not only the first.
+  bool gradient_outputs = false;
 };
 
 }  // namespace whelp::op

@@ -31,7 +31,8 @@ void check_no_live_value_is_overwritten(const Graph& graph, const Uses& uses, co
     const ValueId output = node.outputs[slot];
     ValueId& occupant = occupants[owners[output]];
     const int needed_until = occupant == output ? Uses::kBeforeStart : uses.last(occupant);
-    if (needed_until > index || (needed_until == index && overwritable(node, slot) != occupant)) {
+    const ValueId old = overwritable(node, slot);
+    if (needed_until > index || (needed_until == index && (old == kAbsent || graph.base_of(old) != occupant))) {
       fail("{} would overwrite a variable's {} while it is still needed", traits(node.op).name,
            graph.values[occupant].type);
     }
@@ -51,9 +52,10 @@ std::vector<ValueId> find_owners(const Graph& graph, const Uses& uses) {
     const ValueInfo& info = graph.values[output];
     const ValueId old = overwritable(node, slot);
     const bool added = node.addends[slot] != kAbsent;
-    if (added || (old != kAbsent && uses.last(old) == index && graph.values[owners[old]].origin == Origin::node &&
+    const ValueId base = old == kAbsent ? kAbsent : graph.base_of(old);
+    if (added || (old != kAbsent && uses.last(base) == index && graph.values[owners[base]].origin == Origin::node &&
                   graph.values[old].type == info.type && info.home == kAbsent)) {
-      owners[output] = owners[old];
+      owners[output] = owners[base];
     }
     if (info.home == kAbsent) return;
     if (graph.values[owners[output]].origin == Origin::variable && owners[output] != info.home) {
@@ -63,6 +65,7 @@ std::vector<ValueId> find_owners(const Graph& graph, const Uses& uses) {
   });
 
   for (ValueId& owner : owners) owner = homes[owner];
+  for (ValueId id = 0; id < std::ssize(owners); ++id) owners[id] = owners[graph.base_of(id)];
   check_no_live_value_is_overwritten(graph, uses, owners);
   return owners;
 }

@@ -50,7 +50,7 @@ std::vector<Value> differentiate(Value output, Value seed, std::span<const Value
     if (std::ranges::none_of(node.outputs, has_gradient)) continue;
     // The node that computes a source.
     if (std::ranges::none_of(node.reads(), [&](ValueId id) { return wanted[id]; })) continue;
-    if (std::ranges::any_of(node.outputs | std::views::drop(1), has_gradient)) {
+    if (!traits(node.op).gradient_outputs && std::ranges::any_of(node.outputs | std::views::drop(1), has_gradient)) {
       fail("only the first output of {} has a gradient", traits(node.op).name);
     }
     Backward backward(graph, node, wanted, gradients);

@@ -1,6 +1,6 @@
 #include "backends/cpu/runtime/kernels.h"
 
-// Memory bounds all of these but GELU and SiLU, which an exp and a division bound.
+// Memory bounds all of these but GELU, which an exp and a division bound.
 
 namespace whelp::cpu {
 namespace {
@@ -31,10 +31,6 @@ Kernel prepare(const op::Add&, const Instruction& plan, Machine machine) {
   return binary(machine.simd->rows(plan.outputs[0].dtype).add, plan, machine);
 }
 
-Kernel prepare(const op::Multiply&, const Instruction& plan, Machine machine) {
-  return binary(machine.simd->rows(plan.outputs[0].dtype).multiply_elements, plan, machine);
-}
-
 Kernel prepare(const op::GeluGrad&, const Instruction& plan, Machine machine) {
   return binary(machine.simd->rows(plan.outputs[0].dtype).gelu_grad, plan, machine);
 }
@@ -46,33 +42,6 @@ Kernel prepare(const op::Gelu&, const Instruction& plan, Machine machine) {
     const Matrix x(call.inputs[0]);
     const Matrix y(call.outputs[0]);
     split.run([&](int, Range own) { gelu(x.element(own.begin), y.element(own.begin), own.size()); });
-  }};
-}
-
-Kernel prepare(const op::Scale& scale, const Instruction& plan, Machine machine) {
-  const auto multiply = machine.simd->rows(plan.outputs[0].dtype).scale;
-  const Split split(machine.threads, plan.outputs[0].elements(), 1, kLineFloats);
-  return {[=](const Instruction& call) {
-    const Matrix x(call.inputs[0]);
-    const Matrix y(call.outputs[0]);
-    split.run([&](int, Range own) { multiply(x.element(own.begin), scale.factor, y.element(own.begin), own.size()); });
-  }};
-}
-
-Kernel prepare(const op::SiluGate&, const Instruction& plan, Machine machine) {
-  return binary(machine.simd->rows(plan.outputs[0].dtype).silu_gate, plan, machine);
-}
-
-Kernel prepare(const op::SiluGateGrad&, const Instruction& plan, Machine machine) {
-  using Op = op::SiluGateGrad;
-  const auto apply = machine.simd->rows(plan.inputs[Op::kDy].dtype).silu_gate_grad;
-  const Split split(machine.threads, plan.inputs[Op::kDy].elements(), 2, kLineFloats);
-  return {[=](const Instruction& call) {
-    split.run([&](int, Range own) {
-      const auto of = [&](const Operand& operand) { return Matrix(operand).element(own.begin); };
-      apply(of(call.inputs[Op::kDy]), of(call.inputs[Op::kGate]), of(call.inputs[Op::kUp]),
-            of(call.outputs[Op::kDgate]), of(call.outputs[Op::kDup]), own.size());
-    });
   }};
 }
 

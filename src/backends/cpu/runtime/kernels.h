@@ -28,14 +28,12 @@ using Kernel = HostDevice::Kernel;
 
 // `plan` is the instruction without its addresses; the kernel is called with them.
 Kernel prepare(const op::Zeros&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Elementwise& elementwise, const Instruction& plan, Machine machine);
+Kernel prepare(const op::RowReduce& reduce, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Add&, const Instruction& plan, Machine machine);
-Kernel prepare(const op::Multiply&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Dropout& dropout, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Gelu&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::GeluGrad&, const Instruction& plan, Machine machine);
-Kernel prepare(const op::Scale& scale, const Instruction& plan, Machine machine);
-Kernel prepare(const op::SiluGate&, const Instruction& plan, Machine machine);
-Kernel prepare(const op::SiluGateGrad&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Rotary& rotary, const Instruction& plan, Machine machine);
 Kernel prepare(const op::RotaryGrad& grad, const Instruction& plan, Machine machine);
 Kernel prepare(const op::SumRows&, const Instruction& plan, Machine machine);
@@ -53,8 +51,8 @@ Kernel prepare(const op::Attention& attention, const Instruction& plan, Machine 
 Kernel prepare(const op::AttentionGrad& grad, const Instruction& plan, Machine machine);
 Kernel prepare(const op::CachedAttention& attention, const Instruction& plan, Machine machine);
 Kernel prepare(const op::CrossEntropy& loss, const Instruction& plan, Machine machine);
-Kernel prepare(const op::CrossEntropyGrad& loss, const Instruction& plan, Machine machine);
-Kernel prepare(const op::CrossEntropyWithGrad& loss, const Instruction& plan, Machine machine);
+Kernel prepare(const op::CrossEntropyGrad& grad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::CrossEntropyWithGrad& fused, const Instruction& plan, Machine machine);
 Kernel prepare(const op::GradientClip& clip, const Instruction& plan, Machine machine);
 Kernel prepare(const op::ScaleInPlace&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::UpdateLossScale& policy, const Instruction& plan, Machine machine);

@@ -49,11 +49,6 @@ HWY_FLATTEN void multiply_elements(const void* a, const void* b, void* y, int64_
 }
 
 template <typename T>
-HWY_FLATTEN void scale(const void* x, float factor, void* y, int64_t count) {
-  for_each_vector(count, [&](auto at) HWY_ATTR { store<T>(hn::Mul(load<T>(x, at), splat(factor)), y, at); });
-}
-
-template <typename T>
 HWY_FLATTEN void blend(const float* x, float factor, const void* addend, float addend_factor, void* y, int64_t count) {
   if (addend == nullptr) return narrow<T>(x, factor, y, count);
   for_each_vector(count, [&](auto at) HWY_ATTR {
@@ -123,18 +118,6 @@ HWY_FLATTEN void silu_gate(const void* gate, const void* up, void* y, int64_t co
   for_each_vector(count, [&](auto at) HWY_ATTR {
     const Vector x = load<T>(gate, at);
     store<T>(hn::Mul(hn::Mul(x, sigmoid(x).value), load<T>(up, at)), y, at);
-  });
-}
-
-template <typename T>
-HWY_FLATTEN void silu_gate_grad(const void* dy, const void* gate, const void* up, void* dgate, void* dup,
-                                int64_t count) {
-  for_each_vector(count, [&](auto at) HWY_ATTR {
-    const Vector d = load<T>(dy, at);
-    const Vector x = load<T>(gate, at);
-    const Gate open = sigmoid(x);
-    store<T>(hn::Mul(hn::Mul(d, load<T>(up, at)), hn::MulAdd(x, open.slope, open.value)), dgate, at);
-    store<T>(hn::Mul(d, hn::Mul(x, open.value)), dup, at);
   });
 }
 

@@ -10,6 +10,7 @@
 #include "backends/cpu/simd/gemm-inl.h"
 #include "backends/cpu/simd/norm-inl.h"
 #include "backends/cpu/simd/optimizer-inl.h"
+#include "backends/cpu/simd/primitives-inl.h"
 #include "backends/cpu/simd/softmax-inl.h"
 
 namespace whelp::cpu::HWY_NAMESPACE {
@@ -21,17 +22,17 @@ constexpr RowRoutines kRowRoutines{
     .narrow = narrow<T>,
     .add = add<T>,
     .multiply_elements = multiply_elements<T>,
-    .scale = scale<T>,
     .blend = blend<T>,
     .add_to = add_to<T>,
     .dropout = dropout<T>,
     .gelu = gelu<T>,
     .gelu_grad = gelu_grad<T>,
     .silu_gate = silu_gate<T>,
-    .silu_gate_grad = silu_gate_grad<T>,
     .turn_halves = turn_halves<T>,
     .normalize = normalize<T>,
     .normalize_grad = normalize_grad<T>,
+    .reduce = reduce<T>,
+    .soft_cap = soft_cap<T>,
     .exponentiate = exponentiate<T>,
     .mix_rows = mix_rows<T>,
     .dot_rows = dot_rows<T>,
@@ -44,6 +45,7 @@ const Routines* routines() {
       .target = hwy::TargetName(HWY_TARGET),
       .f32 = kRowRoutines<float>,
       .bf16 = kRowRoutines<hwy::bfloat16_t>,
+      .apply = apply,
       .multiply = multiply<FloatTerms>,
       .softmax = softmax,
       .softmax_grad = softmax_grad,

@@ -6,6 +6,7 @@
 #include "backends/cpu/simd/chip.h"
 #include "core/dropout_mask.h"
 #include "core/dtype.h"
+#include "graph/ops/primitives.h"
 
 // The vector code, as tables of routines with one table for each instruction set. A routine runs on one thread,
 // computes in f32, and takes any length and any alignment unless it says otherwise.
@@ -101,7 +102,6 @@ struct RowRoutines {
   void (*narrow)(const float* x, float factor, void* y, int64_t count);
   void (*add)(const void* a, const void* b, void* y, int64_t count);
   void (*multiply_elements)(const void* a, const void* b, void* y, int64_t count);
-  void (*scale)(const void* x, float factor, void* y, int64_t count);
   /// y = factor · x, plus addend_factor · addend unless that is null
   void (*blend)(const float* x, float factor, const void* addend, float addend_factor, void* y, int64_t count);
   void (*add_to)(const void* x, float* sums, int64_t count);
@@ -110,13 +110,16 @@ struct RowRoutines {
   void (*gelu)(const void* x, void* y, int64_t count);
   void (*gelu_grad)(const void* dy, const void* x, void* dx, int64_t count);
   void (*silu_gate)(const void* gate, const void* up, void* y, int64_t count);
-  void (*silu_gate_grad)(const void* dy, const void* gate, const void* up, void* dgate, void* dup, int64_t count);
   /// Turns element j of a head's first half, and of its second, as pair j.
   void (*turn_halves)(const void* x, const float* cosines, const float* sines, void* y, int64_t pairs);
   /// The weight and the bias may be null.
   NormStatistics (*normalize)(const void* x, const float* weight, const float* bias, float epsilon, bool centered,
                               void* y, int64_t count);
   void (*normalize_grad)(NormGradRow row, int64_t count);
+  /// The sum, or the largest.
+  float (*reduce)(const void* x, bool is_max, int64_t count);
+  /// y = cap · tanh(x / cap), and its derivative
+  void (*soft_cap)(const void* x, float cap, float* y, float* slopes, int64_t count);
   /// y = exp(x − the largest x)
   Exponentials (*exponentiate)(const void* x, float* y, int64_t count);
   /// sums += a · b, for b [k, n]
@@ -167,6 +170,8 @@ struct Routines {
   RowRoutines f32;
   RowRoutines bf16;
 
+  /// One step of a Formula. The arguments that the function does not take are not read.
+  void (*apply)(Scalar function, const float* a, const float* b, const float* c, float* y, int64_t count);
   void (*multiply)(SmallProduct product);
   /// Turns scores into exp(score − the query's top score), after dropout. The sums are from before dropout.
   void (*softmax)(const QueryBlock& block, float* scores, PerQuery<float>& tops, PerQuery<float>& sums);

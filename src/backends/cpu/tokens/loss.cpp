@@ -17,16 +17,20 @@ struct LossOutputs {
 
 /// Memory bounds it for a large vocabulary. Each logit is read from there once and has one exp, which is kept in
 /// scratch until the row's sum is known.
-Kernel cross_entropy(int64_t classes, LossOutputs outputs, const Instruction& plan, Machine machine) {
+Kernel cross_entropy(const op::CrossEntropy& loss, LossOutputs outputs, const Instruction& plan, Machine machine) {
   using Op = op::CrossEntropyWithGrad;
+  const int64_t classes = loss.classes;
+  const float cap = loss.soft_cap;
+  const RowRoutines& f32 = machine.simd->f32;
   const RowRoutines& rows = machine.simd->rows(plan.inputs[Op::kLogits].dtype);
   const int64_t tokens = plan.inputs[Op::kLogits].rows();
   const int64_t columns = plan.inputs[Op::kLogits].columns();
   const Split split(machine.threads, tokens, 2 * columns);
   Scratch scratch;
   const Scratch::Arrays exponentials = scratch.reserve(split.parts(), classes);
+  const Scratch::Arrays slopes = scratch.reserve(split.parts(), cap == 0 ? 0 : classes);
 
-  const auto run = [=, &rows](const Instruction& call) {
+  const auto run = [=, &rows, &f32](const Instruction& call) {
     const Matrix logits(call.inputs[Op::kLogits]);
     const int32_t* targets = data<int32_t>(call.inputs[Op::kTargets]);
     const Matrix dlogits = outputs.dlogits == kNone ? Matrix(Operand{}) : Matrix(call.outputs[outputs.dlogits]);
@@ -41,14 +45,19 @@ Kernel cross_entropy(int64_t classes, LossOutputs outputs, const Instruction& pl
         return;
       }
       float* values = exponentials.of(call, part);
-      const auto [top, sum] = rows.exponentiate(logits.at(r), values, classes);
-      if (losses != nullptr) {
-        float right = 0;
+      float right = 0;
+      if (cap == 0) {
         rows.widen(logits.at(r, target), &right, 1);
-        losses[r] = (top - right) + std::log(sum);
+      } else {
+        rows.soft_cap(logits.at(r), cap, values, slopes.of(call, part), classes);
+        right = values[target];
       }
+      const auto [top, sum] =
+          cap == 0 ? rows.exponentiate(logits.at(r), values, classes) : f32.exponentiate(values, values, classes);
+      if (losses != nullptr) losses[r] = (top - right) + std::log(sum);
       if (dlogits) {
         values[target] -= sum;
+        if (cap != 0) f32.multiply_elements(values, slopes.of(call, part), values, classes);
         rows.narrow(values, dtotal / sum, dlogits.at(r), classes);
         dlogits.zero(r, classes, columns - classes);
       }
@@ -63,16 +72,16 @@ Kernel cross_entropy(int64_t classes, LossOutputs outputs, const Instruction& pl
 
 Kernel prepare(const op::CrossEntropy& loss, const Instruction& plan, Machine machine) {
   using Op = op::CrossEntropy;
-  return cross_entropy(loss.classes, {.total = Op::kTotal, .losses = Op::kLosses}, plan, machine);
+  return cross_entropy(loss, {.total = Op::kTotal, .losses = Op::kLosses}, plan, machine);
 }
 
-Kernel prepare(const op::CrossEntropyGrad& loss, const Instruction& plan, Machine machine) {
-  return cross_entropy(loss.classes, {.dlogits = 0}, plan, machine);
+Kernel prepare(const op::CrossEntropyGrad& grad, const Instruction& plan, Machine machine) {
+  return cross_entropy(grad.loss, {.dlogits = 0}, plan, machine);
 }
 
-Kernel prepare(const op::CrossEntropyWithGrad& loss, const Instruction& plan, Machine machine) {
+Kernel prepare(const op::CrossEntropyWithGrad& fused, const Instruction& plan, Machine machine) {
   using Op = op::CrossEntropyWithGrad;
-  return cross_entropy(loss.classes, {Op::kDlogits, Op::kTotal, Op::kLosses}, plan, machine);
+  return cross_entropy(fused.loss, {Op::kDlogits, Op::kTotal, Op::kLosses}, plan, machine);
 }
 
 }  // namespace whelp::cpu

@@ -10,14 +10,6 @@ namespace {
 struct Sum {
   __device__ float operator()(float a, float b) const { return a + b; }
 };
-struct Times {
-  __device__ float operator()(float a, float b) const { return a * b; }
-};
-struct Scale {
-  using IsUnary = void;
-  __device__ float operator()(float x, float) const { return factor * x; }
-  float factor;
-};
 struct Gelu {
   using IsUnary = void;
   __device__ float operator()(float x, float) const { return gelu(x); }
@@ -41,11 +33,11 @@ __global__ void map_kernel(const T* a, const T* b, T* result, int64_t count, Fun
 }
 
 template <typename Function>
-Launch map(const Operand& a, const Operand& b, const Operand& result, Function function = {}) {
+Launch map(const Operand& a, const Operand& b, const Operand& result) {
   const int64_t count = a.elements();
   return with_vectors(a.dtype, count, [&]<typename T, int N>() {
     return launcher(map_kernel<T, N, Function>, threads_for(count / N), pointer<T>(a), pointer<T>(b),
-                    pointer<T>(result), count, function);
+                    pointer<T>(result), count, Function{});
   });
 }
 
@@ -84,14 +76,6 @@ Launch fill_with_noise(const Operand& target) {
 
 Launch compile(Context&, const op::Add&, const Instruction& call) {
   return map<Sum>(call.inputs[0], call.inputs[1], call.outputs[0]);
-}
-
-Launch compile(Context&, const op::Multiply&, const Instruction& call) {
-  return map<Times>(call.inputs[0], call.inputs[1], call.outputs[0]);
-}
-
-Launch compile(Context&, const op::Scale& scale, const Instruction& call) {
-  return map(call.inputs[0], {}, call.outputs[0], Scale{scale.factor});
 }
 
 Launch compile(Context&, const op::Gelu&, const Instruction& call) {

@@ -1,22 +1,19 @@
 #include "backends/cuda/elementwise/swiglu.cuh"
 
-// Bound by memory. The gate and up are tensors of their own, or the halves of one's rows.
+// Bound by memory. The gate and up are the halves of one tensor's rows.
 
 namespace whelp::cuda {
 namespace {
 
 template <typename T>
 struct GateAndUp {
-  GateAndUp(const Operand& gate_tensor, const Operand& up_tensor)
-      : gate(pointer<T>(gate_tensor)), up(pointer<T>(up_tensor)), half(0) {}
   explicit GateAndUp(const Operand& both) : gate(pointer<T>(both)), up(gate + both.columns() / 2), half(up - gate) {}
 
   /// Where the gate and up have what goes with this element of the result.
-  [[nodiscard]] __device__ int64_t place(int64_t at) const { return half == 0 ? at : at + at / half * half; }
+  [[nodiscard]] __device__ int64_t place(int64_t at) const { return at + at / half * half; }
 
   T* gate;
   T* up;
-  /// 0 unless they share rows.
   int64_t half;
 };
 
@@ -51,24 +48,6 @@ __global__ void backward_kernel(const T* dy, const GateAndUp<T> x, const GateAnd
 }
 
 }  // namespace
-
-Launch compile(Context&, const op::SiluGate&, const Instruction& call) {
-  const Operand& y = call.outputs[0];
-  return with_vectors(y.dtype, y.elements(), [&]<typename T, int N>() {
-    return launcher(forward_kernel<T, N>, threads_for(y.elements() / N), GateAndUp<T>(call.inputs[0], call.inputs[1]),
-                    pointer<T>(y), y.elements());
-  });
-}
-
-Launch compile(Context&, const op::SiluGateGrad&, const Instruction& call) {
-  using Op = op::SiluGateGrad;
-  const Operand& dy = call.inputs[Op::kDy];
-  return with_vectors(dy.dtype, dy.elements(), [&]<typename T, int N>() {
-    return launcher(backward_kernel<T, N>, threads_for(dy.elements() / N), pointer<T>(dy),
-                    GateAndUp<T>(call.inputs[Op::kGate], call.inputs[Op::kUp]),
-                    GateAndUp<T>(call.outputs[Op::kDgate], call.outputs[Op::kDup]), dy.elements());
-  });
-}
 
 Launch compile(Context&, const op::SwiGlu&, const Instruction& call) {
   const Operand& y = call.outputs[0];

@@ -27,8 +27,8 @@ struct Context {
 };
 
 Launch compile(Context& context, const op::Zeros&, const Instruction& call);
+Launch compile(Context& context, const op::RowReduce& reduce, const Instruction& call);
 Launch compile(Context& context, const op::Add&, const Instruction& call);
-Launch compile(Context& context, const op::Multiply&, const Instruction& call);
 Launch compile(Context& context, const op::Dropout& dropout, const Instruction& call);
 Launch compile(Context& context, const op::Gelu&, const Instruction& call);
 Launch compile(Context& context, const op::GeluGrad&, const Instruction& call);
@@ -51,8 +51,8 @@ Launch compile(Context& context, const op::AttentionGrad& grad, const Instructio
 Launch compile(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call);
 Launch compile(Context& context, const op::CachedAttention& attention, const Instruction& call);
 Launch compile(Context& context, const op::CrossEntropy& loss, const Instruction& call);
-Launch compile(Context& context, const op::CrossEntropyGrad& loss, const Instruction& call);
-Launch compile(Context& context, const op::CrossEntropyWithGrad& loss, const Instruction& call);
+Launch compile(Context& context, const op::CrossEntropyGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::CrossEntropyWithGrad& fused, const Instruction& call);
 Launch compile(Context& context, const op::GradientClip& clip, const Instruction& call);
 Launch compile(Context& context, const op::ScaleInPlace&, const Instruction& call);
 Launch compile(Context& context, const op::UpdateLossScale& policy, const Instruction& call);
@@ -71,9 +71,6 @@ Launch compile(Context& context, const op::ResidualNormGradToFp8& fused, const I
 Launch compile(Context& context, const op::Fp8Matmul&, const Instruction& call);
 Launch compile(Context& context, const op::Fp8MatmulToFp8&, const Instruction& call);
 Launch compile(Context& context, const op::AdvanceFp8Scalings& advance, const Instruction& call);
-Launch compile(Context& context, const op::Scale& scale, const Instruction& call);
-Launch compile(Context& context, const op::SiluGate&, const Instruction& call);
-Launch compile(Context& context, const op::SiluGateGrad&, const Instruction& call);
 Launch compile(Context& context, const op::Rotary& rotary, const Instruction& call);
 Launch compile(Context& context, const op::RotaryGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::SwiGlu&, const Instruction& call);

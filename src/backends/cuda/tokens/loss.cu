@@ -19,6 +19,7 @@ struct Arguments {
   int columns;
   int classes;
   int stashed_columns;
+  float soft_cap;
 };
 
 /// A sum of exponentials, held as sum · e^top.
@@ -48,19 +49,27 @@ __device__ Exponentials merge_block(Exponentials own) {
   return all;
 }
 
-template <typename T, int N>
-__device__ Floats<N> without_padding(const Vector<T, N>& logits, int column, int classes) {
+/// cap · tanh(x / cap). An exponential that overflows gives the right limit.
+__device__ float capped(float x, float cap) { return cap - __fdividef(2 * cap, 1 + exp_of(x * (2 / cap))); }
+
+/// As the softmax takes them: under the soft cap, and −∞ in the padding.
+template <bool kCapped, typename T, int N>
+__device__ Floats<N> scores_of(const Vector<T, N>& logits, int column, const Arguments<T>& p) {
   Floats<N> values = cast<float>(logits);
-  if (column + N <= classes) return values;
+  if constexpr (kCapped) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = column + i < classes ? values[i] : -INFINITY;
+    for (int i = 0; i < N; ++i) values[i] = capped(values[i], p.soft_cap);
+  }
+  if (column + N <= p.classes) return values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = column + i < p.classes ? values[i] : -INFINITY;
   return values;
 }
 
 /// A block for each token. Bound by memory, and the logits are a step's largest tensor, so they are read once and
 /// written once: between the two passes a row waits in shared memory, as far as it fits. The second pass runs
 /// backward, so that it finds the rest still in the L2 cache.
-template <typename T, int N>
+template <typename T, int N, bool kCapped>
 __global__ __launch_bounds__(kMaxThreads) void loss_kernel(const Arguments<T> p) {
   extern __shared__ uint4 shared_words[];  // NOLINT(*-non-const-global-variables): each block has its own
   T* stash = reinterpret_cast<T*>(shared_words);
@@ -77,7 +86,7 @@ __global__ __launch_bounds__(kMaxThreads) void loss_kernel(const Arguments<T> p)
     }
     return;
   }
-  const float target_logit = threadIdx.x == 0 ? static_cast<float>(logits[target]) : 0;
+  const float target_logit = threadIdx.x == 0 ? scores_of<kCapped>(fetch<1>(logits + target), target, p)[0] : 0;
 
   Exponentials own;
   for (int base = first; base < p.columns; base += kVectorsInFlight * stride) {
@@ -91,7 +100,7 @@ __global__ __launch_bounds__(kMaxThreads) void loss_kernel(const Arguments<T> p)
       const int column = base + v * stride;
       if (column >= p.columns) break;
       if (column < p.stashed_columns) store(stash + column, fetched[v]);
-      const Floats<N> values = without_padding(fetched[v], column, p.classes);
+      const Floats<N> values = scores_of<kCapped>(fetched[v], column, p);
       float top = own.top;
 #pragma unroll
       for (int i = 0; i < N; ++i) top = fmaxf(top, values[i]);
@@ -110,12 +119,20 @@ __global__ __launch_bounds__(kMaxThreads) void loss_kernel(const Arguments<T> p)
 #pragma unroll 2
   for (int column = last; column >= 0; column -= stride) {
     const Vector<T, N> fetched = column < p.stashed_columns ? fetch<N>(stash + column) : fetch<N>(logits + column);
-    Floats<N> values = without_padding(fetched, column, p.classes);
+    const Floats<N> scores = scores_of<kCapped>(fetched, column, p);
+    Floats<N> values;
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = factor * exp_of(values[i] - all.top);
+    for (int i = 0; i < N; ++i) values[i] = factor * exp_of(scores[i] - all.top);
     if (target >= column && target < column + N) {
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] -= column + i == target ? dtotal : 0;
+    }
+    if constexpr (kCapped) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const float share = fmaxf(scores[i] * (1 / p.soft_cap), -1);  // the padding's is −∞
+        values[i] *= 1 - share * share;
+      }
     }
     store_global(p.dlogits + start + column, values);
   }
@@ -134,7 +151,8 @@ struct Results {
   Operand dlogits, total, losses;
 };
 
-Launch cross_entropy(const Context& context, int64_t classes, const Instruction& call, const Results& results) {
+Launch cross_entropy(const Context& context, const op::CrossEntropy& loss, const Instruction& call,
+                     const Results& results) {
   using Op = op::CrossEntropyWithGrad;
   const Operand& logits = call.inputs[Op::kLogits];
   Launch rows = with_vectors(logits.dtype, logits.columns(), [&]<typename T, int N>() {
@@ -149,11 +167,11 @@ Launch cross_entropy(const Context& context, int64_t classes, const Instruction&
                             static_cast<unsigned>(std::min<int64_t>(threads, kMaxThreads / blocks)),
                             static_cast<int>(stashed * sizeof(T))};
     return launcher(
-        loss_kernel<T, N>, geometry,
+        loss.soft_cap == 0 ? loss_kernel<T, N, false> : loss_kernel<T, N, true>, geometry,
         Arguments<T>{pointer<T>(logits), pointer<int32_t>(call.inputs[Op::kTargets]),
                      results.dlogits ? pointer<float>(call.inputs[Op::kDtotal]) : nullptr, pointer<T>(results.dlogits),
-                     pointer<float>(results.losses), static_cast<int>(logits.columns()), static_cast<int>(classes),
-                     static_cast<int>(stashed)});
+                     pointer<float>(results.losses), static_cast<int>(logits.columns()), static_cast<int>(loss.classes),
+                     static_cast<int>(stashed), loss.soft_cap});
   });
   if (!results.total) return rows;
   return in_order({rows, launcher(total_kernel, {1, 1024}, pointer<float>(results.losses), logits.rows(),
@@ -164,16 +182,16 @@ Launch cross_entropy(const Context& context, int64_t classes, const Instruction&
 
 Launch compile(Context& context, const op::CrossEntropy& loss, const Instruction& call) {
   using Op = op::CrossEntropy;
-  return cross_entropy(context, loss.classes, call, {{}, call.outputs[Op::kTotal], call.outputs[Op::kLosses]});
+  return cross_entropy(context, loss, call, {{}, call.outputs[Op::kTotal], call.outputs[Op::kLosses]});
 }
 
-Launch compile(Context& context, const op::CrossEntropyGrad& loss, const Instruction& call) {
-  return cross_entropy(context, loss.classes, call, {.dlogits = call.outputs[0]});
+Launch compile(Context& context, const op::CrossEntropyGrad& grad, const Instruction& call) {
+  return cross_entropy(context, grad.loss, call, {.dlogits = call.outputs[0]});
 }
 
-Launch compile(Context& context, const op::CrossEntropyWithGrad& loss, const Instruction& call) {
+Launch compile(Context& context, const op::CrossEntropyWithGrad& fused, const Instruction& call) {
   using Op = op::CrossEntropyWithGrad;
-  return cross_entropy(context, loss.classes, call,
+  return cross_entropy(context, fused.loss, call,
                        {call.outputs[Op::kDlogits], call.outputs[Op::kTotal], call.outputs[Op::kLosses]});
 }
 

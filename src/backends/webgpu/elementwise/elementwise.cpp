@@ -16,11 +16,10 @@ Kernel map(const char* function, const Run& run, int64_t columns, const Operand&
           .workgroups = ceil_div(count, 256)};
 }
 
-void map_all(Lowering& out, const char* function, const Operand& a, const Operand& b, const Operand& result,
-             float factor = 1) {
+void map_all(Lowering& out, const char* function, const Operand& a, const Operand& b, const Operand& result) {
   const int64_t lanes = lanes_for(result.elements());
   for (const Run& run : runs(result.elements() / lanes, {&a, &b, &result})) {
-    out.kernels.emplace_back(map(function, run, lanes, a, b, result)).parameters["factor"] = factor;
+    out.kernels.push_back(map(function, run, lanes, a, b, result));
   }
 }
 
@@ -42,17 +41,9 @@ void lower(Lowering& out, const op::Add&, const Instruction& call) {
   map_all(out, "ADD", call.inputs[0], call.inputs[1], call.outputs[0]);
 }
 
-void lower(Lowering& out, const op::Multiply&, const Instruction& call) {
-  map_all(out, "MULTIPLY", call.inputs[0], call.inputs[1], call.outputs[0]);
-}
-
 void lower(Lowering& out, const op::Cast&, const Instruction& call) {
   if (call.inputs[0].dtype == DType::bf16) return widen_bf16(out, call.inputs[0], call.outputs[0]);
   map_all(out, "CAST", call.inputs[0], {}, call.outputs[0]);
-}
-
-void lower(Lowering& out, const op::Scale& scale, const Instruction& call) {
-  map_all(out, "SCALE", call.inputs[0], {}, call.outputs[0], scale.factor);
 }
 
 void lower(Lowering& out, const op::Gelu&, const Instruction& call) {
@@ -61,24 +52,6 @@ void lower(Lowering& out, const op::Gelu&, const Instruction& call) {
 
 void lower(Lowering& out, const op::GeluGrad&, const Instruction& call) {
   map_all(out, "GELU_GRAD", call.inputs[0], call.inputs[1], call.outputs[0]);
-}
-
-void lower(Lowering& out, const op::SiluGate&, const Instruction& call) {
-  map_all(out, "SILU_GATE", call.inputs[0], call.inputs[1], call.outputs[0]);
-}
-
-void lower(Lowering& out, const op::SiluGateGrad&, const Instruction& call) {
-  using Op = op::SiluGateGrad;
-  const Operand& dy = call.inputs[Op::kDy];
-  const Operand& gate = call.inputs[Op::kGate];
-  const Operand& up = call.inputs[Op::kUp];
-  const Operand& dgate = call.outputs[Op::kDgate];
-  const Operand& dup = call.outputs[Op::kDup];
-  const int64_t lanes = lanes_for(dy.elements());
-  for (const Run& run : runs(dy.elements() / lanes, {&dy, &gate, &up, &dgate, &dup})) {
-    Kernel& kernel = out.kernels.emplace_back(map("SILU_GATE_GRAD", run, lanes, gate, up, dgate));
-    kernel.buffers.insert({{"dy", run.of(dy)}, {"db", run.of(dup)}});
-  }
 }
 
 void lower(Lowering& out, const op::Dropout& dropout, const Instruction& call) {

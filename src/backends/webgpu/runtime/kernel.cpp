@@ -44,6 +44,7 @@ class Assembler {
   Job run() && {
     include("main");
     include(kernel_.shader);
+    expand(kernel_.generated);
     std::string head = constant("HALF") != 0 ? "enable f16;\n" : "";
     head += "struct Parameters {\n" + fields_ + "}\n@group(0) @binding(0) var<uniform> p: Parameters;\n";
     for (const auto& [name, value] : kernel_.constants) head += fmt::format("const {} = {}u;\n", name, constant(name));

@@ -30,6 +30,8 @@ struct Kernel {
   double flops = 0;
   /// If there is one, it becomes the buffer "table".
   std::vector<uint32_t> table;
+  /// More lines, which follow the shader's.
+  std::string generated;
 };
 
 /// Expands a kernel's shader into WGSL and lays out its arguments. Shaders are WGSL with these lines added:

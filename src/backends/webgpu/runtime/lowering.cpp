@@ -5,12 +5,14 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/mentions.h"
 
 namespace whelp::webgpu {
 
 Slice Lowering::scratch(int64_t floats) {
   if (floats * kFloatBytes > limits.binding_bytes) {
-    refuse("this GPU cannot bind {} MiB of partial sums at once: lower --batch-size", floats * kFloatBytes >> 20);
+    refuse("this GPU cannot bind {} MiB of partial sums at once: lower {}", floats * kFloatBytes >> 20,
+           option("batch_size"));
   }
   scratch_bytes = std::max(scratch_bytes, floats * kFloatBytes);
   return {scratch_address, floats * kFloatBytes};
@@ -27,7 +29,7 @@ Slice Run::of(const Operand& operand) const {
   return {{piece.buffer, piece.offset + within}, count * share, operand.dtype};
 }
 
-std::vector<Run> runs(int64_t total, std::initializer_list<const Operand*> operands, int64_t longest) {
+std::vector<Run> runs(int64_t total, const std::vector<const Operand*>& operands, int64_t longest) {
   std::vector<Run> result;
   for (int64_t first = 0; first < total; first += result.back().count) {
     int64_t count = std::min(total - first, longest);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <initializer_list>
 #include <limits>
 
 #include "backends/webgpu/runtime/kernel.h"
@@ -38,7 +37,7 @@ struct Run {
 };
 
 /// Cuts `total` into the longest runs, up to `longest`, that lie within one piece of every operand. Null is skipped.
-std::vector<Run> runs(int64_t total, std::initializer_list<const Operand*> operands,
+std::vector<Run> runs(int64_t total, const std::vector<const Operand*>& operands,
                       int64_t longest = std::numeric_limits<int64_t>::max());
 
 /// An operand that must be in one piece.
@@ -66,14 +65,12 @@ std::vector<uint32_t> turn_table(const std::vector<uint64_t>& turns);
 void add_dropout(Kernel& kernel, const DropoutSite& site, const Operand& key, const Run& tokens);
 
 void lower(Lowering& out, const op::Zeros&, const Instruction& call);
+void lower(Lowering& out, const op::Elementwise& elementwise, const Instruction& call);
+void lower(Lowering& out, const op::RowReduce& reduce, const Instruction& call);
 void lower(Lowering& out, const op::Add&, const Instruction& call);
-void lower(Lowering& out, const op::Multiply&, const Instruction& call);
 void lower(Lowering& out, const op::Dropout& dropout, const Instruction& call);
 void lower(Lowering& out, const op::Gelu&, const Instruction& call);
 void lower(Lowering& out, const op::GeluGrad&, const Instruction& call);
-void lower(Lowering& out, const op::Scale& scale, const Instruction& call);
-void lower(Lowering& out, const op::SiluGate&, const Instruction& call);
-void lower(Lowering& out, const op::SiluGateGrad&, const Instruction& call);
 void lower(Lowering& out, const op::Rotary& rotary, const Instruction& call);
 void lower(Lowering& out, const op::RotaryGrad& grad, const Instruction& call);
 void lower(Lowering& out, const op::SumRows&, const Instruction& call);
@@ -93,8 +90,8 @@ void lower(Lowering& out, const op::Attention& attention, const Instruction& cal
 void lower(Lowering& out, const op::AttentionGrad& grad, const Instruction& call);
 void lower(Lowering& out, const op::CachedAttention& attention, const Instruction& call);
 void lower(Lowering& out, const op::CrossEntropy& loss, const Instruction& call);
-void lower(Lowering& out, const op::CrossEntropyGrad& loss, const Instruction& call);
-void lower(Lowering& out, const op::CrossEntropyWithGrad& loss, const Instruction& call);
+void lower(Lowering& out, const op::CrossEntropyGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::CrossEntropyWithGrad& fused, const Instruction& call);
 void lower(Lowering& out, const op::GradientClip& clip, const Instruction& call);
 void lower(Lowering& out, const op::ScaleInPlace&, const Instruction& call);
 void lower(Lowering& out, const op::UpdateLossScale& policy, const Instruction& call);

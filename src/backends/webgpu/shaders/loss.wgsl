@@ -10,16 +10,31 @@
 #write losses: f32
 #parameter vectors: u32
 #parameter classes: u32
+#if CAPPED
+#include tanh
+#parameter soft_cap: f32
+#end
 
 // `yes` in the lanes where `condition` holds.
 fn either(no: f32, yes: Vector, condition: vec4<bool>) -> Vector { return narrow(select(vec4f(no), vec4f(yes), condition)); }
 
-fn logit(start: u32, n: u32) -> Vector { return either(LOWEST, load_logits(start + n), columns_of(n) < vec4u(p.classes)); }
+#if CAPPED
+fn capped(x: Vector) -> Vector { return p.soft_cap * hyperbolic_tangent(x / p.soft_cap); }
+fn slope_of_cap(x: Vector) -> Vector {
+  let share = hyperbolic_tangent(x / p.soft_cap);
+  return 1.0 - share * share;
+}
+#else
+fn capped(x: Vector) -> Vector { return x; }
+fn slope_of_cap(x: Vector) -> Vector { return Vector(1.0); }
+#end
+
+fn logit(start: u32, n: u32) -> Vector { return either(LOWEST, capped(load_logits(start + n)), columns_of(n) < vec4u(p.classes)); }
 
 fn run(token: u32, thread: u32) {
   let start = token * p.vectors;
   let label = vec4u(targets[token]);
-  let is_scored = label.x < p.classes;
+  let has_label = label.x < p.classes;
 
   var own_top = LOWEST;
   var own_sum = 0.0;
@@ -36,13 +51,13 @@ fn run(token: u32, thread: u32) {
 
 #if losses
   if thread == 0u {
-    losses[token] = select(0.0, top - sums.y + log(sums.x), is_scored);
+    losses[token] = select(0.0, top - sums.y + log(sums.x), has_label);
   }
 #end
 #if dlogits
   for (var n = thread; n < p.vectors; n += THREADS) {
     let gradient = exp(logit(start, n) - top) / sums.x - either(0.0, Vector(1.0), columns_of(n) == label);
-    store_dlogits(start + n, select(Vector(), dtotal[0] * gradient, is_scored));
+    store_dlogits(start + n, select(Vector(), dtotal[0] * gradient * slope_of_cap(load_logits(start + n)), has_label));
   }
 #end
 }

@@ -7,7 +7,7 @@ struct Results {
   Operand dlogits, total, losses;
 };
 
-void cross_entropy(Lowering& out, int64_t classes, const Instruction& call, const Results& results) {
+void cross_entropy(Lowering& out, const op::CrossEntropy& loss, const Instruction& call, const Results& results) {
   using Op = op::CrossEntropyWithGrad;
   const Operand& logits = call.inputs[Op::kLogits];
   const Operand& targets = call.inputs[Op::kTargets];
@@ -18,7 +18,8 @@ void cross_entropy(Lowering& out, int64_t classes, const Instruction& call, cons
                       {"dtotal", results.dlogits ? whole(call.inputs[Op::kDtotal]) : Slice{}},
                       {"dlogits", tokens.of(results.dlogits)},
                       {"losses", tokens.of(results.losses)}};
-    kernel.parameters["classes"] = classes;
+    kernel.constants["CAPPED"] = loss.soft_cap != 0;
+    kernel.parameters.insert({{"classes", loss.classes}, {"soft_cap", loss.soft_cap}});
   }
   if (results.total) sum_columns(out, results.losses, results.total);
 }
@@ -27,16 +28,16 @@ void cross_entropy(Lowering& out, int64_t classes, const Instruction& call, cons
 
 void lower(Lowering& out, const op::CrossEntropy& loss, const Instruction& call) {
   using Op = op::CrossEntropy;
-  cross_entropy(out, loss.classes, call, {{}, call.outputs[Op::kTotal], call.outputs[Op::kLosses]});
+  cross_entropy(out, loss, call, {{}, call.outputs[Op::kTotal], call.outputs[Op::kLosses]});
 }
 
-void lower(Lowering& out, const op::CrossEntropyGrad& loss, const Instruction& call) {
-  cross_entropy(out, loss.classes, call, {.dlogits = call.outputs[0]});
+void lower(Lowering& out, const op::CrossEntropyGrad& grad, const Instruction& call) {
+  cross_entropy(out, grad.loss, call, {.dlogits = call.outputs[0]});
 }
 
-void lower(Lowering& out, const op::CrossEntropyWithGrad& loss, const Instruction& call) {
+void lower(Lowering& out, const op::CrossEntropyWithGrad& fused, const Instruction& call) {
   using Op = op::CrossEntropyWithGrad;
-  cross_entropy(out, loss.classes, call,
+  cross_entropy(out, fused.loss, call,
                 {call.outputs[Op::kDlogits], call.outputs[Op::kTotal], call.outputs[Op::kLosses]});
 }
 
