@@ -9,6 +9,7 @@
 #include "data/batches/data_set.h"
 #include "data/tokens/preparation.h"
 #include "infer/evaluator.h"
+#include "infer/reservation.h"
 #include "io/files.h"
 #include "io/messages.h"
 #include "models/loss.h"
@@ -109,7 +110,7 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
   const auto run = [&](Runtime& runtime, const StopCallback& stopped) {
     const int64_t most_bytes = sized ? runtime.device().available_bytes() : kUsualBatchBytes;
     const Plan plan = largest_plan(runtime, model, inference.form().weights, shape, most_bytes);
-    Inference::reserve(runtime, {&plan, 1}, "a shorter --context, ");
+    reserve_or_refuse(runtime, {&plan, 1}, "a shorter --context, ");
     score = Evaluator(runtime, plan, shape, window).evaluate(*examples, stopped).value_or(Score{});
   };
   inference.borrow(run, options.should_stop);

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "infer/prompt_length.h"
+#include "infer/reservation.h"
 #include "io/messages.h"
 
 namespace whelp {
@@ -20,8 +22,9 @@ DecodingForm form_of(const ModelOptions& options, const Architecture& model, DTy
           .weights = options.quant.empty() ? WeightForm::rows : WeightForm::int8,
           .classes = classes,
           .slots = static_cast<int>(options.batch_size),
-          .longest_chunk = model.is_recurrent() ? kChunkTokens : kLongestChunk,
-          .cache_tokens = options.context > 0 ? options.context : kLeastCacheTokens,
+          .longest_chunk = memory_of(model).has_state() ? kChunkTokens : kLongestChunk,
+          .first_cache_tokens = options.context > 0 ? options.context : kLeastCacheTokens,
+          .most_cache_tokens = options.context > 0 ? options.context : model.context(),
           .packed_state = state_form_named(options.state) == StateForm::int8,
           .dense = options.dense};
 }
@@ -30,33 +33,36 @@ DecodingForm form_of(const ModelOptions& options, const Architecture& model, DTy
 
 StateForm state_form_named(std::string_view name) {
   if (name.empty()) return StateForm::none;
-  if (name != "f32" && name != "int8") refuse("--state takes f32 or int8, not {}", quote(name));
+  if (name != "f32" && name != "int8") refuse("{} takes f32 or int8, not {}", option("state"), quote(name));
   return name == "f32" ? StateForm::f32 : StateForm::int8;
 }
 
 void check_model_options(const ModelOptions& options, const Architecture& model) {
   if (!options.quant.empty() && options.quant != "int8") {
-    refuse("to run a model, --quant takes int8, not {}", quote(options.quant));
+    refuse("to run a model, {} takes int8, not {}", option("quant"), quote(options.quant));
   }
   if (options.batch_size < 1 || options.batch_size > ModelOptions::kMostSequences) {
-    refuse("--batch-size must be from 1 to {}, not {}", ModelOptions::kMostSequences, options.batch_size);
+    refuse("{} must be from 1 to {}, not {}", option("batch_size"), ModelOptions::kMostSequences, options.batch_size);
   }
   if (options.context < 0 || options.context > model.context()) {
-    refuse("--context must be from 1 to the model's {}, not {}", model.context(), options.context);
+    refuse("{} must be from 1 to the model's {}, not {}", option("context"), model.context(), options.context);
   }
   const bool packed = state_form_named(options.state) == StateForm::int8;
-  if (!model.is_recurrent() && (options.dense || !options.state.empty())) {
-    refuse("{} is for a recurrent model, such as BDH; leave it out", options.dense ? "--dense" : "--state");
+  if ((options.dense || !options.state.empty()) && !memory_of(model).has_state()) {
+    refuse("{} is for a recurrent model, such as BDH; leave it out",
+           options.dense ? option("dense", true) : option("state"));
   }
   if (options.dense && packed) {
-    refuse("--dense would repack --state int8 after every token, which rounds small updates away; leave one out");
+    refuse("{} would repack {} after every token, which rounds small updates away; leave one out",
+           option("dense", true), option("state", "int8"));
   }
 }
 
 Inference::Decoding::Decoding(Runtime weights, const Architecture& model, const DecodingForm& form, int64_t context)
     : runtime(std::move(weights)), decoder(runtime, model, form), scheduler(decoder, context) {
-  reserve(runtime, largest_decoding_plans(runtime.device(), model, form),
-          form.slots > 1 ? "a smaller --batch-size, a shorter --context, " : "fewer --max-tokens, ");
+  const Phrase shorter = phrase("a shorter {}, ", option("context"));
+  reserve_or_refuse(runtime, largest_decoding_plans(runtime.device(), model, form),
+                    form.slots > 1 ? phrase("a smaller {}, {}", option("batch_size"), shorter) : shorter);
 }
 
 Inference::Tracing::Tracing(Runtime weights, const Architecture& model, const DecodingForm& form)
@@ -66,7 +72,7 @@ Inference::Inference(const ChosenDevice& chosen, const Architecture& model, cons
                      const ModelOptions& options, WriteWeights write_weights, NoticeCallback on_notice)
     : device_(chosen.device.get()),
       model_(&model),
-      tokenizer_(&tokenizer),
+      prompts_(tokenizer, on_notice),
       write_weights_(std::move(write_weights)),
       on_notice_(std::move(on_notice)),
       context_(options.context > 0 ? options.context : model.context()),
@@ -114,8 +120,8 @@ void Inference::call(const std::function<void(const StopCallback&)>& task, const
 void Inference::serve() {
   constexpr std::chrono::milliseconds kNap{10};
   while (!closing_) {
-    const bool idle = arrivals_.empty() && (!decoding_ || decoding_->scheduler.is_idle());
-    const bool stalled = arrivals_.empty() && !idle && decoding_ && decoding_->scheduler.is_far_ahead();
+    const bool idle = !decoding_ || decoding_->scheduler.is_idle();
+    const bool stalled = decoding_ && !idle && decoding_->scheduler.is_far_ahead();
     std::unique_lock lock(mutex_);
     const auto has_task = [&] { return !tasks_.empty(); };
     if (idle) posted_.wait(lock, has_task);
@@ -144,8 +150,8 @@ Prompt Inference::prompt_for(GenerateOptions options, const NoticeCallback& on_n
   }
   std::optional<int64_t>& most = options.max_prompt_tokens;
   if (const std::optional context = fixed_context(options)) most = std::min(most.value_or(*context), *context);
-  if (most) check_chat_length(options.messages, *tokenizer_, *most);
-  Prompt prompt = make_prompt(options, *tokenizer_, on_notice);
+  if (most) check_chat_length(options.messages, prompts_.tokenizer(), *most);
+  Prompt prompt = prompts_.build(options, on_notice);
   if (most && std::ssize(prompt.tokens) > *most) {
     throw ContextExceeded(
         fmt::format("the prompt takes {} tokens, but the context holds {}; shorten it", prompt.tokens.size(), *most));
@@ -154,69 +160,44 @@ Prompt Inference::prompt_for(GenerateOptions options, const NoticeCallback& on_n
 }
 
 Session Inference::start(const GenerateOptions& options) {
-  Session session(options, prompt_for(options, on_notice_), *tokenizer_, on_notice_, fixed_context(options));
-  post([this, sequence = session.sequence()] { arrivals_.push_back(sequence); });
+  Session session(options, prompt_for(options, on_notice_), prompts_.tokenizer(), on_notice_, fixed_context(options));
+  post([this, sequence = session.sequence()] { admit(sequence); });
   return session;
-}
-
-void Inference::reserve(Runtime& runtime, std::span<const Plan> plans, std::string_view remedy) {
-  const Device& device = runtime.device();
-  if (const int64_t bytes = runtime.missing_bytes(plans); bytes > device.available_bytes()) {
-    refuse("the model needs {} MiB{}, but {} has {} MiB free; use {}another device, or a narrower --precision",
-           bytes >> 20, runtime.variables().empty() ? "" : " beside its weights", device.info().id,
-           device.available_bytes() >> 20, remedy);
-  }
-  runtime.reserve(plans);
 }
 
 Runtime Inference::borrow_weights() {
   if (!weights_) {
     Runtime runtime(*device_);
     const Plan plan(*device_, evaluation_graph(*model_, {.precision = form_.precision}, form_.weights));
-    reserve(runtime, {&plan, 1}, form_.weights == WeightForm::int8 ? "" : "--quant int8, ");
+    reserve_or_refuse(runtime, {&plan, 1},
+                      form_.weights == WeightForm::int8 ? "" : phrase("{}, ", option("quant", "int8")));
     write_weights_(runtime);
     weights_ = std::move(runtime);
   }
   return weights_->borrow_weights();
 }
 
-bool Inference::has_room_for(int64_t tokens) const {
-  return decoding_ && decoding_->decoder.capacity() >= std::min(tokens, context_);
-}
-
-DecodingForm Inference::form_for(int64_t tokens) const {
+Decoder& Inference::scorer() {
+  if (scoring_) return scoring_->decoder;
   DecodingForm form = form_;
-  form.cache_tokens = std::min(std::max(form.cache_tokens, power_of_two_from(tokens)), context_);
-  return form;
-}
-
-Decoder& Inference::scorer_for(int64_t tokens) {
-  if (scoring_ && scoring_->decoder.capacity() >= tokens) return scoring_->decoder;
-  DecodingForm form = form_for(tokens);
   form.slots = 1;
   form.longest_chunk = kChunkTokens;
-  scoring_.reset();
   return scoring_.emplace(borrow_weights(), *model_, form, context_).decoder;
 }
 
-Inference::Decoding& Inference::decoding_for(int64_t tokens) {
-  if (decoding_ && has_room_for(tokens)) return *decoding_;
-  decoding_.reset();
-  return decoding_.emplace(borrow_weights(), *model_, form_for(tokens), context_);
+Inference::Decoding& Inference::decoding() {
+  return decoding_ ? *decoding_ : decoding_.emplace(borrow_weights(), *model_, form_, context_);
+}
+
+void Inference::admit(const std::shared_ptr<Sequence>& sequence) {
+  try {
+    if (!sequence->is_over()) decoding().scheduler.add(sequence);
+  } catch (...) {
+    sequence->end_with(std::current_exception());
+  }
 }
 
 void Inference::advance() {
-  for (; !arrivals_.empty(); arrivals_.pop_front()) {
-    const std::shared_ptr<Sequence>& sequence = arrivals_.front();
-    if (sequence->is_over()) continue;
-    const int64_t tokens = sequence->prompt_tokens() + std::min(sequence->tokens_left(), context_);
-    if (decoding_ && !has_room_for(tokens) && !decoding_->scheduler.is_idle()) break;
-    try {
-      decoding_for(tokens).scheduler.add(sequence);
-    } catch (...) {
-      sequence->end_with(std::current_exception());
-    }
-  }
   if (!decoding_) return;
   try {
     decoding_->scheduler.advance();
@@ -238,9 +219,10 @@ std::vector<float> Inference::logits(std::span<const int32_t> tokens, const Stop
   std::vector<float> logits;
   logits.reserve(tokens.size() * form_.classes);
   const auto score = [&](const StopCallback& stopped) {
-    Decoder& decoder = scorer_for(std::ssize(tokens));
+    Decoder& decoder = scorer();
     for (int64_t first = 0; first < std::ssize(tokens) && !stopped(); first += decoder.scored_tokens()) {
       const int64_t count = std::min(decoder.scored_tokens(), std::ssize(tokens) - first);
+      decoder.make_room({0, first, first + count}, std::ssize(tokens));
       const HostTensor padded = decoder.score(0, static_cast<int32_t>(first), tokens.subspan(first, count));
       for (int64_t row = 0; row < count; ++row) {
         const std::span own = padded.as<float>().subspan(row * padded.type.columns(), form_.classes);
@@ -248,7 +230,16 @@ std::vector<float> Inference::logits(std::span<const int32_t> tokens, const Stop
       }
     }
   };
-  call(score, should_stop);
+  call(
+      [&](const StopCallback& stopped) {
+        try {
+          score(stopped);
+        } catch (...) {
+          scoring_.reset();  // its cache may be half grown
+          throw;
+        }
+      },
+      should_stop);
   return logits;
 }
 
@@ -266,7 +257,7 @@ Trace Inference::trace(std::span<const int32_t> tokens, int layer, const StopCal
 std::vector<TimedCall> Inference::profile(int64_t tokens) {
   std::vector<TimedCall> calls;
   call([&](const StopCallback&) {
-    Decoder& decoder = decoding_for(tokens).decoder;
+    Decoder& decoder = decoding().decoder;
     // The step and its timed run each move one position on.
     const auto position = static_cast<int32_t>(std::max<int64_t>(std::min(tokens, context_) - 2, 1));
     std::vector<Cursor> cursors(form_.slots);

@@ -19,7 +19,7 @@ namespace whelp {
 
 /// Refuses options that are out of range, or that the model has no use for.
 void check_model_options(const ModelOptions& options, const Architecture& model);
-/// The value of --state. An empty one gives `none`.
+/// The value of the option `state`. An empty one gives `none`.
 StateForm state_form_named(std::string_view name);
 
 /// A model on a device, for any number of threads. One thread of its own does all the work there, and loads the weights
@@ -40,6 +40,7 @@ class Inference {
 
   [[nodiscard]] int64_t context() const { return context_; }
   [[nodiscard]] const DecodingForm& form() const { return form_; }
+  [[nodiscard]] const PromptBuilder& prompts() const { return prompts_; }
 
   /// Refuses whatever start() would.
   [[nodiscard]] Prompt prompt_for(GenerateOptions options, const NoticeCallback& on_notice = {}) const;
@@ -50,8 +51,6 @@ class Inference {
   /// Runs `work` on the device's thread, between two steps, and waits for it. The runtime holds the weights, and goes
   /// with all else that was allocated in it.
   void borrow(const Work& work, const StopCallback& should_stop);
-  /// Allocates for the plans, or refuses. `remedy` is empty, or the first items of a list.
-  static void reserve(Runtime& runtime, std::span<const Plan> plans, std::string_view remedy);
 
   /// The operations of a step of the whole batch, in which every sequence holds `tokens`. No generation may be running.
   std::vector<TimedCall> profile(int64_t tokens);
@@ -59,7 +58,7 @@ class Inference {
   int64_t allocated_bytes();
 
  private:
-  /// A cache of one size, and all that depends on it.
+  /// A KV cache or states, and all that depends on them.
   struct Decoding {
     Decoding(Runtime weights, const Architecture& model, const DecodingForm& form, int64_t context);
 
@@ -84,19 +83,17 @@ class Inference {
   // These are for the device's thread.
   void serve();
   Runtime borrow_weights();
-  [[nodiscard]] bool has_room_for(int64_t tokens) const;
-  [[nodiscard]] DecodingForm form_for(int64_t tokens) const;
-  Decoder& scorer_for(int64_t tokens);
-  Decoding& decoding_for(int64_t tokens);
+  Decoder& scorer();
+  Decoding& decoding();
+  void admit(const std::shared_ptr<Sequence>& sequence);
   void advance();
 
   Device* device_;
   const Architecture* model_;
-  const Tokenizer* tokenizer_;
+  PromptBuilder prompts_;
   WriteWeights write_weights_;
   NoticeCallback on_notice_;
   int64_t context_;
-  /// Its cache is the least.
   DecodingForm form_;
 
   std::optional<Runtime> weights_;
@@ -104,8 +101,6 @@ class Inference {
   /// For logits, which leave the caches of generations alone.
   std::optional<Decoding> scoring_;
   std::optional<Tracing> tracing_;
-  /// They wait for a larger cache, or behind one that does.
-  std::deque<std::shared_ptr<Sequence>> arrivals_;
 
   std::mutex mutex_;
   std::condition_variable posted_;

@@ -107,7 +107,7 @@ int64_t byte_correction(const op::Embedding&, const Instruction& call) {
 }
 /// How much of the cache it reads depends on the positions, so none of it counts.
 int64_t byte_correction(const op::CachedAttention&, const Instruction& call) {
-  return -call.inputs[op::CachedAttention::kCache].bytes();
+  return -call.inputs[op::CachedAttention::kPool].bytes();
 }
 /// It only names the values that are being copied.
 int64_t byte_correction(const op::AwaitCopies&, const Instruction& call) {

@@ -187,6 +187,17 @@ void Runtime::reserve(std::span<const Plan> plans) {
   }
 }
 
+void Runtime::release(const VariableName& name) {
+  const auto released = variables_.extract(name);
+  if (!released) fail("no plan has a variable '{}'", name.name);
+  allocated_bytes_ -= released.mapped().bytes();
+  std::set<const Buffer*> used;
+  for (const auto& [other, tensor] : variables_) {
+    for (const Address& piece : tensor.pieces) used.insert(piece.buffer);
+  }
+  std::erase_if(variable_buffers_, [&](const auto& buffer) { return !used.contains(buffer.get()); });
+}
+
 int64_t Runtime::missing_bytes(std::span<const Plan> plans) const {
   int64_t bytes = MemoryNeed(plans).total_bytes();
   for (const auto& [name, tensor] : variables_) {

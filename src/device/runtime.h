@@ -76,6 +76,8 @@ class Runtime {
   /// Allocates the plans' new variables, as zeros or as their StateTensor says, and a workspace that is large enough
   /// for each.
   void reserve(std::span<const Plan> plans);
+  /// Forgets a variable, and frees its buffers unless others lie in them. Nothing that uses it may run any more.
+  void release(const VariableName& name);
   /// What reserving the plans and loading each would allocate, at most.
   [[nodiscard]] int64_t missing_bytes(std::span<const Plan> plans) const;
   /// Compiles a plan, reserving it first if need be. Kernels are timed on the weights, so write those beforehand.
@@ -88,7 +90,7 @@ class Runtime {
   [[nodiscard]] std::vector<VariableName> stacked_with(const VariableName& name) const;
   /// The variables that are StateTensors, with the shapes in which they are saved.
   [[nodiscard]] const std::map<VariableName, Shape>& states() const { return states_; }
-  /// All that has been allocated on the device so far.
+  /// All that has been allocated on the device so far, less the variables that were released.
   [[nodiscard]] int64_t allocated_bytes() const { return allocated_bytes_; }
 
   /// Converts to the variable's type. `tensor` may lack the variable's last rows, which are padding.

@@ -61,7 +61,7 @@ struct AttentionOptions {
   int32_t window = op::Attention{}.window;
 };
 Value attention(Value qkv, const AttentionOptions& options);
-Value cached_attention(Value qkv, Value positions, Value slots, Value cache, int heads, int group = 1);
+Value cached_attention(const op::CachedAttention& attention, Value qkv, Value positions, Value tables, Value pool);
 
 struct Loss {
   Value total;

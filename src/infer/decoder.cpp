@@ -4,9 +4,12 @@
 #include <bit>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/mentions.h"
+#include "infer/kv_pools.h"
 #include "nn/neuron_layers.h"
 
 namespace whelp {
@@ -16,65 +19,108 @@ using Kind = Decoding::Kind;
 
 constexpr int32_t kPaddingPosition = -1;
 
-Graph graph_in_form(const Architecture& model, const DecodingForm& form, Kind kind, int64_t size, int slot) {
+int64_t power_of_two_from(int64_t count) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))); }
+
+bool keeps_recent_tokens(const DecodingForm& form) { return form.packed_state && !form.dense; }
+
+BlockManager::Limits limits_of(const Architecture& model, const DecodingForm& form) {
+  return {form.slots, std::min(form.most_cache_tokens, model.context()), std::max(form.longest_chunk, kChunkTokens)};
+}
+
+Graph graph_in_form(const Architecture& model, const ModelMemory& memory, const DecodingForm& form,
+                    const CacheSize& cache, Kind kind, int64_t size, int slot) {
   const bool steps = kind == Kind::step;
   PassShape shape{.sequences = steps ? size : 1, .length = steps ? 1 : size, .precision = form.precision};
-  if (model.is_recurrent()) shape.state = form.packed_state ? StateForm::int8 : StateForm::f32;
+  if (memory.has_state()) shape.state = form.packed_state ? StateForm::int8 : StateForm::f32;
   return decoding_graph(model, shape,
                         {.kind = kind,
                          .weights = form.weights,
                          .classes = form.classes,
-                         .slot_count = form.slots,
-                         .capacity = std::min(form.cache_tokens, model.context()),
+                         .cache = cache,
                          .slot = slot,
-                         .sparse = steps && model.is_recurrent() && !form.dense});
+                         .sparse = steps && memory.has_state() && !form.dense});
 }
-
-bool keeps_recent_tokens(const DecodingForm& form) { return form.packed_state && !form.dense; }
 
 }  // namespace
 
-int64_t power_of_two_from(int64_t count) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))); }
-
 std::vector<Plan> largest_decoding_plans(Device& device, const Architecture& model, const DecodingForm& form) {
+  const ModelMemory memory = memory_of(model);
+  const BlockManager blocks(memory.windows(), limits_of(model, form), form.first_cache_tokens);
+  const auto graph = [&](Kind kind, int64_t size, int slot) {
+    return graph_in_form(model, memory, form, blocks.size(), kind, size, slot);
+  };
   std::vector<Plan> plans;
-  plans.emplace_back(device, graph_in_form(model, form, Kind::chunk, std::min(form.longest_chunk, model.context()), 0));
-  for (int slot = 0; slot < (model.is_recurrent() ? form.slots : 1); ++slot) {
-    const Graph step = graph_in_form(model, form, Kind::step, model.is_recurrent() ? 1 : form.slots, slot);
+  plans.emplace_back(device, graph(Kind::prefill, std::min(form.longest_chunk, model.context()), 0));
+  for (int slot = 0; slot < (memory.has_state() ? form.slots : 1); ++slot) {
+    const Graph step = graph(Kind::step, memory.has_state() ? 1 : form.slots, slot);
     plans.emplace_back(device, step);
     if (slot == 0 && keeps_recent_tokens(form)) plans.emplace_back(device, folding_graph(step));
   }
   return plans;
 }
 
-void PendingDraws::add(Executable& executable, size_t rows, bool with_logits) {
-  parts_.push_back({rows, executable.read(port::kDrawn)});
+void PendingTokens::add(Executable& executable, size_t rows, bool with_logits) {
+  parts_.push_back({rows, executable.read(port::kSampled)});
   if (with_logits) parts_.back().logits = executable.read(port::kLogits);
 }
 
-std::vector<Draw> PendingDraws::wait() && {
-  std::vector<Draw> draws;
+std::vector<SampledToken> PendingTokens::wait() && {
+  std::vector<SampledToken> sampled;
   for (Part& part : parts_) {
     const HostTensor tokens = std::move(part.tokens).wait();
     const std::optional logits = part.logits ? std::optional(std::move(*part.logits).wait()) : std::nullopt;
     for (size_t row = 0; row < part.rows; ++row) {
-      draws.push_back({tokens.as<int32_t>()[row]});
+      sampled.push_back({tokens.as<int32_t>()[row]});
       if (!logits) continue;
       const std::span own = logits->as<float>().subspan(row * logits->type.columns(), logits->type.columns());
-      draws.back().logits.assign(own.begin(), own.end());
+      sampled.back().logits.assign(own.begin(), own.end());
     }
   }
-  return draws;
+  return sampled;
 }
 
 Decoder::Decoder(Runtime& runtime, const Architecture& model, const DecodingForm& form)
-    : runtime_(&runtime), model_(&model), form_(form), recent_(form.slots) {}
+    : runtime_(&runtime),
+      model_(&model),
+      form_(form),
+      memory_(memory_of(model)),
+      blocks_(memory_.windows(), limits_of(model, form), form.first_cache_tokens),
+      recent_(form.slots) {}
 
 int64_t Decoder::capacity() const {
-  return model_->is_recurrent() ? std::numeric_limits<int32_t>::max() : std::min(form_.cache_tokens, model_->context());
+  return memory_.is_all_state() ? std::numeric_limits<int32_t>::max() : limits_of(*model_, form_).most_tokens;
 }
 
 std::chrono::steady_clock::time_point Decoder::now() const { return std::chrono::steady_clock::now() - compiling_; }
+
+bool Decoder::can_resume(int slot, int64_t held, int64_t position) const {
+  const bool state_fits = !memory_.has_state() || position == held || position == 0;
+  return state_fits && blocks_.can_resume(slot, position);
+}
+
+void Decoder::make_room(const SlotTokens& pass, int64_t expected_tokens) {
+  if (blocks_.assign(pass)) return;
+  const Key any = key_for(Kind::step, 1, 0);
+  const Graph smaller = graph_for(any, blocks_.size());
+  const int64_t free_bytes = runtime_->device().available_bytes();
+  const std::optional size = blocks_.size_for(pass, expected_tokens, [&](const CacheSize& larger) {
+    return bytes_to_grow_pools(smaller, graph_for(any, larger)) <= free_bytes;
+  });
+  if (!size) {
+    throw CacheFull(phrase("the KV cache cannot grow to hold {} tokens of this text, since {} has {} MiB free; use a "
+                           "shorter {}, {}another device, or a narrower {}",
+                           pass.end, device().id, free_bytes >> 20, option("context"),
+                           form_.slots > 1 ? phrase("a smaller {}, ", option("batch_size")) : "", option("precision")),
+                    pass.slot);
+  }
+  // Plans are bound to the pools' memory. What steps hand on to each other is in other variables, and stays.
+  reserve_pools(*runtime_, smaller);
+  wait_for_pools(*runtime_, smaller);
+  executables_.clear();
+  grow_pools(*runtime_, smaller, graph_for(any, *size));
+  blocks_.grow(*size);
+  blocks_.assign(pass);
+}
 
 int64_t Decoder::chunk_for(int64_t count) const {
   count = std::min({count, form_.longest_chunk, model_->context()});
@@ -86,15 +132,17 @@ int64_t Decoder::chunk_for(int64_t count) const {
 Decoder::Key Decoder::key_for(Kind kind, int64_t size, int slot) const {
   const int64_t least = kind == Kind::step ? 1 : op::Gemv::kMostRows;
   const int64_t most = kind == Kind::step ? form_.slots : model_->context();
-  return {kind, std::min(power_of_two_from(std::max(size, least)), most), model_->is_recurrent() ? slot : 0};
+  return {kind, std::min(power_of_two_from(std::max(size, least)), most), memory_.has_state() ? slot : 0};
 }
 
-Graph Decoder::graph_for(const Key& key) const { return graph_in_form(*model_, form_, key.kind, key.size, key.slot); }
+Graph Decoder::graph_for(const Key& key, const CacheSize& cache) const {
+  return graph_in_form(*model_, memory_, form_, cache, key.kind, key.size, key.slot);
+}
 
 Executable& Decoder::executable(const Key& key) {
   if (const auto found = executables_.find(key); found != executables_.end()) return found->second;
   const auto start = std::chrono::steady_clock::now();
-  const Graph graph = graph_for(key);
+  const Graph graph = graph_for(key, blocks_.size());
   if (key.kind == Kind::step && keeps_recent_tokens(form_)) {
     recent_[key.slot].fold = runtime_->load(Plan(runtime_->device(), folding_graph(graph)));
   }
@@ -108,10 +156,21 @@ void Decoder::fold_recent_tokens(int slot) {
   if (recent.fold && std::exchange(recent.tokens, 0) > 0) recent.fold->run();
 }
 
+void Decoder::write_tables(Executable& target, int64_t rows, std::span<const SlotTokens> passes) const {
+  for (const auto& [window, blocks] : blocks_.size().pool_blocks) {
+    std::vector<int32_t> tables(rows * blocks_.size().table_blocks);
+    auto row = tables.begin();
+    for (const SlotTokens& pass : passes) row = std::ranges::copy(blocks_.table(window, pass.slot), row).out;
+    target.write<int32_t>(port::block_tables(window), tables);
+  }
+}
+
 Executable& Decoder::feed(const Key& key, int slot, int32_t position, std::span<const int32_t> tokens) {
   if (tokens.empty() || std::ssize(tokens) > std::min(key.size, capacity() - position)) {
     fail("a chunk of {} cannot take {} tokens at position {}", key.size, tokens.size(), position);
   }
+  const SlotTokens pass{slot, position, position + std::ssize(tokens)};
+  make_room(pass);
   // Even a new sequence needs this: only a fold clears the recent tokens.
   fold_recent_tokens(slot);
   std::vector<int32_t> padded(tokens.begin(), tokens.end());
@@ -123,29 +182,29 @@ Executable& Decoder::feed(const Key& key, int slot, int32_t position, std::span<
   Executable& chunk = executable(key);
   chunk.write<int32_t>(port::kTokens, padded);
   chunk.write<int32_t>(port::kPositions, positions);
-  if (!model_->is_recurrent()) chunk.write_one(port::kSlots, int32_t{slot});
+  write_tables(chunk, 1, {&pass, 1});
   return chunk;
+}
+
+void Decoder::run_chunk(Executable& chunk, int slot, int64_t end) {
+  chunk.run();
+  // As after a step, the slot keeps what its last token saw. The rest has left the window.
+  blocks_.assign({slot, end - 1, end});
 }
 
 void Decoder::write_cursors(const Key& key, int64_t rows, std::span<const Cursor> cursors) {
   HostTensor tokens = HostTensor::zeros({DType::i32, {rows}});
   HostTensor positions = tokens;
   std::ranges::fill(positions.as<int32_t>(), kPaddingPosition);
-  std::vector<int32_t> slots(rows);
-  std::vector<Sampling> settings(rows);
   std::ranges::transform(cursors, tokens.as<int32_t>().begin(), &Cursor::token);
   std::ranges::transform(cursors, positions.as<int32_t>().begin(), &Cursor::position);
-  std::ranges::transform(cursors, slots.begin(), &Cursor::slot);
-  std::ranges::transform(cursors, settings.begin(), &Cursor::sampling);
 
-  Executable& target = executable(key);
-  const DrawVariables variables(rows, form_.classes, key.slot);
-  target.write<Sampling>(port::kSampling, settings);
+  executable(key);  // loading it allocates the variables
+  const SamplerVariables variables(rows, form_.classes, key.slot);
   runtime_->write(variables.positions, positions);
   if (key.kind == Kind::step) runtime_->write(variables.tokens, tokens);
-  if (!model_->is_recurrent()) target.write<int32_t>(port::kSlots, slots);
 
-  if (std::ranges::all_of(settings, [](const Sampling& own) { return own.repetition_penalty == 1; })) return;
+  if (std::ranges::all_of(cursors, [](const Cursor& own) { return own.sampling.repetition_penalty == 1; })) return;
   const int64_t words = ceil_div(form_.classes, 32);
   HostTensor seen = HostTensor::zeros({DType::i32, {rows, words}});
   for (int64_t row = 0; row < std::ssize(cursors); ++row) {
@@ -156,58 +215,82 @@ void Decoder::write_cursors(const Key& key, int64_t rows, std::span<const Cursor
   runtime_->write(variables.seen, seen);
 }
 
-PendingDraws Decoder::prefill(const Cursor& cursor, std::span<const int32_t> tokens, bool with_logits) {
+PendingTokens Decoder::prefill(const Cursor& cursor, std::span<const int32_t> tokens, bool with_logits) {
   batch_.clear();
   const auto last = static_cast<int32_t>(tokens.size()) - 1;
-  const Key key = key_for(Kind::chunk, std::ssize(tokens), cursor.slot);
+  const Key key = key_for(Kind::prefill, std::ssize(tokens), cursor.slot);
   Executable& chunk = feed(key, cursor.slot, cursor.position - last, tokens);
   chunk.write_one(port::kPredicted, last);
+  chunk.write_one(port::kSampling, cursor.sampling);
   write_cursors(key, 1, {&cursor, 1});
-  chunk.run();
-  PendingDraws draws;
-  draws.add(chunk, 1, with_logits);
-  return draws;
+  run_chunk(chunk, cursor.slot, cursor.position + 1);
+  PendingTokens sampled;
+  sampled.add(chunk, 1, with_logits);
+  return sampled;
 }
 
 HostTensor Decoder::score(int slot, int32_t position, std::span<const int32_t> tokens) {
   Executable& chunk = feed(key_for(Kind::scores, std::ssize(tokens), slot), slot, position, tokens);
-  chunk.run();
+  run_chunk(chunk, slot, position + std::ssize(tokens));
   return chunk.read(port::kLogits).wait();
 }
 
 void Decoder::begin_batch(std::span<const Cursor> cursors) {
   batch_.clear();
   while (!cursors.empty()) {
-    const size_t rows = model_->is_recurrent() ? 1 : cursors.size();
-    const Key key = key_for(Kind::step, static_cast<int64_t>(rows), cursors.front().slot);
-    write_cursors(key, key.size, cursors.first(rows));
-    batch_.push_back({key, rows});
+    const size_t rows = memory_.has_state() ? 1 : cursors.size();
+    Group& group = batch_.emplace_back(Group{key_for(Kind::step, static_cast<int64_t>(rows), cursors.front().slot)});
+    for (const Cursor& cursor : cursors.first(rows)) {
+      group.next.push_back({cursor.slot, cursor.position, cursor.position + 1});
+      group.settings.push_back(cursor.sampling);
+    }
+    group.settings.resize(group.key.size);
+    write_cursors(group.key, group.key.size, cursors.first(rows));
     cursors = cursors.subspan(rows);
   }
 }
 
-PendingDraws Decoder::step(bool with_logits) {
-  PendingDraws draws;
-  for (const auto& [key, rows] : batch_) {
-    Executable& step = executable(key);
+/// The host knows each position without asking the device, so it hands out a block before the step that needs it is
+/// queued. Most steps need none, and then nothing is written.
+void Decoder::prepare_step() {
+  for (const Group& group : batch_) {
+    for (const SlotTokens& pass : group.next) make_room(pass);
+  }
+  for (Group& group : batch_) {
+    if (group.written_version == blocks_.version()) continue;
+    Executable& step = executable(group.key);
+    step.write<Sampling>(port::kSampling, group.settings);
+    write_tables(step, group.key.size, group.next);
+    group.written_version = blocks_.version();
+  }
+}
+
+PendingTokens Decoder::step(bool with_logits) {
+  prepare_step();
+  PendingTokens sampled;
+  for (Group& group : batch_) {
+    Executable& step = executable(group.key);
     if (keeps_recent_tokens(form_)) {
-      if (recent_[key.slot].tokens == kRecentTokens) fold_recent_tokens(key.slot);
-      step.write_one(port::kRecentCount, recent_[key.slot].tokens++);
+      const int slot = group.key.slot;
+      if (recent_[slot].tokens == kRecentTokens) fold_recent_tokens(slot);
+      step.write_one(port::kRecentCount, recent_[slot].tokens++);
     }
     step.run();
-    draws.add(step, rows, with_logits);
+    sampled.add(step, group.next.size(), with_logits);
+    for (SlotTokens& pass : group.next) pass.begin = pass.end++;
   }
-  return draws;
+  return sampled;
 }
 
 std::vector<double> Decoder::profile_step(std::span<const Cursor> cursors) {
   begin_batch(cursors);
   step(false).wait();
+  prepare_step();
   return executable(batch_.front().key).profile();
 }
 
 Plan Decoder::step_plan(int64_t cursors) const {
-  return {runtime_->device(), graph_for(key_for(Kind::step, model_->is_recurrent() ? 1 : cursors, 0))};
+  return {runtime_->device(), graph_for(key_for(Kind::step, memory_.has_state() ? 1 : cursors, 0), blocks_.size())};
 }
 
 }  // namespace whelp

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <map>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "core/error.h"
 #include "core/sampling.h"
 #include "device/runtime.h"
 #include "infer/decoding_graph.h"
@@ -15,32 +17,30 @@ namespace whelp {
 /// Long enough to keep a device busy, and short enough that the logits of all its tokens stay small.
 constexpr int64_t kChunkTokens = 64;
 
-/// What a key-value cache holds at first, unless the model's context is less.
+/// What a KV cache holds of each sequence at first, unless the model's context is less.
 constexpr int64_t kLeastCacheTokens = 1024;
-
-/// The sizes of plans and of caches are rounded up with this.
-int64_t power_of_two_from(int64_t count);
 
 struct DecodingForm {
   DType precision = DType::f32;
   WeightForm weights = WeightForm::trained;
-  /// Only ids below this are drawn.
+  /// Only ids below this are sampled.
   int64_t classes = 0;
   /// The sequences that it holds at once.
   int slots = 1;
   /// The most tokens of a prompt in one pass.
   int64_t longest_chunk = kChunkTokens;
-  /// Of each slot, if the model has a cache.
-  int64_t cache_tokens = kLeastCacheTokens;
-  /// These two are for a recurrent model. A dense step reads every neuron.
+  /// What a KV cache has room for in each slot at first, and the most that it grows to.
+  int64_t first_cache_tokens = kLeastCacheTokens;
+  int64_t most_cache_tokens = kLeastCacheTokens;
+  /// These two are for a recurrent state. A dense step reads every neuron.
   bool packed_state = false;
   bool dense = false;
 };
 
-/// The plans that show how much memory a Decoder needs. They have every cache and state.
+/// The plans that show how much memory a Decoder needs until its KV cache grows. They have every pool and state.
 std::vector<Plan> largest_decoding_plans(Device& device, const Architecture& model, const DecodingForm& form);
 
-/// A sequence's latest token, and how to draw the next.
+/// A sequence's latest token, and how to sample the next.
 struct Cursor {
   int slot = 0;
   int32_t token = 0;
@@ -51,18 +51,18 @@ struct Cursor {
   std::span<const int32_t> exempt;
 };
 
-struct Draw {
+struct SampledToken {
   /// Or op::Sample::kBroken.
   int32_t token = 0;
   /// If asked for; with their padding.
   std::vector<float> logits;
 };
 
-/// A draw for each of some cursors, on its way to the host.
-class PendingDraws {
+/// A sampled token for each of some cursors, on its way to the host.
+class PendingTokens {
  public:
   void add(Executable& executable, size_t rows, bool with_logits);
-  std::vector<Draw> wait() &&;
+  std::vector<SampledToken> wait() &&;
 
  private:
   struct Part {
@@ -73,15 +73,28 @@ class PendingDraws {
   std::vector<Part> parts_;
 };
 
-/// Runs a model over sequences that each have a slot of its cache or state. What a slot holds is for the caller to
-/// know: tokens go on from the position that they are given, and position 0 starts afresh. Plans come in sizes that are
-/// powers of two, and each is compiled when it is first needed.
+/// The KV cache has no block for a slot's next tokens, and the device no memory for more. Nothing has been lost.
+class CacheFull : public InputError {
+ public:
+  CacheFull(Phrase message, int slot) : InputError(std::move(message)), slot_(slot) {}
+  [[nodiscard]] int slot() const { return slot_; }
+
+ private:
+  int slot_;
+};
+
+/// Runs a model over sequences that each have a slot: a block table for the KV cache, a state, or both, as the layers
+/// declare. What a slot holds is for the caller to know: tokens go on from the position that they are given, and
+/// position 0 starts afresh. Whatever takes tokens takes blocks for them, grows the cache if it must, and may throw
+/// CacheFull. Plans come in sizes that are powers of two, and each is compiled when it is first needed.
 class Decoder {
  public:
   /// The runtime already holds the weights. It and the model outlive this.
   Decoder(Runtime& runtime, const Architecture& model, const DecodingForm& form);
 
   [[nodiscard]] const Architecture& model() const { return *model_; }
+  [[nodiscard]] const ModelMemory& memory() const { return memory_; }
+  [[nodiscard]] const CacheSize& cache_size() const { return blocks_.size(); }
   [[nodiscard]] const DecodingForm& form() const { return form_; }
   [[nodiscard]] const DeviceInfo& device() const { return runtime_->device().info(); }
   /// The most tokens that a slot can hold.
@@ -89,22 +102,30 @@ class Decoder {
   /// A clock that stands still while plans are compiled.
   [[nodiscard]] std::chrono::steady_clock::time_point now() const;
 
+  /// Whether a slot that holds so many tokens can go on from one of its positions.
+  [[nodiscard]] bool can_resume(int slot, int64_t held, int64_t position) const;
+  /// Takes the blocks for a pass now. If the cache must grow, it does so at once for all the `expected_tokens`.
+  void make_room(const SlotTokens& pass, int64_t expected_tokens = 0);
+  /// Forgets a slot's KV cache, and says whether that freed any block.
+  bool release(int slot) { return blocks_.release(slot); }
+
   /// How many of a prompt's next `count` tokens one pass should take.
   [[nodiscard]] int64_t chunk_for(int64_t count) const;
   /// Takes as many tokens as chunk_for gives, of which the cursor's is the last. It ends the batch.
-  PendingDraws prefill(const Cursor& cursor, std::span<const int32_t> tokens, bool with_logits);
+  PendingTokens prefill(const Cursor& cursor, std::span<const int32_t> tokens, bool with_logits);
   /// Takes up to scored_tokens(), and gives f32 logits for each of them, with rows and columns of padding.
   HostTensor score(int slot, int32_t position, std::span<const int32_t> tokens);
   [[nodiscard]] int64_t scored_tokens() const { return std::min(kChunkTokens, model_->context()); }
 
   /// The cursors have slots of their own, and none is at position 0.
   void begin_batch(std::span<const Cursor> cursors);
-  /// Takes each cursor's token, and moves the cursor on to the token that is drawn. It does not wait for the device.
-  PendingDraws step(bool with_logits);
+  /// Takes each cursor's token, and moves the cursor on to the token that is sampled. It waits for the device only if
+  /// the cache grows.
+  PendingTokens step(bool with_logits);
 
   /// The seconds that each node of step_plan takes. What the slots held is lost.
   std::vector<double> profile_step(std::span<const Cursor> cursors);
-  /// For so many cursors or, in a recurrent model, for one of them.
+  /// For so many cursors or, in a model with a state, for one of them.
   [[nodiscard]] Plan step_plan(int64_t cursors) const;
 
  private:
@@ -112,7 +133,8 @@ class Decoder {
     Decoding::Kind kind;
     /// Sequences for a step, and otherwise tokens.
     int64_t size;
-    /// Each slot of a recurrent model has plans of its own: a sparse step shares too little with others to join them.
+    /// Each slot of a model with a state has plans of its own: a sparse step shares too little with others to join
+    /// them.
     int slot;
 
     auto operator<=>(const Key&) const = default;
@@ -120,7 +142,11 @@ class Decoder {
   /// Cursors that one run moves.
   struct Group {
     Key key;
-    size_t rows;
+    /// What the next step takes.
+    std::vector<SlotTokens> next;
+    std::vector<Sampling> settings;
+    /// Of the block tables, when the step's inputs were last written.
+    std::optional<int64_t> written_version;
   };
   /// Of a slot with a packed state.
   struct Recent {
@@ -129,15 +155,20 @@ class Decoder {
   };
 
   [[nodiscard]] Key key_for(Decoding::Kind kind, int64_t size, int slot) const;
-  [[nodiscard]] Graph graph_for(const Key& key) const;
+  [[nodiscard]] Graph graph_for(const Key& key, const CacheSize& cache) const;
   Executable& executable(const Key& key);
+  void write_tables(Executable& target, int64_t rows, std::span<const SlotTokens> passes) const;
   Executable& feed(const Key& key, int slot, int32_t position, std::span<const int32_t> tokens);
+  void run_chunk(Executable& chunk, int slot, int64_t end);
   void write_cursors(const Key& key, int64_t rows, std::span<const Cursor> cursors);
+  void prepare_step();
   void fold_recent_tokens(int slot);
 
   Runtime* runtime_;
   const Architecture* model_;
   DecodingForm form_;
+  ModelMemory memory_;
+  BlockManager blocks_;
   std::map<Key, Executable> executables_;
   std::vector<Group> batch_;
   std::vector<Recent> recent_;

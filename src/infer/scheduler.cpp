@@ -4,32 +4,32 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/messages.h"
 
 namespace whelp {
 namespace {
 
-/// What is left of a full window.
+/// What is left of a full context.
 ///
-/// A key-value cache cannot be shifted, because its keys depend on their positions. It starts from three quarters of
-/// the context, which costs three tokens of prefill for each one drawn. A recurrent state starts from one quarter, a
+/// A KV cache cannot be shifted, because its keys depend on their positions. It starts from three quarters of
+/// the context, which costs three tokens of prefill for each one sampled. A recurrent state starts from one quarter, a
 /// third of a token for each: a chunk reads every neuron, so its tokens are not much cheaper than those of decoding.
-int64_t kept_of(int64_t limit, const Architecture& model) {
-  return std::max<int64_t>(model.is_recurrent() ? limit / 4 : limit * 3 / 4, 1);
+int64_t kept_of(int64_t limit, const ModelMemory& memory) {
+  return std::max<int64_t>(memory.is_all_state() ? limit / 4 : limit * 3 / 4, 1);
 }
 
-std::string sliding_notice(const std::string& cause, int64_t limit, const Architecture& model) {
-  return fmt::format(
-      "{} the model's context of {}: {}", cause, limit,
-      model.is_recurrent()
-          ? fmt::format("each time it is full, the state restarts from the latest {}; --no-restart keeps it",
-                        counted(kept_of(limit, model), "token"))
-          : "the window slides, and the model sees only the latest part");
+Phrase sliding_notice(const std::string& cause, int64_t limit, const ModelMemory& memory) {
+  return phrase("{} the model's context of {}: {}", cause, limit,
+                memory.is_all_state()
+                    ? phrase("each time it is full, the state restarts from the latest {}; {} keeps it",
+                             counted(kept_of(limit, memory), "token"), option("restart", false))
+                    : "the window slides, and the model sees only the latest part");
 }
 
-/// The device penalizes every token that it has drawn. A sequence that goes on past an EOS token must have its cursor
+/// The device penalizes every token that it has sampled. A sequence that goes on past an EOS token must have its cursor
 /// written again before the next step, to exempt that token.
-bool may_penalize_end(const Sequence& sequence) {
+bool may_penalize_eos(const Sequence& sequence) {
   return sequence.options().ignore_end && sequence.sampling().repetition_penalty != 1;
 }
 
@@ -68,9 +68,9 @@ int64_t Scheduler::reusable(const Slot& slot, const Sequence& sequence) const {
   const std::span tokens = sequence.tokens();
   if (slot.salt != sequence.options().cache_salt) return 0;
   if (sequence.unscored() || std::ssize(tokens) > limit_of(sequence)) return 0;
-  // The last token is read in any case, for its logits. A state cannot go back.
+  // The last token is prefilled in any case, for its logits.
   const int64_t shared = std::ranges::mismatch(slot.held, tokens.first(tokens.size() - 1)).in1 - slot.held.begin();
-  return decoder_->model().is_recurrent() && shared < std::ssize(slot.held) ? 0 : shared;
+  return decoder_->can_resume(slot.index, std::ssize(slot.held), shared) ? shared : 0;
 }
 
 int64_t Scheduler::steps_left(const Slot& slot) const {
@@ -86,7 +86,7 @@ bool Scheduler::is_ready(const Slot& slot) const {
 bool Scheduler::is_steady() const {
   const auto taken = std::ranges::count_if(slots_, [](const Slot& slot) { return slot.sequence != nullptr; });
   const auto can_step = [&](const Slot* slot) {
-    return steps_left(*slot) > 0 && !(may_penalize_end(*slot->sequence) && slot->sequence->is_end(slot->input));
+    return steps_left(*slot) > 0 && !(may_penalize_eos(*slot->sequence) && slot->sequence->is_eos(slot->input));
   };
   return taken == std::ssize(batch_) && (waiting_.empty() || taken == std::ssize(slots_)) &&
          std::ranges::all_of(batch_, can_step);
@@ -96,19 +96,36 @@ Cursor Scheduler::cursor_at(const Slot& slot, int64_t index) {
   Sampling sampling = slot.sequence->sampling();
   sampling.dropped = static_cast<uint32_t>(slot.dropped);
   const std::span text = slot.sequence->tokens().first(index + 1);
-  return {slot.index, text.back(), static_cast<int32_t>(index - slot.dropped), sampling, text, slot.sequence->ends()};
+  return {slot.index, text.back(), static_cast<int32_t>(index - slot.dropped),
+          sampling,   text,        slot.sequence->eos_tokens()};
 }
 
 void Scheduler::advance() {
   std::erase_if(waiting_, [](const std::shared_ptr<Sequence>& sequence) { return sequence->is_over(); });
-  if (!is_steady()) regroup();
-  if (batch_.empty()) return;
+  try {
+    if (!is_steady()) regroup();
+    if (!batch_.empty()) step();
+  } catch (const CacheFull& full) {
+    free_blocks(full);
+  }
+}
 
+/// A finished text is forgotten before a running one is ended. The next advance tries again.
+void Scheduler::free_blocks(const CacheFull& full) {
+  for (Slot& slot : slots_) {
+    if (slot.sequence || !decoder_->release(slot.index)) continue;
+    slot.held.clear();
+    return;
+  }
+  slots_[full.slot()].sequence->end_with(std::make_exception_ptr(full));
+}
+
+void Scheduler::step() {
   // With a second step queued, the device never waits for the host. If the first ends a text, that one is wasted.
   int64_t ahead = decoder_->device().is_asynchronous && is_steady() ? 2 : 1;
   bool with_logits = false;
   for (const Slot* slot : batch_) {
-    ahead = std::min(ahead, may_penalize_end(*slot->sequence) ? 1 : steps_left(*slot));
+    ahead = std::min(ahead, may_penalize_eos(*slot->sequence) ? 1 : steps_left(*slot));
     with_logits |= slot->sequence->options().alternatives.has_value();
   }
   while (std::ssize(steps_) < ahead) steps_.push_back(decoder_->step(with_logits));
@@ -127,12 +144,12 @@ void Scheduler::regroup() {
   }
 
   for (size_t turn = 0; turn < slots_.size(); ++turn) {
-    Slot& slot = slots_[++last_read_ % slots_.size()];
+    Slot& slot = slots_[++last_prefilled_ % slots_.size()];
     if (!slot.sequence || slot.sequence->is_over() || is_ready(slot)) continue;
     if (const std::optional unscored = slot.sequence->unscored()) {
       score_chunk(slot, *unscored);
     } else {
-      read_chunk(slot);
+      prefill_chunk(slot);
     }
     break;
   }
@@ -157,19 +174,25 @@ void Scheduler::admit(std::shared_ptr<Sequence> sequence) {
   const int64_t tokens = sequence->prompt_tokens();
   slot.dropped = sequence->unscored() ? 0 : std::max<int64_t>(tokens - limit, 0);
   if (slot.dropped > 0) {
-    sequence->tell(sliding_notice(fmt::format("the prompt's {} tokens exceed", tokens), limit, decoder_->model()));
+    sequence->tell(sliding_notice(fmt::format("the prompt's {} tokens exceed", tokens), limit, decoder_->memory()));
   }
   sequence->begin(std::ssize(slot.held), decoder_->now());
   slot.sequence = std::move(sequence);
 }
 
-/// If the window is full, starts it again from the latest of the tokens before `end`.
+/// If the context is full, starts it again from the latest of the tokens before `end`.
 void Scheduler::slide(Slot& slot, int64_t end) {
   const int64_t limit = limit_of(*slot.sequence);
   if (std::ssize(slot.held) < limit) return;
-  if (slot.dropped == 0) slot.sequence->tell(sliding_notice("the text has passed", limit, decoder_->model()));
-  slot.dropped = end - kept_of(limit, decoder_->model());
+  if (slot.dropped == 0) slot.sequence->tell(sliding_notice("the text has passed", limit, decoder_->memory()));
+  slot.dropped = end - kept_of(limit, decoder_->memory());
   slot.held.clear();
+}
+
+/// For the next chunk, and if the cache must grow, then for the whole prompt.
+void Scheduler::make_room(const Slot& slot, int64_t tokens) {
+  const int64_t held = std::ssize(slot.held);
+  decoder_->make_room({slot.index, held, held + tokens}, held + std::ssize(slot.unread()));
 }
 
 void Scheduler::score_chunk(Slot& slot, int64_t unscored) {
@@ -178,6 +201,7 @@ void Scheduler::score_chunk(Slot& slot, int64_t unscored) {
   const int64_t first = slot.next();
   const std::span tokens = slot.unread().first(
       std::min({std::ssize(slot.unread()) - 1, decoder_->scored_tokens(), limit_of(sequence) - std::ssize(slot.held)}));
+  make_room(slot, std::ssize(tokens));
   ending_on_error(sequence, [&] {
     std::vector<int32_t> held = std::exchange(slot.held, {});  // unknown, if the pass fails
     const HostTensor logits = decoder_->score(slot.index, static_cast<int32_t>(held.size()), tokens);
@@ -190,34 +214,35 @@ void Scheduler::score_chunk(Slot& slot, int64_t unscored) {
   });
 }
 
-void Scheduler::read_chunk(Slot& slot) {
+void Scheduler::prefill_chunk(Slot& slot) {
   slide(slot, std::ssize(slot.sequence->tokens()));
   const std::span tokens = slot.unread().first(decoder_->chunk_for(std::ssize(slot.unread())));
   const bool is_last = tokens.size() == slot.unread().size();
-  PendingDraws draws = decoder_->prefill(cursor_at(slot, slot.next() + std::ssize(tokens) - 1), tokens,
-                                         is_last && slot.sequence->options().alternatives);
+  make_room(slot, std::ssize(tokens));
+  PendingTokens pending = decoder_->prefill(cursor_at(slot, slot.next() + std::ssize(tokens) - 1), tokens,
+                                            is_last && slot.sequence->options().alternatives);
   slot.held.insert(slot.held.end(), tokens.begin(), tokens.end());
-  const Draw draw = std::move(draws).wait().front();
-  if (is_last) deliver(slot, draw);
+  const SampledToken sampled = std::move(pending).wait().front();
+  if (is_last) deliver(slot, sampled);
 }
 
 void Scheduler::collect_step() {
-  const std::vector<Draw> draws = std::move(steps_.front()).wait();
+  const std::vector<SampledToken> batch = std::move(steps_.front()).wait();
   steps_.pop_front();
-  for (size_t row = 0; row < draws.size(); ++row) {
+  for (size_t row = 0; row < batch.size(); ++row) {
     Slot& slot = *batch_[row];
-    slot.held.push_back(std::exchange(slot.input, draws[row].token));
+    slot.held.push_back(std::exchange(slot.input, batch[row].token));
     // A step after a broken one has overwritten the same position.
     if (slot.held.back() == op::Sample::kBroken) slot.held.clear();
-    deliver(slot, draws[row]);
+    deliver(slot, batch[row]);
   }
 }
 
-void Scheduler::deliver(Slot& slot, const Draw& draw) {
+void Scheduler::deliver(Slot& slot, const SampledToken& sampled) {
   Sequence& sequence = *slot.sequence;
   if (sequence.is_over()) return;
-  const std::span logits = std::span(draw.logits).first(draw.logits.empty() ? 0 : decoder_->model().vocabulary());
-  ending_on_error(sequence, [&] { sequence.add_token(draw.token, logits, decoder_->now()); });
+  const std::span logits = std::span(sampled.logits).first(sampled.logits.empty() ? 0 : decoder_->model().vocabulary());
+  ending_on_error(sequence, [&] { sequence.add_token(sampled.token, logits, decoder_->now()); });
 }
 
 void Scheduler::end_all(const std::exception_ptr& error) {
@@ -227,11 +252,11 @@ void Scheduler::end_all(const std::exception_ptr& error) {
   }
 }
 
-Generation generate_alone(Decoder& decoder, const Tokenizer& tokenizer, const GenerateOptions& options,
+Generation generate_alone(Decoder& decoder, const PromptBuilder& prompts, const GenerateOptions& options,
                           const TextCallback& on_text, const NoticeCallback& on_notice) {
   check_options(options, decoder.model());
   std::vector<Progress> news;
-  const auto sequence = std::make_shared<Sequence>(options, make_prompt(options, tokenizer, on_notice), tokenizer,
+  const auto sequence = std::make_shared<Sequence>(options, prompts.build(options, on_notice), prompts.tokenizer(),
                                                    [&](Progress progress) { news.push_back(std::move(progress)); });
   Scheduler scheduler(decoder, decoder.model().context());
   scheduler.add(sequence);

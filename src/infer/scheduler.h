@@ -10,8 +10,8 @@
 namespace whelp {
 
 /// Gives sequences the slots of a decoder as they come free, and runs all that have one as a batch. It remembers what
-/// each slot holds, so a prompt that begins as an earlier text of its cache_salt did is read only from where they
-/// differ.
+/// each slot holds, so a prompt that begins as an earlier text of its cache_salt did is prefilled only from where they
+/// differ. A finished text keeps its blocks until its slot is taken, or the device has no memory for others.
 class Scheduler {
  public:
   /// A sequence sees `context` tokens at most. The decoder outlives this, and its weights do not change meanwhile.
@@ -22,8 +22,8 @@ class Scheduler {
   /// Nothing waits, and all that runs is thousands of tokens ahead of its reader.
   [[nodiscard]] bool is_far_ahead() const;
 
-  /// Reads at most one chunk of a prompt, and draws a token or two for the batch. If it throws, the device has failed:
-  /// call end_all, and drop this.
+  /// Prefills at most one chunk of a prompt, and samples a token or two for the batch. If it throws, the device has
+  /// failed: call end_all, and drop this.
   void advance();
   void end_all(const std::exception_ptr& error);
 
@@ -53,25 +53,28 @@ class Scheduler {
   [[nodiscard]] static Cursor cursor_at(const Slot& slot, int64_t index);
 
   void regroup();
+  void step();
+  void free_blocks(const CacheFull& full);
   void admit(std::shared_ptr<Sequence> sequence);
   void slide(Slot& slot, int64_t end);
+  void make_room(const Slot& slot, int64_t tokens);
   void score_chunk(Slot& slot, int64_t unscored);
-  void read_chunk(Slot& slot);
+  void prefill_chunk(Slot& slot);
   void collect_step();
-  void deliver(Slot& slot, const Draw& draw);
+  void deliver(Slot& slot, const SampledToken& sampled);
 
   Decoder* decoder_;
   int64_t context_;
   std::vector<Slot> slots_;
   std::deque<std::shared_ptr<Sequence>> waiting_;
   std::vector<Slot*> batch_;
-  std::deque<PendingDraws> steps_;
+  std::deque<PendingTokens> steps_;
   /// Prompts take turns.
-  size_t last_read_ = 0;
+  size_t last_prefilled_ = 0;
 };
 
 /// One generation, on the caller's thread, that reuses nothing.
-Generation generate_alone(Decoder& decoder, const Tokenizer& tokenizer, const GenerateOptions& options,
+Generation generate_alone(Decoder& decoder, const PromptBuilder& prompts, const GenerateOptions& options,
                           const TextCallback& on_text = {}, const NoticeCallback& on_notice = {});
 
 }  // namespace whelp

@@ -18,12 +18,12 @@ ScoredToken score_token(int32_t id, std::span<const float> logits, int alternati
     return TokenScore{token, std::string(tokenizer.bytes(token)), logits[token] - log_total};
   };
 
-  std::vector<int32_t> likeliest(std::min<int64_t>(alternatives, tokenizer.size()));
+  std::vector<int32_t> top_tokens(std::min<int64_t>(alternatives, tokenizer.size()));
   std::ranges::partial_sort_copy(
-      std::views::iota(0, static_cast<int32_t>(tokenizer.size())), likeliest,
+      std::views::iota(0, static_cast<int32_t>(tokenizer.size())), top_tokens,
       [&](int32_t a, int32_t b) { return logits[a] != logits[b] ? logits[a] > logits[b] : a < b; });
   ScoredToken result{scored(id)};
-  for (const int32_t token : likeliest) result.alternatives.push_back(scored(token));
+  for (const int32_t token : top_tokens) result.alternatives.push_back(scored(token));
   return result;
 }
 

@@ -7,7 +7,7 @@
 
 namespace whelp {
 
-/// A token's score under the softmax of some logits, with the likeliest of the tokenizer's tokens. Among equal logits
+/// A token's score under the softmax of some logits, with the top few of the tokenizer's tokens. Among equal logits
 /// the lower id comes first.
 ScoredToken score_token(int32_t id, std::span<const float> logits, int alternatives, const Tokenizer& tokenizer);
 

@@ -8,9 +8,11 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "core/random.h"
 #include "infer/scores.h"
 #include "io/messages.h"
+#include "models/passes.h"
 #include "text/unicode/utf8.h"
 #include "weights/generation_config.h"
 
@@ -50,7 +52,7 @@ uint64_t fresh_seed() {
 
 std::optional<std::string> Progress::add_to(Generation& generation, const NoticeCallback& on_notice) && {
   if (error) std::rethrow_exception(error);
-  if (!notice.empty()) {
+  if (!notice.text().empty()) {
     if (on_notice) on_notice(notice);
     return std::nullopt;
   }
@@ -67,31 +69,31 @@ std::optional<std::string> Progress::add_to(Generation& generation, const Notice
 }
 
 void check_options(const GenerateOptions& options, const Architecture& model) {
-  if (options.max_tokens < 0) refuse("--max-tokens must be 0 or more, not {}", options.max_tokens);
+  if (options.max_tokens < 0) refuse("{} must be 0 or more, not {}", option("max_tokens"), options.max_tokens);
   if (const double temperature = options.temperature.value_or(0); !(temperature >= 0 && std::isfinite(temperature))) {
-    refuse("--temperature must be 0 or more, not {}", temperature);
+    refuse("{} must be 0 or more, not {}", option("temperature"), temperature);
   }
   if (const int64_t top_k = options.top_k.value_or(0); top_k < 0) {
-    refuse("--top-k must be 0 (no limit) or more, not {}", top_k);
+    refuse("{} must be 0 (no limit) or more, not {}", option("top_k"), top_k);
   }
-  for (const auto& [flag, share] : {std::pair{"--top-p", options.top_p}, {"--min-p", options.min_p}}) {
-    if (share && !(*share >= 0 && *share <= 1)) refuse("{} must be from 0 to 1, not {}", flag, *share);
+  for (const auto& [name, share] : {std::pair{option("top_p"), options.top_p}, {option("min_p"), options.min_p}}) {
+    if (share && !(*share >= 0 && *share <= 1)) refuse("{} must be from 0 to 1, not {}", name, *share);
   }
   if (const double penalty = options.repetition_penalty.value_or(1);
       !(penalty >= 1 / kMostRepetitionPenalty && penalty <= kMostRepetitionPenalty)) {
-    refuse("--repetition-penalty must be from {} to {}, not {}; 1 means none", 1 / kMostRepetitionPenalty,
+    refuse("{} must be from {} to {}, not {}; 1 means none", option("repetition_penalty"), 1 / kMostRepetitionPenalty,
            kMostRepetitionPenalty, penalty);
   }
   for (const std::string& stop : options.stop) {
-    if (stop.empty()) refuse("a --stop string cannot be empty");
-    if (find_invalid_utf8(stop)) refuse("the --stop string {} is not valid UTF-8", quote(stop));
+    if (stop.empty()) refuse("a {} string cannot be empty", option("stop"));
+    if (find_invalid_utf8(stop)) refuse("the {} string {} is not valid UTF-8", option("stop"), quote(stop));
   }
   if (const int count = options.alternatives.value_or(0); count < 0 || count > GenerateOptions::kMostAlternatives) {
     refuse("alternatives must be from 0 to {}, not {}", GenerateOptions::kMostAlternatives, count);
   }
   if (options.score_prompt && !options.alternatives) refuse("score_prompt needs alternatives, which may be 0");
-  if (!options.restart && !model.is_recurrent()) {
-    refuse("--no-restart is for a recurrent model, such as BDH; leave it out");
+  if (!options.restart && !memory_of(model).is_all_state()) {
+    refuse("{} is for a recurrent model, such as BDH; leave it out", option("restart", false));
   }
 }
 
@@ -102,7 +104,7 @@ Sequence::Sequence(GenerateOptions options, Prompt prompt, const Tokenizer& toke
       tokenizer_(&tokenizer),
       listener_(std::move(listener)),
       seed_(options_.seed ? *options_.seed : fresh_seed()),
-      sampling_(sampling_of(options_, sampling_defaults(tokenizer), seed_)),
+      sampling_(sampling_of(options_, prompt_.sampling, seed_)),
       prompt_tokens_(std::ssize(prompt_.tokens)),
       // A prompt that fills the context still predicts one token.
       most_tokens_(context ? std::min(options_.max_tokens, std::max<int64_t>(*context - prompt_tokens_, 1))
@@ -111,7 +113,7 @@ Sequence::Sequence(GenerateOptions options, Prompt prompt, const Tokenizer& toke
       characters_(tokenizer, options_.prompt.empty() && options_.prompt_ids.empty() && !prompt_.continues_message),
       filter_(prompt_.stops) {}
 
-bool Sequence::is_end(int32_t id) const { return std::ranges::find(prompt_.ends, id) != prompt_.ends.end(); }
+bool Sequence::is_eos(int32_t id) const { return std::ranges::find(prompt_.ends, id) != prompt_.ends.end(); }
 
 std::optional<int64_t> Sequence::unscored() const {
   return scores_prompt_ ? std::optional(std::ssize(prompt_scores_)) : std::nullopt;
@@ -146,7 +148,7 @@ void Sequence::add_token(int32_t id, std::span<const float> logits, Time now) {
   Generation gain{.ids = {id}};
   if (options_.alternatives) gain.scores.push_back(score_token(id, logits, *options_.alternatives, *tokenizer_));
 
-  if (!options_.ignore_end && is_end(id)) {
+  if (!options_.ignore_end && is_eos(id)) {
     gain.finish = Finish::end_token;
   } else {
     gain.text = filter_.push(characters_.push(id));

@@ -12,6 +12,7 @@
 #include "infer/stop_filter.h"
 #include "models/architecture.h"
 #include "text/streams.h"
+#include "whelp/phrase.h"
 
 namespace whelp {
 
@@ -20,7 +21,7 @@ struct Progress {
   /// What it has gained. The counts, the rate and the finish replace the earlier ones.
   Generation gain;
   /// If either of these is set, there is no gain.
-  std::string notice;
+  Phrase notice;
   std::exception_ptr error;
 
   /// Gives the new text, or nothing for a notice. Throws the error.
@@ -30,7 +31,7 @@ struct Progress {
 /// Refuses options that are out of range, or that the model has no use for.
 void check_options(const GenerateOptions& options, const Architecture& model);
 
-/// One generation's text: it turns drawn tokens into progress, and knows when to end.
+/// One generation's text: it turns sampled tokens into progress, and knows when to end.
 class Sequence {
  public:
   using Time = std::chrono::steady_clock::time_point;
@@ -47,10 +48,9 @@ class Sequence {
   [[nodiscard]] const GenerateOptions& options() const { return options_; }
   [[nodiscard]] const Sampling& sampling() const { return sampling_; }
   [[nodiscard]] uint64_t seed() const { return seed_; }
-  /// Its EOS tokens.
-  [[nodiscard]] std::span<const int32_t> ends() const { return prompt_.ends; }
-  [[nodiscard]] bool is_end(int32_t id) const;
-  /// The prompt's, and then those that were drawn.
+  [[nodiscard]] std::span<const int32_t> eos_tokens() const { return prompt_.ends; }
+  [[nodiscard]] bool is_eos(int32_t id) const;
+  /// The prompt's, and then those that were sampled.
   [[nodiscard]] std::span<const int32_t> tokens() const { return prompt_.tokens; }
   [[nodiscard]] int64_t prompt_tokens() const { return prompt_tokens_; }
   [[nodiscard]] int64_t tokens_left() const { return most_tokens_ - (std::ssize(tokens()) - prompt_tokens_); }
@@ -61,7 +61,7 @@ class Sequence {
   /// These are for any thread.
   [[nodiscard]] bool is_over() const { return over_; }
   void abandon() { over_ = true; }
-  /// How many of the tokens that were drawn its reader has taken.
+  /// How many of the tokens that were sampled its reader has taken.
   void set_read(int64_t tokens) { read_ = tokens; }
 
   /// It has its place in the batch.
@@ -70,7 +70,7 @@ class Sequence {
   void add_prompt_score(std::span<const float> logits);
   /// It needs the logits only if it scores.
   void add_token(int32_t id, std::span<const float> logits, Time now);
-  void tell(std::string notice) { listener_({.notice = std::move(notice)}); }
+  void tell(Phrase notice) { listener_({.notice = std::move(notice)}); }
   void end_with(std::exception_ptr error);
 
  private:

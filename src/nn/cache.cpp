@@ -11,10 +11,11 @@ Value self_attention(const Scope& scope, Value qkv, const SelfAttention& options
   if (!pass.cache) {
     return attention(qkv, {heads, pass.length, dropout, pass.packed ? pass.positions : Value{}, group, window});
   }
-  const TensorType type{qkv.dtype(), {pass.cache->slot_count, pass.cache->capacity, qkv.columns() / (group + 2) * 2}};
-  const Value cache =
-      scope.graph().variable({Role::cache, (scope / std::to_string(pass.cache->capacity)).name()}, type);
-  return cached_attention(qkv, pass.positions, pass.cache->slots, cache, heads, group);
+  const auto& [blocks, tables] = pass.cache->pools.at(window);
+  const TensorType type{qkv.dtype(), {blocks * op::CachedAttention::kBlockTokens, qkv.columns() / (group + 2) * 2}};
+  // While a pool grows, the runtime has it in both sizes.
+  const Value pool = scope.graph().variable({Role::cache, (scope / std::to_string(blocks)).name()}, type);
+  return cached_attention({heads, group, window}, qkv, pass.positions, tables, pool);
 }
 
 }  // namespace whelp

@@ -25,11 +25,15 @@ struct Tap {
 
 /// What differs between training, evaluation and decoding. Layers read it, so that models need not.
 struct Pass {
+  /// The blocks of a paged KV cache; see op::CachedAttention.
   struct Cache {
-    int64_t slot_count = 1;
-    int64_t capacity = 1;
-    /// Each sequence's slot, i32 [sequences].
-    Value slots;
+    struct Pool {
+      int64_t blocks = 1;
+      /// i32 [sequences, table blocks]
+      Value tables;
+    };
+    /// By window. Each layer has a pool of that size to itself.
+    std::map<int32_t, Pool> pools;
   };
 
   /// A recurrent model's state carries over from one run to the next, for each sequence that does not start at 0.

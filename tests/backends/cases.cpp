@@ -316,30 +316,6 @@ Cases attention_cases() {
   return cases;
 }
 
-Cases cached_attention_cases() {
-  Cases cases;
-  for (const auto [length, heads, size, group] :
-       {std::array<int, 4>{1, 3, 64, 1}, {6, 2, 7, 1}, {40, 2, 32, 1}, {2, 1, 256, 1}, {1, 6, 64, 3}, {9, 4, 7, 2}}) {
-    cases.push_back({fmt::format("cached_attention_{}_{}x{}", length, heads, size), [=](Trial& t) {
-                       constexpr int64_t kCapacity = 300;
-                       const int64_t width = int64_t{heads} * size;
-                       // Fresh, far along, running off the end, and in a slot that does not exist.
-                       std::vector<double> positions;
-                       for (const int start : {0, 141, 297, 5}) {
-                         for (int i = 0; i < length; ++i) positions.push_back(start + i);
-                       }
-                       if (length > 1) positions[length - 1] = -1;
-                       const TensorType type{t.dtype(), {4, kCapacity, 2 * width / group}};
-                       const Value cache = t.variable(type, t.draw(type.elements(), {0, 1}));
-                       const Value qkv = t.activation({std::ssize(positions), width + 2 * width / group});
-                       const Value slots = t.integers({2, 0, 3, 4});
-                       t.observe(cached_attention(qkv, t.integers(positions), slots, cache, heads, group));
-                       return Value{};
-                     }});
-  }
-  return cases;
-}
-
 Cases loss_cases() {
   Cases cases;
   for (const auto [tokens, classes, columns] : {std::array<int64_t, 3>{2, 2, 2},

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -25,6 +26,36 @@ Value thin(Trial& t, Value x, int64_t n, bool coded, GemvOptions options = {}) {
 
 Value vector(Trial& t, DType dtype, int64_t size, double mean) {
   return t.variable({dtype, {size}}, t.draw(size, {mean, 0.3}));
+}
+
+/// Sequences that are fresh, far along, running off their table, in a block that does not exist, and at the start of a
+/// block. Their blocks are scattered over the pool, and those that they do not see are missing.
+Case cached_attention_case(const op::CachedAttention& attention, int length, int64_t head_size, int table_blocks = 5) {
+  constexpr int kBlockTokens = op::CachedAttention::kBlockTokens;
+  constexpr int kPoolBlocks = 19;
+  const auto name = fmt::format("cached_attention_{}_{}x{}_window{}", length, attention.heads, head_size,
+                                std::min(attention.window, table_blocks * kBlockTokens));
+  return {name, [=](Trial& t) {
+            const std::array starts{0, 141, table_blocks * kBlockTokens - 3, 5, 128};
+            std::vector<double> positions;
+            std::vector<double> tables(starts.size() * table_blocks, -1);
+            for (int sequence = 0, taken = 0; const int start : starts) {
+              for (int i = 0; i < length; ++i) positions.push_back(start + i);
+              const int end = std::min(static_cast<int>(ceil_div(start + length, kBlockTokens)), table_blocks);
+              for (int entry = attention.first_key(start) / kBlockTokens; entry < end; ++entry) {
+                tables[sequence * table_blocks + entry] = start == 5 ? kPoolBlocks : ++taken * 7 % kPoolBlocks;
+              }
+              ++sequence;
+            }
+            if (length > 1) positions[length - 1] = -1;
+            const int64_t width = attention.heads * head_size;
+            const TensorType type{t.dtype(), {int64_t{kPoolBlocks} * kBlockTokens, 2 * width / attention.group}};
+            const Value pool = t.variable(type, t.draw(type.elements(), {0, 1}));
+            const Value qkv = t.activation({std::ssize(positions), width + type.columns()});
+            const Value table_values = t.input({DType::i32, {std::ssize(starts), table_blocks}}, tables);
+            t.observe(cached_attention(attention, qkv, t.integers(positions), table_values, pool));
+            return Value{};
+          }};
 }
 
 Case sample_case(int64_t classes, int64_t columns, double deviation) {
@@ -100,6 +131,15 @@ Case odd_logits_case() {
 }
 
 }  // namespace
+
+Cases cached_attention_cases() {
+  return {cached_attention_case({3}, 1, 64), cached_attention_case({2}, 6, 7), cached_attention_case({2}, 70, 32),
+          cached_attention_case({1}, 2, 256), cached_attention_case({6, 3}, 1, 64), cached_attention_case({4, 2}, 9, 7),
+          // Windows: of the token alone, within a block, over several, and far along a long table.
+          cached_attention_case({2, 1, 1}, 1, 8), cached_attention_case({2, 2, 6}, 41, 16),
+          cached_attention_case({4, 2, 101}, 1, 32), cached_attention_case({2, 1, 101}, 11, 7),
+          cached_attention_case({2, 2, 150}, 1, 16, 513)};
+}
 
 Cases gemv_cases() {
   Cases cases;

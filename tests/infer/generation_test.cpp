@@ -52,14 +52,14 @@ struct Rig {
     return {{last, last + model.vocabulary()}, executable.read(port::kLoss).wait().values()[0]};
   }
 
-  int32_t likeliest_after(std::span<const int32_t> tokens) {
+  int32_t greedy_after(std::span<const int32_t> tokens) {
     const std::vector<double> logits = forward(tokens).last_logits;
     return static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
   }
 
   Generation generate(const GenerateOptions& options, const TextCallback& on_text = {}) {
     notices.clear();
-    return generate_alone(decoder, *tokenizer, options, on_text,
+    return generate_alone(decoder, PromptBuilder(*tokenizer), options, on_text,
                           [&](std::string_view line) { notices.emplace_back(line); });
   }
 
@@ -80,7 +80,7 @@ TEST(Generation, SlidesItsWindowWithOneNotice) {
     Ids expected;
     for (size_t window = std::min<size_t>(tokens.size(), 8); expected.size() < 12;
          window = window < 8 ? window + 1 : 6) {
-      expected.push_back(rig.likeliest_after(std::span(tokens).last(window)));
+      expected.push_back(rig.greedy_after(std::span(tokens).last(window)));
       tokens.push_back(expected.back());
     }
     EXPECT_EQ(rig.generate({.prompt = prompt, .max_tokens = 12, .temperature = 0}).ids, expected);

@@ -104,17 +104,17 @@ Logits joined(const std::vector<Logits>& rows) {
 
 /// The logits after the tokens from `first` up to `end`. One alone takes a step, unless it starts the sequence.
 Logits feed(Decoder& decoder, const Ids& tokens, int32_t first, int32_t end) {
-  std::vector<Draw> draws;
+  std::vector<SampledToken> sampled;
   if (first > 0 && end == first + 1) {
     decoder.begin_batch(std::array{Cursor{0, tokens[first], first}});
-    draws = decoder.step(true).wait();
+    sampled = decoder.step(true).wait();
   } else {
     for (int32_t count = 0; first < end; first += count) {
       count = static_cast<int32_t>(decoder.chunk_for(end - first));
-      draws = decoder.prefill({.position = first + count - 1}, std::span(tokens).subspan(first, count), true).wait();
+      sampled = decoder.prefill({.position = first + count - 1}, std::span(tokens).subspan(first, count), true).wait();
     }
   }
-  return {draws.at(0).logits.begin(), draws.at(0).logits.begin() + kVocabulary};
+  return {sampled.at(0).logits.begin(), sampled.at(0).logits.begin() + kVocabulary};
 }
 
 /// Feeds two sequences in pieces of many sizes, and gives the larger error against the parallel form. The first has a
@@ -253,7 +253,7 @@ TEST_F(OnReference, TheStateRestartsWithOneNoticeUnlessThatIsOff) {
     std::vector<std::string> notices;
     const auto generate = [&](bool restart) {
       const GenerateOptions options{.prompt = prompt, .max_tokens = 20, .temperature = 0, .restart = restart};
-      return generate_alone(decoder, *tokenizer, options, {},
+      return generate_alone(decoder, PromptBuilder(*tokenizer), options, {},
                             [&](std::string_view line) { notices.emplace_back(line); })
           .ids;
     };

@@ -77,7 +77,7 @@ struct Rig {
   Request& add(const GenerateOptions& options) {
     Request& request = requests.emplace_back();
     request.sequence =
-        std::make_shared<Sequence>(options, make_prompt(options, *tokenizer), *tokenizer, [&](Progress news) {
+        std::make_shared<Sequence>(options, PromptBuilder(*tokenizer).build(options), *tokenizer, [&](Progress news) {
           request.error = news.error;
           if (!news.error) std::move(news).add_to(request.result, {});
         });
@@ -193,7 +193,7 @@ TEST_P(Scheduling, ALaterTurnReusesWhatItsSlotHolds) {
     }
     text.resize(35);
     const Generation earlier = rig.generate({.prompt_ids = text, .max_tokens = 6, .temperature = 0});
-    EXPECT_EQ(earlier.reused_tokens, model->is_recurrent() ? 0 : 34);
+    EXPECT_EQ(earlier.reused_tokens, rig.decoder.memory().has_state() ? 0 : 34);
     rig.expect_greedy(rig.requests.back());
   }
 }

@@ -211,9 +211,10 @@ TEST_P(LlamaStep, CachedDecodingEqualsTheUncachedPass) {
       std::vector<std::map<std::string, Ids>> runs;
       for (int32_t first = 0; first < kLength; first += length) {
         const Batch chunk = text.chunk(first, length);
-        runs.push_back({{port::kTokens, chunk.tokens}, {port::kPositions, chunk.positions}, {port::kSlots, {1}}});
+        runs.push_back(
+            {{port::kTokens, chunk.tokens}, {port::kPositions, chunk.positions}, {port::block_tables(kNoWindow), {1}}});
       }
-      const Graph cached = decoding_graph(*model, {1, length}, {.slot_count = 2, .capacity = kContext});
+      const Graph cached = decoding_graph(*model, {1, length}, {.cache = {1, {{kNoWindow, 2}}}});
       EXPECT_LE(relative_error(logits_of(device(), *model, cached, runs), all), 2e-5) << name << ' ' << length;
     }
   }
@@ -248,7 +249,7 @@ TEST(LlamaInPieces, SmolLm2CanBePlannedAtWebGpusDefaultLimits) {
   const Model base = std::make_shared<Llama>(LlamaConfig{});
   for (const Model& model : {base, with_lora(base, 16)}) {
     EXPECT_NO_THROW(plan_step(*gpu, *model, {.micro_batch = {.sequences = 4, .length = 2048, .packed = true}}));
-    EXPECT_NO_THROW(Plan(*gpu, decoding_graph(*model, {4, 1}, {.slot_count = 4, .capacity = 2048})));
+    EXPECT_NO_THROW(Plan(*gpu, decoding_graph(*model, {4, 1}, {.cache = {32, {{kNoWindow, 128}}}})));
   }
 }
 

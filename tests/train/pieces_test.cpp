@@ -4,6 +4,7 @@
 
 #include "core/sampling.h"
 #include "graph/neuron_functions.h"
+#include "infer/decoding_graph.h"
 #include "support/devices.h"
 #include "support/forwarding_device.h"
 #include "train/trainee.h"
@@ -263,32 +264,26 @@ TEST_F(SmallBindings, FusedThinProductsAreCut) {
   d.expect_like_the_reference(device());
 }
 
-/// A piece holds 320 rows, so slots 1 and 3 each lie in two.
-TEST_F(SmallBindings, ACacheIsCutWithinSlots) {
-  for (const int length : {1, 3}) {
+/// A piece holds 5 blocks, so the long sequences have blocks in all three.
+TEST_F(SmallBindings, ASequencesBlocksLieInSeveralPieces) {
+  const std::vector<double> tables{7, 1, 12, 0, -1, -1, 13, 5, 2, 4, 10, 9, -1, -1, -1};
+  for (const auto& [length, window] : {std::pair{1, 1000}, {3, 1000}, {3, 40}}) {
     SeededGraph d(DType::f32);
     std::vector<double> positions;
-    for (const int start : {119, 0, 199, 150, 4}) {
+    for (const int start : {127, 0, 180, 150, 4}) {
       for (int i = 0; i < length; ++i) positions.push_back(start + i);
     }
-    const Value cache = d.drawn({5, 200, 128});
-    const auto attend = [&] {
+    const Value pool = d.drawn({int64_t{14} * op::CachedAttention::kBlockTokens, 128});
+    const auto attend = [&, window = window] {
       const Value qkv = d.drawn({std::ssize(positions), 256});
-      d.observe(cached_attention(qkv, d.given({DType::i32, {qkv.rows()}}, positions),
-                                 d.given({DType::i32, {5}}, {1, 0, 4, 3, -1}), cache, 4, 2));
+      d.observe(cached_attention({4, 2, window}, qkv, d.given({DType::i32, {qkv.rows()}}, positions),
+                                 d.given({DType::i32, {5, 3}}, tables), pool));
     };
     attend();
     for (double& position : positions) position += length;
     attend();
     d.expect_like_the_reference(device());
   }
-}
-
-TEST_F(SmallBindings, ASlotThatIsLargerThanAPieceIsRefused) {
-  SeededGraph d(DType::f32);
-  const Value zero = d.given({DType::i32, {1}}, {0});
-  d.observe(cached_attention(d.drawn({1, 256}), zero, zero, d.drawn({1, 321, 128}), 4, 2));
-  EXPECT_THROW(d.expect_like_the_reference(device()), InputError);
 }
 
 TEST_F(SmallBindings, LogitsToDrawFromAreCut) {

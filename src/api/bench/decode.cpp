@@ -5,6 +5,7 @@
 #include "api/inference.h"
 #include "api/timing.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "core/random.h"
 #include "train/config/architecture_settings.h"
 #include "train/config/resolve.h"
@@ -75,7 +76,7 @@ class RandomDecoding {
 BenchResult bench_decode(const BenchOptions& options, const NoticeCallback& on_notice) {
   const Stopwatch since_start;
   if (options.recompute || !options.optimizer.empty()) {
-    refuse("the workload decode trains nothing: leave out --optimizer and --recompute");
+    refuse("the workload decode trains nothing: leave out {} and {}", option("optimizer"), option("recompute", true));
   }
   const Settings settings = preset_settings(options.model.empty() ? "gpt2-124m" : options.model, {});
   const auto model = make_architecture(settings, preset_vocabulary(settings.model));
@@ -83,7 +84,7 @@ BenchResult bench_decode(const BenchOptions& options, const NoticeCallback& on_n
   const ModelOptions held{.quant = options.quant, .batch_size = options.batch_size != 0 ? options.batch_size : 1};
   check_model_options(held, *model);
   const ChosenDevice chosen = open_device(options.device, on_notice);
-  if (chosen.precision.fp8) refuse("fp8 is for training steps; for 8-bit weights, use --quant int8");
+  if (chosen.precision.fp8) refuse("fp8 is for training steps; for 8-bit weights, use {}", option("quant", "int8"));
 
   const DeviceInfo& device = chosen.device->info();
   BenchResult result{device.id, device.name, std::string(format_as(chosen.precision)), held.batch_size};

@@ -16,15 +16,17 @@ struct Query {
   int64_t value_column = kv_column + sizes.kv_width();
   double scale = 1 / std::sqrt(static_cast<double>(size));
 
-  /// Its scores against rows `first` … `last` of `keys`, in which its own start at `start`.
-  [[nodiscard]] std::vector<double> scores(const Array& qkv, const Array& keys, int64_t start, int64_t first,
-                                           int64_t last) const {
-    std::vector<double> result(last - first + 1);
-    for (int64_t key = first; key <= last; ++key) {
-      for (int64_t d = 0; d < size; ++d) {
-        result[key - first] += scale * qkv(token, column + d) * keys(key, start + d);
-      }
-    }
+  /// Its score against a row of `keys`, in which its own start at `start`.
+  [[nodiscard]] double score(const Array& qkv, const Array& keys, int64_t row, int64_t start) const {
+    double sum = 0;
+    for (int64_t d = 0; d < size; ++d) sum += scale * qkv(token, column + d) * keys(row, start + d);
+    return sum;
+  }
+
+  /// Against the tokens from `first` to its own.
+  [[nodiscard]] std::vector<double> scores(const Array& qkv, int64_t first) const {
+    std::vector<double> result;
+    for (int64_t key = first; key <= token; ++key) result.push_back(score(qkv, qkv, key, kv_column));
     return result;
   }
 };
@@ -50,7 +52,7 @@ void run(const op::Attention& attention, const Instruction& call) {
     for (int head = 0; head < heads; ++head) {
       const Query query{token, head, sizes};
       const int64_t first = first_seen(attention, token, positions);
-      std::vector<double> p = query.scores(qkv, qkv, query.kv_column, first, token);
+      std::vector<double> p = query.scores(qkv, first);
       log_sums(token / length * heads + head, token % length) = softmax(p);
       for (int64_t key = first; key <= token; ++key) {
         const double kept = p[key - first] * dropout_factor(dropout, call.inputs[Op::kKey], token, head, key % length);
@@ -75,7 +77,7 @@ void run(const op::AttentionGrad& grad, const Instruction& call) {
     for (int head = 0; head < heads; ++head) {
       const Query query{token, head, sizes};
       const int64_t first = first_seen(grad.attention, token, positions);
-      std::vector<double> p = query.scores(qkv, qkv, query.kv_column, first, token);
+      std::vector<double> p = query.scores(qkv, first);
       softmax(p);
 
       std::vector<double> dp(p.size());
@@ -104,37 +106,43 @@ void run(const op::CachedAttention& attention, const Instruction& call) {
   using Op = op::CachedAttention;
   const Array qkv = load(call.inputs[Op::kQkv]);
   const Array positions = load(call.inputs[Op::kPositions]);
-  const Array slots = load(call.inputs[Op::kSlots]);
-  Array cache = load(call.inputs[Op::kCache]);
+  const Array tables = load(call.inputs[Op::kBlockTables]);
+  Array pool = load(call.inputs[Op::kPool]);
   Array y(call.outputs[0]);
   const int64_t width = y.columns;
-  const Shape& shape = call.inputs[Op::kCache].shape;
-  const int64_t capacity = shape[1];
 
+  const auto row_of = [&](int64_t token, int64_t position) {
+    const double block = tables(token / (y.rows / tables.rows), position / Op::kBlockTokens);
+    return static_cast<int64_t>(block) * Op::kBlockTokens + position % Op::kBlockTokens;
+  };
   const auto for_each_token = [&](auto visit) {
     for (int64_t token = 0; token < y.rows; ++token) {
-      const auto slot = static_cast<int64_t>(slots[token / (y.rows / slots.size())]);
-      const auto position = static_cast<int64_t>(positions[token]);
-      if (slot < 0 || slot >= shape[0] || position < 0 || position >= capacity) continue;
-      visit(token, slot * capacity, slot * capacity + position);
+      const auto position = static_cast<int32_t>(positions[token]);
+      if (position < 0 || position / Op::kBlockTokens >= tables.columns) continue;
+      if (const int64_t row = row_of(token, position); row >= 0 && row < pool.rows) visit(token, position);
     }
   };
-  for_each_token([&](int64_t token, int64_t, int64_t own) {
-    for (int64_t c = 0; c < cache.columns; ++c) cache(own, c) = qkv(token, width + c);
+  for_each_token([&](int64_t token, int32_t position) {
+    for (int64_t c = 0; c < pool.columns; ++c) pool(row_of(token, position), c) = qkv(token, width + c);
   });
-  for_each_token([&](int64_t token, int64_t first, int64_t own) {
+  for_each_token([&](int64_t token, int32_t position) {
+    const int64_t first = attention.first_key(position);
     for (int head = 0; head < attention.heads; ++head) {
       const Query query{token, head, {attention, call}};
-      std::vector<double> p = query.scores(qkv, cache, query.kv_column - width, first, own);
+      std::vector<double> p;
+      for (int64_t key = first; key <= position; ++key) {
+        p.push_back(query.score(qkv, pool, row_of(token, key), query.kv_column - width));
+      }
       softmax(p);
-      for (int64_t key = first; key <= own; ++key) {
+      for (int64_t key = first; key <= position; ++key) {
+        const int64_t row = row_of(token, key);
         for (int64_t d = 0; d < query.size; ++d) {
-          y(token, query.column + d) += p[key - first] * cache(key, query.value_column - width + d);
+          y(token, query.column + d) += p[key - first] * pool(row, query.value_column - width + d);
         }
       }
     }
   });
-  store(cache, call.inputs[Op::kCache]);
+  store(pool, call.inputs[Op::kPool]);
   store(y, call.outputs[0]);
 }
 

@@ -39,16 +39,18 @@ void gradient_rule(const op::Attention& attention, Backward& node) {
                            qkv.type()));
 }
 
-Value cached_attention(Value qkv, Value positions, Value slots, Value cache, int heads, int group) {
-  constexpr op::Traits kTraits = op::CachedAttention::kTraits;
-  const TensorType mixed = mixed_type(kTraits, qkv, heads, group);
-  require(positions.type() == TensorType{DType::i32, {qkv.rows()}} &&
-              slots.type() == TensorType{DType::i32, {slots.columns()}} && qkv.rows() % slots.columns() == 0,
-          kTraits, "an i32 position for each token and an i32 slot for each sequence", {qkv, positions, slots});
-  require(is_variable(cache) && cache.type().shape.size() == 3 && cache.dtype() == qkv.dtype() &&
-              cache.columns() == 2 * mixed.columns() / group,
-          kTraits, "a variable [slots, capacity, 2 * key width] as its cache", {qkv, cache});
-  return emit(op::CachedAttention{heads, group}, {qkv, positions, slots, cache}, mixed);
+Value cached_attention(const op::CachedAttention& attention, Value qkv, Value positions, Value tables, Value pool) {
+  using Op = op::CachedAttention;
+  const TensorType mixed = mixed_type(Op::kTraits, qkv, attention.heads, attention.group);
+  require(attention.window > 0, Op::kTraits, "a window of one token or more", {qkv});
+  require(
+      positions.type() == TensorType{DType::i32, {qkv.rows()}} &&
+          tables.type() == TensorType{DType::i32, {tables.rows(), tables.columns()}} && qkv.rows() % tables.rows() == 0,
+      Op::kTraits, "an i32 position for each token and an i32 block table for each sequence", {qkv, positions, tables});
+  require(is_variable(pool) && pool.rows() % Op::kBlockTokens == 0 &&
+              pool.type() == TensorType{qkv.dtype(), {pool.rows(), 2 * mixed.columns() / attention.group}},
+          Op::kTraits, "a variable with whole blocks of keys and values as its pool", {qkv, pool});
+  return emit(attention, {qkv, positions, tables, pool}, mixed);
 }
 
 }  // namespace whelp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "graph/ops/traits.h"
 
@@ -20,17 +21,28 @@ struct Gemv {
   static constexpr int64_t kMostRows = 16;
 };
 
-/// qkv as Attention takes it, positions i32 [tokens], slots i32 [sequences], cache [slot count, capacity,
-/// 2 · key width] → y [tokens, width]
+/// qkv as Attention takes it, positions i32 [tokens], block tables i32 [sequences, table blocks], and a variable: the
+/// pool [blocks · kBlockTokens, 2 · KV width] → y [tokens, width]
 ///
-/// First every token's keys and values go to cache[its sequence's slot][its position]; then each token attends to rows
-/// 0 … position there. A token whose position or slot is outside the cache is padding: it stores nothing, and its y is
-/// 0. No two sequences that are not all padding have the same slot.
+/// A paged KV cache. A sequence's position p has row p % kBlockTokens of the block that entry p / kBlockTokens of its
+/// table names. First every token's keys and values go to its own row; then each token attends to the rows of the
+/// positions from first_key to its own, whose blocks must be in the pool. Other entries of a table may be anything.
+///
+/// A token whose position is outside the table, or whose own block is outside the pool, is padding: it stores nothing,
+/// and its y is 0. Sequences may share the blocks that they only read. No operation may compute the tables.
 struct CachedAttention {
   static constexpr Traits kTraits{.name = "cached_attention", .mutates = true};
-  enum Input : uint8_t { kQkv, kPositions, kSlots, kCache };
+  /// Large enough that memory is still read in long runs.
+  static constexpr int kBlockTokens = 64;
+  enum Input : uint8_t { kQkv, kPositions, kBlockTables, kPool };
   int heads = 1;
   int group = 1;
+  /// See Attention::window.
+  int32_t window = std::numeric_limits<int32_t>::max();
+
+  [[nodiscard]] constexpr int32_t first_key(int32_t position) const {
+    return position < window ? 0 : position - window + 1;
+  }
 };
 
 /// logits f32 [rows, ≥ classes], settings i32 [rows, kSamplingWords], and two variables: positions i32 [rows] and seen

@@ -1,6 +1,6 @@
 #include "backends/cpu/attention/attention_head.h"
 
-// Arithmetic bounds these: two products forward, and five backward, where the scores are computed again.
+// Compute-bound: two matmuls forward, and five backward, where the scores are computed again.
 
 namespace whelp::cpu {
 namespace {
@@ -90,7 +90,7 @@ Kernel prepare(const op::Attention& attention, const Instruction& plan, Machine 
     layout.split.for_each([&](int part, int64_t task) {
       const Head head{layout, call, part, task};
       float* log_sums = data<float>(call.outputs[Op::kLogSums]) + task * layout.length;
-      space.gather_keys(head, Matrix(call.inputs[Op::kQkv]), head.first_token, layout.width(), layout.length);
+      space.gather_keys(head, Matrix(call.inputs[Op::kQkv]), head.first_token, layout.width(), {0, layout.length});
       Range{0, layout.length}.for_each_piece(kQueryBlock, [&](Range tokens) {
         space.attend(head, causal_block(head, attention, tokens), tokens, log_sums + tokens.begin);
       });

@@ -9,7 +9,7 @@
 // A thread takes one head of one sequence: it copies the keys and values together, then takes kQueryBlock queries at a
 // time against only the keys that they see. So no more than one block's scores exist at once.
 //
-// The products' operands are f32, or pairs of bf16 where the chip is faster with those. Pairs lie along a product's
+// The matmuls' operands are f32, or pairs of bf16 where the chip is faster with those. Pairs lie along a matmul's
 // sum, so what is summed over a head's columns is gathered in one way, and what is summed over tokens in another.
 
 namespace whelp::cpu {
@@ -38,14 +38,14 @@ struct AttentionLayout : HeadSizes {
 
   const Routines* simd;
   const RowRoutines* rows;
-  /// Null if the products are of f32.
+  /// Null if the matmuls are of f32.
   const PairRoutines* pairs;
   void (*multiply)(SmallProduct);
   int64_t length;
   int64_t keys;
   /// One for each head of each sequence.
   int64_t tasks;
-  /// The length of a head's rows in scratch. What is in the padding reaches only the padding of products.
+  /// The length of a head's rows in scratch. What is in the padding reaches only the padding of matmuls.
   int64_t padded = round_up(head_size, kQueryBlock);
   float scale = 1 / std::sqrt(static_cast<float>(head_size));
   Split split;
@@ -94,7 +94,7 @@ struct Head {
   }
 };
 
-/// The scratch that every pass needs, the products of one block, and its forward pass. A block begins at an even key.
+/// The scratch that every pass needs, the matmuls of one block, and its forward pass. A block begins at an even key.
 struct HeadScratch {
   explicit HeadScratch(AttentionLayout& layout)
       : keys(layout.reserve(layout.keys, layout.padded)),
@@ -105,11 +105,13 @@ struct HeadScratch {
         paired_weights(layout.reserve(layout.pairs != nullptr ? layout.places(layout.keys) : 0, kQueryBlock)),
         mixed(layout.reserve(kQueryBlock, layout.padded)) {}
 
-  /// For the forward pass. In a row of `source`, the keys start at `offset` and the values follow.
-  void gather_keys(const Head& head, const Matrix& source, int64_t row, int64_t offset, int64_t count) const {
+  /// For the forward pass: some keys, from an even one on, whose first lies in `row` of `source`. In such a row the
+  /// keys start at `offset`, and the values follow.
+  void gather_keys(const Head& head, const Matrix& source, int64_t row, int64_t offset, Range some) const {
     const int64_t start = offset + head.kv_column;
-    head.gather_for_column_sums(source, row, start, count, head.rows(keys));
-    head.gather_for_token_sums(source, row, start + head.layout.kv_width(), count, head.rows(values));
+    head.gather_for_column_sums(source, row, start, some.size(), from(some.begin, head.rows(keys)));
+    head.gather_for_token_sums(source, row, start + head.layout.kv_width(), some.size(),
+                               from(head.layout.places(some.begin), head.rows(values)));
   }
 
   /// result [the block's keys, kQueryBlock] = factor · of_keys · (the head's part of some tokens of `source`)ᵀ

@@ -11,30 +11,50 @@ namespace {
 /// With fewer tokens than this in a sequence, cached attention takes them one at a time.
 constexpr int64_t kFewTokens = 8;
 
-/// Where a CachedAttention's tokens are in its cache.
+constexpr int64_t kBlockTokens = op::CachedAttention::kBlockTokens;
+
+/// Where a CachedAttention's tokens are in its pool.
 class CacheIndex {
  public:
-  CacheIndex(const Instruction& call, int64_t length)
-      : positions_(data<int32_t>(call.inputs[op::CachedAttention::kPositions])),
-        slots_(data<int32_t>(call.inputs[op::CachedAttention::kSlots])),
-        slot_count_(call.inputs[op::CachedAttention::kCache].shape[0]),
-        capacity_(call.inputs[op::CachedAttention::kCache].shape[1]),
+  CacheIndex(const op::CachedAttention& attention, const Instruction& call, int64_t length)
+      : attention_(attention),
+        positions_(data<int32_t>(call.inputs[op::CachedAttention::kPositions])),
+        tables_(data<int32_t>(call.inputs[op::CachedAttention::kBlockTables])),
+        table_blocks_(call.inputs[op::CachedAttention::kBlockTables].columns()),
+        pool_rows_(call.inputs[op::CachedAttention::kPool].rows()),
         length_(length) {}
 
-  /// The first row of the token's slot.
-  [[nodiscard]] int64_t first_row(int64_t token) const { return slots_[token / length_] * capacity_; }
+  [[nodiscard]] const int32_t* table(int64_t token) const { return tables_ + token / length_ * table_blocks_; }
 
-  /// How many rows it sees, of which its own is the last; 0 for padding.
-  [[nodiscard]] int32_t seen(int64_t token) const {
-    const int32_t slot = slots_[token / length_];
+  /// Of a position in the token's sequence.
+  [[nodiscard]] int64_t row(int64_t token, int64_t position) const {
+    return table(token)[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
+  }
+
+  /// The positions that it sees, of which its own is the last; none for padding.
+  [[nodiscard]] Range seen(int64_t token) const {
     const int32_t position = positions_[token];
-    return slot >= 0 && slot < slot_count_ && position >= 0 && position < capacity_ ? position + 1 : 0;
+    if (position < 0 || position / kBlockTokens >= table_blocks_) return {};
+    const int64_t own = row(token, position);
+    return own >= 0 && own < pool_rows_ ? Range{attention_.first_key(position), position + 1} : Range{};
+  }
+
+  /// What any of some tokens sees, widened to begin at an even position.
+  [[nodiscard]] Range seen_by_any(int64_t first_token, int64_t count) const {
+    Range all{};
+    for (int64_t token = first_token; token < first_token + count; ++token) {
+      const Range own = seen(token);
+      if (own.end == 0) continue;
+      all = all.end == 0 ? own : Range{std::min(all.begin, own.begin), std::max(all.end, own.end)};
+    }
+    return {all.begin / 2 * 2, all.end};
   }
 
  private:
+  op::CachedAttention attention_;
   const int32_t* positions_;
-  const int32_t* slots_;
-  int64_t slot_count_, capacity_, length_;
+  const int32_t* tables_;
+  int64_t table_blocks_, pool_rows_, length_;
 };
 
 /// Each token on its own. The threads share out its keys and not its heads, so that each reads one stretch of memory,
@@ -51,21 +71,21 @@ class Decoder {
 
   void operator()(const AttentionLayout& layout, const Instruction& call, const CacheIndex& index) const {
     const Matrix qkv(call.inputs[op::CachedAttention::kQkv]);
-    const Matrix cache(call.inputs[op::CachedAttention::kCache]);
+    const Matrix pool(call.inputs[op::CachedAttention::kPool]);
     const Matrix y(call.outputs[0]);
     scanning_.run([&](int part, Range) {
       float* queries = queries_.of(call, part);
       for (int64_t token = 0; token < tokens_; ++token) {
-        if (index.seen(token) == 0) continue;
-        const Range keys = Range{0, index.seen(token)}.part(part, scanning_.parts(), 4);
+        if (index.seen(token).end == 0) continue;
+        const Range keys = index.seen(token).part(part, scanning_.parts(), 4);
         layout.rows->widen(qkv.at(token), queries, layout.width());
-        layout.simd->f32.scale(queries, layout.scale, queries, layout.width());
-        scan_({queries, cache.at(index.first_row(token) + keys.begin), keys.size(), layout.heads, layout.group,
+        layout.simd->f32.blend(queries, layout.scale, nullptr, 0, queries, layout.width());
+        scan_({queries, pool.at(0), index.table(token), keys.begin, keys.end, layout.heads, layout.group,
                layout.head_size, partial(layout, call, part, token)});
       }
     });
     merging_.for_each([&](int, int64_t token) {
-      if (index.seen(token) == 0) return y.zero(token, 0, layout.width());
+      if (index.seen(token).end == 0) return y.zero(token, 0, layout.width());
       for (int head = 0; head < layout.heads; ++head) merge(layout, call, token, head, y);
     });
   }
@@ -110,15 +130,22 @@ class Decoder {
 
 void prefill(const Head& head, const CacheIndex& index, const HeadScratch& space) {
   const int64_t length = head.layout.length;
-  int32_t most_seen = 0;
-  for (int64_t t = 0; t < length; ++t) most_seen = std::max(most_seen, index.seen(head.first_token + t));
-  const Matrix cache(head.call.inputs[op::CachedAttention::kCache]);
-  space.gather_keys(head, cache, index.first_row(head.first_token), 0, most_seen);
+  const Matrix pool(head.call.inputs[op::CachedAttention::kPool]);
+  const Range keys = index.seen_by_any(head.first_token, length);
+  for (int64_t first = keys.begin, end = 0; first < keys.end; first = end) {
+    end = std::min(round_up(first + 1, kBlockTokens), keys.end);
+    space.gather_keys(head, pool, index.row(head.first_token, first), 0, {first, end});
+  }
 
   Range{0, length}.for_each_piece(kQueryBlock, [&](Range tokens) {
-    QueryBlock block{};
-    for (int64_t q = 0; q < tokens.size(); ++q) block.end_key[q] = index.seen(head.first_token + tokens.begin + q);
-    block.end = std::ranges::max(block.end_key);
+    const int64_t first_token = head.first_token + tokens.begin;
+    const Range any = index.seen_by_any(first_token, tokens.size());
+    QueryBlock block{.begin = static_cast<int32_t>(any.begin), .end = static_cast<int32_t>(any.end)};
+    for (int64_t q = 0; q < tokens.size(); ++q) {
+      const Range own = index.seen(first_token + q);
+      block.first_key[q] = static_cast<int32_t>(own.begin);
+      block.end_key[q] = static_cast<int32_t>(own.end);
+    }
     space.attend(head, block, tokens, nullptr);
   });
 }
@@ -128,8 +155,9 @@ void prefill(const Head& head, const CacheIndex& index, const HeadScratch& space
 Kernel prepare(const op::CachedAttention& attention, const Instruction& plan, Machine machine) {
   using Op = op::CachedAttention;
   const int64_t tokens = plan.inputs[Op::kQkv].rows();
-  const int64_t length = tokens / plan.inputs[Op::kSlots].elements();
-  AttentionLayout layout({attention, plan}, plan.inputs[Op::kQkv], length, plan.inputs[Op::kCache].shape[1], machine);
+  const Operand& tables = plan.inputs[Op::kBlockTables];
+  const int64_t length = tokens / tables.rows();
+  AttentionLayout layout({attention, plan}, plan.inputs[Op::kQkv], length, tables.columns() * kBlockTokens, machine);
   const auto blocks = length < kFewTokens ? std::nullopt : std::optional<HeadScratch>(layout);
   const auto decode = blocks ? std::nullopt : std::make_optional<Decoder>(layout, plan.inputs[Op::kQkv], machine);
   // By columns, so that of two tokens with one place in the cache the later always stays.
@@ -137,13 +165,13 @@ Kernel prepare(const op::CachedAttention& attention, const Instruction& plan, Ma
 
   const auto run = [=](const Instruction& call) {
     const Matrix qkv(call.inputs[Op::kQkv]);
-    const Matrix cache(call.inputs[Op::kCache]);
-    const CacheIndex index(call, length);
+    const Matrix pool(call.inputs[Op::kPool]);
+    const CacheIndex index(attention, call, length);
     storing.run([&](int, Range own) {
       for (int64_t token = 0; token < tokens; ++token) {
-        if (index.seen(token) == 0) continue;
-        const int64_t row = index.first_row(token) + index.seen(token) - 1;
-        cache.copy(qkv.at(token, layout.width() + own.begin), row, own.begin, own.size());
+        if (index.seen(token).end == 0) continue;
+        const int64_t row = index.row(token, index.seen(token).end - 1);
+        pool.copy(qkv.at(token, layout.width() + own.begin), row, own.begin, own.size());
       }
     });
     if (decode) return (*decode)(layout, call, index);

@@ -7,7 +7,7 @@
 
 namespace whelp::cpu {
 
-/// Attention over consecutive rows of a cache, not yet divided by the sums of its weights.
+/// Attention over some of the keys of a KV cache, not yet divided by the sums of its weights.
 struct PartialAttention {
   /// For each head: the largest score, Σ exp(score − top), and the values mixed with those weights.
   float* tops;
@@ -15,11 +15,12 @@ struct PartialAttention {
   float* mixed;
 };
 
-/// All the heads of one token, and the rows of the cache that they read.
+/// All the heads of one token, and the positions that they read: see op::CachedAttention.
 struct CacheScan {
   float* queries;  // already scaled
-  const void* rows;
-  int64_t count;
+  const void* pool;
+  const int32_t* block_table;
+  int64_t begin, end;
   int64_t heads, group, head_size;
   PartialAttention result;
 };

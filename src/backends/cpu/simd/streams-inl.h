@@ -10,9 +10,11 @@
 #include <hwy/cache_control.h>
 
 #include <algorithm>
+#include <array>
 
 #include "backends/cpu/simd/decoding.h"
 #include "backends/cpu/simd/lanes-inl.h"
+#include "graph/ops/decoding.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {
@@ -150,6 +152,8 @@ class Fetcher {
     }
   }
 
+  [[nodiscard]] HWY_INLINE bool is_done() const { return due_ == quarter_; }
+
   /// With no arithmetic in between, a chip would drop most prefetches. It cannot drop loads.
   HWY_INLINE void read_all() const {
     const volatile char* bytes = first_;
@@ -166,17 +170,48 @@ class Fetcher {
   int64_t done_ = 0;
 };
 
+/// Up to kKeyBlock rows of keys and values, from a position on. They lie in one run of the pool, or in two.
+template <typename T>
+struct KeyRows {
+  struct Run {
+    const T* rows = nullptr;
+    int64_t count = 0;
+  };
+
+  HWY_INLINE KeyRows(const CacheScan& scan, int64_t position) : stride(2 * scan.heads / scan.group * scan.head_size) {
+    constexpr int64_t kBlockTokens = op::CachedAttention::kBlockTokens;
+    static_assert(kKeyBlock <= kBlockTokens);
+    const int64_t end = std::min(position + kKeyBlock, scan.end);
+    for (Run& run : runs) {
+      if (position >= end) break;
+      const int64_t within = position % kBlockTokens;
+      run.rows = static_cast<const T*>(scan.pool) +
+                 (scan.block_table[position / kBlockTokens] * kBlockTokens + within) * stride;
+      run.count = std::min(end - position, kBlockTokens - within);
+      position += run.count;
+    }
+  }
+
+  [[nodiscard]] HWY_INLINE std::array<Fetcher, 2> fetchers() const {
+    const int64_t row_bytes = stride * sizeof(T);
+    return {Fetcher(runs[0].rows, runs[0].count * row_bytes), Fetcher(runs[1].rows, runs[1].count * row_bytes)};
+  }
+
+  int64_t stride;
+  std::array<Run, 2> runs{};
+};
+
 /// kHeads heads that share their keys and values, and a block of those.
 template <typename T, int kHeads>
 class BlockAttention {
  public:
-  HWY_INLINE BlockAttention(const CacheScan& scan, int64_t first_head, int64_t first_key, Fetcher& next)
+  HWY_INLINE BlockAttention(const CacheScan& scan, int64_t first_head, const KeyRows<T>& keys,
+                            std::array<Fetcher, 2>& next)
       : scan_(scan),
+        keys_(keys),
         next_(next),
         first_head_(first_head),
-        stride_(2 * scan.heads / scan.group * scan.head_size),
-        keys_(static_cast<const T*>(scan.rows) + first_key * stride_ + first_head / scan.group * scan.head_size),
-        count_(std::min(kKeyBlock, scan.count - first_key)) {}
+        column_(first_head / scan.group * scan.head_size) {}
 
   HWY_INLINE void add_to_result() {
     score();
@@ -189,17 +224,25 @@ class BlockAttention {
   }
 
  private:
+  HWY_INLINE void fetch(int64_t bytes) { next_[next_[0].is_done() ? 1 : 0].advance(bytes); }
+
   HWY_INLINE void score() {
     const Floats queries{scan_.queries + first_head_ * scan_.head_size, scan_.head_size};
-    const auto tile = [&](int64_t key) HWY_ATTR {
-      return DotTile<T>{queries, keys_ + key * stride_, stride_, scan_.head_size, 0, {&weights_[key], kKeyBlock}, 1};
-    };
-    int64_t key = 0;
-    for (; key + kTileWidth <= count_; key += kTileWidth) {
-      next_.advance(kTileWidth * scan_.head_size * sizeof(T));
-      dot_tile<kHeads, kTileWidth>(tile(key));
+    const int64_t stride = keys_.stride;
+    float* scores = weights_.data();
+    for (const auto& run : keys_.runs) {
+      const auto tile = [&](int64_t key) HWY_ATTR {
+        const T* first = run.rows + key * stride + column_;
+        return DotTile<T>{queries, first, stride, scan_.head_size, 0, {scores + key, kKeyBlock}, 1};
+      };
+      int64_t key = 0;
+      for (; key + kTileWidth <= run.count; key += kTileWidth) {
+        fetch(kTileWidth * scan_.head_size * sizeof(T));
+        dot_tile<kHeads, kTileWidth>(tile(key));
+      }
+      for (; key < run.count; ++key) dot_tile<kHeads, 1>(tile(key));
+      scores += run.count;
     }
-    for (; key < count_; ++key) dot_tile<kHeads, 1>(tile(key));
   }
 
   /// Turns a head's scores into weights.
@@ -207,7 +250,7 @@ class BlockAttention {
     float* weights = &weights_[h * kKeyBlock];
     float& top = scan_.result.tops[first_head_ + h];
     float& sum = scan_.result.sums[first_head_ + h];
-    std::fill(weights + count_, weights + kKeyBlock, kMinusInfinity);
+    std::fill(weights + keys_.runs[0].count + keys_.runs[1].count, weights + kKeyBlock, kMinusInfinity);
     Vector tops = splat(top);
     for (Whole at{0}; at.index < kKeyBlock; at.index += kLanes) tops = hn::Max(tops, load(weights, at));
     tops = hn::MaxOfLanes(kF32, tops);
@@ -232,15 +275,21 @@ class BlockAttention {
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) sums[h][v] = hn::Mul(load(mixed[h] + v * kLanes, at), splat(fading_[h]));
     }
-    const T* values = keys_ + stride_ / 2 + start;
-    for (int64_t key = 0; key < count_; ++key, values += stride_) {
-      if (key % 4 == 0) next_.advance(4 * kVectors * kLanes * sizeof(T));
-      HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) {
-        const Vector value = load<T>(values + v * kLanes, at);
+    const int64_t stride = keys_.stride;
+    int64_t key = 0;
+    for (const auto& run : keys_.runs) {
+      if (run.count == 0) break;
+      const T* values = run.rows + column_ + stride / 2 + start;
+      for (const int64_t end = key + run.count; key < end; ++key, values += stride) {
+        if (key % 4 == 0) fetch(4 * kVectors * kLanes * sizeof(T));
         HWY_UNROLL(4)
-        for (int h = 0; h < kHeads; ++h)
-          sums[h][v] = hn::MulAdd(splat(weights_[h * kKeyBlock + key]), value, sums[h][v]);
+        for (int v = 0; v < kVectors; ++v) {
+          const Vector value = load<T>(values + v * kLanes, at);
+          HWY_UNROLL(4)
+          for (int h = 0; h < kHeads; ++h) {
+            sums[h][v] = hn::MulAdd(splat(weights_[h * kKeyBlock + key]), value, sums[h][v]);
+          }
+        }
       }
     }
     HWY_UNROLL(4)
@@ -251,11 +300,10 @@ class BlockAttention {
   }
 
   const CacheScan& scan_;
-  Fetcher& next_;
+  const KeyRows<T>& keys_;
+  std::array<Fetcher, 2>& next_;
   int64_t first_head_;
-  int64_t stride_;
-  const T* keys_;
-  int64_t count_;
+  int64_t column_;
   std::array<float, kHeads * kKeyBlock> weights_;
   /// What a new top leaves of the weights of earlier blocks.
   std::array<float, kHeads> fading_;
@@ -266,17 +314,13 @@ HWY_FLATTEN void scan_cache(CacheScan scan) {
   std::fill_n(scan.result.tops, scan.heads, kMinusInfinity);
   std::fill_n(scan.result.sums, scan.heads, 0.F);
   std::fill_n(scan.result.mixed, scan.heads * scan.head_size, 0.F);
-  const int64_t row_bytes = 2 * scan.heads / scan.group * scan.head_size * sizeof(T);
-  const auto block_from = [&](int64_t key) HWY_ATTR {
-    return Fetcher(static_cast<const char*>(scan.rows) + key * row_bytes,
-                   std::min(kKeyBlock, scan.count - key) * row_bytes);
-  };
-  block_from(0).read_all();
-  for (int64_t key = 0; key < scan.count; key += kKeyBlock) {
-    Fetcher next = block_from(std::min(key + kKeyBlock, scan.count));
+  for (const Fetcher& first : KeyRows<T>(scan, scan.begin).fetchers()) first.read_all();
+  for (int64_t position = scan.begin; position < scan.end; position += kKeyBlock) {
+    const KeyRows<T> keys(scan, position);
+    std::array next = KeyRows<T>(scan, position + kKeyBlock).fetchers();
     for (int64_t head = 0; head < scan.heads; head += scan.group) {
       for_each_tile<kTileSums / kTileWidth>(0, scan.group, [&]<int kHeads>(int64_t first) HWY_ATTR {
-        BlockAttention<T, kHeads>(scan, head + first, key, next).add_to_result();
+        BlockAttention<T, kHeads>(scan, head + first, keys, next).add_to_result();
       });
     }
   }

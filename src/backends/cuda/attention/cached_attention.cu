@@ -3,8 +3,9 @@
 #include "backends/cuda/attention/tiled_attention.h"
 #include "backends/cuda/runtime/overlap.cuh"
 
-// A block for each token and head, bound by the latency of reading the cache. A few lanes share a key, so that a block
-// has hundreds of keys on their way at once. Each such team keeps a running softmax, and they are merged at the end.
+// A thread block for each token and head, bound by the latency of reading the KV cache. A few lanes share a key, so
+// that hundreds of keys are on their way at once. Each such team keeps a running softmax, and they are merged at the
+// end.
 
 namespace whelp::cuda {
 namespace {
@@ -12,36 +13,46 @@ namespace {
 constexpr int kMostWarps = 16;
 /// What a lane has of a head.
 constexpr int kPerLane = op::Attention::kMaxHeadSize / kWarp;
+constexpr unsigned kBlockTokens = op::CachedAttention::kBlockTokens;
+/// So much of a block table waits in shared memory. Behind that many keys, one more read from the table is no delay.
+constexpr unsigned kStagedEntries = 512;
 
 template <typename T>
 struct Arguments {
+  op::CachedAttention attention;
   const T* qkv;
   const int32_t* positions;
-  const int32_t* slots;
-  T* cache;
+  const int32_t* tables;
+  T* pool;
   T* y;
-  int length, slot_count, capacity;
+  int length;
+  unsigned table_blocks, pool_blocks;
   int width, kv_width, head_size;
   /// A token that is alone in its sequence stores its own keys and values.
   bool appends;
 
   __device__ const T* qkv_of(int64_t token) const { return qkv + token * (width + 2 * kv_width); }
+  __device__ const int32_t* table_of(int token) const { return tables + int64_t{token / length} * table_blocks; }
 
-  /// The first row of a slot, or null for padding.
-  __device__ T* rows_of(int32_t slot, int32_t position) const {
-    if (slot < 0 || slot >= slot_count || position < 0 || position >= capacity) return nullptr;
-    return cache + int64_t{slot} * capacity * 2 * kv_width;
+  // As unsigned numbers, negative positions and blocks are too large.
+  __device__ bool is_in_table(unsigned position) const { return position / kBlockTokens < table_blocks; }
+  __device__ bool is_in_pool(unsigned block) const { return block < pool_blocks; }
+
+  __device__ T* row_in(unsigned block, unsigned position) const {
+    return pool + int64_t{block * kBlockTokens + position % kBlockTokens} * (2 * kv_width);
   }
 };
 
-/// A block for each token.
+/// A thread block for each token.
 template <typename T>
 __global__ void append_kernel(const Arguments<T> p) {
   await_earlier_kernels();
   const int token = blockIdx.x;
-  T* rows = p.rows_of(p.slots[token / p.length], p.positions[token]);
-  if (rows == nullptr) return;
-  T* row = rows + int64_t{p.positions[token]} * 2 * p.kv_width;
+  const unsigned position = p.positions[token];
+  if (!p.is_in_table(position)) return;
+  const unsigned block = p.table_of(token)[position / kBlockTokens];
+  if (!p.is_in_pool(block)) return;
+  T* row = p.row_in(block, position);
   for (int c = threadIdx.x; c < 2 * p.kv_width; c += blockDim.x) row[c] = p.qkv_of(token)[p.width + c];
 }
 
@@ -55,7 +66,6 @@ __global__ __launch_bounds__(kMostWarps* kWarp) void attend_kernel(const Argumen
   const int member = threadIdx.x % kLanes;
   const int team = threadIdx.x / kLanes;
   const int teams = blockDim.x / kLanes;
-  const int64_t row_length = 2 * p.kv_width;
   const auto column = [&](int i) { return (i / N * kLanes + member) * N; };
   const auto fetch_head = [&](const T* head) {
     Vector<T, kPerLane> own = cast<T>(filled<kPerLane>(0));
@@ -66,21 +76,30 @@ __global__ __launch_bounds__(kMostWarps* kWarp) void attend_kernel(const Argumen
     return own;
   };
 
-  // An earlier kernel may yet change the slot and the position, which makes this a bad hint and no more.
-  if (const int last = __ldcg(p.positions + token); p.appends) {
-    const T* rows = p.rows_of(__ldcg(p.slots + token), last);
-    for (int i = threadIdx.x; rows != nullptr && i < 2 * last; i += blockDim.x) {
-      prefetch(rows + int64_t{i} * p.kv_width + kv_column);
+  // An earlier kernel may yet change the position, which makes this a bad hint and no more. None changes the table.
+  const int likely_last = __ldcg(p.positions + token);
+  const int32_t* table = p.table_of(token);
+  __shared__ int32_t staged[kStagedEntries];
+  for (unsigned i = threadIdx.x; i < p.table_blocks && i < kStagedEntries; i += blockDim.x) staged[i] = table[i];
+  __syncthreads();
+  const auto block_of = [&](unsigned position) -> unsigned {
+    const unsigned entry = position / kBlockTokens;
+    if (entry < kStagedEntries) return staged[entry];
+    return __ldg(table + entry);
+  };
+  const auto row_of = [&](unsigned position) { return p.row_in(block_of(position), position); };
+  if (p.appends && p.is_in_table(likely_last)) {
+    for (int i = 2 * p.attention.first_key(likely_last) + threadIdx.x; i < 2 * likely_last; i += blockDim.x) {
+      prefetch(row_of(i / 2) + i % 2 * p.kv_width + kv_column);
     }
   }
   await_earlier_kernels();
 
   const int last = p.positions[token];
-  T* rows = p.rows_of(p.slots[token / p.length], last);
   const T* fresh = p.qkv_of(token) + p.width + kv_column;
   const Floats<kPerLane> query = cast<float>(fetch_head(p.qkv_of(token) + blockIdx.y * p.head_size));
   T* y = p.y + int64_t{token} * p.width + blockIdx.y * p.head_size;
-  if (rows == nullptr) {
+  if (!p.is_in_table(last) || !p.is_in_pool(block_of(last))) {
     for (int c = threadIdx.x; c < p.head_size; c += blockDim.x) y[c] = static_cast<T>(0.0F);
     return;
   }
@@ -89,14 +108,19 @@ __global__ __launch_bounds__(kMostWarps* kWarp) void attend_kernel(const Argumen
   Floats<kPerLane> mixed = filled<kPerLane>(0);
   float top = -FLT_MAX;
   float sum = 0;
-  for (int first = 0; first <= last; first += kKeys * teams) {
-    Vector<T, kPerLane> keys[kKeys], values[kKeys];
+  for (int first = p.attention.first_key(last); first <= last; first += kKeys * teams) {
+    const T* rows[kKeys];
 #pragma unroll
     for (int u = 0; u < kKeys; ++u) {
       const int position = first + u * teams + team;
-      const T* row = position < last ? rows + position * row_length + kv_column : fresh;
-      keys[u] = fetch_head(row);
-      values[u] = fetch_head(row + p.kv_width);
+      const T* cached = row_of(min(position, last)) + kv_column;
+      rows[u] = position < last ? cached : fresh;
+    }
+    Vector<T, kPerLane> keys[kKeys], values[kKeys];
+#pragma unroll
+    for (int u = 0; u < kKeys; ++u) {
+      keys[u] = fetch_head(rows[u]);
+      values[u] = fetch_head(rows[u] + p.kv_width);
     }
     float scores[kKeys];
     float new_top = top;
@@ -125,7 +149,7 @@ __global__ __launch_bounds__(kMostWarps* kWarp) void attend_kernel(const Argumen
   if (p.appends && blockIdx.y % group == 0) {
     for (int i = threadIdx.x; i < 2 * p.head_size; i += blockDim.x) {
       const int c = i < p.head_size ? i : i - p.head_size + p.kv_width;
-      rows[last * row_length + kv_column + c] = fresh[c];
+      row_of(last)[kv_column + c] = fresh[c];
     }
   }
 
@@ -180,23 +204,25 @@ auto attend_kernel_for(int head_size) {
 Launch compile(Context& context, const op::CachedAttention& attention, const Instruction& call) {
   using Op = op::CachedAttention;
   const Operand& qkv = call.inputs[Op::kQkv];
-  const Operand& cache = call.inputs[Op::kCache];
-  const auto length = static_cast<int>(qkv.rows() / call.inputs[Op::kSlots].elements());
+  const Operand& tables = call.inputs[Op::kBlockTables];
+  const Operand& pool = call.inputs[Op::kPool];
+  const auto length = static_cast<int>(qkv.rows() / tables.rows());
   return with_type(qkv.dtype, [&]<typename T>() {
-    const Arguments<T> p{pointer<T>(qkv),
+    const Arguments<T> p{attention,
+                         pointer<T>(qkv),
                          pointer<int32_t>(call.inputs[Op::kPositions]),
-                         pointer<int32_t>(call.inputs[Op::kSlots]),
-                         pointer<T>(cache),
+                         pointer<int32_t>(tables),
+                         pointer<T>(pool),
                          pointer<T>(call.outputs[0]),
                          length,
-                         static_cast<int>(cache.shape[0]),
-                         static_cast<int>(cache.shape[1]),
+                         static_cast<unsigned>(tables.columns()),
+                         static_cast<unsigned>(pool.rows() / kBlockTokens),
                          static_cast<int>(call.outputs[0].columns()),
-                         static_cast<int>(cache.columns() / 2),
+                         static_cast<int>(pool.columns() / 2),
                          checked_head_size({attention, call}),
                          length == 1};
     const auto tokens = static_cast<unsigned>(qkv.rows());
-    // Where there are blocks enough to fill the device, small ones have less to merge.
+    // Where there are thread blocks enough to fill the device, small ones have less to merge.
     const bool is_crowded = tokens * attention.heads > 2U * context.multiprocessors;
     const Geometry geometry{dim3(tokens, attention.heads), (is_crowded ? 4U : kMostWarps) * kWarp};
     Launch attend = overlapping_launcher(context, attend_kernel_for<T>(p.head_size), geometry, p);

@@ -97,35 +97,36 @@ void lower(Lowering& out, const op::AttentionGrad& grad, const Instruction& call
 
 void lower(Lowering& out, const op::CachedAttention& attention, const Instruction& call) {
   using Op = op::CachedAttention;
+  static_assert(Op::kBlockTokens == 64, "as in shaders/cached_attention.wgsl");
   const Operand& qkv = call.inputs[Op::kQkv];
-  const Operand& cache = call.inputs[Op::kCache];
+  const Operand& tables = call.inputs[Op::kBlockTables];
+  const Operand& pool = call.inputs[Op::kPool];
   const int64_t head_size = head_size_of({attention, call});
-  const int64_t length = qkv.rows() / call.inputs[Op::kSlots].elements();
-  const int64_t capacity = cache.shape[1];
-  const std::vector<Run> pieces = runs(cache.rows(), {&cache});
-  if (capacity > pieces.front().count) {
-    refuse("this GPU's bindings hold the keys and values of {} tokens, not {}: lower --context", pieces.front().count,
-           capacity);
-  }
-  for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
+  const int64_t lanes = lanes_for(head_size);
+  const int64_t length = qkv.rows() / tables.rows();
+  const int64_t workgroups = qkv.rows() * attention.heads;
+  const std::vector<Run> pieces = runs(pool.rows(), {&pool});
+  const Slice carried = pieces.size() > 1 ? out.scratch(workgroups * (head_size + 2 * lanes)) : Slice{};
+  for (const Run& piece : pieces) {
     Kernel kernel{.shader = "cached_attention",
-                  .constants = {{"WIDE", lanes_for(head_size) > 1}},
+                  .constants = {{"WIDE", lanes > 1}},
                   .buffers = {{"qkv", whole(qkv)},
                               {"positions", whole(call.inputs[Op::kPositions])},
-                              {"slots", whole(call.inputs[Op::kSlots])},
-                              {"cache", piece->of(cache)},
-                              {"next_piece", piece + 1 == pieces.end() ? Slice{} : piece[1].of(cache)},
+                              {"block_tables", whole(tables)},
+                              {"pool", piece.of(pool)},
+                              {"carried", carried},
                               {"y", whole(call.outputs[0])}},
-                  .parameters = {{"first_row", piece->first},
-                                 {"piece_rows", piece->count},
+                  .parameters = {{"first_row", piece.first},
+                                 {"piece_rows", piece.count},
+                                 {"pool_rows", pool.rows()},
                                  {"heads", attention.heads},
                                  {"kv_heads", attention.heads / attention.group},
-                                 {"vectors", head_size / lanes_for(head_size)},
+                                 {"vectors", head_size / lanes},
                                  {"scale", 1 / std::sqrt(head_size)},
                                  {"length", length},
-                                 {"slot_count", cache.shape[0]},
-                                 {"capacity", capacity}},
-                  .workgroups = qkv.rows() * attention.heads};
+                                 {"window", attention.window},
+                                 {"table_blocks", tables.columns()}},
+                  .workgroups = workgroups};
     // The tokens of a longer sequence read what the others append.
     if (length > 1) out.kernels.emplace_back(kernel).parameters.insert({{"appends", true}, {"attends", false}});
     out.kernels.emplace_back(kernel).parameters.insert({{"appends", length == 1}, {"attends", true}});

@@ -7,69 +7,63 @@
 #include reduce
 #read qkv: Vector
 #read positions: u32
-#read slots: u32
-// A piece of the cache. This dispatch serves the slots that start in it, the last of which may end in the next.
-#write cache: Vector
-#write next_piece: Vector
+#read block_tables: u32
+// A piece of the pool. This dispatch serves the rows that lie in it.
+#write pool: Vector
+// The running softmax from one piece to the next, for each workgroup: the mixed values, the top score and the sum.
+#write carried: Vector
 #write y: Vector
 #parameter first_row: u32
 #parameter piece_rows: u32
+#parameter pool_rows: u32
 #parameter heads: u32
 #parameter kv_heads: u32
 #parameter vectors: u32
 #parameter scale: f32
 #parameter length: u32
-#parameter slot_count: u32
-#parameter capacity: u32
+#parameter window: u32
+#parameter table_blocks: u32
 #parameter appends: u32
 #parameter attends: u32
 
 const THREADS = 256u;
+const BLOCK_TOKENS = 64u;
+const NOWHERE = 0xffffffffu;
 
 var<workgroup> place: vec2u;
 var<workgroup> query: array<Vector, THREADS>;
+// Of a batch's keys. A row counts from the start of the piece.
+var<workgroup> rows: array<u32, THREADS>;
 var<workgroup> weights: array<f32, THREADS>;
 var<workgroup> mixtures: array<Vector, THREADS>;
 
-fn cached(row: u32, column: u32) -> Vector {
-  let stride = 2u * p.kv_heads * p.vectors;
-#if next_piece
-  if row >= p.piece_rows {
-    return load_next_piece((row - p.piece_rows) * stride + column);
-  }
-#end
-  return load_cache(row * stride + column);
+fn row_in_pool(token: u32, position: u32) -> u32 {
+  let block = block_tables[token / p.length * p.table_blocks + position / BLOCK_TOKENS];
+  return select(NOWHERE, block * BLOCK_TOKENS + position % BLOCK_TOKENS, block < p.pool_rows / BLOCK_TOKENS);
 }
 
-fn append(row: u32, column: u32, value: Vector) {
-  let stride = 2u * p.kv_heads * p.vectors;
-#if next_piece
-  if row >= p.piece_rows {
-    store_next_piece((row - p.piece_rows) * stride + column, value);
-    return;
-  }
-#end
-  store_cache(row * stride + column, value);
-}
+fn index_of(row: u32, column: u32) -> u32 { return row * 2u * p.kv_heads * p.vectors + column; }
 
 fn score_of(row: u32, keys: u32) -> f32 {
   var sum = Vector();
   for (var first = 0u; first < p.vectors; first += 4u) {
 #for i 4
     let n{i} = min(first + {i}u, p.vectors - 1u);
-    sum += select(Vector(), query[n{i}] * cached(row, keys + n{i}), n{i} == first + {i}u);
+    sum += select(Vector(), query[n{i}] * load_pool(index_of(row, keys + n{i})), n{i} == first + {i}u);
 #end
   }
   return total(sum);
 }
 
 // One team's share of a batch of `count` weighted values.
-fn mixture_of(first_row: u32, count: u32, column: u32, team: u32, teams: u32) -> Vector {
+fn mixture_of(count: u32, column: u32, team: u32, teams: u32) -> Vector {
   var sum = Vector();
   for (var first = team; first < count; first += 4u * teams) {
 #for i 4
     let key{i} = min(first + {i}u * teams, count - 1u);
-    sum += select(Vector(), weights[key{i}] * cached(first_row + key{i}, column), key{i} == first + {i}u * teams);
+    let row{i} = rows[key{i}];
+    let value{i} = load_pool(index_of(min(row{i}, p.piece_rows - 1u), column));
+    sum += select(Vector(), weights[key{i}] * value{i}, key{i} == first + {i}u * teams && row{i} < p.piece_rows);
 #end
   }
   return sum;
@@ -79,18 +73,18 @@ fn run(group: u32, thread: u32) {
   let token = group / p.heads;
   let head = group % p.heads;
   if thread == 0u {
-    place = vec2u(slots[token / p.length], positions[token]);
+    place = vec2u(NOWHERE, positions[token]);
+    if place.y / BLOCK_TOKENS < p.table_blocks {
+      place.x = row_in_pool(token, place.y);
+    }
   }
   let own_place = workgroupUniformLoad(&place);
   let position = own_place.y;
-  let slot_row = own_place.x * p.capacity - p.first_row;
-  if own_place.x >= p.slot_count || position >= p.capacity {
+  let own_row = own_place.x - p.first_row;
+  if own_place.x == NOWHERE {
     if thread < p.vectors {
       store_y(group * p.vectors + thread, Vector());
     }
-    return;
-  }
-  if slot_row >= p.piece_rows {
     return;
   }
 
@@ -105,33 +99,50 @@ fn run(group: u32, thread: u32) {
     mixed = load_qkv(queries + p.heads * p.vectors + values);
     query[thread] = load_qkv(queries + head * p.vectors) * p.scale;
     own_score = total(query[thread] * key);
-    if p.appends != 0u && head % sharing == 0u {
-      append(slot_row + position, keys + thread, key);
-      append(slot_row + position, values + thread, mixed);
+    if p.appends != 0u && head % sharing == 0u && own_row < p.piece_rows {
+      store_pool(index_of(own_row, keys + thread), key);
+      store_pool(index_of(own_row, values + thread), mixed);
     }
   }
   if p.attends == 0u {
     return;
   }
 
-  let teams = THREADS / p.vectors;
-  let team = thread / p.vectors;
   var top = workgroup_sum(own_score, thread);
   var sum = 1.0;
-  for (var first = 0u; first < position; first += THREADS) {
+#if carried
+  let carry = group * (p.vectors + 2u);
+  if p.first_row > 0u {
+    top = largest(load_carried(carry + p.vectors));
+    sum = largest(load_carried(carry + p.vectors + 1u));
+    if thread < p.vectors {
+      mixed = load_carried(carry + thread);
+    }
+  }
+  storageBarrier();
+#end
+
+  let teams = THREADS / p.vectors;
+  let team = thread / p.vectors;
+  for (var first = position - min(position, p.window - 1u); first < position; first += THREADS) {
     let count = min(position - first, THREADS);
-    var score = LOWEST;
+    var row = NOWHERE;
     if thread < count {
-      score = score_of(slot_row + first + thread, keys);
+      row = row_in_pool(token, first + thread) - p.first_row;
+    }
+    var score = LOWEST;
+    if row < p.piece_rows {
+      score = score_of(row, keys);
     }
     let new_top = max(top, workgroup_max(score, thread));
-    let weight = select(0.0, exp(score - new_top), thread < count);
+    let weight = select(0.0, exp(score - new_top), row < p.piece_rows);
+    rows[thread] = row;
     weights[thread] = weight;
     sum = sum * exp(top - new_top) + workgroup_sum(weight, thread);
     mixed *= exp(top - new_top);
     top = new_top;
     if team < teams {
-      mixed += mixture_of(slot_row + first, count, values + thread % p.vectors, team, teams);
+      mixed += mixture_of(count, values + thread % p.vectors, team, teams);
     }
   }
 
@@ -142,5 +153,12 @@ fn run(group: u32, thread: u32) {
       mixed += mixtures[other * p.vectors + thread];
     }
     store_y(group * p.vectors + thread, mixed / sum);
+#if carried
+    store_carried(carry + thread, mixed);
+    if thread == 0u {
+      store_carried(carry + p.vectors, Vector(top));
+      store_carried(carry + p.vectors + 1u, Vector(sum));
+    }
+#end
   }
 }
