@@ -1,6 +1,5 @@
 #include "whelp/model.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -9,8 +8,11 @@
 
 #include <mutex>
 
+#include "arrays.h"
 #include "bindings.h"
 #include "conversions.h"
+#include "generate_options.h"
+#include "spelling.h"
 #include "watcher.h"
 #include "whelp/devices.h"
 #include "whelp/export.h"
@@ -26,25 +28,25 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 class Notices {
  public:
   [[nodiscard]] NoticeCallback callback() const {
-    return [queue = queue_](std::string_view notice) {
+    return [queue = queue_](const Phrase& notice) {
       const std::scoped_lock lock(queue->mutex);
-      queue->lines.emplace_back(notice);
+      queue->lines.push_back(notice);
     };
   }
 
   nb::list take() {
     std::unique_lock lock(queue_->mutex);
-    const std::vector<std::string> lines = std::exchange(queue_->lines, {});
+    const std::vector<Phrase> lines = std::exchange(queue_->lines, {});
     lock.unlock();
     nb::list taken;
-    for (const std::string& line : lines) taken.append(to_str(line));
+    for (const Phrase& line : lines) taken.append(spelled(line));
     return taken;
   }
 
  private:
   struct Queue {
     std::mutex mutex;
-    std::vector<std::string> lines;
+    std::vector<Phrase> lines;
   };
   std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
 };
@@ -71,41 +73,6 @@ nb::dict describe(const Model& model) {
                 Field{"device", info.device}, Field{"precision", info.precision});
 }
 
-/// It stays unset if the option is not there.
-template <typename T>
-void read_optional(const nb::dict& options, const char* name, std::optional<T>& value) {
-  if (options.contains(name)) read_option(options, name, value.emplace());
-}
-
-GenerateOptions generate_options(const nb::dict& given) {
-  GenerateOptions options;
-  read_option(given, "prompt", options.prompt);
-  read_option(given, "ids", options.prompt_ids);
-  std::vector<std::string> messages;
-  read_option(given, "messages", messages);
-  for (const std::string& message : messages) {
-    try {
-      options.messages.push_back(parse_message(message));
-    } catch (const InputError& error) {
-      throw InputError("message " + std::to_string(options.messages.size()) + ": " + error.what());
-    }
-  }
-  read_option(given, "template_variables", options.template_variables_json);
-  read_option(given, "max_tokens", options.max_tokens);
-  read_optional(given, "temperature", options.temperature);
-  read_optional(given, "top_k", options.top_k);
-  read_optional(given, "top_p", options.top_p);
-  read_optional(given, "min_p", options.min_p);
-  read_optional(given, "repetition_penalty", options.repetition_penalty);
-  read_optional(given, "seed", options.seed);
-  read_option(given, "stop", options.stop);
-  read_option(given, "ignore_end", options.ignore_end);
-  read_option(given, "split_special_tokens", options.split_special_tokens);
-  read_option(given, "restart", options.restart);
-  read_option(given, "cache_salt", options.cache_salt);
-  return options;
-}
-
 GenerationStream stream(Model& model, const nb::dict& given) {
   const GenerateOptions options = generate_options(given);
   const nb::gil_scoped_release release;
@@ -122,16 +89,17 @@ std::vector<int32_t> tokenize(const Model& model, const nb::dict& given) {
   return model.tokenize(text, options);
 }
 
-nb::ndarray<nb::numpy, float> logits(Model& model, const nb::dict& prompt, const nb::callable& poll) {
+std::vector<int32_t> encode(const Model& model, const nb::dict& prompt) {
   const GenerateOptions options = generate_options(prompt);
-  Watcher watcher(poll);
-  auto values = std::make_unique<std::vector<float>>();
-  watcher.run([&] { *values = model.logits(model.encode(options), watcher.should_stop()); });
+  const nb::gil_scoped_release release;
+  return model.encode(options);
+}
 
-  const auto columns = static_cast<size_t>(model.info().vocabulary);
-  const nb::capsule owner(values.get(), [](void* held) noexcept { delete static_cast<std::vector<float>*>(held); });
-  std::vector<float>& owned = *values.release();
-  return {owned.data(), {owned.size() / columns, columns}, owner};
+NumpyArray logits(Model& model, const std::vector<int32_t>& ids, const nb::callable& poll) {
+  Watcher watcher(poll);
+  Array result{{std::ssize(ids), model.info().vocabulary}};
+  watcher.run([&] { result.values = model.logits(ids, watcher.should_stop()); });
+  return to_numpy(std::move(result));
 }
 
 nb::dict evaluate(Model& model, const nb::dict& given, const nb::callable& poll) {
@@ -153,7 +121,7 @@ nb::dict evaluate(Model& model, const nb::dict& given, const nb::callable& poll)
   options.should_stop = watcher.should_stop();
   Evaluation result;
   watcher.run([&] { result = model.eval(options); });
-  return record(Field{"loss", result.loss}, Field{"tokens", result.tokens},
+  return record(Field{"loss", result.loss}, Field{"perplexity", result.perplexity()}, Field{"tokens", result.tokens},
                 Field{"bits_per_byte", result.bits_per_byte});
 }
 
@@ -194,6 +162,7 @@ void bind_model(nb::module_& module) {
       .def("info", describe)
       .def("tokenize", tokenize)
       .def("detokenize", &Model::detokenize, WithoutGil())
+      .def("encode", encode)
       .def("stream", stream)
       .def("logits", logits)
       .def("eval", evaluate);

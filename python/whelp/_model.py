@@ -7,19 +7,15 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self, Unpack, overload
+from typing import Literal, Self, Unpack, overload
 
 from . import _core
+from ._arrays import Array
 from ._data import Columns, Data, PathLike, Spool, as_pairs
 from ._engine import Handle, engine_call, poll
 from ._prompts import Prompt, Sampling, as_ids, given, prompt_fields, sampling_fields, split_prompts
-from ._wording import in_python_terms, log_notice
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
+from ._wording import log_notice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +37,7 @@ class Evaluation:
 
     loss: float
     """In nats a token."""
+    perplexity: float
     tokens: int
     """How many were scored: all of a text but the first, or the answers of rows."""
     bits_per_byte: float
@@ -67,7 +64,7 @@ class _Calls:
 
     def _log_notices(self) -> None:
         for notice in self.notices.take():
-            log_notice(in_python_terms(notice))
+            log_notice(notice)
 
 
 class Stream:
@@ -195,11 +192,10 @@ class Model:
                     raise
             return ["".join(pieces) for pieces in streams]
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+    def logits(self, prompt: Prompt) -> Array:
         """An array [tokens, vocabulary], whose row i scores the token that follows the prompt's token i."""
-        import_module("numpy")  # left to nanobind, Ctrl-C during this import would become a TypeError
         with self._calls.call():
-            return self._model.get().logits(prompt_fields(prompt), self._calls.poll)
+            return self._model.get().logits(self._encode(prompt), self._calls.poll)
 
     def eval(
         self,
@@ -235,6 +231,9 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _encode(self, prompt: object) -> list[int]:
+        return self._model.get().encode(prompt_fields(prompt))
 
     def _start(self, prompt: object, options: Sampling) -> Stream:
         fields = prompt_fields(prompt) | sampling_fields(options)
