@@ -1,7 +1,7 @@
 #include "backends/trial.h"
 #include "support/on_every_target.h"
 
-// A vendor's attention draws its own mask, so these tests read the mask off the result instead. With zero queries and
+// A vendor's attention samples its own mask, so these tests read the mask off the result instead. With zero queries and
 // keys, and the identity for values, y is the dropped probabilities themselves.
 
 namespace whelp::testing {
@@ -11,13 +11,13 @@ namespace {
 constexpr int64_t kLength = 128;
 constexpr int64_t kSequences = 2;
 constexpr int64_t kTokens = kSequences * kLength;
-constexpr float kLearningRate = 0.25F;
+constexpr float kProbability = 0.25F;
 constexpr size_t kVisible = kSequences * kLength * (kLength + 1) / 2;
 
 Value two_sites(Trial& t) {
   const Value qkv = t.activation({kTokens, 3 * kLength});
-  t.observe(attention(qkv, {1, kLength, kLearningRate}));
-  return attention(qkv, {1, kLength, kLearningRate});
+  t.observe(attention(qkv, {1, kLength, kProbability}));
+  return attention(qkv, {1, kLength, kProbability});
 }
 
 class AttentionDropout : public OnEveryTarget {
@@ -53,17 +53,17 @@ double share_that_differs(const std::vector<double>& a, const std::vector<double
   return count / kVisible;
 }
 
-TEST_P(AttentionDropout, DropsAtTheRateAndScalesTheRest) {
+TEST_P(AttentionDropout, DropsWithItsProbabilityAndScalesTheRest) {
   const std::vector<double> y = run({1, 2, 0}).at("y");
   double kept = 0;
   for (int64_t i = 0; i < kTokens * kLength; ++i) {
     if (y[i] == 0) continue;
     const int64_t query = i / kLength % kLength;
     ASSERT_LE(i % kLength, query);
-    ASSERT_NEAR(y[i] * static_cast<double>(query + 1) * (1 - kLearningRate), 1, 0.01);
+    ASSERT_NEAR(y[i] * static_cast<double>(query + 1) * (1 - kProbability), 1, 0.01);
     ++kept;
   }
-  EXPECT_NEAR(kept / kVisible, 1 - kLearningRate, 0.02);
+  EXPECT_NEAR(kept / kVisible, 1 - kProbability, 0.02);
 }
 
 TEST_P(AttentionDropout, BackwardUsesTheForwardMask) {
@@ -80,7 +80,7 @@ TEST_P(AttentionDropout, BackwardUsesTheForwardMask) {
 }
 
 TEST_P(AttentionDropout, MasksAreIndependentAcrossStepsSitesAndMicroBatches) {
-  constexpr double kByChance = 2 * kLearningRate * (1 - kLearningRate);
+  constexpr double kByChance = 2 * kProbability * (1 - kProbability);
   const Results first = run({1, 2, 0});
   EXPECT_EQ(run({1, 2, 0}).at("y"), first.at("y"));
   EXPECT_NEAR(share_that_differs(first.at("observed0"), first.at("y")), kByChance, 0.03);

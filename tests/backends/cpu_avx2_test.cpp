@@ -30,7 +30,7 @@ Cases extreme_sums() {
   return cases;
 }
 
-/// Ternary but for one weight, so that one product takes both kinds of sum.
+/// Ternary but for one weight, so that one matmul takes both kinds of sum.
 Case mixed_sums() {
   return {"integer_sums_mixed", [](Trial& t) {
             const TensorType a{DType::i8, {70, 776}};

@@ -30,7 +30,7 @@ void compare(const std::function<Value(Trial&)>& build) {
   }
 }
 
-Value drawn(Trial& t, const TensorType& type) { return t.variable(type, t.draw(type.elements(), {0, 1})); }
+Value random_variable(Trial& t, const TensorType& type) { return t.variable(type, t.draw(type.elements(), {0, 1})); }
 
 Value codes(Trial& t, const Shape& shape, int64_t lowest) {
   const TensorType type{DType::i8, shape};
@@ -39,7 +39,7 @@ Value codes(Trial& t, const Shape& shape, int64_t lowest) {
 
 Value scales(Trial& t, int64_t count) { return t.variable({DType::f32, {count}}, t.draw(count, {0.02, 0.004})); }
 
-TEST(CpuBlocks, Products) {
+TEST(CpuBlocks, Matmuls) {
   compare([](Trial& t) {
     const Value vectors = t.activation({int64_t{261} * kHeads, 19});
     return head_matmul(vectors, t.weight({int64_t{530} * kHeads, 19}), {kHeads});
@@ -55,7 +55,8 @@ TEST(CpuBlocks, LinearAttention) {
     compare([=](Trial& t) {
       const Value keys = t.activation({length, kHeads * neurons}, {0.2, 0.5});
       const Value values = t.activation({length, 9});
-      return linear_attention(keys, values, {kHeads, length}, {}, drawn(t, {t.dtype(), {kHeads * neurons, 9}}));
+      return linear_attention(keys, values, {kHeads, length}, {},
+                              random_variable(t, {t.dtype(), {kHeads * neurons, 9}}));
     });
   }
 }
@@ -72,24 +73,25 @@ TEST(CpuBlocks, RotationAndGate) {
 TEST(CpuBlocks, RecurrentStep) {
   for (const int64_t width : {21, 64}) {
     compare([=](Trial& t) {
-      const Value keys = drawn(t, {t.dtype(), {2, kAll}});
-      const Value values = drawn(t, {t.dtype(), {2, width}});
-      t.observe(recurrent_step(keys, values, {drawn(t, {full_precision(t.dtype()), {2 * kAll, width}})}, {kHeads, 32}));
+      const Value keys = random_variable(t, {t.dtype(), {2, kAll}});
+      const Value values = random_variable(t, {t.dtype(), {2, width}});
+      t.observe(recurrent_step(keys, values, {random_variable(t, {full_precision(t.dtype()), {2 * kAll, width}})},
+                               {kHeads, 32}));
       const RecurrentState packed{codes(t, {2 * kAll, width}, -127), scales(t, (2 * kAll * width + 31) / 32),
-                                  drawn(t, {t.dtype(), {22, kAll}}), drawn(t, {t.dtype(), {22, width}}),
-                                  t.integers({10, 1})};
+                                  random_variable(t, {t.dtype(), {22, kAll}}),
+                                  random_variable(t, {t.dtype(), {22, width}}), t.integers({10, 1})};
       t.observe(recurrent_step(keys, values, packed, {kHeads, 32}));
       return Value{};
     });
   }
 }
 
-TEST(CpuBlocks, SparseProducts) {
+TEST(CpuBlocks, SparseMatmuls) {
   compare([](Trial& t) {
     constexpr int64_t kWidth = 96;
-    const Value fired = drawn(t, {t.dtype(), {1, kAll}});
-    const Value floats = drawn(t, {t.dtype(), {kAll, kWidth}});
-    t.observe(neuron_dots(drawn(t, {t.dtype(), {kHeads, kWidth}}), floats, kHeads, fired));
+    const Value fired = random_variable(t, {t.dtype(), {1, kAll}});
+    const Value floats = random_variable(t, {t.dtype(), {kAll, kWidth}});
+    t.observe(neuron_dots(random_variable(t, {t.dtype(), {kHeads, kWidth}}), floats, kHeads, fired));
     t.observe(neuron_sum(fired, floats));
     const Codes x{codes(t, {kHeads, kWidth}, -127), scales(t, kHeads)};
     const Codes y = quantize(fired, {255, true});

@@ -64,9 +64,9 @@ Cases frozen_fp8_cases() {
 Cases fp8_block_cases() {
   Cases cases;
   for (const auto [rows, width] : {std::array<int64_t, 2>{37, 48}, {300, 144}, {130, 384}}) {
-    for (const float rate : {0.0F, 0.3F}) {
-      cases.push_back({fmt::format("fp8_block_{}x{}_{}", rows, width, rate), [=](Trial& t) {
-                         const Value branch = dropout(linear(t, t.activation({rows, 16}), width), rate);
+    for (const float probability : {0.0F, 0.3F}) {
+      cases.push_back({fmt::format("fp8_block_{}x{}_{}", rows, width, probability), [=](Trial& t) {
+                         const Value branch = dropout(linear(t, t.activation({rows, 16}), width), probability);
                          const Value x = t.activation({rows, width}) + branch;
                          const Value weight = t.wide_weight({width}, {1, 0.3});
                          const Value normal = layer_norm(x, weight, t.wide_weight({width}));

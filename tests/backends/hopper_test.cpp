@@ -16,7 +16,7 @@ class Hopper : public ::testing::Test {
     if (!device_ || !device_->fusions().contains(Fusion::projections)) GTEST_SKIP() << "this machine has no Hopper GPU";
   }
 
-  /// The baseline is the unfused graph. Attention and integer products leave Hopper's kernels only if it is portable.
+  /// The baseline is the unfused graph. Attention and integer matmuls leave Hopper's kernels only if it is portable.
   void compare(const Case& test, double tolerance, const DeviceOptions& baseline = {.deterministic = true}) {
     Trial trial(test, {DType::bf16, DType::bf16});
     const Results fused = trial.run(*device_, true);
@@ -54,26 +54,26 @@ Case mlp(bool in_fp8, bool flipped) {
           }};
 }
 
-TEST_F(Hopper, GeluProducts) {
+TEST_F(Hopper, GeluMatmuls) {
   for (const bool flipped : {false, true}) compare(mlp(false, flipped), 6e-3);
 }
 
 /// Two roundings to bf16 alone would be 2.3e-3 apart.
-TEST_F(Hopper, Fp8SumsOfTheLongestFusedProduct) {
+TEST_F(Hopper, Fp8SumsOfTheLongestFusedMatmul) {
   compare({"fp8_sums",
            [](Trial& t) {
              const Value x = t.activation({300, op::Fp8MatmulToFp8::kMaxTerms});
-             const Value product = matmul(x, t.hidden_weight({x.columns(), 256}, {0, 0.03}));
-             t.observe(product);
+             const Value y = matmul(x, t.hidden_weight({x.columns(), 256}, {0, 0.03}));
+             t.observe(y);
              // This one makes GELU end in a cast, and its result is 0.
-             t.observe(matmul(gelu(product), t.hidden_weight({256, 16}, {0, 0})));
+             t.observe(matmul(gelu(y), t.hidden_weight({256, 16}, {0, 0})));
              return Value{};
            }},
           2.3e-3);
 }
 
 /// The unfused kernels round GELU to bf16 before they cast it, which flips some codes.
-TEST_F(Hopper, Fp8Products) { compare(mlp(true, false), 3e-2); }
+TEST_F(Hopper, Fp8Matmuls) { compare(mlp(true, false), 3e-2); }
 
 }  // namespace
 }  // namespace whelp::testing

@@ -21,17 +21,17 @@ void add(Cases& cases, std::string name, const Build& build) {
                    }});
 }
 
-Value drawn_scales(Trial& t, int64_t count) { return t.input({DType::f32, {count}}, t.draw(count, {1e-3, 1e-4})); }
+Value random_scales(Trial& t, int64_t count) { return t.input({DType::f32, {count}}, t.draw(count, {1e-3, 1e-4})); }
 
 /// Each row ends in its zeros.
-Value drawn_codes(Trial& t, int64_t rows, int64_t columns, int64_t lowest, int64_t highest) {
+Value random_codes(Trial& t, int64_t rows, int64_t columns, int64_t lowest, int64_t highest) {
   const int64_t length = round_up(columns, 4);
   std::vector<double> codes = t.draw_integers(rows * length, lowest, highest);
   for (int64_t i = 0; i < std::ssize(codes); ++i) codes[i] = i % length < columns ? codes[i] : 0;
   return t.input({DType::i8, {rows, length}}, codes);
 }
 
-Value drawn_packed(Trial& t, int64_t rows, int64_t columns, int bits) {
+Value random_packed(Trial& t, int64_t rows, int64_t columns, int bits) {
   const int64_t row_bytes = packed_row_bytes(columns, bits);
   const std::vector<double> codes = t.draw_integers(rows * columns, bits == 8 ? -127 : -1, bits == 8 ? 127 : 1);
   std::vector<uint8_t> bytes(rows * row_bytes);
@@ -49,13 +49,13 @@ void observe(Trial& t, const Codes& x) {
   t.observe(x.scales);
 }
 
-struct Product {
+struct MatmulShape {
   int64_t tokens;
   int heads;
   int64_t n, k;
 };
 
-constexpr std::array<Product, 6> kProducts{
+constexpr std::array<MatmulShape, 6> kShapes{
     {{1, 1, 1, 1}, {5, 3, 7, 10}, {131, 2, 70, 37}, {256, 2, 128, 256}, {70, 1, 24, 4099}, {3, 1, 5, 65536}}};
 
 }  // namespace
@@ -87,7 +87,7 @@ Cases code_cases() {
       });
     }
     add(cases, "unpack_codes_" + size, [=](Trial& t) {
-      for (const int bits : {1, 2}) t.observe(unpack_codes(drawn_packed(t, rows, columns, bits), bits, columns));
+      for (const int bits : {1, 2}) t.observe(unpack_codes(random_packed(t, rows, columns, bits), bits, columns));
     });
     for (const int64_t block : {32, 5, 1000}) {
       add(cases, fmt::format("pack_state_{}_{}", block, size), [=](Trial& t) {
@@ -99,7 +99,7 @@ Cases code_cases() {
       });
     }
     add(cases, "rearrange_" + size, [=](Trial& t) {
-      const Value codes = drawn_codes(t, 2 * rows, columns, -128, 127);
+      const Value codes = random_codes(t, 2 * rows, columns, -128, 127);
       const int64_t length = codes.columns();
       t.observe(rearrange(codes, {{columns, 1}, {2 * rows + 3, length, 2 * rows}}, {columns, 2 * rows + 3}));
       const Value x = t.input({t.dtype(), {6, rows, columns}}, t.draw(6 * rows * columns, {0, 1}));
@@ -114,21 +114,21 @@ Cases code_cases() {
       std::vector<double> values = t.draw(2 * columns, {0, 1});
       values[columns + 3] = NAN;
       observe(t, quantize(t.input({t.dtype(), {2, columns}}, values), {}));
-      const Value wide_values = t.variable({full_precision(t.dtype()), {2, columns}}, values);
-      observe(t, pack_state(wide_values, 5));
+      const Value f32_values = t.variable({full_precision(t.dtype()), {2, columns}}, values);
+      observe(t, pack_state(f32_values, 5));
       for (const WeightFormat format : {WeightFormat::int8, WeightFormat::ternary})
-        observe(t, quantize_weights(wide_values, format, 2));
+        observe(t, quantize_weights(f32_values, format, 2));
     });
   }
-  for (const auto [tokens, heads, n, k] : kProducts) {
+  for (const auto [tokens, heads, n, k] : kShapes) {
     for (const int offset : {0, 128}) {
       for (const bool per_head : {false, true}) {
         add(cases, fmt::format("integer_sums_{}x{}x{}x{}_{}_{}", tokens, heads, n, k, offset, per_head), [=](Trial& t) {
           // The longest sums are made of the largest terms.
           const int64_t lowest = k > 60000 ? 126 : -127;
-          const Value a = drawn_codes(t, tokens * (per_head ? heads : 1), k, lowest - offset / 128, 127);
+          const Value a = random_codes(t, tokens * (per_head ? heads : 1), k, lowest - offset / 128, 127);
           t.observe(
-              integer_matmul({a}, {drawn_codes(t, heads * n, k, lowest, 127)}, {heads, offset}, DType::i32, per_head));
+              integer_matmul({a}, {random_codes(t, heads * n, k, lowest, 127)}, {heads, offset}, DType::i32, per_head));
         });
       }
     }
@@ -139,15 +139,15 @@ Cases code_cases() {
 Cases scaled_code_cases() {
   Cases cases;
   for (const auto [tokens, heads, n, k] :
-       std::vector<Product>{kProducts[1], kProducts[2], kProducts[3], kProducts[4], {2, 1, 3, 140001}}) {
+       std::vector<MatmulShape>{kShapes[1], kShapes[2], kShapes[3], kShapes[4], {2, 1, 3, 140001}}) {
     const auto size = fmt::format("{}x{}x{}x{}", tokens, heads, n, k);
     const int64_t lowest = k > 60000 ? 126 : -127;
     for (const bool per_head : {false, true}) {
       add(cases, fmt::format("integer_matmul_{}_{}", size, per_head), [=](Trial& t) {
         const int64_t rows = tokens * (per_head ? heads : 1);
         const int offset = per_head ? 0 : 128;
-        const Codes a{drawn_codes(t, rows, k, lowest, 127), drawn_scales(t, per_head ? rows : 1)};
-        const Codes b{drawn_codes(t, heads * n, k, lowest, 127), drawn_scales(t, heads)};
+        const Codes a{random_codes(t, rows, k, lowest, 127), random_scales(t, per_head ? rows : 1)};
+        const Codes b{random_codes(t, heads * n, k, lowest, 127), random_scales(t, heads)};
         t.observe(integer_matmul(a, b, {heads, offset}, t.dtype(), per_head));
         t.observe(dequantize(a, offset, t.dtype(), k));
         t.observe(dequantize(b, 0, t.dtype(), k));
@@ -156,17 +156,17 @@ Cases scaled_code_cases() {
     for (const int bits : {8, 2, 1}) {
       if (k > 60000) continue;
       add(cases, fmt::format("sparse_codes_{}_{}", size, bits), [=](Trial& t) {
-        const Codes matrix{drawn_packed(t, heads * n, k, bits), drawn_scales(t, heads)};
-        const auto drawn = [&](int64_t rows, int64_t columns, int64_t low, int64_t high) {
-          const Value codes = drawn_codes(t, rows, columns, low, high);
+        const Codes matrix{random_packed(t, heads * n, k, bits), random_scales(t, heads)};
+        const auto random_rows = [&](int64_t rows, int64_t columns, int64_t low, int64_t high) {
+          const Value codes = random_codes(t, rows, columns, low, high);
           return Codes{codes, t.input({DType::f32, {rows}}, t.draw(rows, {0.5, 0.1}))};
         };
-        t.observe(neuron_dots(drawn(2, k, -127, 127), matrix, {heads, bits}, t.dtype()));
+        t.observe(neuron_dots(random_rows(2, k, -127, 127), matrix, {heads, bits}, t.dtype()));
         const Value where = t.input({t.dtype(), {2, heads * n}}, t.draw(2 * n * heads, {0, 1}));
-        t.observe(neuron_dots(drawn(int64_t{2} * heads, k, -127, 127), matrix, {heads, bits}, t.dtype(), where));
-        const Codes decoder{matrix.codes, drawn_scales(t, 1)};
-        t.observe(neuron_sum(drawn(2, heads * n, -1, 1), decoder, {bits, 0}, t.dtype(), k));
-        t.observe(neuron_sum(drawn(2, heads * n, -128, 127), decoder, {bits, 128}, t.dtype(), k));
+        t.observe(neuron_dots(random_rows(int64_t{2} * heads, k, -127, 127), matrix, {heads, bits}, t.dtype(), where));
+        const Codes decoder{matrix.codes, random_scales(t, 1)};
+        t.observe(neuron_sum(random_rows(2, heads * n, -1, 1), decoder, {bits, 0}, t.dtype(), k));
+        t.observe(neuron_sum(random_rows(2, heads * n, -128, 127), decoder, {bits, 128}, t.dtype(), k));
       });
     }
   }

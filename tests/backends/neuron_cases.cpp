@@ -40,7 +40,7 @@ Value sparse_input(Trial& t, const TensorType& type) {
   return t.input(type, values);
 }
 
-Value drawn_variable(Trial& t, const TensorType& type) { return t.variable(type, t.draw(type.elements(), {0, 1})); }
+Value random_variable(Trial& t, const TensorType& type) { return t.variable(type, t.draw(type.elements(), {0, 1})); }
 
 Value rotation(Trial& t, const Sizes& s) {
   std::vector<double> positions = t.draw_integers(s.tokens(), 0, 300);
@@ -65,7 +65,7 @@ Value attention(Trial& t, const Sizes& s, bool packed, bool with_state) {
 Value state_update(Trial& t, const Sizes& s) {
   const Value keys = sparse_input(t, {ranged(t), s.neuron_tensor()});
   const Value values = sparse_input(t, {ranged(t), {s.tokens(), s.width}});
-  const Value state = drawn_variable(t, {full_precision(t.dtype()), s.state()});
+  const Value state = random_variable(t, {full_precision(t.dtype()), s.state()});
   std::vector<double> positions(s.tokens());
   for (int64_t i = 0; i < s.tokens(); ++i) positions[i] = static_cast<double>(i + (s.sequences == 1 ? 9 : 0));
   const Value before = forget_state(state, t.integers(positions), s.length);
@@ -85,23 +85,23 @@ Value step(Trial& t, Sizes s, bool packed) {
     const int64_t blocks = (elements + kBlock - 1) / kBlock;
     state.state = t.variable({DType::i8, s.state()}, t.draw_integers(elements, -127, 127));
     state.scales = t.variable({DType::f32, {blocks}}, t.draw(blocks, {0.02, 0.004}));
-    state.recent_keys = drawn_variable(t, {ranged(t), {s.sequences * kWindow, s.heads * s.neurons}});
-    state.recent_values = drawn_variable(t, {ranged(t), {s.sequences * kWindow, s.width}});
+    state.recent_keys = random_variable(t, {ranged(t), {s.sequences * kWindow, s.heads * s.neurons}});
+    state.recent_values = random_variable(t, {ranged(t), {s.sequences * kWindow, s.width}});
     state.recent_count = t.integers(s.sequences == 1 ? std::vector<double>{3} : std::vector<double>{0, kWindow - 1});
   } else {
-    state.state = drawn_variable(t, {full_precision(t.dtype()), s.state()});
+    state.state = random_variable(t, {full_precision(t.dtype()), s.state()});
   }
   t.observe(recurrent_step(keys, values, state, {s.heads, kBlock}));
   return {};
 }
 
-Value sparse_products(Trial& t, Sizes s) {
+Value sparse_matmuls(Trial& t, Sizes s) {
   s.length = 1;
-  const Value matrix = drawn_variable(t, {t.dtype(), s.matrix()});
-  const auto drawn = [&](const Shape& shape) { return drawn_variable(t, {t.dtype(), shape}); };
-  t.observe(neuron_dots(drawn({s.tokens(), s.width}), matrix, s.heads));
-  const Value where = drawn(s.neuron_tensor());
-  t.observe(neuron_dots(drawn(s.head_vectors()), matrix, s.heads, where));
+  const Value matrix = random_variable(t, {t.dtype(), s.matrix()});
+  const auto random = [&](const Shape& shape) { return random_variable(t, {t.dtype(), shape}); };
+  t.observe(neuron_dots(random({s.tokens(), s.width}), matrix, s.heads));
+  const Value where = random(s.neuron_tensor());
+  t.observe(neuron_dots(random(s.head_vectors()), matrix, s.heads, where));
   t.observe(neuron_sum(sparse_input(t, {t.dtype(), s.neuron_tensor()}), matrix));
   return {};
 }
@@ -126,10 +126,10 @@ Cases neuron_cases() {
       return head_matmul(vectors, t.weight(s.matrix()), {s.heads});
     });
     add("relu_rotate", [=](Trial& t) { return rotation(t, s); });
-    for (const float rate : {0.0F, 0.25F}) {
-      add(rate > 0 ? "relu_gate_dropout" : "relu_gate", [=](Trial& t) {
+    for (const float probability : {0.0F, 0.25F}) {
+      add(probability > 0 ? "relu_gate_dropout" : "relu_gate", [=](Trial& t) {
         const Value u = off_the_kink(t, s.neuron_tensor());
-        return relu_gate(u, off_the_kink(t, s.neuron_tensor()), rate);
+        return relu_gate(u, off_the_kink(t, s.neuron_tensor()), probability);
       });
     }
     add("linear_attention", [=](Trial& t) { return attention(t, s, false, false); });
@@ -138,7 +138,7 @@ Cases neuron_cases() {
     add("state_update", [=](Trial& t) { return state_update(t, s); });
     add("recurrent_step", [=](Trial& t) { return step(t, s, false); });
     add("recurrent_step_packed", [=](Trial& t) { return step(t, s, true); });
-    add("sparse_products", [=](Trial& t) { return sparse_products(t, s); });
+    add("sparse_matmuls", [=](Trial& t) { return sparse_matmuls(t, s); });
   }
   // Long enough for a device to leave out scores that nothing sees.
   cases.push_back({"linear_attention_long", [](Trial& t) { return attention(t, {2, 521, 2, 6, 5}, false, false); }});

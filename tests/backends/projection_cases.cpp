@@ -7,7 +7,7 @@
 #include "graph/neuron_functions.h"
 #include "graph/passes/autodiff.h"
 
-// BDH's operations on neurons together with the products before them, which a device may fuse.
+// BDH's operations on neurons together with the matmuls before them, which a device may fuse.
 
 namespace whelp::testing {
 namespace {
@@ -22,7 +22,7 @@ struct Sizes {
 };
 
 /// Moves the newest source to multiples of 1/4, and its first column to `first`. With 1/8 on one side and 1/4 on the
-/// other, a product is an odd multiple of 1/32, and so never at a ReLU's kink.
+/// other, a dot product is an odd multiple of 1/32, and so never at a ReLU's kink.
 Value on_grid(Trial& t, Value source, double first) {
   std::vector<double>& values = t.data(t.sources().back());
   for (size_t i = 0; i < values.size(); ++i)
@@ -30,7 +30,7 @@ Value on_grid(Trial& t, Value source, double first) {
   return source;
 }
 
-Codes drawn_codes(Trial& t, const Shape& shape, int64_t scales) {
+Codes random_codes(Trial& t, const Shape& shape, int64_t scales) {
   return {t.input({DType::i8, shape}, t.draw_integers(shape[0] * shape[1], -127, 127)),
           t.input({DType::f32, {scales}}, t.draw(scales, {0.008, 0.001}))};
 }
@@ -64,25 +64,25 @@ Value of_floats(Trial& t, const Sizes& s, bool gated, float dropout) {
   return layer(t, s, u, head_matmul(recalled, matrix(), {s.heads}), dropout);
 }
 
-/// Codes have no gradient, so it stops at their products.
+/// Codes have no gradient, so it stops at their matmuls.
 Value of_codes(Trial& t, const Sizes& s) {
-  const auto product = [&](int64_t rows) {
-    const Codes x = drawn_codes(t, {rows, s.width}, rows);
-    return integer_matmul(x, drawn_codes(t, s.matrix(), s.heads), {s.heads}, t.dtype(), rows > s.tokens());
+  const auto project = [&](int64_t rows) {
+    const Codes x = random_codes(t, {rows, s.width}, rows);
+    return integer_matmul(x, random_codes(t, s.matrix(), s.heads), {s.heads}, t.dtype(), rows > s.tokens());
   };
-  const std::vector products{product(s.tokens()), product(s.tokens() * s.heads)};
-  const Value y = layer(t, s, products[0], products[1], 0.25F);
+  const std::vector projections{project(s.tokens()), project(s.tokens() * s.heads)};
+  const Value y = layer(t, s, projections[0], projections[1], 0.25F);
   t.observe(y);
   const Value seed = t.input(y.type(), t.draw(y.type().elements(), {0, 1}));
-  for (const Value gradient : differentiate(y, seed, products, {})) t.observe(gradient);
+  for (const Value gradient : differentiate(y, seed, projections, {})) t.observe(gradient);
   return {};
 }
 
-/// The product's only gradient is the matrix's.
+/// The matmul's only gradient is the matrix's.
 Value read_out_of_codes(Trial& t, const Sizes& s, int offset) {
   const int64_t neurons = 2 * s.heads * s.neurons;
-  const Codes y = drawn_codes(t, {s.tokens(), neurons}, s.tokens());
-  t.observe(integer_matmul(y, drawn_codes(t, {s.width, neurons}, 1), {1, offset}, t.dtype()));
+  const Codes y = random_codes(t, {s.tokens(), neurons}, s.tokens());
+  t.observe(integer_matmul(y, random_codes(t, {s.width, neurons}, 1), {1, offset}, t.dtype()));
   return matmul(dequantize(y, offset, t.dtype(), neurons), t.weight({neurons, s.width}, {0, 0.1}));
 }
 

@@ -17,19 +17,19 @@ Trial::Spread for_terms(int64_t terms) { return {0, 1 / std::sqrt(static_cast<do
 
 Value times_transposed(Value x, Value matrix) { return matmul(x, matrix, {.transpose_b = true}); }
 
-Value up_from(Trial& t, Value thin, const Bands& bands, int64_t columns) {
+Value up_from(Trial& t, Value low_rank, const Bands& bands, int64_t columns) {
   int64_t rows = 0;
   for (const op::LoraUp::Band& band : bands) rows += band.columns;
-  const int64_t rank = thin.columns() / std::ssize(bands);
-  return lora_up({bands, 0.75F}, thin, t.weight({rows, rank}, for_terms(rank)), columns);
+  const int64_t rank = low_rank.columns() / std::ssize(bands);
+  return lora_up({bands, 0.75F}, low_rank, t.weight({rows, rank}, for_terms(rank)), columns);
 }
 
 /// Its nodes are in the order in which models/lora.cpp appends them.
 Value adapted_linear(Trial& t, Value x, const Bands& bands, int64_t columns, int64_t rank) {
   const Value frozen =
       times_transposed(x, t.frozen_weight({t.dtype(), {columns, x.columns()}}, for_terms(x.columns())));
-  const Value thin = times_transposed(x, t.weight({std::ssize(bands) * rank, x.columns()}, for_terms(x.columns())));
-  return frozen + up_from(t, thin, bands, columns);
+  const Value low_rank = times_transposed(x, t.weight({std::ssize(bands) * rank, x.columns()}, for_terms(x.columns())));
+  return frozen + up_from(t, low_rank, bands, columns);
 }
 
 Case lora_mlp(int64_t tokens, int64_t width, int64_t hidden, int64_t rank) {

@@ -19,7 +19,7 @@ struct Case {
   std::string name;
   /// Returns the value to differentiate, or an absent one.
   std::function<Value(Trial&)> build;
-  /// Where a vendor's kernel takes this case, it draws a mask of its own.
+  /// Where a vendor's kernel takes this case, it samples a mask of its own.
   bool has_attention_dropout = false;
 };
 
@@ -49,7 +49,7 @@ class Trial {
   Value activation(const Shape& shape, Spread spread = {0, 1});
   Value weight(const Shape& shape, Spread spread = {0, 1});
   Value wide_weight(const Shape& shape, Spread spread = {0, 1});
-  /// Its products are in fp8.
+  /// Its matmuls are in fp8.
   Value hidden_weight(const Shape& shape, Spread spread);
   /// An intermediate value, which an operation may overwrite.
   Value computed(const Shape& shape, Spread spread = {0, 1});

@@ -13,14 +13,14 @@
 namespace whelp::testing {
 namespace {
 
-/// Large enough for the tuned tile in all three products, with ragged edges.
-Value large_product(Trial& t) {
+/// Large enough for the tuned tile in all three matmuls, with ragged edges.
+Value large_matmul(Trial& t) {
   const Value x = t.activation({516, 520});
   return matmul(x, t.weight({520, 524}));
 }
 
 TEST(WebGpu, EveryTileGivesTheSameBits) {
-  const Case test{"", large_product};
+  const Case test{"", large_matmul};
   Trial trial(test, {DType::f32, DType::f32});
   const auto device = open_device("webgpu", {.portable = true});
   const Results timed = trial.run(*device, true);
@@ -119,11 +119,11 @@ void expect_like_the_reference(const Case& test, int64_t bytes, double tolerance
   }
 }
 
-Value drawn(Trial& t, const Shape& shape) {
+Value random_variable(Trial& t, const Shape& shape) {
   return t.variable({t.dtype(), shape}, t.draw(shape[0] * shape[1], {0, 1}));
 }
 
-Codes drawn_codes(Trial& t, const Shape& shape, int64_t scales) {
+Codes random_codes(Trial& t, const Shape& shape, int64_t scales) {
   return {t.variable({DType::i8, shape}, t.draw_integers(shape[0] * shape[1], -127, 127)),
           t.variable({DType::f32, {scales}}, t.draw(scales, {0.02, 0.004}))};
 }
@@ -145,7 +145,7 @@ TEST(WebGpu, CodesAndScalesHaveTheBitsOfTheReference) {
     t.observe(quantize(x, {}, t.input({DType::f32, {kRows}}, scales)).codes);
     for (const Codes& result :
          {quantize(x, {}), quantize_weights(x, WeightFormat::ternary, 50),
-          quantize_weights(drawn(t, {kRows, kColumns}), WeightFormat::ternary, 8), pack_state(x, 32)}) {
+          quantize_weights(random_variable(t, {kRows, kColumns}), WeightFormat::ternary, 8), pack_state(x, 32)}) {
       t.observe(result.codes);
       t.observe(result.scales);
     }
@@ -170,30 +170,30 @@ TEST(WebGpu, NeuronOperationsTakePiecesThatAreCutAnywhere) {
          const Value keys = relu_rotate(t.activation({kTokens, kNeurons}), positions(t), {kHeads}).keys;
          const Value values = t.activation({kTokens, kWidth});
          t.observe(key_value_sums(keys, values, {kHeads, kLength}));
-         const Value o = linear_attention(keys, values, {kHeads, kLength}, positions(t), drawn(t, state));
+         const Value o = linear_attention(keys, values, {kHeads, kLength}, positions(t), random_variable(t, state));
          return head_matmul(o, t.weight({kNeurons, kWidth}), {kHeads});
        }},
       {"decoding",
        [&](Trial& t) {
-         const Value keys = drawn(t, {kSequences, kNeurons});
-         const Value values = drawn(t, {kSequences, kWidth});
-         t.observe(recurrent_step(keys, values, {drawn(t, state)}, {kHeads}));
-         const Codes packed = drawn_codes(t, state, (state[0] * kWidth + 31) / 32);
-         const RecurrentState recent{packed.codes, packed.scales, drawn(t, {kSequences * 22, kNeurons}),
-                                     drawn(t, {kSequences * 22, kWidth}), t.integers({0, 7, 21})};
+         const Value keys = random_variable(t, {kSequences, kNeurons});
+         const Value values = random_variable(t, {kSequences, kWidth});
+         t.observe(recurrent_step(keys, values, {random_variable(t, state)}, {kHeads}));
+         const Codes packed = random_codes(t, state, (state[0] * kWidth + 31) / 32);
+         const RecurrentState recent{packed.codes, packed.scales, random_variable(t, {kSequences * 22, kNeurons}),
+                                     random_variable(t, {kSequences * 22, kWidth}), t.integers({0, 7, 21})};
          t.observe(recurrent_step(keys, values, recent, {kHeads}));
-         const Value matrix = drawn(t, {kNeurons, kWidth});
-         t.observe(neuron_dots(drawn(t, {kSequences * kHeads, kWidth}), matrix, kHeads, keys));
+         const Value matrix = random_variable(t, {kNeurons, kWidth});
+         t.observe(neuron_dots(random_variable(t, {kSequences * kHeads, kWidth}), matrix, kHeads, keys));
          t.observe(neuron_sum(keys, matrix));
          return Value{};
        }},
       {"codes", [&](Trial& t) {
-         const Codes matrix = drawn_codes(t, {kHeads * 100, kWidth}, kHeads);
-         const Codes x = drawn_codes(t, {kTokens * kHeads, kWidth}, kTokens * kHeads);
-         const Codes narrow = drawn_codes(t, {kNeurons, kWidth}, kHeads);
+         const Codes matrix = random_codes(t, {kHeads * 100, kWidth}, kHeads);
+         const Codes x = random_codes(t, {kTokens * kHeads, kWidth}, kTokens * kHeads);
+         const Codes narrow = random_codes(t, {kNeurons, kWidth}, kHeads);
          t.observe(integer_matmul(x, narrow, {kHeads, 128}, t.dtype(), true));
-         t.observe(integer_matmul(drawn_codes(t, {2, kWidth}, 2), matrix, {kHeads}, t.dtype()));
-         t.observe(neuron_dots(drawn_codes(t, {2, kWidth}, 2), matrix, {kHeads, 8}, t.dtype()));
+         t.observe(integer_matmul(random_codes(t, {2, kWidth}, 2), matrix, {kHeads}, t.dtype()));
+         t.observe(neuron_dots(random_codes(t, {2, kWidth}, 2), matrix, {kHeads, 8}, t.dtype()));
          t.observe(dequantize(x, 128, t.dtype(), kWidth));
          t.observe(rearrange(x.codes, {{kWidth, 1}, {301, 2 * kWidth}}, {kWidth, 301}));
          return Value{};
@@ -206,10 +206,10 @@ TEST(WebGpu, CanBeOpenedAgainAndAgain) {
 }
 
 TEST(WebGpu, RefusesATypeThatItLacks) {
-  EXPECT_THROW(Trial({"", large_product}, {DType::bf16, DType::bf16}).run(*open_device("webgpu"), true), Error);
+  EXPECT_THROW(Trial({"", large_matmul}, {DType::bf16, DType::bf16}).run(*open_device("webgpu"), true), Error);
   const auto portable = open_device("webgpu", {.portable = true});
   EXPECT_EQ(portable->info().precisions, std::vector{DType::f32});
-  EXPECT_THROW(Trial({"", large_product}, {DType::f16, DType::f16}).run(*portable, true), Error);
+  EXPECT_THROW(Trial({"", large_matmul}, {DType::f16, DType::f16}).run(*portable, true), Error);
 }
 
 }  // namespace

@@ -3,26 +3,27 @@
 namespace whelp::reference {
 namespace {
 
-/// Calls visit(a column of the result, its row of b, the first of its band's columns in thin).
+/// Calls visit(a column of the result, its row of b, the first of its band's columns in low_rank).
 template <typename Visitor>
 void for_each_column(const op::LoraUp& up, int64_t rank, Visitor visit) {
   int64_t row_of_b = 0;
-  int64_t first_thin = 0;
+  int64_t first_low_rank = 0;
   for (const auto& [first_column, columns] : up.bands) {
-    for (int64_t c = 0; c < columns; ++c) visit(first_column + c, row_of_b++, first_thin);
-    first_thin += rank;
+    for (int64_t c = 0; c < columns; ++c) visit(first_column + c, row_of_b++, first_low_rank);
+    first_low_rank += rank;
   }
 }
 
 }  // namespace
 
 void run(const op::LoraUp& up, const Instruction& call) {
-  const Array thin = load(call.inputs[op::LoraUp::kThin]);
+  const Array low_rank = load(call.inputs[op::LoraUp::kThin]);
   const Array b = load(call.inputs[op::LoraUp::kB]);
   Array y(call.outputs[0]);
-  for_each_column(up, b.columns, [&](int64_t column, int64_t row_of_b, int64_t first_thin) {
+  for_each_column(up, b.columns, [&](int64_t column, int64_t row_of_b, int64_t first_low_rank) {
     for (int64_t t = 0; t < y.rows; ++t) {
-      for (int64_t r = 0; r < b.columns; ++r) y(t, column) += up.scale * thin(t, first_thin + r) * b(row_of_b, r);
+      for (int64_t r = 0; r < b.columns; ++r)
+        y(t, column) += up.scale * low_rank(t, first_low_rank + r) * b(row_of_b, r);
     }
   });
   store(y, call.outputs[0]);
@@ -30,20 +31,20 @@ void run(const op::LoraUp& up, const Instruction& call) {
 
 void run(const op::LoraUpGrad& grad, const Instruction& call) {
   using Op = op::LoraUpGrad;
-  const Array thin = load(call.inputs[Op::kThin]);
+  const Array low_rank = load(call.inputs[Op::kThin]);
   const Array b = load(call.inputs[Op::kB]);
   const Array dy = load(call.inputs[Op::kDy]);
-  Array dthin(thin.rows, thin.columns);
+  Array dlow_rank(low_rank.rows, low_rank.columns);
   Array db(b.rows, b.columns);
-  for_each_column(grad.up, b.columns, [&](int64_t column, int64_t row_of_b, int64_t first_thin) {
+  for_each_column(grad.up, b.columns, [&](int64_t column, int64_t row_of_b, int64_t first_low_rank) {
     for (int64_t t = 0; t < dy.rows; ++t) {
       for (int64_t r = 0; r < b.columns; ++r) {
-        dthin(t, first_thin + r) += grad.up.scale * dy(t, column) * b(row_of_b, r);
-        db(row_of_b, r) += grad.up.scale * dy(t, column) * thin(t, first_thin + r);
+        dlow_rank(t, first_low_rank + r) += grad.up.scale * dy(t, column) * b(row_of_b, r);
+        db(row_of_b, r) += grad.up.scale * dy(t, column) * low_rank(t, first_low_rank + r);
       }
     }
   });
-  store(dthin, call.outputs[Op::kDthin]);
+  store(dlow_rank, call.outputs[Op::kDthin]);
   store(db, call.outputs[Op::kDb]);
 }
 

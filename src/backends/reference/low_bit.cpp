@@ -84,7 +84,7 @@ void run(const op::UnpackCodes& unpack, const Instruction& call) {
   store(codes, call.outputs[0]);
 }
 
-void run(const op::IntegerMatmul& product, const Instruction& call) {
+void run(const op::IntegerMatmul& matmul, const Instruction& call) {
   using Op = op::IntegerMatmul;
   const Array a = load(call.inputs[Op::kA]);
   const Array b = load(call.inputs[Op::kB]);
@@ -93,8 +93,8 @@ void run(const op::IntegerMatmul& product, const Instruction& call) {
   Array y(call.outputs[0]);
   for (int64_t t = 0; t < y.rows; ++t) {
     for (int64_t i = 0; i < y.columns; ++i) {
-      const int64_t row = a.rows == y.rows ? t : t * product.heads + i / (y.columns / product.heads);
-      for (int64_t l = 0; l < a.columns; ++l) y(t, i) += (a(row, l) + product.a_offset) * b(i, l);
+      const int64_t row = a.rows == y.rows ? t : t * matmul.heads + i / (y.columns / matmul.heads);
+      for (int64_t l = 0; l < a.columns; ++l) y(t, i) += (a(row, l) + matmul.a_offset) * b(i, l);
       y(t, i) *= scale_of_row(a_scales, row, a.rows) * scale_of_row(b_scales, i, b.rows);
     }
   }

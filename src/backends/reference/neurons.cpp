@@ -7,7 +7,7 @@
 namespace whelp::reference {
 namespace {
 
-/// Turns every pair of a neuron tensor, forwards for a sign of 1 and back for −1.
+/// Rotates every pair of a neuron tensor, forwards for a sign of 1 and back for −1.
 void rotate(Array& x, const Array& positions, const op::ReluRotate& rotation, double sign) {
   const int64_t neurons = x.columns / rotation.heads;
   for (int64_t t = 0; t < x.rows; ++t) {
@@ -27,19 +27,19 @@ double relu(double x) { return x < 0 ? 0 : x; }
 
 }  // namespace
 
-void run(const op::HeadMatmul& product, const Instruction& call) {
+void run(const op::HeadMatmul& matmul, const Instruction& call) {
   using Result = op::HeadMatmul::Result;
   const Array a = load(call.inputs[0]);
   const Array b = load(call.inputs[1]);
   Array y(call.outputs[0]);
-  const Array& neurons = product.result == Result::neurons ? y : a;
+  const Array& neurons = matmul.result == Result::neurons ? y : a;
   for (int64_t t = 0; t < neurons.rows; ++t) {
     for (int64_t i = 0; i < neurons.columns; ++i) {
-      const int64_t vector = t * product.heads + i / (neurons.columns / product.heads);
+      const int64_t vector = t * matmul.heads + i / (neurons.columns / matmul.heads);
       for (int64_t d = 0; d < b.columns; ++d) {
-        if (product.result == Result::neurons) y(t, i) += a(vector, d) * b(i, d);
-        if (product.result == Result::vectors) y(vector, d) += a(t, i) * b(i, d);
-        if (product.result == Result::matrix) y(i, d) += a(t, i) * b(vector, d);
+        if (matmul.result == Result::neurons) y(t, i) += a(vector, d) * b(i, d);
+        if (matmul.result == Result::vectors) y(vector, d) += a(t, i) * b(i, d);
+        if (matmul.result == Result::matrix) y(i, d) += a(t, i) * b(vector, d);
       }
     }
   }

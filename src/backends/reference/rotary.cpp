@@ -7,7 +7,7 @@
 namespace whelp::reference {
 namespace {
 
-/// Turns the heads in the first `columns` of a packed row, forwards for a sign of 1 and back for −1.
+/// Rotates the heads in the first `columns` of a packed row, forwards for a sign of 1 and back for −1.
 void rotate(Array& qkv, int64_t columns, const Array& positions, std::span<const double> frequencies, double sign) {
   const int64_t half = std::ssize(frequencies);
   for (int64_t t = 0; t < qkv.rows; ++t) {
@@ -33,7 +33,7 @@ void for_each_pair(std::array<Array, 3>& parts, Array& qkv, Visitor visit) {
   }
 }
 
-int64_t turned_columns(const op::QkRotary& rotary) {
+int64_t rotated_columns(const op::QkRotary& rotary) {
   return 2 * std::ssize(rotary.frequencies) * (rotary.heads + rotary.kv_heads);
 }
 
@@ -42,7 +42,7 @@ template <typename Visitor>
 void for_each_normed_head(const op::QkRotary& rotary, const Array& qkv, Visitor visit) {
   const int64_t size = 2 * std::ssize(rotary.frequencies);
   for (int64_t t = 0; t < qkv.rows; ++t) {
-    for (int64_t first = 0; first < turned_columns(rotary); first += size) {
+    for (int64_t first = 0; first < rotated_columns(rotary); first += size) {
       double squares = 0;
       for (int64_t d = 0; d < size; ++d) squares += qkv(t, first + d) * qkv(t, first + d);
       visit(t, first, first < rotary.heads * size ? 0 : 1,
@@ -78,14 +78,14 @@ void run(const op::QkRotary& rotary, const Instruction& call) {
       for (int64_t d = 0; d < weights[kind].size(); ++d) qkv(t, first + d) *= scale * weights[kind][d];
     });
   }
-  rotate(qkv, turned_columns(rotary), load(call.inputs[Op::kPositions]), rotary.frequencies, 1);
+  rotate(qkv, rotated_columns(rotary), load(call.inputs[Op::kPositions]), rotary.frequencies, 1);
   store(qkv, call.outputs[0]);
 }
 
 void run(const op::QkRotaryGrad& grad, const Instruction& call) {
   using Op = op::QkRotaryGrad;
   Array dqkv = load(call.inputs[Op::kDy]);
-  rotate(dqkv, turned_columns(grad.rotary), load(call.inputs[Op::kPositions]), grad.rotary.frequencies, -1);
+  rotate(dqkv, rotated_columns(grad.rotary), load(call.inputs[Op::kPositions]), grad.rotary.frequencies, -1);
   const std::array weights{load(call.inputs[Op::kQueryWeight]), load(call.inputs[Op::kKeyWeight])};
   const int64_t size = weights[0].size();
   std::array dweights{Array(1, size), Array(1, size)};

@@ -1,7 +1,7 @@
-#include "backends/cpu/attention/turn_table.h"
+#include "backends/cpu/attention/rope_table.h"
 #include "core/rotation.h"
 
-// Memory bounds these. A token's angles are worked out once for all its heads.
+// RoPE, which is memory-bound. A token's angles are worked out once for all its heads.
 
 namespace whelp::cpu {
 namespace {
@@ -14,8 +14,8 @@ Kernel rotate(const op::Rotary& rotary, Direction direction, const Operand& qkv,
   const bool packs = direction == Direction::forward;
   const int64_t pairs = std::ssize(rotary.frequencies);
   const int64_t element_bytes = size_of(qkv.dtype);
-  const auto turn = machine.simd->rows(qkv.dtype).turn_halves;
-  const TurnTable table(turns_per_position(rotary.frequencies), machine);
+  const auto rotate_head = machine.simd->rows(qkv.dtype).turn_halves;
+  const RopeTable table(turns_per_position(rotary.frequencies), machine);
   const Split split(machine.threads, qkv.rows(), qkv.columns());
   Scratch scratch;
   const Scratch::Arrays cosines = scratch.reserve(split.parts(), 2 * round_up(pairs, kMostLanes));
@@ -27,12 +27,12 @@ Kernel rotate(const op::Rotary& rotary, Direction direction, const Operand& qkv,
     const Matrix packed(packs ? call.outputs[0] : call.inputs[0]);
     const int32_t* positions = data<int32_t>(call.inputs.back());
     split.for_each([&](int thread, int64_t t) {
-      const Turns turns{cosines.of(call, thread), sines.of(call, thread)};
-      table.at(std::max(positions[t], 0), {0, pairs}, turns);
-      // The table gives each pair twice, first with the sine that turns back.
+      const CosSin cos_sin{cosines.of(call, thread), sines.of(call, thread)};
+      table.at(std::max(positions[t], 0), {0, pairs}, cos_sin);
+      // The table gives each pair twice, first with the sine that rotates back.
       for (int64_t j = 0; j < pairs; ++j) {
-        turns.cosines[j] = turns.cosines[2 * j];
-        turns.sines[j] = turns.sines[2 * j + (packs ? 1 : 0)];
+        cos_sin.cosines[j] = cos_sin.cosines[2 * j];
+        cos_sin.sines[j] = cos_sin.sines[2 * j + (packs ? 1 : 0)];
       }
       int64_t start = 0;
       for (const int part : {Op::kQueries, Op::kKeys, Op::kValues}) {
@@ -46,7 +46,7 @@ Kernel rotate(const op::Rotary& rotary, Direction direction, const Operand& qkv,
           continue;
         }
         for (int64_t head = 0; head < bytes; head += 2 * pairs * element_bytes) {
-          turn(source + head, turns.cosines, turns.sines, target + head, pairs);
+          rotate_head(source + head, cos_sin.cosines, cos_sin.sines, target + head, pairs);
         }
       }
     });

@@ -1,6 +1,6 @@
 #include "backends/cpu/runtime/kernels.h"
 
-// The matrices take turns. All the threads sum one's product in f32, and then round it with its addend.
+// The matrices take turns. All the threads compute one matmul in f32, and then round it with its addend.
 
 namespace whelp::cpu {
 namespace {
@@ -15,8 +15,8 @@ Operand matrix_at(Address address, DType dtype, const Operand& batch) {
   return matrix;
 }
 
-/// The product of the first two matrices, into a place in the scratch.
-Instruction first_product(const Op& batched, const Instruction& call, int64_t sums_offset) {
+/// The matmul of the first two matrices, into a place in the scratch.
+Instruction first_matmul(const Op& batched, const Instruction& call, int64_t sums_offset) {
   const Operand& a = call.inputs[Op::kA];
   const Operand& b = call.inputs[Op::kB];
   const Address sums{call.scratch.buffer, call.scratch.offset + sums_offset};
@@ -32,25 +32,25 @@ void move_to_next(Operand& matrix) { matrix.pieces.front().offset += matrix.elem
 
 Kernel prepare(const op::BatchedMatmul& batched, const Instruction& plan, Machine machine) {
   const int64_t size = plan.outputs[0].shape[1] * plan.outputs[0].shape[2];
-  const Kernel product = prepare(batched.layout, first_product(batched, plan, 0), machine);
+  const Kernel gemm = prepare(batched.layout, first_matmul(batched, plan, 0), machine);
   const auto blend = machine.simd->rows(plan.outputs[0].dtype).blend;
   const Split split(machine.threads, size, 1, kLineFloats);
   Scratch scratch;
-  scratch.reserve<std::byte>(1, product.scratch_bytes);  // at the start, where it looks for them
+  scratch.reserve<std::byte>(1, gemm.scratch_bytes);  // at the start, where it looks for them
   const Scratch::Arrays sums = scratch.reserve(1, size);
 
   const auto run = [=](const Instruction& call) {
     const Matrix addend(call.inputs[Op::kAddend]);
     const Matrix y(call.outputs[0]);
-    Instruction turn = first_product(batched, call, sums.offset);
+    Instruction current = first_matmul(batched, call, sums.offset);
     for (int64_t first = 0; first < call.outputs[0].elements(); first += size) {
-      product.run(turn);
+      gemm.run(current);
       split.run([&](int, Range own) {
         blend(sums.of(call) + own.begin, batched.factor, addend ? addend.element(first + own.begin) : nullptr,
               batched.addend_factor, y.element(first + own.begin), own.size());
       });
-      move_to_next(turn.inputs[op::Matmul::kA]);
-      move_to_next(turn.inputs[op::Matmul::kB]);
+      move_to_next(current.inputs[op::Matmul::kA]);
+      move_to_next(current.inputs[op::Matmul::kB]);
     }
   };
   return {run, scratch.bytes()};

@@ -8,21 +8,21 @@
 
 namespace whelp::cpu {
 
-/// The product in an instruction: of inputs 0 and 1, plus input 2 if it is `biased`, into the output `result`.
-struct Product : op::Matmul, MatmulSizes {
+/// The GEMM in an instruction: of inputs 0 and 1, plus input 2 if it is `biased`, into the output `result`.
+struct Gemm : op::Matmul, MatmulSizes {
   bool biased;
   int result;
 };
 
-/// For a few rows of an `a` that is not transposed: the first if b is transposed, and the second if it is not.
-Kernel streamed_product(const Product& product, const Instruction& plan, Machine machine);
-Kernel thin_product(const Product& product, const Instruction& plan, Machine machine);
+/// For a few rows of an `a` that is not transposed: the first if b is transposed, else the second.
+Kernel gemv_kernel(const Gemm& gemm, const Instruction& plan, Machine machine);
+Kernel skinny_gemm(const Gemm& gemm, const Instruction& plan, Machine machine);
 
 /// In the operands' own types, on oneDNN's threads. Nothing if oneDNN cannot, or only with its reference code.
-std::optional<Kernel> native_product(const Product& product, const Instruction& plan, int threads);
+std::optional<Kernel> onednn_gemm(const Gemm& gemm, const Instruction& plan, int threads);
 
 /// c = a · b, or c += a · b, on this thread. False if oneDNN had no memory to pack the operands in.
-[[nodiscard]] bool sgemm(const op::Matmul& product, Floats a, Floats b, Floats c, int64_t m, int64_t n, int64_t k,
+[[nodiscard]] bool sgemm(const op::Matmul& layout, Floats a, Floats b, Floats c, int64_t m, int64_t n, int64_t k,
                          bool accumulate);
 
 }  // namespace whelp::cpu

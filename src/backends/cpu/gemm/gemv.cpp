@@ -1,8 +1,8 @@
 #include "backends/cpu/gemm/gemm.h"
 #include "backends/cpu/simd/decoding.h"
 
-// Reading the matrix bounds these. Each thread takes consecutive rows of it and does all that their columns of the
-// result need, from the norm to the activation, so that the threads meet only once.
+// GEMVs, which are bound by reading the matrix. Each thread takes consecutive rows of it and does all that their
+// columns of the result need, from the norm to the activation, so that the threads meet only once.
 
 namespace whelp::cpu {
 namespace {
@@ -12,7 +12,7 @@ using Op = op::FusedGemv;
 /// The sums of this many columns are finished while they are in the cache.
 constexpr int64_t kPieceColumns = 2048;
 
-class StreamedProduct {
+class GemvKernel {
  public:
   /// Where the operands are that Matmul and its fusions keep elsewhere.
   struct Places {
@@ -20,14 +20,14 @@ class StreamedProduct {
     int result;
   };
 
-  StreamedProduct(const Op& fused, Places places, const Instruction& plan, Machine machine)
+  GemvKernel(const Op& fused, Places places, const Instruction& plan, Machine machine)
       : fused_(fused),
         places_(places),
         m_(plan.inputs[op::Gemv::kX].rows()),
         k_(plan.inputs[op::Gemv::kX].columns()),
         multiply_(machine.decoding->of(plan.inputs[op::Gemv::kMatrix].dtype).stream_product),
         in_(&machine.simd->rows(plan.inputs[op::Gemv::kX].dtype)),
-        wide_(&machine.simd->f32),
+        f32_(&machine.simd->f32),
         out_(&machine.simd->rows(plan.outputs[places.result].dtype)),
         split_(machine.threads, plan.inputs[op::Gemv::kMatrix].rows(), k_, 2 * kLineFloats),
         x_(scratch_.reserve(split_.parts(), m_ * x_stride())),
@@ -57,14 +57,14 @@ class StreamedProduct {
   void read(const Instruction& call, int64_t row, float* x) const {
     in_->widen(Matrix(call.inputs[op::Gemv::kX]).at(row), x, k_);
     if (!fused_.norm) return;
-    wide_->normalize(x, data<float>(call.inputs[Op::kNormWeight]), data<float>(call.inputs[Op::kNormBias]),
-                     fused_.norm->epsilon, fused_.norm->centered, x, k_);
+    f32_->normalize(x, data<float>(call.inputs[Op::kNormWeight]), data<float>(call.inputs[Op::kNormBias]),
+                    fused_.norm->epsilon, fused_.norm->centered, x, k_);
   }
 
   void finish(const Instruction& call, int part, int64_t row, Range columns, float* sums) const {
     const int64_t count = columns.size();
     if (call.inputs[op::Gemv::kMatrix].dtype == DType::i8) {
-      wide_->multiply_elements(sums, data<float>(call.inputs[op::Gemv::kScales]) + columns.begin, sums, count);
+      f32_->multiply_elements(sums, data<float>(call.inputs[op::Gemv::kScales]) + columns.begin, sums, count);
     }
     if (places_.bias && call.inputs[*places_.bias]) {
       in_->add_to(Matrix(call.inputs[*places_.bias]).element(columns.begin), sums, count);
@@ -72,11 +72,11 @@ class StreamedProduct {
     const auto other = [&] { return Matrix(call.inputs[Op::kOther]).at(row, columns.begin); };
     switch (fused_.finish) {
       case Op::Finish::none: break;
-      case Op::Finish::gelu: wide_->gelu(sums, sums, count); break;
+      case Op::Finish::gelu: f32_->gelu(sums, sums, count); break;
       case Op::Finish::add: out_->add_to(other(), sums, count); break;
       case Op::Finish::silu_gate:
         out_->widen(other(), gate_.of(call, part), count);
-        wide_->silu_gate(gate_.of(call, part), sums, sums, count);
+        f32_->silu_gate(gate_.of(call, part), sums, sums, count);
         break;
     }
     const Operand& result = call.outputs[places_.result];
@@ -89,7 +89,7 @@ class StreamedProduct {
   Places places_;
   int64_t m_, k_;
   void (*multiply_)(ThinProduct);
-  const RowRoutines *in_, *wide_, *out_;
+  const RowRoutines *in_, *f32_, *out_;
   Split split_;
   Scratch scratch_;
   Scratch::Arrays x_, sums_, gate_;
@@ -97,15 +97,15 @@ class StreamedProduct {
 
 }  // namespace
 
-Kernel streamed_product(const Product& product, const Instruction& plan, Machine machine) {
-  const auto bias = product.biased ? std::optional<int>(op::Matmul::kBias) : std::nullopt;
-  return StreamedProduct({}, {bias, product.result}, plan, machine).kernel();
+Kernel gemv_kernel(const Gemm& gemm, const Instruction& plan, Machine machine) {
+  const auto bias = gemm.biased ? std::optional<int>(op::Matmul::kBias) : std::nullopt;
+  return GemvKernel({}, {bias, gemm.result}, plan, machine).kernel();
 }
 
 Kernel prepare(const op::Gemv&, const Instruction& plan, Machine machine) { return prepare(Op{}, plan, machine); }
 
 Kernel prepare(const op::FusedGemv& fused, const Instruction& plan, Machine machine) {
-  return StreamedProduct(fused, {op::Gemv::kBias, 0}, plan, machine).kernel();
+  return GemvKernel(fused, {op::Gemv::kBias, 0}, plan, machine).kernel();
 }
 
 }  // namespace whelp::cpu

@@ -8,7 +8,7 @@ namespace whelp::cpu {
 namespace {
 
 constexpr int64_t kDepth = 256;
-/// The panels stay in the second cache, beside two blocks of a or of c.
+/// The panels stay in the L2 cache, beside two blocks of a or of c.
 constexpr int64_t kPanelFloats = 32768;
 constexpr int64_t kMostColumns = 512;
 /// The rows of a block of a. A transposed one has more, to take several lines from each row in memory.
@@ -17,9 +17,9 @@ constexpr int64_t kTransposedRows = 96;
 /// An odd number of cache lines, so that a column of the copy spreads over the whole cache.
 constexpr int64_t kTransposedStride = kTransposedRows + kLineFloats;
 /// The side of the blocks in which a result in bf16 is summed.
-constexpr int64_t kWideSide = 256;
+constexpr int64_t kF32BlockSide = 256;
 /// Up to this many rows, packing b would take longer than multiplying by it.
-constexpr int64_t kThinRows = 3;
+constexpr int64_t kSkinnyRows = 3;
 
 Lookahead lookahead(const View& matrix, Range rows, Range columns) {
   if (rows.size() == 0 || columns.size() == 0) return {};
@@ -28,9 +28,9 @@ Lookahead lookahead(const View& matrix, Range rows, Range columns) {
   return {corner, matrix.stride * size_of(matrix.dtype), columns.size() * size_of(matrix.dtype), rows.size()};
 }
 
-/// What to fetch during one block of a product: the next block of a or of c, whichever is larger, and a share of the
+/// What to fetch during one block of a GEMM: the next block of a or of c, whichever is larger, and a share of the
 /// next block of b.
-Lookaheads next_blocks(const ViewProduct& p, Range rows, Range columns, Range inner) {
+Lookaheads next_blocks(const ViewGemm& p, Range rows, Range columns, Range inner) {
   const auto after = [](Range piece, int64_t end) { return Range{piece.end, std::min(piece.end + piece.size(), end)}; };
   const Range next_rows = after(rows, p.m);
   Lookaheads next{inner.size() >= columns.size() ? lookahead(p.a, next_rows, inner)
@@ -46,32 +46,32 @@ Lookaheads next_blocks(const ViewProduct& p, Range rows, Range columns, Range in
 
 }  // namespace
 
-LocalProduct::LocalProduct(Scratch& scratch, int parts, Machine machine)
+LocalGemm::LocalGemm(Scratch& scratch, int parts, Machine machine)
     : machine_(machine),
       a_(scratch.reserve(parts, kDepth * kTransposedStride)),
       panels_(scratch.reserve(parts, kPanelFloats)),
-      c_(scratch.reserve(parts, kWideSide * kWideSide)) {}
+      c_(scratch.reserve(parts, kF32BlockSide * kF32BlockSide)) {}
 
-void LocalProduct::operator()(const Instruction& call, int part, const ViewProduct& p) const {
+void LocalGemm::operator()(const Instruction& call, int part, const ViewGemm& p) const {
   if (p.c.dtype == DType::f32) return multiply_into_f32(call, part, p);
   const RowRoutines& routines = machine_.simd->rows(p.c.dtype);
-  const Floats wide{c_.of(call, part), kWideSide};
-  Range{0, p.m}.for_each_piece(kWideSide, [&](Range rows) {
-    Range{0, p.n}.for_each_piece(kWideSide, [&](Range columns) {
+  const Floats in_f32{c_.of(call, part), kF32BlockSide};
+  Range{0, p.m}.for_each_piece(kF32BlockSide, [&](Range rows) {
+    Range{0, p.n}.for_each_piece(kF32BlockSide, [&](Range columns) {
       multiply_into_f32(call, part,
-                        {p.a.from(rows.begin), p.b.from(0, columns.begin), View(wide), rows.size(), columns.size(), p.k,
-                         false, p.reach + rows.begin - columns.begin});
+                        {p.a.from(rows.begin), p.b.from(0, columns.begin), View(in_f32), rows.size(), columns.size(),
+                         p.k, false, p.reach + rows.begin - columns.begin});
       for (int64_t r = 0; r < rows.size(); ++r) {
         std::byte* target = p.c.from(rows.begin + r, columns.begin).data;
-        routines.blend(wide[r], 1, p.accumulate ? target : nullptr, 1, target, columns.size());
+        routines.blend(in_f32[r], 1, p.accumulate ? target : nullptr, 1, target, columns.size());
       }
     });
   });
 }
 
-void LocalProduct::multiply_into_f32(const Instruction& call, int part, const ViewProduct& p) const {
+void LocalGemm::multiply_into_f32(const Instruction& call, int part, const ViewGemm& p) const {
   float* copy = a_.of(call, part);
-  if (p.m <= kThinRows && !p.a.is_transposed) return multiply_thin(p, copy);
+  if (p.m <= kSkinnyRows && !p.a.is_transposed) return multiply_skinny(p, copy);
 
   float* panels = panels_.of(call, part);
   const PanelRoutines::Packing& packing = machine_.panels->packing(p.b.dtype);
@@ -95,18 +95,18 @@ void LocalProduct::multiply_into_f32(const Instruction& call, int part, const Vi
   });
 }
 
-void LocalProduct::multiply_thin(const ViewProduct& p, float* wide_a) const {
+void LocalGemm::multiply_skinny(const ViewGemm& p, float* f32_a) const {
   const RowRoutines& routines = machine_.simd->rows(p.b.dtype);
   const auto multiply = p.b.is_transposed ? routines.dot_rows : routines.mix_rows;
   for (int64_t r = 0; r < p.m && !p.accumulate; ++r) std::fill_n(p.c.floats()[r], p.n, 0.F);
   Range{0, p.k}.for_each_piece(kDepth, [&](Range inner) {
-    multiply({gather(p.a.from(0, inner.begin), p.m, inner.size(), wide_a), p.b.from(inner.begin).data, p.b.stride,
+    multiply({gather(p.a.from(0, inner.begin), p.m, inner.size(), f32_a), p.b.from(inner.begin).data, p.b.stride,
               p.c.floats(), p.m, p.n, inner.size()});
   });
 }
 
 /// A block of a in f32, in the order in which it is stored: where it is, if that is fast, and otherwise in `copy`.
-Floats LocalProduct::gather(const View& block, int64_t rows, int64_t columns, float* copy) const {
+Floats LocalGemm::gather(const View& block, int64_t rows, int64_t columns, float* copy) const {
   if (block.dtype == DType::f32 && !block.is_transposed) return block.floats();
   if (block.is_transposed) std::swap(rows, columns);
   const Floats target{copy, block.is_transposed ? kTransposedStride : columns};
@@ -116,17 +116,17 @@ Floats LocalProduct::gather(const View& block, int64_t rows, int64_t columns, fl
   return target;
 }
 
-Kernel product_batch(int64_t count, int64_t m, int64_t n, int64_t k, Machine machine,
-                     const std::function<Operands(const Instruction&, int64_t)>& describe) {
-  // Each product is cut so that every thread gets as many pieces. Cutting the rows packs b once more for each piece.
-  const bool cuts_rows = m >= n || m >= kWideSide;
+Kernel batched_gemm(int64_t count, int64_t m, int64_t n, int64_t k, Machine machine,
+                    const std::function<Operands(const Instruction&, int64_t)>& describe) {
+  // Each GEMM is cut so that every thread gets as many pieces. Cutting the rows packs b once more for each piece.
+  const bool cuts_rows = m >= n || m >= kF32BlockSide;
   const int64_t most_pieces = ceil_div(cuts_rows ? m : n, kWidestPanel);
   const int64_t pieces = count >= 8 * machine.threads
                              ? 1
                              : std::min(most_pieces, machine.threads / std::gcd<int64_t>(count, machine.threads));
   const Split split(machine.threads, count * pieces, (m * n * k / 16 + (m + n) * k + m * n) / pieces);
   Scratch scratch;
-  const LocalProduct multiply(scratch, split.parts(), machine);
+  const LocalGemm multiply(scratch, split.parts(), machine);
   const auto run = [=](const Instruction& call) {
     split.for_each([&](int part, int64_t task) {
       const auto [a, b, c] = describe(call, task % count);

@@ -37,7 +37,7 @@ struct View {
 };
 
 /// c [m, n] = a [m, k] · b [k, n]. c is not transposed.
-struct ViewProduct {
+struct ViewGemm {
   View a, b, c;
   int64_t m, n, k;
   bool accumulate = false;
@@ -45,17 +45,17 @@ struct ViewProduct {
   int64_t reach = std::numeric_limits<int32_t>::max();
 };
 
-/// Products within one thread's task. They are made for operands that are narrow strips of a large tensor: only b is
+/// GEMMs within one thread's task. They are made for operands that are narrow strips of a large tensor: only b is
 /// packed, and the next block comes from memory while this one is multiplied.
-class LocalProduct {
+class LocalGemm {
  public:
-  LocalProduct(Scratch& scratch, int parts, Machine machine);
+  LocalGemm(Scratch& scratch, int parts, Machine machine);
 
-  void operator()(const Instruction& call, int part, const ViewProduct& product) const;
+  void operator()(const Instruction& call, int part, const ViewGemm& gemm) const;
 
  private:
-  void multiply_into_f32(const Instruction& call, int part, const ViewProduct& product) const;
-  void multiply_thin(const ViewProduct& product, float* wide_a) const;
+  void multiply_into_f32(const Instruction& call, int part, const ViewGemm& gemm) const;
+  void multiply_skinny(const ViewGemm& gemm, float* f32_a) const;
   [[nodiscard]] Floats gather(const View& block, int64_t rows, int64_t columns, float* copy) const;
 
   Machine machine_;
@@ -66,8 +66,8 @@ struct Operands {
   View a, b, c;
 };
 
-/// A kernel for `count` products of one size that make up the first output. describe(call, index) finds each one.
-Kernel product_batch(int64_t count, int64_t m, int64_t n, int64_t k, Machine machine,
-                     const std::function<Operands(const Instruction&, int64_t)>& describe);
+/// A kernel for `count` GEMMs of one size that make up the first output. describe(call, index) finds each one.
+Kernel batched_gemm(int64_t count, int64_t m, int64_t n, int64_t k, Machine machine,
+                    const std::function<Operands(const Instruction&, int64_t)>& describe);
 
 }  // namespace whelp::cpu

@@ -18,10 +18,10 @@ dnnl::memory::desc describe(const Operand& operand, int64_t rows, int64_t column
 }
 
 /// A primitive, and handles that are pointed at an instruction's operands before each run.
-class NativeProduct {
+class OneDnnGemm {
  public:
-  NativeProduct(const dnnl::engine& engine, const dnnl::matmul::primitive_desc& choice, bool biased, int result,
-                int threads)
+  OneDnnGemm(const dnnl::engine& engine, const dnnl::matmul::primitive_desc& choice, bool biased, int result,
+             int threads)
       : engine_(engine), stream_(engine), primitive_(choice), result_(result), threads_(threads) {
     const auto handle = [&](const dnnl::memory::desc& layout) {
       return dnnl::memory(layout, engine, DNNL_MEMORY_NONE);
@@ -49,7 +49,7 @@ class NativeProduct {
     const LibraryThreads team(threads_);
     dnnl_status_t status = dnnl_primitive_execute(primitive_.get(), stream_.get(), count, arguments.data());
     if (status == dnnl_success) status = dnnl_stream_wait(stream_.get());
-    if (status != dnnl_success) fail("oneDNN could not run a product: its status is {}", static_cast<int>(status));
+    if (status != dnnl_success) fail("oneDNN could not run a matmul: its status is {}", static_cast<int>(status));
   }
 
  private:
@@ -63,37 +63,37 @@ class NativeProduct {
 
 }  // namespace
 
-bool sgemm(const op::Matmul& product, Floats a, Floats b, Floats c, int64_t m, int64_t n, int64_t k, bool accumulate) {
+bool sgemm(const op::Matmul& layout, Floats a, Floats b, Floats c, int64_t m, int64_t n, int64_t k, bool accumulate) {
   const LibraryThreads alone(1);
-  return dnnl_sgemm(product.transpose_a ? 'T' : 'N', product.transpose_b ? 'T' : 'N', m, n, k, 1, a.data, a.stride,
+  return dnnl_sgemm(layout.transpose_a ? 'T' : 'N', layout.transpose_b ? 'T' : 'N', m, n, k, 1, a.data, a.stride,
                     b.data, b.stride, accumulate ? 1 : 0, c.data, c.stride) == dnnl_success;
 }
 
-std::optional<Kernel> native_product(const Product& product, const Instruction& plan, int threads) try {
+std::optional<Kernel> onednn_gemm(const Gemm& gemm, const Instruction& plan, int threads) try {
   // A primitive is cut for the number of threads that it is made under.
   const LibraryThreads team(threads);
-  const auto [m, n, k] = static_cast<const MatmulSizes&>(product);
+  const auto [m, n, k] = static_cast<const MatmulSizes&>(gemm);
   const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
 
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   attributes.set_deterministic(true);
-  if (plan.outputs[product.result].accumulate) {
+  if (plan.outputs[gemm.result].accumulate) {
     dnnl::post_ops after;
     after.append_sum();
     attributes.set_post_ops(after);
   }
-  const dnnl::memory::desc a = describe(plan.inputs[op::Matmul::kA], m, k, product.transpose_a);
-  const dnnl::memory::desc b = describe(plan.inputs[op::Matmul::kB], k, n, product.transpose_b);
-  const dnnl::memory::desc c = describe(plan.outputs[product.result], m, n);
+  const dnnl::memory::desc a = describe(plan.inputs[op::Matmul::kA], m, k, gemm.transpose_a);
+  const dnnl::memory::desc b = describe(plan.inputs[op::Matmul::kB], k, n, gemm.transpose_b);
+  const dnnl::memory::desc c = describe(plan.outputs[gemm.result], m, n);
   if (!a || !b || !c) return std::nullopt;
-  const auto bias = product.biased ? describe(plan.inputs[op::Matmul::kBias], 1, n) : dnnl::memory::desc();
+  const auto bias = gemm.biased ? describe(plan.inputs[op::Matmul::kBias], 1, n) : dnnl::memory::desc();
   const dnnl::matmul::primitive_desc choice(engine, a, b, bias, c, attributes, /*allow_empty=*/true);
   if (!choice || std::string_view(choice.impl_info_str()).starts_with("ref")) return std::nullopt;
-  return Kernel{NativeProduct(engine, choice, product.biased, product.result, threads),
+  return Kernel{OneDnnGemm(engine, choice, gemm.biased, gemm.result, threads),
                 static_cast<int64_t>(choice.scratchpad_desc().get_size())};
 } catch (const dnnl::error& error) {
-  fail("oneDNN could not prepare a product: {}", error.what());
+  fail("oneDNN could not prepare a matmul: {}", error.what());
 }
 
 }  // namespace whelp::cpu

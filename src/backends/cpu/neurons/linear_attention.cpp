@@ -1,11 +1,11 @@
 #include "backends/cpu/gemm/local_gemm.h"
 
-// Arithmetic bounds these. The scores have a row for each head vector, with zeros for the tokens that it does not see.
+// Compute-bound. The scores have a row for each head vector, with zeros for the tokens that it does not see.
 
 namespace whelp::cpu {
 namespace {
 
-/// The most tokens in a task. Its product with the values leaves out the later ones.
+/// The most tokens in a task. Its matmul with the values leaves out the later ones.
 constexpr int64_t kBandTokens = 256;
 
 struct Sizes {
@@ -67,7 +67,7 @@ Kernel prepare(const op::LinearAttention& attention, const Instruction& plan, Ma
   const RowPieces bands(machine.threads, walks, s.length, s.band(walks, machine.threads),
                         s.neurons * (s.length + s.width) / 16);
   Scratch scratch;
-  const LocalProduct multiply(scratch, bands.split.parts(), machine);
+  const LocalGemm multiply(scratch, bands.split.parts(), machine);
 
   const auto run = [=](const Instruction& call) {
     bands.for_each_in_turn([&](int part, const Piece& band) {
@@ -97,11 +97,11 @@ Kernel prepare(const op::LinearAttentionGrad& grad, const Instruction& plan, Mac
                         s.heads * s.length * s.width / 16);
   const int64_t stride = round_up(s.length, 2 * kLineFloats) + kLineFloats;  // an odd number of cache lines
   Scratch scratch;
-  const LocalProduct multiply(scratch, std::max(heads.parts(), bands.split.parts()), machine);
+  const LocalGemm multiply(scratch, std::max(heads.parts(), bands.split.parts()), machine);
   const Scratch::Arrays score_gradients = scratch.reserve(heads.parts(), s.length * stride);
 
   const auto run = [=](const Instruction& call) {
-    // A key is a query too, so one product with the scores' gradient and its transpose gives both its parts.
+    // A key is a query too, so one matmul with the scores' gradient and its transpose gives both its parts.
     heads.for_each_in_turn([&](int part, int64_t task) {
       const Head head(s, task);
       const View d_o = head.vectors(call.inputs[Op::kDo]);
@@ -116,7 +116,7 @@ Kernel prepare(const op::LinearAttentionGrad& grad, const Instruction& plan, Mac
         multiply(call, part, {d_o, head.state(state).transposed(), dkeys, s.length, s.neurons, s.width, true});
       }
     });
-    // All heads of all later tokens are consecutive rows, so one product sums over them.
+    // All heads of all later tokens are consecutive rows, so one matmul sums over them.
     bands.for_each_in_turn([&](int part, const Piece& band) {
       const int64_t first = band.columns.begin;
       const int64_t token = band.row * s.length + first;
@@ -136,7 +136,7 @@ Kernel prepare(const op::KeyValueSums& sums, const Instruction& plan, Machine ma
     return Operands{head.neurons(call.inputs[0]).transposed(), head.values(call.inputs[1]),
                     head.state(call.outputs[0])};
   };
-  return product_batch(s.sequences * s.heads, s.neurons, s.width, s.length, machine, describe);
+  return batched_gemm(s.sequences * s.heads, s.neurons, s.width, s.length, machine, describe);
 }
 
 }  // namespace whelp::cpu

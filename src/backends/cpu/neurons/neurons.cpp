@@ -1,15 +1,15 @@
 #include <numeric>
 
-#include "backends/cpu/attention/turn_table.h"
+#include "backends/cpu/attention/rope_table.h"
 #include "backends/cpu/gemm/local_gemm.h"
 #include "core/rotation.h"
 
-// Memory bounds the passes over neuron tensors, and arithmetic the products.
+// The passes over neuron tensors are memory-bound, and the matmuls compute-bound.
 
 namespace whelp::cpu {
 namespace {
 
-/// Of a head's neurons. Their cosines and sines stay in the first cache while every head uses them.
+/// Of a head's neurons. Their cosines and sines stay in the L1 cache while every head uses them.
 constexpr int64_t kPieceNeurons = 1024;
 
 /// Goes through a neuron tensor by tokens and by pieces of a head, and works out the angles once for all heads.
@@ -22,13 +22,13 @@ class Rotation {
         cosines_(scratch.reserve(pieces.split.parts(), kPieceNeurons)),
         sines_(scratch.reserve(pieces.split.parts(), kPieceNeurons)) {}
 
-  /// Calls visit(piece, its first column in one head, turns) for each head.
+  /// Calls visit(piece, its first column in one head, cos_sin) for each head.
   template <typename Visitor>
   void for_each(const Instruction& call, const int32_t* positions, Visitor visit) const {
     pieces.for_each([&](int part, const Piece& piece) {
-      const Turns turns{cosines_.of(call, part), sines_.of(call, part)};
-      table_.at(positions[piece.row], {piece.columns.begin / 2, piece.columns.end / 2}, turns);
-      for (int64_t head = 0; head < heads_; ++head) visit(piece, head * pieces.columns + piece.columns.begin, turns);
+      const CosSin cos_sin{cosines_.of(call, part), sines_.of(call, part)};
+      table_.at(positions[piece.row], {piece.columns.begin / 2, piece.columns.end / 2}, cos_sin);
+      for (int64_t head = 0; head < heads_; ++head) visit(piece, head * pieces.columns + piece.columns.begin, cos_sin);
     });
   }
 
@@ -36,33 +36,33 @@ class Rotation {
 
  private:
   int heads_;
-  TurnTable table_;
+  RopeTable table_;
   Scratch::Arrays cosines_, sines_;
 };
 
 }  // namespace
 
-Kernel prepare(const op::HeadMatmul& product, const Instruction& plan, Machine machine) {
+Kernel prepare(const op::HeadMatmul& matmul, const Instruction& plan, Machine machine) {
   using Result = op::HeadMatmul::Result;
-  const int heads = product.heads;
-  const Operand& tensor = product.result == Result::neurons ? plan.outputs[0] : plan.inputs[0];
+  const int heads = matmul.heads;
+  const Operand& tensor = matmul.result == Result::neurons ? plan.outputs[0] : plan.inputs[0];
   const int64_t tokens = tensor.rows();
   const int64_t neurons = tensor.columns() / heads;
   const int64_t width = plan.inputs[1].columns();
 
-  if (product.result == Result::neurons) {
-    return product_batch(heads, tokens, neurons, width, machine, [=](const Instruction& call, int64_t head) {
+  if (matmul.result == Result::neurons) {
+    return batched_gemm(heads, tokens, neurons, width, machine, [=](const Instruction& call, int64_t head) {
       return Operands{View(call.inputs[0]).of_head(head, heads), View(call.inputs[1]).from(head * neurons).transposed(),
                       View(call.outputs[0]).from(0, head * neurons)};
     });
   }
-  if (product.result == Result::vectors) {
-    return product_batch(heads, tokens, width, neurons, machine, [=](const Instruction& call, int64_t head) {
+  if (matmul.result == Result::vectors) {
+    return batched_gemm(heads, tokens, width, neurons, machine, [=](const Instruction& call, int64_t head) {
       return Operands{View(call.inputs[0]).from(0, head * neurons), View(call.inputs[1]).from(head * neurons),
                       View(call.outputs[0]).of_head(head, heads)};
     });
   }
-  return product_batch(heads, neurons, width, tokens, machine, [=](const Instruction& call, int64_t head) {
+  return batched_gemm(heads, neurons, width, tokens, machine, [=](const Instruction& call, int64_t head) {
     return Operands{View(call.inputs[0]).from(0, head * neurons).transposed(),
                     View(call.inputs[1]).of_head(head, heads), View(call.outputs[0]).from(head * neurons)};
   });
@@ -83,8 +83,8 @@ Kernel prepare(const op::ReluRotate& rotation, const Instruction& plan, Machine 
     int64_t* counts = piece_counts.of<int64_t>(call);
     if (fired != nullptr) std::fill_n(counts, walk.pieces.count, 0);
 
-    walk.for_each(call, positions, [&](const Piece& piece, int64_t column, Turns turns) {
-      const int64_t count = rotate(u.at(piece.row, column), turns, keys.at(piece.row, column), piece.columns.size());
+    walk.for_each(call, positions, [&](const Piece& piece, int64_t column, CosSin cos_sin) {
+      const int64_t count = rotate(u.at(piece.row, column), cos_sin, keys.at(piece.row, column), piece.columns.size());
       if (fired != nullptr) counts[piece.index] += count;
       if (positions[piece.row] < 0) keys.zero(piece.row, column, piece.columns.size());
     });
@@ -108,10 +108,10 @@ Kernel prepare(const op::ReluRotateGrad& grad, const Instruction& plan, Machine 
     const Matrix du(call.outputs[0]);
     const int32_t* positions = data<int32_t>(call.inputs[Op::kPositions]);
     const bool adds = call.outputs[0].accumulate;
-    walk.for_each(call, positions, [&](const Piece& piece, int64_t column, Turns turns) {
+    walk.for_each(call, positions, [&](const Piece& piece, int64_t column, CosSin cos_sin) {
       const int64_t t = piece.row;
       if (positions[t] >= 0) {
-        rotate_back(dkeys.at(t, column), u.at(t, column), turns, adds, du.at(t, column), piece.columns.size());
+        rotate_back(dkeys.at(t, column), u.at(t, column), cos_sin, adds, du.at(t, column), piece.columns.size());
       } else if (!adds) {
         du.zero(t, column, piece.columns.size());
       }

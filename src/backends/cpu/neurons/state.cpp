@@ -5,7 +5,7 @@
 namespace whelp::cpu {
 namespace {
 
-/// Shares out whole blocks of a state, a few at a time, so that they stay in the first cache between two passes.
+/// Shares out whole blocks of a state, a few at a time, so that they stay in the L1 cache between two passes.
 RowPieces block_runs(int64_t elements, int64_t block, Machine machine) {
   return {machine.threads, 1, elements, round_up(4096, block)};
 }
@@ -112,16 +112,16 @@ Kernel prepare(const op::RecurrentStep& step, const Instruction& plan, Machine m
       const int64_t count = task.columns.size();
       const ChosenRows fired = choose(keys.element(first), count, lists.of(call, part));
       float* sums = task_sums.start(call, task);
-      float* wide = widened.of(call, part);
+      float* in_f32 = widened.of(call, part);
       if (scales == nullptr) {
-        rows.widen(values.at(sequence), wide, width);
-        return machine.neurons->recall_and_learn(fired, data<float>(state) + first * width, wide, sums, width);
+        rows.widen(values.at(sequence), in_f32, width);
+        return machine.neurons->recall_and_learn(fired, data<float>(state) + first * width, in_f32, sums, width);
       }
       machine.neurons->recall_packed(fired, {data<int8_t>(state), scales, step.block, first * width}, sums, width);
       const RecentTokens recent(call, sequence);
       const Range columns{first % keys.columns(), first % keys.columns() + count};
-      rows.widen(keys.element(first), wide, count);
-      recent.recall(rows, wide, columns, scores.of(call, part), sums);
+      rows.widen(keys.element(first), in_f32, count);
+      recent.recall(rows, in_f32, columns, scores.of(call, part), sums);
       recent.append_keys(keys.element(first), columns);
       if (columns.begin == 0) recent.append_values(values.at(sequence));
     });

@@ -5,7 +5,7 @@
 #include "backends/cpu/runtime/kernels.h"
 #include "backends/cpu/runtime/tensor_list.h"
 
-// Memory bounds clipping: one pass measures the gradients, and another scales them.
+// Clipping is memory-bound: one pass measures the gradients, and another scales them.
 
 namespace whelp::cpu {
 namespace {
@@ -41,10 +41,10 @@ void store_number(double value, const Operand& operand) {
 }
 
 /// A piece of a tensor in f32: where it lies if it is f32, and otherwise a copy.
-class WidePiece {
+class F32Piece {
  public:
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the copy is written before it is read
-  WidePiece(const Routines& simd, const Operand& tensor, Range piece) {
+  F32Piece(const Routines& simd, const Operand& tensor, Range piece) {
     if (tensor.dtype == DType::f32) {
       values_ = data<float>(tensor) + piece.begin;
     } else {
@@ -62,7 +62,7 @@ class WidePiece {
 /// Of factor · piece. It is infinite if one of those numbers is too large for the tensor's type.
 double sum_of_squares(const Routines& simd, const Operand& tensor, Range piece, double factor) {
   if (tensor.dtype == DType::f64) return simd.squares_f64(data<double>(tensor) + piece.begin, factor, piece.size());
-  const auto [squares, largest] = simd.measure(WidePiece(simd, tensor, piece).values(), piece.size());
+  const auto [squares, largest] = simd.measure(F32Piece(simd, tensor, piece).values(), piece.size());
   return largest * factor < overflow_threshold(tensor.dtype) ? squares * factor * factor : kInfinity;
 }
 
@@ -101,7 +101,7 @@ Kernel prepare(const op::ScaleInPlace&, const Instruction& plan, Machine machine
     tensors.for_each_piece([&](int, size_t index, Range piece) {
       const Operand& tensor = call.inputs[Op::kFirstTensor + index];
       if (tensor.dtype == DType::f64) return simd.scale_f64(data<double>(tensor) + piece.begin, factor, piece.size());
-      simd.narrow(tensor.dtype)(WidePiece(simd, tensor, piece).values(), static_cast<float>(factor),
+      simd.narrow(tensor.dtype)(F32Piece(simd, tensor, piece).values(), static_cast<float>(factor),
                                 Matrix(tensor).element(piece.begin), piece.size());
     });
   }};

@@ -3,7 +3,7 @@
 #include "backends/cpu/runtime/kernels.h"
 #include "backends/cpu/runtime/tensor_list.h"
 
-// Memory bounds every rule. A piece of the weights is rounded into the copy while it is still in cache.
+// Every rule is memory-bound. A piece of the weights is rounded into the copy while it is still in cache.
 
 namespace whelp::cpu {
 namespace {

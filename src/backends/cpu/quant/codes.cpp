@@ -5,7 +5,7 @@
 #include "backends/cpu/runtime/kernels.h"
 #include "backends/cpu/simd/neurons.h"
 
-// Memory bounds these, and division the ones that round.
+// Bound by memory, or by division where they round.
 
 namespace whelp::cpu {
 namespace {

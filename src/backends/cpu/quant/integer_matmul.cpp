@@ -14,17 +14,17 @@ class IntegerMatmul {
  public:
   using Op = op::IntegerMatmul;
 
-  IntegerMatmul(const Op& product, const Instruction& plan, Machine machine)
-      : product_(product),
+  IntegerMatmul(const Op& matmul, const Instruction& plan, Machine machine)
+      : matmul_(matmul),
         machine_(machine),
         tokens_(plan.outputs[0].rows()),
-        n_(plan.outputs[0].columns() / product.heads),
+        n_(plan.outputs[0].columns() / matmul.heads),
         k_(plan.inputs[Op::kA].columns()),
         bands_(ceil_div(tokens_, kBlockRows)),
         width_(std::min(kBlockColumns,
-                        round_up(ceil_div(n_, ceil_div(machine.threads, bands_ * product.heads)), kWidestPanel))),
+                        round_up(ceil_div(n_, ceil_div(machine.threads, bands_ * matmul.heads)), kWidestPanel))),
         strips_(ceil_div(n_, width_)),
-        split_(machine.threads, product.heads * strips_ * bands_,
+        split_(machine.threads, matmul.heads * strips_ * bands_,
                std::min(tokens_, kBlockRows) * std::min(n_, width_) * (1 + k_ / 32)),
         panels_(scratch_.reserve<int32_t>(split_.parts(), width_ * kPanelWords)),
         corrections_(scratch_.reserve<int32_t>(split_.parts(), width_)),
@@ -74,7 +74,7 @@ class IntegerMatmul {
   }
 
   void gather_scales(const Block& block) const {
-    const RowScales scales(block.call.inputs[Op::kBScales], product_.heads * n_);
+    const RowScales scales(block.call.inputs[Op::kBScales], matmul_.heads * n_);
     float* gathered = column_scales_.of(block.call, block.part);
     for (int64_t c = 0; c < block.columns.size(); ++c) gathered[c] = scales[block.columns.begin + c];
   }
@@ -92,7 +92,7 @@ class IntegerMatmul {
     const int8_t* b = data<int8_t>(block.call.inputs[Op::kB]) + block.columns.begin * k_;
     terms.for_each_piece(4 * kPanelWords, [&](Range inner) {
       if (packs) {
-        panels = machine_.integers->pack(b + inner.begin, k_, product_.a_offset,
+        panels = machine_.integers->pack(b + inner.begin, k_, matmul_.a_offset,
                                          {panels.panels, panels.corrections, block.columns.size(), inner.size() / 4});
       }
       const int64_t later = std::min(4 * kPanelWords, k_ - inner.end);
@@ -129,7 +129,7 @@ class IntegerMatmul {
     }
   }
 
-  Op product_;
+  Op matmul_;
   Machine machine_;
   int64_t tokens_, n_, k_;
   /// A head's result is `bands_` blocks high, and `strips_` blocks of `width_` columns wide.
@@ -141,8 +141,8 @@ class IntegerMatmul {
 
 }  // namespace
 
-Kernel prepare(const op::IntegerMatmul& product, const Instruction& plan, Machine machine) {
-  return IntegerMatmul(product, plan, machine).kernel();
+Kernel prepare(const op::IntegerMatmul& matmul, const Instruction& plan, Machine machine) {
+  return IntegerMatmul(matmul, plan, machine).kernel();
 }
 
 }  // namespace whelp::cpu

@@ -23,10 +23,10 @@ enum class Vectors : uint8_t {
   widest,
 };
 
-/// ONEDNN_MAX_CPU_ISA=AVX2 holds the back end's own vector code to AVX2 too.
+/// ONEDNN_MAX_CPU_ISA=AVX2 holds the back end's own SIMD code to AVX2 too.
 Vectors usable_vectors();
 
-/// Whether products are faster in bf16 than in f32.
+/// Whether GEMMs are faster in bf16 than in f32.
 bool has_fast_bf16();
 
 /// While it lives, this thread takes denormals as 0. On some chips each would cost a hundred cycles, and the tails of

@@ -1,4 +1,4 @@
-// Products with only the rows of the neurons that fired.
+// GEMMs with only the rows of the neurons that fired.
 
 #if defined(WHELP_CPU_SIMD_CHOSEN_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
 #ifdef WHELP_CPU_SIMD_CHOSEN_ROWS_INL_H

@@ -13,7 +13,7 @@ HWY_BEFORE_NAMESPACE();
 namespace whelp::cpu::HWY_NAMESPACE {
 
 HWY_FLATTEN inline Magnitudes measure(const float* x, int64_t count) {
-  WideSquares squares;
+  F64Squares squares;
   Vector largest = splat(0);
   for_each_vector(count, [&](auto at) HWY_ATTR {
     const Vector value = load(x, at);

@@ -1,10 +1,10 @@
-// The products that are too thin or too small to repay a library's packing of their operands.
+// The GEMMs that are too skinny or too small to repay a library's packing of their operands.
 
-#if defined(WHELP_CPU_SIMD_PRODUCTS_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
-#ifdef WHELP_CPU_SIMD_PRODUCTS_INL_H
-#undef WHELP_CPU_SIMD_PRODUCTS_INL_H
+#if defined(WHELP_CPU_SIMD_GEMM_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
+#ifdef WHELP_CPU_SIMD_GEMM_INL_H
+#undef WHELP_CPU_SIMD_GEMM_INL_H
 #else
-#define WHELP_CPU_SIMD_PRODUCTS_INL_H
+#define WHELP_CPU_SIMD_GEMM_INL_H
 #endif
 
 #include "backends/cpu/simd/lanes-inl.h"
@@ -30,10 +30,10 @@ HWY_INLINE void mix_group(const ThinProduct& p, int64_t first) {
 }
 
 template <typename T>
-HWY_FLATTEN void mix_rows(ThinProduct product) {
+HWY_FLATTEN void mix_rows(ThinProduct gemm) {
   int64_t row = 0;
-  for (; row + 8 <= product.k; row += 8) mix_group<T, 8>(product, row);
-  for (; row < product.k; ++row) mix_group<T, 1>(product, row);
+  for (; row + 8 <= gemm.k; row += 8) mix_group<T, 8>(gemm, row);
+  for (; row < gemm.k; ++row) mix_group<T, 1>(gemm, row);
 }
 
 /// Adds the dot products of kRows rows of b, from `first` on, with every row of a.
@@ -55,10 +55,10 @@ HWY_INLINE void dot_group(const ThinProduct& p, int64_t first) {
 }
 
 template <typename T>
-HWY_FLATTEN void dot_rows(ThinProduct product) {
+HWY_FLATTEN void dot_rows(ThinProduct gemm) {
   int64_t row = 0;
-  for (; row + 8 <= product.n; row += 8) dot_group<T, 8>(product, row);
-  for (; row < product.n; ++row) dot_group<T, 1>(product, row);
+  for (; row + 8 <= gemm.n; row += 8) dot_group<T, 8>(gemm, row);
+  for (; row < gemm.n; ++row) dot_group<T, 1>(gemm, row);
 }
 
 /// How a SmallProduct of f32 is summed.
@@ -103,15 +103,14 @@ HWY_INLINE void multiply_rows(const SmallProduct& p, int64_t first) {
 }
 
 template <typename Terms>
-HWY_FLATTEN void multiply(SmallProduct product) {
+HWY_FLATTEN void multiply(SmallProduct gemm) {
   static_assert(kQueryBlock % (2 * kLanes) == 0);
   constexpr int kRows = Terms::kRows;
   int64_t row = 0;
   // Eight rows go faster as four and four than as six and two.
-  for (; row + kRows <= product.m && row + kRows + 2 != product.m; row += kRows)
-    multiply_rows<Terms, kRows>(product, row);
-  for (; row + 4 <= product.m; row += 4) multiply_rows<Terms, 4>(product, row);
-  for (; row < product.m; ++row) multiply_rows<Terms, 1>(product, row);
+  for (; row + kRows <= gemm.m && row + kRows + 2 != gemm.m; row += kRows) multiply_rows<Terms, kRows>(gemm, row);
+  for (; row + 4 <= gemm.m; row += 4) multiply_rows<Terms, 4>(gemm, row);
+  for (; row < gemm.m; ++row) multiply_rows<Terms, 1>(gemm, row);
 }
 
 }  // namespace whelp::cpu::HWY_NAMESPACE

@@ -1,4 +1,4 @@
-// Products of codes: whole matrices in panels, and chosen rows of a packed one.
+// GEMMs of codes: whole matrices in panels, and chosen rows of a packed one.
 
 #if defined(WHELP_CPU_SIMD_INTEGERS_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
 #ifdef WHELP_CPU_SIMD_INTEGERS_INL_H
@@ -37,8 +37,8 @@ HWY_INLINE Words splat_word(const void* bytes) {
 HWY_INLINE Words plus_128(Words codes) { return hn::Xor(codes, hn::BitCast(kI32, hn::Set(kU8, 0x80))); }
 
 /// For each word, a sum of products of unsigned bytes with signed ones.
-struct WideDots {
-  HWY_INLINE WideDots() : sums(hn::Zero(kI32)) {}
+struct I32Dots {
+  HWY_INLINE I32Dots() : sums(hn::Zero(kI32)) {}
 
   HWY_INLINE void add(Words unsigned_bytes, Words signed_bytes) {
     sums = hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kU8, unsigned_bytes), hn::BitCast(kI8, signed_bytes), sums);
@@ -49,8 +49,8 @@ struct WideDots {
 };
 
 /// The same, while the sum over each half of a word fits 16 bits.
-struct NarrowDots {
-  HWY_INLINE NarrowDots() : sums(hn::Zero(kI16)) {}
+struct I16Dots {
+  HWY_INLINE I16Dots() : sums(hn::Zero(kI16)) {}
 
   HWY_INLINE void add(Words unsigned_bytes, Words signed_bytes) {
     sums = hn::Add(sums,
@@ -62,7 +62,7 @@ struct NarrowDots {
 };
 
 /// The faster of the two, for products that are known to be small.
-using SmallDots = hwy::If<HWY_TARGET == HWY_AVX3_DL, WideDots, NarrowDots>;
+using SmallDots = hwy::If<HWY_TARGET == HWY_AVX3_DL, I32Dots, I16Dots>;
 
 HWY_FLATTEN inline CodePanels pack_codes(const int8_t* b, int64_t stride, int a_offset, CodePanels target) {
   pack_transposed<float>(b, stride / 4, target.n, target.words, reinterpret_cast<float*>(target.panels));
@@ -70,7 +70,7 @@ HWY_FLATTEN inline CodePanels pack_codes(const int8_t* b, int64_t stride, int a_
   auto largest = hn::Zero(kU8);  // of the codes plus 1, so that those below −1 are large too
   for (int64_t column = 0; column < round_up(target.n, kPanel); column += kLanes) {
     const int32_t* panel = panel_at(target.panels, column - column % kPanel, target.words) + column % kPanel;
-    NarrowDots sums;
+    I16Dots sums;
     for (int64_t l = 0; l < target.words; ++l) {
       const Words codes = load_words(panel, Whole{l * kPanel});
       sums.add(hn::BitCast(kI32, ones), codes);
@@ -83,7 +83,7 @@ HWY_FLATTEN inline CodePanels pack_codes(const int8_t* b, int64_t stride, int a_
 }
 
 template <typename Dots, int kRows>
-HWY_NOINLINE HWY_FLATTEN void multiply_code_strip(const IntegerProduct& p, int64_t first, Prefetcher& prefetcher) {
+HWY_NOINLINE HWY_FLATTEN void multiply_code_strip(const IntegerGemm& p, int64_t first, Prefetcher& prefetcher) {
   const int8_t* a = p.a + first * p.a_stride;
   for (int64_t column = 0; column < p.b.n; column += kPanel) {
     const int32_t* panel = panel_at(p.b.panels, column, p.b.words);
@@ -110,15 +110,15 @@ HWY_NOINLINE HWY_FLATTEN void multiply_code_strip(const IntegerProduct& p, int64
 }
 
 template <typename Dots>
-void multiply_code_strips(const IntegerProduct& product) {
-  Prefetcher prefetcher(product.next);
+void multiply_code_strips(const IntegerGemm& gemm) {
+  Prefetcher prefetcher(gemm.next);
   int64_t row = 0;
-  for (; row + 4 <= product.m; row += 4) multiply_code_strip<Dots, 4>(product, row, prefetcher);
-  for (; row < product.m; ++row) multiply_code_strip<Dots, 1>(product, row, prefetcher);
+  for (; row + 4 <= gemm.m; row += 4) multiply_code_strip<Dots, 4>(gemm, row, prefetcher);
+  for (; row < gemm.m; ++row) multiply_code_strip<Dots, 1>(gemm, row, prefetcher);
 }
 
-inline void multiply_codes(IntegerProduct product) {
-  product.b.is_ternary ? multiply_code_strips<SmallDots>(product) : multiply_code_strips<WideDots>(product);
+inline void multiply_codes(IntegerGemm gemm) {
+  gemm.b.is_ternary ? multiply_code_strips<SmallDots>(gemm) : multiply_code_strips<I32Dots>(gemm);
 }
 
 /// One field of each byte, for fewer than 8 bits.
@@ -142,7 +142,7 @@ HWY_FLATTEN void dot_packed(ChosenRows rows, PackedMatrix matrix, const int8_t* 
   for (int64_t j = 0; j < rows.count; ++j) {
     const uint8_t* row = matrix.rows + rows.indices[j] * matrix.stride;
     const uint8_t* later = matrix.rows + rows.indices[std::min(j + kRowsAhead, rows.count - 1)] * matrix.stride;
-    WideDots dot;
+    I32Dots dot;
     for_each_vector(matrix.words, [&](auto at) HWY_ATTR {
       hwy::Prefetch(later + 4 * at.index);
       const Words packed = load_words(row, at);
@@ -197,7 +197,7 @@ HWY_FLATTEN void mix_packed(ChosenRows rows, PackedMatrix matrix, uint8_t* work,
       interleave({row_at(j), row_at(j + 1), row_at(j + 2), row_at(j + 3)}, bytes, work + (j - first) * length);
     }
     for (int64_t column = 0; column < bytes; column += kLanes) {
-      hwy::If<kBits == 8, WideDots, SmallDots> dots[kFields];
+      hwy::If<kBits == 8, I32Dots, SmallDots> dots[kFields];
       for (int64_t j = 0; j < count; j += 4) {
         const Words packed = load_words(work + j * length, Whole{column});
         HWY_UNROLL(8)

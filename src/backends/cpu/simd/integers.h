@@ -4,7 +4,7 @@
 #include "backends/cpu/simd/panels.h"
 #include "core/arithmetic.h"
 
-// The vector code of integer products, all exact. It works on words of four codes, which VNNI multiplies and adds in
+// The SIMD code of integer GEMMs, all exact. It works on words of four codes, which VNNI multiplies and adds in
 // one instruction. Older chips add pairs of byte products in 16 bits, which is used only where it cannot saturate.
 
 namespace whelp::cpu {
@@ -21,7 +21,7 @@ struct CodePanels {
   bool is_ternary;
 };
 
-struct IntegerProduct {
+struct IntegerGemm {
   const int8_t* a;
   int64_t a_stride;
   CodePanels b;
@@ -57,7 +57,7 @@ struct PackedRoutines {
 struct IntegerRoutines {
   /// Fills the arrays of `target`, and returns it with is_ternary set.
   CodePanels (*pack)(const int8_t* b, int64_t stride, int a_offset, CodePanels target);
-  void (*multiply)(IntegerProduct product);
+  void (*multiply)(IntegerGemm gemm);
   PackedRoutines bits8, bits2, bits1;
 
   [[nodiscard]] const PackedRoutines& packed(int bits) const { return bits == 8 ? bits8 : bits == 2 ? bits2 : bits1; }

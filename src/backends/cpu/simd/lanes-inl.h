@@ -96,8 +96,8 @@ HWY_INLINE void for_each_vector(int64_t count, Visitor visit) {
 }
 
 /// A sum of squares in f64, where that of any finite f32 neither overflows nor vanishes.
-struct WideSquares {
-  HWY_INLINE WideSquares() : lower(hn::Zero(kF64)), upper(hn::Zero(kF64)) {}
+struct F64Squares {
+  HWY_INLINE F64Squares() : lower(hn::Zero(kF64)), upper(hn::Zero(kF64)) {}
 
   HWY_INLINE void add(Vector x) {
     const auto low = hn::PromoteLowerTo(kF64, x);

@@ -20,8 +20,8 @@ static_assert(kMostLanes % kLanes == 0);
 /// NaN stays NaN.
 HWY_INLINE Vector relu(Vector x) { return hn::IfThenZeroElse(hn::Lt(x, splat(0)), x); }
 
-HWY_FLATTEN inline void turns_at(const uint32_t* high, const uint32_t* low, uint32_t position, Turns turns,
-                                 int64_t pairs) {
+HWY_FLATTEN inline void cos_sin_at(const uint32_t* high, const uint32_t* low, uint32_t position, CosSin cos_sin,
+                                   int64_t pairs) {
   const Bits steps = hn::Set(kU32, position);
   for (int64_t j = 0; j < pairs; j += kLanes) {
     // In 2⁻³² of a turn, and then as whole quarters and at most an eighth either way.
@@ -42,29 +42,30 @@ HWY_FLATTEN inline void turns_at(const uint32_t* high, const uint32_t* low, uint
     const Vector half_turn = hn::And(hn::BitCast(kF32, quarters), hn::SignBit(kF32));
     const Vector sine = hn::Xor(hn::IfThenElse(is_odd, near_cosine, near_sine), half_turn);
     const Vector cosine = hn::Xor(hn::IfThenElse(is_odd, hn::Neg(near_sine), near_cosine), half_turn);
-    hn::StoreInterleaved2(cosine, cosine, kF32, turns.cosines + 2 * j);
-    hn::StoreInterleaved2(hn::Neg(sine), sine, kF32, turns.sines + 2 * j);
+    hn::StoreInterleaved2(cosine, cosine, kF32, cos_sin.cosines + 2 * j);
+    hn::StoreInterleaved2(hn::Neg(sine), sine, kF32, cos_sin.sines + 2 * j);
   }
 }
 
 template <typename T>
-HWY_FLATTEN int64_t relu_rotate(const void* u, Turns turns, void* keys, int64_t count) {
+HWY_FLATTEN int64_t relu_rotate(const void* u, CosSin cos_sin, void* keys, int64_t count) {
   auto fired = hn::Zero(kI32);
   for_each_vector(count, [&](auto at) HWY_ATTR {
     const Vector x = relu(load<T>(u, at));
     fired = hn::Sub(fired, hn::VecFromMask(kI32, hn::RebindMask(kI32, hn::Gt(x, splat(0)))));
-    store<T>(hn::MulAdd(hn::Reverse2(kF32, x), load(turns.sines, at), hn::Mul(x, load(turns.cosines, at))), keys, at);
+    store<T>(hn::MulAdd(hn::Reverse2(kF32, x), load(cos_sin.sines, at), hn::Mul(x, load(cos_sin.cosines, at))), keys,
+             at);
   });
   return hn::ReduceSum(kI32, fired);
 }
 
 template <typename T>
-HWY_FLATTEN void relu_rotate_grad(const void* dkeys, const void* u, Turns turns, bool accumulate, void* du,
+HWY_FLATTEN void relu_rotate_grad(const void* dkeys, const void* u, CosSin cos_sin, bool accumulate, void* du,
                                   int64_t count) {
   for_each_vector(count, [&](auto at) HWY_ATTR {
     const Vector d = load<T>(dkeys, at);
     const Vector back =
-        hn::NegMulAdd(hn::Reverse2(kF32, d), load(turns.sines, at), hn::Mul(d, load(turns.cosines, at)));
+        hn::NegMulAdd(hn::Reverse2(kF32, d), load(cos_sin.sines, at), hn::Mul(d, load(cos_sin.cosines, at)));
     const Vector gradient = hn::IfThenElseZero(hn::Gt(load<T>(u, at), splat(0)), back);
     store<T>(accumulate ? hn::Add(gradient, load<T>(du, at)) : gradient, du, at);
   });

@@ -32,7 +32,7 @@ const NeuronRoutines* routines() {
   static constexpr NeuronRoutines kRoutines{
       .f32 = kRowRoutines<float>,
       .bf16 = kRowRoutines<hwy::bfloat16_t>,
-      .turns_at = turns_at,
+      .cos_sin_at = cos_sin_at,
       .recall_and_learn = recall_and_learn,
       .recall_packed = recall_packed,
       .absolute_values = absolute_values,

@@ -3,7 +3,7 @@
 #include "backends/cpu/simd/simd.h"
 #include "core/low_bit.h"
 
-// The vector code for BDH's neurons, and for turning floats into codes and back, on the terms of simd.h.
+// The SIMD code for BDH's neurons, and for turning floats into codes and back, on the terms of simd.h.
 
 namespace whelp::cpu {
 
@@ -11,7 +11,7 @@ namespace whelp::cpu {
 constexpr int64_t kMostLanes = 16;
 
 /// For each neuron, the cosine of its pair's angle, and the sine with the sign that its partner is taken with.
-struct Turns {
+struct CosSin {
   float* cosines;
   float* sines;
 };
@@ -39,8 +39,8 @@ struct AbsoluteValues {
 
 struct NeuronRowRoutines {
   /// Returns how many of u are above 0.
-  int64_t (*relu_rotate)(const void* u, Turns turns, void* keys, int64_t count);
-  void (*relu_rotate_grad)(const void* dkeys, const void* u, Turns turns, bool accumulate, void* du, int64_t count);
+  int64_t (*relu_rotate)(const void* u, CosSin cos_sin, void* keys, int64_t count);
+  void (*relu_rotate_grad)(const void* dkeys, const void* u, CosSin cos_sin, bool accumulate, void* du, int64_t count);
   /// A threshold of 0 keeps everything.
   void (*relu_gate)(const void* v, const void* u, DropoutRow mask, float scale, void* y, int64_t count);
   void (*relu_gate_grad)(const void* dy, const void* u, const void* y, float scale, void* du, void* dv, int64_t count);
@@ -68,7 +68,7 @@ struct NeuronRoutines {
   NeuronRowRoutines bf16;
 
   /// From the halves of turns_per_position(). All four arrays have room for a multiple of kMostLanes pairs.
-  void (*turns_at)(const uint32_t* high, const uint32_t* low, uint32_t position, Turns turns, int64_t pairs);
+  void (*cos_sin_at)(const uint32_t* high, const uint32_t* low, uint32_t position, CosSin cos_sin, int64_t pairs);
   /// sums += factor · row, and then row += factor · x
   void (*recall_and_learn)(ChosenRows rows, float* state, const float* x, float* sums, int64_t width);
   /// sums += factor · row

@@ -1,4 +1,4 @@
-// Layer normalisation of one row, in passes that find it in the first-level cache.
+// Layer normalisation of one row, in passes that find it in the L1 cache.
 
 #if defined(WHELP_CPU_SIMD_NORM_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
 #ifdef WHELP_CPU_SIMD_NORM_INL_H

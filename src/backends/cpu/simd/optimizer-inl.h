@@ -99,7 +99,7 @@ HWY_FLATTEN inline void lamb_weights(AdamMoments moments, UpdateRow row) {
 }
 
 HWY_FLATTEN inline double muon_momentum(Momentum momentum, UpdateRow row) {
-  WideSquares squares;
+  F64Squares squares;
   for_each_vector(row.count, [&](auto at) HWY_ATTR {
     const Vector g = gradient(row, at);
     const Vector m = averaged(momentum.m, load(row.m, at), g);

@@ -2,8 +2,8 @@
 
 #include "backends/cpu/simd/simd.h"
 
-// Products in bf16, for chips that multiply two pairs of those and add both results as fast as they multiply two f32.
-// A pair is two neighbouring terms of a product's sum, and takes the place of one f32 in a matrix of Floats.
+// GEMMs in bf16, for chips that multiply two pairs of those and add both results as fast as they multiply two f32.
+// A pair is two neighbouring terms of a GEMM's sum, and takes the place of one f32 in a matrix of Floats.
 
 namespace whelp::cpu {
 
@@ -16,7 +16,7 @@ struct PairRoutines {
   /// Pairs neighbours, which is to narrow them.
   void (*pair_columns)(const float* x, float* pairs, int64_t count);
   /// a and b hold pairs, and k counts those.
-  void (*multiply)(SmallProduct product);
+  void (*multiply)(SmallProduct gemm);
 };
 
 /// Null on other chips.

@@ -1,4 +1,4 @@
-// Products of a matrix with panels, and the packing of those.
+// GEMMs of a matrix with panels, and the packing of those.
 
 #if defined(WHELP_CPU_SIMD_PANELS_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
 #ifdef WHELP_CPU_SIMD_PANELS_INL_H
@@ -118,7 +118,7 @@ class Prefetcher {
 
 /// Multiplies kRows rows of a by every panel, with all the sums of one panel in registers.
 template <int kRows, bool kTransposed>
-HWY_NOINLINE HWY_FLATTEN void multiply_strip(const PanelProduct& p, int64_t first, Prefetcher& prefetcher) {
+HWY_NOINLINE HWY_FLATTEN void multiply_strip(const PanelGemm& p, int64_t first, Prefetcher& prefetcher) {
   constexpr int kUnrolled = 8;
   const int64_t row_step = kTransposed ? 1 : p.a.stride;
   const int64_t depth_step = kTransposed ? p.a.stride : 1;
@@ -165,17 +165,16 @@ HWY_NOINLINE HWY_FLATTEN void multiply_strip(const PanelProduct& p, int64_t firs
 }
 
 template <bool kTransposed>
-void multiply_strips(const PanelProduct& product) {
-  Prefetcher prefetcher(product.next);
+void multiply_strips(const PanelGemm& gemm) {
+  Prefetcher prefetcher(gemm.next);
   int64_t row = 0;
-  for (; row + 6 <= product.m && row + 8 != product.m; row += 6)
-    multiply_strip<6, kTransposed>(product, row, prefetcher);
-  for (; row + 4 <= product.m; row += 4) multiply_strip<4, kTransposed>(product, row, prefetcher);
-  for (; row < product.m; ++row) multiply_strip<1, kTransposed>(product, row, prefetcher);
+  for (; row + 6 <= gemm.m && row + 8 != gemm.m; row += 6) multiply_strip<6, kTransposed>(gemm, row, prefetcher);
+  for (; row + 4 <= gemm.m; row += 4) multiply_strip<4, kTransposed>(gemm, row, prefetcher);
+  for (; row < gemm.m; ++row) multiply_strip<1, kTransposed>(gemm, row, prefetcher);
 }
 
-inline void multiply_panels(PanelProduct product) {
-  product.transpose_a ? multiply_strips<true>(product) : multiply_strips<false>(product);
+inline void multiply_panels(PanelGemm gemm) {
+  gemm.transpose_a ? multiply_strips<true>(gemm) : multiply_strips<false>(gemm);
 }
 
 }  // namespace whelp::cpu::HWY_NAMESPACE

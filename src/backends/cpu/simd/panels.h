@@ -4,7 +4,7 @@
 
 #include "backends/cpu/simd/simd.h"
 
-// The vector code of LocalProduct. A panel is as many columns of b as two vectors hold, one row after another.
+// The SIMD code of LocalGemm. A panel is as many columns of b as two vectors hold, one row after another.
 
 namespace whelp::cpu {
 
@@ -25,7 +25,7 @@ struct Lookahead {
 using Lookaheads = std::array<Lookahead, 2>;
 
 /// c = a · b, or c += a · b
-struct PanelProduct {
+struct PanelGemm {
   Floats a;
   bool transpose_a;
   const float* panels;
@@ -47,7 +47,7 @@ struct PanelRoutines {
 
   Packing f32;
   Packing bf16;
-  void (*multiply)(PanelProduct product);
+  void (*multiply)(PanelGemm gemm);
 
   [[nodiscard]] const Packing& packing(DType dtype) const { return dtype == DType::bf16 ? bf16 : f32; }
 };

@@ -1,6 +1,6 @@
 #include "backends/cpu/runtime/kernels.h"
 
-// Memory bounds both: they move one row for each token.
+// Both are memory-bound: they move one row for each token.
 
 namespace whelp::cpu {
 

@@ -52,8 +52,8 @@ Instruction without_sums(const op::AttentionGradWithSums& fused, const Instructi
 
 enum class Path : uint8_t { hopper, cudnn, mma, tiled };
 
-/// cuDNN gets neither documents nor windows. Without those, its gradient of large heads is the fastest: it takes five
-/// products where the others take seven.
+/// cuDNN gets neither documents nor sliding windows. Without those, its gradient of large heads is the fastest: it
+/// takes five matmuls where the others take seven.
 Path path_for(Context& context, const op::Attention& attention, const Instruction& call) {
   const bool suits_hopper = hopper::takes_attention(context, attention, call);
   if (suits_hopper && HeadSizes(attention, call).head_size <= 64) return Path::hopper;

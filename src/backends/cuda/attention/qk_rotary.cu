@@ -6,8 +6,9 @@
 #include "backends/cuda/runtime/spans.cuh"
 #include "core/rotation.h"
 
-// Bound by memory. A warp takes the queries, the keys or the values of a few tokens. Neighbouring lanes share a head,
-// and each has the same pairs of every head that it meets, so their weights and a token's angles stay in registers.
+// QK-norm and RoPE. Bound by memory. A warp takes the queries, the keys or the values of a few tokens. Neighbouring
+// lanes share a head, and each has the same pairs of every head that it meets, so their weights and a token's angles
+// stay in registers.
 
 namespace whelp::cuda {
 namespace {
@@ -100,13 +101,13 @@ struct HeadLane {
 };
 
 struct Angles {
-  __device__ void turn(Pairs<float>& pairs) const {
+  __device__ void rotate(Pairs<float>& pairs) const {
     auto& [first, second] = pairs.halves;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const float turned = first[i] * of_pairs[i].x - second[i] * of_pairs[i].y;
+      const float rotated = first[i] * of_pairs[i].x - second[i] * of_pairs[i].y;
       second[i] = second[i] * of_pairs[i].x + first[i] * of_pairs[i].y;
-      first[i] = turned;
+      first[i] = rotated;
     }
   }
 
@@ -157,7 +158,7 @@ __device__ void change_heads(const uint64_t* turns_per_position, const Arguments
 
 /// Without the norm, and with a sign of −1, it is its own gradient.
 template <typename T, bool kWhole>
-__global__ __launch_bounds__(kWarps* kWarp) void turn_kernel(const uint64_t* turns_per_position, const Arguments<T> p) {
+__global__ __launch_bounds__(kWarps* kWarp) void rope_kernel(const uint64_t* turns_per_position, const Arguments<T> p) {
   const HeadLane<kWhole> lane(p.half, p.lanes_per_head);
   const bool has_norm = p.query_weight != nullptr;
   const Pairs<float> weight = lane.read(blockIdx.y == kQueries ? p.query_weight : p.key_weight, has_norm);
@@ -166,7 +167,7 @@ __global__ __launch_bounds__(kWarps* kWarp) void turn_kernel(const uint64_t* tur
       const float scale = rsqrtf(lane.mean_product(x, x) + p.epsilon);
       for_each_of_pairs([&](int side, int i) { x.halves[side][i] *= scale * weight.halves[side][i]; });
     }
-    angles.turn(x);
+    angles.rotate(x);
     return x;
   });
 }
@@ -192,7 +193,7 @@ __global__ __launch_bounds__(kWarps* kWarp) void norm_grad_kernel(const uint64_t
   const Pairs<float> weight = lane.read(blockIdx.y == kQueries ? p.query_weight : p.key_weight);
   Pairs<float> dweight{};
   change_heads<true>(turns_per_position, p, lane, [&](const Angles& angles, Pairs<float> gradient, Pairs<float> x) {
-    angles.turn(gradient);
+    angles.rotate(gradient);
     // With an epsilon of 0, the zeros of an idle lane must not bring a NaN into the sums.
     const float variance = lane.mean_product(x, x) + p.epsilon;
     const float scale = variance == 0 ? 0 : rsqrtf(variance);
@@ -242,7 +243,7 @@ Launch rotate(const Context& context, const op::QkRotary& rotary, const Instruct
                                  lanes,
                                  rotary.epsilon,
                                  sign};
-    return with_table(context, qkv ? norm_grad_kernel<T, N == kPairs> : turn_kernel<T, N == kPairs>, geometry, turns,
+    return with_table(context, qkv ? norm_grad_kernel<T, N == kPairs> : rope_kernel<T, N == kPairs>, geometry, turns,
                       arguments);
   });
 }

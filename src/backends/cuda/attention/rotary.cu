@@ -1,7 +1,7 @@
 #include "backends/cuda/runtime/spans.cuh"
 #include "core/rotation.h"
 
-// Bound by memory. A thread takes a vector from each half of one head, on its way into or out of the packed rows.
+// RoPE. Bound by memory. A thread takes a vector from each half of one head, on its way into or out of the packed rows.
 
 namespace whelp::cuda {
 namespace {
@@ -40,10 +40,10 @@ __global__ void rotary_kernel(const uint64_t* turns_per_position, const Argument
     const int32_t position = max(p.positions[token], 0);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float2 turn = cosine_and_sine(turns_per_position[pair + i], position, kGradient ? -1 : 1);
-      const float turned = first[i] * turn.x - second[i] * turn.y;
-      second[i] = second[i] * turn.x + first[i] * turn.y;
-      first[i] = turned;
+      const float2 cos_sin = cosine_and_sine(turns_per_position[pair + i], position, kGradient ? -1 : 1);
+      const float rotated = first[i] * cos_sin.x - second[i] * cos_sin.y;
+      second[i] = second[i] * cos_sin.x + first[i] * cos_sin.y;
+      first[i] = rotated;
     }
   }
   T* target = (kGradient ? part : packed) + pair;

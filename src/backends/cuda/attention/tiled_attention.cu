@@ -3,9 +3,10 @@
 #include "backends/cuda/attention/tiled_attention.h"
 #include "backends/cuda/runtime/vectors.cuh"
 
-// Bound by f32 arithmetic and by shared memory. A block of 16 × 16 threads owns a tile of tokens of one head, and walks
-// over the tiles that it sees or is seen by, so the scores are never stored. The backward pass has one kernel that owns
-// queries and one that owns keys: that costs the scores twice, but needs no atomics.
+// Flash attention on the CUDA cores. Bound by f32 arithmetic and by shared memory. A block of 16 × 16 threads owns a
+// tile of tokens of one head, and walks over the tiles that it sees or is seen by, so the scores are never stored. The
+// backward pass has one kernel that owns queries and one that owns keys: that costs the scores twice, but needs no
+// atomics.
 
 namespace whelp::cuda {
 namespace {

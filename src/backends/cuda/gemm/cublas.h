@@ -21,14 +21,14 @@ struct Matrices : Operand {
         batch_stride(height * width) {}
 
   int64_t count, height, width, row_stride, batch_stride;
-  /// See Product::repeats.
+  /// See Gemm::repeats.
   int64_t repeat_stride = 0;
   /// Of the first matrix in the tensor.
   int64_t offset = 0;
 };
 
 /// result = epilogue(factor · a · b + addend_factor · addend + bias)
-struct Product {
+struct Gemm {
   enum class Epilogue : uint8_t { none, gelu, gelu_grad };
 
   op::Matmul layout;
@@ -44,7 +44,7 @@ struct Product {
   /// Absent where the result accumulates: then it is its own addend.
   Operand addend;
   float addend_factor = 1;
-  /// The op::Fp8Scalings of sides in fp8.
+  /// The op::Fp8Scalings of operands in fp8.
   Operand a_scaling, b_scaling;
   /// Cublas::kWorkspaceBytes of it.
   Address workspace;
@@ -58,8 +58,8 @@ class Cublas {
   Cublas();
   static std::string version();
 
-  /// Up to `count` ways to compute a product, in the order of the library's guess. There may be none for an epilogue.
-  [[nodiscard]] std::vector<Launch> algorithms(const Product& product, int count) const;
+  /// Up to `count` ways to compute a GEMM, in the order of the library's guess. There may be none for an epilogue.
+  [[nodiscard]] std::vector<Launch> algorithms(const Gemm& gemm, int count) const;
 
  private:
   Owner<cublasLtHandle_t, cublasLtDestroy> handle_;

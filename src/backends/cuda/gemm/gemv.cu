@@ -3,7 +3,7 @@
 
 #include "backends/cuda/gemm/gemv.cuh"
 
-// A thin product in plain arithmetic, for f32 and for odd lengths. Each warp norms x for itself.
+// A GEMV on the CUDA cores, for f32 and for odd lengths. Each warp normalizes x for itself.
 
 namespace whelp::cuda {
 namespace {
@@ -15,16 +15,16 @@ constexpr int kLoads = 4;
 
 /// In the end a warp has a lane for each pair of its rows and its tokens.
 template <typename T, typename Weight, int N, int kTokens>
-__global__ __launch_bounds__(kThinWarps* kWarp) void gemv_kernel(const ThinProduct<T, Weight> p) {
+__global__ __launch_bounds__(kGemvWarps* kWarp) void gemv_kernel(const GemvProblem<T, Weight> p) {
   const int lane = threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp;
   const int first_token = blockIdx.y * kTokens;
-  const int first_row = (blockIdx.x * kThinWarps + warp) / p.ways * kRows;
-  const int begin = (warp % p.ways * kWarp + lane) * N;
-  const int stride = p.ways * kWarp * N;
+  const int first_row = (blockIdx.x * kGemvWarps + warp) / p.k_splits * kRows;
+  const int begin = (warp % p.k_splits * kWarp + lane) * N;
+  const int stride = p.k_splits * kWarp * N;
   const int own_row = first_row + lane % kRows;
   const int own_token = first_token + lane / kRows;
-  const bool writes = lane < kRows * kTokens && warp % p.ways == 0 && own_row < p.n && own_token < p.tokens;
+  const bool writes = lane < kRows * kTokens && warp % p.k_splits == 0 && own_row < p.n && own_token < p.tokens;
 
   Vector<Weight, N> weights[kLoads][kRows];
   const auto fetch_weights = [&](int start) {
@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kThinWarps* kWarp) void gemv_kernel(const ThinProdu
   p.prefetch_vectors(own_row);
 
   await_earlier_kernels();
-  const Trimmings trimmings = writes ? p.trimmings(own_token, own_row) : Trimmings{};
+  const EpilogueInputs inputs = writes ? p.epilogue_inputs(own_token, own_row) : EpilogueInputs{};
   RowNorm norms[kTokens];
 #pragma unroll
   for (int t = 0; t < kTokens; ++t) {
@@ -59,7 +59,7 @@ __global__ __launch_bounds__(kThinWarps* kWarp) void gemv_kernel(const ThinProdu
     }
   }
 
-  __shared__ float parts[kThinWarps][kTokens * kRows];
+  __shared__ float parts[kGemvWarps][kTokens * kRows];
 #pragma unroll
   for (int pair = 0; pair < kTokens * kRows; ++pair) {
     const float total = lanes_sum(sums[pair / kRows][pair % kRows]);
@@ -68,19 +68,19 @@ __global__ __launch_bounds__(kThinWarps* kWarp) void gemv_kernel(const ThinProdu
   __syncthreads();
   if (!writes) return;
   float sum = 0;
-  for (int way = 0; way < p.ways; ++way) sum += parts[warp + way][lane];
-  p.write(own_token, own_row, sum, trimmings);
+  for (int split = 0; split < p.k_splits; ++split) sum += parts[warp + split][lane];
+  p.write(own_token, own_row, sum, inputs);
 }
 
 template <int N, int kTokens, typename T, typename Weight>
-Launch launch_with(const Context& context, ThinProduct<T, Weight> p) {
-  p.ways = std::min<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(p.k, kLoads * kWarp * N))), kThinWarps);
-  const dim3 blocks(ceil_div(ceil_div(p.n, kRows) * p.ways, kThinWarps), ceil_div(p.tokens, kTokens));
-  return overlapping_launcher(context, gemv_kernel<T, Weight, N, kTokens>, {blocks, kThinWarps * kWarp}, p);
+Launch launch_with(const Context& context, GemvProblem<T, Weight> p) {
+  p.k_splits = std::min<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(p.k, kLoads * kWarp * N))), kGemvWarps);
+  const dim3 blocks(ceil_div(ceil_div(p.n, kRows) * p.k_splits, kGemvWarps), ceil_div(p.tokens, kTokens));
+  return overlapping_launcher(context, gemv_kernel<T, Weight, N, kTokens>, {blocks, kGemvWarps * kWarp}, p);
 }
 
 template <typename T, typename Weight>
-Launch launch_for(const Context& context, const ThinProduct<T, Weight>& p) {
+Launch launch_for(const Context& context, const GemvProblem<T, Weight>& p) {
   if (vector_length(p.k) == 1) return launch_with<1, 1>(context, p);
   return p.tokens > 1 ? launch_with<4, 4>(context, p) : launch_with<4, 1>(context, p);
 }
@@ -88,10 +88,10 @@ Launch launch_for(const Context& context, const ThinProduct<T, Weight>& p) {
 }  // namespace
 
 Launch compile(Context& context, const op::FusedGemv& fused, const Instruction& call) {
-  if (Launch in_tiles = gemv_in_tiles(context, fused, call)) return in_tiles;
+  if (Launch with_mma = gemv_on_tensor_cores(context, fused, call)) return with_mma;
   return with_type(call.inputs[op::Gemv::kX].dtype, [&]<typename T>() {
-    return call.inputs[op::Gemv::kScales] ? launch_for(context, ThinProduct<T, int8_t>(fused, call))
-                                          : launch_for(context, ThinProduct<T, T>(fused, call));
+    return call.inputs[op::Gemv::kScales] ? launch_for(context, GemvProblem<T, int8_t>(fused, call))
+                                          : launch_for(context, GemvProblem<T, T>(fused, call));
   });
 }
 

@@ -3,12 +3,12 @@
 #include "backends/cuda/elementwise/gelu.cuh"
 #include "backends/cuda/runtime/overlap.cuh"
 
-// What the two kernels of a thin product share. Both are bound by latency, and for an output head by reading the
+// What the two GEMV kernels share. Both are bound by latency, and for the LM head by reading the
 // matrix. So a warp's first loads of it leave before the kernel waits for x, and in most layers those are all.
 
 namespace whelp::cuda {
 
-constexpr int kThinWarps = 8;
+constexpr int kGemvWarps = 8;
 
 /// What turns an element of x into (x − mean) · factor.
 struct RowNorm {
@@ -17,18 +17,18 @@ struct RowNorm {
 };
 
 /// What one result needs besides its sum.
-struct Trimmings {
+struct EpilogueInputs {
   float scale = 1;
   float bias = 0;
   float other = 0;
 };
 
 template <typename T, typename Weight>
-struct ThinProduct {
+struct GemvProblem {
   using Op = op::Gemv;
   using Fused = op::FusedGemv;
 
-  ThinProduct(const Fused& fused, const Instruction& call)
+  GemvProblem(const Fused& fused, const Instruction& call)
       : x(pointer<T>(call.inputs[Op::kX])),
         matrix(pointer<Weight>(call.inputs[Op::kMatrix])),
         scales(pointer<float>(call.inputs[Op::kScales])),
@@ -43,7 +43,7 @@ struct ThinProduct {
         row_length(static_cast<int>(call.inputs[Op::kMatrix].columns())),
         norm(fused.norm.value_or(op::LayerNorm{})),
         normed(fused.norm.has_value()),
-        full_precision(call.outputs[0].dtype == DType::f32),
+        f32_result(call.outputs[0].dtype == DType::f32),
         finish(fused.finish) {}
 
   /// Past the end, these two give the last.
@@ -85,21 +85,21 @@ struct ThinProduct {
     return values;
   }
 
-  __device__ Trimmings trimmings(int token, int row) const {
+  __device__ EpilogueInputs epilogue_inputs(int token, int row) const {
     const int64_t place = int64_t{token} * n + row;
     return {scales != nullptr ? scales[row] : 1, bias != nullptr ? static_cast<float>(bias[row]) : 0,
             other == nullptr ? 0
-            : wide           ? static_cast<const float*>(other)[place]
+            : f32_result     ? static_cast<const float*>(other)[place]
                              : static_cast<float>(static_cast<const T*>(other)[place])};
   }
 
-  __device__ void write(int token, int row, float sum, const Trimmings& own) const {
-    const float product = sum * own.scale + own.bias;
-    const float result = finish == Fused::Finish::gelu        ? gelu(product)
-                         : finish == Fused::Finish::silu_gate ? own.other * sigmoid(own.other) * product
-                                                              : own.other + product;
+  __device__ void write(int token, int row, float sum, const EpilogueInputs& own) const {
+    const float linear = sum * own.scale + own.bias;
+    const float result = finish == Fused::Finish::gelu        ? gelu(linear)
+                         : finish == Fused::Finish::silu_gate ? own.other * sigmoid(own.other) * linear
+                                                              : own.other + linear;
     const int64_t place = int64_t{token} * n + row;
-    if (wide) {
+    if (f32_result) {
       static_cast<float*>(y)[place] = result;
     } else {
       static_cast<T*>(y)[place] = static_cast<T>(result);
@@ -116,13 +116,13 @@ struct ThinProduct {
   void* y;
   int tokens, n, k, row_length;
   op::LayerNorm norm;
-  bool normed, wide;
+  bool normed, f32_result;
   Fused::Finish finish;
-  /// So many neighbouring warps share the same rows of the matrix, and take its columns in turn.
-  int ways = 1;
+  /// Split-K: so many neighbouring warps share the same rows of the matrix, and take its columns in turn.
+  int k_splits = 1;
 };
 
-/// On the tensor cores. Empty if the product does not suit them.
-Launch gemv_in_tiles(const Context& context, const op::FusedGemv& fused, const Instruction& call);
+/// On the tensor cores. Empty if the problem does not suit them.
+Launch gemv_on_tensor_cores(const Context& context, const op::FusedGemv& fused, const Instruction& call);
 
 }  // namespace whelp::cuda

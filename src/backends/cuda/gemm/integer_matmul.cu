@@ -3,7 +3,7 @@
 #include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/quant/codes.cuh"
 
-// Integer products on the tensor cores. With a short sum, as in BDH's projections, it is bound by writing the result,
+// Integer GEMMs on the tensor cores. With a short sum, as in BDH's projections, it is bound by writing the result,
 // so the scales are applied in registers: cuBLASLt would write i32, and a second pass would read it again.
 //
 // A block computes 128 x 128, and each of its eight warps 64 x 32. Slices of 128 codes arrive by asynchronous copies,
@@ -112,7 +112,7 @@ __device__ void store_run(void* result, int64_t at, const Vector<From, 8>& value
 
 /// Without kGeneral, rows are whole 16-byte chunks and no sum can overflow.
 template <bool kUnsigned, bool kGeneral>
-__global__ __launch_bounds__(kThreads, kGeneral ? 1 : 2) void product_kernel(const Arguments p) {
+__global__ __launch_bounds__(kThreads, kGeneral ? 1 : 2) void integer_gemm_kernel(const Arguments p) {
   constexpr int kCopyBytes = kGeneral ? 4 : 16;
   constexpr int kCopiesPerRow = kSlice / kCopyBytes;
   extern __shared__ uint4 shared_words[];  // NOLINT(*-non-const-global-variables): each block has its own
@@ -191,8 +191,8 @@ __global__ __launch_bounds__(kThreads, kGeneral ? 1 : 2) void product_kernel(con
 
 }  // namespace
 
-Launch compile(Context& context, const op::IntegerMatmul& product, const Instruction& call) {
-  if (context.is_hopper && hopper::suits(product, call)) return hopper::integer_matmul(product, call);
+Launch compile(Context& context, const op::IntegerMatmul& matmul, const Instruction& call) {
+  if (context.is_hopper && hopper::suits(matmul, call)) return hopper::integer_matmul(matmul, call);
   using Op = op::IntegerMatmul;
   const Operand& a = call.inputs[Op::kA];
   const Operand& result = call.outputs[0];
@@ -200,17 +200,18 @@ Launch compile(Context& context, const op::IntegerMatmul& product, const Instruc
   const Arguments p{pointer<int8_t>(a),
                     pointer<int8_t>(call.inputs[Op::kB]),
                     {call.inputs[Op::kAScales], a.rows()},
-                    {call.inputs[Op::kBScales], product.heads},
+                    {call.inputs[Op::kBScales], matmul.heads},
                     pointer(result),
                     result.dtype,
                     result.rows(),
                     a.columns(),
-                    product.heads,
-                    static_cast<int>(result.columns() / product.heads),
+                    matmul.heads,
+                    static_cast<int>(result.columns() / matmul.heads),
                     static_cast<int>(a.rows() / result.rows())};
   const bool general = p.k % 16 != 0 || p.k > Op::kExactTerms;
-  const auto kernel = product.a_offset != 0 ? (general ? product_kernel<true, true> : product_kernel<true, false>)
-                                            : (general ? product_kernel<false, true> : product_kernel<false, false>);
+  const auto kernel = matmul.a_offset != 0
+                          ? (general ? integer_gemm_kernel<true, true> : integer_gemm_kernel<true, false>)
+                          : (general ? integer_gemm_kernel<false, true> : integer_gemm_kernel<false, false>);
   const int64_t blocks = ceil_div(p.tokens, kTile) * p.heads * ceil_div(p.n, kTile);
   const int64_t stages = std::min<int64_t>(ceil_div(p.k, kSlice), kStages);
   return launcher(kernel, {static_cast<unsigned>(blocks), kThreads, static_cast<int>(stages * kStageBytes)}, p);

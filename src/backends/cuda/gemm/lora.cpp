@@ -3,36 +3,36 @@
 #include "backends/cuda/gemm/cublas.h"
 #include "backends/cuda/gemm/strided_gemm.h"
 
-// What the kernels of mma/ do not take is a product of cuBLASLt's for each band.
+// What the kernels of mma/ do not take is a GEMM of cuBLASLt's for each band.
 
 namespace whelp::cuda {
 namespace {
 
-using Side = StridedProduct::Side;
+using View = StridedGemm::View;
 
 /// A band's part of each of the three kinds of tensor.
 struct BandParts {
-  [[nodiscard]] Side full_precision(const Operand& x) const {
+  [[nodiscard]] View full_width(const Operand& x) const {
     return {x, x.rows(), band.columns, x.columns(), {}, band.first_column};
   }
-  [[nodiscard]] Side thin(const Operand& x) const { return {x, x.rows(), rank, x.columns(), {}, index * rank}; }
-  [[nodiscard]] Side weights(const Operand& x) const { return {x, band.columns, rank, rank, {}, first_weight * rank}; }
+  [[nodiscard]] View low_rank(const Operand& x) const { return {x, x.rows(), rank, x.columns(), {}, index * rank}; }
+  [[nodiscard]] View weights(const Operand& x) const { return {x, band.columns, rank, rank, {}, first_weight * rank}; }
 
   op::LoraUp::Band band;
   int64_t index, first_weight, rank;
 };
 
-/// product_of(BandParts) gives a band's layout and sides.
-template <typename ProductOf>
-Launch for_each_band(Context& context, const op::LoraUp& up, const Instruction& call, ProductOf product_of) {
+/// gemm_of(BandParts) gives a band's layout and operands.
+template <typename GemmOf>
+Launch for_each_band(Context& context, const op::LoraUp& up, const Instruction& call, GemmOf gemm_of) {
   std::vector<Launch> launches;
   int64_t first_weight = 0;
   for (const op::LoraUp::Band& band : up.bands) {
-    StridedProduct product =
-        product_of(BandParts{band, std::ssize(launches), first_weight, call.inputs[op::LoraUp::kB].columns()});
-    product.grid = {1, 1};
-    product.factor = up.scale;
-    launches.push_back(compile(context, product, call.scratch));
+    StridedGemm gemm =
+        gemm_of(BandParts{band, std::ssize(launches), first_weight, call.inputs[op::LoraUp::kB].columns()});
+    gemm.grid = {1, 1};
+    gemm.factor = up.scale;
+    launches.push_back(compile(context, gemm, call.scratch));
     first_weight += band.columns;
   }
   return in_order(std::move(launches));
@@ -65,17 +65,17 @@ int64_t scratch_bytes(Context&, const op::LoraUp& up, const Instruction& call) {
 }
 
 Launch compile(Context& context, const op::LoraUp& up, const Instruction& call) {
-  const Operand& thin = call.inputs[op::LoraUp::kThin];
+  const Operand& low_rank = call.inputs[op::LoraUp::kThin];
   const Operand& b = call.inputs[op::LoraUp::kB];
   const Operand& y = call.outputs[0];
-  const auto product = [&](const BandParts& parts) -> StridedProduct {
+  const auto gemm = [&](const BandParts& parts) -> StridedGemm {
     return {.layout = {.transpose_b = true},
-            .a = parts.thin(thin),
+            .a = parts.low_rank(low_rank),
             .b = parts.weights(b),
-            .result = parts.full_precision(y)};
+            .result = parts.full_width(y)};
   };
   return in_order({y.accumulate ? Launch{} : clear_gaps(up, y),
-                   mma::suits(up, b, y) ? mma::lora_up(context, up, call) : for_each_band(context, up, call, product)});
+                   mma::suits(up, b, y) ? mma::lora_up(context, up, call) : for_each_band(context, up, call, gemm)});
 }
 
 int64_t scratch_bytes(Context& context, const op::LoraUpGrad& grad, const Instruction& call) {
@@ -90,16 +90,16 @@ Launch compile(Context& context, const op::LoraUpGrad& grad, const Instruction& 
   const Operand& b = call.inputs[Op::kB];
   const Operand& dy = call.inputs[Op::kDy];
   if (mma::suits(grad.up, b, dy)) return mma::lora_up_grad(context, grad.up, call);
-  const auto dthin = [&](const BandParts& parts) -> StridedProduct {
-    return {.a = parts.full_precision(dy), .b = parts.weights(b), .result = parts.thin(call.outputs[Op::kDthin])};
+  const auto dlow_rank = [&](const BandParts& parts) -> StridedGemm {
+    return {.a = parts.full_width(dy), .b = parts.weights(b), .result = parts.low_rank(call.outputs[Op::kDthin])};
   };
-  const auto db = [&](const BandParts& parts) -> StridedProduct {
+  const auto db = [&](const BandParts& parts) -> StridedGemm {
     return {.layout = {.transpose_a = true},
-            .a = parts.full_precision(dy),
-            .b = parts.thin(call.inputs[Op::kThin]),
+            .a = parts.full_width(dy),
+            .b = parts.low_rank(call.inputs[Op::kThin]),
             .result = parts.weights(call.outputs[Op::kDb])};
   };
-  return in_order({for_each_band(context, grad.up, call, dthin), for_each_band(context, grad.up, call, db)});
+  return in_order({for_each_band(context, grad.up, call, dlow_rank), for_each_band(context, grad.up, call, db)});
 }
 
 }  // namespace whelp::cuda

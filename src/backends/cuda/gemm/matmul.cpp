@@ -8,14 +8,14 @@
 #include "core/error.h"
 
 // Bound by the tensor cores. cuBLASLt's first guess is often not its fastest, and its GELU epilogues sometimes lose to
-// a plain product and a pass of our own, so all of them race, with the kernels of hopper/ where those can run.
+// a plain GEMM and a pass of our own, so all of them race, with the kernels of hopper/ where those can run.
 
 namespace whelp::cuda {
 namespace {
 
 constexpr int kAlgorithms = 8;
 
-Product plain_product(const op::Matmul& layout, const Instruction& call, const Operand& bias, const Operand& result) {
+Gemm plain_gemm(const op::Matmul& layout, const Instruction& call, const Operand& bias, const Operand& result) {
   return {.layout = layout,
           .a = call.inputs[0],
           .b = call.inputs[1],
@@ -27,16 +27,16 @@ Product plain_product(const op::Matmul& layout, const Instruction& call, const O
 /// The library's epilogues use a tanh that is good enough for bf16 alone, and need rows of whole vectors.
 bool suits_epilogue(const Operand& result) { return result.dtype == DType::bf16 && result.columns() % 8 == 0; }
 
-void add_candidates(std::vector<Candidate>& candidates, const Context& context, const Product& product,
+void add_candidates(std::vector<Candidate>& candidates, const Context& context, const Gemm& gemm,
                     const Launch& afterwards) {
-  const char* kind = product.epilogue == Product::Epilogue::none ? "plain" : "epilogue";
+  const char* kind = gemm.epilogue == Gemm::Epilogue::none ? "plain" : "epilogue";
   int rank = 0;
-  for (const Launch& launch : context.cublas.algorithms(product, kAlgorithms)) {
+  for (const Launch& launch : context.cublas.algorithms(gemm, kAlgorithms)) {
     candidates.push_back({fmt::format("{} {}", kind, rank++), in_order({launch, afterwards})});
   }
 }
 
-Launch pick_product(Context& context, const op::Matmul& layout, const Instruction& call, const ListCandidates& list) {
+Launch pick_gemm(Context& context, const op::Matmul& layout, const Instruction& call, const ListCandidates& list) {
   std::string problem = fmt::format("{}, {} {}{}", Cublas::version(), traits(call.op).name,
                                     layout.transpose_a ? 't' : 'n', layout.transpose_b ? 't' : 'n');
   for (const auto* operands : {&call.inputs, &call.outputs}) {
@@ -49,30 +49,29 @@ Launch pick_product(Context& context, const op::Matmul& layout, const Instructio
 
 }  // namespace
 
-std::vector<Candidate> product_candidates(const Context& context, const Product& product) {
+std::vector<Candidate> gemm_candidates(const Context& context, const Gemm& gemm) {
   std::vector<Candidate> candidates;
-  add_candidates(candidates, context, product, {});
+  add_candidates(candidates, context, gemm, {});
   return candidates;
 }
 
 int64_t scratch_bytes(Context&, const op::Matmul&, const Instruction&) { return Cublas::kWorkspaceBytes; }
 
-Launch compile(Context& context, const op::Matmul& product, const Instruction& call) {
-  return pick_product(context, product, call, [&](const Instruction& trial) {
-    return product_candidates(context,
-                              plain_product(product, trial, trial.inputs[op::Matmul::kBias], trial.outputs[0]));
+Launch compile(Context& context, const op::Matmul& matmul, const Instruction& call) {
+  return pick_gemm(context, matmul, call, [&](const Instruction& trial) {
+    return gemm_candidates(context, plain_gemm(matmul, trial, trial.inputs[op::Matmul::kBias], trial.outputs[0]));
   });
 }
 
 int64_t scratch_bytes(Context&, const op::BatchedMatmul&, const Instruction&) { return Cublas::kWorkspaceBytes; }
 
-Launch compile(Context& context, const op::BatchedMatmul& product, const Instruction& call) {
-  return pick_product(context, product.layout, call, [&](const Instruction& trial) {
-    Product batch = plain_product(product.layout, trial, {}, trial.outputs[0]);
-    batch.factor = product.factor;
+Launch compile(Context& context, const op::BatchedMatmul& matmul, const Instruction& call) {
+  return pick_gemm(context, matmul.layout, call, [&](const Instruction& trial) {
+    Gemm batch = plain_gemm(matmul.layout, trial, {}, trial.outputs[0]);
+    batch.factor = matmul.factor;
     batch.addend = trial.inputs[op::BatchedMatmul::kAddend];
-    batch.addend_factor = product.addend_factor;
-    return product_candidates(context, batch);
+    batch.addend_factor = matmul.addend_factor;
+    return gemm_candidates(context, batch);
   });
 }
 
@@ -81,31 +80,31 @@ int64_t scratch_bytes(Context&, const op::Fp8Matmul&, const Instruction&) { retu
 Launch compile(Context& context, const op::Fp8Matmul&, const Instruction& call) {
   using Op = op::Fp8Matmul;
   constexpr op::Matmul kLayout{.transpose_b = true};
-  return pick_product(context, kLayout, call, [&](const Instruction& trial) {
-    Product product = plain_product(kLayout, trial, trial.inputs[Op::kBias], trial.outputs[0]);
-    product.a_scaling = trial.inputs[Op::kAScaling];
-    product.b_scaling = trial.inputs[Op::kBScaling];
-    return product_candidates(context, product);
+  return pick_gemm(context, kLayout, call, [&](const Instruction& trial) {
+    Gemm gemm = plain_gemm(kLayout, trial, trial.inputs[Op::kBias], trial.outputs[0]);
+    gemm.a_scaling = trial.inputs[Op::kAScaling];
+    gemm.b_scaling = trial.inputs[Op::kBScaling];
+    return gemm_candidates(context, gemm);
   });
 }
 
 int64_t scratch_bytes(Context&, const op::MatmulGelu&, const Instruction&) { return Cublas::kWorkspaceBytes; }
 
 Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction& call) {
-  return pick_product(context, fused.matmul, call, [&](const Instruction& trial) {
+  return pick_gemm(context, fused.matmul, call, [&](const Instruction& trial) {
     const Operand& y = trial.outputs[op::MatmulGelu::kY];
     const Operand& saved = trial.outputs[op::MatmulGelu::kProduct];
-    Product product = plain_product(fused.matmul, trial, trial.inputs[op::Matmul::kBias], saved ? saved : y);
+    Gemm gemm = plain_gemm(fused.matmul, trial, trial.inputs[op::Matmul::kBias], saved ? saved : y);
     std::vector<Candidate> candidates;
     if (context.is_hopper && hopper::suits(fused.matmul, trial)) {
       candidates.push_back({"hopper", hopper::matmul_gelu(fused.matmul, trial)});
     }
-    add_candidates(candidates, context, product, apply_gelu(product.result, y));
+    add_candidates(candidates, context, gemm, apply_gelu(gemm.result, y));
     if (suits_epilogue(y)) {
-      product.result = y;
-      product.epilogue = Product::Epilogue::gelu;
-      product.gelu_input = saved;
-      add_candidates(candidates, context, product, {});
+      gemm.result = y;
+      gemm.epilogue = Gemm::Epilogue::gelu;
+      gemm.gelu_input = saved;
+      add_candidates(candidates, context, gemm, {});
     }
     return candidates;
   });
@@ -119,21 +118,21 @@ int64_t scratch_bytes(Context& context, const op::MatmulGeluGrad&, const Instruc
 
 Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruction& call) {
   using Op = op::MatmulGeluGrad;
-  return pick_product(context, fused.matmul, call, [&](const Instruction& trial) {
+  return pick_gemm(context, fused.matmul, call, [&](const Instruction& trial) {
     const Operand& x = trial.inputs[Op::kX];
     const Operand& dx = trial.outputs[Op::kDx];
     const Operand& sums = trial.outputs[Op::kSums];
-    Product product = plain_product(fused.matmul, trial, {}, dx);
+    Gemm gemm = plain_gemm(fused.matmul, trial, {}, dx);
     std::vector<Candidate> candidates;
     if (context.is_hopper && hopper::suits(fused.matmul, trial)) {
       candidates.push_back({"hopper", hopper::matmul_gelu_grad(fused.matmul, trial)});
     }
-    add_candidates(candidates, context, product,
+    add_candidates(candidates, context, gemm,
                    sums ? sum_columns_of_gelu_grad(context, dx, x, sums, trial.scratch) : apply_gelu_grad(dx, x, dx));
     if (suits_epilogue(dx)) {
-      product.epilogue = Product::Epilogue::gelu_grad;
-      product.gelu_input = x;
-      add_candidates(candidates, context, product, sums ? sum_columns(context, dx, sums, trial.scratch) : Launch{});
+      gemm.epilogue = Gemm::Epilogue::gelu_grad;
+      gemm.gelu_input = x;
+      add_candidates(candidates, context, gemm, sums ? sum_columns(context, dx, sums, trial.scratch) : Launch{});
     }
     return candidates;
   });

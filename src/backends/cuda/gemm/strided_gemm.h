@@ -6,9 +6,9 @@
 
 namespace whelp::cuda {
 
-/// Products of matrices that lie inside larger tensors, one for each place in a grid such as sequences x heads.
-struct StridedProduct {
-  struct Side {
+/// GEMMs of matrices that lie inside larger tensors, one for each place in a grid such as sequences x heads.
+struct StridedGemm {
+  struct View {
     Operand tensor;
     int64_t rows, columns;
     /// In elements: from row to row, and along each axis of the grid.
@@ -21,11 +21,11 @@ struct StridedProduct {
   op::Matmul layout;
   std::array<int64_t, 2> grid;
   /// The result is added to if its tensor says so.
-  Side a, b, result;
+  View a, b, result;
   float factor = 1;
 };
 
 /// `workspace` has Cublas::kWorkspaceBytes.
-Launch compile(Context& context, const StridedProduct& product, Address workspace);
+Launch compile(Context& context, const StridedGemm& gemm, Address workspace);
 
 }  // namespace whelp::cuda

@@ -20,10 +20,10 @@ Operand in_scratch(const TensorType& type, const Instruction& call) {
   return {{type, type.bytes(), {place}}, true, true};
 }
 
-std::vector<Candidate> fused_or_apart(const Launch& fused, const Context& context, const Product& product,
+std::vector<Candidate> fused_or_apart(const Launch& fused, const Context& context, const Gemm& gemm,
                                       const Launch& afterwards) {
   std::vector<Candidate> candidates{{"hopper", fused}};
-  for (const auto& [name, launch] : product_candidates(context, product)) {
+  for (const auto& [name, launch] : gemm_candidates(context, gemm)) {
     candidates.push_back({name, in_order({launch, afterwards})});
   }
   return candidates;
@@ -46,12 +46,12 @@ Launch compile(Context& context, const op::MatmulSwiGlu&, const Instruction& cal
   return pick_fastest(context, problem_of(call), call, [&](const Instruction& trial) {
     const Operand& kept = trial.outputs[Op::kGateUp];
     const Operand gate_up = kept ? kept : in_scratch(matmul_type(trial, trial.inputs[1].rows()), trial);
-    const Product product{.layout = {.transpose_b = true},
-                          .a = trial.inputs[0],
-                          .b = trial.inputs[1],
-                          .result = gate_up,
-                          .workspace = trial.scratch};
-    return fused_or_apart(hopper::matmul_swiglu(trial), context, product,
+    const Gemm gemm{.layout = {.transpose_b = true},
+                    .a = trial.inputs[0],
+                    .b = trial.inputs[1],
+                    .result = gate_up,
+                    .workspace = trial.scratch};
+    return fused_or_apart(hopper::matmul_swiglu(trial), context, gemm,
                           compile(context, op::SwiGlu{}, {op::SwiGlu{}, {gate_up}, {trial.outputs[Op::kY]}}));
   });
 }
@@ -64,11 +64,9 @@ Launch compile(Context& context, const op::MatmulSwiGluGrad&, const Instruction&
   using Op = op::MatmulSwiGluGrad;
   return pick_fastest(context, problem_of(call), call, [&](const Instruction& trial) {
     const Operand dy = in_scratch(matmul_type(trial, trial.inputs[Op::kB].columns()), trial);
-    const Product product{
-        .a = trial.inputs[Op::kA], .b = trial.inputs[Op::kB], .result = dy, .workspace = trial.scratch};
+    const Gemm gemm{.a = trial.inputs[Op::kA], .b = trial.inputs[Op::kB], .result = dy, .workspace = trial.scratch};
     const Instruction pass{op::SwiGluGrad{}, {dy, trial.inputs[Op::kGateUp]}, trial.outputs};
-    return fused_or_apart(hopper::matmul_swiglu_grad(trial), context, product,
-                          compile(context, op::SwiGluGrad{}, pass));
+    return fused_or_apart(hopper::matmul_swiglu_grad(trial), context, gemm, compile(context, op::SwiGluGrad{}, pass));
   });
 }
 

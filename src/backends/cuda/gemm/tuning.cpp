@@ -8,7 +8,7 @@
 namespace whelp::cuda {
 namespace {
 
-/// Times launches as a step runs them: from a graph, so that the host's pace does not count.
+/// Times launches as a step runs them: from a CUDA graph, so that the host's pace does not count.
 class Stopwatch {
  public:
   explicit Stopwatch(cudaStream_t stream) : stream_(stream) {}
@@ -30,8 +30,8 @@ class Stopwatch {
   Event stop_ = make_event(cudaEventDefault);
 };
 
-/// A first look leaves a few finalists. They take turns, so that a drifting clock favours none. A run waits for all its
-/// races before its first step, so slow kernels, whose times vary least, get fewer turns.
+/// Autotuning. A first look leaves a few finalists. They take turns, so that a drifting clock favours none. A run waits
+/// for all its races before its first step, so slow kernels, whose times vary least, get fewer turns.
 size_t race(cudaStream_t stream, const std::vector<Candidate>& candidates) {
   constexpr size_t kMostFinalists = 4;
   constexpr double kMostRounds = 3;

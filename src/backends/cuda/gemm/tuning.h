@@ -9,10 +9,10 @@ struct Candidate {
   Launch launch;
 };
 
-struct Product;
+struct Gemm;
 
 /// The ways that cuBLASLt has.
-std::vector<Candidate> product_candidates(const Context& context, const Product& product);
+std::vector<Candidate> gemm_candidates(const Context& context, const Gemm& gemm);
 
 /// Lists the ways to run an instruction, the safest guess first. The names depend on types, never on addresses.
 using ListCandidates = std::function<std::vector<Candidate>(const Instruction&)>;

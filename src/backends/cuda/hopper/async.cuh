@@ -3,14 +3,15 @@
 #include "backends/cuda/hopper/tensor_map.h"
 #include "backends/cuda/runtime/vectors.cuh"
 
-// Hopper's ways to move tiles and to wait for them. Shared memory goes by its 32-bit addresses.
+// TMA copies, which move boxes of a matrix, and the barriers that wait for them. Shared memory goes by its 32-bit
+// addresses.
 
 namespace whelp::cuda::hopper {
 
 constexpr int kWarpgroup = 4 * kWarp;
 /// The most that a block can have.
 constexpr int kSharedBytes = 227 << 10;
-/// Eight rows of a box, after which the permutation of chunks repeats. Boxes are aligned to it.
+/// Eight rows of a box, after which the swizzle repeats. Boxes are aligned to it.
 constexpr int kAtomBytes = 8 * kRowBytes;
 
 /// A block's dynamic shared memory. It is aligned to kAtomBytes in a kernel that has no static shared memory.
@@ -45,7 +46,7 @@ __device__ void claim_registers() {
 }
 
 /// One of a block's sixteen barriers, for some of its warps. __syncthreads has number 0.
-struct Meeting {
+struct NamedBarrier {
   int number;
   int threads;
 
@@ -53,7 +54,8 @@ struct Meeting {
   __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
 };
 
-/// Eight bytes of shared memory that count arrivals and copied bytes. When all have come, a new phase begins.
+/// An mbarrier: eight bytes of shared memory that count arrivals and copied bytes. When all have come, a new phase
+/// begins.
 struct Barrier {
   static constexpr int kBytes = 8;
   uint32_t address;
@@ -90,7 +92,7 @@ __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; ba
 
 /// A place in a ring of stages, and the parity of this round through it.
 template <int kStages>
-struct Cursor {
+struct PipelineState {
   uint32_t stage = 0;
   uint32_t parity = 0;
 
@@ -133,7 +135,7 @@ __device__ inline void load_bytes(uint32_t target, const void* source, uint32_t 
 }
 
 /// To the same address, and barrier, in each block of the cluster whose bit is set.
-__device__ inline void broadcast_box(uint32_t target, const CUtensorMap& map, Corner at, Barrier landed,
+__device__ inline void multicast_box(uint32_t target, const CUtensorMap& map, Corner at, Barrier landed,
                                      uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, "
@@ -142,7 +144,7 @@ __device__ inline void broadcast_box(uint32_t target, const CUtensorMap& map, Co
       : "memory");
 }
 
-/// Between threads' own use of shared memory and a later one by the copy engine or a product.
+/// Between threads' own use of shared memory and a later one by TMA or a wgmma.
 __device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// For tensors far larger than the cache, which should not push out of it what is read again and again.

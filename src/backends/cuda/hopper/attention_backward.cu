@@ -4,7 +4,7 @@
 #include "backends/cuda/hopper/warp_sums.cuh"
 
 // Bound by the tensor cores, or with dropout by the integer work of the mask. One pass owns queries and one owns keys.
-// That takes seven products where five would do, but every gradient is summed in registers and written once: there
+// That takes seven matmuls where five would do, but every gradient is summed in registers and written once: there
 // are no atomics, no f32 sums in memory, and no passes to clear and to round them.
 //
 // A score's gradient is p · (dp where kept + the query's shift). The scales of scores and of dropout come at the end.
@@ -16,7 +16,7 @@ constexpr int kWarpsPerTile = kTileRows / kWarpRows;
 
 /// Of a finished gradient, whose rows past the end are zeros. `head` counts among those of qkv.
 template <typename F>
-__device__ void sum_columns_of(const TileSums<F>& gradient, const Problem& p, const Task& task, int head) {
+__device__ void sum_columns_of(const TileAccumulators<F>& gradient, const Problem& p, const Task& task, int head) {
   if (p.partial_sums == nullptr) return;
   WarpSums<F::kBoxes * kBoxColumns / 8> totals;
 #pragma unroll
@@ -28,7 +28,8 @@ __device__ void sum_columns_of(const TileSums<F>& gradient, const Problem& p, co
 
 /// Scales a finished gradient and stores it.
 template <typename F>
-__device__ void finish_gradient(TileSums<F>& gradient, const Problem& p, const Task& task, int head, float scale) {
+__device__ void finish_gradient(TileAccumulators<F>& gradient, const Problem& p, const Task& task, int head,
+                                float scale) {
   pin(gradient);
   store_result<F>(p, task, head, gradient, filled<2>(scale));
   sum_columns_of<F>(gradient, p, task, head);
@@ -39,7 +40,7 @@ template <typename F>
 struct QueryGrad : QueryPass<F> {
   using Base = QueryPass<F>;
   using Base::p, Base::task, typename Base::Stage, typename Base::Notes, typename Base::Facts;
-  static constexpr int kTeams = F::kBoxes > 2 ? 1 : 2;
+  static constexpr int kConsumers = F::kBoxes > 2 ? 1 : 2;
   static constexpr int kRegisters = F::kBoxes == 1 ? 232 : 240;
 
   struct Own {
@@ -70,9 +71,9 @@ struct QueryGrad : QueryPass<F> {
   }
 
   OwnTile<F, Base::kInPlace> queries, dy;
-  Sums scores, dp;
-  Side dscores;
-  TileSums<F> dq = {};
+  Accumulators scores, dp;
+  AOperand dscores;
+  TileAccumulators<F> dq = {};
   Floats<2> log2_sums, dp_shifts;
 
   __device__ QueryGrad(const Problem& p, const Task& task, const Own& own, const Notes& notes)
@@ -95,7 +96,7 @@ struct QueryGrad : QueryPass<F> {
   __device__ void weigh(const Stage&, int step) {
     pin(scores);
     pin(dp);
-    Base::hide(scores, step);
+    Base::mask_scores(scores, step);
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       const float probability = power_of_two(fmaf(scores[i], p.exponent_scale, -log2_sums[half_of(i)]));
@@ -107,7 +108,7 @@ struct QueryGrad : QueryPass<F> {
 
   __device__ void round() {
     pin(dq);
-    round_to_side<F>(dscores, scores);
+    round_to_operand<F>(dscores, scores);
     pin(dscores);
   }
 
@@ -121,7 +122,7 @@ struct QueryGrad : QueryPass<F> {
 template <typename F, bool kGivesDk = true, bool kGivesDv = true>
 struct KeyGrad {
   using Owners = ByKeys;
-  static constexpr int kTeams = F::kBoxes > 2 ? 1 : 2;
+  static constexpr int kConsumers = F::kBoxes > 2 ? 1 : 2;
   static constexpr int kRegisters = F::kDropout ? 232 : 240;
   /// What QueryGrad read last is still in the L2 cache.
   static constexpr bool kLastFirst = true;
@@ -160,9 +161,9 @@ struct KeyGrad {
   const Problem& p;
   const Task& task;
   OwnTile<F, kInPlace> keys, values;
-  Sums scores, dp;
-  Side weights, dscores;
-  TileSums<F> dk = {}, dv = {};
+  Accumulators scores, dp;
+  AOperand weights, dscores;
+  TileAccumulators<F> dk = {}, dv = {};
   /// Of the thread's columns.
   float log2_sums[kSums / 2];
   int highest_first_key;
@@ -170,7 +171,7 @@ struct KeyGrad {
   __device__ KeyGrad(const Problem& p, const Task& task, const Own& own, const Notes&)
       : p(p), task(task), keys(own.keys), values(own.values) {}
 
-  /// The product adds dp to the shifts, which saves an addition for each score.
+  /// The MMA adds dp to the shifts, which saves an addition for each score.
   __device__ void prepare(const Stage& stage) {
     if constexpr (kGivesDk) load_for_columns(dp, stage.notes.dp_shifts);
     if constexpr (!F::kDropout) load_for_columns(log2_sums, stage.notes.log2_sums);
@@ -183,7 +184,7 @@ struct KeyGrad {
   }
 
   /// Sets the scores of the queries that do not see a key to −∞.
-  __device__ void hide(const QueryNotes& notes, int step) {
+  __device__ void mask_scores(const QueryNotes& notes, int step) {
     if (step >= task.own.end - p.group) {
       const int first = own_row(0) - first_column();
 #pragma unroll
@@ -205,7 +206,7 @@ struct KeyGrad {
     if constexpr (kGivesDk) pin(dp);
     // The mask leaves no registers to load them earlier.
     if constexpr (F::kDropout) load_for_columns(log2_sums, stage.notes.log2_sums);
-    hide(stage.notes, step);
+    mask_scores(stage.notes, step);
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       const float probability = power_of_two(fmaf(scores[i], p.exponent_scale, -log2_sums[i / 4 * 2 + i % 2]));
@@ -226,12 +227,12 @@ struct KeyGrad {
   __device__ void round() {
     if constexpr (kGivesDv) {
       pin(dv);
-      round_to_side<F>(weights, scores);
+      round_to_operand<F>(weights, scores);
       pin(weights);
     }
     if constexpr (kGivesDk) {
       pin(dk);
-      round_to_side<F>(dscores, dp);
+      round_to_operand<F>(dscores, dp);
       pin(dscores);
     }
   }
@@ -258,11 +259,11 @@ Launch key_passes(const Problem& p, int multiprocessors) {
   }
 }
 
-/// The scratch holds any agenda, the notes, and then any partial sums.
+/// The scratch holds any schedule, the notes, and then any partial sums.
 struct Scratch {
   Scratch(const op::Attention& attention, const Instruction& call)
       : groups(count_tiles(attention, call) * kWarpsPerTile),
-        notes_start(agenda_bytes(attention, call)),
+        notes_start(schedule_bytes(attention, call)),
         sums_start(notes_start + count_tiles(attention, call) * attention.heads * int64_t{sizeof(QueryNotes)}),
         sums(call.outputs.size() > 1 ? call.outputs[op::AttentionGradWithSums::kSums] : Operand{}) {}
 

@@ -11,7 +11,7 @@ template <typename F>
 struct Forward : QueryPass<F> {
   using Base = QueryPass<F>;
   using Base::p, Base::task, typename Base::Stage, typename Base::Notes, typename Base::Facts;
-  static constexpr int kTeams = F::kBoxes == 1 ? 3 : 2;
+  static constexpr int kConsumers = F::kBoxes == 1 ? 3 : 2;
   static constexpr int kRegisters = F::kBoxes == 1 ? 160 : 232;
 
   using Own = Tile<F>;
@@ -25,11 +25,11 @@ struct Forward : QueryPass<F> {
   }
 
   OwnTile<F, Base::kInPlace> queries;
-  Sums scores, powers;
-  Side weights;
-  TileSums<F> y = {};
-  /// Of each row: what is taken from its exponents, and this thread's part of its denominator. The former starts
-  /// finite, as a row may see nothing in its first steps.
+  Accumulators scores, powers;
+  AOperand weights;
+  TileAccumulators<F> y = {};
+  /// Of each row: the running maximum (top) that online softmax takes from its exponents, and this thread's part of its
+  /// denominator. The former starts finite, as a row may see nothing in its first steps.
   Floats<2> top = filled<2>(-1e30F), total = filled<2>(0);
   /// Whether the last step raised the tops, and what that does to y.
   bool raised;
@@ -70,7 +70,7 @@ struct Forward : QueryPass<F> {
   __device__ void weigh(const Stage&, int step) {
     constexpr float kLarge = std::is_same_v<typename F::Element, bf16> ? 0x1p24F : 0x1p15F;
     pin(scores);
-    Base::hide(scores, step);
+    Base::mask_scores(scores, step);
     Floats<2> sums;
     raised = step == task.own.first;
     if (!raised) {
@@ -91,7 +91,7 @@ struct Forward : QueryPass<F> {
 
   __device__ void round() {
     pin(y);
-    round_to_side<F>(weights, powers);
+    round_to_operand<F>(weights, powers);
     if (raised) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < F::kBoxes * kSums; ++i) y[i] *= shrink[half_of(i)];
@@ -127,7 +127,7 @@ bool takes_attention(const Context& context, const op::Attention& attention, con
 }
 
 int64_t attention_scratch_bytes(const op::Attention& attention, const Instruction& call) {
-  return agenda_bytes(attention, call);
+  return schedule_bytes(attention, call);
 }
 
 Launch attention(const Context& context, const op::Attention& attention, const Instruction& call) {

@@ -3,11 +3,11 @@
 #include "backends/cuda/hopper/attention_problem.cuh"
 
 // Which block does what. The tiles that a pass owns of one sequence and one KV head stand in a line of places, and an
-// item is as many neighbouring places as a block has teams.
+// item is as many neighbouring places as a block has consumers.
 //
 // Where each query sees all keys before it, an item's work is known, and blocks take the items in pairs of equal work.
-// With documents or a window, a survey first finds each tile's reach and lines up the items, and blocks draw them as
-// they become free.
+// With documents or a window, a scheduler first finds each tile's reach and lines up the items, and blocks claim them
+// as they become free.
 
 namespace whelp::cuda::hopper {
 
@@ -15,7 +15,8 @@ struct Steps {
   int first, end;
 };
 
-/// Teams own queries, and a step is a tile of keys. The heads of a group are neighbours, as they take the same steps.
+/// Consumers own queries, and a step is a tile of keys. The heads of a group are neighbours, as they take the same
+/// steps.
 struct ByQueries {
   static constexpr int places(const Problem& p) { return p.tiles * p.group; }
   __device__ static int tile_at(const Problem& p, int place) { return p.tiles - 1 - place / p.group; }
@@ -23,43 +24,43 @@ struct ByQueries {
     return kv_head * p.group + place % p.group;
   }
   __device__ static Steps steps_of(const Problem& p, int sequence, int tile) {
-    return {p.is_ragged() ? __ldcg(&p.agenda.reach[sequence * p.tiles + tile]) : 0, tile + 1};
+    return {p.is_ragged() ? __ldcg(&p.schedule.reach[sequence * p.tiles + tile]) : 0, tile + 1};
   }
-  /// By each of a tile's surveyors.
-  __device__ static void note_reach(int* reach, int tile, int first_key_tile, int /*surveyor*/, int /*surveyors*/) {
+  /// By each of a tile's scanners.
+  __device__ static void note_reach(int* reach, int tile, int first_key_tile, int /*scanner*/, int /*scanners*/) {
     reach[tile] = first_key_tile;
   }
 };
 
-/// Teams own keys, and a step is a tile of queries of one head. The heads of a group take turns. Steps go from the
+/// Consumers own keys, and a step is a tile of queries of one head. The heads of a group take turns. Steps go from the
 /// last tile to the diagonal, so that the items of a document read the same tile at about the same time.
 struct ByKeys {
   static constexpr int places(const Problem& p) { return p.tiles; }
   __device__ static int tile_at(const Problem&, int place) { return place; }
   __device__ static int head_at(const Problem&, int kv_head, int /*place*/) { return kv_head; }
   __device__ static Steps steps_of(const Problem& p, int sequence, int tile) {
-    const int last = p.is_ragged() ? __ldcg(&p.agenda.reach[sequence * p.tiles + tile]) : p.tiles - 1;
+    const int last = p.is_ragged() ? __ldcg(&p.schedule.reach[sequence * p.tiles + tile]) : p.tiles - 1;
     return {(p.tiles - 1 - last) * p.group, (p.tiles - tile) * p.group};
   }
   __device__ static int tile_of_step(const Problem& p, int step) { return p.tiles - 1 - step / p.group; }
-  __device__ static void note_reach(int* reach, int tile, int first_key_tile, int surveyor, int surveyors) {
-    for (int seen = first_key_tile + surveyor; seen <= tile; seen += surveyors) atomicMax(&reach[seen], tile);
+  __device__ static void note_reach(int* reach, int tile, int first_key_tile, int scanner, int scanners) {
+    for (int seen = first_key_tile + scanner; seen <= tile; seen += scanners) atomicMax(&reach[seen], tile);
   }
 };
 
-/// It has the places rank · teams and on, which between them take these steps.
+/// It has the places rank · consumers and on, which between them take these steps.
 struct alignas(16) Item {
   static constexpr int kNone = -1;
 
   int sequence, kv_head, rank;
-  /// The teams take its places in the opposite order, which evens out their work.
+  /// The consumers take its places in the opposite order, which evens out their work.
   int mirrored;
   Steps steps;
 };
 
-template <typename Owners, int kTeams>
+template <typename Owners, int kConsumers>
 struct Order {
-  static constexpr int ranks(const Problem& p) { return (Owners::places(p) + kTeams - 1) / kTeams; }
+  static constexpr int ranks(const Problem& p) { return (Owners::places(p) + kConsumers - 1) / kConsumers; }
   static constexpr int pairs_per_head(const Problem& p) { return (ranks(p) + 1) / 2; }
   /// How many blocks could have work.
   static constexpr int shares(const Problem& p) {
@@ -69,8 +70,8 @@ struct Order {
   __device__ static Steps steps_of(const Problem& p, int sequence, int rank) {
     Steps all{INT_MAX, 0};
 #pragma unroll
-    for (int team = 0; team < kTeams; ++team) {
-      const int place = min(rank * kTeams + team, Owners::places(p) - 1);
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      const int place = min(rank * kConsumers + consumer, Owners::places(p) - 1);
       const Steps own = Owners::steps_of(p, sequence, Owners::tile_at(p, place));
       all = {min(all.first, own.first), max(all.end, own.end)};
     }
@@ -79,7 +80,7 @@ struct Order {
 
   /// By a whole warp: this block's next item.
   __device__ static Item next(const Problem& p, int& turn, bool last_first) {
-    Item item = p.is_ragged() ? drawn(p, turn) : paired(p, turn, last_first);
+    Item item = p.is_ragged() ? claimed(p, turn) : paired(p, turn, last_first);
     ++turn;
     if (item.sequence != Item::kNone) item.steps = steps_of(p, item.sequence, item.rank);
     return item;
@@ -100,48 +101,49 @@ struct Order {
   }
 
   /// A block asks for its first two items at once, so those go there and back.
-  __device__ static Item drawn(const Problem& p, int turn) {
+  __device__ static Item claimed(const Problem& p, int turn) {
     const auto blocks = static_cast<int>(gridDim.x);
     int ticket = turn == 0 ? static_cast<int>(blockIdx.x) : 2 * blocks - 1 - static_cast<int>(blockIdx.x);
-    if (turn >= 2 && lane() == 0) ticket = 2 * blocks + atomicAdd(p.agenda.tickets, 1);
+    if (turn >= 2 && lane() == 0) ticket = 2 * blocks + atomicAdd(p.schedule.tickets, 1);
     ticket = __shfl_sync(kAllLanes, ticket, 0);
     if (ticket >= shares(p)) return {Item::kNone};
-    const int entry = p.agenda.order[ticket / p.kv_heads];
+    const int entry = p.schedule.order[ticket / p.kv_heads];
     return {entry / ranks(p), ticket % p.kv_heads, entry % ranks(p)};
   }
 };
 
-constexpr int kSurveyThreads = 1024;
+constexpr int kSchedulerThreads = 1024;
 
-/// Fills the agenda. It is one block, bound by the latency of memory. No result depends on the order that it makes.
+/// Fills the schedule. It is one block, bound by the latency of memory. No result depends on the order that it makes.
 ///
 /// Items stay about in the order of their tokens: neighbours share the L2 cache, and light ones, which memory bounds,
 /// run beside heavy ones. An item moves up only as far as it must, so as not to end long after the others.
-template <typename Owners, int kTeams>
-__global__ __launch_bounds__(kSurveyThreads, 1) void survey_kernel(const __grid_constant__ Problem p, int blocks) {
-  using O = Order<Owners, kTeams>;
-  constexpr int kSurveyors = 4;  // of a tile
+template <typename Owners, int kConsumers>
+__global__ __launch_bounds__(kSchedulerThreads, 1) void scheduler_kernel(const __grid_constant__ Problem p,
+                                                                         int blocks) {
+  using O = Order<Owners, kConsumers>;
+  constexpr int kScanners = 4;   // of a tile
   constexpr int kSpans = kWarp;  // of the pass's time
   __shared__ int span_ends[kSpans];
   const auto thread = static_cast<int>(threadIdx.x);
   const int tiles = p.sequences * p.tiles;
-  if (thread == 0) *p.agenda.tickets = 0;
+  if (thread == 0) *p.schedule.tickets = 0;
   if (thread < kSpans) span_ends[thread] = 0;
-  for (int tile = thread; tile < tiles; tile += kSurveyThreads) p.agenda.reach[tile] = 0;
+  for (int tile = thread; tile < tiles; tile += kSchedulerThreads) p.schedule.reach[tile] = 0;
   __syncthreads();
 
-  for (int index = thread / kSurveyors; index < tiles; index += kSurveyThreads / kSurveyors) {
+  for (int index = thread / kScanners; index < tiles; index += kSchedulerThreads / kScanners) {
     const int sequence = index / p.tiles;
     const int tile = index % p.tiles;
     int lowest = INT_MAX;
 #pragma unroll
-    for (int row = 0; row < kTileRows; row += kSurveyors) {
-      const int t = min(tile * kTileRows + row + thread % kSurveyors, p.length - 1);
+    for (int row = 0; row < kTileRows; row += kScanners) {
+      const int t = min(tile * kTileRows + row + thread % kScanners, p.length - 1);
       lowest = min(lowest, p.first_key(t, p.position(sequence, t)));
     }
-    const unsigned surveyors = ((1U << kSurveyors) - 1) << (lane() / kSurveyors * kSurveyors);
-    Owners::note_reach(p.agenda.reach + sequence * p.tiles, tile, __reduce_min_sync(surveyors, lowest) / kTileRows,
-                       thread % kSurveyors, kSurveyors);
+    const unsigned scanners = ((1U << kScanners) - 1) << (lane() / kScanners * kScanners);
+    Owners::note_reach(p.schedule.reach + sequence * p.tiles, tile, __reduce_min_sync(scanners, lowest) / kTileRows,
+                       thread % kScanners, kScanners);
   }
   __syncthreads();
 
@@ -151,17 +153,17 @@ __global__ __launch_bounds__(kSurveyThreads, 1) void survey_kernel(const __grid_
     return static_cast<float>(steps.end - steps.first);
   };
   float own_steps = 0;
-  for (int entry = thread; entry < entries; entry += kSurveyThreads) own_steps += steps_of(entry);
+  for (int entry = thread; entry < entries; entry += kSchedulerThreads) own_steps += steps_of(entry);
   const float steps_per_block = block_sum(own_steps) * static_cast<float>(p.kv_heads) / static_cast<float>(blocks);
 
-  // Blocks draw their items ahead of time, and the items that move up delay the others.
+  // Blocks claim their items ahead of time, and the items that move up delay the others.
   constexpr float kMargin = 3;
   const auto span_of = [&](int entry) {
     const float natural = static_cast<float>(entry) / static_cast<float>(entries);
     const float latest = 1 - kMargin * steps_of(entry) / steps_per_block;
     return min(static_cast<int>(__saturatef(fminf(natural, latest)) * kSpans), kSpans - 1);
   };
-  for (int entry = thread; entry < entries; entry += kSurveyThreads) atomicAdd(&span_ends[span_of(entry)], 1);
+  for (int entry = thread; entry < entries; entry += kSchedulerThreads) atomicAdd(&span_ends[span_of(entry)], 1);
   __syncthreads();
   if (thread < kSpans) {
     int start = 0;
@@ -170,8 +172,8 @@ __global__ __launch_bounds__(kSurveyThreads, 1) void survey_kernel(const __grid_
     span_ends[thread] = start;
   }
   __syncthreads();
-  for (int entry = thread; entry < entries; entry += kSurveyThreads) {
-    p.agenda.order[atomicAdd(&span_ends[span_of(entry)], 1)] = entry;
+  for (int entry = thread; entry < entries; entry += kSchedulerThreads) {
+    p.schedule.order[atomicAdd(&span_ends[span_of(entry)], 1)] = entry;
   }
 }
 

@@ -32,12 +32,12 @@ struct alignas(16) QueryNotes {
 };
 
 /// What a pass needs in the scratch where documents or a window hide keys; see attention_order.cuh.
-struct Agenda {
-  /// How many items the blocks have drawn.
+struct Schedule {
+  /// How many items the blocks have claimed.
   int* tickets;
   /// For each tile of each sequence, the farthest tile that it sees or is seen by.
   int* reach;
-  /// A head's items, as sequence · ranks + rank, in the order in which they are drawn.
+  /// A head's items, as sequence · ranks + rank, in the order in which they are claimed.
   int* order;
 };
 
@@ -52,7 +52,7 @@ struct Problem {
   /// Of dqkv's columns, for each warp's rows; or null.
   float* partial_sums;
   /// All null if each query sees all keys before it.
-  Agenda agenda;
+  Schedule schedule;
   Mask mask;
   /// What the mask's site would compute.
   uint32_t threshold;
@@ -62,7 +62,7 @@ struct Problem {
   int sequences, length, tiles, window;
   int heads, kv_heads, group, head_size, result_heads;
 
-  [[nodiscard]] constexpr bool is_ragged() const { return agenda.order != nullptr; }
+  [[nodiscard]] constexpr bool is_ragged() const { return schedule.order != nullptr; }
 
   /// Where a head of keys, and its values, are among the heads of qkv.
   [[nodiscard]] __device__ int keys_at(int kv_head) const { return heads + kv_head; }
@@ -95,8 +95,8 @@ inline int64_t count_tiles(const op::Attention& attention, const Instruction& ca
   return call.inputs[op::Attention::kQkv].rows() / attention.length * ceil_div(attention.length, kTileRows);
 }
 
-/// The agenda is at the start of the scratch.
-inline int64_t agenda_bytes(const op::Attention& attention, const Instruction& call) {
+/// The schedule is at the start of the scratch.
+inline int64_t schedule_bytes(const op::Attention& attention, const Instruction& call) {
   if (!call.inputs[op::Attention::kPositions] && !attention.has_window()) return 0;
   return round_up((1 + count_tiles(attention, call) * (1 + attention.group)) * int64_t{sizeof(int)}, 16);
 }
@@ -125,9 +125,9 @@ inline Problem problem_of(const op::Attention& attention, const Instruction& cal
           .result = pointer<uint16_t>(call.outputs[0]),
           .positions = pointer<int32_t>(call.inputs[Op::kPositions]),
           .log_sums = pointer<float>(log_sums),
-          .agenda = agenda_bytes(attention, call) > 0
-                        ? Agenda{scratch, scratch + 1, scratch + 1 + count_tiles(attention, call)}
-                        : Agenda{},
+          .schedule = schedule_bytes(attention, call) > 0
+                          ? Schedule{scratch, scratch + 1, scratch + 1 + count_tiles(attention, call)}
+                          : Schedule{},
           .mask = {attention.dropout, pointer<DropoutKey>(call.inputs[Op::kKey])},
           .threshold = attention.dropout.threshold(),
           .kept_scale = attention.dropout.scale(),

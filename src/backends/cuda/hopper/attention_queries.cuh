@@ -4,7 +4,7 @@
 
 namespace whelp::cuda::hopper {
 
-/// What the two passes share whose teams own queries. A step is a tile of keys and values.
+/// What the two passes share whose consumers own queries. A step is a tile of keys and values.
 template <typename F>
 struct QueryPass {
   using Owners = ByQueries;
@@ -76,7 +76,7 @@ struct QueryPass {
   __device__ void prepare(const Stage&) {}
 
   /// Sets the scores of the keys that a query does not see to −∞.
-  __device__ void hide(Sums& scores, int step) const {
+  __device__ void mask_scores(Accumulators& scores, int step) const {
     if (step == task.tile) {
       const int last = own_row(0) - first_column();
 #pragma unroll

@@ -2,7 +2,7 @@
 
 #include "backends/cuda/hopper/wgmma.cuh"
 
-// What the attention kernels do with a tile: 64 tokens of one head, in boxes of 64 columns. The copy engine fills the
+// What the attention kernels do with a tile: 64 tokens of one head, in boxes of 64 columns. TMA fills the
 // columns past a head's end with zeros.
 
 namespace whelp::cuda::hopper {
@@ -29,15 +29,15 @@ struct Tile {
   Box boxes[F::kBoxes];
 };
 
-/// A thread's share of 64 × 64 numbers: as the first side of a product, and as its sums.
-constexpr int kProductSteps = 4;
+/// A thread's share of 64 × 64 numbers: as the A operand of an MMA, and as its accumulators.
+constexpr int kMmaSteps = 4;
 constexpr int kSums = 32;
-using Side = Fragments[kProductSteps];
-using Sums = float[kSums];
+using AOperand = Fragments[kMmaSteps];
+using Accumulators = float[kSums];
 
 /// And of the sums for a whole tile.
 template <typename F>
-using TileSums = float[F::kBoxes * kSums];
+using TileAccumulators = float[F::kBoxes * kSums];
 
 __device__ inline uint32_t address_of(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
@@ -85,52 +85,51 @@ __device__ void load_tile(Tile<F>& tile, const CUtensorMap& map, Corner at, Barr
   for_each_box(tile, at, [&](uint32_t target, Corner corner) { load_box(target, map, corner, landed); });
 }
 
-__device__ inline void load_side(Side& side, const Box& box) {
+__device__ inline void load_operand(AOperand& operand, const Box& box) {
 #pragma unroll
-  for (int step = 0; step < kProductSteps; ++step) {
-    side[step] = load_fragments(address_of(&box) +
-                                swizzled(first_row_of_warp() + lane() % 16, step * kStepBytes + lane() / 16 * 16));
+  for (int step = 0; step < kMmaSteps; ++step) {
+    operand[step] = load_fragments(address_of(&box) +
+                                   swizzled(first_row_of_warp() + lane() % 16, step * kStepBytes + lane() / 16 * 16));
   }
 }
 
 template <typename F>
-__device__ void round_to_side(Side& side, const Sums& sums) {
+__device__ void round_to_operand(AOperand& operand, const Accumulators& sums) {
 #pragma unroll
-  for (int i = 0; i < kSums; i += 2) side[i / 8][i / 2 % 4] = packed<typename F::Element>(sums[i], sums[i + 1]);
+  for (int i = 0; i < kSums; i += 2) operand[i / 8][i / 2 % 4] = packed<typename F::Element>(sums[i], sums[i + 1]);
 }
 
-__device__ inline void pin(Side& side) {
+__device__ inline void pin(AOperand& operand) {
 #pragma unroll
-  for (Fragments& fragments : side) pin(fragments.elements);
+  for (Fragments& fragments : operand) pin(fragments.elements);
 }
 
-/// Sixteen columns of a tile's rows, as a side of a product.
+/// Sixteen columns of a tile's rows, as an operand of an MMA.
 template <typename F>
 __device__ Descriptor step_of(const Tile<F>& tile, int step) {
-  return Descriptor::of_rows(address_of(&tile)) +
-         (step / kProductSteps * sizeof(Box) + step % kProductSteps * kStepBytes);
+  return Descriptor::of_rows(address_of(&tile)) + (step / kMmaSteps * sizeof(Box) + step % kMmaSteps * kStepBytes);
 }
 
-/// A team's own tile, as the first side of its scores. It is copied to registers, or else used in place.
+/// A consumer's own tile, as the A operand of its scores. It is copied to registers, or else used in place.
 template <typename F, bool kInPlace>
 class OwnTile {
  public:
   __device__ explicit OwnTile(const Tile<F>& tile) : tile_(tile) {
     if constexpr (!kInPlace) {
 #pragma unroll
-      for (int box = 0; box < F::kBoxes; ++box) load_side(sides_[box], tile.boxes[box]);
+      for (int box = 0; box < F::kBoxes; ++box) load_operand(operands_[box], tile.boxes[box]);
     }
   }
 
   /// Starts dots = this · otherᵀ, or adds that.
-  __device__ void start_dots(Sums& dots, const Tile<F>& other, bool add = false) const {
+  __device__ void start_dots(Accumulators& dots, const Tile<F>& other, bool add = false) const {
     using T = typename F::Element;
 #pragma unroll
-    for (int step = 0; step < F::kBoxes * kProductSteps; ++step) {
+    for (int step = 0; step < F::kBoxes * kMmaSteps; ++step) {
       if constexpr (kInPlace) {
         multiply<T>(dots, step_of(tile_, step), step_of(other, step), add || step > 0);
       } else {
-        const Fragments& own = sides_[step / kProductSteps][step % kProductSteps];
+        const Fragments& own = operands_[step / kMmaSteps][step % kMmaSteps];
         multiply<false, T>(dots, own, step_of(other, step), add || step > 0);
       }
     }
@@ -138,7 +137,7 @@ class OwnTile {
 
  private:
   const Tile<F>& tile_;
-  Side sides_[F::kBoxes];
+  AOperand operands_[F::kBoxes];
 };
 
 /// This thread's part of the dot products of two tiles, for each of its rows.
@@ -147,10 +146,10 @@ __device__ Floats<2> row_dots(const Tile<F>& a, const Tile<F>& b) {
   Floats<2> dots = filled<2>(0);
 #pragma unroll
   for (int box = 0; box < F::kBoxes; ++box) {
-    Side left;
-    Side right;
-    load_side(left, a.boxes[box]);
-    load_side(right, b.boxes[box]);
+    AOperand left;
+    AOperand right;
+    load_operand(left, a.boxes[box]);
+    load_operand(right, b.boxes[box]);
 #pragma unroll
     for (int i = 0; i < kSums / 2; ++i) {
       const float2 first = unpacked<typename F::Element>(left[i / 4][i % 4]);
@@ -163,13 +162,13 @@ __device__ Floats<2> row_dots(const Tile<F>& a, const Tile<F>& b) {
 
 /// Starts sums += weights · rows, two boxes at a time.
 template <typename F>
-__device__ void start_mix(TileSums<F>& sums, const Side& weights, const Tile<F>& rows) {
+__device__ void start_mix(TileAccumulators<F>& sums, const AOperand& weights, const Tile<F>& rows) {
   using Part = float[F::kBoxes == 1 ? kSums : 2 * kSums];
 #pragma unroll
   for (int box = 0; box < F::kBoxes; box += 2) {
     const Descriptor columns = Descriptor::of_columns(address_of(&rows), sizeof(Box)) + box * sizeof(Box);
 #pragma unroll
-    for (int step = 0; step < kProductSteps; ++step) {
+    for (int step = 0; step < kMmaSteps; ++step) {
       multiply<true, typename F::Element>(reinterpret_cast<Part&>(sums[box * kSums]), weights[step],
                                           columns + step * 16 * kRowBytes, true);
     }

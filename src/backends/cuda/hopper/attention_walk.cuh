@@ -4,22 +4,22 @@
 
 #include "backends/cuda/hopper/attention_order.cuh"
 
-// The one kernel behind all three passes of attention. A block stays on its multiprocessor and takes item after item:
-// a few tiles of one KV head, one for each team. A team is a warpgroup that keeps its tile's sums in registers and
-// walks, step by step, over the tokens that the tile sees or is seen by. One warp streams those through a ring that all
-// teams read; one more for each team fetches the team's next tile while it works on this one. Teams meet only at the
-// ring, so one's start and end hide behind the others' products.
+// The one kernel behind all three passes of attention. A block is persistent, and takes item after item:
+// a few tiles of one KV head, one for each consumer. A consumer is a warpgroup that keeps its tile's sums in registers
+// and walks, step by step, over the tokens that the tile sees or is seen by. One producer warp streams those through a
+// ring that all consumers read; one more for each consumer fetches the consumer's next tile while it works on this one.
+// Consumers meet only at the ring, so one's start and end hide behind the others' MMAs.
 //
-// A pass says what is loaded, and is a team's state during one task. Each step goes through
+// A pass says what is loaded, and is a consumer's state during one task. Each step goes through
 //   prepare       loads into registers
-//   start_scores  products that give scores
+//   start_scores  MMAs that give scores
 //   weigh         arithmetic that turns them into weights
 //   round         to 16 bits
-//   start_sums    products of the weights with the step's rows
+//   start_sums    MMAs of the weights with the step's rows
 
 namespace whelp::cuda::hopper {
 
-/// A team's part of an item. It takes `own` of the item's steps, which may be none.
+/// A consumer's part of an item. It takes `own` of the item's steps, which may be none.
 struct alignas(16) Task {
   int sequence, head, tile;
   Steps own, all;
@@ -33,7 +33,8 @@ __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 
 /// Multiplies each of the thread's two rows by its factor, and stores them as a head of the result. Neighbouring lanes
 /// swap a pair of columns, so that each store fills whole sectors.
 template <typename F>
-__device__ void store_result(const Problem& p, const Task& task, int head, TileSums<F>& sums, Floats<2> factors) {
+__device__ void store_result(const Problem& p, const Task& task, int head, TileAccumulators<F>& sums,
+                             Floats<2> factors) {
   using T = typename F::Element;
 #pragma unroll
   for (int i = 0; i < F::kBoxes * kSums; ++i) sums[i] *= factors[half_of(i)];
@@ -57,13 +58,14 @@ __device__ void store_result(const Problem& p, const Task& task, int head, TileS
 
 template <typename Pass>
 struct Walk {
-  static constexpr int kTeams = Pass::kTeams;
-  static constexpr int kThreads = (kTeams + 1) * kWarpgroup;
+  static constexpr int kConsumers = Pass::kConsumers;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
   using Owners = typename Pass::Owners;
-  using Items = Order<Owners, kTeams>;
+  using Items = Order<Owners, kConsumers>;
 
-  static constexpr int kTeamBytes = sizeof(typename Pass::Own) + sizeof(typename Pass::Notes);
-  static constexpr int kStages = (kSharedBytes - kAtomBytes - kTeams * kTeamBytes) / sizeof(typename Pass::Stage);
+  static constexpr int kConsumerBytes = sizeof(typename Pass::Own) + sizeof(typename Pass::Notes);
+  static constexpr int kStages =
+      (kSharedBytes - kAtomBytes - kConsumers * kConsumerBytes) / sizeof(typename Pass::Stage);
   static constexpr int kQueuedItems = 2;
 
   /// Hands a piece of shared memory back and forth.
@@ -81,11 +83,11 @@ struct Walk {
 
   struct Shared {
     typename Pass::Stage stages[kStages];
-    typename Pass::Own own[kTeams];
-    typename Pass::Notes notes[kTeams];
-    Task tasks[kTeams];
+    typename Pass::Own own[kConsumers];
+    typename Pass::Notes notes[kConsumers];
+    Task tasks[kConsumers];
     Item items[kQueuedItems];
-    Handover of_stages[kStages], of_teams[kTeams], of_items[kQueuedItems];
+    Handover of_stages[kStages], of_consumers[kConsumers], of_items[kQueuedItems];
   };
   static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -95,15 +97,15 @@ struct Walk {
   __device__ void init() const {
     for (const Handover& stage : shared.of_stages) {
       stage.full().init(1);
-      stage.free().init(4 * kTeams);
+      stage.free().init(4 * kConsumers);
     }
-    for (const Handover& team : shared.of_teams) {
-      team.full().init(2);  // the loads, and what the warp writes itself
-      team.free().init(4);
+    for (const Handover& consumer : shared.of_consumers) {
+      consumer.full().init(2);  // the loads, and what the warp writes itself
+      consumer.free().init(4);
     }
     for (const Handover& item : shared.of_items) {
       item.full().init(1);
-      item.free().init(kTeams + 1);
+      item.free().init(kConsumers + 1);
     }
     publish_barriers();
   }
@@ -112,7 +114,7 @@ struct Walk {
   template <typename Visitor>
   __device__ void for_each_item(bool leads, Visitor visit) const {
     int turn = 0;
-    for (Cursor<kQueuedItems> at;; at.advance()) {
+    for (PipelineState<kQueuedItems> at;; at.advance()) {
       const Handover& handover = shared.of_items[at.stage];
       if (leads) {
         Item next = Items::next(p, turn, Pass::kLastFirst);
@@ -133,7 +135,7 @@ struct Walk {
 
   /// By one warp: fills the ring.
   __device__ void stream() const {
-    Cursor<kStages> at;
+    PipelineState<kStages> at;
     for_each_item(false, [&](const Item& item) {
 #pragma unroll 1
       for (int step = item.steps.first; step < item.steps.end; ++step, at.advance()) {
@@ -144,14 +146,14 @@ struct Walk {
     });
   }
 
-  /// By one warp: hands a team its tasks.
-  __device__ void serve(int team) const {
-    const Handover& handover = shared.of_teams[team];
-    Cursor<1> at;
+  /// By one warp: hands a consumer its tasks.
+  __device__ void serve(int consumer) const {
+    const Handover& handover = shared.of_consumers[consumer];
+    PipelineState<1> at;
     const auto hand_over = [&](const Task& task) {
       const bool works = task.own.first < task.own.end;
       const auto for_each_own_box = [&](auto visit) {
-        Pass::for_each_own(p, task, shared.own[team], [&](const auto& tile, const CUtensorMap& map, Corner start) {
+        Pass::for_each_own(p, task, shared.own[consumer], [&](const auto& tile, const CUtensorMap& map, Corner start) {
           for_each_box(tile, start, [&](uint32_t target, Corner corner) { visit(target, map, corner); });
         });
       };
@@ -164,18 +166,18 @@ struct Walk {
       handover.free().wait(at.parity ^ 1);
       publish_shared();
       if (is_elected()) {
-        shared.tasks[team] = task;
+        shared.tasks[consumer] = task;
         handover.full().arrive_expecting(works ? sizeof(typename Pass::Own) : 0);
         // No other task reads them, and the L2 cache is needed for the steps.
         if (works) for_each_own_box([&](auto&&... box) { stream_box_in(box..., handover.full()); });
       }
-      if (works) Pass::take_notes(p, task, facts, shared.notes[team]);
+      if (works) Pass::take_notes(p, task, facts, shared.notes[consumer]);
       __syncwarp();
       if (is_elected()) handover.full().arrive();
       at.advance();
     };
-    for_each_item(team == 0, [&](const Item& item) {
-      const int place = item.rank * kTeams + (item.mirrored != 0 ? kTeams - 1 - team : team);
+    for_each_item(consumer == 0, [&](const Item& item) {
+      const int place = item.rank * kConsumers + (item.mirrored != 0 ? kConsumers - 1 - consumer : consumer);
       const int tile = Owners::tile_at(p, place);
       const Steps none{item.steps.first, item.steps.first};
       hand_over({item.sequence, Owners::head_at(p, item.kv_head, place), tile,
@@ -184,8 +186,8 @@ struct Walk {
     hand_over({.sequence = Item::kNone});
   }
 
-  /// For steps that only other teams take.
-  __device__ void pass_over(Cursor<kStages>& at, int steps) const {
+  /// For steps that only other consumers take.
+  __device__ void pass_over(PipelineState<kStages>& at, int steps) const {
 #pragma unroll 1
     for (int i = 0; i < steps; ++i, at.advance()) {
       shared.of_stages[at.stage].full().wait(at.parity);
@@ -193,16 +195,16 @@ struct Walk {
     }
   }
 
-  /// A step is weighed while the products of the step before it run. Both groups of products must be under way
+  /// A step is weighed while the MMAs of the step before it run. Both groups of MMAs must be under way
   /// together: where a loop waits for one before it starts the other, ptxas 13.0 puts the weights into the registers
   /// of the own tile, which the next round still needs.
-  __device__ void walk(Pass& pass, Cursor<kStages>& at, Steps steps, const Handover& own) const {
+  __device__ void walk(Pass& pass, PipelineState<kStages>& at, Steps steps, const Handover& own) const {
     shared.of_stages[at.stage].full().wait(at.parity);
     pass.prepare(shared.stages[at.stage]);
-    begin_products();
+    wgmma_fence();
     pass.start_scores(shared.stages[at.stage]);
-    commit_products();
-    wait_for_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
     // Only now have the loads of the own tiles surely been done. An arrival may overtake them, and then a copy can.
     own.release();
     pass.weigh(shared.stages[at.stage], steps.first);
@@ -214,32 +216,32 @@ struct Walk {
     for (int step = steps.first + 1; step < steps.end; ++step) {
       const uint32_t now = at.stage;
       pass.prepare(shared.stages[now]);
-      begin_products();
+      wgmma_fence();
       pass.start_scores(shared.stages[now]);
-      commit_products();
+      wgmma_commit();
       pass.start_sums(shared.stages[before]);
-      commit_products();
+      wgmma_commit();
       if (step + 1 < steps.end) at.advance();
-      wait_for_products<1>();
+      wgmma_wait<1>();
       pass.weigh(shared.stages[now], step);
       // For the next stage, or this one again. Being a loop, it keeps ptxas from moving the wait below it upwards.
       shared.of_stages[at.stage].full().wait(at.parity);
-      wait_for_products<0>();
+      wgmma_wait<0>();
       shared.of_stages[before].release();
       pass.round();
       before = now;
     }
-    begin_products();
+    wgmma_fence();
     pass.start_sums(shared.stages[before]);
-    commit_products();
-    wait_for_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
     shared.of_stages[before].release();
     at.advance();
   }
 
   /// For a pass with no registers for two steps, or for its own tiles: those stay in shared memory until the last
-  /// scores are made. While this team weighs, the other has the tensor cores.
-  __device__ void walk_in_place(Pass& pass, Cursor<kStages>& at, Steps steps, const Handover& own) const {
+  /// scores are made. While this consumer weighs, the other has the tensor cores.
+  __device__ void walk_in_place(Pass& pass, PipelineState<kStages>& at, Steps steps, const Handover& own) const {
     const auto prepare = [&] {
       shared.of_stages[at.stage].full().wait(at.parity);
       pass.prepare(shared.stages[at.stage]);
@@ -248,30 +250,30 @@ struct Walk {
 #pragma unroll 1
     for (int step = steps.first; step < steps.end; ++step) {
       const uint32_t now = at.stage;
-      begin_products();
+      wgmma_fence();
       pass.start_scores(shared.stages[now]);
-      commit_products();
-      wait_for_products<0>();
+      wgmma_commit();
+      wgmma_wait<0>();
       if (step + 1 == steps.end) own.release();
       pass.weigh(shared.stages[now], step);
       pass.round();
-      begin_products();
+      wgmma_fence();
       pass.start_sums(shared.stages[now]);
-      commit_products();
-      // Loads are slow while both sides of a product come from shared memory, so they go beside the sums.
+      wgmma_commit();
+      // Loads are slow while both operands of an MMA come from shared memory, so they go beside the sums.
       at.advance();
       if (step + 1 < steps.end) prepare();
-      wait_for_products<0>();
+      wgmma_wait<0>();
       shared.of_stages[now].release();
     }
   }
 
-  __device__ void work(int team) const {
-    const Handover& handover = shared.of_teams[team];
-    Cursor<kStages> at;
-    for (Cursor<1> round;; round.advance()) {
+  __device__ void work(int consumer) const {
+    const Handover& handover = shared.of_consumers[consumer];
+    PipelineState<kStages> at;
+    for (PipelineState<1> round;; round.advance()) {
       handover.full().wait(round.parity);
-      const Task given = fetch<1>(&shared.tasks[team])[0];
+      const Task given = fetch<1>(&shared.tasks[consumer])[0];
       const Task task{uniform(given.sequence),
                       uniform(given.head),
                       uniform(given.tile),
@@ -281,7 +283,7 @@ struct Walk {
       if (task.own.first == task.own.end) {
         handover.release();
       } else {
-        Pass pass(p, task, shared.own[team], shared.notes[team]);
+        Pass pass(p, task, shared.own[consumer], shared.notes[consumer]);
         pass_over(at, task.own.first - task.all.first);
         if constexpr (Pass::kInPlace) {
           walk_in_place(pass, at, task.own, handover);
@@ -307,10 +309,11 @@ __global__ __launch_bounds__(Walk<Pass>::kThreads, 1) void attention_kernel(cons
   __syncthreads();
   const int warp = warp_in_block();
   if (warp < 4) {
-    if constexpr (kTrades) give_up_registers<(W::kTeams + 1) * kRegistersAtStart - W::kTeams * Pass::kRegisters>();
+    if constexpr (kTrades)
+      give_up_registers<(W::kConsumers + 1) * kRegistersAtStart - W::kConsumers * Pass::kRegisters>();
     if (warp == 3) {
       walk.stream();
-    } else if (warp < W::kTeams) {
+    } else if (warp < W::kConsumers) {
       walk.serve(warp);
     }
   } else {
@@ -323,9 +326,9 @@ template <typename Pass>
 Launch walk_launcher(const Problem& p, int multiprocessors) {
   using W = Walk<Pass>;
   const auto blocks = static_cast<unsigned>(std::min(W::Items::shares(p), multiprocessors));
-  const Launch survey =
-      launcher(survey_kernel<typename W::Owners, W::kTeams>, {1, kSurveyThreads}, p, static_cast<int>(blocks));
-  return in_order({p.is_ragged() ? survey : Launch{},
+  const Launch scheduler = launcher(scheduler_kernel<typename W::Owners, W::kConsumers>, {1, kSchedulerThreads}, p,
+                                    static_cast<int>(blocks));
+  return in_order({p.is_ragged() ? scheduler : Launch{},
                    launcher(attention_kernel<Pass>, {blocks, W::kThreads, sizeof(typename W::Shared)}, p)});
 }
 

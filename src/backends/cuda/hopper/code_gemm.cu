@@ -1,26 +1,26 @@
 #include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/hopper/projection.cuh"
 
-// Products of int8 codes, with each other and with floats. Bound by the tensor cores where the sum is long.
+// GEMMs of int8 codes, with each other and with floats. Bound by the tensor cores where the sum is long.
 
 namespace whelp::cuda {
 namespace hopper {
 namespace {
 
-struct ScaledProduct {
-  Projection<int8_t> factors;
+struct ScaledGemm {
+  Projection<int8_t> mainloop;
   Boxes result;
   Tiling tiling;
   Division division;
 
-  __device__ void load(Loader& loader) const { loader.load(factors); }
+  __device__ void load(Producer& producer) const { producer.load(mainloop); }
 
-  __device__ void finish(Worker& worker) const {
-    const float2 scales = factors.scales(division.token(worker.corner), worker.corner.head);
-    Sums sums;
-    worker.multiply(factors, sums);
+  __device__ void finish(Consumer& consumer) const {
+    const float2 scales = mainloop.scales(division.token(consumer.corner), consumer.corner.head);
+    Accumulators sums;
+    consumer.multiply(mainloop, sums);
     const Floats<4> scale = Projection<int8_t>::row_factors(scales);
-    worker.store(result, [&](int block) {
+    consumer.store(result, [&](int block) {
       Fragments values;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -57,8 +57,8 @@ struct CodesAndFloats {
     return bits_of(above_128(0x007f007f) - base);
   }
 
-  /// A product reads its registers until it is done, so half a slice is prepared while the other half is under way.
-  __device__ static void multiply(uint32_t stage, Sums& sums, bool add) {
+  /// An MMA reads its registers until it is done, so half a slice is prepared while the other half is under way.
+  __device__ static void multiply(uint32_t stage, Accumulators& sums, bool add) {
     constexpr int kSteps = kSlice / 16;
     const uint32_t own = stage + swizzled(lane() % 16, threadIdx.x / kWarp % 4 * kStripRows + lane() / 16 * 16);
     Fragments bytes[kSteps];
@@ -66,7 +66,7 @@ struct CodesAndFloats {
     for (int step = 0; step < kSteps; ++step) bytes[step] = load_fragments<true>(own + step * 16 * kRowBytes);
 #pragma unroll
     for (int first = 0; first < kSteps; first += 2) {
-      wait_for_products<1>();
+      wgmma_wait<1>();
       Fragments a[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -75,38 +75,38 @@ struct CodesAndFloats {
         a[i] = {widened(early), widened(early >> 8), widened(late), widened(late >> 8)};
         pin(a[i].elements);
       }
-      begin_products();
+      wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int step = first + i / 2;
-        hopper::multiply<true>(sums.halves[i % 2], a[i], SharedSide<true>::step(stage, step), add || step > 0);
+        hopper::multiply<true>(sums.halves[i % 2], a[i], MulticastB<true>::step(stage, step), add || step > 0);
       }
-      commit_products();
+      wgmma_commit();
     }
   }
 
   Boxes codes;
-  SharedSide<true> b;
+  MulticastB<true> b;
   int slices;
 };
 
 template <int kOffset>
 struct MatrixGradient {
-  CodesAndFloats<kOffset> factors;
+  CodesAndFloats<kOffset> mainloop;
   Tiling tiling;
   float* result;
   int rows, columns;
   bool accumulate;
 
-  __device__ void load(Loader& loader) const { loader.load(factors); }
+  __device__ void load(Producer& producer) const { producer.load(mainloop); }
 
-  __device__ void finish(Worker& worker) const {
-    Sums sums;
-    worker.multiply(factors, sums);
+  __device__ void finish(Consumer& consumer) const {
+    Accumulators sums;
+    consumer.multiply(mainloop, sums);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = worker.corner.row + i % 2 * 16 + lane() / 4 * 2 + i / 2;
-      const int column = worker.corner.column + lane() % 4 * 2;
+      const int row = consumer.corner.row + i % 2 * 16 + lane() / 4 * 2 + i / 2;
+      const int column = consumer.corner.column + lane() % 4 * 2;
       auto* target = reinterpret_cast<float2*>(result + int64_t{row} * columns + column);
       const auto is_inside = [&](int block) { return row < rows && column + 8 * block < columns; };
       float2 so_far[kBlocks];
@@ -122,7 +122,7 @@ struct MatrixGradient {
   }
 };
 
-/// The tokens' scales go to the small side. One thread for eight elements.
+/// The tokens' scales go to the smaller operand. One thread for eight elements.
 __global__ void scale_rows_kernel(const bf16* b, const float* scales, bf16* scaled, int64_t elements, int64_t columns) {
   const int64_t at = thread_in_grid() * 8;
   if (at >= elements) return;
@@ -134,19 +134,19 @@ __global__ void scale_rows_kernel(const bf16* b, const float* scales, bf16* scal
 
 }  // namespace
 
-bool suits(const op::IntegerMatmul& product, const Instruction& call) {
+bool suits(const op::IntegerMatmul& matmul, const Instruction& call) {
   using Op = op::IntegerMatmul;
   const Operand& a = call.inputs[Op::kA];
   const Operand& result = call.outputs[0];
-  return result.dtype == DType::bf16 && result.columns() / product.heads % 8 == 0 && product.a_offset == 0 &&
+  return result.dtype == DType::bf16 && result.columns() / matmul.heads % 8 == 0 && matmul.a_offset == 0 &&
          a.columns() % 16 == 0 && a.columns() <= Op::kExactTerms && call.inputs[Op::kAScales].elements() == a.rows() &&
-         call.inputs[Op::kBScales].elements() == product.heads;
+         call.inputs[Op::kBScales].elements() == matmul.heads;
 }
 
-Launch integer_matmul(const op::IntegerMatmul& product, const Instruction& call) {
-  const Division division{product.heads, static_cast<int>(call.outputs[0].rows())};
+Launch integer_matmul(const op::IntegerMatmul& matmul, const Instruction& call) {
+  const Division division{matmul.heads, static_cast<int>(call.outputs[0].rows())};
   const MatrixGrid result = division.of_tokens(call.outputs[0]);
-  return over_tiles(ScaledProduct{{division, call.inputs.data()}, Boxes(result), Tiling(result), division});
+  return over_tiles(ScaledGemm{{division, call.inputs.data()}, Boxes(result), Tiling(result), division});
 }
 
 }  // namespace hopper
@@ -161,7 +161,7 @@ Launch compile(Context&, const op::DequantizedMatmul& fused, const Instruction& 
   const Operand& result = call.outputs[0];
   hopper::MatrixGrid scaled = hopper::whole(b);
   scaled.start = pointer(call.scratch);
-  const auto product = [&]<int kOffset>() {
+  const auto gemm = [&]<int kOffset>() {
     return hopper::over_tiles(
         hopper::MatrixGradient<kOffset>{{hopper::Boxes(hopper::whole(call.inputs[Op::kCodes]), hopper::kBoxRows),
                                          {hopper::Boxes(scaled, hopper::kBoxRows)},
@@ -175,7 +175,7 @@ Launch compile(Context&, const op::DequantizedMatmul& fused, const Instruction& 
   return in_order(
       {launcher(hopper::scale_rows_kernel, threads_for(b.elements() / 8), pointer<bf16>(b),
                 pointer<float>(call.inputs[Op::kScales]), pointer<bf16>(call.scratch), b.elements(), b.columns()),
-       fused.dequantize.offset == 0 ? product.operator()<0>() : product.operator()<128>()});
+       fused.dequantize.offset == 0 ? gemm.operator()<0>() : gemm.operator()<128>()});
 }
 
 }  // namespace whelp::cuda

@@ -3,7 +3,7 @@
 #include "backends/cuda/hopper/quick_gelu.cuh"
 #include "backends/cuda/hopper/tile_gemm.cuh"
 
-// A product in fp8, GELU or its gradient, and the cast to both layouts. Bound by the epilogue's instructions, and
+// A GEMM in fp8, GELU or its gradient, and the cast to both layouts. Bound by the epilogue's instructions, and
 // then by four bytes of memory for each element.
 
 namespace whelp::cuda {
@@ -29,7 +29,7 @@ struct GeluToFp8 {
     float peak = 0;
   };
 
-  Factors<A> factors;
+  Mainloop<A> mainloop;
   /// GELU's argument, which the gradient reads.
   Boxes x, codes;
   Tiling tiling;
@@ -42,30 +42,30 @@ struct GeluToFp8 {
   int rows, columns;
   bool keeps_x;
 
-  __device__ void load(Loader& loader) const { loader.load(factors); }
+  __device__ void load(Producer& producer) const { producer.load(mainloop); }
 
-  __device__ void finish(Worker& worker) const {
-    const Corner corner = worker.corner;
-    if (kGradient) worker.fetch(x);
+  __device__ void finish(Consumer& consumer) const {
+    const Corner corner = consumer.corner;
+    if (kGradient) consumer.fetch(x);
     const PerPair biases(kGradient ? nullptr : bias, columns / 2, corner.column);
     const float a_scale = a_scaling->scale;
     const float b_scale = b_scaling->scale;
     const op::Fp8Scaling& own = *scaling;
     const float own_scale = own.scale;
     const float peak_so_far = own.peak;
-    Sums sums;
-    worker.multiply(factors, sums);
+    Accumulators sums;
+    consumer.multiply(mainloop, sums);
 
     // From here on, results are in units of the codes. Scales are powers of two, so that loses nothing.
     const float scale = a_scale * b_scale;
     const float per_scale = 1 / own_scale;
     Codes result;
     if constexpr (kGradient) {
-      worker.wait_for_fetch();
+      consumer.wait_for_fetch();
       WarpSums<kBlocks> totals;
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const Fragments arguments = worker.fetched(block);
+        const Fragments arguments = consumer.fetched(block);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float2 at = unpacked(arguments[i]);
@@ -89,7 +89,7 @@ struct GeluToFp8 {
           arguments[block][i] =
               packed(fmaf(sums.pair(block, i).x, scale, added.x), fmaf(sums.pair(block, i).y, scale, added.y));
       }
-      if (keeps_x) worker.store(x, [&](int block) { return arguments[block]; });
+      if (keeps_x) consumer.store(x, [&](int block) { return arguments[block]; });
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
@@ -99,7 +99,7 @@ struct GeluToFp8 {
         }
       }
     }
-    const uint32_t box = worker.store_bytes(codes, result.words);
+    const uint32_t box = consumer.store_bytes(codes, result.words);
     if (transposed != nullptr) store_transposed(box, corner);
     // Magnitudes are ordered as their bits are.
     const unsigned bits = __reduce_max_sync(kAllLanes, __float_as_uint(result.peak * own_scale));
@@ -121,7 +121,7 @@ struct GeluToFp8 {
       *reinterpret_cast<uint2*>(target) = {__byte_perm(f[0], f[1], 0x6420), __byte_perm(f[2], f[3], 0x6420)};
       *reinterpret_cast<uint2*>(target + length) = {__byte_perm(f[0], f[1], 0x7531), __byte_perm(f[2], f[3], 0x7531)};
     }
-    // The copy engine may be the next to write the box.
+    // TMA may be the next to write the box.
     publish_shared();
     __syncwarp();
   }

@@ -2,7 +2,7 @@
 #include "core/paired_mask.h"
 
 // BDH's gate as an epilogue. A projection is short, so computing u again costs about what reading it would. The gate is
-// bound by its two products and the dropout's hash, and its gradient by three passes over neuron tensors.
+// bound by its two GEMMs and the dropout's hash, and its gradient by three passes over neuron tensors.
 
 namespace whelp::cuda {
 namespace hopper {
@@ -17,23 +17,23 @@ struct Gate {
   Mask mask;
   int neurons;
 
-  __device__ void load(Loader& loader) const {
-    loader.load(u);
-    loader.load(v);
+  __device__ void load(Producer& producer) const {
+    producer.load(u);
+    producer.load(v);
   }
 
-  __device__ void finish(Worker& worker) const {
-    const Corner corner = worker.corner;
+  __device__ void finish(Consumer& consumer) const {
+    const Corner corner = consumer.corner;
     const int64_t token = division.token(corner);
     const float2 u_scales = u.scales(token, corner.head);
     const float2 v_scales = v.scales(token, corner.head);
     const DropoutKey key = mask.site.active() ? *mask.key : DropoutKey{};
-    Sums sums;
+    Accumulators sums;
     Fragments a[kBlocks], b[kBlocks];
-    worker.multiply(u, [&] { u.rectify(sums, u.row_factors(u_scales), a); }, v, sums);
+    consumer.multiply(u, [&] { u.rectify(sums, u.row_factors(u_scales), a); }, v, sums);
     v.rectify(sums, v.row_factors(v_scales, mask.site.scale()), b);
-    const StripBits kept = draw(key, token, corner.head * neurons + corner.column);
-    worker.store(y, [&](int block) {
+    const StripBits kept = dropout_bits(key, token, corner.head * neurons + corner.column);
+    consumer.store(y, [&](int block) {
       Fragments result;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
@@ -43,7 +43,7 @@ struct Gate {
   }
 
   /// As a loop: unrolled, the kernel would outgrow the instruction cache.
-  __device__ StripBits draw(const DropoutKey& key, int64_t token, uint32_t first_column) const {
+  __device__ StripBits dropout_bits(const DropoutKey& key, int64_t token, uint32_t first_column) const {
     if (!mask.site.active()) return {{~0U, ~0U, ~0U, ~0U}};
     const DropoutRow row = mask.site.row(key, token);
     const Vector<uint32_t, 4> offsets = for_own_rows(row.offset + first_column / 2);
@@ -65,32 +65,32 @@ struct Gate {
 template <typename A>
 struct GateGrad {
   Projection<A> u;
-  Factors<bf16> dy;
+  Mainloop<bf16> dy;
   Boxes y, du, dv;
   Tiling tiling;
   Division division;
   float dropout_scale;
 
-  __device__ void load(Loader& loader) const {
-    loader.load(u);
-    loader.load(dy);
+  __device__ void load(Producer& producer) const {
+    producer.load(u);
+    producer.load(dy);
   }
 
-  __device__ void finish(Worker& worker) const {
-    const float2 scales = u.scales(division.token(worker.corner), worker.corner.head);
-    Sums sums;
+  __device__ void finish(Consumer& consumer) const {
+    const float2 scales = u.scales(division.token(consumer.corner), consumer.corner.head);
+    Accumulators sums;
     Fragments held[kBlocks];  // relu(u), and then dv
     const auto between = [&] {
       u.rectify(sums, u.row_factors(scales), held);
-      worker.fetch(y);  // only now, when the last tile's two results have left
+      consumer.fetch(y);  // only now, when the last tile's two results have left
     };
-    worker.multiply(u, between, dy, sums);
+    consumer.multiply(u, between, dy, sums);
     Fragments gradient[kBlocks];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) gradient[block] = sums.rounded(block);
-    worker.wait_for_fetch();
-    worker.store(du, [&](int block) {
-      Fragments values = worker.fetched(block);
+    consumer.wait_for_fetch();
+    consumer.store(du, [&](int block) {
+      Fragments values = consumer.fetched(block);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 d = unpacked(gradient[block][i]);
@@ -102,7 +102,7 @@ struct GateGrad {
       }
       return values;
     });
-    worker.store(dv, [&](int block) { return held[block]; });
+    consumer.store(dv, [&](int block) { return held[block]; });
   }
 
   /// Two instructions, for a divisor that is not subnormal.

@@ -3,26 +3,26 @@
 #include "backends/cuda/hopper/quick_gelu.cuh"
 #include "backends/cuda/hopper/tile_gemm.cuh"
 
-// Bound by the tensor cores, as long as k is some hundreds: then GELU hides behind the other warpgroup's product.
+// Bound by the tensor cores, as long as k is some hundreds: then GELU hides behind the other warpgroup's GEMM.
 
 namespace whelp::cuda::hopper {
 namespace {
 
 template <bool kTransposed>
 struct Gelu {
-  Factors<bf16, kTransposed> factors;
-  Boxes y, product;
+  Mainloop<bf16, kTransposed> mainloop;
+  Boxes y, preactivation;
   Tiling tiling;
   const uint32_t* bias;  // or null
   int columns;
-  bool keeps_product;
+  bool keeps_preactivation;
 
-  __device__ void load(Loader& loader) const { loader.load(factors); }
+  __device__ void load(Producer& producer) const { producer.load(mainloop); }
 
-  __device__ void finish(Worker& worker) const {
-    const PerPair biases(bias, columns / 2, worker.corner.column);
-    Sums sums;
-    worker.multiply(factors, sums);
+  __device__ void finish(Consumer& consumer) const {
+    const PerPair biases(bias, columns / 2, consumer.corner.column);
+    Accumulators sums;
+    consumer.multiply(mainloop, sums);
     Fragments x[kBlocks];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
@@ -31,8 +31,8 @@ struct Gelu {
       for (int i = 0; i < 4; ++i)
         x[block][i] = packed(sums.pair(block, i).x + added.x, sums.pair(block, i).y + added.y);
     }
-    if (keeps_product) worker.store(product, [&](int block) { return x[block]; });
-    worker.store(y, [&](int block) {
+    if (keeps_preactivation) consumer.store(preactivation, [&](int block) { return x[block]; });
+    consumer.store(y, [&](int block) {
       Fragments result;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
@@ -44,21 +44,21 @@ struct Gelu {
 
 template <bool kTransposed>
 struct GeluGrad {
-  Factors<bf16, kTransposed> factors;
+  Mainloop<bf16, kTransposed> mainloop;
   Boxes x, dx;
   Tiling tiling;
   PartialSums partial_sums;
 
-  __device__ void load(Loader& loader) const { loader.load(factors); }
+  __device__ void load(Producer& producer) const { producer.load(mainloop); }
 
-  __device__ void finish(Worker& worker) const {
-    worker.fetch(x);
-    Sums sums;
-    worker.multiply(factors, sums);
-    worker.wait_for_fetch();
+  __device__ void finish(Consumer& consumer) const {
+    consumer.fetch(x);
+    Accumulators sums;
+    consumer.multiply(mainloop, sums);
+    consumer.wait_for_fetch();
     WarpSums<kBlocks> totals;
-    worker.store(dx, [&](int block) {
-      Fragments values = worker.fetched(block);
+    consumer.store(dx, [&](int block) {
+      Fragments values = consumer.fetched(block);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 at = unpacked(values[i]);
@@ -69,7 +69,7 @@ struct GeluGrad {
       }
       return values;
     });
-    partial_sums.store(totals, worker.corner);
+    partial_sums.store(totals, consumer.corner);
   }
 };
 
@@ -88,15 +88,15 @@ bool suits(const op::Matmul& layout, const Instruction& call) {
 
 Launch matmul_gelu(const op::Matmul& layout, const Instruction& call) {
   const MatrixGrid y = whole(call.outputs[op::MatmulGelu::kY]);
-  const Operand& product = call.outputs[op::MatmulGelu::kProduct];
+  const Operand& preactivation = call.outputs[op::MatmulGelu::kProduct];
   return with_layout(layout, [&]<bool kTransposed>() {
     return over_tiles(Gelu<kTransposed>{{whole(call.inputs[0]), whole(call.inputs[1])},
                                         Boxes(y),
-                                        product ? Boxes(whole(product)) : Boxes(),
+                                        preactivation ? Boxes(whole(preactivation)) : Boxes(),
                                         Tiling(y),
                                         pointer<uint32_t>(call.inputs[op::Matmul::kBias]),
                                         static_cast<int>(y.columns),
-                                        product.present});
+                                        preactivation.present});
   });
 }
 
@@ -109,7 +109,7 @@ Launch matmul_gelu_grad(const op::Matmul& layout, const Instruction& call) {
   const MatrixGrid dx = whole(call.outputs[Op::kDx]);
   const Operand& sums = call.outputs[Op::kSums];
   float* partial_sums = sums ? pointer<float>(call.scratch) : nullptr;
-  const Launch product = with_layout(layout, [&]<bool kTransposed>() {
+  const Launch gemm = with_layout(layout, [&]<bool kTransposed>() {
     return over_tiles(
         GeluGrad<kTransposed>{{whole(call.inputs[Op::kA]), whole(call.inputs[Op::kB])},
                               Boxes(whole(call.inputs[Op::kX])),
@@ -118,7 +118,7 @@ Launch matmul_gelu_grad(const op::Matmul& layout, const Instruction& call) {
                               {partial_sums, static_cast<int>(dx.rows.size), static_cast<int>(dx.columns)}});
   });
   return in_order(
-      {product,
+      {gemm,
        sums ? finish_column_sums(partial_sums, PartialSums::groups(dx.rows.size), dx.columns, {&sums, 1}) : Launch{}});
 }
 

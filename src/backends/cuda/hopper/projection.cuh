@@ -36,13 +36,13 @@ struct Division {
 
 /// An op::Projection, of bf16 or of int8 codes.
 template <typename A>
-struct Projection : Factors<A> {
+struct Projection : Mainloop<A> {
   static constexpr bool kScaled = std::is_same_v<A, int8_t>;
   using Input = op::Projection::Input;
 
   Projection(const Division& division, const Operand* inputs)
-      : Factors<A>(division.of_tokens(inputs[Input::kX], rows_per_token(division, inputs)),
-                   division.of_neurons(inputs[Input::kMatrix])),
+      : Mainloop<A>(division.of_tokens(inputs[Input::kX], rows_per_token(division, inputs)),
+                    division.of_neurons(inputs[Input::kMatrix])),
         x_scales(pointer<float>(inputs[Input::kXScales])),
         matrix_scales(pointer<float>(inputs[Input::kMatrixScales])) {}
 
@@ -66,7 +66,7 @@ struct Projection : Factors<A> {
   }
 
   /// The result after ReLU, in bf16. NaN stays NaN.
-  __device__ static void rectify(const Sums& sums, const Floats<4>& factors, Fragments (&result)[kBlocks]) {
+  __device__ static void rectify(const Accumulators& sums, const Floats<4>& factors, Fragments (&result)[kBlocks]) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll

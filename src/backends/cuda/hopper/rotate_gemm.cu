@@ -1,6 +1,6 @@
 #include "backends/cuda/elementwise/column_sums.h"
+#include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/hopper/projection.cuh"
-#include "backends/cuda/neurons/linear_attention.h"
 #include "backends/cuda/runtime/spans.cuh"
 #include "core/rotation.h"
 
@@ -78,27 +78,27 @@ struct Rotate : Rotation {
   Tiling tiling;
   float* partial_fired;  // or null, as `active` may be
 
-  __device__ void load(Loader& loader) const { loader.load(u); }
+  __device__ void load(Producer& producer) const { producer.load(u); }
 
-  __device__ void finish(Worker& worker) const {
-    const Corner corner = worker.corner;
+  __device__ void finish(Consumer& consumer) const {
+    const Corner corner = consumer.corner;
     const int64_t token = division.token(corner);
     const float2 scales = u.scales(token, corner.head);
     const int32_t row_position = positions[token];
     const PerPair turns(turns_per_position, neurons / 2, corner.column);
-    Sums sums;
-    worker.multiply(u, sums);
+    Accumulators sums;
+    consumer.multiply(u, sums);
     Fragments a[kBlocks];
     u.rectify(sums, u.row_factors(scales), a);
 
     with_angles(turns, row_position, [&](auto angles) {
-      worker.store(keys, [&](int block) {
-        const Vector<float2, 4> turn = angles(block);
+      consumer.store(keys, [&](int block) {
+        const Vector<float2, 4> cos_sin = angles(block);
         Fragments result;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float2 x = unpacked(a[block][i]);
-          result[i] = packed(x.x * turn[i].x - x.y * turn[i].y, x.y * turn[i].x + x.x * turn[i].y);
+          result[i] = packed(x.x * cos_sin[i].x - x.y * cos_sin[i].y, x.y * cos_sin[i].x + x.x * cos_sin[i].y);
         }
         return result;
       });
@@ -123,33 +123,34 @@ struct Rotate : Rotation {
 };
 
 struct RotateGrad : Rotation {
-  Factors<bf16, true> dkeys;
+  Mainloop<bf16, true> dkeys;
   Boxes du;
   Tiling tiling;
   bool accumulate;
 
-  __device__ void load(Loader& loader) const { loader.load(dkeys); }
+  __device__ void load(Producer& producer) const { producer.load(dkeys); }
 
-  __device__ void finish(Worker& worker) const {
-    const Corner corner = worker.corner;
-    if (accumulate) worker.fetch(du);
+  __device__ void finish(Consumer& consumer) const {
+    const Corner corner = consumer.corner;
+    if (accumulate) consumer.fetch(du);
     const int32_t row_position = positions[division.token(corner)];
     const PerPair turns(turns_per_position, neurons / 2, corner.column);
     StripBits passes;
     for_each_row(corner, [&](int i, int64_t index) { passes.rows[i] = active[4 * index + lane() % 4]; });
-    Sums sums;
-    worker.multiply(dkeys, sums);
-    if (accumulate) worker.wait_for_fetch();
+    Accumulators sums;
+    consumer.multiply(dkeys, sums);
+    if (accumulate) consumer.wait_for_fetch();
 
     with_angles(turns, row_position, [&](auto angles) {
-      worker.store(du, [&](int block) {
-        const Vector<float2, 4> turn = angles(block);
-        Fragments values = accumulate ? worker.fetched(block) : Fragments{};
+      consumer.store(du, [&](int block) {
+        const Vector<float2, 4> cos_sin = angles(block);
+        Fragments values = accumulate ? consumer.fetched(block) : Fragments{};
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float2 d = sums.pair(block, i);
-          const uint32_t turned_back = packed(d.x * turn[i].x + d.y * turn[i].y, d.y * turn[i].x - d.x * turn[i].y);
-          values[i] = bits_of(as_pair(values[i]) + as_pair(passes.mask(block, i) & turned_back));
+          const uint32_t rotated_back =
+              packed(d.x * cos_sin[i].x + d.y * cos_sin[i].y, d.y * cos_sin[i].x - d.x * cos_sin[i].y);
+          values[i] = bits_of(as_pair(values[i]) + as_pair(passes.mask(block, i) & rotated_back));
         }
         return values;
       });
@@ -174,6 +175,23 @@ int fired_groups(const op::ReluRotate& rotation, const Operand& keys) {
 }
 
 }  // namespace
+
+Launch rotate_grad(const Context& context, const op::ProjectedAttentionGrad& fused, const Operand& dscores,
+                   const Instruction& call) {
+  using Op = op::ProjectedAttentionGrad;
+  const op::LinearAttention& attention = fused.grad.attention;
+  const Operand& result = call.outputs[0];
+  const Division division{attention.heads, static_cast<int>(attention.length),
+                          static_cast<int>(result.rows() / attention.length)};
+  const MatrixGrid du = division.of_tokens(result);
+  const auto make = [&](const Rotation& rotation) {
+    const MatrixGrid keys = division.of_tokens(call.inputs[op::LinearAttentionGrad::kKeys]);
+    return over_tiles(
+        RotateGrad{rotation, {division.of_tokens(dscores), keys}, Boxes(du), Tiling(du), result.accumulate});
+  };
+  return with_rotation(context, fused.rotation, du, call.inputs[Op::kRotatedPositions], call.inputs[Op::kActive], make);
+}
+
 }  // namespace hopper
 
 using hopper::Boxes;
@@ -204,27 +222,6 @@ Launch compile(Context& context, const op::ProjectedRotate& fused, const Instruc
   return in_order({hopper::with_rotation(context, fused.rotation, keys, call.inputs[Op::kPositions],
                                          call.outputs[Op::kActive], make),
                    fired ? finish_column_sums(partial_fired, groups, result.rows(), {&fired, 1}) : Launch{}});
-}
-
-int64_t scratch_bytes(Context& context, const op::ProjectedAttentionGrad& fused, const Instruction& call) {
-  return scratch_bytes(context, fused.grad, call);
-}
-
-Launch compile(Context& context, const op::ProjectedAttentionGrad& fused, const Instruction& call) {
-  using Op = op::ProjectedAttentionGrad;
-  const op::LinearAttention& attention = fused.grad.attention;
-  const Operand& result = call.outputs[0];
-  const Division division{attention.heads, static_cast<int>(attention.length),
-                          static_cast<int>(result.rows() / attention.length)};
-  const MatrixGrid du = division.of_tokens(result);
-  const ScoresGradient scores = scores_gradient(context, attention, call);
-  const auto make = [&](const Rotation& rotation) {
-    const MatrixGrid keys = division.of_tokens(call.inputs[op::LinearAttentionGrad::kKeys]);
-    return hopper::over_tiles(hopper::RotateGrad{
-        rotation, {division.of_tokens(scores.dscores), keys}, Boxes(du), Tiling(du), result.accumulate});
-  };
-  return in_order({scores.launch, hopper::with_rotation(context, fused.rotation, du, call.inputs[Op::kRotatedPositions],
-                                                        call.inputs[Op::kActive], make)});
 }
 
 }  // namespace whelp::cuda

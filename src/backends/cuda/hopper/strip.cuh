@@ -31,7 +31,7 @@ inline MatrixGrid whole(const Operand& matrix) {
   return {pointer(matrix), matrix.dtype, matrix.columns(), {matrix.rows(), matrix.columns()}};
 }
 
-struct Sums {
+struct Accumulators {
   float halves[2][64];
 
   [[nodiscard]] __device__ float2 pair(int block, int i) const {
@@ -55,7 +55,7 @@ __device__ Vector<T, 4> for_own_rows(T of_row) {
   return own;
 }
 
-/// A value for each pair of the strip's columns. Asked for before the product, it has arrived by the epilogue.
+/// A value for each pair of the strip's columns. Asked for before the GEMM, it has arrived by the epilogue.
 template <typename T>
 class PerPair {
  public:

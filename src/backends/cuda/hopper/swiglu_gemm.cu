@@ -2,7 +2,7 @@
 #include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/hopper/tile_gemm.cuh"
 
-// Bound by the tensor cores: SwiGLU and its gradient hide behind the other warpgroup's product. To the copy engine, the
+// Bound by the tensor cores: SwiGLU and its gradient hide behind the other warpgroup's GEMM. To TMA, the
 // gate and up are two heads of one matrix.
 
 namespace whelp::cuda::hopper {
@@ -23,35 +23,35 @@ MatrixGrid one_below_the_other(const Operand& weights) {
 }
 
 /// A tile is 64 columns of the gate beside the same columns of up. Each block of a cluster loads the weights of one.
-struct GatedFactors : Factors<bf16> {
-  using Factors::Factors;
+struct GatedMainloop : Mainloop<bf16> {
+  using Mainloop::Mainloop;
 
   __device__ void load(Corner tile, int slice, uint32_t stage, Barrier filled) const {
     const int own = static_cast<int>(blockIdx.x) % kCluster;
-    Factors::load({tile.column / 2 - own * kBoxRows, tile.row, own, 0}, slice, stage, filled);
+    Mainloop::load({tile.column / 2 - own * kBoxRows, tile.row, own, 0}, slice, stage, filled);
   }
 };
 
 struct SwiGlu {
-  GatedFactors factors;
+  GatedMainloop mainloop;
   Boxes y, gate_up;
   Tiling tiling;
   bool keeps_gate_up;
 
-  __device__ void load(Loader& loader) const { loader.load(factors); }
+  __device__ void load(Producer& producer) const { producer.load(mainloop); }
 
-  __device__ void finish(Worker& worker) const {
-    Sums sums;
-    worker.multiply(factors, sums);
+  __device__ void finish(Consumer& consumer) const {
+    Accumulators sums;
+    consumer.multiply(mainloop, sums);
     Fragments x[kBlocks];
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) x[block] = sums.rounded(block);
-    const auto at = [&](int head) { return Corner{worker.corner.column / 2, worker.corner.row, head, 0}; };
+    const auto at = [&](int head) { return Corner{consumer.corner.column / 2, consumer.corner.row, head, 0}; };
     if (keeps_gate_up) {
-      worker.store_half(gate_up, at(kGate), [&](int block) { return x[block]; });
-      worker.store_half(gate_up, at(kUp), [&](int block) { return x[kHalfBlocks + block]; });
+      consumer.store_half(gate_up, at(kGate), [&](int block) { return x[block]; });
+      consumer.store_half(gate_up, at(kUp), [&](int block) { return x[kHalfBlocks + block]; });
     }
-    worker.store_half(y, at(0), [&](int block) {
+    consumer.store_half(y, at(0), [&](int block) {
       Fragments result;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -66,27 +66,27 @@ struct SwiGlu {
 
 /// A warp has room for half of its strip's gate and up at a time.
 struct SwiGluGrad {
-  Factors<bf16, true> factors;
+  Mainloop<bf16, true> mainloop;
   Boxes gate_up, dgate_up;
   Tiling tiling;
 
-  __device__ void load(Loader& loader) const { loader.load(factors); }
+  __device__ void load(Producer& producer) const { producer.load(mainloop); }
 
-  __device__ void finish(Worker& worker) const {
+  __device__ void finish(Consumer& consumer) const {
     const auto at = [&](int half, int head) {
-      return Corner{worker.corner.column + half * kTile / 2, worker.corner.row, head, 0};
+      return Corner{consumer.corner.column + half * kTile / 2, consumer.corner.row, head, 0};
     };
-    worker.fetch(gate_up, at(0, kGate), at(0, kUp));
-    Sums sums;
-    worker.multiply(factors, sums);
+    consumer.fetch(gate_up, at(0, kGate), at(0, kUp));
+    Accumulators sums;
+    consumer.multiply(mainloop, sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (half > 0) worker.fetch(gate_up, at(half, kGate), at(half, kUp));
-      worker.wait_for_fetch();
+      if (half > 0) consumer.fetch(gate_up, at(half, kGate), at(half, kUp));
+      consumer.wait_for_fetch();
       Fragments dup[kHalfBlocks];
-      worker.store_half(dgate_up, at(half, kGate), [&](int block) {
-        const Fragments gates = worker.fetched(block);
-        const Fragments ups = worker.fetched(kHalfBlocks + block);
+      consumer.store_half(dgate_up, at(half, kGate), [&](int block) {
+        const Fragments gates = consumer.fetched(block);
+        const Fragments ups = consumer.fetched(kHalfBlocks + block);
         Fragments dgate;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -98,7 +98,7 @@ struct SwiGluGrad {
         }
         return dgate;
       });
-      worker.store_half(dgate_up, at(half, kUp), [&](int block) { return dup[block]; });
+      consumer.store_half(dgate_up, at(half, kUp), [&](int block) { return dup[block]; });
     }
   }
 };
@@ -108,24 +108,24 @@ struct SwiGluGrad {
 Launch matmul_swiglu(const Instruction& call) {
   const Operand& y = call.outputs[op::MatmulSwiGlu::kY];
   const Operand& gate_up = call.outputs[op::MatmulSwiGlu::kGateUp];
-  MatrixGrid product = whole(y);
-  product.columns *= 2;
+  MatrixGrid gemm_result = whole(y);
+  gemm_result.columns *= 2;
   return over_tiles(SwiGlu{{whole(call.inputs[0]), one_below_the_other(call.inputs[1])},
                            Boxes(whole(y)),
                            gate_up ? Boxes(side_by_side(gate_up)) : Boxes(),
-                           Tiling(product),
+                           Tiling(gemm_result),
                            gate_up.present});
 }
 
 Launch matmul_swiglu_grad(const Instruction& call) {
   using Op = op::MatmulSwiGluGrad;
   const MatrixGrid dgate_up = side_by_side(call.outputs[0]);
-  MatrixGrid product = dgate_up;
-  product.heads = {};
+  MatrixGrid gemm_result = dgate_up;
+  gemm_result.heads = {};
   return over_tiles(SwiGluGrad{{whole(call.inputs[Op::kA]), whole(call.inputs[Op::kB])},
                                Boxes(side_by_side(call.inputs[Op::kGateUp])),
                                Boxes(dgate_up),
-                               Tiling(product)});
+                               Tiling(gemm_result)});
 }
 
 }  // namespace whelp::cuda::hopper

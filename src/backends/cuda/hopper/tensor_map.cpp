@@ -11,12 +11,12 @@ namespace {
 PFN_cuTensorMapEncodeTiled_v12000 encoder() {
   void* function = nullptr;
   check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-        "looking for the copy engine");
+        "looking for TMA");
   if (function == nullptr) fail("the NVIDIA driver has no cuTensorMapEncodeTiled");
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-/// The type matters only where the engine adds.
+/// The type matters only where TMA adds.
 CUtensorMapDataType type_of(DType dtype) {
   if (dtype == DType::f32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   return size_of(dtype) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
@@ -41,8 +41,8 @@ CUtensorMap tensor_map(const MatrixGrid& grid, int box_rows) {
                                     box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    fail("CUDA failed while describing {} x {} of {} to the copy engine: error {}", grid.rows.size, grid.columns,
-         grid.dtype, static_cast<int>(status));
+    fail("CUDA failed while describing {} x {} of {} to TMA: error {}", grid.rows.size, grid.columns, grid.dtype,
+         static_cast<int>(status));
   }
   return map;
 }

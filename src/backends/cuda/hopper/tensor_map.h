@@ -8,7 +8,7 @@
 
 namespace whelp::cuda::hopper {
 
-/// The copy engine moves boxes whose rows have this many bytes. In shared memory, a row's 16-byte chunks are permuted
+/// TMA moves boxes whose rows have this many bytes. In shared memory, a row's 16-byte chunks are swizzled
 /// by the row's number, so that eight rows never share a bank.
 constexpr int kRowBytes = 128;
 

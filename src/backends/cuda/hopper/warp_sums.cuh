@@ -4,7 +4,7 @@
 
 namespace whelp::cuda::hopper {
 
-/// Adds up the rows that a warp has of a product, for finish_column_sums. Columns come in blocks of eight, of which a
+/// Adds up the rows that a warp has of an MMA, for finish_column_sums. Columns come in blocks of eight, of which a
 /// lane has a pair.
 template <int kBlocks>
 class WarpSums {

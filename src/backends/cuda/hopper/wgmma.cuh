@@ -4,7 +4,7 @@
 
 #include "backends/cuda/hopper/async.cuh"
 
-// Products by a warpgroup, which run while its threads go on: sums [64, n] += a [64, k] · b [n, k]ᵀ, where k is 32
+// Warpgroup MMAs, which run while its threads go on: sums [64, n] += a [64, k] · b [n, k]ᵀ, where k is 32
 // bytes. Lane l of warp w holds, as sums[4j + 2r + c], row 16w + 8r + l / 4 and column 8j + 2 (l % 4) + c.
 
 namespace whelp::cuda::hopper {
@@ -15,20 +15,20 @@ using e5m2 = __nv_fp8_e5m2;
 /// Of k, in one instruction.
 constexpr int kStepBytes = 32;
 
-/// A side of a product in boxes of shared memory.
+/// An operand of an MMA in boxes of shared memory.
 struct Descriptor {
   uint64_t bits;
 
-  /// A row of the box for each row of the side. Groups of eight rows are `group_stride` bytes apart.
+  /// A row of the box for each row of the operand. Groups of eight rows are `group_stride` bytes apart.
   __device__ static Descriptor of_rows(uint32_t address, uint32_t group_stride = kAtomBytes) {
     return {encoded(address, 16, group_stride)};
   }
   /// Stored transposed, which only 16-bit types can be: a row of the box for each k, and a box for every 64 rows of the
-  /// side.
+  /// operand.
   __device__ static Descriptor of_columns(uint32_t address, uint32_t box_stride = 0) {
     return {encoded(address, box_stride, kAtomBytes)};
   }
-  /// A step along k is kStepBytes, or in a transposed side 16 · kRowBytes.
+  /// A step along k is kStepBytes, or in a transposed operand 16 · kRowBytes.
   __device__ Descriptor operator+(uint32_t bytes) const {
     return {(bits & 0xffffffff00000000) | (static_cast<uint32_t>(bits) + bytes / 16)};
   }
@@ -40,17 +40,17 @@ struct Descriptor {
   }
 };
 
-/// Before the first product that reads or writes registers which the thread has touched.
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-/// Makes a group of the products that were started since the last.
-__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+/// Before the first MMA that reads or writes registers which the thread has touched.
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+/// Makes a group of the MMAs that were started since the last.
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 /// Until all but the newest groups are done.
 template <int kPending>
-__device__ void wait_for_products() {
+__device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Keeps the compiler from moving a use of these registers across a wait for the products that write them.
+/// Keeps the compiler from moving a use of these registers across a wait for the MMAs that write them.
 template <typename T, int N>
 __device__ void pin(T (&registers)[N]) {
 #pragma unroll
@@ -113,7 +113,7 @@ __device__ void multiply(float (&sums)[N], const Fragments& a, Descriptor b, boo
 }
 
 /// Of one-byte codes, for n of 128: A is int8_t, e4m3 or e5m2, and b is int8 or e4m3. For integers, the
-/// registers hold the bits of i32 sums, so that one set of them serves products of both kinds.
+/// registers hold the bits of i32 sums, so that one set of them serves MMAs of both kinds.
 template <typename A>
 __device__ void multiply_codes(float (&sums)[64], Descriptor a, Descriptor b, bool add) {
   static_assert(std::is_same_v<A, int8_t> || std::is_same_v<A, e4m3> || std::is_same_v<A, e5m2>);

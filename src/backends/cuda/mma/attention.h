@@ -2,9 +2,9 @@
 
 #include "backends/cuda/runtime/kernels.h"
 
-// Attention on the tensor cores of sm_80 and later, in bf16 or f16, for heads of any multiple of 8: any length, groups,
-// dropout, windows and packed documents. Every sum has one owner and a fixed order, so results are the same on every
-// run.
+// Flash attention on the tensor cores of sm_80 and later, in bf16 or f16, for heads of any multiple of 8: any length,
+// GQA, dropout, sliding windows and packed documents. Every sum has one owner and a fixed order, so results are the
+// same on every run.
 
 namespace whelp::cuda::mma {
 

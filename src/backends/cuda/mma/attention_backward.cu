@@ -91,15 +91,15 @@ __global__ __launch_bounds__(kThreads,
   await_tiles();
 
   const OwnVectors<T, kTiling, Block::kRows> queries(tiles.queries, block.own_strip), dy(tiles.dy, block.own_strip);
-  Sums<kTiling.strips, kTiling.dim> dq = {};
+  Accumulators<kTiling.strips, kTiling.dim> dq = {};
   const auto differentiate_weights = [&](int key) {
     Scores dp = dy.dots(tiles.values);
-    block.draw_dropout(dp, key, [&](float& element, int, bool kept) { element *= kept ? p.kept_scale : 0; });
+    block.for_dropout_mask(dp, key, [&](float& element, int, bool kept) { element *= kept ? p.kept_scale : 0; });
     return dp;
   };
   const auto mix_keys = [&](Scores& dp, int key) {
     Scores scores = queries.dots(tiles.keys);
-    block.hide(scores, key);
+    block.mask_scores(scores, key);
     scores.for_each([&](float& score, int r, int c) {
       score = power_of_two(fmaf(score, p.exponent_scale, -notes[r].log2_sum)) * (dp(r, c) - notes[r].mean_dp);
     });
@@ -122,7 +122,7 @@ struct KeyBlock {
   static constexpr int kWarpRows = kTiling.strips * kSide;
   static constexpr int kRows = kPairs * kWarpRows;
   static constexpr int kSlices = kTiling.step / kSide;
-  using Scores = Sums<kTiling.strips, kTiling.step>;
+  using Scores = Accumulators<kTiling.strips, kTiling.step>;
 
   /// Queries past the end are all zeros, with their notes, and so add nothing.
   struct Stage {
@@ -203,7 +203,7 @@ struct KeyBlock {
             .all = __all_sync(kAllLanes, highest <= own_first && own_last <= step.first) != 0};
   }
 
-  __device__ void hide(Scores& scores, const Stage& stage, Step step) const {
+  __device__ void mask_scores(Scores& scores, const Stage& stage, Step step) const {
     scores.for_each([&](float& score, int r, int c) {
       if (key(r) < stage.note(c).first_key || column_offset(c) < key(r) - step.first - first_column())
         score = -INFINITY;
@@ -211,15 +211,15 @@ struct KeyBlock {
   }
 
   __device__ void negate_dropped(Scores& probabilities, Step step) const {
-    // Each lane draws the masks of a few queries for all.
-    DropoutRow drawn[kTiling.step / kWarp];
+    // Each lane computes the masks of a few queries for all.
+    DropoutRow masks[kTiling.step / kWarp];
 #pragma unroll
     for (int i = 0; i < kTiling.step / kWarp; ++i) {
-      drawn[i] = p.dropout_row(sequence, head(step), step.first + i * kWarp + lane());
+      masks[i] = p.dropout_row(sequence, head(step), step.first + i * kWarp + lane());
     }
 #pragma unroll
     for (int c = 0; c < Scores::kColumns; ++c) {
-      DropoutRow mask = drawn[c / (kWarp / 4)];
+      DropoutRow mask = masks[c / (kWarp / 4)];
       mask.offset = __shfl_sync(kAllLanes, mask.offset, first_column() + column_offset(c) % kWarp);
       mask.salt = __shfl_sync(kAllLanes, mask.salt, first_column() + column_offset(c) % kWarp);
 #pragma unroll
@@ -294,7 +294,7 @@ __global__ __launch_bounds__(kThreads,
 
   auto& own_tile = block.sums_dv ? shared.keys : shared.values;
   const OwnVectors<T, kTiling, Block::kRows> own(own_tile, block.own_strip);
-  Sums<kTiling.strips, kTiling.dim> sums = {};
+  Accumulators<kTiling.strips, kTiling.dim> sums = {};
   for (int turn = 0; step.first < end; turn ^= 1, step = block.after(step)) {
     if (block.after(step).first < end) block.start_copy(shared.stages[turn ^ 1], block.after(step));
     const auto& stage = shared.stages[turn];
@@ -303,7 +303,7 @@ __global__ __launch_bounds__(kThreads,
     if (sight.any) {
       scores = own.dots(block.sums_dv ? stage.queries : stage.dy);
       if (block.sums_dv) {
-        if (!sight.all) block.hide(scores, stage, step);
+        if (!sight.all) block.mask_scores(scores, stage, step);
         block.hand_over(scores, stage, step);
       }
     }

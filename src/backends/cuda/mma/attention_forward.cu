@@ -22,7 +22,7 @@ struct ForwardTiles {
 
 /// The softmax of a lane's rows, over the keys so far.
 template <int kRows>
-struct RunningSoftmax {
+struct OnlineSoftmax {
   float exponent_scale;
   /// What is taken from a row's exponents. It starts finite, as a row may see nothing in its first steps.
   Floats<kRows> top = filled<kRows>(-1e30F);
@@ -70,14 +70,14 @@ __global__ __launch_bounds__(kThreads,
   await_tiles();
 
   const OwnVectors<T, kTiling, Block::kRows> queries(tiles.queries, block.own_strip);
-  RunningSoftmax<Block::kLaneRows> softmax{p.exponent_scale};
-  Sums<kTiling.strips, kTiling.dim> y = {};
+  OnlineSoftmax<Block::kLaneRows> softmax{p.exponent_scale};
+  Accumulators<kTiling.strips, kTiling.dim> y = {};
   const auto score_keys = [&](int key) {
     Scores scores = queries.dots(tiles.keys);
-    block.hide(scores, key);
+    block.mask_scores(scores, key);
     softmax.make_room(scores, y);
-    // What is dropped is counted here and then hidden, so that no branch parts the exponentials from the product.
-    block.draw_dropout(scores, key, [&](float& score, int r, bool kept) {
+    // What is dropped is counted here and then hidden, so that no branch parts the exponentials from the MMA.
+    block.for_dropout_mask(scores, key, [&](float& score, int r, bool kept) {
       softmax.total[r] += softmax.weight(kept ? -INFINITY : score, r);
       score = kept ? score : -INFINITY;
     });

@@ -14,7 +14,7 @@ struct QueryBlock {
   static constexpr int kLaneRows = 2 * kTiling.strips;
   using OwnTile = Tile<kRows, kTiling.dim>;
   using StepTile = Tile<kTiling.step, kTiling.dim>;
-  using Scores = Sums<kTiling.strips, kTiling.step>;
+  using Scores = Accumulators<kTiling.strips, kTiling.step>;
 
   const Problem& p;
   Place place{p, p.attention.heads};
@@ -62,7 +62,7 @@ struct QueryBlock {
   }
 
   /// Gives −∞ to the pairs that are not seen, in the step from `key` on.
-  __device__ void hide(Scores& scores, int key) const {
+  __device__ void mask_scores(Scores& scores, int key) const {
     if (highest <= key && key + kTiling.step - 1 <= own_first) return;
     const int lane_key = key + first_column();
     const int diagonal = query(0) - lane_key;
@@ -73,7 +73,7 @@ struct QueryBlock {
 
   /// With dropout, calls `visit(element, r, whether it is kept)`.
   template <typename Visitor>
-  __device__ void draw_dropout(Scores& scores, int key, Visitor visit) const {
+  __device__ void for_dropout_mask(Scores& scores, int key, Visitor visit) const {
     if (!p.attention.dropout.active()) return;
     const int lane_key = key + first_column();
 #pragma unroll

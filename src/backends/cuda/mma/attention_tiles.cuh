@@ -2,7 +2,7 @@
 
 #include "backends/cuda/mma/fragments.cuh"
 
-// Tiles of a head's vectors in shared memory, and the two products that a warp makes of them.
+// Tiles of a head's vectors in shared memory, and the two matmuls that a warp makes of them.
 
 namespace whelp::cuda::mma {
 
@@ -61,7 +61,7 @@ struct Head {
 
 /// A warp's [kStrips · 16, kWidth] floats. A lane has kRows × kColumns of them.
 template <int kStrips, int kWidth>
-struct Sums {
+struct Accumulators {
   static constexpr int kRows = 2 * kStrips;
   static constexpr int kColumns = kWidth / 4;
   Floats<4> blocks[kStrips][kWidth / 8];
@@ -78,7 +78,7 @@ struct Sums {
     }
   }
 
-  /// As the left side of another product.
+  /// As the A operand of another MMA.
   template <typename T>
   __device__ Fragment rounded(int strip, int slice) const {
     const Floats<4>& low = blocks[strip][2 * slice];
@@ -93,7 +93,7 @@ __device__ inline int first_column() { return lane() % 4 * 2; }
 constexpr int row_offset(int r) { return 8 * r; }
 constexpr int column_offset(int c) { return c / 2 * 8 + c % 2; }
 
-/// Each run of a row's chunks is permuted, so that neither a run nor a chunk of 8 neighbouring rows has a bank twice.
+/// Each run of a row's chunks is swizzled, so that neither a run nor a chunk of 8 neighbouring rows has a bank twice.
 template <int kRows, int kDim>
 class alignas(kBankBytes) Tile {
  public:
@@ -119,11 +119,11 @@ class alignas(kBankBytes) Tile {
   __device__ Fragment left(int first_strip, int strip, int slice) const {
     return load_matrices(address(strip, slice, first_strip * kSide + lane() % 16, lane() / 16));
   }
-  /// Two right sides, for the dot products with the strip's upper and lower rows.
+  /// Two B operands, for the dot products with the strip's upper and lower rows.
   __device__ Fragment right_by_rows(int strip, int slice) const {
     return load_matrices(address(strip, slice, lane() / 16 * 8 + lane() % 8, lane() / 8 % 2));
   }
-  /// Two right sides, for the weighted sums of the slice's first and last columns.
+  /// Two B operands, for the weighted sums of the slice's first and last columns.
   __device__ Fragment right_by_columns(int strip, int slice) const {
     return load_transposed(address(strip, slice, lane() % 16, lane() / 16));
   }
@@ -131,7 +131,7 @@ class alignas(kBankBytes) Tile {
   /// A warp writes its sums to the tokens from `first` on. They pass through strips that no other warp uses, so that
   /// they leave in whole chunks.
   template <typename T, int kStrips>
-  __device__ void write_through(int first_strip, Sums<kStrips, kDim>& sums, const Head& head, int first) {
+  __device__ void write_through(int first_strip, Accumulators<kStrips, kDim>& sums, const Head& head, int first) {
     Chunk* staged = chunks_ + first_strip * kSide * kChunks;
     __syncwarp();
 #pragma unroll
@@ -173,10 +173,10 @@ class alignas(kBankBytes) Tile {
   Chunk chunks_[kRows * kChunks];
 };
 
-/// To one slice of the sums. The more strips share a right side, the less is read from shared memory.
+/// To one slice of the sums. The more strips share a B operand, the less is read from shared memory.
 template <typename T, int kStrips, int kWidth>
-__device__ void add_products(Sums<kStrips, kWidth>& sums, int slice, const Fragment (&left)[kStrips],
-                             const Fragment& right) {
+__device__ void mma_slice(Accumulators<kStrips, kWidth>& sums, int slice, const Fragment (&left)[kStrips],
+                          const Fragment& right) {
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
     multiply_add<T>(sums.blocks[strip][2 * slice], left[strip], right[0], right[1]);
@@ -198,8 +198,8 @@ class OwnVectors {
   }
 
   /// these · othersᵀ
-  __device__ Sums<kTiling.strips, kTiling.step> dots(const Tile<kTiling.step, kTiling.dim>& others) const {
-    Sums<kTiling.strips, kTiling.step> result = {};
+  __device__ Accumulators<kTiling.strips, kTiling.step> dots(const Tile<kTiling.step, kTiling.dim>& others) const {
+    Accumulators<kTiling.strips, kTiling.step> result = {};
 #pragma unroll
     for (int slice = 0; slice < kTiling.dim / kSide; ++slice) {
       Fragment left[kTiling.strips];
@@ -208,7 +208,7 @@ class OwnVectors {
         left[strip] = slice < kTiling.held ? held_[slice][strip] : tile_.left(first_strip_, strip, slice);
       }
 #pragma unroll
-      for (int n = 0; n < kTiling.step / kSide; ++n) add_products<T>(result, n, left, others.right_by_rows(n, slice));
+      for (int n = 0; n < kTiling.step / kSide; ++n) mma_slice<T>(result, n, left, others.right_by_rows(n, slice));
     }
     return result;
   }
@@ -221,7 +221,8 @@ class OwnVectors {
 
 /// sums += weights · vectors
 template <typename T, int kStrips, int kStep, int kDim>
-__device__ void mix(Sums<kStrips, kDim>& sums, const Sums<kStrips, kStep>& weights, const Tile<kStep, kDim>& vectors) {
+__device__ void mix(Accumulators<kStrips, kDim>& sums, const Accumulators<kStrips, kStep>& weights,
+                    const Tile<kStep, kDim>& vectors) {
 #pragma unroll
   for (int k = 0; k < kStep / kSide; ++k) {
     Fragment left[kStrips];
@@ -229,7 +230,7 @@ __device__ void mix(Sums<kStrips, kDim>& sums, const Sums<kStrips, kStep>& weigh
     for (int strip = 0; strip < kStrips; ++strip) left[strip] = weights.template rounded<T>(strip, k);
 #pragma unroll
     for (int slice = 0; slice < kDim / kSide; ++slice) {
-      add_products<T>(sums, slice, left, vectors.right_by_columns(k, slice));
+      mma_slice<T>(sums, slice, left, vectors.right_by_columns(k, slice));
     }
   }
 }

@@ -7,7 +7,7 @@
 
 namespace whelp::cuda::mma {
 
-/// Four such matrices. As the left side of a product they are, of 16 × 16: top left, bottom left, top right, bottom
+/// Four such matrices. As the A operand of an MMA they are, of 16 × 16: top left, bottom left, top right, bottom
 /// right.
 using Fragment = Vector<uint32_t, 4>;
 

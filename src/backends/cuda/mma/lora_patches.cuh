@@ -3,10 +3,11 @@
 #include "backends/cuda/mma/fragments.cuh"
 #include "backends/cuda/runtime/global_stores.cuh"
 
-// The three products between a patch of a wide tensor, the same tokens of a thin one, and the patch's weights.
+// The three matmuls between a patch of a full-width tensor, the same tokens of a low-rank one (LoRA's down projection),
+// and the patch's weights.
 //
-// A product does not mind the order of the columns as long as both sides agree. So a lane holds 8 neighbours of a row,
-// which move in one access, and its j-th pair of them belongs to the patch's matrix j.
+// A matmul does not mind the order of the columns as long as both operands agree. So a lane holds 8 neighbours of a
+// row, which move in one access, and its j-th pair of them belongs to the patch's matrix j.
 
 namespace whelp::cuda::mma {
 
@@ -30,7 +31,7 @@ __device__ Fragment fetch_fragment(const T* source) {
 
 template <typename T>
 struct Patch {
-  /// This lane's elements of matrices j, in the order of a product's sums.
+  /// This lane's elements of matrices j, in the order of an MMA's sums.
   __device__ Floats<4> get(int j) const {
     const float2 above = unpack<T>(halves[0][j]);
     const float2 below = unpack<T>(halves[1][j]);
@@ -62,9 +63,9 @@ struct Patch {
   Fragment halves[2];
 };
 
-/// The same tokens of a thin tensor: for each 8 of the rank, the upper matrix and the lower.
+/// The same tokens of a low-rank tensor: for each 8 of the rank, the upper matrix and the lower.
 template <int kRank>
-struct Thin {
+struct LowRank {
   uint32_t matrices[kRank / kMatrixSide][2];
 };
 
@@ -112,17 +113,18 @@ __device__ Weights<kRank, true> weights_by_rank(const T* a, int64_t row_stride, 
   return weights;
 }
 
-/// Matrices j of patch + scale · thin · weightsᵀ.
+/// Matrices j of patch + scale · low_rank · weightsᵀ.
 template <typename T, int kRank>
-__device__ Floats<4> plus_low_rank(const Patch<T>& patch, int j, float scale, const Thin<kRank>& thin,
+__device__ Floats<4> plus_low_rank(const Patch<T>& patch, int j, float scale, const LowRank<kRank>& low_rank,
                                    const Weights<kRank, false>& weights) {
   Floats<4> term = filled<4>(0);
   if constexpr (kRank == kMatrixSide) {
-    multiply_add<T>(term, {thin.matrices[0][0], thin.matrices[0][1], 0, 0}, weights.matrices[0][j], 0);
+    multiply_add<T>(term, {low_rank.matrices[0][0], low_rank.matrices[0][1], 0, 0}, weights.matrices[0][j], 0);
   } else {
 #pragma unroll
     for (int r = 0; r < kRank / kMatrixSide; r += 2) {
-      const Fragment left{thin.matrices[r][0], thin.matrices[r][1], thin.matrices[r + 1][0], thin.matrices[r + 1][1]};
+      const Fragment left{low_rank.matrices[r][0], low_rank.matrices[r][1], low_rank.matrices[r + 1][0],
+                          low_rank.matrices[r + 1][1]};
       multiply_add<T>(term, left, weights.matrices[r][j], weights.matrices[r + 1][j]);
     }
   }
@@ -134,7 +136,7 @@ __device__ Floats<4> plus_low_rank(const Patch<T>& patch, int j, float scale, co
 
 /// [tokens, rank], summed over columns.
 template <int kRank>
-struct ThinSums {
+struct LowRankSums {
   /// Adds patch · weights.
   template <typename T>
   __device__ void add(const Patch<T>& patch, const Weights<kRank, true>& weights) {
@@ -155,9 +157,9 @@ struct ThinSums {
 /// [a patch's columns, rank], summed over tokens.
 template <int kRank>
 struct WeightSums {
-  /// Adds patchᵀ · thin.
+  /// Adds patchᵀ · low_rank.
   template <typename T>
-  __device__ void add(const Patch<T>& patch, const Thin<kRank>& thin) {
+  __device__ void add(const Patch<T>& patch, const LowRank<kRank>& low_rank) {
     const auto& [upper, lower] = patch.halves;
     Fragment left[kPatchMatrices / 2];
 #pragma unroll
@@ -166,8 +168,8 @@ struct WeightSums {
     }
 #pragma unroll
     for (int r = 0; r < kRank / kMatrixSide; ++r) {
-      const uint32_t low = transposed(thin.matrices[r][0]);
-      const uint32_t high = transposed(thin.matrices[r][1]);
+      const uint32_t low = transposed(low_rank.matrices[r][0]);
+      const uint32_t high = transposed(low_rank.matrices[r][1]);
 #pragma unroll
       for (int j = 0; j < kPatchMatrices; j += 2) multiply_add<T>(sums[j / 2][r], left[j / 2], low, high);
     }

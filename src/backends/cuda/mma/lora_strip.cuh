@@ -4,9 +4,10 @@
 
 #include "backends/cuda/mma/lora_patches.cuh"
 
-// The frame of LoRA's passes over a wide tensor, which are bound by memory. A block stays with a strip of columns,
-// whose weights and their gradients its warps keep in registers, and walks down its group's share of the tokens while
-// the next ones are on their way. What it sums over its columns or its tokens is a partial sum; see lora_sums.h.
+// The frame of LoRA's passes over a full-width tensor, which are bound by memory. A block stays with a strip of
+// columns, whose weights and their gradients its warps keep in registers, and walks down its group's share of the
+// tokens while the next ones are on their way. What it sums over its columns or its tokens is a partial sum; see
+// lora_sums.h.
 
 namespace whelp::cuda::mma {
 
@@ -17,7 +18,7 @@ __device__ inline int warp_in_strip() { return static_cast<int>(threadIdx.x / kW
 
 /// A patch's tokens of a strip, in shared memory.
 template <typename T, int kColumns>
-class WideTile {
+class FullWidthTile {
  public:
   /// What lies past `tokens` or `columns` becomes 0.
   __device__ void start_copy(const T* corner, int64_t row_stride, int64_t tokens, int columns) {
@@ -47,9 +48,9 @@ class WideTile {
   uint4 words_[kPatchTokens * kRowWords];
 };
 
-/// The same tokens of a thin tensor, matrix after matrix.
+/// The same tokens of a low-rank tensor, matrix after matrix.
 template <typename T, int kRank>
-class ThinTile {
+class LowRankTile {
  public:
   __device__ void start_copy(const T* corner, int64_t row_stride, int64_t tokens) {
     const int row = static_cast<int>(threadIdx.x % kPatchTokens);
@@ -59,23 +60,23 @@ class ThinTile {
                row < tokens ? corner + row * row_stride + r * kMatrixSide : corner, row < tokens);
   }
 
-  __device__ Thin<kRank> get() const {
-    Thin<kRank> thin;
+  __device__ LowRank<kRank> get() const {
+    LowRank<kRank> low_rank;
 #pragma unroll
     for (int i = 0; i < 2 * kRank / kMatrixSide; ++i)
-      thin.matrices[i / 2][i % 2] = words_[i * kWarp + threadIdx.x % kWarp];
-    return thin;
+      low_rank.matrices[i / 2][i % 2] = words_[i * kWarp + threadIdx.x % kWarp];
+    return low_rank;
   }
 
  private:
   alignas(16) uint32_t words_[kPatchTokens * kRank / 2];
 };
 
-/// Where a block's warps add up their ThinSums, for each of kBands.
+/// Where a block's warps add up their LowRankSums, for each of kBands.
 template <int kRank, int kBands>
 class StripSums {
  public:
-  __device__ void put(int band, const ThinSums<kRank>& own) {
+  __device__ void put(int band, const LowRankSums<kRank>& own) {
 #pragma unroll
     for (int r = 0; r < kParts; ++r)
       store(&of_warps_[warp_in_strip()][band * kParts + r][threadIdx.x % kWarp][0], own.sums[r]);
@@ -110,7 +111,7 @@ template <typename Stage, int kStages, typename Sums>
 struct StripWalk {
   /// start(stage, first token) starts the copies into a stage, and work(stage, first token, sums) uses them.
   template <typename Start, typename Work>
-  __device__ static void run(int64_t tokens, float* thin_partial_sums, Start start, Work work) {
+  __device__ static void run(int64_t tokens, float* low_rank_partial_sums, Start start, Work work) {
     static_assert(sizeof(StripWalk) <= 99 << 10);
     extern __shared__ uint4 strip_words[];  // NOLINT(*-non-const-global-variables): each block has its own
     auto& [stages, sums] = *reinterpret_cast<StripWalk*>(strip_words);
@@ -130,7 +131,7 @@ struct StripWalk {
       work(stages[index], first_token, sums);
       __syncthreads();
       refill(stages[index], first_token + kStages * stride);
-      sums.write(thin_partial_sums, first_token, tokens);
+      sums.write(low_rank_partial_sums, first_token, tokens);
     }
   }
 

@@ -14,7 +14,7 @@ constexpr int kVector = 4;
 constexpr int kLanesPerWeights = 8;
 
 template <typename T>
-struct ThinJob {
+struct LowRankJob {
   const float* partial_sums;
   T* result;
   int64_t tokens;
@@ -36,11 +36,11 @@ struct WeightJob {
 template <typename T>
 struct Jobs {
   WeightJob weights[2];
-  ThinJob<T> thin;
+  LowRankJob<T> low_rank;
 };
 
 template <typename T>
-__device__ void finish(const ThinJob<T>& job, int64_t thread) {
+__device__ void finish(const LowRankJob<T>& job, int64_t thread) {
   const int64_t band_elements = job.tokens * job.rank;
   const int64_t band = thread * kVector / band_elements;
   const int64_t at = thread * kVector - band * band_elements;
@@ -79,20 +79,20 @@ __global__ __launch_bounds__(kThreads) void finish_kernel(const __grid_constant_
     if (block < job.blocks) return finish(job, block * kThreads + threadIdx.x);
     block -= job.blocks;
   }
-  finish(jobs.thin, block * kThreads + threadIdx.x);
+  finish(jobs.low_rank, block * kThreads + threadIdx.x);
 }
 
 template <typename T>
 Launch finish_as(const LoraSums& sums) {
-  const Operand& thin = sums.thin.tensor;
-  Jobs<T> jobs{.thin = {.partial_sums = sums.thin_partial_sums(),
-                        .result = pointer<T>(thin),
-                        .tokens = thin.rows(),
-                        .rank = static_cast<int>(sums.rank()),
-                        .bands = static_cast<int>(sums.strips_of_bands.size()),
-                        .factor = sums.thin.factor}};
-  std::partial_sum(sums.strips_of_bands.begin(), sums.strips_of_bands.end(), jobs.thin.first_strips + 1);
-  auto blocks = static_cast<unsigned>(ceil_div(thin.elements() / kVector, kThreads));
+  const Operand& low_rank = sums.low_rank.tensor;
+  Jobs<T> jobs{.low_rank = {.partial_sums = sums.low_rank_partial_sums(),
+                            .result = pointer<T>(low_rank),
+                            .tokens = low_rank.rows(),
+                            .rank = static_cast<int>(sums.rank()),
+                            .bands = static_cast<int>(sums.strips_of_bands.size()),
+                            .factor = sums.low_rank.factor}};
+  std::partial_sum(sums.strips_of_bands.begin(), sums.strips_of_bands.end(), jobs.low_rank.first_strips + 1);
+  auto blocks = static_cast<unsigned>(ceil_div(low_rank.elements() / kVector, kThreads));
   for (size_t i = 0; i < sums.weights.size(); ++i) {
     const auto& [tensor, factor] = sums.weights[i];
     jobs.weights[i] = {sums.weight_partial_sums(i),
@@ -112,7 +112,7 @@ Launch finish_as(const LoraSums& sums) {
 int LoraSums::strips() const { return std::reduce(strips_of_bands.begin(), strips_of_bands.end()); }
 
 int64_t LoraSums::floats_before(size_t weights_index) const {
-  int64_t floats = strips() * thin.tensor.rows() * rank();
+  int64_t floats = strips() * low_rank.tensor.rows() * rank();
   for (size_t i = 0; i < weights_index; ++i) floats += groups * weights[i].tensor.elements();
   return floats;
 }
@@ -120,7 +120,7 @@ int64_t LoraSums::floats_before(size_t weights_index) const {
 int64_t LoraSums::scratch_bytes() const { return floats_before(weights.size()) * size_of(DType::f32); }
 
 Launch LoraSums::finish() const {
-  return thin.tensor.dtype == DType::bf16 ? finish_as<bf16>(*this) : finish_as<f16>(*this);
+  return low_rank.tensor.dtype == DType::bf16 ? finish_as<bf16>(*this) : finish_as<f16>(*this);
 }
 
 }  // namespace whelp::cuda::mma

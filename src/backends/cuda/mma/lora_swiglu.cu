@@ -26,7 +26,7 @@ struct Inputs {
 
   Inputs(const Instruction& call, float lora_scale)
       : gate_up(pointer<T>(call.inputs[Op::kGateUp])),
-        thin(pointer<T>(call.inputs[Op::kThin])),
+        low_rank(pointer<T>(call.inputs[Op::kThin])),
         b(pointer<T>(call.inputs[Op::kB])),
         a(pointer<T>(call.inputs[Op::kA])),
         tokens(call.inputs[Op::kGateUp].rows()),
@@ -45,7 +45,7 @@ struct Inputs {
   __device__ int64_t own_tokens(int64_t token) const { return warp_column() < columns ? tokens - token : 0; }
 
   const T* gate_up;
-  const T* thin;
+  const T* low_rank;
   const T* b;
   const T* a;
   int64_t tokens;
@@ -60,12 +60,12 @@ struct ForwardStage {
     for (int band = 0; band < kBands; ++band) {
       gate_up[band].start_copy(p.gate_up + (token * kBands + band) * p.columns + strip_column(), kBands * p.columns,
                                p.tokens - token, p.columns - strip_column());
-      thin[band].start_copy(p.thin + (token * kBands + band) * kRank, kBands * kRank, p.tokens - token);
+      low_rank[band].start_copy(p.low_rank + (token * kBands + band) * kRank, kBands * kRank, p.tokens - token);
     }
   }
 
-  WideTile<T, kStripColumns> gate_up[kBands];
-  ThinTile<T, kRank> thin[kBands];
+  FullWidthTile<T, kStripColumns> gate_up[kBands];
+  LowRankTile<T, kRank> low_rank[kBands];
 };
 
 template <typename T, int kRank>
@@ -74,7 +74,7 @@ using ForwardWalk = StripWalk<ForwardStage<T, kRank>, 3, StripSums<kRank, 1>>;
 template <typename T, int kRank>
 __global__ __launch_bounds__(kStripThreads,
                              kForwardBlocksPerMultiprocessor) void forward_kernel(const Inputs<T> p, T* result,
-                                                                                  float* next_thin_partial_sums) {
+                                                                                  float* next_low_rank_partial_sums) {
   using Stage = ForwardStage<T, kRank>;
   const Weights<kRank, false> b[kBands]{p.template own_b<kRank>(kGate), p.template own_b<kRank>(kUp)};
   const Weights<kRank, true> a = p.template own_a<kRank>();
@@ -83,38 +83,38 @@ __global__ __launch_bounds__(kStripThreads,
   const auto work = [&](const Stage& stage, int64_t token, auto& sums) {
     const Patch<T> frozen[kBands]{stage.gate_up[kGate].patch(column_in_strip()),
                                   stage.gate_up[kUp].patch(column_in_strip())};
-    const Thin<kRank> thin[kBands]{stage.thin[kGate].get(), stage.thin[kUp].get()};
+    const LowRank<kRank> low_rank[kBands]{stage.low_rank[kGate].get(), stage.low_rank[kUp].get()};
     Patch<T> y;
 #pragma unroll
     for (int j = 0; j < kPatchMatrices; ++j) {
-      Floats<4> values = plus_low_rank(frozen[kGate], j, p.scale, thin[kGate], b[kGate]);
-      const Floats<4> up = plus_low_rank(frozen[kUp], j, p.scale, thin[kUp], b[kUp]);
+      Floats<4> values = plus_low_rank(frozen[kGate], j, p.scale, low_rank[kGate], b[kGate]);
+      const Floats<4> up = plus_low_rank(frozen[kUp], j, p.scale, low_rank[kUp], b[kUp]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) values[i] = silu_gate(values[i], up[i]);
       y.set(j, values);
     }
     y.write(result + token * p.columns + warp_column(), p.columns, p.own_tokens(token));
-    ThinSums<kRank> next_thin;
-    next_thin.add(y, a);
-    sums.put(0, next_thin);
+    LowRankSums<kRank> next_low_rank;
+    next_low_rank.add(y, a);
+    sums.put(0, next_low_rank);
   };
-  ForwardWalk<T, kRank>::run(p.tokens, next_thin_partial_sums, start, work);
+  ForwardWalk<T, kRank>::run(p.tokens, next_low_rank_partial_sums, start, work);
 }
 
 template <typename T>
 struct Gradients {
   const T* dy;
-  const T* dnext_thin;
+  const T* dnext_low_rank;
   T* dgate_up;  // it may be gate_up
-  float* dthin_partial_sums;
+  float* dlow_rank_partial_sums;
   float* db_partial_sums;
   float* da_partial_sums;
 };
 
 template <typename T, int kRank>
 struct BackwardStage : ForwardStage<T, kRank> {
-  WideTile<T, kStripColumns> dy;
-  ThinTile<T, kRank> dnext_thin;
+  FullWidthTile<T, kStripColumns> dy;
+  LowRankTile<T, kRank> dnext_low_rank;
 };
 
 template <typename T, int kRank>
@@ -135,21 +135,21 @@ __global__ __launch_bounds__(kStripThreads,
     stage.start_copy(p, token);
     stage.dy.start_copy(g.dy + token * p.columns + strip_column(), p.columns, p.tokens - token,
                         p.columns - strip_column());
-    stage.dnext_thin.start_copy(g.dnext_thin + token * kRank, kRank, p.tokens - token);
+    stage.dnext_low_rank.start_copy(g.dnext_low_rank + token * kRank, kRank, p.tokens - token);
   };
   const auto work = [&](const Stage& stage, int64_t token, auto& sums) {
     const Patch<T> frozen[kBands]{stage.gate_up[kGate].patch(column_in_strip()),
                                   stage.gate_up[kUp].patch(column_in_strip())};
-    const Thin<kRank> thin[kBands]{stage.thin[kGate].get(), stage.thin[kUp].get()};
+    const LowRank<kRank> low_rank[kBands]{stage.low_rank[kGate].get(), stage.low_rank[kUp].get()};
     const Patch<T> frozen_dy = stage.dy.patch(column_in_strip());
-    const Thin<kRank> dnext_thin = stage.dnext_thin.get();
+    const LowRank<kRank> dnext_low_rank = stage.dnext_low_rank.get();
     Patch<T> y;
     Patch<T> dgate_up[kBands];
 #pragma unroll
     for (int j = 0; j < kPatchMatrices; ++j) {
-      Floats<4> gate = plus_low_rank(frozen[kGate], j, p.scale, thin[kGate], b[kGate]);
-      Floats<4> up = plus_low_rank(frozen[kUp], j, p.scale, thin[kUp], b[kUp]);
-      const Floats<4> dy = plus_low_rank(frozen_dy, j, 1, dnext_thin, a);
+      Floats<4> gate = plus_low_rank(frozen[kGate], j, p.scale, low_rank[kGate], b[kGate]);
+      Floats<4> up = plus_low_rank(frozen[kUp], j, p.scale, low_rank[kUp], b[kUp]);
+      const Floats<4> dy = plus_low_rank(frozen_dy, j, 1, dnext_low_rank, a);
       Floats<4> values;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -166,14 +166,14 @@ __global__ __launch_bounds__(kStripThreads,
     for (int band = 0; band < kBands; ++band) {
       dgate_up[band].write(g.dgate_up + (token * kBands + band) * p.columns + warp_column(), kBands * p.columns,
                            p.own_tokens(token));
-      ThinSums<kRank> dthin;
-      dthin.add(dgate_up[band], b_by_rank[band]);
-      db[band].add(dgate_up[band], thin[band]);
-      sums.put(band, dthin);
+      LowRankSums<kRank> dlow_rank;
+      dlow_rank.add(dgate_up[band], b_by_rank[band]);
+      db[band].add(dgate_up[band], low_rank[band]);
+      sums.put(band, dlow_rank);
     }
-    da.add(y, dnext_thin);
+    da.add(y, dnext_low_rank);
   };
-  BackwardWalk<T, kRank>::run(p.tokens, g.dthin_partial_sums, start, work);
+  BackwardWalk<T, kRank>::run(p.tokens, g.dlow_rank_partial_sums, start, work);
 
   const int64_t group = blockIdx.y;
 #pragma unroll
@@ -189,7 +189,7 @@ int strips_of(const Instruction& call) {
 }
 
 LoraSums forward_sums(const Context& context, const Instruction& call) {
-  return {.thin = {call.outputs[op::LoraSwiGlu::kNextThin]},
+  return {.low_rank = {call.outputs[op::LoraSwiGlu::kNextThin]},
           .strips_of_bands = {strips_of(call)},
           .groups = token_groups(context, kForwardBlocksPerMultiprocessor, strips_of(call), call.inputs[0].rows()),
           .scratch = call.scratch};
@@ -197,7 +197,7 @@ LoraSums forward_sums(const Context& context, const Instruction& call) {
 
 LoraSums backward_sums(const Context& context, float scale, const Instruction& call) {
   using Op = op::LoraSwiGluGrad;
-  return {.thin = {call.outputs[Op::kDthin], scale},
+  return {.low_rank = {call.outputs[Op::kDthin], scale},
           .strips_of_bands = {strips_of(call), strips_of(call)},
           .weights = {{call.outputs[Op::kDb], scale}, {call.outputs[Op::kDa]}},
           .groups = token_groups(context, kBackwardBlocksPerMultiprocessor, strips_of(call), call.inputs[0].rows()),
@@ -210,7 +210,7 @@ Launch lora_swiglu(const Context& context, float scale, const Instruction& call)
   const Launch pass = with_rank<8, 16>(call.inputs[Op::kB], [&]<typename T, int kRank>() {
     return launcher(forward_kernel<T, kRank>,
                     {dim3(strips_of(call), sums.groups), kStripThreads, sizeof(ForwardWalk<T, kRank>)},
-                    Inputs<T>(call, scale), pointer<T>(call.outputs[Op::kY]), sums.thin_partial_sums());
+                    Inputs<T>(call, scale), pointer<T>(call.outputs[Op::kY]), sums.low_rank_partial_sums());
   });
   return in_order({pass, sums.finish()});
 }
@@ -222,7 +222,7 @@ Launch lora_swiglu_grad(const Context& context, float scale, const Instruction& 
     const Gradients<T> gradients{pointer<T>(call.inputs[Op::kDy]),
                                  pointer<T>(call.inputs[Op::kDnextThin]),
                                  pointer<T>(call.outputs[Op::kDgateUp]),
-                                 sums.thin_partial_sums(),
+                                 sums.low_rank_partial_sums(),
                                  sums.weight_partial_sums(0),
                                  sums.weight_partial_sums(1)};
     return launcher(backward_kernel<T, kRank>,

@@ -2,7 +2,7 @@
 #include "backends/cuda/mma/lora_strip.cuh"
 #include "backends/cuda/mma/lora_sums.h"
 
-// Bound by memory: the forward pass writes the wide tensor once, and the backward pass reads its gradient once.
+// Bound by memory: the forward pass writes the full-width tensor once, and the backward pass reads its gradient once.
 
 namespace whelp::cuda::mma {
 namespace {
@@ -17,7 +17,7 @@ constexpr int backward_blocks(int64_t rank) { return rank > 16 ? 1 : 2; }
 
 struct Strip {
   int band;
-  /// In the wide tensor, and among the rows of b.
+  /// In the full-width tensor, and among the rows of b.
   int64_t first_column, first_weight;
   /// From there to the band's end.
   int columns;
@@ -57,18 +57,18 @@ struct Bands {
 
 template <typename T>
 struct Arguments {
-  Arguments(const op::LoraUp& up, const Instruction& call, const Operand& wide_tensor)
-      : thin(pointer<T>(call.inputs[op::LoraUp::kThin])),
+  Arguments(const op::LoraUp& up, const Instruction& call, const Operand& full_width_tensor)
+      : low_rank(pointer<T>(call.inputs[op::LoraUp::kThin])),
         b(pointer<T>(call.inputs[op::LoraUp::kB])),
-        full_precision(pointer<T>(wide_tensor)),
-        tokens(wide_tensor.rows()),
-        columns(wide_tensor.columns()),
+        full_width(pointer<T>(full_width_tensor)),
+        tokens(full_width_tensor.rows()),
+        columns(full_width_tensor.columns()),
         weights(call.inputs[op::LoraUp::kB].rows()),
         bands(up) {}
 
-  const T* thin;
+  const T* low_rank;
   const T* b;
-  T* wide;
+  T* full_width;
   int64_t tokens, columns, weights;
   Bands bands;
 };
@@ -77,19 +77,19 @@ struct Arguments {
 __device__ int patch_column(int patch) { return warp_in_strip() * kWarpColumns + patch * kPatchColumns; }
 
 template <int kRank, typename T>
-__device__ Thin<kRank> read_thin(const T* corner, int64_t row_stride, int64_t tokens) {
-  Thin<kRank> thin{};
+__device__ LowRank<kRank> read_low_rank(const T* corner, int64_t row_stride, int64_t tokens) {
+  LowRank<kRank> low_rank{};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = half * kMatrixSide + lane_row();
     if (row >= tokens) break;
 #pragma unroll
     for (int r = 0; r < kRank / kMatrixSide; ++r) {
-      thin.matrices[r][half] =
+      low_rank.matrices[r][half] =
           *reinterpret_cast<const uint32_t*>(corner + row * row_stride + r * kMatrixSide + lane_pair());
     }
   }
-  return thin;
+  return low_rank;
 }
 
 /// It sums nothing and reads little, so its warps go their own ways.
@@ -106,19 +106,19 @@ __global__ __launch_bounds__(kStripThreads,
         weights_by_column<kRank>(p.b + (strip.first_weight + patch_column(i)) * kRank, strip.columns - patch_column(i));
   }
 
-  const int thin_stride = p.bands.count * kRank;
+  const int low_rank_stride = p.bands.count * kRank;
 #pragma unroll 1
   for (int64_t token = blockIdx.y * kPatchTokens; token < p.tokens; token += gridDim.y * kPatchTokens) {
-    const auto thin =
-        read_thin<kRank>(p.thin + token * thin_stride + strip.band * kRank, thin_stride, p.tokens - token);
+    const auto low_rank = read_low_rank<kRank>(p.low_rank + token * low_rank_stride + strip.band * kRank,
+                                               low_rank_stride, p.tokens - token);
 #pragma unroll
     for (int i = 0; i < kWarpPatches; ++i) {
-      T* const corner = p.wide + token * p.columns + strip.first_column + patch_column(i);
+      T* const corner = p.full_width + token * p.columns + strip.first_column + patch_column(i);
       const int64_t tokens = patch_column(i) + lane_column() < strip.columns ? p.tokens - token : 0;
       Patch<T> patch{};
       if (accumulate) patch.read(corner, p.columns, tokens);
 #pragma unroll
-      for (int j = 0; j < kPatchMatrices; ++j) patch.set(j, plus_low_rank(patch, j, scale, thin, b[i]));
+      for (int j = 0; j < kPatchMatrices; ++j) patch.set(j, plus_low_rank(patch, j, scale, low_rank, b[i]));
       patch.write(corner, p.columns, tokens);
     }
   }
@@ -126,8 +126,8 @@ __global__ __launch_bounds__(kStripThreads,
 
 template <typename T, int kRank>
 struct BackwardStage {
-  WideTile<T, kStripColumns> dy;
-  ThinTile<T, kRank> thin;
+  FullWidthTile<T, kStripColumns> dy;
+  LowRankTile<T, kRank> low_rank;
 };
 
 template <typename T, int kRank>
@@ -136,7 +136,7 @@ using BackwardWalk = StripWalk<BackwardStage<T, kRank>, 4, StripSums<kRank, 1>>;
 template <typename T, int kRank>
 __global__ __launch_bounds__(kStripThreads,
                              backward_blocks(kRank)) void backward_kernel(const __grid_constant__ Arguments<T> p,
-                                                                          float* dthin_partial_sums,
+                                                                          float* dlow_rank_partial_sums,
                                                                           float* db_partial_sums) {
   using Stage = BackwardStage<T, kRank>;
   const Strip strip = p.bands.own_strip();
@@ -149,22 +149,24 @@ __global__ __launch_bounds__(kStripThreads,
 
   WeightSums<kRank> db[kWarpPatches];
   const auto start = [&](Stage& stage, int64_t token) {
-    const int thin_stride = p.bands.count * kRank;
-    stage.dy.start_copy(p.wide + token * p.columns + strip.first_column, p.columns, p.tokens - token, strip.columns);
-    stage.thin.start_copy(p.thin + token * thin_stride + strip.band * kRank, thin_stride, p.tokens - token);
+    const int low_rank_stride = p.bands.count * kRank;
+    stage.dy.start_copy(p.full_width + token * p.columns + strip.first_column, p.columns, p.tokens - token,
+                        strip.columns);
+    stage.low_rank.start_copy(p.low_rank + token * low_rank_stride + strip.band * kRank, low_rank_stride,
+                              p.tokens - token);
   };
   const auto work = [&](const Stage& stage, int64_t, auto& sums) {
-    const Thin<kRank> thin = stage.thin.get();
-    ThinSums<kRank> dthin;
+    const LowRank<kRank> low_rank = stage.low_rank.get();
+    LowRankSums<kRank> dlow_rank;
 #pragma unroll
     for (int i = 0; i < kWarpPatches; ++i) {
       const Patch<T> dy = stage.dy.patch(patch_column(i));
-      dthin.add(dy, b[i]);
-      db[i].add(dy, thin);
+      dlow_rank.add(dy, b[i]);
+      db[i].add(dy, low_rank);
     }
-    sums.put(0, dthin);
+    sums.put(0, dlow_rank);
   };
-  BackwardWalk<T, kRank>::run(p.tokens, dthin_partial_sums, start, work);
+  BackwardWalk<T, kRank>::run(p.tokens, dlow_rank_partial_sums, start, work);
 
 #pragma unroll
   for (int i = 0; i < kWarpPatches; ++i) {
@@ -175,7 +177,7 @@ __global__ __launch_bounds__(kStripThreads,
 
 LoraSums backward_sums(const Context& context, const op::LoraUp& up, const Instruction& call) {
   using Op = op::LoraUpGrad;
-  return {.thin = {call.outputs[Op::kDthin], up.scale},
+  return {.low_rank = {call.outputs[Op::kDthin], up.scale},
           .strips_of_bands = strips_of_bands(up),
           .weights = {{call.outputs[Op::kDb], up.scale}},
           .groups = token_groups(context, backward_blocks(call.inputs[Op::kB].columns()), Bands(up).strips,
@@ -185,12 +187,12 @@ LoraSums backward_sums(const Context& context, const op::LoraUp& up, const Instr
 
 }  // namespace
 
-bool suits(const op::LoraUp& up, const Operand& b, const Operand& wide) {
+bool suits(const op::LoraUp& up, const Operand& b, const Operand& full_width) {
   const auto is_whole_vectors = [](const op::LoraUp::Band& band) {
     return band.first_column % kMatrixSide == 0 && band.columns % kMatrixSide == 0;
   };
   return size_of(b.dtype) == 2 && (b.columns() == 8 || b.columns() == 16 || b.columns() == 32) &&
-         wide.columns() % kMatrixSide == 0 && up.bands.size() <= kMostBands &&
+         full_width.columns() % kMatrixSide == 0 && up.bands.size() <= kMostBands &&
          std::ranges::all_of(up.bands, is_whole_vectors);
 }
 
@@ -214,7 +216,7 @@ Launch lora_up_grad(const Context& context, const op::LoraUp& up, const Instruct
   const Launch pass = with_rank<8, 16, 32>(call.inputs[Op::kB], [&]<typename T, int kRank>() {
     return launcher(
         backward_kernel<T, kRank>, {dim3(sums.strips(), sums.groups), kStripThreads, sizeof(BackwardWalk<T, kRank>)},
-        Arguments<T>(up, call, call.inputs[Op::kDy]), sums.thin_partial_sums(), sums.weight_partial_sums(0));
+        Arguments<T>(up, call, call.inputs[Op::kDy]), sums.low_rank_partial_sums(), sums.weight_partial_sums(0));
   });
   return in_order({pass, sums.finish()});
 }

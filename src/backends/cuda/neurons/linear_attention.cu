@@ -1,15 +1,15 @@
 #include "backends/cuda/gemm/cublas.h"
 #include "backends/cuda/gemm/strided_gemm.h"
-#include "backends/cuda/neurons/linear_attention.h"
+#include "backends/cuda/hopper/gemm.h"
 #include "backends/cuda/runtime/vectors.cuh"
 
-// Bound by the two products over the neurons: the scores, and the keys' gradient. Scores are [token, head, key], so all
-// of a sequence's heads meet its values in one product.
+// Bound by the two GEMMs over the neurons: the scores, and the keys' gradient. Scores are [token, head, key], so all
+// of a sequence's heads meet its values in one GEMM.
 
 namespace whelp::cuda {
 namespace {
 
-using Side = StridedProduct::Side;
+using View = StridedGemm::View;
 
 constexpr int kTile = 32;
 constexpr int kTileRows = 8;
@@ -76,14 +76,14 @@ struct Views {
   [[nodiscard]] std::array<int64_t, 2> by_sequence() const { return {sequences, 1}; }
 
   /// One head's part of what has the heads side by side for each token: keys, head vectors or scores.
-  [[nodiscard]] Side head_of(const Operand& x) const {
+  [[nodiscard]] View head_of(const Operand& x) const {
     const int64_t per_token = x.elements() / (sequences * length);
     return {x, length, per_token / heads, per_token, {length * per_token, per_token / heads}};
   }
-  [[nodiscard]] Side sequence_of(const Operand& x) const {
+  [[nodiscard]] View sequence_of(const Operand& x) const {
     return {x, x.rows() / sequences, x.columns(), x.columns(), {x.elements() / sequences, 0}};
   }
-  [[nodiscard]] Side state(const Operand& x) const {
+  [[nodiscard]] View state(const Operand& x) const {
     const int64_t size = x.elements() / sequences / heads;
     return {x, size / x.columns(), x.columns(), x.columns(), {heads * size, size}};
   }
@@ -91,13 +91,13 @@ struct Views {
   int64_t sequences, heads, length;
 };
 
-Side added_to(Side side) {
+View added_to(View side) {
   side.tensor.accumulate = true;
   return side;
 }
 
 /// `count` tokens of each sequence, from its `first` on.
-Side tokens_of(Side side, int64_t first, int64_t count) {
+View tokens_of(View side, int64_t first, int64_t count) {
   const int64_t skipped = first * side.row_stride;
   side.tensor.pieces[0].offset += skipped * size_of(side.tensor.dtype);
   side.tensor.shape = {side.tensor.elements() - skipped};
@@ -106,10 +106,10 @@ Side tokens_of(Side side, int64_t first, int64_t count) {
 }
 
 /// keys · keysᵀ. In long sequences, the first half of the tokens leaves out the second, which it cannot see.
-Launch scores_product(Context& context, const Views& views, const Side& keys, const Side& scores, Address workspace) {
+Launch scores_gemm(Context& context, const Views& views, const View& keys, const View& scores, Address workspace) {
   constexpr int64_t kBand = 256;
   const auto band = [&](int64_t first, int64_t end) {
-    Side result = tokens_of(scores, first, end - first);
+    View result = tokens_of(scores, first, end - first);
     result.columns = end;
     return compile(
         context,
@@ -125,42 +125,18 @@ Causality causality_of(const op::LinearAttention& attention, const Instruction& 
           static_cast<int>(attention.length)};
 }
 
-}  // namespace
-
-int64_t scratch_bytes(Context&, const op::LinearAttention&, const Instruction&) { return Cublas::kWorkspaceBytes; }
-
-Launch compile(Context& context, const op::LinearAttention& attention, const Instruction& call) {
-  using Op = op::LinearAttention;
-  const Views views(call, attention.heads, attention.length);
-  const auto product = [&](const StridedProduct& which) { return compile(context, which, call.scratch); };
-  const Side keys = views.head_of(call.inputs[Op::kKeys]);
-  const Operand& scores = call.outputs[Op::kScores];
-  const Operand& o = call.outputs[Op::kO];
-  const Operand& state = call.inputs[Op::kState];
-
-  return in_order(
-      {scores_product(context, views, keys, views.head_of(scores), call.scratch),
-       with_type(scores.dtype,
-                 [&]<typename T>() {
-                   return launcher(mask_kernel<T>, threads_for(scores.rows() * kWarp), pointer<T>(scores),
-                                   causality_of(attention, call), scores.rows());
-                 }),
-       product({{},
-                views.by_sequence(),
-                views.sequence_of(scores),
-                views.sequence_of(call.inputs[Op::kValues]),
-                views.sequence_of(o)}),
-       state ? product({{}, views.by_head(), keys, views.state(state), added_to(views.head_of(o))}) : Launch{}});
-}
-
-int64_t scratch_bytes(Context&, const op::LinearAttentionGrad&, const Instruction& call) {
-  return Cublas::kWorkspaceBytes + call.inputs[op::LinearAttentionGrad::kScores].bytes();
-}
+/// A LinearAttentionGrad up to its last GEMM, dkeys = dscores · keys.
+struct ScoresGradient {
+  /// It also writes dvalues.
+  Launch launch;
+  /// In the scratch; masked, and mirrored about the diagonal.
+  Operand dscores;
+};
 
 ScoresGradient scores_gradient(Context& context, const op::LinearAttention& attention, const Instruction& call) {
   using Op = op::LinearAttentionGrad;
   const Views views(call, attention.heads, attention.length);
-  const auto product = [&](const op::Matmul& layout, const Operand& a, const Operand& b, const Operand& result) {
+  const auto gemm = [&](const op::Matmul& layout, const Operand& a, const Operand& b, const Operand& result) {
     return compile(context,
                    {layout, views.by_sequence(), views.sequence_of(a), views.sequence_of(b), views.sequence_of(result)},
                    call.scratch);
@@ -173,8 +149,8 @@ ScoresGradient scores_gradient(Context& context, const op::LinearAttention& atte
   const auto tiles = static_cast<unsigned>(ceil_div(views.length, kTile));
   const Geometry geometry{dim3(views.sequences * views.heads, tiles, tiles), dim3(kTile, kTileRows)};
 
-  return {in_order({product({.transpose_a = true}, scores, d_o, call.outputs[Op::kDvalues]),
-                    product({.transpose_b = true}, d_o, call.inputs[Op::kValues], dscores),
+  return {in_order({gemm({.transpose_a = true}, scores, d_o, call.outputs[Op::kDvalues]),
+                    gemm({.transpose_b = true}, d_o, call.inputs[Op::kValues], dscores),
                     with_type(scores.dtype,
                               [&]<typename T>() {
                                 return launcher(mirror_kernel<T>, geometry, pointer<T>(dscores),
@@ -183,17 +159,58 @@ ScoresGradient scores_gradient(Context& context, const op::LinearAttention& atte
           dscores};
 }
 
+}  // namespace
+
+int64_t scratch_bytes(Context&, const op::LinearAttention&, const Instruction&) { return Cublas::kWorkspaceBytes; }
+
+Launch compile(Context& context, const op::LinearAttention& attention, const Instruction& call) {
+  using Op = op::LinearAttention;
+  const Views views(call, attention.heads, attention.length);
+  const auto gemm = [&](const StridedGemm& which) { return compile(context, which, call.scratch); };
+  const View keys = views.head_of(call.inputs[Op::kKeys]);
+  const Operand& scores = call.outputs[Op::kScores];
+  const Operand& o = call.outputs[Op::kO];
+  const Operand& state = call.inputs[Op::kState];
+
+  return in_order(
+      {scores_gemm(context, views, keys, views.head_of(scores), call.scratch),
+       with_type(scores.dtype,
+                 [&]<typename T>() {
+                   return launcher(mask_kernel<T>, threads_for(scores.rows() * kWarp), pointer<T>(scores),
+                                   causality_of(attention, call), scores.rows());
+                 }),
+       gemm({{},
+             views.by_sequence(),
+             views.sequence_of(scores),
+             views.sequence_of(call.inputs[Op::kValues]),
+             views.sequence_of(o)}),
+       state ? gemm({{}, views.by_head(), keys, views.state(state), added_to(views.head_of(o))}) : Launch{}});
+}
+
+int64_t scratch_bytes(Context&, const op::LinearAttentionGrad&, const Instruction& call) {
+  return Cublas::kWorkspaceBytes + call.inputs[op::LinearAttentionGrad::kScores].bytes();
+}
+
 Launch compile(Context& context, const op::LinearAttentionGrad& grad, const Instruction& call) {
   using Op = op::LinearAttentionGrad;
   const Views views(call, grad.attention.heads, grad.attention.length);
-  const auto product = [&](const StridedProduct& which) { return compile(context, which, call.scratch); };
-  const Side d_o = views.head_of(call.inputs[Op::kDo]);
-  const Side dkeys = views.head_of(call.outputs[Op::kDkeys]);
+  const auto gemm = [&](const StridedGemm& which) { return compile(context, which, call.scratch); };
+  const View d_o = views.head_of(call.inputs[Op::kDo]);
+  const View dkeys = views.head_of(call.outputs[Op::kDkeys]);
   const Operand& state = call.inputs[Op::kState];
   const auto [launch, dscores] = scores_gradient(context, grad.attention, call);
   return in_order(
-      {launch, product({{}, views.by_head(), views.head_of(dscores), views.head_of(call.inputs[Op::kKeys]), dkeys}),
-       state ? product({{.transpose_b = true}, views.by_head(), d_o, views.state(state), added_to(dkeys)}) : Launch{}});
+      {launch, gemm({{}, views.by_head(), views.head_of(dscores), views.head_of(call.inputs[Op::kKeys]), dkeys}),
+       state ? gemm({{.transpose_b = true}, views.by_head(), d_o, views.state(state), added_to(dkeys)}) : Launch{}});
+}
+
+int64_t scratch_bytes(Context& context, const op::ProjectedAttentionGrad& fused, const Instruction& call) {
+  return scratch_bytes(context, fused.grad, call);
+}
+
+Launch compile(Context& context, const op::ProjectedAttentionGrad& fused, const Instruction& call) {
+  const auto [launch, dscores] = scores_gradient(context, fused.grad.attention, call);
+  return in_order({launch, hopper::rotate_grad(context, fused, dscores, call)});
 }
 
 int64_t scratch_bytes(Context&, const op::KeyValueSums&, const Instruction&) { return Cublas::kWorkspaceBytes; }

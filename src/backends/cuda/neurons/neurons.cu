@@ -18,26 +18,26 @@ __device__ float relu(float x) { return x < 0 ? 0 : x; }
 
 /// A vector's pairs at one position. All heads share it.
 template <int N>
-class Turn {
+class Rotator {
  public:
-  /// A sign of −1 turns back.
-  __device__ Turn(const uint64_t* turns_per_position, int32_t position, float sign) {
+  /// A sign of −1 rotates back.
+  __device__ Rotator(const uint64_t* turns_per_position, int32_t position, float sign) {
 #pragma unroll
-    for (int j = 0; j < N / 2; ++j) turns_[j] = cosine_and_sine(turns_per_position[j], position, sign);
+    for (int j = 0; j < N / 2; ++j) cos_sin_[j] = cosine_and_sine(turns_per_position[j], position, sign);
   }
 
   __device__ Floats<N> operator()(const Floats<N>& x) const {
-    Floats<N> turned;
+    Floats<N> rotated;
 #pragma unroll
     for (int j = 0; j < N / 2; ++j) {
-      turned[2 * j] = x[2 * j] * turns_[j].x - x[2 * j + 1] * turns_[j].y;
-      turned[2 * j + 1] = x[2 * j + 1] * turns_[j].x + x[2 * j] * turns_[j].y;
+      rotated[2 * j] = x[2 * j] * cos_sin_[j].x - x[2 * j + 1] * cos_sin_[j].y;
+      rotated[2 * j + 1] = x[2 * j + 1] * cos_sin_[j].x + x[2 * j] * cos_sin_[j].y;
     }
-    return turned;
+    return rotated;
   }
 
  private:
-  float2 turns_[N / 2];
+  float2 cos_sin_[N / 2];
 };
 
 template <typename T>
@@ -60,7 +60,7 @@ __global__ __launch_bounds__(kThreads, 4) void rotate_kernel(const uint64_t* tur
   const int64_t row = int64_t{blockIdx.x} * p.heads * p.neurons;
   int fired = 0;
   for (int neuron = threadIdx.x * N; neuron < p.neurons; neuron += blockDim.x * N) {
-    const Turn<N> turn(turns_per_position + neuron / 2, position, kGradient ? -1 : 1);
+    const Rotator<N> rotator(turns_per_position + neuron / 2, position, kGradient ? -1 : 1);
     for (int first = 0; first < p.heads; first += kHeads) {
       const auto at = [&](int h) { return row + int64_t{first + h} * p.neurons + neuron; };
       Vector<T, N> u[kHeads], dkeys[kHeads], so_far[kHeads];
@@ -76,9 +76,9 @@ __global__ __launch_bounds__(kThreads, 4) void rotate_kernel(const uint64_t* tur
         if (first + h == p.heads) break;
         Floats<N> x = cast<float>(u[h]);
         if constexpr (kGradient) {
-          const Floats<N> turned = turn(cast<float>(dkeys[h]));
+          const Floats<N> rotated = rotator(cast<float>(dkeys[h]));
 #pragma unroll
-          for (int i = 0; i < N; ++i) x[i] = x[i] > 0 && position >= 0 ? turned[i] : 0;
+          for (int i = 0; i < N; ++i) x[i] = x[i] > 0 && position >= 0 ? rotated[i] : 0;
           if (p.accumulate) x += cast<float>(so_far[h]);
         } else {
 #pragma unroll
@@ -86,7 +86,7 @@ __global__ __launch_bounds__(kThreads, 4) void rotate_kernel(const uint64_t* tur
             fired += x[i] > 0;
             x[i] = position >= 0 ? relu(x[i]) : 0;
           }
-          x = turn(x);
+          x = rotator(x);
         }
         store(p.result + at(h), x);
       }

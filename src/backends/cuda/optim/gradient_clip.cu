@@ -39,25 +39,25 @@ __device__ void for_each_typed(const Span& span, Visitor visit) {
   }
 }
 
-/// The least magnitude that rounds to an infinity in T, where its square alone would not overflow Wide.
+/// The least magnitude that rounds to an infinity in T, where its square alone would not overflow Real.
 template <typename T>
 constexpr double kTooLarge = std::is_same_v<T, f16>    ? 65520
                              : std::is_same_v<T, bf16> ? 0x1.ffp127
                                                        : 0x1.ffffffp127;
 
-template <typename Wide>
-__global__ void squares_kernel(const Span* spans, const float* loss_scale, Wide* partial_sums) {
-  const Wide unscale = loss_scale != nullptr ? 1 / Wide{*loss_scale} : 1;
-  Wide sum = 0;
+template <typename Real>
+__global__ void squares_kernel(const Span* spans, const float* loss_scale, Real* partial_sums) {
+  const Real unscale = loss_scale != nullptr ? 1 / Real{*loss_scale} : 1;
+  Real sum = 0;
   for_each_typed(spans[blockIdx.x], [&]<typename T>(const T* elements, auto length) {
     constexpr int kLength = decltype(length)::value;
-    const Vector<Wide, kLength> scaled = cast<Wide>(fetch<kLength>(elements));
+    const Vector<Real, kLength> scaled = cast<Real>(fetch<kLength>(elements));
 #pragma unroll
     for (int i = 0; i < kLength; ++i) {
-      const Wide g = scaled[i] * unscale;
+      const Real g = scaled[i] * unscale;
       sum += g * g;
-      if constexpr (std::is_same_v<T, f16> || (sizeof(T) < sizeof(Wide) && std::is_same_v<Wide, double>)) {
-        if (abs(g) >= static_cast<Wide>(kTooLarge<T>)) sum = INFINITY;
+      if constexpr (std::is_same_v<T, f16> || (sizeof(T) < sizeof(Real) && std::is_same_v<Real, double>)) {
+        if (abs(g) >= static_cast<Real>(kTooLarge<T>)) sum = INFINITY;
       }
     }
   });
@@ -65,23 +65,23 @@ __global__ void squares_kernel(const Span* spans, const float* loss_scale, Wide*
   if (threadIdx.x == 0) partial_sums[blockIdx.x] = sum;
 }
 
-template <typename Wide>
+template <typename Real>
 struct Clipping {
-  Wide* factor;
-  Wide* norm;
+  Real* factor;
+  Real* norm;
   float* found_inf;
 };
 
-template <typename Wide>
-__global__ void clip_factor_kernel(const Wide* partial_sums, int count, const float* loss_scale, double max_norm,
-                                   Clipping<Wide> clipping) {
+template <typename Real>
+__global__ void clip_factor_kernel(const Real* partial_sums, int count, const float* loss_scale, double max_norm,
+                                   Clipping<Real> clipping) {
   double squares = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i < count; i += blockDim.x) squares += partial_sums[i];
   squares = block_sum(squares);
   if (threadIdx.x > 0) return;
   const double scale = loss_scale != nullptr ? *loss_scale : 1;
-  const bool finite = scale > 0 && squares <= std::numeric_limits<Wide>::max();
+  const bool finite = scale > 0 && squares <= std::numeric_limits<Real>::max();
   const double norm = finite ? sqrt(squares) : INFINITY;
   const double clip = finite && max_norm > 0 && norm > max_norm ? max_norm / (norm + 1e-6) : 1;
   *clipping.factor = clip / scale;
@@ -89,13 +89,13 @@ __global__ void clip_factor_kernel(const Wide* partial_sums, int count, const fl
   *clipping.found_inf = finite ? 0 : 1;
 }
 
-template <typename Wide>
-__global__ void scale_kernel(const Span* spans, const Wide* factor) {
-  const Wide by = *factor;
+template <typename Real>
+__global__ void scale_kernel(const Span* spans, const Real* factor) {
+  const Real by = *factor;
   if (by == 1) return;
   for_each_typed(spans[blockIdx.x], [&]<typename T>(T* elements, auto length) {
     constexpr int kLength = decltype(length)::value;
-    using Product = std::conditional_t<std::is_same_v<T, double>, double, Wide>;
+    using Product = std::conditional_t<std::is_same_v<T, double>, double, Real>;
     Vector<Product, kLength> values = cast<Product>(fetch<kLength>(elements));
 #pragma unroll
     for (int i = 0; i < kLength; ++i) values[i] *= by;
@@ -111,7 +111,7 @@ __global__ void loss_scale_kernel(op::UpdateLossScale policy, const float* found
 }
 
 template <typename Make>
-Launch with_wide_type(DType dtype, Make make) {
+Launch with_real_type(DType dtype, Make make) {
   return dtype == DType::f64 ? make.template operator()<double>() : make.template operator()<float>();
 }
 
@@ -129,12 +129,12 @@ Launch compile(Context& context, const op::GradientClip& clip, const Instruction
   using Op = op::GradientClip;
   const std::vector<Span> spans = spans_of(std::span(call.inputs).subspan(Op::kFirstGradient));
   const float* loss_scale = pointer<float>(call.inputs[Op::kLossScale]);
-  return with_wide_type(call.outputs[Op::kNorm].dtype, [&]<typename Wide>() {
-    Wide* partial_sums = pointer<Wide>(call.scratch);
-    const Clipping<Wide> clipping{pointer<Wide>(call.outputs[Op::kFactor]), pointer<Wide>(call.outputs[Op::kNorm]),
+  return with_real_type(call.outputs[Op::kNorm].dtype, [&]<typename Real>() {
+    Real* partial_sums = pointer<Real>(call.scratch);
+    const Clipping<Real> clipping{pointer<Real>(call.outputs[Op::kFactor]), pointer<Real>(call.outputs[Op::kNorm]),
                                   pointer<float>(call.outputs[Op::kFoundInf])};
-    return in_order({over_table(context, squares_kernel<Wide>, kSpanThreads, spans, loss_scale, partial_sums),
-                     launcher(clip_factor_kernel<Wide>, {1, 1024}, partial_sums, static_cast<int>(spans.size()),
+    return in_order({over_table(context, squares_kernel<Real>, kSpanThreads, spans, loss_scale, partial_sums),
+                     launcher(clip_factor_kernel<Real>, {1, 1024}, partial_sums, static_cast<int>(spans.size()),
                               loss_scale, clip.max_norm, clipping)});
   });
 }
@@ -142,8 +142,8 @@ Launch compile(Context& context, const op::GradientClip& clip, const Instruction
 Launch compile(Context& context, const op::ScaleInPlace&, const Instruction& call) {
   const Operand& factor = call.inputs[op::ScaleInPlace::kFactor];
   const std::vector<Span> spans = spans_of(std::span(call.inputs).subspan(op::ScaleInPlace::kFirstTensor));
-  return with_wide_type(factor.dtype, [&]<typename Wide>() {
-    return over_table(context, scale_kernel<Wide>, kSpanThreads, spans, pointer<Wide>(factor));
+  return with_real_type(factor.dtype, [&]<typename Real>() {
+    return over_table(context, scale_kernel<Real>, kSpanThreads, spans, pointer<Real>(factor));
   });
 }
 

@@ -41,22 +41,20 @@ struct Moments {
 struct AdamW : Pass<kWeight | kGradient | kM | kV, kWeight | kM | kV> {
   __device__ void apply(Element& e, const Step& step) const {
     moments.advance(e);
-    e.weight -= step.rate * (moments.direction(e, step) + e.decay * e.weight);
+    e.weight -= step.lr * (moments.direction(e, step) + e.decay * e.weight);
   }
   Moments moments;
 };
 
 struct PlainSgd : Pass<kWeight | kGradient, kWeight> {
-  __device__ void apply(Element& e, const Step& step) const {
-    e.weight -= step.rate * (e.gradient + e.decay * e.weight);
-  }
+  __device__ void apply(Element& e, const Step& step) const { e.weight -= step.lr * (e.gradient + e.decay * e.weight); }
 };
 
 struct MomentumSgd : Pass<kWeight | kGradient | kM, kWeight | kM> {
   __device__ void apply(Element& e, const Step& step) const {
     const float g = e.gradient + e.decay * e.weight;
     e.m = step.is_first ? g : momentum * e.m + undampened * g;
-    e.weight -= step.rate * (nesterov ? g + momentum * e.m : e.m);
+    e.weight -= step.lr * (nesterov ? g + momentum * e.m : e.m);
   }
   float momentum, undampened;
   bool nesterov;
@@ -66,7 +64,7 @@ struct Adagrad : Pass<kWeight | kGradient | kV, kWeight | kV> {
   __device__ void apply(Element& e, const Step& step) const {
     const float g = e.gradient + e.decay * e.weight;
     e.v += g * g;
-    e.weight -= step.rate * g / (sqrtf(e.v) + epsilon);
+    e.weight -= step.lr * g / (sqrtf(e.v) + epsilon);
   }
   float epsilon;
 };
@@ -85,7 +83,7 @@ struct LambNorms : Pass<kWeight | kGradient | kM | kV, kM | kV> {
 
 struct LambWeights : Pass<kWeight | kM | kV, kWeight, true> {
   __device__ void apply(Element& e, const Step& step) const {
-    e.weight -= step.rate * e.group_scale * (moments.direction(e, step) + e.decay * e.weight);
+    e.weight -= step.lr * e.group_scale * (moments.direction(e, step) + e.decay * e.weight);
   }
   Moments moments;
 };
@@ -114,7 +112,7 @@ struct MuonDirections : Pass<kGradient | kM, kDirection, true> {
 
 struct MuonWeights : Pass<kWeight | kDirection, kWeight> {
   __device__ void apply(Element& e, const Step& step) const {
-    e.weight -= step.rate * (gain * e.direction + e.decay * e.weight);
+    e.weight -= step.lr * (gain * e.direction + e.decay * e.weight);
   }
   float gain;
 };

@@ -5,14 +5,14 @@ namespace {
 
 using Op = op::Update;
 
-__global__ void begin_step_kernel(const float* factor, const float* found_inf, const float* rate, float lr_factor,
+__global__ void begin_step_kernel(const float* factor, const float* found_inf, const float* lr, float lr_factor,
                                   int32_t* count, double beta1, double beta2, Step* step) {
   step->skip = *found_inf != 0;
   if (step->skip) return;
   const double t = count != nullptr ? ++*count : 1;
   step->is_first = t == 1;
   step->factor = *factor;
-  step->rate = *rate * lr_factor;
+  step->lr = *lr * lr_factor;
   step->correction1 = 1 / (1 - pow(beta1, t));
   step->root_correction2 = rsqrt(1 - pow(beta2, t));
 }

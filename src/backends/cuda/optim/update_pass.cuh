@@ -11,7 +11,7 @@ namespace whelp::cuda {
 /// What is the same for every element in a step.
 struct Step {
   bool skip, is_first;
-  float factor, rate;
+  float factor, lr;
   /// 1 / (1 − β₁ᵗ) and 1 / √(1 − β₂ᵗ)
   float correction1, root_correction2;
 };

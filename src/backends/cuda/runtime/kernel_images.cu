@@ -3,6 +3,7 @@
 #include <string>
 
 #include "backends/cuda/runtime/resources.h"
+#include "core/mentions.h"
 #include "whelp/error.h"
 
 namespace whelp::cuda {
@@ -21,8 +22,8 @@ void require_kernel_images(const cudaDeviceProp& properties) {
   if (status == cudaErrorMemoryAllocation) check(status, "loading the kernels");
   const std::string architecture = std::to_string(properties.major * 10 + properties.minor);
   throw InputError(std::string("this build of whelp has no kernels for ") + properties.name + ", which is sm_" +
-                   architecture + " (" + cudaGetErrorString(status) +
-                   "): build it with CUDA_ARCHITECTURES=" + architecture + ", or choose --device webgpu or cpu");
+                   architecture + " (" + cudaGetErrorString(status) + "): build it with CUDA_ARCHITECTURES=" +
+                   architecture + ", or choose " + option("device", "webgpu") + " or cpu");
 }
 
 }  // namespace whelp::cuda

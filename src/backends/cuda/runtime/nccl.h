@@ -8,7 +8,7 @@
 
 namespace whelp::cuda {
 
-/// Sums over the GPUs of several processes, on a stream of its own beside the one that computes.
+/// All-reduces over the GPUs of several processes, on a stream of its own beside the one that computes.
 ///
 /// Capturing its launches, and replaying them, are collective: every rank does so at the same point. A graph that holds
 /// them must be destroyed before this is, or NCCL waits for ever.

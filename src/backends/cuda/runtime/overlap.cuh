@@ -3,7 +3,8 @@
 #include "backends/cuda/runtime/vectors.cuh"
 
 // A step of decoding is a chain of kernels that each take a microsecond or two, most of it waiting for memory. From
-// Hopper on, a kernel may start while those before it still run, and fetch its weights meanwhile.
+// Hopper on, a kernel may start while those before it still run, and fetch its weights meanwhile: programmatic
+// dependent launch.
 
 namespace whelp::cuda {
 

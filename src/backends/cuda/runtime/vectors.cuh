@@ -107,7 +107,7 @@ __device__ inline float exp_of(float x) {
   return result;
 }
 
-/// Of a position times an entry of core/rotation.h's table. A sign of −1 turns back.
+/// Of a position times an entry of core/rotation.h's table. A sign of −1 rotates back.
 __device__ inline float2 cosine_and_sine(uint64_t turns_per_position, int32_t position, float sign) {
   const auto turns = static_cast<int32_t>(turns_per_position * static_cast<uint32_t>(position) >> 32);
   const float angle = sign * static_cast<float>(turns) * (3.14159265359F * 0x1p-31F);

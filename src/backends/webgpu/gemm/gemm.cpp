@@ -8,15 +8,15 @@
 namespace whelp::webgpu {
 namespace {
 
-/// About as many outputs as keep a large GPU busy. A product with fewer splits its sum.
+/// About as many outputs as keep a large GPU busy. A GEMM with fewer uses split-K.
 constexpr int64_t kOutputsToFill = int64_t{1} << 23;
 constexpr int64_t kShortestSplit = 512;
 /// Below this many, small tiles do better.
 constexpr int64_t kOutputsForLargeTiles = int64_t{1} << 18;
 
 /// Matrices whose rows and columns, as they are stored, follow two of the axes.
-struct Side {
-  Side(const Operand& operand, const Matrices& matrices, Axis row_axis, Axis column_axis)
+struct StridedOperand {
+  StridedOperand(const Operand& operand, const Matrices& matrices, Axis row_axis, Axis column_axis)
       : view{operand, {matrices.sequence_stride, matrices.head_stride}, matrices.start},
         rows(row_axis),
         columns(column_axis) {
@@ -38,20 +38,20 @@ struct Side {
   Axis rows, columns;
 };
 
-struct Sides {
-  explicit Sides(const Product& product)
-      : a(product.a.tensor, product.a, product.layout.transpose_a ? kK : kM, product.layout.transpose_a ? kM : kK),
-        b(product.b.tensor, product.b, product.layout.transpose_b ? kN : kK, product.layout.transpose_b ? kK : kN),
-        result(product.result.tensor, product.result, kM, kN),
-        gelu_input(product.gelu_input, product.result, kM, kN),
-        addend(product.addend, product.result, kM, kN) {}
+struct Operands {
+  explicit Operands(const Gemm& gemm)
+      : a(gemm.a.tensor, gemm.a, gemm.layout.transpose_a ? kK : kM, gemm.layout.transpose_a ? kM : kK),
+        b(gemm.b.tensor, gemm.b, gemm.layout.transpose_b ? kN : kK, gemm.layout.transpose_b ? kK : kN),
+        result(gemm.result.tensor, gemm.result, kM, kN),
+        gelu_input(gemm.gelu_input, gemm.result, kM, kN),
+        addend(gemm.addend, gemm.result, kM, kN) {}
 
-  Side a, b, result, gelu_input, addend;
+  StridedOperand a, b, result, gelu_input, addend;
 };
 
-int64_t splits_for(const Product& product, const Box& box) {
+int64_t splits_for(const Gemm& gemm, const Box& box) {
   const auto& [sequences, heads, m, n, k] = box;
-  if (!product.is_plain || product.bias || product.epilogue != nullptr || n.count < n.total) return 1;
+  if (!gemm.is_plain || gemm.bias || gemm.epilogue != nullptr || n.count < n.total) return 1;
   return std::max<int64_t>(std::min(kOutputsToFill / (m.count * n.count), k.count / kShortestSplit), 1);
 }
 
@@ -68,37 +68,37 @@ void cut_into_tiles(Kernel& kernel, const Lowering& out, int64_t m, int64_t n, i
   kernel.workgroups = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * batches;
 }
 
-void lower_box(Lowering& out, const Product& product, const Sides& sides, const Box& box) {
+void lower_box(Lowering& out, const Gemm& gemm, const Operands& operands, const Box& box) {
   const auto& [sequences, heads, m, n, k] = box;
-  const bool accumulate = product.accumulate || product.result.tensor.accumulate || k.first > 0;
-  const int64_t splits = splits_for(product, box);
+  const bool accumulate = gemm.accumulate || gemm.result.tensor.accumulate || k.first > 0;
+  const int64_t splits = splits_for(gemm, box);
   const int64_t k_per_batch = round_up(ceil_div(k.count, splits), 16);
-  Kernel kernel{
-      .shader = "matmul",
-      .constants = {{"FLIP_A", product.layout.transpose_a}, {"FLIP_B", product.layout.transpose_b}},
-      .parameters = {{"heads", heads.count * splits},
-                     {"m", m.count},
-                     {"n", n.count},
-                     {"k", k.count},
-                     {"k_per_batch", k_per_batch},
-                     {"k_per_head", splits > 1 ? k_per_batch : 0},
-                     {"triangle", static_cast<int>(product.triangle)},
-                     {"diagonal", m.first - (product.triangle == Product::Triangle::lower_result ? n : k).first},
-                     {"accumulate", accumulate && splits == 1},
-                     {"bias_start", n.first},
-                     {"factor", product.factor},
-                     {"addend_factor", product.addend_factor}},
-      .flops = flops_of(box)};
-  sides.a.bind(kernel, "a", box);
-  sides.b.bind(kernel, "b", box);
-  sides.result.bind(kernel, "result", box);
+  Kernel kernel{.shader = "matmul",
+                .constants = {{"TRANSPOSE_A", gemm.layout.transpose_a}, {"TRANSPOSE_B", gemm.layout.transpose_b}},
+                .parameters = {{"heads", heads.count * splits},
+                               {"m", m.count},
+                               {"n", n.count},
+                               {"k", k.count},
+                               {"k_per_batch", k_per_batch},
+                               {"k_per_head", splits > 1 ? k_per_batch : 0},
+                               {"triangle", static_cast<int>(gemm.triangle)},
+                               {"diagonal", m.first - (gemm.triangle == Gemm::Triangle::lower_result ? n : k).first},
+                               {"accumulate", accumulate && splits == 1},
+                               {"bias_start", n.first},
+                               {"factor", gemm.factor},
+                               {"addend_factor", gemm.addend_factor}},
+                .flops = flops_of(box)};
+  operands.a.bind(kernel, "a", box);
+  operands.b.bind(kernel, "b", box);
+  operands.result.bind(kernel, "result", box);
   if (k.first + k.count == k.total) {
-    kernel.buffers["bias"] = whole(product.bias);
-    sides.gelu_input.bind(kernel, "gelu_input", box);
-    sides.addend.bind(kernel, "addend", box);
-    if (product.epilogue != nullptr) kernel.constants[product.epilogue] = true;
+    kernel.buffers["bias"] = whole(gemm.bias);
+    operands.gelu_input.bind(kernel, "gelu_input", box);
+    operands.addend.bind(kernel, "addend", box);
+    if (gemm.epilogue != nullptr) kernel.constants[gemm.epilogue] = true;
   }
-  kernel.constants["WIDE"] = sides.a.is_in_quads(box) && sides.b.is_in_quads(box) && sides.result.is_in_quads(box);
+  kernel.constants["WIDE"] =
+      operands.a.is_in_quads(box) && operands.b.is_in_quads(box) && operands.result.is_in_quads(box);
   cut_into_tiles(kernel, out, m.count, n.count, sequences.count * heads.count * splits);
   if (splits == 1) {
     out.kernels.push_back(kernel);
@@ -109,16 +109,16 @@ void lower_box(Lowering& out, const Product& product, const Sides& sides, const 
   kernel.buffers["result"] = parts;
   kernel.parameters["result_start"] = 0;
   kernel.parameters["result_head"] = m.count * n.count;
-  out.kernels.insert(out.kernels.end(), {kernel, add_parts(parts, m.of(product.result.tensor), accumulate)});
+  out.kernels.insert(out.kernels.end(), {kernel, add_parts(parts, m.of(gemm.result.tensor), accumulate)});
 }
 
 }  // namespace
 
-void multiply(Lowering& out, const Product& product) {
-  const Sides sides(product);
-  const auto& [a, b, result, gelu_input, addend] = sides;
-  for (const Box& box : cut(product.box, {b.view, a.view, result.view, gelu_input.view, addend.view})) {
-    lower_box(out, product, sides, box);
+void multiply(Lowering& out, const Gemm& gemm) {
+  const Operands operands(gemm);
+  const auto& [a, b, result, gelu_input, addend] = operands;
+  for (const Box& box : cut(gemm.box, {b.view, a.view, result.view, gelu_input.view, addend.view})) {
+    lower_box(out, gemm, operands, box);
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include "backends/webgpu/runtime/boxes.h"
 
-// Every product of floats, on shaders/matmul.wgsl.
+// Every GEMM of floats, on shaders/matmul.wgsl.
 
 namespace whelp::webgpu {
 
@@ -16,7 +16,7 @@ struct Matrices {
 };
 
 /// result = epilogue(factor · a · b + addend_factor · addend + bias)
-struct Product {
+struct Gemm {
   /// Work that can be left out; as in the shader.
   enum class Triangle : uint8_t {
     none,
@@ -42,6 +42,6 @@ struct Product {
   float addend_factor = 1;
 };
 
-void multiply(Lowering& out, const Product& product);
+void multiply(Lowering& out, const Gemm& gemm);
 
 }  // namespace whelp::webgpu

@@ -5,7 +5,7 @@ namespace whelp::webgpu {
 namespace {
 
 /// Of the instruction's first two inputs, into its first output.
-Product plain_product(const op::Matmul& layout, const Instruction& call) {
+Gemm plain_gemm(const op::Matmul& layout, const Instruction& call) {
   const auto [m, n, k] = MatmulSizes(layout, call);
   return {.box = box_of({1, 1, m, n, k}),
           .layout = layout,
@@ -20,40 +20,40 @@ Matrices stacked(const Operand& tensor) { return {tensor, tensor.shape[1] * tens
 }  // namespace
 
 void lower(Lowering& out, const op::Matmul& layout, const Instruction& call) {
-  Product product = plain_product(layout, call);
-  product.bias = call.inputs[op::Matmul::kBias];
-  multiply(out, product);
+  Gemm gemm = plain_gemm(layout, call);
+  gemm.bias = call.inputs[op::Matmul::kBias];
+  multiply(out, gemm);
 }
 
-void lower(Lowering& out, const op::BatchedMatmul& product, const Instruction& call) {
+void lower(Lowering& out, const op::BatchedMatmul& matmul, const Instruction& call) {
   using Op = op::BatchedMatmul;
   const Operand& a = call.inputs[Op::kA];
   const Operand& result = call.outputs[0];
-  const int64_t k = a.shape[product.layout.transpose_a ? 1 : 2];
+  const int64_t k = a.shape[matmul.layout.transpose_a ? 1 : 2];
   multiply(out, {.box = box_of({result.shape[0], 1, result.shape[1], result.shape[2], k}),
-                 .layout = product.layout,
+                 .layout = matmul.layout,
                  .a = stacked(a),
                  .b = stacked(call.inputs[Op::kB]),
                  .result = stacked(result),
                  .addend = call.inputs[Op::kAddend],
-                 .factor = product.factor,
-                 .addend_factor = product.addend_factor});
+                 .factor = matmul.factor,
+                 .addend_factor = matmul.addend_factor});
 }
 
 void lower(Lowering& out, const op::MatmulGelu& fused, const Instruction& call) {
-  Product product = plain_product(fused.matmul, call);
-  product.bias = call.inputs[op::Matmul::kBias];
-  product.epilogue = "GELU";
-  product.gelu_input = call.outputs[op::MatmulGelu::kProduct];
-  multiply(out, product);
+  Gemm gemm = plain_gemm(fused.matmul, call);
+  gemm.bias = call.inputs[op::Matmul::kBias];
+  gemm.epilogue = "GELU";
+  gemm.gelu_input = call.outputs[op::MatmulGelu::kProduct];
+  multiply(out, gemm);
 }
 
 void lower(Lowering& out, const op::MatmulGeluGrad& fused, const Instruction& call) {
   using Op = op::MatmulGeluGrad;
-  Product product = plain_product(fused.matmul, call);
-  product.epilogue = "GELU_GRAD";
-  product.gelu_input = call.inputs[Op::kX];
-  multiply(out, product);
+  Gemm gemm = plain_gemm(fused.matmul, call);
+  gemm.epilogue = "GELU_GRAD";
+  gemm.gelu_input = call.inputs[Op::kX];
+  multiply(out, gemm);
   if (call.outputs[Op::kSums]) sum_columns(out, call.outputs[Op::kDx], call.outputs[Op::kSums]);
 }
 

@@ -54,25 +54,25 @@ struct Dots {
 
 }  // namespace
 
-void lower(Lowering& out, const op::IntegerMatmul& product, const Instruction& call) {
-  const Dots dots(call, product.heads);
+void lower(Lowering& out, const op::IntegerMatmul& matmul, const Instruction& call) {
+  const Dots dots(call, matmul.heads);
   for (Box box : cut(dots.box, {dots.matrix, dots.x, dots.result})) {
     for (const Run& terms : runs(box[kK].total, {}, op::IntegerMatmul::kExactTerms)) {
       box[kK] = terms;
       Kernel& kernel = out.kernels.emplace_back(dots.kernel("integer_matmul", box));
-      kernel.parameters.insert({{"first_term", terms.first}, {"offset", product.a_offset}});
+      kernel.parameters.insert({{"first_term", terms.first}, {"offset", matmul.a_offset}});
       kernel.workgroups = box[kHead].count * ceil_div(box[kM].count, kTile) * ceil_div(box[kN].count, kTile);
     }
   }
 }
 
-void lower(Lowering& out, const op::NeuronDots& product, const Instruction& call) {
-  const Dots dots(call, product.heads);
+void lower(Lowering& out, const op::NeuronDots& matmul, const Instruction& call) {
+  const Dots dots(call, matmul.heads);
   const View gate{call.inputs[op::NeuronDots::kWhere], dots.result.strides};
   for (const Box& box : cut(dots.box, {dots.matrix, dots.x, dots.result, gate})) {
     Kernel& kernel = out.kernels.emplace_back(dots.kernel("neuron_dots", box));
     bind_view(kernel, "gate", gate, box);
-    kernel.parameters["bits"] = product.bits;
+    kernel.parameters["bits"] = matmul.bits;
     kernel.workgroups = box[kHead].count * box[kM].count * ceil_div(box[kN].count, kDotsPerWorkgroup);
   }
 }

@@ -3,17 +3,18 @@
 #include "backends/webgpu/gemm/gemm.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/mentions.h"
 
-// BDH's products for each head. Scores lie as head vectors do: a row for each token and head, which is 0 wherever the
+// BDH's matmuls for each head. Scores lie as head vectors do: a row for each token and head, which is 0 wherever the
 // token does not look.
 
 namespace whelp::webgpu {
 namespace {
 
-using Triangle = Product::Triangle;
+using Triangle = Gemm::Triangle;
 
-constexpr op::Matmul kFlipA{.transpose_a = true};
-constexpr op::Matmul kFlipB{.transpose_b = true};
+constexpr op::Matmul kTransposeA{.transpose_a = true};
+constexpr op::Matmul kTransposeB{.transpose_b = true};
 
 /// Some sequences, and how each kind of tensor holds a matrix for each of their heads.
 struct Heads {
@@ -69,7 +70,7 @@ void find_key_gradients(Lowering& out, const Heads& heads, const Instruction& ca
   Matrices dscores = heads.vectors(scratch);
   dscores.start = -heads.sequences.first * dscores.sequence_stride;
 
-  multiply(out, {heads.box(length, length, values.columns()), kFlipB, heads.vectors(call.inputs[Op::kDo]),
+  multiply(out, {heads.box(length, length, values.columns()), kTransposeB, heads.vectors(call.inputs[Op::kDo]),
                  heads.values(values), dscores, Triangle::lower_result});
   mask(out, heads, scratch, call.inputs[Op::kPositions]);
 
@@ -78,27 +79,28 @@ void find_key_gradients(Lowering& out, const Heads& heads, const Instruction& ca
   const Matrices keys = heads.neuron_tensor(call.inputs[Op::kKeys]);
   const Matrices dkeys = heads.neuron_tensor(call.outputs[Op::kDkeys]);
   multiply(out, {box, {}, dscores, keys, dkeys, Triangle::lower_a});
-  multiply(out, {box, kFlipA, dscores, keys, dkeys, Triangle::upper_a, true});
+  multiply(out, {box, kTransposeA, dscores, keys, dkeys, Triangle::upper_a, true});
 }
 
 }  // namespace
 
-void lower(Lowering& out, const op::HeadMatmul& product, const Instruction& call) {
+void lower(Lowering& out, const op::HeadMatmul& matmul, const Instruction& call) {
   using Result = op::HeadMatmul::Result;
   const Operand& a = call.inputs[0];
   const Operand& b = call.inputs[1];
   const Operand& result = call.outputs[0];
-  const Operand& neuron_tensor = product.result == Result::neurons ? result : a;
+  const Operand& neuron_tensor = matmul.result == Result::neurons ? result : a;
   const int64_t tokens = neuron_tensor.rows();
   const int64_t width = b.columns();
-  const Heads heads(neuron_tensor, product.heads, tokens);
+  const Heads heads(neuron_tensor, matmul.heads, tokens);
   const Matrices neurons = heads.neuron_tensor(neuron_tensor);
-  if (product.result == Result::neurons) {
-    multiply(out, {heads.box(tokens, heads.neurons, width), kFlipB, heads.vectors(a), heads.state(b), neurons});
-  } else if (product.result == Result::vectors) {
+  if (matmul.result == Result::neurons) {
+    multiply(out, {heads.box(tokens, heads.neurons, width), kTransposeB, heads.vectors(a), heads.state(b), neurons});
+  } else if (matmul.result == Result::vectors) {
     multiply(out, {heads.box(tokens, width, heads.neurons), {}, neurons, heads.state(b), heads.vectors(result)});
   } else {
-    multiply(out, {heads.box(heads.neurons, width, tokens), kFlipA, neurons, heads.vectors(b), heads.state(result)});
+    multiply(out,
+             {heads.box(heads.neurons, width, tokens), kTransposeA, neurons, heads.vectors(b), heads.state(result)});
   }
 }
 
@@ -110,7 +112,7 @@ void lower(Lowering& out, const op::LinearAttention& attention, const Instructio
   const Matrices keys = heads.neuron_tensor(call.inputs[Op::kKeys]);
   const Matrices scores = heads.vectors(call.outputs[Op::kScores]);
   const Matrices o = heads.vectors(call.outputs[Op::kO]);
-  multiply(out, {heads.box(length, length, heads.neurons), kFlipB, keys, keys, scores, Triangle::lower_result});
+  multiply(out, {heads.box(length, length, heads.neurons), kTransposeB, keys, keys, scores, Triangle::lower_result});
   mask(out, heads, scores.tensor, call.inputs[Op::kPositions]);
   multiply(out, {heads.box(length, values.columns(), length), {}, scores, heads.values(values), o, Triangle::lower_a});
   if (const Operand& state = call.inputs[Op::kState]) {
@@ -132,7 +134,7 @@ void lower(Lowering& out, const op::LinearAttentionGrad& grad, const Instruction
 
   const int64_t sequence_bytes = scores.bytes() / heads.sequences.total;
   if (sequence_bytes > out.limits.binding_bytes) {
-    refuse("a sequence of {} tokens is too long for this GPU's bindings: lower --context", length);
+    refuse("a sequence of {} tokens is too long for this GPU's bindings: lower {}", length, option("context"));
   }
   Heads some = heads;
   for (const Run& run : runs(heads.sequences.total, {}, std::max<int64_t>(scores.piece_bytes / sequence_bytes, 1))) {
@@ -140,14 +142,14 @@ void lower(Lowering& out, const op::LinearAttentionGrad& grad, const Instruction
     find_key_gradients(out, some, call);
   }
   if (const Operand& state = call.inputs[Op::kState]) {
-    multiply(out, {heads.box(length, heads.neurons, width), kFlipB, heads.vectors(d_o), heads.state(state),
+    multiply(out, {heads.box(length, heads.neurons, width), kTransposeB, heads.vectors(d_o), heads.state(state),
                    heads.neuron_tensor(call.outputs[Op::kDkeys]), Triangle::none, true});
   }
 
   // The heads share the values, so this sum runs over all of a sequence's rows.
   const int64_t rows = length * heads.count;
   multiply(out, {.box = box_of({heads.sequences.total, 1, length, width, rows}),
-                 .layout = kFlipA,
+                 .layout = kTransposeA,
                  .a = {scores, rows * length},
                  .b = {d_o, rows * width},
                  .result = heads.values(call.outputs[Op::kDvalues])});
@@ -156,8 +158,8 @@ void lower(Lowering& out, const op::LinearAttentionGrad& grad, const Instruction
 void lower(Lowering& out, const op::KeyValueSums& sums, const Instruction& call) {
   const Operand& values = call.inputs[1];
   const Heads heads(call.inputs[0], sums.heads, sums.length);
-  multiply(out, {heads.box(heads.neurons, values.columns(), sums.length), kFlipA, heads.neuron_tensor(call.inputs[0]),
-                 heads.values(values), heads.state(call.outputs[0])});
+  multiply(out, {heads.box(heads.neurons, values.columns(), sums.length), kTransposeA,
+                 heads.neuron_tensor(call.inputs[0]), heads.values(values), heads.state(call.outputs[0])});
 }
 
 }  // namespace whelp::webgpu

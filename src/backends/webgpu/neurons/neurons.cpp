@@ -5,17 +5,17 @@
 namespace whelp::webgpu {
 namespace {
 
-/// `turned` is the gradient of the keys, or absent on the way forwards.
+/// `dkeys` is absent in the forward pass.
 void rotate(Lowering& out, const op::ReluRotate& rotation, const Operand& u, const Operand& positions,
-            const Operand& turned, const Operand& result, const Operand& fired) {
+            const Operand& dkeys, const Operand& result, const Operand& fired) {
   const int64_t head_pairs = u.columns() / rotation.heads / 2;
   const std::vector<uint32_t> table = turn_table(turns_per_position(head_pairs, rotation.base));
-  for (const Run& tokens : runs(u.rows(), {&u, &positions, &turned, &result, &fired})) {
+  for (const Run& tokens : runs(u.rows(), {&u, &positions, &dkeys, &result, &fired})) {
     out.kernels.push_back(
         {.shader = "relu_rotate",
          .buffers = {{"u", tokens.of(u)},
                      {"positions", tokens.of(positions)},
-                     {"dkeys", tokens.of(turned)},
+                     {"dkeys", tokens.of(dkeys)},
                      {"result", tokens.of(result)},
                      {"fired", tokens.of(fired)}},
          .parameters = {{"pairs", u.columns() / 2}, {"head_pairs", head_pairs}, {"accumulate", result.accumulate}},

@@ -44,7 +44,7 @@ class Step {
     out.kernels.push_back({.shader = "begin_update",
                            .buffers = {{"factor", whole(call.inputs[Op::kFactor])},
                                        {"found_inf", whole(call.inputs[Op::kFoundInf])},
-                                       {"rate", whole(call.inputs[Op::kLearningRate])},
+                                       {"lr", whole(call.inputs[Op::kLearningRate])},
                                        {"count", whole(call.inputs[Op::kCount])},
                                        {"scratch", scratch_}},
                            .parameters = {{"lr_factor", update.lr_factor},

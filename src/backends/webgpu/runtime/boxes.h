@@ -4,7 +4,7 @@
 
 #include "backends/webgpu/runtime/lowering.h"
 
-// The work of a product is a box with five axes, along which each operand moves at strides of its own. Operands end
+// The work of a matmul is a box with five axes, along which each operand moves at strides of its own. Operands end
 // their pieces at different places, so the box is cut into smaller ones that each need only one piece of every operand.
 
 namespace whelp::webgpu {

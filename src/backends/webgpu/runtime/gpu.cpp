@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "core/owner.h"
 #include "core/system.h"
 
@@ -101,7 +102,8 @@ struct Gpu::State {
     if (lost) fail("{} was lost while {}: its driver reset it, or it ran out of memory", adapter.name, doing);
     if (const auto error = std::exchange(first_error, std::nullopt)) {
       if (error->first == WGPUErrorType_OutOfMemory) {
-        fail("{} ran out of memory while {}: lower --batch-size, or set --max-memory", adapter.name, doing);
+        fail("{} ran out of memory while {}: lower {}, or set {}", adapter.name, doing, option("batch_size"),
+             option("max_memory"));
       }
       fail("WebGPU failed while {}: {}", doing, error->second);
     }

@@ -5,7 +5,7 @@
 namespace whelp::webgpu {
 
 /// A desktop resets a GPU that is busy with one submission for two seconds or so. A weak one does this much in a fifth
-/// of that, so products are cut to this size, and a submission holds no more.
+/// of that, so matmuls are cut to this size, and a submission holds no more.
 constexpr double kFlopsPerSubmission = 0x1p36;
 
 class WebGpuProgram final : public Program {

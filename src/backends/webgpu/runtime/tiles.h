@@ -4,7 +4,7 @@
 
 namespace whelp::webgpu {
 
-/// How shaders/matmul.wgsl cuts a product. Every tile adds in the same order, so the choice changes only the speed.
+/// How shaders/matmul.wgsl cuts a matmul. Every tile adds in the same order, so the choice changes only the speed.
 struct Tile {
   /// Of a workgroup.
   int rows;
@@ -14,7 +14,7 @@ struct Tile {
   int own_columns;
 };
 
-/// For products too small to fill a GPU with larger ones.
+/// For matmuls too small to fill a GPU with larger ones.
 constexpr Tile kSmallTile{32, 32, 4, 4};
 
 /// A fair choice on most GPUs.

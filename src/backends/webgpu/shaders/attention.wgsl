@@ -1,4 +1,4 @@
-// The forward pass, with a running softmax for each query.
+// The forward pass, with an online softmax for each query.
 
 #include attention_tiles
 #write y: Vector

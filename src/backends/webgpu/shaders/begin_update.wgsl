@@ -3,7 +3,7 @@
 #include update_scratch
 #read factor: f32
 #read found_inf: f32
-#read rate: f32
+#read lr: f32
 #write count: u32
 #parameter lr_factor: f32
 #parameter log_beta1: f32
@@ -30,7 +30,7 @@ fn run(group: u32, thread: u32) {
   let skipped = found_inf[0] != 0.0;
   scratch[SKIPPED] = f32(skipped);
   scratch[FACTOR] = factor[0];
-  scratch[RATE] = rate[0] * p.lr_factor;
+  scratch[LR] = lr[0] * p.lr_factor;
 #if count
   let t = count[0] + 1u;
   if !skipped {

@@ -1,4 +1,4 @@
-// What the products of dots.cpp share: for each head, m vectors x times n rows of a matrix, both k long.
+// What the matmuls of dots.cpp share: for each head, m vectors x times n rows of a matrix, both k long.
 
 #include vector
 #parameter m: u32

@@ -21,11 +21,11 @@ fn run(group: u32, thread: u32) {
   leave_sums(share, squares, thread);
 #else
   let norms = pair(norms_at(share.part));
-  let rate = scratch[RATE] * select(1.0, min(norms.x / norms.y, p.max_trust), all(norms > vec2f()));
+  let lr = scratch[LR] * select(1.0, min(norms.x / norms.y, p.max_trust), all(norms > vec2f()));
   for (var i = thread; i < count; i += THREADS) {
     let at = place_of(share, i);
     let old = weight[at.weight];
-    set_weight(at, old - rate * (adam_direction(vec2f(m[at.m], v[at.v]), coefficients) + share.weight_decay * old));
+    set_weight(at, old - lr * (adam_direction(vec2f(m[at.m], v[at.v]), coefficients) + share.weight_decay * old));
   }
 #end
 }

@@ -1,7 +1,7 @@
 // A workgroup computes TILE_M × TILE_N sums, and each thread keeps BLOCKS_M × BLOCKS_N blocks of them in registers.
 // Bound by f32 arithmetic: DEPTH terms of both operands at a time wait in workgroup memory, as quads along m and n,
 // while the next ones are already on their way from memory. A batch is one head of one sequence, and takes
-// k_per_batch terms. Where a long sum is split, the heads are its parts, and start k_per_head terms apart.
+// k_per_batch terms. With split-K, the heads are its parts, and start k_per_head terms apart.
 
 #include blocks
 #include matmul_epilogue
@@ -18,7 +18,7 @@
 // The column or the term at which the first row meets the triangle's diagonal.
 #parameter diagonal: i32
 
-// See product.h.
+// See gemm/gemm.h.
 const LOWER_RESULT = 1u;
 const LOWER_A = 2u;
 const UPPER_A = 3u;
@@ -47,7 +47,7 @@ struct Place {
 fn place_of(block: u32) -> Place {
   let in_b = block >= TILE_M;
   let index = select(block, block - TILE_M, in_b);
-  if select(FLIP_A == 0u, FLIP_B == 1u, in_b) {
+  if select(TRANSPOSE_A == 0u, TRANSPOSE_B == 1u, in_b) {
     return Place(in_b, true, index / 4u, index % 4u);
   }
   return Place(in_b, false, select(index % QUADS_M, index % QUADS_N, in_b), select(index / QUADS_M, index / QUADS_N, in_b));

@@ -1,4 +1,4 @@
-// A product's operands, and what happens to a sum on its way to memory. Starts and strides count elements.
+// A matmul's operands, and what happens to a sum on its way to memory. Starts and strides count elements.
 
 #include vector
 #include gelu

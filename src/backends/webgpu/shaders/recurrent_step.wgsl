@@ -1,4 +1,4 @@
-// The rows of a state, weighted by a token's keys. A wide state takes in the token as it is read.
+// The rows of a state, weighted by a token's keys. An f32 state takes in the token as it is read.
 
 #include weighted_rows
 #read weights: f32

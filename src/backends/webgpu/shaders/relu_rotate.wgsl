@@ -2,7 +2,7 @@
 
 #include vector
 #include reduce
-#include turns
+#include rope
 #read u: Vector
 #read positions: i32
 #read dkeys: Vector
@@ -19,14 +19,14 @@ fn run(token: u32, thread: u32) {
   var firing = vec2f();
   for (var pair = thread; pair < p.pairs; pair += THREADS) {
     let at = 2u * (token * p.pairs + pair);
-    let by = turn_at(pair % p.head_pairs, u32(position));
+    let by = cos_sin_at(pair % p.head_pairs, u32(position));
     let excitation = vec2f(load_u(at), load_u(at + 1u));
     let fires = excitation > vec2f();
     firing += vec2f(fires);
 #if dkeys
-    var value = select(vec2f(), turn(vec2f(load_dkeys(at), load_dkeys(at + 1u)), vec2f(by.x, -by.y)), fires);
+    var value = select(vec2f(), rotate(vec2f(load_dkeys(at), load_dkeys(at + 1u)), vec2f(by.x, -by.y)), fires);
 #else
-    var value = turn(select(excitation, vec2f(), excitation < vec2f()), by);
+    var value = rotate(select(excitation, vec2f(), excitation < vec2f()), by);
 #end
     value = select(value, vec2f(), position < 0);
     if p.accumulate != 0u {

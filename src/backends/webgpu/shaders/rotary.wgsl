@@ -1,7 +1,7 @@
 // Rotary or, with BACK, its gradient. A thread for each pair of a row of qkv. Bound by memory.
 
 #include vector
-#include turns
+#include rope
 #read positions: i32
 #if BACK
 #read qkv: Vector
@@ -31,7 +31,7 @@ fn run(group: u32, thread: u32) {
   let row_length = p.width + 2u * p.kv_width;
   let token = in_qkv.x / row_length;
   let columns = in_qkv - token * row_length;
-  let by = turn_at(pair, u32(max(positions[token], 0)));
+  let by = cos_sin_at(pair, u32(max(positions[token], 0)));
 
   let is_query = columns.x < p.width;
   let is_value = columns.x >= p.width + p.kv_width;
@@ -39,24 +39,24 @@ fn run(group: u32, thread: u32) {
   let at = select(in_keys, token * p.width + columns, is_query);
 #if BACK
   let gradient = vec2f(load_qkv(in_qkv.x), load_qkv(in_qkv.y));
-  let turned = turn(gradient, vec2f(by.x, -by.y));
+  let rotated = rotate(gradient, vec2f(by.x, -by.y));
 #for i 2
   if is_query {
-    store_queries(at[{i}], turned[{i}]);
+    store_queries(at[{i}], rotated[{i}]);
   } else if is_value {
     store_values(at[{i}], gradient[{i}]);
   } else {
-    store_keys(at[{i}], turned[{i}]);
+    store_keys(at[{i}], rotated[{i}]);
   }
 #end
 #else
   var result: vec2f;
   if is_query {
-    result = turn(vec2f(load_queries(at.x), load_queries(at.y)), by);
+    result = rotate(vec2f(load_queries(at.x), load_queries(at.y)), by);
   } else if is_value {
     result = vec2f(load_values(at.x), load_values(at.y));
   } else {
-    result = turn(vec2f(load_keys(at.x), load_keys(at.y)), by);
+    result = rotate(vec2f(load_keys(at.x), load_keys(at.y)), by);
   }
   store_qkv(in_qkv.x, result.x);
   store_qkv(in_qkv.y, result.y);

@@ -7,7 +7,7 @@ fn run(group: u32, thread: u32) {
   let share = table[group];
   let count = elements_to_update(share);
   let factor = scratch[FACTOR];
-  let rate = scratch[RATE];
+  let lr = scratch[LR];
 #if m
   let is_first = scratch[IS_FIRST] != 0.0;
 #end
@@ -20,6 +20,6 @@ fn run(group: u32, thread: u32) {
     m[at.m] = velocity;
     direction = select(velocity, direction + p.momentum * velocity, p.nesterov != 0u);
 #end
-    set_weight(at, old - rate * direction);
+    set_weight(at, old - lr * direction);
   }
 }

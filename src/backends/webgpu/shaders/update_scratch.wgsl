@@ -4,7 +4,7 @@
 
 const SKIPPED = 0u;
 const FACTOR = 1u;
-const RATE = 2u;
+const LR = 2u;
 const IS_FIRST = 3u;
 // With these, Adam's direction is m · M_GAIN / (√v · V_GAIN + EPSILON).
 const M_GAIN = 4u;

@@ -2,7 +2,7 @@
 
 #include "backends/cuda/gemm/gemv.cuh"
 
-// A thin product in 16 bits, on the tensor cores. Even for one token they win, since they need no instruction for each
+// A GEMV in 16 bits, on the tensor cores. Even for one token they win, since they need no instruction for each
 // weight. A warp has 16 rows of the matrix and 8 tokens. The order of a sum's terms is free, so a lane takes eight
 // neighbouring columns straight from memory, with no shuffle.
 
@@ -55,18 +55,18 @@ __device__ Vector<T, kPerLane> widened(const Vector<Weight, kPerLane>& weights) 
 }
 
 template <typename T, typename Weight, int kLoads>
-__global__ __launch_bounds__(kThinWarps* kWarp,
-                             kLoads > 4 ? 1 : 3) void thin_tiles_kernel(const ThinProduct<T, Weight> p) {
+__global__ __launch_bounds__(kGemvWarps* kWarp,
+                             kLoads > 4 ? 1 : 3) void gemv_mma_kernel(const GemvProblem<T, Weight> p) {
   extern __shared__ uint4 staged_words[];  // NOLINT(*-non-const-global-variables): each block has its own
-  __shared__ float parts[kThinWarps][kTileTokens][kTileRows];
+  __shared__ float parts[kGemvWarps][kTileTokens][kTileRows];
   const int lane = threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp;
-  const int way = warp & (p.ways - 1);
+  const int split = warp & (p.k_splits - 1);
   const int first_token = blockIdx.y * kTileTokens;
   const int tokens = min(p.tokens - first_token, kTileTokens);
-  const int first_row = (blockIdx.x * kThinWarps + warp) / p.ways * kTileRows;
+  const int first_row = (blockIdx.x * kGemvWarps + warp) / p.k_splits * kTileRows;
   const int own_column = lane % 4 * kPerLane;
-  const int stride = p.ways * kTileColumns;
+  const int stride = p.k_splits * kTileColumns;
 
   const Weight* upper_row = p.row_of(first_row + lane / 4) + own_column;
   const Weight* lower_row = p.row_of(first_row + lane / 4 + kTileRows / 2) + own_column;
@@ -85,15 +85,15 @@ __global__ __launch_bounds__(kThinWarps* kWarp,
       lower[u] = fetch_or_zeros(lower_row, start + u * stride);
     }
   };
-  fetch_weights(way * kTileColumns);
+  fetch_weights(split * kTileColumns);
   // The warps that share a tile also share its results.
   const int own_row = first_row + lane % kTileRows;
-  const int own_token = 2 * way + lane / kTileRows;
+  const int own_token = 2 * split + lane / kTileRows;
   p.prefetch_vectors(own_row);
 
   await_earlier_kernels();
   const bool writes = own_row < p.n && own_token < tokens;
-  const Trimmings first_trimmings = writes ? p.trimmings(first_token + own_token, own_row) : Trimmings{};
+  const EpilogueInputs first_inputs = writes ? p.epilogue_inputs(first_token + own_token, own_row) : EpilogueInputs{};
   const T* x = p.x_of(first_token + lane / 4) + own_column;
   if (p.normed) {
     T* staged = reinterpret_cast<T*>(staged_words);
@@ -109,7 +109,7 @@ __global__ __launch_bounds__(kThinWarps* kWarp,
   }
 
   float sums[4] = {};
-  for (int start = way * kTileColumns; start < p.k; start += kLoads * stride) {
+  for (int start = split * kTileColumns; start < p.k; start += kLoads * stride) {
     if (start >= stride) fetch_weights(start);
     Vector<T, kPerLane> columns[kLoads];
 #pragma unroll
@@ -121,40 +121,40 @@ __global__ __launch_bounds__(kThinWarps* kWarp,
 #pragma unroll
   for (int i = 0; i < 4; ++i) parts[warp][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * kTileRows / 2] = sums[i];
   __syncthreads();
-  for (int token = own_token; writes && token < tokens; token += 2 * p.ways) {
+  for (int token = own_token; writes && token < tokens; token += 2 * p.k_splits) {
     float sum = 0;
 #pragma unroll
-    for (int other = 0; other < kThinWarps; ++other) {
-      if (other < p.ways) sum += parts[warp - way + other][token][lane % kTileRows];
+    for (int other = 0; other < kGemvWarps; ++other) {
+      if (other < p.k_splits) sum += parts[warp - split + other][token][lane % kTileRows];
     }
     p.write(first_token + token, own_row, sum,
-            token == own_token ? first_trimmings : p.trimmings(first_token + token, own_row));
+            token == own_token ? first_inputs : p.epilogue_inputs(first_token + token, own_row));
   }
 }
 
 template <typename T, typename Weight>
-Launch launch_for(const Context& context, ThinProduct<T, Weight> p) {
+Launch launch_for(const Context& context, GemvProblem<T, Weight> p) {
   const int64_t shared_bytes = p.normed ? int64_t{sizeof(T)} * std::min(p.tokens, kTileTokens) * staged_length(p.k) : 0;
   if (shared_bytes > kMostSharedBytes) return {};
   const int64_t tiles = ceil_div(p.n, kTileRows);
-  const auto blocks = [&] { return static_cast<unsigned>(ceil_div(tiles * p.ways, kThinWarps)); };
-  // Each block norms x again, so there are no more of them than run at once.
-  for (p.ways = kThinWarps; p.ways > 1 && blocks() > 3U * context.multiprocessors;) p.ways /= 2;
-  const bool is_long = p.ways == kThinWarps && p.k > 4 * kThinWarps * kTileColumns;
+  const auto blocks = [&] { return static_cast<unsigned>(ceil_div(tiles * p.k_splits, kGemvWarps)); };
+  // Each block normalizes x again, so there are no more of them than run at once.
+  for (p.k_splits = kGemvWarps; p.k_splits > 1 && blocks() > 3U * context.multiprocessors;) p.k_splits /= 2;
+  const bool is_long = p.k_splits == kGemvWarps && p.k > 4 * kGemvWarps * kTileColumns;
   return overlapping_launcher(
-      context, is_long ? thin_tiles_kernel<T, Weight, 12> : thin_tiles_kernel<T, Weight, 4>,
-      {dim3(blocks(), ceil_div(p.tokens, kTileTokens)), kThinWarps * kWarp, static_cast<int>(shared_bytes)}, p);
+      context, is_long ? gemv_mma_kernel<T, Weight, 12> : gemv_mma_kernel<T, Weight, 4>,
+      {dim3(blocks(), ceil_div(p.tokens, kTileTokens)), kGemvWarps * kWarp, static_cast<int>(shared_bytes)}, p);
 }
 
 template <typename T>
 Launch launch_in(const Context& context, const op::FusedGemv& fused, const Instruction& call) {
-  return call.inputs[op::Gemv::kScales] ? launch_for(context, ThinProduct<T, int8_t>(fused, call))
-                                        : launch_for(context, ThinProduct<T, T>(fused, call));
+  return call.inputs[op::Gemv::kScales] ? launch_for(context, GemvProblem<T, int8_t>(fused, call))
+                                        : launch_for(context, GemvProblem<T, T>(fused, call));
 }
 
 }  // namespace
 
-Launch gemv_in_tiles(const Context& context, const op::FusedGemv& fused, const Instruction& call) {
+Launch gemv_on_tensor_cores(const Context& context, const op::FusedGemv& fused, const Instruction& call) {
   const Operand& x = call.inputs[op::Gemv::kX];
   if (x.columns() % kPerLane != 0) return {};
   if (x.dtype == DType::bf16) return launch_in<bf16>(context, fused, call);

@@ -1,4 +1,4 @@
-// Turning pairs by angles that grow with the position.
+// RoPE: rotating pairs by angles that grow with the position.
 
 // The low and the high half of each entry of core/rotation.h.
 #read table: vec2u
@@ -19,13 +19,13 @@ fn cosine_and_sine(angle: u32) -> vec2f {
   series = 1.0 - series * (x * x) * (1.0 / (vec2f(9 - 2 * {i}, 11 - 2 * {i}) * (10 - 2 * {i})));
 #end
   let near = series * vec2f(1.0, x);
-  let turned = select(near, vec2f(-near.y, near.x), (quarters & 1u) != 0u);
-  return select(turned, -turned, quarters >= 2u);
+  let rotated = select(near, vec2f(-near.y, near.x), (quarters & 1u) != 0u);
+  return select(rotated, -rotated, quarters >= 2u);
 }
 
-fn turn(pair: vec2f, by: vec2f) -> vec2f { return pair * by.x + vec2f(-pair.y, pair.x) * by.y; }
+fn rotate(pair: vec2f, by: vec2f) -> vec2f { return pair * by.x + vec2f(-pair.y, pair.x) * by.y; }
 
-fn turn_at(pair: u32, position: u32) -> vec2f {
-  let rate = table[pair];
-  return cosine_and_sine(rate.y * position + high_product(rate.x, position));
+fn cos_sin_at(pair: u32, position: u32) -> vec2f {
+  let frequency = table[pair];
+  return cosine_and_sine(frequency.y * position + high_product(frequency.x, position));
 }

@@ -7,10 +7,10 @@
 
 namespace whelp::cpu {
 
-/// A table of core/rotation.h, as the vector code reads it.
-class TurnTable {
+/// A table of core/rotation.h, as the SIMD code reads it.
+class RopeTable {
  public:
-  TurnTable(std::vector<uint64_t> turns, Machine machine) : routines_(machine.neurons) {
+  RopeTable(std::vector<uint64_t> turns, Machine machine) : routines_(machine.neurons) {
     turns.resize(round_up(std::ssize(turns), kMostLanes));
     for (const uint64_t turn : turns) {
       high_.push_back(static_cast<uint32_t>(turn >> 32));
@@ -18,9 +18,9 @@ class TurnTable {
     }
   }
 
-  /// The pairs begin at a multiple of kMostLanes, and `turns` has room for a multiple of as many.
-  void at(int32_t position, Range pairs, Turns turns) const {
-    routines_->turns_at(&high_[pairs.begin], &low_[pairs.begin], position, turns, pairs.size());
+  /// The pairs begin at a multiple of kMostLanes, and `cos_sin` has room for a multiple of as many.
+  void at(int32_t position, Range pairs, CosSin cos_sin) const {
+    routines_->cos_sin_at(&high_[pairs.begin], &low_[pairs.begin], position, cos_sin, pairs.size());
   }
 
  private:

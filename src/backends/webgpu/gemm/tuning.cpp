@@ -1,4 +1,4 @@
-#include "backends/webgpu/runtime/tiles.h"
+#include "backends/webgpu/gemm/tuning.h"
 
 #include <algorithm>
 
@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::array<Tile, 4> kTiles{{default_tile(), {128, 128, 8, 8}, {64, 64, 8, 4}, {64, 64, 4, 4}}};
 
-/// A layer's product and its weight's gradient, which favour different tiles.
+/// A layer's matmul and its weight's gradient, which favour different tiles.
 class Layer {
  public:
   Layer(Gpu& gpu, int64_t tokens)
