@@ -5,9 +5,9 @@
 
 #include "whelp/tensor.h"
 
-// BDH's integer products, their gradients and its packed state, on the caller's tensors. B is the batch, T the tokens,
-// D the width and H the heads, each of N neurons, of which the first n are used. No size may be 0. Floats are in one
-// of the device's precisions. Arguments are only read. docs/library.md has an example.
+// BDH's integer matmuls, their gradients and its packed state, on the caller's tensors. B is the batch, T the tokens,
+// D the hidden size and H the heads, each of N neurons, of which the first n are used. No size may be 0. Floats are in
+// one of the device's precisions. Arguments are only read. docs/library.md has an example.
 
 namespace whelp {
 
@@ -48,7 +48,7 @@ enum class LowBitFormat : uint8_t { int8, ternary, binary };
 /// keep that layout, and take a byte each in every format.
 Quantized quantize_weights(const Tensor& w, LowBitFormat format, bool packed = true);
 
-// The products sum codes exactly, and then scale the sums into the float `type`. With i32 they give the sums
+// The matmuls sum codes exactly, and then scale the sums into the float `type`. With i32 they give the sums
 // themselves, of at most 65,536 terms, and need no scales. Weights have no offset and no code of −128.
 
 /// x [B, 1 or H, T, D], w [H, D, N] → [B, H, T, n], for the first n `neurons` or else all.
@@ -58,8 +58,8 @@ Tensor projection(const Quantized& x, const Quantized& w, ElementType type = Ele
 /// y [B, H, T, n] with one scale, or one for each token; w [H · N, D] → [B, 1, T, D]
 Tensor decoder_tail(const Quantized& y, const Quantized& w, ElementType type = ElementType::f32);
 
-// The gradients pass straight through both roundings. Each takes the float gradient `g` of a product's result, and then
-// that product's operands. An input's has the type of g, and uses the float `master` weights in place of w's values if
+// The gradients pass straight through both roundings. Each takes the float gradient `g` of a matmul's result, and then
+// that matmul's operands. An input's has the type of g, and uses the float `master` weights in place of w's values if
 // they are given. A weight's is f32, and 0 for the neurons past n.
 
 Tensor projection_input_gradient(const Tensor& g, const Quantized& x, const Quantized& w, const Tensor& master = {});

@@ -64,8 +64,8 @@ struct OptimizerOptions {
   double max_norm = 0;
   /// What the gradients were multiplied by: nothing; one f32 that the caller sets; or a scale that each step moves.
   std::variant<std::monostate, Tensor, LossScaling> loss_scale;
-  /// If not empty, it takes the place of `rule`. Each group has its own rule, rate and count of steps, and clipping is
-  /// over them all.
+  /// If not empty, it takes the place of `rule`. Each group has its own rule, learning rate and step count, and
+  /// clipping is over them all.
   std::vector<UpdateRule> group_rules;
   /// The caller's tensors for some or all of Optimizer::state(). Their values are kept.
   std::map<std::string, Tensor> state;
@@ -81,9 +81,9 @@ class Optimizer {
 
   /// Queues one step. With `found_inf` it changes nothing but a dynamic loss scale. Every step gives the same two
   /// tensors, and overwrites them.
-  GradientCheck step(double rate);
-  /// With a rate for each group.
-  GradientCheck step(std::span<const double> rates);
+  GradientCheck step(double learning_rate);
+  /// With a learning rate for each group.
+  GradientCheck step(std::span<const double> learning_rates);
 
   /// What to multiply the next loss by: one f32, or no tensor without loss scaling.
   [[nodiscard]] const Tensor& loss_scale() const;

@@ -22,7 +22,7 @@ enum class ElementType : uint8_t { f64, f32, f16, bf16, i32, i8 };
 /// An open device. Copies share it, and it closes when the last of them and the last of its tensors are gone.
 class DeviceHandle {
  public:
-  /// The choice's precision does not bind the tensors' types. "f32" or "bf16" is that of Muon's products.
+  /// The choice's precision does not bind the tensors' types. "f32" or "bf16" is that of Muon's matmuls.
   explicit DeviceHandle(const DeviceChoice& choice = {}, const NoticeCallback& on_notice = {});
 
   /// As in "cuda:0".

@@ -14,7 +14,7 @@ struct TokenizeOptions {
   std::filesystem::path file;
   /// Text that spells a special token stays text.
   bool split_special_tokens = false;
-  /// Leaves out the tokens that the tokenizer puts before and after a text, such as Llama's first one.
+  /// Leaves out the tokens that the tokenizer puts before and after a text, such as Llama's BOS token.
   bool bare = false;
   /// Where to write the ids as a token file, in place of returning them.
   std::filesystem::path out;

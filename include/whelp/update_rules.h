@@ -38,7 +38,7 @@ struct MuonRule {
   /// Of Newton-Schulz.
   int iterations = 5;
   AdamWRule adamw;
-  /// AdamW's rate, as a multiple of Muon's.
+  /// AdamW's learning rate, as a multiple of Muon's.
   double adamw_lr_factor = 1;
 };
 

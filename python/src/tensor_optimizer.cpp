@@ -81,9 +81,9 @@ class BoundOptimizer {
     optimizer_.reset();
   }
 
-  void step(uintptr_t stream, const std::vector<double>& rates) {
+  void step(uintptr_t stream, const std::vector<double>& learning_rates) {
     device_.run(stream, [&] {
-      check_ = optimizer_->step(rates);
+      check_ = optimizer_->step(learning_rates);
       return Tensors{};
     });
   }

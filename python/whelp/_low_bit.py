@@ -1,6 +1,6 @@
-"""BDH's integer products, their gradients and its packed state.
+"""BDH's integer matmuls, their gradients and its packed state.
 
-B is the batch, T the tokens, D the width and H the heads, each of N neurons, of which the first n are used.
+B is the batch, T the tokens, D the hidden size and H the heads, each of N neurons, of which the first n are used.
 """
 
 from dataclasses import dataclass

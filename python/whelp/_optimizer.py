@@ -46,7 +46,7 @@ class LambRule:
 
 @dataclass(frozen=True, kw_only=True)
 class MuonRule:
-    """For hidden matrices. Every other tensor gets `adamw`, at `adamw_lr_factor` times the rate."""
+    """For hidden matrices. Every other tensor gets `adamw`, at `adamw_lr_factor` times the learning rate."""
 
     momentum: float = 0.95
     nesterov: bool = True
@@ -156,8 +156,8 @@ class Update:
         states = [(name, call.write(f"the state {name!r}", tensor)) for name, tensor in state.items()]
         self._native = call.on_stream(native.Optimizer, call.device(), fields, rules, max_norm, scale, scaling, states)
 
-    def step(self, rates: Sequence[float]) -> None:
-        self.call.on_stream(native.Optimizer.step, self._native, rates)
+    def step(self, learning_rates: Sequence[float]) -> None:
+        self.call.on_stream(native.Optimizer.step, self._native, learning_rates)
         self.call.mark_written()
 
     def check(self) -> GradientCheck[Any]:
@@ -192,7 +192,7 @@ class Optimizer[Array]:
         self._held = [self._update.call.read_optional("a tensor", part) for part in (*parts, self._loss_scale)]
 
     def step(self, rate: float | Sequence[float]) -> GradientCheck[Array]:
-        """Takes one rate, or one for each group. After an overflow it changes nothing but a dynamic loss scale."""
+        """Takes a learning rate, or one for each group. After an overflow it changes only a dynamic loss scale."""
         self._update.step(rate if isinstance(rate, Sequence) else [rate] * self._update.groups)
         return self._update.check()
 

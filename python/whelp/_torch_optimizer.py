@@ -34,7 +34,7 @@ class Recipe:
     rule: UpdateRule
     # For each tensor of a parameter's state: its name in PyTorch, and the start of its name in whelp.
     moments: dict[str, str]
-    # The name of the count of steps in whelp, if the rule has one.
+    # The name of the step count in whelp, if the rule has one.
     count: str | None = None
     hidden: bool = False
 
@@ -42,7 +42,7 @@ class Recipe:
 @dataclass
 class _Program:
     update: Update
-    # The parameter group of each of its rates.
+    # The parameter group of each of its learning rates.
     groups: list[int]
     views: list[Tensor]
 
@@ -149,7 +149,7 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def _options_of(self, group: Group) -> object:
-        """All but the rate."""
+        """All but the learning rate."""
         return len(group["params"]), *map(_frozen, map(group.get, self._options)), *map(group.get, _LACKING)
 
     def _memory(self, parameters: list[Tensor]) -> list[int]:

@@ -132,7 +132,7 @@ def _check_matrices(group: Group) -> None:
 class Muon(Optimizer):
     """As torch.optim.Muon, for 2-D weights only. See Optimizer for `max_norm` and `loss_scale`.
 
-    A group with `"hidden": False` gets AdamW, with `betas` and `eps`. It is for embeddings, the head, vectors and
+    A group with `"hidden": False` gets AdamW, with `betas` and `eps`. It is for embeddings, the LM head, vectors and
     convolutions.
     """
 

@@ -84,7 +84,7 @@ def test_the_optimizer_has_groups_a_copy_and_live_state(make):
     optimizer.state["sgd.m.a"][1] = 2
     optimizer.step(1)
     assert a[1].item() == 0
-    with pytest.raises(InputError, match="a rate for each of 2 groups"):
+    with pytest.raises(InputError, match="a learning rate for each of 2 groups"):
         optimizer.step([1])
 
 

@@ -263,7 +263,7 @@ def test_what_it_cannot_do_is_refused_by_name():
         ({"amsgrad": True}, "has no option amsgrad"),
         ({"max_norm": 1}, "max_norm is for all groups"),
         ({"betas": (1, 0.9)}, "beta1 must be"),
-        ({"lr": -1}, "the rate must be"),
+        ({"lr": -1}, "the learning rate must be"),
         ({"kind": whelp.torch.Muon}, "Muon takes matrices"),
     ]:
         with pytest.raises(InputError, match=message):

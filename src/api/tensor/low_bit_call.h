@@ -26,7 +26,7 @@ class LowBitCall : public TensorCall {
 
   /// Refuses a float type that the device does not compute in.
   void require_precision(DType dtype, const std::string& name) const;
-  /// For an operand of a float product: a GPU's library is told that all are aligned as whelp's own tensors are.
+  /// For an operand of a float matmul: a GPU's library is told that all are aligned as whelp's own tensors are.
   void require_aligned(const Tensor& tensor, const std::string& name) const;
   /// Refuses a shape that is none of `shapes`.
   void require_shape(const Tensor& tensor, const std::string& name, const std::vector<Shape>& shapes) const;

@@ -19,13 +19,13 @@ using Result = op::HeadMatmul::Result;
 /// Those that a call does not need are absent.
 enum Argument : uint8_t { kInput, kWeights, kInputScales, kWeightScales, kGradient, kMaster };
 
-/// A call of one of the two products, or of one of its gradients.
-class Product {
+/// A call of one of the two matmuls, or of one of its gradients.
+class MatmulCall {
  public:
   /// x [B, 1 or H, T, D] and w [H, D, N], or y [B, H, T, n] and w [H · N, D]
   enum class Kind : uint8_t { projection, tail };
 
-  Product(std::string_view function, Kind kind, const Quantized& input, const Quantized& w)
+  MatmulCall(std::string_view function, Kind kind, const Quantized& input, const Quantized& w)
       : call_(function), kind_(kind), input_(input), w_(w) {
     call_.add_codes(input, input_name());
     call_.add_codes(w, "w");
@@ -58,7 +58,7 @@ class Product {
     neurons = count;
   }
 
-  /// Adds what the product itself needs, and gives the type of its result.
+  /// Adds what the forward pass needs, and gives the type of its result.
   TensorType forward(ElementType type) {
     const DType dtype = dtype_of(type);
     if (dtype == DType::i8) call_.reject("type must be a float type or i32, not i8");
@@ -160,9 +160,9 @@ class Product {
 };
 
 /// x's codes as head vectors, or with a row for each token if the heads share it.
-Codes projection_input(const Product& product, Arguments arguments) {
-  const HeadRows& rows = product.input_rows;
-  const Value codes = rows.to_head_vectors(arguments[kInput], round_up(product.width, 4));
+Codes projection_input(const MatmulCall& call, Arguments arguments) {
+  const HeadRows& rows = call.input_rows;
+  const Value codes = rows.to_head_vectors(arguments[kInput], round_up(call.width, 4));
   const Value scales = arguments[kInputScales];
   // Fewer scales than rows are shared out evenly, which suits one for all and one for each token.
   if (!scales || scales.columns() < codes.rows()) return {codes, scales};
@@ -173,81 +173,76 @@ Codes projection_input(const Product& product, Arguments arguments) {
 Value whole_words(Value codes) { return with_columns(codes, round_up(codes.columns(), 4)); }
 
 /// y's codes with a row for each token.
-Codes tail_input(const Product& product, Arguments arguments) {
-  return {whole_words(product.input_rows.to_tokens(arguments[kInput], product.neurons)), arguments[kInputScales]};
+Codes tail_input(const MatmulCall& call, Arguments arguments) {
+  return {whole_words(call.input_rows.to_tokens(arguments[kInput], call.neurons)), arguments[kInputScales]};
 }
 
 }  // namespace
 
 Tensor projection(const Quantized& x, const Quantized& w, ElementType type, std::optional<int64_t> neurons) {
-  Product product("projection", Product::Kind::projection, x, w);
-  if (neurons) product.take_neurons(*neurons);
-  const TensorType result = product.forward(type);
-  return product.run(result, [&](Arguments arguments) {
-    const Value sums = integer_matmul(projection_input(product, arguments), product.weight_codes(arguments),
-                                      {product.heads(), x.offset}, result.dtype, product.input_rows.heads > 1);
-    return product.neuron_rows.to_heads(sums);
+  MatmulCall call("projection", MatmulCall::Kind::projection, x, w);
+  if (neurons) call.take_neurons(*neurons);
+  const TensorType result = call.forward(type);
+  return call.run(result, [&](Arguments arguments) {
+    const Value sums = integer_matmul(projection_input(call, arguments), call.weight_codes(arguments),
+                                      {call.heads(), x.offset}, result.dtype, call.input_rows.heads > 1);
+    return call.neuron_rows.to_heads(sums);
   });
 }
 
 Tensor projection_input_gradient(const Tensor& g, const Quantized& x, const Quantized& w, const Tensor& master) {
-  Product product("projection_input_gradient", Product::Kind::projection, x, w);
-  return product.run(product.input_gradient(g, master), [&](Arguments arguments) {
-    const Value dy = product.neuron_rows.to_tokens(arguments[kGradient], product.neurons);
-    const Value matrix = product.weight_values(arguments);
-    if (product.input_rows.heads == 1) return matmul(dy, matrix);
-    return product.input_rows.to_heads(head_matmul(dy, matrix, {product.heads(), Result::vectors}));
+  MatmulCall call("projection_input_gradient", MatmulCall::Kind::projection, x, w);
+  return call.run(call.input_gradient(g, master), [&](Arguments arguments) {
+    const Value dy = call.neuron_rows.to_tokens(arguments[kGradient], call.neurons);
+    const Value matrix = call.weight_values(arguments);
+    if (call.input_rows.heads == 1) return matmul(dy, matrix);
+    return call.input_rows.to_heads(head_matmul(dy, matrix, {call.heads(), Result::vectors}));
   });
 }
 
 Tensor projection_weight_gradient(const Tensor& g, const Quantized& x, const Quantized& w) {
-  Product product("projection_weight_gradient", Product::Kind::projection, x, w);
-  return product.run(product.weight_gradient(g), [&](Arguments arguments) {
-    const int64_t width = product.width;
-    const Value dy = product.neuron_rows.to_tokens(arguments[kGradient], product.neurons);
-    const Value values = dequantize(projection_input(product, arguments), x.offset, dy.dtype(), width);
-    const Value dw = product.input_rows.heads == 1 ? matmul(dy, values, {.transpose_a = true, .upcast = true})
-                                                   : head_matmul(dy, values, {product.heads(), Result::matrix}, true);
-    return arranged(
-        dw, {{product.heads(), product.neurons * width}, {width, 1}, {product.all_neurons, width, product.neurons}},
-        {product.heads() * width, product.all_neurons});
+  MatmulCall call("projection_weight_gradient", MatmulCall::Kind::projection, x, w);
+  return call.run(call.weight_gradient(g), [&](Arguments arguments) {
+    const int64_t width = call.width;
+    const Value dy = call.neuron_rows.to_tokens(arguments[kGradient], call.neurons);
+    const Value values = dequantize(projection_input(call, arguments), x.offset, dy.dtype(), width);
+    const Value dw = call.input_rows.heads == 1 ? matmul(dy, values, {.transpose_a = true, .upcast = true})
+                                                : head_matmul(dy, values, {call.heads(), Result::matrix}, true);
+    return arranged(dw, {{call.heads(), call.neurons * width}, {width, 1}, {call.all_neurons, width, call.neurons}},
+                    {call.heads() * width, call.all_neurons});
   });
 }
 
 Tensor decoder_tail(const Quantized& y, const Quantized& w, ElementType type) {
-  Product product("decoder_tail", Product::Kind::tail, y, w);
-  const TensorType result = product.forward(type);
-  return product.run(result, [&](Arguments arguments) {
+  MatmulCall call("decoder_tail", MatmulCall::Kind::tail, y, w);
+  const TensorType result = call.forward(type);
+  return call.run(result, [&](Arguments arguments) {
     const Value codes = arguments[kWeights];
-    const Value transposed = arranged(codes,
-                                      {{product.width, 1},
-                                       {product.heads(), product.all_neurons * codes.columns()},
-                                       {product.neurons, codes.columns()}},
-                                      {product.width, product.heads() * product.neurons});
-    return integer_matmul(tail_input(product, arguments), {whole_words(transposed), arguments[kWeightScales]},
+    const Value transposed = arranged(
+        codes, {{call.width, 1}, {call.heads(), call.all_neurons * codes.columns()}, {call.neurons, codes.columns()}},
+        {call.width, call.heads() * call.neurons});
+    return integer_matmul(tail_input(call, arguments), {whole_words(transposed), arguments[kWeightScales]},
                           {1, y.offset}, result.dtype);
   });
 }
 
 Tensor decoder_tail_input_gradient(const Tensor& g, const Quantized& y, const Quantized& w, const Tensor& master) {
-  Product product("decoder_tail_input_gradient", Product::Kind::tail, y, w);
-  return product.run(product.input_gradient(g, master), [&](Arguments arguments) {
-    const Value dy = matmul(arguments[kGradient], product.weight_values(arguments), {.transpose_b = true});
-    return product.neuron_rows.to_heads(dy);
+  MatmulCall call("decoder_tail_input_gradient", MatmulCall::Kind::tail, y, w);
+  return call.run(call.input_gradient(g, master), [&](Arguments arguments) {
+    const Value dy = matmul(arguments[kGradient], call.weight_values(arguments), {.transpose_b = true});
+    return call.neuron_rows.to_heads(dy);
   });
 }
 
 Tensor decoder_tail_weight_gradient(const Tensor& g, const Quantized& y, const Quantized& w) {
-  Product product("decoder_tail_weight_gradient", Product::Kind::tail, y, w);
-  return product.run(product.weight_gradient(g), [&](Arguments arguments) {
-    const int64_t width = product.width;
+  MatmulCall call("decoder_tail_weight_gradient", MatmulCall::Kind::tail, y, w);
+  return call.run(call.weight_gradient(g), [&](Arguments arguments) {
+    const int64_t width = call.width;
     const Value dy = arguments[kGradient];
-    const Value values =
-        dequantize(tail_input(product, arguments), y.offset, dy.dtype(), product.heads() * product.neurons);
-    return arranged(
-        matmul(values, dy, {.transpose_a = true, .upcast = true}),
-        {{product.heads(), product.neurons * width}, {product.all_neurons, width, product.neurons}, {width, 1}},
-        {product.heads() * product.all_neurons, width});
+    const Value values = dequantize(tail_input(call, arguments), y.offset, dy.dtype(), call.heads() * call.neurons);
+    return arranged(matmul(values, dy, {.transpose_a = true, .upcast = true}),
+                    {{call.heads(), call.neurons * width}, {call.all_neurons, width, call.neurons}, {width, 1}},
+                    {call.heads() * call.all_neurons, width});
   });
 }
 

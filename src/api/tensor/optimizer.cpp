@@ -21,7 +21,7 @@ constexpr const char* kLossScale = "loss_scale";
 /// The arguments of a step: these for each tensor, and then the caller's loss scale.
 enum Argument : uint8_t { kWeight, kGradient, kCopy, kArgumentsPerTensor };
 
-std::string rate_name(size_t group) { return fmt::format("rate {}", group); }
+std::string learning_rate_name(size_t group) { return fmt::format("learning rate {}", group); }
 
 std::span<const UpdateRule> rules_of(const OptimizerOptions& options) {
   return options.group_rules.empty() ? std::span(&options.rule, 1) : std::span(options.group_rules);
@@ -115,7 +115,7 @@ Impl& unless_moved(const std::unique_ptr<Impl>& impl) {
   return *impl;
 }
 
-/// Gives a group's counts of steps, the only states in i32 from `first` on, names of their own.
+/// Gives a group's step counts, the only states in i32 from `first` on, names of their own.
 void number_counts(Graph& graph, size_t first, size_t group) {
   for (StateTensor& state : std::span(graph.states).subspan(first)) {
     if (graph.values[graph.variables.at(state.name)].type.dtype != DType::i32) continue;
@@ -151,10 +151,10 @@ std::vector<Value> add_update(Graph& graph, std::span<const Value> arguments, st
   const DType matmul_type = muon_matmul_type(chosen.precision.dtype, device.precisions.front());
   for (size_t group = 0; group < groups.size(); ++group) {
     check_rule(rules[group]);
-    const Value rate = graph.input(rate_name(group), {DType::f32, {1}});
+    const Value learning_rate = graph.input(learning_rate_name(group), {DType::f32, {1}});
     if (groups[group].empty()) continue;
     const size_t first_state = graph.states.size();
-    add_optimizer_step(rules[group], {groups[group], clipping, rate, matmul_type, device.max_tensor_bytes});
+    add_optimizer_step(rules[group], {groups[group], clipping, learning_rate, matmul_type, device.max_tensor_bytes});
     if (!options.group_rules.empty()) number_counts(graph, first_state, group);
   }
   if (scaling != nullptr) add_loss_scale_update(*scaling, clipping.found_inf);
@@ -195,7 +195,7 @@ struct Optimizer::Impl {
   std::map<std::string, Tensor> state;
   size_t groups;
   /// As the device has them.
-  std::vector<float> rates;
+  std::vector<float> learning_rates;
   TensorProgram program;
 };
 
@@ -205,18 +205,21 @@ Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
 
-GradientCheck Optimizer::step(double rate) { return step(std::vector(unless_moved(impl_).groups, rate)); }
+GradientCheck Optimizer::step(double learning_rate) {
+  return step(std::vector(unless_moved(impl_).groups, learning_rate));
+}
 
-GradientCheck Optimizer::step(std::span<const double> rates) {
+GradientCheck Optimizer::step(std::span<const double> learning_rates) {
   Executable& executable = unless_moved(impl_).program.executable();
-  if (rates.size() != impl_->groups) {
-    refuse("{}: a step needs a rate for each of {} groups, but has {}", kFunction, impl_->groups, rates.size());
+  if (learning_rates.size() != impl_->groups) {
+    refuse("{}: a step needs a learning rate for each of {} groups, but has {}", kFunction, impl_->groups,
+           learning_rates.size());
   }
-  impl_->rates.resize(rates.size(), -1);
-  for (size_t group = 0; group < rates.size(); ++group) {
-    const float rate = checked_factor("the rate", rates[group]);
-    if (rate != impl_->rates[group]) executable.write_one(rate_name(group), rate);
-    impl_->rates[group] = rate;
+  impl_->learning_rates.resize(learning_rates.size(), -1);
+  for (size_t group = 0; group < learning_rates.size(); ++group) {
+    const float learning_rate = checked_factor("the learning rate", learning_rates[group]);
+    if (learning_rate != impl_->learning_rates[group]) executable.write_one(learning_rate_name(group), learning_rate);
+    impl_->learning_rates[group] = learning_rate;
   }
   executable.run();
   return impl_->check;
