@@ -15,8 +15,8 @@ class Definition;
 
 struct ExportOptions {
   /// "hf": a Hugging Face folder in f32, with an adapter merged into its base.
-  /// "gguf": one file for llama.cpp, of GPT-2 or the Llama family, with an adapter merged likewise.
-  /// "packed": one safetensors file, with a BDH's low-bit matrices as packed codes. Model opens it.
+  /// "gguf": one file for llama.cpp, of a family that it has, with an adapter merged likewise.
+  /// "packed": one safetensors file, with low-bit matrices, such as BDH's, as packed codes. Model opens it.
   std::string format;
   std::filesystem::path out;
   /// For "gguf": "f16", the default, or "q8_0". For "packed": "int8", "ternary" or "binary" rounds the matrices to that

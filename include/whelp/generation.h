@@ -49,11 +49,11 @@ struct GenerateOptions {
 
   /// 0 is greedy. If the model has none either, it is kUsualTemperature.
   std::optional<double> temperature;
-  /// Samples among this many of the likeliest tokens; 0 means all.
+  /// Samples among this many of the most probable tokens; 0 means all.
   std::optional<int64_t> top_k;
   /// Samples among the fewest tokens whose probabilities add up to this.
   std::optional<double> top_p;
-  /// Samples among the tokens that are at least this share as likely as the likeliest.
+  /// Samples among the tokens that are at least this share as probable as the top one.
   std::optional<double> min_p;
   /// Above 1, it makes the tokens of the prompt and of the text so far less likely. EOS tokens are exempt.
   std::optional<double> repetition_penalty;
@@ -62,14 +62,14 @@ struct GenerateOptions {
   std::optional<uint64_t> seed;
   /// The text ends just before the first of these that it holds.
   std::vector<std::string> stop;
-  /// An end token does not end the text.
+  /// An EOS token does not end the text.
   bool ignore_end = false;
   /// Text that spells a special token stays text, as it always does in a chat's messages.
   bool split_special_tokens = false;
   /// Past a recurrent model's context, its state starts again from the latest tokens. Other models refuse false.
   bool restart = true;
 
-  /// If set, each token is scored, and so are this many of the likeliest in its place: from 0 to kMostAlternatives.
+  /// If set, each token is scored, and so are this many top tokens in its place: from 0 to kMostAlternatives.
   std::optional<int> alternatives;
   /// The prompt's tokens are scored too. It needs `alternatives`.
   bool score_prompt = false;
@@ -94,7 +94,7 @@ struct TokenScore {
 
 /// A token of a text.
 struct ScoredToken : TokenScore {
-  /// The likeliest tokens in its place, the likeliest first.
+  /// The top tokens in its place, the most probable first.
   std::vector<TokenScore> alternatives;
 };
 
@@ -111,7 +111,7 @@ enum class Finish : uint8_t {
 struct Generation {
   /// The continuation alone, as valid UTF-8.
   std::string text;
-  /// Every token that was drawn, an end token and those of a stop string too.
+  /// Every token that was sampled, an EOS token and those of a stop string too.
   std::vector<int32_t> ids;
   Finish finish = Finish::none;
   int64_t prompt_tokens = 0;

@@ -13,8 +13,8 @@ struct Trace {
   /// The bytes of each token, which may be only part of a character.
   std::vector<std::string> tokens;
   int heads = 0;
-  /// [heads, tokens, tokens]: how much the token of a row draws on that of a column. In a transformer each row adds up
-  /// to 1. BDH has no softmax, so its scores have any size and sign, and its diagonal is 0.
+  /// [heads, tokens, tokens]: how much the token of a row attends to that of a column. In a transformer each row adds
+  /// up to 1. BDH has no softmax, so its scores have any size and sign, and its diagonal is 0.
   std::vector<float> attention;
   /// In each head; 0 if the model is not BDH.
   int64_t neurons = 0;

@@ -78,7 +78,7 @@ void PromptBuilder::add_chat(const GenerateOptions& options, const NoticeCallbac
   const std::vector<ChatMessage> messages = chat_of(options);
   if (!tokenizer.chat_template()) {
     if (tokenizer.roles().ends.empty()) {
-      refuse("the model has no chat template and no end token, so it cannot chat; it can continue a prompt");
+      refuse("the model has no chat template and no EOS token, so it cannot chat; it can continue a prompt");
     }
     notify(on_notice, "the model has no chat template, so it gets whelp's plain one");
   }

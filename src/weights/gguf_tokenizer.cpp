@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/messages.h"
 #include "text/bpe/byte_level.h"
 #include "text/unicode/utf8.h"
@@ -15,7 +16,7 @@ namespace {
 
 using Style = Vocabulary::Style;
 
-constexpr std::string_view kAdvice = "--format hf keeps the tokenizer as it is";
+Phrase advice() { return phrase("{} keeps the tokenizer as it is", option("format", "hf")); }
 
 /// llama.cpp stops at these whatever the file says.
 constexpr std::array<std::string_view, 5> kKnownEnds{"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",
@@ -57,7 +58,7 @@ void fill_gaps(Vocabulary& vocabulary, int64_t rows) {
   std::unordered_set<std::string_view> taken;
   for (int64_t id = 0; id < rows; ++id) {
     if (vocabulary.kinds[id] != TokenKind::kUnused && !taken.insert(vocabulary.tokens[id]).second) {
-      refuse("two tokens are spelled {}, which GGUF does not allow; {}", quote(vocabulary.tokens[id]), kAdvice);
+      refuse("two tokens are spelled {}, which GGUF does not allow; {}", quote(vocabulary.tokens[id]), advice());
     }
   }
   for (int64_t id = 0; id < rows; ++id) {
@@ -68,7 +69,7 @@ void fill_gaps(Vocabulary& vocabulary, int64_t rows) {
 }
 
 void add_byte_level(GgufMetadata& metadata, const Vocabulary& vocabulary) {
-  if (vocabulary.prefix_space) refuse("llama.cpp cannot put a space before the text of a byte-level BPE; {}", kAdvice);
+  if (vocabulary.prefix_space) refuse("llama.cpp cannot put a space before the text of a byte-level BPE; {}", advice());
   std::vector<std::string> merges;
   merges.reserve(vocabulary.merges.size());
   for (const auto& [left, right] : vocabulary.merges) {
@@ -100,13 +101,13 @@ void add_sentence_piece(GgufMetadata& metadata, const Vocabulary& vocabulary) {
   metadata.add_flag("tokenizer.ggml.add_space_prefix", vocabulary.prefix_space);
 }
 
-/// Given no end token, llama.cpp's BPEs stop at an id of their own choosing. No UTF-8 text holds the byte 0xFF.
+/// Given no EOS token, llama.cpp's BPEs stop at an id of their own choosing. No UTF-8 text holds the byte 0xFF.
 std::vector<int32_t> stand_in_ends(const Vocabulary& vocabulary) {
   if (vocabulary.style == Style::kCharacters) return {};
   const std::string spelling = vocabulary.style == Style::kByteLevel ? spell_bytes("\xff") : "<0xFF>";
   const auto found = std::ranges::find(vocabulary.tokens, spelling);
   if (found == vocabulary.tokens.end()) {
-    refuse("llama.cpp needs an end token, and this tokenizer has none; name one as eos_token in tokenizer_config.json");
+    refuse("llama.cpp needs an EOS token, and this tokenizer has none; name one as eos_token in tokenizer_config.json");
   }
   return {static_cast<int32_t>(found - vocabulary.tokens.begin())};
 }
@@ -122,7 +123,7 @@ void add_ends(GgufMetadata& metadata, const Vocabulary& vocabulary, std::span<co
     if (used < kKeys.size()) {
       metadata.add_count(kKeys[used++], id);
     } else {
-      notify(on_notice, "GGUF has room for {} end tokens, so llama.cpp will not stop at {}", used, quote(spelling));
+      notify(on_notice, "GGUF has room for {} EOS tokens, so llama.cpp will not stop at {}", used, quote(spelling));
     }
   }
 }
@@ -132,7 +133,7 @@ void add_roles(GgufMetadata& metadata, const Vocabulary& vocabulary, const Token
   const std::vector<int32_t> ends = roles.ends.empty() ? stand_in_ends(vocabulary) : roles.ends;
   const bool closes_with_end = roles.last.size() == 1 && !ends.empty() && roles.last[0] == ends[0];
   if (roles.first.size() > 1 || !(roles.last.empty() || closes_with_end)) {
-    refuse("llama.cpp can put only one token before a text, and only the end token after it; {}", kAdvice);
+    refuse("llama.cpp can put only one token before a text, and only the EOS token after it; {}", advice());
   }
   std::optional<int32_t> begin = roles.first.empty() ? roles.begin : roles.first[0];
   if (!begin && !ends.empty()) begin = ends[0];
@@ -152,12 +153,12 @@ void add_gguf_tokenizer(GgufMetadata& metadata, Vocabulary vocabulary, const Tok
   const bool characters = is_single_characters(vocabulary);
   fill_gaps(vocabulary, rows);
   if (characters) {
-    // This kind takes the longest token that matches, and unlike the BPEs it can do without an end token.
+    // This kind takes the longest token that matches, and unlike the BPEs it can do without an EOS token.
     metadata.add_text("tokenizer.ggml.model", "rwkv");
     for (std::string& token : vocabulary.tokens) token = escaped(token);
   } else if (vocabulary.family.empty()) {
     refuse("this tokenizer splits text unlike GPT-2, SmolLM, Llama and Qwen, so llama.cpp would give other tokens; {}",
-           kAdvice);
+           advice());
   } else if (vocabulary.style == Style::kByteLevel) {
     add_byte_level(metadata, vocabulary);
   } else {

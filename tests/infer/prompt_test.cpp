@@ -41,7 +41,7 @@ TEST(Prompt, ABadTemplateStopsEveryChatAndNoText) {
 TEST(Prompt, RefusesAChatThatCannotBe) {
   const std::unique_ptr<Tokenizer> tokenizer = byte_tokenizer();
   EXPECT_TRUE(refuses([&] { std::ignore = PromptBuilder(*tokenizer).build({.messages = {{"user", "hi"}}}); },
-                      {"no end token"}));
+                      {"no EOS token"}));
   EXPECT_TRUE(refuses([&] { std::ignore = PromptBuilder(*tokenizer).build({.messages = {{"user", "\xff"}}}); },
                       {"message 1", "UTF-8"}));
   EXPECT_TRUE(

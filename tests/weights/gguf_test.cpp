@@ -145,7 +145,7 @@ TEST_F(GgufModel, RefusesTokenizersThatLlamaCppWouldNotFollow) {
   EXPECT_TRUE(refuses(changed([](Vocabulary& v) { v.tokens[3] = "<0x00>"; }), {"eos_token"}));
   EXPECT_TRUE(refuses(changed([](Vocabulary& v) { v.style = Vocabulary::Style::kByteLevel; }), {"a space"}));
   EXPECT_TRUE(refuses([&] { exported(pieces(), {{.ends = {2}, .first = {1, 1}}}); }, {"one token before"}));
-  EXPECT_TRUE(refuses([&] { exported(pieces(), {{.ends = {2}, .last = {1}}}); }, {"end token after"}));
+  EXPECT_TRUE(refuses([&] { exported(pieces(), {{.ends = {2}, .last = {1}}}); }, {"EOS token after"}));
 }
 
 }  // namespace
