@@ -1,10 +1,18 @@
 #pragma once
 
+#include <cstdint>
+#include <map>
+#include <memory>
 #include <string>
+#include <variant>
 
 #include "whelp/nn.h"
 
 namespace whelp {
+
+/// The first alternative is Python's None.
+using Hyperparameter = std::variant<std::monostate, bool, int64_t, double, std::string>;
+using Hyperparameters = std::map<std::string, Hyperparameter>;
 
 /// An architecture of the caller's own. Give it to train() as TrainOptions::definition, and with the run's folder
 /// as ModelOptions::definition or ExportOptions::definition.
@@ -22,6 +30,15 @@ class Definition {
   /// same. It is called before any work begins, on the thread of train() or of Model's constructor, and what it throws
   /// leaves them unchanged.
   [[nodiscard]] virtual nn::Logits logits(const nn::Scope& root, const nn::Sizes& sizes) const = 0;
+
+  /// Whatever `logits` depends on beside the sizes, such as this object's members. config.json keeps them, and a run
+  /// resumes, or a model opens, only with the same.
+  [[nodiscard]] virtual Hyperparameters hyperparameters() const { return {}; }
+
+  /// May give a definition that has the hyperparameters of a stored model, which then opens it in place of this one.
+  [[nodiscard]] virtual std::shared_ptr<const Definition> restored(const Hyperparameters& /*stored*/) const {
+    return nullptr;
+  }
 };
 
 }  // namespace whelp

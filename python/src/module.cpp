@@ -46,8 +46,10 @@ NB_MODULE(_core, module) {
 
   module.attr("__version__") = WHELP_VERSION;
   whelp::python::bind_errors(module);
+  whelp::python::bind_settings(module);
   whelp::python::bind_training(module);
   whelp::python::bind_model(module);
   whelp::python::bind_tensors(module);
   whelp::python::bind_bench(module);
+  whelp::python::bind_nn(module);
 }

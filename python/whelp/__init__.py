@@ -6,6 +6,7 @@ For example:
     print(whelp.load("run").generate("ROMEO:"))
 """
 
+from . import nn
 from ._bench import BenchResult, OperationTime, bench
 from ._core import Error, InputError, __version__
 from ._data_report import DataReport, Example, data
@@ -42,6 +43,7 @@ __all__ = [
     "devices",
     "export",
     "load",
+    "nn",
     "rank",
     "train",
 ]

@@ -2,18 +2,17 @@
 
 #include <algorithm>
 
-#include "core/error.h"
+#include "graph/primitives.h"
 
 namespace whelp {
 
 Value Columns::whole() {
-  if (!whole_) fail("parts cannot be joined");
+  if (!whole_) whole_ = parts_.size() == 1 ? parts_.front() : concat(parts_);
   return whole_;
 }
 
 std::vector<Value> Columns::split(const std::vector<int64_t>& widths) {
-  if (!std::ranges::equal(parts_, widths, {}, &Value::columns)) fail("a whole cannot be split");
-  return parts_;
+  return std::ranges::equal(parts_, widths, {}, &Value::columns) ? parts_ : whelp::split(whole(), widths);
 }
 
 Value Columns::slice(int64_t first, int64_t width) {
@@ -22,8 +21,7 @@ Value Columns::slice(int64_t first, int64_t width) {
     if (column == first && part.columns() == width) return part;
     column += part.columns();
   }
-  if (width != whole().columns()) fail("a whole cannot be sliced");
-  return whole();
+  return width == whole().columns() ? whole() : whelp::slice(whole(), first, width);
 }
 
 }  // namespace whelp

@@ -82,7 +82,7 @@ Head LayerGraph::build(const Scope& root, Value tokens) const {
     return site;
   };
   for (const Step& step : std::span(steps_).first(steps_.size() - 1)) {
-    built.emplace_back(step.build(site_of(step)), step.is_uniform);
+    built.emplace_back(step.build(site_of(step)), step);
     if (root.pass().activations != nullptr) give_out_activations(step, built.back(), root.pass());
   }
   const nn::Site head = site_of(steps_.back());

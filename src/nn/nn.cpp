@@ -127,7 +127,7 @@ Value parameter(const Scope& scope, int64_t width, const Init& init) {
   Call call("parameter", scope);
   call.require_size("the width", width, kMaxOutputs);
   call.claim(fmt::format("a parameter of {}", width), init);
-  call.step.is_uniform = true;
+  call.step.is_uniform = call.step.is_operand = true;
   return call.gives({1, width}, [=](const Site& site) {
     return learned_vector(site.scope / "weight", width, {init.mean, init.deviation});
   });

@@ -2,24 +2,22 @@
 
 #include <utility>
 
-#include "graph/functions.h"
+#include "graph/primitives.h"
 #include "io/messages.h"
 
 namespace whelp::nn {
 
-Built::Built(Columns result, bool is_uniform) {
-  if (is_uniform) {
-    row_ = result.whole();
+Built::Built(Columns result, const Step& step) : rows_(step.rows) {
+  if (step.is_operand) {
+    operand_ = result.whole();
   } else {
     columns_ = std::move(result);
   }
 }
 
 Columns& Built::columns(const Pass& pass) {
-  if (columns_) return columns_;
-  const whelp::Value ids = row_.graph().variable({Role::cache, "zeros of " + std::to_string(pass.positions.columns())},
-                                                 pass.positions.type());
-  columns_ = cast(embedding(reshape(row_, {1, row_.columns()}), ids), pass.precision);
+  if (!columns_)
+    columns_ = broadcast(operand_, {pass.precision, {pass.positions.columns() * rows_.count, rows_.width}});
   return columns_;
 }
 

@@ -19,19 +19,21 @@ struct Rows {
   bool operator==(const Rows&) const = default;
 };
 
+struct Step;
+
 /// What a step left in the graph of one pass.
 class Built {
  public:
-  /// A uniform step gives one row for all tokens.
-  Built(Columns result, bool is_uniform);
+  Built(Columns result, const Step& step);
 
-  /// With a row for each token.
+  /// With the step's rows for each token, in the pass's precision.
   Columns& columns(const Pass& pass);
-  /// For an operation that broadcasts.
-  whelp::Value operand() { return row_ ? row_ : columns_.whole(); }
+  /// For a function of each element, which broadcasts.
+  whelp::Value operand() { return operand_ ? operand_ : columns_.whole(); }
 
  private:
-  whelp::Value row_;
+  Rows rows_;
+  whelp::Value operand_;
   Columns columns_;
 };
 
@@ -73,6 +75,8 @@ struct Step {
   bool is_identity = false;
   /// It is the same for every token.
   bool is_uniform = false;
+  /// It builds what is best broadcast: it may be in f32 and, if it is uniform, is one row for all tokens.
+  bool is_operand = false;
   bool may_be_unused = false;
 
   /// As in "linear 'blocks.0.up'".

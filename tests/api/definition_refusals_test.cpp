@@ -54,7 +54,7 @@ TEST(DefinitionMistakes, Attention) {
 }
 
 TEST(DefinitionMistakes, Numbers) {
-  EXPECT_BODY_REFUSED(x * NAN, "factor must be finite");
+  EXPECT_BODY_REFUSED(x * NAN, "number must be finite");
   EXPECT_BODY_REFUSED(dropout(x, 1), "below 1, not 1");
   EXPECT_BODY_REFUSED(rms_norm(root / "norm", x, 0), "epsilon must be above 0");
   EXPECT_BODY_REFUSED(x + parameter(root / "p", 32, {0, -1}), "parameter 'p'", "deviation of -1");
