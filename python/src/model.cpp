@@ -11,6 +11,7 @@
 #include "arrays.h"
 #include "bindings.h"
 #include "conversions.h"
+#include "definition.h"
 #include "generate_options.h"
 #include "spelling.h"
 #include "watcher.h"
@@ -58,6 +59,7 @@ Model load(const fs::path& path, const nb::dict& given, const Notices& notices, 
   read_option(given, "batch_size", options.batch_size);
   read_option(given, "context", options.context);
   read_option(given, "state", options.state);
+  options.definition = to_definition(given.get("definition", nb::none()));
 
   Watcher watcher(poll);
   options.should_stop = watcher.should_stop();
@@ -131,6 +133,7 @@ fs::path write_model(const fs::path& model, const nb::dict& given, const Notices
   read_option(given, "out", options.out);
   read_option(given, "quant", options.quant);
   read_option(given, "force", options.force);
+  options.definition = to_definition(given.get("definition", nb::none()));
 
   Watcher watcher(poll);
   options.should_stop = watcher.should_stop();

@@ -13,6 +13,7 @@ from typing import Literal, Self, Unpack, overload
 from . import _core
 from ._arrays import Array
 from ._data import Columns, Data, PathLike, Spool, as_pairs
+from ._definition import DefinitionLike
 from ._engine import Handle, engine_call, poll
 from ._prompts import Prompt, Sampling, as_ids, given, prompt_fields, sampling_fields, split_prompts
 from ._wording import log_notice
@@ -253,13 +254,15 @@ def load(
     threads: int | None = None,
     deterministic: bool = False,
     portable: bool = False,
+    definition: DefinitionLike | None = None,
 ) -> Model:
     """Opens a model's or an adapter's folder, a packed file, or a name on the hub, which is downloaded if need be.
 
-    `batch_size` generations run at once, and others wait for a place. The rest is as for `whelp generate`.
+    `batch_size` generations run at once, and others wait for a place. A model that was trained with a `definition`
+    needs it again. The rest is as for `whelp generate`.
     """
     options = given(device=device, precision=precision, threads=threads, deterministic=deterministic, portable=portable)
-    options |= given(quant=quant, batch_size=batch_size, context=context, state=state)
+    options |= given(quant=quant, batch_size=batch_size, context=context, state=state, definition=definition)
     calls = _Calls()
     with calls.call():
         return Model(Handle(_core.load(model, options, calls.notices, calls.poll), "model"), calls)
@@ -272,9 +275,10 @@ def export(
     format: Literal["hf", "gguf", "packed"],
     quant: str | None = None,
     force: bool = False,
+    definition: DefinitionLike | None = None,
 ) -> Path:
     """Writes a model, named as for `load`, in another format, whole or not at all, as `whelp export` does."""
-    options = given(out=Path(out), format=format, quant=quant, force=force)
+    options = given(out=Path(out), format=format, quant=quant, force=force, definition=definition)
     calls = _Calls()
     with calls.call():
         return _core.export(model, options, calls.notices, calls.poll)
