@@ -14,6 +14,7 @@
 #include "data/tokens/row_view.h"
 #include "io/json.h"
 #include "io/messages.h"
+#include "models/registry.h"
 #include "train/config/resolve.h"
 #include "train/config/settings_file.h"
 #include "train/config/settings_table.h"
@@ -44,7 +45,7 @@ int64_t positions_in(const fs::path& folder) {
   for (const char* key : {"max_position_embeddings", "n_positions"}) {
     if (const nlohmann::json& value = member(config, key); value.is_number_integer() && value > 0) return value;
   }
-  return read_architecture(config, quote_path(path))->context();
+  return read_architecture(config, quote_path(path)).context();
 }
 
 int64_t count_duplicates(const Prepared& data) {

@@ -15,8 +15,25 @@ void check_range(std::string_view name, int64_t value, int64_t most) {
   if (value < 1 || value > most) refuse("{} must be from 1 to {}, not {}", name, most, value);
 }
 
-void check_dropout(float rate) {
-  if (!(rate >= 0 && rate < 1)) refuse("dropout must be at least 0 and below 1, not {}", rate);
+void check_sizes(const nn::Sizes& sizes, int64_t most_heads) {
+  check_range("the vocabulary", sizes.vocabulary, kMaxVocabulary);
+  check_range("the context", sizes.context, kMaxContext);
+  check_range("the number of layers", sizes.layers, kMaxLayers);
+  check_range("the hidden size", sizes.width, kMaxWidth);
+  check_range("the number of heads", sizes.heads, most_heads);
+  if (!(sizes.dropout >= 0 && sizes.dropout < 1)) {
+    refuse("dropout must be at least 0 and below 1, not {}", sizes.dropout);
+  }
+}
+
+void check_epsilon(float epsilon) {
+  if (!(epsilon > 0)) refuse("the norms' epsilon must be above 0, not {}", epsilon);
+}
+
+void check_multiple(const SettingValues& run, const std::string& whole, const std::string& part) {
+  const auto size = std::get<int64_t>(run.at(whole));
+  const auto count = std::get<int64_t>(run.at(part));
+  if (size % count != 0) refuse("{} ({}) must be a multiple of {} ({})", whole, size, part, count);
 }
 
 int read_size(const json& file, const char* key, int64_t otherwise) {

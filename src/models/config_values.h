@@ -2,26 +2,25 @@
 
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "nn/limits.h"
+#include "whelp/nn.h"
+#include "whelp/settings.h"
 
-// What the configs of all architectures share. A refusal names the setting, and the caller adds the file.
+// What all configs share. A refusal names the key, and the caller adds the file.
 
 namespace whelp {
 
 /// From 1 to `most`.
 void check_range(std::string_view name, int64_t value, int64_t most);
-void check_dropout(float rate);
-
-/// Those that every architecture has.
-void check_common_sizes(const auto& config) {
-  check_range("the vocabulary", config.vocabulary, kMaxVocabulary);
-  check_range("the context", config.context, kMaxContext);
-  check_range("the number of layers", config.layers, kMaxLayers);
-  check_range("the width", config.width, kMaxWidth);
-}
+/// Those that every family has.
+void check_sizes(const nn::Sizes& sizes, int64_t most_heads);
+void check_epsilon(float epsilon);
+/// Of two of a run's settings.
+void check_multiple(const SettingValues& run, const std::string& whole, const std::string& part);
 
 int read_size(const nlohmann::json& file, const char* key, int64_t otherwise);
 float read_fraction(const nlohmann::json& file, const char* key, float otherwise);

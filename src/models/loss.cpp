@@ -4,12 +4,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <optional>
 
 #include "core/arithmetic.h"
 #include "graph/passes/autodiff.h"
-#include "models/passes.h"
-#include "models/trainable_tokens.h"
 
 namespace whelp {
 namespace {
@@ -27,45 +24,9 @@ std::string rows_port(size_t stage) { return fmt::format("rows.{}", stage); }
 std::string targets_port(size_t stage) { return fmt::format("{}.{}", port::kTargets, stage); }
 std::string loss_port(size_t stage) { return fmt::format("{}.{}", port::kLoss, stage); }
 
-struct Head {
-  /// Of some rows of `hidden`.
-  [[nodiscard]] Value logits(Value chunk) const {
-    const Value product = matmul(chunk, table, {.transpose_b = true});
-    return tokens ? product + tokens->logits(chunk) : product;
-  }
-  [[nodiscard]] bool reads(Value matrix) const {
-    return matrix.id() == table.id() || (tokens && matrix.id() == tokens->rows.id());
-  }
-
-  Value hidden, table;
-  std::optional<TokenRows> tokens;
-};
-
-bool is_plain_matmul(const Node& node) {
-  const auto* product = node.op.as<op::Matmul>();
-  return product != nullptr && !product->transpose_a && product->transpose_b &&
-         node.inputs[op::Matmul::kBias] == kAbsent;
-}
-
-/// Takes the output head off the graph's end, if it is to run in chunks.
-std::optional<Head> take_head(Value logits, const LossShape& shape) {
-  using enum op::Matmul::Input;
-  Graph& graph = logits.graph();
-  if (shape.chunk_tokens == 0 || graph.nodes.back().outputs[0] != logits.id()) return std::nullopt;
-  // With trainable tokens, the two products of TokenRows::logits and a sum follow the table's product.
-  const auto nodes = std::span(graph.nodes).last(std::ranges::any_of(graph.parameters, is_token_rows) ? 4 : 1);
-  if (!is_plain_matmul(nodes[0])) return std::nullopt;
-  Head head{graph[nodes[0].inputs[kA]], graph[nodes[0].inputs[kB]]};
-  const auto table = std::ranges::find(graph.parameters, head.table.id(), &Parameter::value);
-  if (table == graph.parameters.end() || table->hidden != HiddenLayout::none) return std::nullopt;
-  if (nodes.size() > 1) head.tokens = {graph[nodes[1].inputs[kB]], graph[nodes[2].inputs[kB]]};
-  graph.nodes.erase(graph.nodes.end() - std::ssize(nodes), graph.nodes.end());
-  return head;
-}
-
 /// Calls after_loss(the loss, the index of the stage's first node) at the end of each repeating stage.
 template <typename AfterLoss>
-void add_chunks(const Head& head, const LossShape& shape, AfterLoss after_loss) {
+void add_chunks(const OutputHead& head, const LossShape& shape, AfterLoss after_loss) {
   Graph& graph = head.hidden.graph();
   const int64_t largest = largest_chunk(shape.chunk_tokens, head.hidden.rows());
   for (size_t stage = 1; stage <= kChunkSizes; ++stage) {
@@ -73,10 +34,10 @@ void add_chunks(const Head& head, const LossShape& shape, AfterLoss after_loss) 
     if (stage > 1 && per_token.elements() < kLeastChunkTokens) break;
     graph.append(op::NextStage{.repeats = true}, {}, {});
     const size_t first_node = graph.nodes.size();
-    const Value logits = head.logits(embedding(head.hidden, graph.input(rows_port(stage), per_token)));
-    const Value loss = cross_entropy(logits, graph.input(targets_port(stage), per_token), shape.classes).total;
-    graph.output(loss_port(stage), loss);
-    after_loss(loss, first_node);
+    const Value logits = head.raw_logits(embedding(head.hidden, graph.input(rows_port(stage), per_token)));
+    const Loss loss = cross_entropy(logits, graph.input(targets_port(stage), per_token), shape.classes, head.soft_cap);
+    graph.output(loss_port(stage), shape.per_token ? loss.per_token : loss.total);
+    after_loss(loss.total, first_node);
   }
   graph.append(op::NextStage{}, {}, {});
 }
@@ -103,44 +64,44 @@ int64_t largest_chunk(int64_t chunk_tokens, int64_t tokens) {
   return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(std::min(chunk_tokens, tokens))));
 }
 
-Loss add_whole_loss(Value logits, int64_t classes) {
+Loss add_whole_loss(Value logits, int64_t classes, float soft_cap) {
   Graph& graph = logits.graph();
-  const Loss loss = cross_entropy(logits, graph.input(port::kTargets, {DType::i32, {logits.rows()}}), classes);
+  const Loss loss =
+      cross_entropy(logits, graph.input(port::kTargets, {DType::i32, {logits.rows()}}), classes, soft_cap);
   graph.output(port::kLoss, loss.total);
   return loss;
 }
 
-void add_loss(Value logits, const LossShape& shape) {
-  if (const std::optional<Head> head = take_head(logits, shape)) {
-    add_chunks(*head, shape, [](Value, size_t) {});
-  } else {
-    add_whole_loss(logits, shape.classes);
-  }
+void add_loss(const OutputHead& head, const LossShape& shape) {
+  if (shape.chunk_tokens != 0) return add_chunks(head, shape, [](Value, size_t) {});
+  add_whole_loss(head.raw_logits(head.hidden), shape.classes, head.soft_cap);
 }
 
-std::vector<Value> add_loss_and_gradients(Value logits, const LossShape& shape, Value seed,
+std::vector<Value> add_loss_and_gradients(const OutputHead& head, const LossShape& shape, Value seed,
                                           std::span<const Value> sources, std::span<const Value> sums_so_far) {
-  const std::optional<Head> head = take_head(logits, shape);
-  if (!head) return differentiate(add_whole_loss(logits, shape.classes).total, seed, sources, sums_so_far);
+  if (shape.chunk_tokens == 0) {
+    const Loss loss = add_whole_loss(head.raw_logits(head.hidden), shape.classes, head.soft_cap);
+    return differentiate(loss.total, seed, sources, sums_so_far);
+  }
 
-  Graph& graph = logits.graph();
+  Graph& graph = head.hidden.graph();
   std::vector<Value> sums(sums_so_far.begin(), sums_so_far.end());
   sums.resize(sources.size());
-  std::vector ends{head->hidden};
-  std::vector totals{zeros(graph, head->hidden.type())};
+  std::vector ends{head.hidden};
+  std::vector totals{zeros(graph, head.hidden.type())};
   std::vector<size_t> trained;  // the head's matrices among the sources
   for (size_t i = 0; i < sources.size(); ++i) {
-    if (!head->reads(sources[i])) continue;
+    if (!head.reads(sources[i])) continue;
     trained.push_back(i);
     ends.push_back(sources[i]);
-    totals.push_back(sums[i] ? sums[i] : zeros(graph, {full_precision(logits.dtype()), sources[i].type().shape}));
+    totals.push_back(sums[i] ? sums[i] : zeros(graph, {full_precision(head.hidden.dtype()), sources[i].type().shape}));
   }
-  add_chunks(*head, shape, [&](Value loss, size_t first_node) {
+  add_chunks(head, shape, [&](Value loss, size_t first_node) {
     const std::vector<Value> terms = differentiate(loss, seed, ends, {}, first_node);
     for (size_t i = 0; i < terms.size(); ++i) totals[i] = accumulate_into(totals[i], terms[i]);
   });
   for (size_t i = 0; i < trained.size(); ++i) sums[trained[i]] = totals[i + 1];
-  return differentiate(head->hidden, totals.front(), sources, sums);
+  return differentiate(head.hidden, totals.front(), sources, sums);
 }
 
 std::vector<PendingTensor> run_with_targets(Executable& executable, std::span<const int32_t> targets,

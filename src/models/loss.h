@@ -5,6 +5,7 @@
 
 #include "device/runtime.h"
 #include "graph/functions.h"
+#include "models/output_head.h"
 
 // The cross-entropy at a model's end. Its logits would be a step's largest tensor by far, and in a chat a third of them
 // or more have no label. So the output head, the loss and their gradients can run on the labelled tokens alone, a chunk
@@ -13,10 +14,19 @@
 
 namespace whelp {
 
+namespace port {
+/// i32 [tokens]: the next token, or kIgnored.
+constexpr const char* kTargets = "targets";
+/// f32 [1]: the sum over the tokens that have a label.
+constexpr const char* kLoss = "loss";
+}  // namespace port
+
 struct LossShape {
   int64_t classes = 0;
-  /// The most in a chunk. With 0, or a model that does not end in a plain output head, there are no chunks.
+  /// The most in a chunk. With 0 there are no chunks.
   int64_t chunk_tokens = 0;
+  /// With chunks: the plan gives each row's loss in place of their sum.
+  bool per_token = false;
 };
 
 /// The largest chunk whose logits take no more than `bytes`.
@@ -29,13 +39,13 @@ int64_t usual_chunk_tokens(int64_t tokens, int64_t classes, DType precision, boo
 int64_t largest_chunk(int64_t chunk_tokens, int64_t tokens);
 
 /// Without chunks: adds the input for the targets and the output for the loss.
-Loss add_whole_loss(Value logits, int64_t classes);
+Loss add_whole_loss(Value logits, int64_t classes, float soft_cap = 0);
 
-/// `logits` are the result of the graph's last node. With chunks, they are never computed.
-void add_loss(Value logits, const LossShape& shape);
+/// Applies the head too.
+void add_loss(const OutputHead& head, const LossShape& shape);
 
 /// Also appends the backward pass, as `differentiate` does.
-std::vector<Value> add_loss_and_gradients(Value logits, const LossShape& shape, Value seed,
+std::vector<Value> add_loss_and_gradients(const OutputHead& head, const LossShape& shape, Value seed,
                                           std::span<const Value> sources, std::span<const Value> sums_so_far);
 
 /// Queues a plan that has one of these losses, and whose other inputs are written. A negative target is no label.

@@ -5,6 +5,7 @@
 #include "graph/functions.h"
 #include "models/architecture.h"
 #include "models/inference_weights.h"
+#include "models/loss.h"
 #include "quant/low_bit_matmuls.h"
 
 // The graphs that run a model. All come from its one function, and share its weights by name.
@@ -15,16 +16,8 @@ namespace whelp {
 namespace port {
 constexpr const char* kTokens = "tokens";
 constexpr const char* kPositions = "positions";
-/// The next token, or kIgnored.
-constexpr const char* kTargets = "targets";
-/// f32 [1]: the sum over the scored tokens.
-constexpr const char* kLoss = "loss";
 /// Columns past the vocabulary are padding.
 constexpr const char* kLogits = "logits";
-/// What a Tap holds.
-constexpr const char* kQkv = "qkv";
-constexpr const char* kExcitation = "excitation";
-constexpr const char* kKeys = "keys";
 }  // namespace port
 
 /// Whether a recurrent model carries its state from one run to the next, and in which form.
@@ -41,6 +34,8 @@ struct PassShape {
   int64_t loss_chunk = 0;
   /// See Pass::stacked.
   bool stacked = false;
+  /// See LossShape::per_token. The logits are then in f32.
+  bool token_losses = false;
 
   [[nodiscard]] int64_t tokens() const { return sequences * length; }
 };
@@ -50,20 +45,15 @@ Value per_token_input(Graph& graph, const char* name, const PassShape& shape);
 Pass begin_pass(const Architecture& model, const PassShape& shape, Value positions);
 
 /// What its layers declare.
-ModelMemory memory_of(const Architecture& model);
+inline ModelMemory memory_of(const Architecture& model) { return model.layers().memory(); }
 
-/// Adds kTokens and kPositions to a graph, and gives the logits of every token.
-Value add_logits(Graph& graph, const Architecture& model, const PassShape& shape, bool training = false);
+/// Adds kTokens and kPositions to a graph, and the forward pass up to the output head.
+OutputHead add_forward(Graph& graph, const Architecture& model, const PassShape& shape, bool training = false);
+/// And the head too, for every token.
+Value add_logits(Graph& graph, const Architecture& model, const PassShape& shape);
 
 /// The logits and their loss, for run_with_targets. Without a form of the weights, each run quantizes the low-bit
 /// matrices, as in training.
 Graph evaluation_graph(const Architecture& model, const PassShape& shape, std::optional<WeightForm> weights = {});
-
-/// kTokens, kPositions → the values of one layer's tap, whose heads and group are copied to `tap`.
-Graph tapped_graph(const Architecture& model, const PassShape& shape, WeightForm weights, int layer, Tap& tap);
-int count_tapped_layers(const Architecture& model);
-
-/// In the order that the model declares them.
-std::vector<Parameter> parameters_of(const Architecture& model);
 
 }  // namespace whelp

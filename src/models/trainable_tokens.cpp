@@ -1,7 +1,6 @@
 #include "models/trainable_tokens.h"
 
-#include <map>
-#include <nlohmann/json.hpp>
+#include <vector>
 
 #include "core/arithmetic.h"
 #include "graph/functions.h"
@@ -17,12 +16,6 @@ VariableName selector_name() { return {Role::working_copy, "trainable_tokens.sel
 
 }  // namespace
 
-bool is_embedding(std::string_view name) {
-  return name == "transformer.wte.weight" || name == "model.embed_tokens.weight";
-}
-
-bool is_token_table(const Parameter& parameter) { return is_embedding(parameter.name) || parameter.name == kHead; }
-
 Parameter token_rows_of(const Parameter& table, int64_t count) {
   return {module_of(table) + std::string(kTokenRows), {count, table.shape[1]}};
 }
@@ -33,8 +26,7 @@ Value TokenRows::logits(Value hidden, bool upcast) const {
   return matmul(matmul(hidden, rows, {.transpose_b = true}), selector, {.transpose_b = true, .upcast = upcast});
 }
 
-void add_token_rows(const Scope& root, int64_t count) {
-  Graph& graph = root.graph();
+std::map<ValueId, TokenRows> add_token_rows(Graph& graph, int64_t count) {
   const int64_t padded = round_up(count, kRowMultiple);
   std::map<ValueId, TokenRows> of_table;
   for (const Parameter& table : std::vector(graph.parameters)) {
@@ -44,13 +36,10 @@ void add_token_rows(const Scope& root, int64_t count) {
                              graph.variable(selector_name(), {type.dtype, {type.rows(), padded}})};
   }
   add_terms(graph, [&](const Node& node) -> Value {
-    using enum op::Matmul::Input;
-    if (node.op.is<op::Embedding>() && of_table.contains(node.inputs[0])) {
-      return of_table.at(node.inputs[0]).embeddings(graph[node.inputs[1]]);
-    }
-    if (!node.op.is<op::Matmul>() || !of_table.contains(node.inputs[kB])) return {};
-    return of_table.at(node.inputs[kB]).logits(graph[node.inputs[kA]], root.pass().upcast_logits);
+    if (!node.op.is<op::Embedding>() || !of_table.contains(node.inputs[0])) return {};
+    return of_table.at(node.inputs[0]).embeddings(graph[node.inputs[1]]);
   });
+  return of_table;
 }
 
 void write_token_selector(Runtime& runtime, int64_t vocabulary, std::span<const int32_t> tokens) {
@@ -59,13 +48,5 @@ void write_token_selector(Runtime& runtime, int64_t vocabulary, std::span<const 
   for (int64_t row = 0; row < std::ssize(tokens); ++row) selector.as<float>()[tokens[row] * columns + row] = 1;
   runtime.write(selector_name(), selector);
 }
-
-Value WithTokenRows::logits(const Scope& root, Value tokens) const {
-  const Value result = base_->logits(root, tokens);
-  add_token_rows(root, std::ssize(tokens_));
-  return result;
-}
-
-nlohmann::json WithTokenRows::config_json() const { return base_->config_json(); }
 
 }  // namespace whelp

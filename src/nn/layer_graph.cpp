@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "graph/functions.h"
 #include "io/checksum.h"
-#include "nn/activations.h"
 
 namespace whelp {
 namespace {
@@ -48,11 +47,6 @@ void give_out_activations(const Step& step, nn::Built& built, const Pass& pass) 
 
 }  // namespace
 
-Value logits_of(const Pass& pass, const Head& head) {
-  const Value hidden = pass.predicted ? embedding(head.hidden, pass.predicted) : head.hidden;
-  return soft_capped(matmul(hidden, head.table, {.transpose_b = true, .upcast = pass.upcast_logits}), head.soft_cap);
-}
-
 std::shared_ptr<const LayerGraph> LayerGraph::record(const nn::Sizes& sizes,
                                                      const std::function<nn::Logits(const nn::Scope&)>& model) {
   const auto layers = std::make_shared<LayerGraph>();
@@ -86,7 +80,9 @@ Head LayerGraph::build(const Scope& root, Value tokens) const {
     if (root.pass().activations != nullptr) give_out_activations(step, built.back(), root.pass());
   }
   const nn::Site head = site_of(steps_.back());
-  return {head[0], head[1], soft_cap_};
+  const Value hidden = head[0];
+  std::ranges::find(root.graph().parameters, head[1].id(), &Parameter::value)->is_head = true;
+  return {hidden, head[1], soft_cap_};
 }
 
 ModelMemory LayerGraph::memory() const {

@@ -25,9 +25,6 @@ struct Head {
   float soft_cap = 0;
 };
 
-/// For the tokens that the pass predicts.
-Value logits_of(const Pass& pass, const Head& head);
-
 /// A value inside a model that has a name: a layer's result, under its scope, or what nn::named marks. Where a name
 /// comes again, as in a looped model, ":1", ":2" and so on follow it.
 struct NamedActivation {

@@ -101,7 +101,10 @@ Value token_embedding(const Table& table) {
   Call call("token_embedding", table);
   require_vocabulary(call, 0);
   call.label(call.input(0).scope);
-  return call.gives({1, call.rows().width}, [](const Site& site) { return embedding(site[0], site.tokens); });
+  return call.gives({1, call.rows().width}, [](const Site& site) {
+    std::ranges::find(site.scope.graph().parameters, site[0].id(), &Parameter::value)->is_embedding = true;
+    return embedding(site[0], site.tokens);
+  });
 }
 
 Value position_embedding(const Table& table) {

@@ -4,9 +4,8 @@
 
 #include <future>
 
-#include "models/families/bdh.h"
-#include "models/families/gpt2.h"
 #include "support/bad_input.h"
+#include "support/models.h"
 #include "weights/weights.h"
 
 namespace whelp {
@@ -46,19 +45,24 @@ TEST(Inference, ThreadsShareABatchWhileTheCacheGrows) {
   for (uint64_t seed = 0; seed < 10; ++seed) EXPECT_EQ(results[seed].get().ids, alone.generate(options(seed)).ids);
 }
 
-TEST(Inference, TheCacheIsAsLargeAsTheJob) {
+TEST(Inference, TheCacheGrowsWithTheTextAndKeepsWhatItHeld) {
   constexpr int64_t kTokenBytes = int64_t{2} * 16 * 4;
   Rig rig({});
-  const auto bytes_after = [&](int64_t max_tokens) {
-    rig.generate({.prompt = "a", .max_tokens = max_tokens, .seed = 0, .stop = {"e", "f", "g"}});
-    return rig.inference.allocated_bytes();
+  const auto bytes_after = [&](size_t prompt_tokens) {
+    // It may go on for ever, and takes memory only for the tokens that it has.
+    const Generation generation = rig.generate(
+        {.prompt = std::string(prompt_tokens, 'a'), .max_tokens = INT64_MAX, .seed = 0, .stop = {"e", "f", "g"}});
+    EXPECT_LT(generation.ids.size(), 500);
+    return std::pair(rig.inference.allocated_bytes(), generation.reused_tokens);
   };
-  const int64_t least = bytes_after(1);
-  EXPECT_NEAR(bytes_after(1000), least, 8192);
-  // Attention's scratch grows with the cache.
-  const int64_t growth = bytes_after(2000) - least;
-  EXPECT_GE(growth, 1024 * kTokenBytes);
-  EXPECT_NEAR(bytes_after(4000) - least, 3 * growth, 8192);
+  const int64_t least = bytes_after(1).first;
+  EXPECT_NEAR(bytes_after(500).first, least, 8192);
+  const auto [bytes, reused] = bytes_after(1500);
+  EXPECT_GE(bytes - least, 1024 * kTokenBytes);
+  EXPECT_GE(reused, 500);
+  EXPECT_GE(bytes_after(3000).second, 1500);
+  const std::vector<float> logits = rig.inference.logits(std::vector<int32_t>(1100, 'a'), {});
+  EXPECT_EQ(logits.size(), 1100 * 256);
 }
 
 TEST(Inference, ADroppedSessionGivesItsPlaceToTheNext) {
@@ -77,15 +81,15 @@ TEST(Inference, AGenerationThatNobodyReadsWaitsForItsReader) {
   Rig rig({.context = 64});
   Session unread = rig.inference.start({.max_tokens = INT64_MAX});
   // Each errand lets one more step through, and only the device's thread may look at the sequence.
-  const auto drawn = [&] {
+  const auto sampled = [&] {
     int64_t tokens = 0;
     rig.inference.borrow([&](Runtime&, const StopCallback&) { tokens = unread.sequence()->unread_tokens(); }, {});
     return tokens;
   };
-  while (drawn() < 4096) std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  const int64_t before = drawn();
+  while (sampled() < 4096) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  const int64_t before = sampled();
   std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  EXPECT_LE(drawn(), before + 2);
+  EXPECT_LE(sampled(), before + 2);
   while (unread.so_far().ids.size() < 5000) unread.next();
 }
 
@@ -104,14 +108,14 @@ TEST(Inference, AnErrandEndsBeforeAnExceptionOfItsCallerLeaves) {
 TEST(ModelOptions, ThoseThatDoNotApplyAreRefused) {
   const Gpt2 gpt2({});
   const Bdh bdh({});
-  EXPECT_TRUE(refuses([&] { check_model_options({.state = "f32"}, gpt2); }, {"--state", "BDH"}));
-  EXPECT_TRUE(refuses([&] { check_model_options({.dense = true}, gpt2); }, {"--dense", "BDH"}));
-  EXPECT_TRUE(refuses([&] { check_model_options({.quant = "int4"}, gpt2); }, {"--quant", "'int4'"}));
-  EXPECT_TRUE(refuses([&] { check_model_options({.batch_size = 65}, gpt2); }, {"--batch-size", "64"}));
-  EXPECT_TRUE(refuses([&] { check_model_options({.context = 1 << 20}, gpt2); }, {"--context"}));
-  EXPECT_TRUE(refuses([&] { check_model_options({.state = "int4"}, bdh); }, {"--state", "'int4'"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.state = "f32"}, gpt2); }, {"state", "BDH"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.dense = true}, gpt2); }, {"dense", "BDH"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.quant = "int4"}, gpt2); }, {"quant", "'int4'"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.batch_size = 65}, gpt2); }, {"batch_size", "64"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.context = 1 << 20}, gpt2); }, {"context"}));
+  EXPECT_TRUE(refuses([&] { check_model_options({.state = "int4"}, bdh); }, {"state", "'int4'"}));
   EXPECT_TRUE(
-      refuses([&] { check_model_options({.state = "int8", .dense = true}, bdh); }, {"--dense", "--state int8"}));
+      refuses([&] { check_model_options({.state = "int8", .dense = true}, bdh); }, {"dense", "state = \"int8\""}));
   EXPECT_NO_THROW(check_model_options({.quant = "int8", .state = "int8"}, bdh));
 }
 

@@ -5,9 +5,9 @@
 #include "device/registry.h"
 #include "infer/evaluator.h"
 #include "infer/scheduler.h"
-#include "models/families/gpt2.h"
 #include "models/loss.h"
 #include "support/bad_input.h"
+#include "support/models.h"
 #include "text/unicode/utf8.h"
 #include "weights/weights.h"
 
@@ -148,15 +148,15 @@ TEST(Generation, StreamsOnlyWholeCharactersFromBytes) {
 TEST(Generation, RefusesBadOptions) {
   Rig rig(characters_of(kAlphabet), 8);
   EXPECT_TRUE(refuses([&] { rig.generate({.prompt = "aéZ"}); }, {"prompt", "column 3", "'Z' (U+005A)"}));
-  EXPECT_TRUE(refuses([&] { rig.generate({.max_tokens = -1}); }, {"--max-tokens"}));
-  EXPECT_TRUE(refuses([&] { rig.generate({.stop = {""}}); }, {"--stop"}));
-  EXPECT_TRUE(refuses([&] { rig.generate({.temperature = -1}); }, {"--temperature"}));
-  EXPECT_TRUE(refuses([&] { rig.generate({.temperature = NAN}); }, {"--temperature"}));
-  EXPECT_TRUE(refuses([&] { rig.generate({.top_k = -1}); }, {"--top-k"}));
-  EXPECT_TRUE(refuses([&] { rig.generate({.top_p = 1.5}); }, {"--top-p"}));
-  EXPECT_TRUE(refuses([&] { rig.generate({.min_p = -0.1}); }, {"--min-p"}));
-  EXPECT_TRUE(refuses([&] { rig.generate({.repetition_penalty = 0}); }, {"--repetition-penalty"}));
-  EXPECT_TRUE(refuses([&] { rig.generate({.restart = false}); }, {"--no-restart", "BDH"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.max_tokens = -1}); }, {"max_tokens"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.stop = {""}}); }, {"stop"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.temperature = -1}); }, {"temperature"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.temperature = NAN}); }, {"temperature"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.top_k = -1}); }, {"top_k"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.top_p = 1.5}); }, {"top_p"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.min_p = -0.1}); }, {"min_p"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.repetition_penalty = 0}); }, {"repetition_penalty"}));
+  EXPECT_TRUE(refuses([&] { rig.generate({.restart = false}); }, {"restart = false", "BDH"}));
   EXPECT_TRUE(refuses([&] { rig.generate({.alternatives = 21}); }, {"alternatives", "20"}));
   EXPECT_EQ(rig.generate({.max_tokens = 0}).text, "");
 }

@@ -4,9 +4,9 @@
 #include "data/batches/batch.h"
 #include "infer/evaluator.h"
 #include "infer/scheduler.h"
-#include "models/families/bdh.h"
 #include "nn/neuron_layers.h"
 #include "support/bad_input.h"
+#include "support/models.h"
 #include "support/on_every_target.h"
 #include "weights/weights.h"
 
@@ -261,7 +261,7 @@ TEST_F(OnReference, TheStateRestartsWithOneNoticeUnlessThatIsOff) {
     EXPECT_TRUE(notices.empty());
     EXPECT_EQ(generate(true), greedy(unlimited, prompt, 8, 2));
     ASSERT_EQ(notices.size(), 1);
-    EXPECT_TRUE(mentions(notices[0], {"context of 8", "latest 2 tokens", "--no-restart"}));
+    EXPECT_TRUE(mentions(notices[0], {"context of 8", "latest 2 tokens", "restart = false"}));
   }
 }
 

@@ -4,13 +4,15 @@
 #include <cmath>
 #include <list>
 #include <numeric>
+#include <set>
 
 #include "core/random.h"
 #include "data/batches/batch.h"
-#include "models/families/bdh.h"
-#include "models/families/gpt2.h"
-#include "models/families/llama.h"
+#include "models/defined_model.h"
+#include "nn/neurons.h"
 #include "support/bad_input.h"
+#include "support/forwarding_device.h"
+#include "support/models.h"
 #include "support/on_every_target.h"
 #include "weights/weights.h"
 
@@ -39,6 +41,38 @@ std::vector<Model> all_models(int64_t context) {
               .vocabulary = kVocabulary, .context = context, .layers = 2, .heads = 2, .width = 16, .neurons = 24})};
 }
 
+/// A layer for each of some kinds of memory.
+class Mixers final : public Definition {
+ public:
+  explicit Mixers(std::vector<LayerMemory> layers) : layers_(std::move(layers)) {}
+
+  [[nodiscard]] std::string model_type() const override { return "mixers"; }
+
+  [[nodiscard]] nn::Logits logits(const nn::Scope& root, const nn::Sizes& sizes) const override {
+    const nn::Table table = nn::table(root / "embedding", sizes.vocabulary, sizes.width);
+    nn::Value x = nn::token_embedding(table);
+    for (int index = 0; const LayerMemory& layer : layers_) x = x + mix(root / index++, nn::layer_norm(x), layer);
+    return nn::output_head(nn::layer_norm(x), table);
+  }
+
+ private:
+  static nn::Value mix(const nn::Scope& scope, const nn::Value& x, const LayerMemory& memory) {
+    if (memory.kind == LayerMemory::Kind::state) {
+      const nn::NeuronMatrix encoder = nn::encoder_matrix(scope / "encoder", {1, 24, x.width()}, 0.1F, {});
+      return nn::recall(scope, nn::excite(x, encoder), x, 1);
+    }
+    const int window = memory.window == kNoWindow ? 0 : memory.window;
+    return nn::causal_attention(scope, nn::linear(scope / "qkv", x, 3 * x.width()), {.heads = 2, .window = window});
+  }
+
+  std::vector<LayerMemory> layers_;
+};
+
+Model model_with(int64_t context, std::vector<LayerMemory> layers) {
+  const nn::Sizes sizes{.vocabulary = kVocabulary, .context = context, .layers = 1, .heads = 2, .width = 16};
+  return std::make_shared<DefinedModel>(DefinedConfig{sizes, std::make_shared<Mixers>(std::move(layers))});
+}
+
 Ids random_ids(int64_t count, uint64_t seed) {
   Random random(seed);
   Ids ids(count);
@@ -59,10 +93,12 @@ struct Request {
 
 /// A scheduler over weights so large that every token and position matters, and the uncached pass as an oracle.
 struct Rig {
+  /// Its KV cache starts with one block for each slot.
   Rig(Device& device, Model chosen, int slots, WeightForm weights = WeightForm::rows)
       : model(std::move(chosen)),
         runtime(device),
-        decoder(runtime, *model, {.weights = weights, .classes = kVocabulary, .slots = slots}) {
+        decoder(runtime, *model,
+                {.weights = weights, .classes = kVocabulary, .slots = slots, .first_cache_tokens = kBlockTokens}) {
     Graph graph;
     graph.output(port::kLogits, add_logits(graph, *model, {.length = model->context()}));
     std::vector<Plan> plans = largest_decoding_plans(device, *model, decoder.form());
@@ -123,12 +159,22 @@ struct Rig {
     return rows;
   }
 
-  /// Every token that was drawn is the uncached pass's likeliest, or within 1e-3 of it.
+  /// Every token that was sampled is the uncached pass's greedy one, or within 1e-3 of it.
   void expect_greedy(const Request& request) {
     const std::span tokens = request.sequence->tokens();
     const std::vector<std::vector<double>> rows = predict(tokens.first(tokens.size() - 1));
     for (int64_t t = request.result.prompt_tokens; t < std::ssize(tokens); ++t) {
       ASSERT_GT(rows[t - 1][tokens[t]], std::ranges::max(rows[t - 1]) - 1e-3) << "token " << t;
+    }
+  }
+
+  /// The request asked for scores, and those of its new tokens are the uncached pass's.
+  void expect_scores(const Request& request) {
+    ASSERT_EQ(std::ssize(request.result.scores), request.sequence->options().max_tokens);
+    const std::vector<std::vector<double>> rows = predict(request.sequence->tokens());
+    for (int64_t t = request.result.prompt_tokens; const ScoredToken& score : request.result.scores) {
+      ASSERT_NEAR(score.log_probability, rows[t - 1][score.id], 1e-3) << "token " << t;
+      ++t;
     }
   }
 
@@ -139,6 +185,45 @@ struct Rig {
   Scheduler scheduler{decoder, model->context()};
   std::optional<Executable> uncached;
   std::list<Request> requests;
+};
+
+GenerateOptions scored(Ids prompt, int64_t max_tokens) {
+  return {.prompt_ids = std::move(prompt), .max_tokens = max_tokens, .seed = 1, .alternatives = 0};
+}
+
+/// Counts the passes that prefill a KV cache, and can pretend to be full.
+class WatchedDevice final : public testing::ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
+
+  [[nodiscard]] int64_t available_bytes() const override { return is_full ? 0 : ForwardingDevice::available_bytes(); }
+
+  std::unique_ptr<Program> compile(std::vector<Instruction> instructions) override {
+    using Op = op::CachedAttention;
+    const bool is_prefill = std::ranges::any_of(instructions, [](const Instruction& call) {
+      return call.op.is<Op>() && call.inputs[Op::kQkv].rows() > call.inputs[Op::kBlockTables].rows();
+    });
+    std::unique_ptr<Program> program = ForwardingDevice::compile(std::move(instructions));
+    return is_prefill ? std::make_unique<Counted>(std::move(program), prefills) : std::move(program);
+  }
+
+  int prefills = 0;
+  bool is_full = false;
+
+ private:
+  class Counted final : public Program {
+   public:
+    Counted(std::unique_ptr<Program> inner, int& runs) : inner_(std::move(inner)), runs_(&runs) {}
+    void run() override {
+      ++*runs_;
+      inner_->run();
+    }
+    std::vector<double> profile() override { return inner_->profile(); }
+
+   private:
+    std::unique_ptr<Program> inner_;
+    int* runs_;
+  };
 };
 
 class Scheduling : public testing::OnEveryTarget {};
@@ -160,7 +245,7 @@ TEST_P(Scheduling, BatchedCachedAndUncachedTokensAgree) {
   }
 }
 
-TEST_P(Scheduling, ASequenceDrawsInABatchWhatItDrawsAlone) {
+TEST_P(Scheduling, ASequenceSamplesInABatchWhatItSamplesAlone) {
   for (const Model& model : all_models(16)) {
     Rig alone(device(), model, 1);
     Rig together(device(), model, 3);
@@ -241,12 +326,12 @@ TEST_P(Scheduling, ASequenceThatLeavesFreesItsSlotAndSpoilsNothing) {
     Rig rig(device(), model, 1);
     Request& first = rig.add({.prompt_ids = random_ids(4, 1), .max_tokens = 100, .temperature = 0});
     while (first.result.ids.size() < 5) rig.scheduler.advance();
-    const size_t drawn = first.result.ids.size();
+    const size_t sampled = first.result.ids.size();
     const Ids longer = joined(joined(random_ids(4, 1), first.result.ids), random_ids(3, 2));
     const Request& second = rig.add({.prompt_ids = longer, .max_tokens = 8, .temperature = 0});
     first.sequence->abandon();
     rig.finish();
-    EXPECT_EQ(first.result.ids.size(), drawn);
+    EXPECT_EQ(first.result.ids.size(), sampled);
     EXPECT_GT(second.result.reused_tokens, 4);
     rig.expect_greedy(second);
   }
@@ -279,6 +364,48 @@ TEST_P(Scheduling, ScoresAreThoseOfTheUncachedPass) {
   }
 }
 
+TEST_P(Scheduling, TheCacheGrowsUnderARunningBatchAndNothingIsPrefilledAgain) {
+  WatchedDevice watched(device());
+  Rig rig(watched, all_models(200)[1], 2);
+  const Request& first = rig.add(scored(random_ids(60, 1), 75));
+  const Request& second = rig.add(scored(random_ids(50, 2), 40));
+  std::set<int64_t> sizes;
+  while (!second.sequence->is_over()) {
+    const size_t before = first.result.ids.size();
+    rig.scheduler.advance();
+    EXPECT_TRUE(before == 0 || first.result.ids.size() > before);
+    sizes.insert(rig.decoder.cache_size().pool_blocks.at(kNoWindow));
+  }
+  rig.finish();
+  EXPECT_EQ(sizes, (std::set<int64_t>{2, 4}));
+  EXPECT_EQ(rig.decoder.cache_size().table_blocks, 4);
+  EXPECT_EQ(watched.prefills, 2);
+  rig.expect_scores(first);
+  rig.expect_scores(second);
+}
+
+TEST_P(Scheduling, ACacheThatHoldsOnlyTheWindowGivesTrainingsLogits) {
+  Rig rig(device(), model_with(400, {{.window = 9}, {.window = 60}}), 2);
+  rig.add(scored(random_ids(370, 1), 25));
+  rig.add(scored(random_ids(250, 2), 20));
+  rig.add(scored(random_ids(3, 3), 15));
+  rig.finish();
+  for (const Request& request : rig.requests) rig.expect_scores(request);
+  // Two for each window, and one for a chunk. The two long texts have twelve.
+  for (const auto& [window, blocks] : rig.decoder.cache_size().pool_blocks) EXPECT_LE(blocks, 5) << window;
+}
+
+TEST_P(Scheduling, AHybridModelKeepsEachKindOfMemory) {
+  Rig rig(device(), model_with(160, {{.window = 9}, {LayerMemory::Kind::state}, {}}), 2);
+  const Request& first = rig.add(scored(random_ids(120, 1), 12));
+  rig.add(scored(random_ids(60, 2), 12));
+  rig.finish();
+  const Ids text = joined(random_ids(120, 1), first.result.ids);
+  EXPECT_EQ(rig.generate(scored(joined(text, {1, 2}), 3)).reused_tokens, 131);
+  EXPECT_EQ(rig.generate(scored(text, 3)).reused_tokens, 0);
+  for (const Request& request : rig.requests) rig.expect_scores(request);
+}
+
 WHELP_RUN_ON_EVERY_TARGET(Scheduling);
 INSTANTIATE_TEST_SUITE_P(Plain, Scheduling, ::testing::Values(testing::Target{"reference", "reference"}),
                          [](const auto& target) { return target.param.label; });
@@ -295,6 +422,34 @@ TEST(Scheduler, ScoresALongPromptThroughASlidingWindow) {
     const double expected = rig.predict(std::span(prompt).first(t).last(window)).back()[prompt[t]];
     EXPECT_NEAR(result.prompt_scores[t].log_probability, expected, 1e-4) << t;
   }
+}
+
+TEST(Scheduler, ReusesAPrefixOnlyIfItsWindowIsStillHeld) {
+  const auto device = open_device("cpu");
+  Rig rig(*device, model_with(300, {{.window = 20}, {}}), 1);
+  Ids text = random_ids(250, 1);
+  rig.generate(scored(text, 2));
+  for (const auto [tokens, reused] : {std::pair{240, 239}, {212, 211}, {211, 0}}) {
+    text.resize(tokens);
+    EXPECT_EQ(rig.generate(scored(text, 2)).reused_tokens, reused);
+    rig.expect_scores(rig.requests.back());
+  }
+}
+
+TEST(Scheduler, OnAFullDeviceFinishedTextsGoFirstAndThenTheLongest) {
+  const auto device = open_device("cpu");
+  WatchedDevice watched(*device);
+  Rig rig(watched, all_models(300)[0], 3);
+  watched.is_full = true;
+  rig.generate(scored(random_ids(10, 1), 2));
+  const Request& doomed = rig.add(scored(random_ids(100, 2), 100));
+  const Request& spared = rig.add(scored(random_ids(50, 3), 100));
+  rig.finish();
+  EXPECT_GE(doomed.result.ids.size(), 10);
+  EXPECT_TRUE(refuses([&] { std::rethrow_exception(doomed.error); }, {"KV cache is full", "context"}));
+  rig.expect_scores(spared);
+  EXPECT_EQ(rig.generate(scored(random_ids(10, 1), 2)).reused_tokens, 0);
+  rig.expect_scores(rig.requests.back());
 }
 
 TEST(Scheduler, BrokenLogitsEndOnlyTheirOwnSequence) {

@@ -1,7 +1,6 @@
 #include "infer/tracer.h"
 
-#include "models/families/bdh.h"
-#include "models/families/gpt2.h"
+#include "support/models.h"
 #include "support/on_every_target.h"
 #include "weights/weights.h"
 
@@ -17,7 +16,8 @@ std::vector<double> traced(Device& device, const Architecture& model, DType prec
   for (Parameter& parameter : parameters) parameter.init.deviation = 0.2F;
   initialize_weights(runtime, parameters, 1);
 
-  const Trace trace = Tracer(runtime, model, precision, weights).trace(std::vector{3, 1, 4, 1, 5, 9, 2, 6, 5}, 1);
+  Inspector inspector(std::move(runtime), model, precision, weights);
+  const Trace trace = trace_layer(inspector, std::vector{3, 1, 4, 1, 5, 9, 2, 6, 5}, 1);
   std::vector<double> values(trace.attention.begin(), trace.attention.end());
   values.insert(values.end(), trace.firing.begin(), trace.firing.end());
   return values;

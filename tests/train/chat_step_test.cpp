@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
-#include "models/families/llama.h"
 #include "models/lora.h"
 #include "support/forwarding_device.h"
+#include "support/models.h"
 #include "support/on_every_target.h"
 #include "support/paper_device.h"
 #include "train/tuning.h"
@@ -32,12 +32,11 @@ Model qwen(bool tied = true, int layers = kLayers) {
                                              .head_size = 64,
                                              .width = 32,
                                              .hidden = 64,
-                                             .tied = tied,
-                                             .head_norms = true});
+                                             .tied = tied});
 }
 
-Model with_lora(Model base, std::optional<DType> frozen_dtype = {}, std::set<std::string> modules = {}) {
-  return std::make_shared<Lora>(std::move(base), LoraConfig{8, 0.5F, std::move(modules), frozen_dtype});
+Model with_lora(const Model& base, std::optional<DType> frozen_dtype = {}, std::set<std::string> modules = {}) {
+  return std::make_shared<Architecture>(base->with_lora({8, 0.5F, std::move(modules), frozen_dtype}));
 }
 
 std::map<std::string, Model> models(int layers = kLayers) {
@@ -149,7 +148,7 @@ TEST_P(ChatStep, TrainableTokensGetTheGradientsOfTheirRowsInTheTables) {
   for (const DType precision : precisions()) {
     for (const bool tied : {true, false}) {
       SCOPED_TRACE(fmt::format("{}, tied: {}", precision, tied));
-      const WithTokenRows model(qwen(tied, 1), tokens);
+      const Architecture model = qwen(tied, 1)->with_trainable_tokens(tokens);
       StepConfig config = config_in(precision);
       config.token_lr_factor = 5;
       Tuning tuning(device(), model, config);
@@ -168,7 +167,7 @@ TEST_P(ChatStep, TrainableTokensGetTheGradientsOfTheirRowsInTheTables) {
 }
 
 TEST_P(ChatStep, TrainableTokensUnderLoraKeepTheChunksAndRecomputation) {
-  const Lora model(qwen(true, 2), {.rank = 8, .tokens = {36, 2, 17}});
+  const Architecture model = qwen(true, 2)->with_lora({.rank = 8}).with_trainable_tokens({36, 2, 17});
   const DType precision = precisions().front();
   StepConfig config = config_in(precision);
   EXPECT_GT(plan_step(device(), model, config).front().stages.size(), 1);

@@ -28,7 +28,7 @@ struct Student {
   }
 
   std::unique_ptr<Device> device = open_device("reference");
-  std::unique_ptr<Architecture> model;
+  std::shared_ptr<const Architecture> model;
   StepConfig config{.micro_batch = {1, 3}};
   std::vector<Parameter> parameters = parameters_of(*model);
   std::vector<Plan> plans = plan_step(*device, *model, config);

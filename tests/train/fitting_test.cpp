@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "models/families/llama.h"
 #include "models/lora.h"
 #include "models/loss.h"
 #include "support/bad_input.h"
+#include "support/models.h"
 #include "support/paper_device.h"
 
 namespace whelp::testing {
@@ -22,14 +22,13 @@ constexpr LlamaConfig kQwen3Small{.family = LlamaConfig::Family::qwen3,
                                   .head_size = 128,
                                   .width = 1024,
                                   .hidden = 3072,
-                                  .tied = true,
-                                  .head_norms = true};
+                                  .tied = true};
 
 /// A run on packed chats that is only planned.
 struct Problem {
   Problem(const LlamaConfig& sizes, bool lora, int64_t sequences, int64_t length)
       : model(std::make_shared<Llama>(sizes)) {
-    if (lora) model = std::make_shared<Lora>(model, LoraConfig{.rank = 16});
+    if (lora) model = std::make_shared<Architecture>(model->with_lora({.rank = 16}));
     settings.batch_size = sequences;
     settings.context = length;
     settings.sample_every = 0;

@@ -3,10 +3,9 @@
 #include <algorithm>
 
 #include "infer/decoding_graph.h"
-#include "models/families/gpt2.h"
-#include "models/families/llama.h"
 #include "models/lora.h"
 #include "support/forwarding_device.h"
+#include "support/models.h"
 #include "support/on_every_target.h"
 #include "train/tuning.h"
 
@@ -30,13 +29,11 @@ LlamaConfig small(LlamaConfig::Family family, int key_heads, bool tied) {
           .head_size = 16,
           .width = 32,
           .hidden = 48,
-          .tied = tied,
-          .qkv_bias = family == qwen2,
-          .head_norms = family == qwen3};
+          .tied = tied};
 }
 
-Model with_lora(Model base, int64_t rank) {
-  return std::make_shared<Lora>(std::move(base), LoraConfig{.rank = rank, .scale = 0.5F});
+Model with_lora(const Model& base, int64_t rank) {
+  return std::make_shared<Architecture>(base->with_lora({.rank = rank, .scale = 0.5F}));
 }
 
 std::map<std::string, Model> adapted_models() {
@@ -47,7 +44,7 @@ std::map<std::string, Model> adapted_models() {
 
 std::map<std::string, Model> all_models() {
   LlamaConfig biased = small(llama, 4, false);
-  biased.qkv_bias = biased.output_bias = biased.mlp_bias = true;
+  biased.attention_bias = biased.mlp_bias = true;
   biased.rope_scaling = Llama3Scaling{.original_context = 32};
   std::map<std::string, Model> models = adapted_models();
   models["Llama with biases"] = std::make_shared<Llama>(biased);

@@ -119,8 +119,8 @@ TEST(Settings, RefuseContradictions) {
 
 TEST(LlamaSettings, DeriveWhatIsNotSetAndRefuseWhatMakesNoModel) {
   const Settings wide = preset_settings("llama-tiny", {{"width", 576}, {"heads", 9}});
-  EXPECT_EQ(wide.key_heads, 9);
-  EXPECT_EQ(wide.hidden, 1536);
+  EXPECT_EQ(wide.family.at("key_heads"), SettingValue(9));
+  EXPECT_EQ(wide.family.at("hidden"), SettingValue(1536));
   EXPECT_EQ(values_of(settings_from(check_settings(values_of(wide)))), values_of(wide));
 
   const auto with = [](const SettingValues& values) { return [values] { preset_settings("llama-tiny", values); }; };
@@ -171,8 +171,14 @@ TEST(Tuning, LowersTheRateWithTheWidthButNotForLora) {
   EXPECT_EQ(std::tuple(muon.lr, muon.adamw_lr, muon.weight_decay), std::tuple(8e-4, 4e-5, 0.0));
 }
 
-BdhConfig bdh_with(const SettingValues& values) {
-  return dynamic_cast<const Bdh&>(*make_architecture(preset_settings("bdh-tiny", values), 256)).config();
+Architecture bdh_with(const SettingValues& values) {
+  return *make_architecture(preset_settings("bdh-tiny", values), 256);
+}
+
+auto format_in(const Architecture& model, std::string_view matrix) {
+  const std::vector<Parameter> parameters = parameters_of(model);
+  const Quantization& own = std::ranges::find(parameters, matrix, &Parameter::name)->quantization;
+  return std::tuple(own.weights, own.inputs.qmax, own.master_gradient);
 }
 
 TEST(BdhSettings, ChooseEachMatrixItsFormats) {
@@ -180,15 +186,16 @@ TEST(BdhSettings, ChooseEachMatrixItsFormats) {
                               {"quant_encoder_v", "float"s},
                               {"quant_decoder", "int8"s},
                               {"quant_activations", "unsigned"s}};
-  const BdhConfig mixed = bdh_with(overlay(formats, {{"master_gradient", true}}));
-  const auto parts = [](const Quantization& q) { return std::tuple(q.weights, q.inputs.qmax, q.master_gradient); };
-  EXPECT_EQ(parts(mixed.encoder), std::tuple(WeightFormat::ternary, 127, true));
-  EXPECT_EQ(mixed.encoder_v.weights, WeightFormat::floats);
-  EXPECT_EQ(parts(mixed.decoder), std::tuple(WeightFormat::int8, 255, true));
-  EXPECT_EQ(low_bit_values(mixed), formats);
-  EXPECT_EQ(parts(bdh_with({{"quant", "binary"s}, {"quant_activations", "int4"s}}).encoder_v),
+  const Architecture mixed = bdh_with(overlay(formats, {{"master_gradient", true}}));
+  EXPECT_EQ(format_in(mixed, "encoder"), std::tuple(WeightFormat::ternary, 127, true));
+  EXPECT_EQ(format_in(mixed, "encoder_v"), std::tuple(WeightFormat::floats, 127, false));
+  EXPECT_EQ(format_in(mixed, "decoder"), std::tuple(WeightFormat::int8, 255, true));
+  EXPECT_EQ(format_in(bdh_with({{"quant", "binary"s}, {"quant_activations", "int4"s}}), "encoder_v"),
             std::tuple(WeightFormat::binary, 7, false));
-  EXPECT_TRUE(low_bit_values(bdh_with({})).empty());
+  const SettingValues dropout{{"dropout", 0.1}};
+  EXPECT_EQ(mixed.inherited_settings({}), overlay(formats, dropout));
+  EXPECT_EQ(mixed.inherited_settings({{"quant", "int8"s}}), dropout);
+  EXPECT_EQ(bdh_with({}).inherited_settings({}), dropout);
 
   for (const SettingValues& given : {SettingValues{}, formats, SettingValues{{"carry_state", true}}}) {
     const SettingValues values = values_of(preset_settings("bdh-25m", given));

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "models/families/bdh.h"
-#include "models/families/gpt2.h"
+#include "support/models.h"
 #include "train/step/step.h"
 #include "weights/weights.h"
 
@@ -14,9 +13,9 @@ namespace whelp::testing {
 class Trainee {
  public:
   Trainee(Device& device, const StepConfig& config, const Gpt2Config& sizes)
-      : Trainee(std::make_unique<Gpt2>(sizes), device, config) {}
+      : Trainee(std::make_shared<Gpt2>(sizes), device, config) {}
   Trainee(Device& device, const StepConfig& config, const BdhConfig& sizes)
-      : Trainee(std::make_unique<Bdh>(sizes), device, config) {}
+      : Trainee(std::make_shared<Bdh>(sizes), device, config) {}
 
   StepFigures step(const Batch& batch) { return step_.run(batch, 3e-3F, Random(++steps_)).wait(); }
 
@@ -32,7 +31,7 @@ class Trainee {
   [[nodiscard]] MemoryNeed need() const { return MemoryNeed(plans_); }
 
  private:
-  Trainee(std::unique_ptr<Architecture> model, Device& device, const StepConfig& config)
+  Trainee(std::shared_ptr<const Architecture> model, Device& device, const StepConfig& config)
       : model_(std::move(model)),
         plans_(plan_step(device, *model_, config)),
         runtime_(device),
@@ -44,7 +43,7 @@ class Trainee {
     return runtime_;
   }
 
-  std::unique_ptr<Architecture> model_;
+  std::shared_ptr<const Architecture> model_;
   std::vector<Plan> plans_;
   Runtime runtime_;
   TrainingStep step_;

@@ -19,7 +19,7 @@ inline void write_random_weights(Runtime& runtime, const Architecture& model) {
     Random(5).fork(parameter.name).fill_normal(weight.as<float>(), parameter.init.mean, 0.1F);
     return drawn.emplace_back(weight.to(parameter.trainable ? DType::f32 : DType::bf16));
   });
-  if (!trainable_tokens(model).empty()) write_token_selector(runtime, model.vocabulary(), trainable_tokens(model));
+  if (!model.trainable_tokens().empty()) write_token_selector(runtime, model.vocabulary(), model.trainable_tokens());
 }
 
 /// A model in training, from write_random_weights.

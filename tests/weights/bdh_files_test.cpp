@@ -4,9 +4,9 @@
 
 #include "device/registry.h"
 #include "io/json.h"
-#include "models/families/bdh_config.h"
 #include "models/passes.h"
 #include "support/bad_input.h"
+#include "support/models.h"
 #include "support/on_every_target.h"
 #include "support/temp_folder.h"
 #include "weights/model_folder.h"

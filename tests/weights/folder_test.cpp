@@ -3,9 +3,9 @@
 
 #include "device/registry.h"
 #include "io/json.h"
-#include "models/families/gpt2_config.h"
 #include "models/passes.h"
 #include "support/bad_input.h"
+#include "support/models.h"
 #include "support/temp_folder.h"
 #include "weights/model_folder.h"
 #include "weights/model_saving.h"
@@ -181,19 +181,6 @@ TEST_F(ModelFolderTest, SaysWhatAFolderLacks) {
   EXPECT_TRUE(is_refused({"pickle"}));
   EXPECT_TRUE(refuses([&] { ModelFolder{folder / "absent"}; }, {"absent", "No such file"}));
   EXPECT_TRUE(refuses([&] { ModelFolder{folder / kConfigFile}; }, {"not a safetensors file", "a model is a folder"}));
-}
-
-TEST(Gpt2Config, RefusesSizesThatMakeNoModel) {
-  EXPECT_TRUE(refuses([] { Gpt2({.heads = 5}); }, {"768", "multiple", "5"}));
-  EXPECT_TRUE(refuses([] { Gpt2({.heads = 2}); }, {"at most 256", "384"}));
-  EXPECT_TRUE(refuses([] { Gpt2({.context = 0}); }, {"context", "from 1 to"}));
-  EXPECT_TRUE(refuses([] { Gpt2({.dropout = 1}); }, {"dropout"}));
-}
-
-TEST(Gpt2Config, RoundTrips) {
-  const nlohmann::json config = Gpt2({65, 256, 6, 3, 384, 0.2F, 1e-6F}).config_json();
-  EXPECT_EQ(config["attn_pdrop"], 0.2);
-  EXPECT_EQ(Gpt2(read_gpt2_config(config, "config")).config_json(), config);
 }
 
 }  // namespace

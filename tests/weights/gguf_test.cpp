@@ -2,10 +2,9 @@
 
 #include <algorithm>
 
-#include "models/families/gpt2.h"
-#include "models/families/llama.h"
 #include "support/bad_input.h"
 #include "support/gguf_reader.h"
+#include "support/models.h"
 #include "support/temp_folder.h"
 #include "weights/gguf_model.h"
 #include "weights/gguf_tokenizer.h"
@@ -38,8 +37,7 @@ LlamaConfig small_llama(LlamaConfig::Family family = LlamaConfig::Family::llama)
           .head_size = 4,
           .width = 32,
           .hidden = 40,
-          .qkv_bias = true,
-          .output_bias = family == LlamaConfig::Family::llama};
+          .attention_bias = family == LlamaConfig::Family::llama};
 }
 
 Vocabulary pieces() {
@@ -98,8 +96,8 @@ TEST_F(GgufModel, GivesLlama3ScalingAsDivisors) {
   config.rope_scaling = Llama3Scaling{.factor = 8, .original_context = 64};
   EXPECT_EQ(exported(Llama(config)).tensors.at("rope_freqs.weight").values, (Floats{1, 8}));
   config.family = LlamaConfig::Family::qwen2;
-  config.output_bias = false;
-  EXPECT_TRUE(refuses([&] { exported(Llama(config)); }, {"qwen2", "rope scaling", "--format hf"}));
+  config.attention_bias = false;
+  EXPECT_TRUE(refuses([&] { exported(Llama(config)); }, {"qwen2", "RoPE scaling", "hf"}));
 }
 
 TEST_F(GgufModel, LeavesRaggedRowsInF16AndVectorsInF32) {

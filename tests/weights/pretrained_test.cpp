@@ -1,9 +1,9 @@
 #include <nlohmann/json.hpp>
 
 #include "io/json.h"
-#include "models/families/llama_config.h"
 #include "models/passes.h"
 #include "support/bad_input.h"
+#include "support/models.h"
 #include "support/temp_folder.h"
 #include "weights/model_folder.h"
 #include "weights/model_saving.h"
@@ -21,10 +21,6 @@ constexpr LlamaConfig kTiny{
 json patched(json config, std::string_view patch) {
   config.update(json::parse(patch));
   return config;
-}
-
-LlamaConfig read_patched(std::string_view patch) {
-  return read_llama_config(patched(Llama(kTiny).config_json(), patch), "'config.json'");
 }
 
 HostTensor drawn(const Parameter& parameter) {
@@ -46,57 +42,12 @@ void write_tensors(const fs::path& path, const Tensors& tensors) {
   write_safetensors(path, list);
 }
 
-TEST(LlamaConfig, RoundTripsInEachFamily) {
-  for (const char* patch : {R"({"attention_bias": true, "mlp_bias": true, "rope_theta": 5e5, "head_dim": 6})",
-                            R"({"model_type": "qwen2"})", R"({"model_type": "qwen3", "tie_word_embeddings": false})",
-                            R"({"rope_scaling": {"rope_type": "llama3", "factor": 32, "low_freq_factor": 1,
-                                "high_freq_factor": 4, "original_max_position_embeddings": 16}})"}) {
-    const json written = Llama(read_patched(patch)).config_json();
-    EXPECT_EQ(patched(written, patch), written);
-    EXPECT_EQ(Llama(read_llama_config(written, "config")).config_json(), written);
-  }
-}
-
-TEST(LlamaConfig, FindsThetaInEitherPlace) {
-  for (const char* patch :
-       {R"({"rope_theta": 500, "rope_scaling": null})", R"({"rope_theta": 500, "rope_scaling": {"type": "default"}})",
-        R"({"rope_parameters": {"rope_theta": 500, "rope_type": "default"}, "rope_scaling": null})"}) {
-    EXPECT_EQ(read_patched(patch).rope_theta, 500) << patch;
-    EXPECT_FALSE(read_patched(patch).rope_scaling);
-  }
-}
-
-TEST(LlamaConfig, RefusesTheSettingAtFault) {
-  const std::vector<std::pair<const char*, std::string_view>> cases{
-      {R"({"rope_scaling": {"type": "linear", "factor": 2}})", "linear"},
-      {R"({"rope_parameters": {"rope_type": "yarn"}})", "yarn"},
-      {R"({"rope_parameters": {"mrope_section": [1, 1]}})", "mrope_section"},
-      {R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor"},
-      {R"({"rope_scaling": {"rope_type": "llama3", "factor": 8}})", "low_freq_factor"},
-      {R"({"rope_scaling": {"type": "default"}, "rope_parameters": {"rope_theta": 5}})", "differ"},
-      {R"({"rope_scaling": "llama3"})", "rope_"},
-      {R"({"rope_theta": 0})", "rope_theta"},
-      {R"({"rope_interleaved": true})", "rope_interleaved"},
-      {R"({"hidden_act": "gelu"})", "hidden_act"},
-      {R"({"sliding_window": 8})", "sliding_window"},
-      {R"({"model_type": "qwen2", "use_sliding_window": true})", "use_sliding_window"},
-      {R"({"model_type": "qwen3", "layer_types": ["full_attention", "sliding_attention"]})", "sliding_attention"},
-      {R"({"quantization_config": {"bits": 4}})", "quantization_config"},
-      {R"({"num_attention_heads": 3, "num_key_value_heads": 2})", "multiple"},
-      {R"({"num_attention_heads": 0, "head_dim": null})", "heads"},
-      {R"({"head_dim": 5})", "even"},
-      {R"({"attention_bias": 1})", "attention_bias"},
-      {R"({"rms_norm_eps": 0})", "epsilon"}};
-  for (const auto& [patch, cause] : cases) EXPECT_TRUE(refuses([&] { read_patched(patch); }, {"config.json", cause}));
-  EXPECT_NO_THROW(read_patched(R"({"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": false})"));
-}
-
 /// A tiny Llama in "base", and an adapter for it in "adapter".
 class PretrainedTest : public ::testing::Test {
  protected:
   PretrainedTest() {
     save_model_folder(base, *model, *tokenizer, drawn);
-    save_model_folder(adapter, Lora(model, {.rank = 3, .scale = 2}), *tokenizer, drawn, {.base = base.string()});
+    save_model_folder(adapter, model->with_lora({.rank = 3, .scale = 2}), *tokenizer, drawn, {.base = base.string()});
   }
 
   void expect_the_weights() const {
@@ -230,7 +181,7 @@ TEST_F(PretrainedTest, AnAdapterRoundTripsAndMerges) {
 
 TEST_F(PretrainedTest, AnAdapterSpellsOutSomeModulesAndItsBasesRevision) {
   const json config =
-      adapter_config_json(Lora(model, {.modules = {"model.layers.1.mlp.up_proj"}}), "org/name@v2", adapter);
+      adapter_config_json(model->with_lora({.modules = {"model.layers.1.mlp.up_proj"}}), "org/name@v2", adapter);
   EXPECT_EQ(config["target_modules"], json::array({"model.layers.1.mlp.up_proj"}));
   EXPECT_EQ(config["base_model_name_or_path"], "org/name");
   EXPECT_EQ(config["revision"], "v2");
@@ -264,7 +215,8 @@ TEST_F(PretrainedTest, RefusesAnAdapterByTheSettingAtFault) {
 }
 
 TEST_F(PretrainedTest, RefusesTrainableTokensThatDoNotFitTheirRows) {
-  save_model_folder(adapter, Lora(model, {.rank = 3, .tokens = {4, 1}}), *tokenizer, drawn, {.base = base.string()});
+  save_model_folder(adapter, model->with_lora({.rank = 3}).with_trainable_tokens({4, 1}), *tokenizer, drawn,
+                    {.base = base.string()});
   EXPECT_NO_THROW(ModelFolder{adapter});
   const json config = read_json_object(adapter / kAdapterConfigFile);
   const std::vector<std::pair<std::string, std::string_view>> cases{
@@ -294,7 +246,7 @@ TEST_F(PretrainedTest, RefusesAnAdaptersTensorsByName) {
 TEST_F(PretrainedTest, DamageIsRefusedOrHarmless) {
   // Beside the weights that it was trained on, an adapter's damaged name for them is never looked up on the hub.
   const Metadata trained_on{{kBaseFingerprintKey, ModelFolder(base).base_fingerprint()}};
-  save_model_folder(adapter, Lora(model, {.rank = 3, .tokens = {4, 1}}), *tokenizer, drawn,
+  save_model_folder(adapter, model->with_lora({.rank = 3}).with_trainable_tokens({4, 1}), *tokenizer, drawn,
                     {trained_on, base.string()});
   fs::copy(base, adapter, fs::copy_options::skip_existing | fs::copy_options::recursive);
   mutate(adapter / kAdapterConfigFile, 500);

@@ -8,6 +8,7 @@
 #include "api/bench/step.h"
 #include "api/open_device.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "distributed/process_group.h"
 #include "models/loss.h"
 #include "train/config/lora_settings.h"
@@ -25,8 +26,10 @@ constexpr int64_t kUsualTokensPerStep = 16'384;
 /// As most models are published.
 constexpr DType kStoredType = DType::bf16;
 
-Settings finetune_settings(const BenchOptions& options, const LlamaConfig& shape) {
-  if (!options.quant.empty()) refuse("the workload finetune takes no --quant; for 8-bit weights, use --precision fp8");
+Settings finetune_settings(const BenchOptions& options, const nn::Sizes& shape) {
+  if (!options.quant.empty()) {
+    refuse("the workload finetune takes no {}; for 8-bit weights, use {}", option("quant"), option("precision", "fp8"));
+  }
   const int64_t usual_context = std::min(std::max(kLongestTuningContext, options.row_length), shape.context);
   const int64_t context = options.context != 0 ? options.context : usual_context;
   SettingValues given{{"model", std::string("random weights")},
@@ -41,7 +44,8 @@ Settings finetune_settings(const BenchOptions& options, const LlamaConfig& shape
   Settings settings = tuning_settings(check_settings(given));
   if (context > shape.context) refuse("context is {}, but the model has positions for only {}", context, shape.context);
   if (options.row_length < 0 || options.row_length > context) {
-    refuse("--row-length must be from 0 (uneven rows) to the context of {}, not {}", context, options.row_length);
+    refuse("{} must be from 0 (uneven rows) to the context of {}, not {}", option("row_length"), context,
+           options.row_length);
   }
   return settings;
 }
@@ -87,35 +91,40 @@ void load_random_weights(Runtime& runtime, std::span<const Parameter> parameters
 
 /// A weight costs two operations for a token forward, two for its input's gradient and, if it trains, two for its own.
 /// Only tokens with a label reach the output head. Attention has two matmuls forward and four backward.
-double model_flops(const LlamaConfig& shape, std::span<const Parameter> adapter, const RandomChats::Counts& step) {
-  const double per_weight = adapter.empty() ? 6 : 4;
-  const int64_t queries = shape.heads * shape.head_size;
-  const int64_t block = shape.width * (2 * queries + 2 * shape.key_heads * shape.head_size + 3 * shape.hidden);
-  return step.tokens * per_weight * static_cast<double>(shape.layers * block) +
-         step.tokens * 6 * static_cast<double>(count_elements(adapter)) +
-         step.labels * per_weight * static_cast<double>(shape.vocabulary * shape.width) +
-         step.keys * 12 * static_cast<double>(shape.layers * queries);
+double model_flops(const Architecture& model, const RandomChats::Counts& step) {
+  const Graph graph = evaluation_graph(model, {});
+  double flops = 0;
+  for (const Parameter& parameter : graph.parameters) {
+    const bool is_adapter = model.lora() && parameter.trainable;
+    const double uses = parameter.is_head                                      ? step.labels
+                        : is_adapter || parameter.hidden != HiddenLayout::none ? step.tokens
+                                                                               : 0;
+    flops += uses * (parameter.trainable ? 6 : 4) * static_cast<double>(count_elements({&parameter, 1}));
+  }
+  for (const Node& node : graph.nodes) {
+    if (!node.op.is<op::Attention>()) continue;
+    flops += step.keys * 12 * static_cast<double>(graph.values[node.outputs[0]].type.columns());
+  }
+  return flops;
 }
 
 }  // namespace
 
 BenchResult bench_finetune(const BenchOptions& options, const NoticeCallback& on_notice) {
   const Stopwatch since_start;
-  const LlamaConfig shape = config_of_shape(options.model.empty() ? "qwen3-0.6b" : options.model);
-  const Settings settings = finetune_settings(options, shape);
+  Architecture model = architecture_of_shape(options.model.empty() ? "qwen3-0.6b" : options.model);
+  const Settings settings = finetune_settings(options, model.sizes());
   const auto [device, precision, cache] = open_device(options.device, on_notice);
 
-  std::shared_ptr<const Architecture> model = std::make_shared<Llama>(shape);
-  std::vector<Parameter> base = parameters_of(*model);
+  std::vector<Parameter> base = parameters_of(model);
   std::vector<Parameter> adapter;
   if (settings.lora > 0) {
-    const LoraConfig lora = lora_config(settings, *model, frozen_dtype(kStoredType, precision, device->info()));
-    model = std::make_shared<Lora>(model, lora);
+    const LoraConfig lora = lora_config(settings, model, frozen_dtype(kStoredType, precision, device->info()));
+    model = model.with_lora(lora);
     base.clear();
-    for (const Parameter& parameter : parameters_of(*model))
-      (parameter.trainable ? adapter : base).push_back(parameter);
+    for (const Parameter& parameter : parameters_of(model)) (parameter.trainable ? adapter : base).push_back(parameter);
   }
-  const RunPlans plans = plan_run(*device, precision, *model, settings, on_notice);
+  const RunPlans plans = plan_run(*device, precision, model, settings, on_notice);
 
   BenchResult result{device->info().id, device->info().name, std::string(format_as(precision)), plans.sequences()};
   std::vector<TimedCall> calls;
@@ -126,7 +135,7 @@ BenchResult bench_finetune(const BenchOptions& options, const NoticeCallback& on
     load_random_weights(runtime, base, settings.seed);
     initialize_weights(runtime, adapter, settings.seed);
     TrainingStep step(runtime, plans.step(), plans.config());
-    RandomChats chats(settings, shape.vocabulary, options.row_length);
+    RandomChats chats(settings, model.vocabulary(), options.row_length);
     StepTimer timer(step, settings.lr, [&] { return chats.next_batch(); });
     timer.run_first_step();
     result.first_step_s = since_start.seconds();
@@ -136,7 +145,7 @@ BenchResult bench_finetune(const BenchOptions& options, const NoticeCallback& on
     result.step_ms = 1e3 * seconds;
     result.tokens_per_s = counts.tokens / seconds;
     result.peak_gib = static_cast<double>(plans.memory().total) / kGibibyte;
-    result.finetune = FinetuneFigures{.model_tflops_per_s = 1e-12 * model_flops(shape, adapter, counts) / seconds,
+    result.finetune = FinetuneFigures{.model_tflops_per_s = 1e-12 * model_flops(model, counts) / seconds,
                                       .padding = 1 - counts.tokens / static_cast<double>(settings.tokens_per_step()),
                                       .context = settings.context,
                                       .grad_accum = plans.config().micro_batches,

@@ -2,11 +2,11 @@
 
 #include <string>
 
-#include "models/families/llama.h"
+#include "models/architecture.h"
 
 namespace whelp {
 
 /// `shape` is one of finetune_shapes(), a config.json, or a folder that holds one.
-LlamaConfig config_of_shape(const std::string& shape);
+Architecture architecture_of_shape(const std::string& shape);
 
 }  // namespace whelp

@@ -6,8 +6,9 @@
 #include <ranges>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/messages.h"
-#include "models/passes.h"
+#include "train/config/architecture_settings.h"
 
 namespace whelp {
 namespace {
@@ -27,14 +28,17 @@ std::vector<std::string> names_in(std::string list) {
 void check_lora(const Settings& settings) {
   if (settings.lora == 0) {
     if (settings.lora_alpha == 0 && settings.lora_modules.empty()) return;
-    refuse("{} does nothing without --lora RANK: add that, or leave it out",
-           settings.lora_alpha > 0 ? "lora_alpha" : "lora_modules");
+    refuse("{} does nothing without {}: add that, or leave it out",
+           settings.lora_alpha > 0 ? "lora_alpha" : "lora_modules", option("lora", Placeholder{"RANK"}));
   }
-  if (settings.is_bdh()) refuse("lora is for GPT-2 and the Llama family, and the model is a BDH: leave it out");
+  if (const Family family = family_of(settings); !family.takes_lora) {
+    refuse("lora is not for a {}, which trains its own matrices: leave it out", family.title);
+  }
   if (!settings.has_base()) {
     refuse(
-        "lora adapts a trained model, and a preset starts from random weights: give --model a folder or a name on "
-        "the hub, or leave out --lora");
+        "lora adapts a trained model, and a preset starts from random weights: give {} a folder or a name on the hub, "
+        "or leave out {}",
+        option("model"), option("lora"));
   }
 }
 

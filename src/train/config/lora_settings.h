@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/device.h"
-#include "models/lora.h"
+#include "models/architecture.h"
 #include "train/config/settings.h"
 
 namespace whelp {

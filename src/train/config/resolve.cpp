@@ -72,14 +72,7 @@ Settings settings_from(const SettingValues& given) {
 Settings preset_settings(std::string_view name, const SettingValues& overrides) {
   const SettingValues preset = read_preset(name).values;
   const SettingValues given = check_settings(overrides);
-  const std::string own = architecture_in(preset);
-  if (architecture_in(given).starts_with(kDefinedPrefix)) {
-    // GPT-2's presets are those that set nothing but what a definition takes.
-    if (own != "gpt2")
-      refuse("a definition takes its defaults from a preset of GPT-2, such as gpt2-tiny, not {}", name);
-  } else if (given.contains("architecture") && architecture_in(given) != own) {
-    refuse("architecture is {} in the preset {}, not {}: leave out one of them", own, name, architecture_in(given));
-  }
+  if (given.contains("architecture")) check_preset_suits(name, architecture_in(preset), architecture_in(given));
   Settings settings = settings_from(overlay(preset_for(optimizer_in(overlay(preset, given)), preset), given));
   if (settings.model.empty()) settings.model = name;
   return settings;
@@ -91,7 +84,7 @@ SettingValues values_of(const Settings& settings) {
   const OptimizerChoice& optimizer = optimizer_choice(settings.optimizer);
   SettingValues values;
   for (const Setting& setting : settings_table()) {
-    if (is_foreign_group(setting.group, settings) || lacks(optimizer, std::string(setting.name))) continue;
+    if (is_foreign(setting.name, settings) || lacks(optimizer, std::string(setting.name))) continue;
     if (const SettingValue value = setting.get(settings); setting.accepts(value)) values.emplace(setting.name, value);
   }
   values.erase(settings.epochs > 0 ? "steps" : "epochs");

@@ -2,9 +2,12 @@
 
 #include <charconv>
 
+#include "models/registry.h"
 #include "train/config/presets.h"
 
 namespace whelp {
+
+std::string default_architecture() { return default_family().model_type; }
 
 bool Settings::has_base() const { return !model.empty() && !is_preset(model); }
 

@@ -18,6 +18,9 @@ constexpr std::string_view kLearnedPrefix = "bpe:";
 /// `architecture` is this and a model_type, in a run that has a Definition.
 constexpr std::string_view kDefinedPrefix = "defined:";
 
+/// The model_type of the default family.
+std::string default_architecture();
+
 /// Everything that can be set about a run: a field for each setting that settings.inc declares.
 struct Settings : DeviceChoice {
 #define WHELP_GROUP(title)
@@ -28,8 +31,6 @@ struct Settings : DeviceChoice {
   /// Those that the model's family declares. One that is absent has its default.
   SettingValues family;
 
-  [[nodiscard]] bool is_bdh() const { return architecture == "bdh"; }
-  [[nodiscard]] bool is_llama() const { return architecture == "llama"; }
   [[nodiscard]] bool is_defined() const { return architecture.starts_with(kDefinedPrefix); }
   /// As against a preset, which starts from random weights.
   [[nodiscard]] bool has_base() const;

@@ -13,8 +13,8 @@ WHELP_GROUP("Model")
 WHELP_SETTING(std::string, model, "", "A trained model's folder or hub name, or a preset, which starts from scratch",
               .range = {1, 4096}, .shapes_data = true,
               .details = "Without it, a preset is chosen for the size of the data and for the device.")
-WHELP_SETTING(std::string, architecture, "gpt2", "The model family, if model does not say",
-              .choices = {"gpt2", "llama", "bdh"})
+WHELP_SETTING(std::string, architecture, default_architecture(), "The model family, if model does not say",
+              .choices = architecture_names())
 WHELP_SETTING(int64_t, layers, 1, "Number of layers (transformer blocks)", .range = {1, 256})
 WHELP_SETTING(int64_t, heads, 1, "Attention heads; in a transformer they must divide the width", .range = {1, 1024})
 WHELP_SETTING(int64_t, width, 1, "Hidden size: that of the embeddings and the residual stream", .range = {1, 65536})
@@ -24,24 +24,7 @@ WHELP_SETTING(int64_t, context, 1, "Context length: the tokens in a sequence", .
                          "them up to 2,048 tokens and, above that, 99% of them, if the model and the memory allow.")
 WHELP_SETTING(double, dropout, 0, "Dropout probability", .range = kFraction)
 
-WHELP_GROUP("Llama")
-WHELP_SETTING(int64_t, key_heads, 0, "KV heads, which must divide heads; by default as many", .range = {1, 1024})
-WHELP_SETTING(int64_t, hidden, 0, "Intermediate size of the MLP; by default about 8/3 of the width",
-              .range = {1, 1 << 20})
-
-WHELP_GROUP("BDH")
-WHELP_SETTING(int64_t, neurons, 0, "Neurons in each head; an even number", .range = {2, 1 << 20})
-WHELP_SETTING(std::string, quant, "float", "Format that the three neuron matrices are trained for",
-              .choices = {"float", "int8", "ternary", "binary"})
-WHELP_SETTING(std::string, quant_encoder, "", "In place of quant for the encoder",
-              .choices = {"float", "int8", "ternary", "binary"})
-WHELP_SETTING(std::string, quant_encoder_v, "", "In place of quant for encoder_v",
-              .choices = {"float", "int8", "ternary", "binary"})
-WHELP_SETTING(std::string, quant_decoder, "", "In place of quant for the decoder",
-              .choices = {"float", "int8", "ternary", "binary"})
-WHELP_SETTING(std::string, quant_activations, "int8", "Of low-bit matmuls; unsigned is for the decoder's input alone",
-              .choices = {"int8", "int4", "unsigned"})
-WHELP_SETTING(bool, master_gradient, false, "Pass gradients back through the float weights, not their codes")
+WHELP_GROUP("Recurrent models")
 WHELP_SETTING(bool, carry_state, false, "Take each sequence in chunks, so that memory does not grow with the context",
               .details = "This is truncated backpropagation through time: gradients stop at a chunk's start.")
 WHELP_SETTING(int64_t, chunk, 0, "Tokens in a chunk; by default the most, up to 256, that divide the context",

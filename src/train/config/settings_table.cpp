@@ -9,6 +9,7 @@
 #include "core/mentions.h"
 #include "data/data_options.h"
 #include "io/messages.h"
+#include "models/registry.h"
 #include "text/unicode/utf8.h"
 
 namespace whelp {
@@ -32,7 +33,24 @@ Setting bound_to(T Owner::* field, Setting setting) {
 }
 
 /// The settings that model families declare, whose values are in Settings::family.
-std::vector<Setting> family_rows() { return {}; }
+std::vector<Setting> family_rows() {
+  std::vector<Setting> rows;
+  for (const FamilySetting& own : family_settings()) {
+    const std::string name(own.name);
+    rows.push_back({.name = own.name,
+                    .help = own.help,
+                    .range = {own.low, own.high},
+                    .choices = own.choices,
+                    .details = own.details,
+                    .group = own.group,
+                    .get =
+                        [name, initial = own.initial](const Settings& settings) {
+                          return settings.family.contains(name) ? settings.family.at(name) : initial;
+                        },
+                    .set = [name](Settings& settings, const SettingValue& value) { settings.family[name] = value; }});
+  }
+  return rows;
+}
 
 std::vector<Setting> make_table() {
   using enum Setting::OnResume;

@@ -8,11 +8,11 @@
 
 #include "data/batches/examples.h"
 #include "train/config/settings.h"
-#include "weights/model_folder.h"
+#include "weights/model_store.h"
 
 namespace whelp {
 
-/// The trained model that a run starts from, where --model names no preset.
+/// The trained model that a run starts from, where the setting `model` names no preset.
 class BaseModel {
  public:
   /// `model` is a folder or a name on the hub. Refuses what is no model that can be trained, and the folder that the
@@ -40,7 +40,7 @@ class BaseModel {
 
   [[nodiscard]] const Tokenizer& tokenizer() const { return folder_ ? folder_->tokenizer() : *kept_tokenizer_; }
   [[nodiscard]] Tokenizer& tokenizer() { return folder_ ? folder_->tokenizer() : *kept_tokenizer_; }
-  /// Its own context. That of a rotary model or a BDH may grow in a run.
+  /// Its own context. See Family::context_may_grow.
   [[nodiscard]] int64_t positions() const { return architecture_->context(); }
   /// Counts the token that closes the template's turns among those that end a text, so that other programs stop there.
   void end_at_turns();
@@ -48,7 +48,7 @@ class BaseModel {
   /// whose rows show it, and one that ends the template's turns although the model does not stop at it.
   [[nodiscard]] std::vector<int32_t> tokens_to_train(const Settings& settings, const Examples& examples,
                                                      const NoticeCallback& on_notice) const;
-  /// The same model, with the run's dropout, context, LoRA and trainable tokens or, for BDH, its formats.
+  /// The same model, with the run's dropout, context, LoRA and trainable tokens, and its family's own settings.
   [[nodiscard]] std::shared_ptr<const Architecture> architecture_for(const Settings& settings,
                                                                      std::optional<DType> frozen_dtype,
                                                                      const std::vector<int32_t>& tokens = {}) const;
@@ -59,19 +59,18 @@ class BaseModel {
  private:
   BaseModel() = default;
 
-  [[nodiscard]] SettingValues sizes() const;
   /// What closes the template's turns, and is not among the tokens that end a text.
   [[nodiscard]] std::vector<int32_t> other_turn_ends() const;
   /// `parameters` are some of the model's own.
   void load_weights(Runtime& runtime, std::span<const Parameter> parameters) const;
-  [[nodiscard]] const ModelFolder& folder() const;
+  [[nodiscard]] const ModelStore& folder() const;
 
   /// Quoted, for messages.
   std::string name_;
   std::string address_;
   DType dtype_ = DType::f32;
-  std::shared_ptr<const Architecture> architecture_;
-  std::optional<ModelFolder> folder_;
+  std::optional<Architecture> architecture_;
+  std::optional<ModelStore> folder_;
   std::unique_ptr<Tokenizer> kept_tokenizer_;
 };
 

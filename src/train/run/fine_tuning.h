@@ -3,7 +3,7 @@
 #include "train/config/settings.h"
 #include "train/run/training_data.h"
 
-// The defaults for fine-tuning a GPT-2 or a Llama. They are in the order in which they can be known, and each leaves
+// The defaults for fine-tuning. They are in the order in which they can be known, and each leaves
 // alone what the caller has `given`.
 
 namespace whelp {

@@ -6,8 +6,10 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/messages.h"
 #include "models/loss.h"
+#include "train/config/architecture_settings.h"
 
 // A plan takes a tenth of a second to make, or a second where a GPU's library compiles for its shape. But memory and
 // time are nearly linear in the micro-batch and in the recomputed blocks. So only the extremes are planned, the choice
@@ -59,8 +61,8 @@ class MemoryFitter {
         config.checkpointing = choice.checkpointing;
         return {device_, model_, settings_, config};
       } catch (const Error& error) {
-        if (choice.sequences == 1) refuse("the model cannot run on {}: {}", device_.info().id, error.what());
-        obstacle = fmt::format("{} ({})", device_.info().id, error.what());
+        if (choice.sequences == 1) refuse("the model cannot run on {}: {}", device_.info().id, error);
+        obstacle = phrase("{} ({})", device_.info().id, error);
       }
     }
   }
@@ -104,7 +106,7 @@ class MemoryFitter {
   }
 
   /// Why the device takes fewer sequences, if that is not for lack of memory.
-  std::string obstacle;
+  Phrase obstacle;
 
  private:
   struct Offer {
@@ -167,11 +169,13 @@ class MemoryFitter {
       "activations {}), and {} has {}{}; use a smaller model or {}{}",
       size_text(need.total), size_text(need.weights), size_text(need.gradients), size_text(need.optimizer),
       size_text(need.activations), device.info().id, size_text(budget),
-      settings.max_memory > 0 ? " within --max-memory" : " free",
-      settings.carry_state ? "--chunk"
-      : settings.is_bdh()  ? "--context, or --carry-state"
-                           : "--context",
-      settings.has_base() && settings.lora == 0 && !settings.is_bdh() ? ", or --lora 16" : "");
+      settings.max_memory > 0 ? phrase(" within {}", option("max_memory")) : " free",
+      settings.carry_state                ? option("chunk")
+      : family_of(settings).carries_state ? phrase("{}, or {}", option("context"), option("carry_state", true))
+                                          : option("context"),
+      settings.has_base() && settings.lora == 0 && family_of(settings).takes_lora
+          ? phrase(", or {}", option("lora", 16))
+          : "");
 }
 
 }  // namespace
@@ -200,7 +204,7 @@ RunPlans fit_to_memory(Device& device, const Architecture& model, const Settings
 
   if (plans.sequences() < config.micro_batch.sequences) {
     notify(on_notice, "batches of {} do not fit {}: each {} takes its {} sequences in {} batches of {}",
-           config.micro_batch.sequences, plans.sequences() < most ? in_memory : fitter.obstacle,
+           config.micro_batch.sequences, plans.sequences() < most ? Phrase(in_memory) : fitter.obstacle,
            config.data_parallel.ranks > 1 ? "rank" : "step",
            config.data_parallel.largest_share(settings.sequences_per_step()), plans.config().micro_batches,
            plans.sequences());

@@ -78,12 +78,12 @@ std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, con
   graph.enable_dropout(kDropoutKey);
   Value seed = graph.input(kTokenWeight, {DType::f32, {1}});
   if (const Value scale = loss_scale(graph, config)) seed = seed * scale;
-  const Value logits = add_logits(graph, model, config.micro_batch, true);
+  const OutputHead head = add_forward(graph, model, config.micro_batch, true);
 
   std::vector<Gradient> gradients = gradient_variables(graph);
   const auto [weights, variables] = Sources(graph, gradients);
   const std::vector<Value> values =
-      add_loss_and_gradients(logits, {model.vocabulary(), config.micro_batch.loss_chunk}, seed, weights,
+      add_loss_and_gradients(head, {model.vocabulary(), config.micro_batch.loss_chunk}, seed, weights,
                              accumulate ? variables : std::span<const Value>{});
   for (size_t i = 0; i < values.size(); ++i) {
     graph.store(variables[i], values[i]);

@@ -1,0 +1,145 @@
+#include "models/architecture.h"
+
+#include <nlohmann/json.hpp>
+#include <tuple>
+#include <utility>
+
+#include "core/error.h"
+#include "io/messages.h"
+#include "models/config_reader.h"
+#include "models/config_values.h"
+#include "nn/activations.h"
+
+namespace whelp {
+namespace {
+
+using nlohmann::json;
+
+constexpr const char* kChecksumKey = "definition_checksum";
+
+}  // namespace
+
+struct Architecture::Base {
+  Family family;
+  json config;
+  SettingValues tied_settings;
+  std::shared_ptr<const LayerGraph> layers;
+  ModelSpec spec;
+};
+
+Architecture::Architecture(const Family& family, ModelSpec spec, const ConfigReader& file) {
+  auto layers = LayerGraph::record(spec.sizes, spec.logits);
+  base_ =
+      std::make_shared<Base>(Base{family, file.written(), file.tied_settings(), std::move(layers), std::move(spec)});
+}
+
+Architecture Architecture::read(const Family& family, const json& config, std::string_view source,
+                                const NoticeCallback& on_notice) {
+  ConfigReader file(config, {}, on_notice);
+  ModelSpec spec;
+  try {
+    spec = family.read(file);
+  } catch (const InputError& error) {
+    refuse("{}: {}", source, error);
+  }
+  return {family, std::move(spec), file};
+}
+
+Architecture Architecture::from_scratch(const Family& family, int64_t vocabulary, SettingValues settings) {
+  settings["vocabulary"] = vocabulary;
+  ConfigReader file(nullptr, std::move(settings));
+  return {family, family.read(file), file};
+}
+
+Architecture Architecture::with(const SettingValues& settings) const {
+  ConfigReader file(config_json(), settings);
+  Architecture changed = *this;
+  changed.base_ = Architecture(family(), family().read(file), file).base_;
+  return changed;
+}
+
+Architecture Architecture::with_lora(LoraConfig config) const {
+  if (!family().takes_lora) refuse("a {} takes no LoRA: train its own matrices", family().title);
+  Architecture adapted = *this;
+  adapted.lora_ = checked_lora(std::move(config), parameters_of(base()));
+  return adapted;
+}
+
+Architecture Architecture::with_trainable_tokens(std::vector<int32_t> tokens) const {
+  Architecture changed = *this;
+  changed.trainable_tokens_ = std::move(tokens);
+  return changed;
+}
+
+Architecture Architecture::base() const {
+  Architecture plain = with_trainable_tokens({});
+  plain.lora_.reset();
+  return plain;
+}
+
+const Family& Architecture::family() const { return base_->family; }
+const nn::Sizes& Architecture::sizes() const { return base_->spec.sizes; }
+const LayerGraph& Architecture::layers() const { return *base_->layers; }
+
+OutputHead Architecture::head(const Scope& root, Value tokens) const {
+  OutputHead head{layers().build(root, tokens), std::nullopt, root.pass().upcast_logits};
+  if (lora_) add_lora(root, *lora_);
+  if (!trainable_tokens_.empty()) {
+    head.token_rows = add_token_rows(root.graph(), std::ssize(trainable_tokens_)).at(head.table.id());
+  }
+  return head;
+}
+
+Value Architecture::logits(const Scope& root, Value tokens) const {
+  const OutputHead end = head(root, tokens);
+  const Value predicted = root.pass().predicted;
+  return soft_capped(end.raw_logits(predicted ? embedding(end.hidden, predicted) : end.hidden), end.soft_cap);
+}
+
+json Architecture::config_json() const {
+  json config = base_->config;
+  config["model_type"] = family().model_type;
+  if (family().is_defined) config[kChecksumKey] = checksum();
+  if (!family().class_name.empty()) {
+    config["architectures"] = json::array({family().class_name});
+    // Else transformers would take its defaults for these, which are another tokenizer's.
+    config["bos_token_id"] = config["eos_token_id"] = nullptr;
+  }
+  return config;
+}
+
+bool Architecture::has_gguf() const { return base_->spec.gguf != nullptr; }
+
+GgufLayout Architecture::gguf() const {
+  if (!has_gguf()) fail("GGUF has no form for a {}", family().title);
+  return base_->spec.gguf();
+}
+
+void Architecture::check_same_computation(const json& config, std::string_view source) const {
+  if (!family().is_defined || !config.contains(kChecksumKey) || config[kChecksumKey] == checksum()) return;
+  refuse(
+      "{}: the definition {} has the model's parameters, but computes something else than it did in training. Use the "
+      "code that trained it or, if the change is meant, delete {} from that file",
+      source, quote(family().model_type), kChecksumKey);
+}
+
+SettingValues Architecture::fixed_settings() const {
+  SettingValues fixed = base_->tied_settings;
+  for (const char* name : {"vocabulary", "context", "dropout"}) fixed.erase(name);
+  return fixed;
+}
+
+SettingValues Architecture::inherited_settings(const SettingValues& given) const {
+  SettingValues inherited = base_->spec.inherited_settings ? base_->spec.inherited_settings(given) : SettingValues{};
+  inherited["dropout"] = shortest(sizes().dropout);
+  return inherited;
+}
+
+std::vector<Parameter> parameters_of(const Architecture& model) {
+  Graph graph;
+  const Pass pass{.positions = graph.input("positions", {DType::i32, {1}})};
+  std::ignore = model.head(Scope(pass), graph.input("tokens", {DType::i32, {1}}));
+  return std::move(graph.parameters);
+}
+
+}  // namespace whelp

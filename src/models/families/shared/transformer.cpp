@@ -1,0 +1,223 @@
+#include "models/families/shared/transformer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "core/error.h"
+#include "graph/ops.h"
+#include "io/json.h"
+#include "models/config_values.h"
+#include "nn/activations.h"
+
+namespace whelp {
+namespace {
+
+using nlohmann::json;
+
+constexpr int64_t kMaxIntermediateSize = 1 << 20;
+constexpr int64_t kMaxQueryHeads = 1 << 10;
+/// Matmuls are fastest at a multiple of this.
+constexpr int64_t kIntermediateStep = 64;
+/// Of a model from scratch, in any of the families. The run gives the sizes.
+constexpr TransformerDefaults kFromScratch{.norm_epsilon = 1e-5F, .tied = true};
+
+void check_config(const TransformerConfig& config) {
+  check_sizes(config, kMaxQueryHeads);
+  check_range("the intermediate size", config.intermediate_size, kMaxIntermediateSize);
+  check_range("the number of KV heads", config.kv_heads, config.heads);
+  if (config.heads % config.kv_heads != 0) {
+    refuse("the number of heads, {}, must be a multiple of the number of KV heads, {}", config.heads, config.kv_heads);
+  }
+  check_range("a head's size", config.head_size, op::Attention::kMaxHeadSize);
+  if (config.head_size % 2 != 0) {
+    refuse("a head's size must be even, since RoPE rotates pairs, but it is {}", config.head_size);
+  }
+  check_epsilon(config.norm_epsilon);
+}
+
+void refuse_the_unread(const ConfigReader& file, int64_t context) {
+  const auto expect = [&](const char* key, const std::vector<json>& neutral) {
+    if (!file.was_read(key)) file.expect(key, neutral);
+  };
+  expect("is_causal", {true, nullptr});
+  expect("use_sliding_window", {false, nullptr});
+  expect("sliding_window", {nullptr, context});
+  for (const char* key : {"attention_chunk_size", "pruned_heads", "quantization_config", "auto_map"}) {
+    expect(key, {nullptr, json::object()});
+  }
+  for (const json& type : member(file.file(), "layer_types")) {
+    if (type == "full_attention" || file.was_read("layer_types")) continue;
+    refuse("layer_types has {}, but whelp computes only with \"full_attention\"", excerpt(type));
+  }
+}
+
+nn::Logits transformer_logits(const nn::Scope& root, const TransformerConfig& config, const TransformerBlock& block) {
+  const nn::Scope scope = root / "model";
+  const nn::Table tokens = nn::table(scope / "embed_tokens", config.vocabulary, config.width);
+  nn::Value x = nn::checkpoint(nn::token_embedding(tokens));
+  for (int layer = 0; layer < config.layers; ++layer) {
+    const nn::Scope own = scope / "layers" / layer;
+    x = nn::checkpoint(nn::named(own, block(own, x, config, layer)));
+  }
+  x = nn::rms_norm(scope / "norm", x, config.norm_epsilon);
+  return nn::output_head(x, config.tied ? tokens : nn::table(root / "lm_head", config.vocabulary, config.width));
+}
+
+void check_gguf_features(std::string_view architecture, const TransformerConfig& config, const GgufFeatures& features) {
+  if (config.rope.scaling && !features.rope_scaling) refuse_gguf(architecture, "Llama 3's RoPE scaling");
+  if ((config.output_bias || config.mlp_bias) && !features.biases) {
+    refuse_gguf(architecture, "biases in o_proj or the MLP");
+  }
+  if (config.heads * config.head_size != config.width && !features.any_head_size) {
+    refuse_gguf(architecture, "a head_dim other than hidden_size / num_attention_heads");
+  }
+  if (find_activation(config.activation) != find_activation("silu")) {
+    refuse_gguf(architecture, "the activation " + config.activation);
+  }
+}
+
+/// llama.cpp divides each pair's plain frequency by these.
+std::vector<double> frequency_divisors(const TransformerConfig& config) {
+  std::vector<double> divisors = Rope{config.rope.theta}.frequencies(config.head_size);
+  std::ranges::transform(divisors, config.rope.frequencies(config.head_size), divisors.begin(), std::divides{});
+  return divisors;
+}
+
+void derive_settings(SettingValues& run) {
+  if (setting_in<int64_t>(run, "key_heads") == 0) run["key_heads"] = run.at("heads");
+  // Three matrices of this size hold as many weights as GPT-2's two.
+  if (setting_in<int64_t>(run, "hidden") == 0) {
+    run["hidden"] = round_up(8 * setting_in<int64_t>(run, "width") / 3, kIntermediateStep);
+  }
+}
+
+void check_settings(const SettingValues& run, bool from_scratch) {
+  if (!from_scratch) return;  // a trained model's heads have a size of their own
+  check_multiple(run, "width", "heads");
+  if (const int64_t size = setting_in<int64_t>(run, "width") / setting_in<int64_t>(run, "heads"); size % 2 != 0) {
+    refuse("width / heads must be even, since RoPE rotates pairs, not {}", size);
+  }
+  check_multiple(run, "heads", "key_heads");
+}
+
+}  // namespace
+
+TransformerConfig read_transformer(ConfigReader& file, const TransformerDefaults& defaults) {
+  const TransformerDefaults& usual = file.from_scratch() ? kFromScratch : defaults;
+  TransformerConfig config{{.vocabulary = file.size("vocab_size", usual.vocabulary, "vocabulary"),
+                            .context = file.size("max_position_embeddings", usual.context, "context"),
+                            .layers = file.size("num_hidden_layers", usual.layers, "layers"),
+                            .heads = file.size("num_attention_heads", usual.heads, "heads"),
+                            .width = file.size("hidden_size", usual.hidden_size, "width"),
+                            .dropout = file.fraction("attention_dropout", 0, "dropout")}};
+  const int64_t even_share = config.width / std::max(config.heads, 1);
+  config.kv_heads =
+      file.optional_size("num_key_value_heads", usual.kv_heads != 0 ? usual.kv_heads : config.heads, "key_heads");
+  config.head_size = file.optional_size("head_dim", usual.head_size != 0 ? usual.head_size : even_share);
+  config.intermediate_size = file.size("intermediate_size", usual.intermediate_size, "hidden");
+  config.activation = file.activation("hidden_act", "silu");
+  config.norm_epsilon = file.fraction("rms_norm_eps", usual.norm_epsilon);
+  config.tied = file.flag("tie_word_embeddings", usual.tied);
+  config.rope = read_rope(file, config.context, usual.rope_theta);
+  check_config(config);
+  return config;
+}
+
+nn::Value projection(const nn::Scope& scope, const nn::Value& x, int64_t outputs, bool bias) {
+  return nn::linear(scope, x, outputs, {.bias = bias, .transposed = true});
+}
+
+nn::AttentionOptions attention_options(const TransformerConfig& config) {
+  return {.heads = config.heads,
+          .key_heads = config.kv_heads,
+          .dropout = config.dropout,
+          .rotary_frequencies = config.rope.frequencies(config.head_size),
+          .qk_norm = config.qk_norm,
+          .qk_norm_epsilon = config.norm_epsilon};
+}
+
+nn::Value self_attention(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config,
+                         const nn::AttentionOptions& options) {
+  const int64_t kv_size = config.kv_heads * config.head_size;
+  const nn::Value qkv = nn::stacked_linear(
+      scope, x, {{"q_proj", config.heads * config.head_size}, {"k_proj", kv_size}, {"v_proj", kv_size}},
+      {.bias = config.qkv_bias});
+  const nn::Value mixed = nn::causal_attention(scope, qkv, options);
+  return nn::named(scope, projection(scope / "o_proj", mixed, config.width, config.output_bias));
+}
+
+nn::Value gated_mlp(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config) {
+  const int64_t size = config.intermediate_size;
+  const nn::Value gate_up =
+      nn::stacked_linear(scope, x, {{"gate_proj", size}, {"up_proj", size}}, {.bias = config.mlp_bias});
+  const nn::Value gated = nn::gated_activation(config.activation, gate_up);
+  return nn::named(scope, projection(scope / "down_proj", gated, config.width, config.mlp_bias));
+}
+
+nn::Value pre_norm_block(const nn::Scope& scope, nn::Value x, const TransformerConfig& config, int /*layer*/) {
+  const auto norm = [&](std::string_view name) { return nn::rms_norm(scope / name, x, config.norm_epsilon); };
+  x = x + self_attention(scope / "self_attn", norm("input_layernorm"), config, attention_options(config));
+  return x + gated_mlp(scope / "mlp", norm("post_attention_layernorm"), config);
+}
+
+GgufLayout transformer_gguf(std::string_view architecture, const TransformerConfig& config,
+                            const GgufFeatures& features) {
+  check_gguf_features(architecture, config, features);
+  GgufLayout layout(architecture, config, config.intermediate_size);
+  layout.metadata.insert(layout.metadata.end(), {{"vocab_size", config.vocabulary},
+                                                 {"attention.head_count_kv", config.kv_heads},
+                                                 {"attention.key_length", config.head_size},
+                                                 {"attention.value_length", config.head_size},
+                                                 {"attention.layer_norm_rms_epsilon", config.norm_epsilon},
+                                                 {"rope.dimension_count", config.head_size},
+                                                 {"rope.freq_base", static_cast<float>(config.rope.theta)}});
+  layout.modules = {{"model.embed_tokens", {"token_embd"}},
+                    {"model.layers.{}.input_layernorm", {"blk.{}.attn_norm"}},
+                    {"model.layers.{}.self_attn.q_proj", {"blk.{}.attn_q"}},
+                    {"model.layers.{}.self_attn.k_proj", {"blk.{}.attn_k"}},
+                    {"model.layers.{}.self_attn.v_proj", {"blk.{}.attn_v"}},
+                    {"model.layers.{}.self_attn.q_norm", {"blk.{}.attn_q_norm"}},
+                    {"model.layers.{}.self_attn.k_norm", {"blk.{}.attn_k_norm"}},
+                    {"model.layers.{}.self_attn.o_proj", {"blk.{}.attn_output"}},
+                    {"model.layers.{}.post_attention_layernorm", {"blk.{}.ffn_norm"}},
+                    {"model.layers.{}.mlp.gate_proj", {"blk.{}.ffn_gate"}},
+                    {"model.layers.{}.mlp.up_proj", {"blk.{}.ffn_up"}},
+                    {"model.layers.{}.mlp.down_proj", {"blk.{}.ffn_down"}},
+                    {"model.norm", {"output_norm"}},
+                    {"lm_head", {"output"}}};
+  if (config.rope.scaling) layout.constants["rope_freqs.weight"] = frequency_divisors(config);
+  return layout;
+}
+
+ModelSpec transformer_model(const TransformerConfig& config, TransformerBlock block,
+                            std::function<GgufLayout(const TransformerConfig&)> gguf) {
+  ModelSpec spec{config, [config, block = std::move(block)](const nn::Scope& root) {
+                   return transformer_logits(root, config, block);
+                 }};
+  if (gguf) spec.gguf = std::bind_front(std::move(gguf), config);
+  return spec;
+}
+
+Family transformer_family(std::string model_type, std::string title, std::string_view class_name,
+                          std::function<ModelSpec(ConfigReader&)> read) {
+  const auto read_all = [read = std::move(read)](ConfigReader& file) {
+    ModelSpec spec = read(file);
+    refuse_the_unread(file, spec.sizes.context);
+    return spec;
+  };
+  return {.model_type = std::move(model_type),
+          .title = std::move(title),
+          .class_name = class_name,
+          .read = read_all,
+          .context_may_grow = true,
+          .presets = {"llama-tiny", "llama-tiny"},
+          .settings = {{"key_heads", "Llama", int64_t{0}, "KV heads, which must divide heads; by default as many", 1,
+                        kMaxQueryHeads},
+                       {"hidden", "Llama", int64_t{0},
+                        "Intermediate size of the MLP; by default about 8/3 of the width", 1, kMaxIntermediateSize}},
+          .derive_settings = derive_settings,
+          .check_settings = check_settings};
+}
+
+}  // namespace whelp

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "models/families/shared/rope.h"
+#include "models/family.h"
+
+// What the decoder-only transformers that follow Llama share: the keys of their config.json, RoPE, grouped-query
+// attention, a gated MLP, RMSNorm, and their names in Hugging Face's and llama.cpp's files. A family takes the parts
+// that fit, and writes the others itself. qwen3.cpp is a short example.
+
+namespace whelp {
+
+/// What the family's config class in transformers takes for a key that is absent.
+struct TransformerDefaults {
+  int64_t vocabulary = 0;
+  int64_t context = 0;
+  int layers = 32;
+  int heads = 32;
+  /// 0 means as many as heads.
+  int kv_heads = 0;
+  int64_t hidden_size = 4096;
+  int64_t intermediate_size = 0;
+  /// 0 means hidden_size / heads.
+  int64_t head_size = 0;
+  float norm_epsilon = 1e-6F;
+  double rope_theta = 10000;
+  bool tied = false;
+};
+
+/// Its width is the hidden size, and its dropout that of attention.
+struct TransformerConfig : nn::Sizes {
+  int kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t intermediate_size = 0;
+  std::string activation;
+  float norm_epsilon = 0;
+  /// The output head is the embedding.
+  bool tied = false;
+  Rope rope;
+
+  // read_transformer leaves these to the family.
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool mlp_bias = false;
+  /// Each head's queries and keys get an RMSNorm.
+  bool qk_norm = false;
+};
+
+/// Reads and checks the keys that all of them have.
+TransformerConfig read_transformer(ConfigReader& file, const TransformerDefaults& defaults);
+
+// Layers.
+
+/// torch.nn.Linear
+nn::Value projection(const nn::Scope& scope, const nn::Value& x, int64_t outputs, bool bias);
+/// A block may change them for its layer, as for a sliding window.
+nn::AttentionOptions attention_options(const TransformerConfig& config);
+/// q_proj, k_proj and v_proj, attention, and o_proj.
+nn::Value self_attention(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config,
+                         const nn::AttentionOptions& options);
+/// down_proj(activation(gate_proj(x)) · up_proj(x))
+nn::Value gated_mlp(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config);
+
+/// From the residual stream before a layer to that after it. The scope is "model.layers.N".
+using TransformerBlock =
+    std::function<nn::Value(const nn::Scope& scope, nn::Value x, const TransformerConfig& config, int layer)>;
+/// Llama's: an RMSNorm before attention, and one before the MLP.
+nn::Value pre_norm_block(const nn::Scope& scope, nn::Value x, const TransformerConfig& config, int layer);
+
+// GGUF.
+
+/// What llama.cpp's code for an architecture can do. A model that needs more is refused.
+struct GgufFeatures {
+  bool rope_scaling = false;
+  /// In o_proj and the MLP.
+  bool biases = false;
+  /// Other than hidden_size / heads.
+  bool any_head_size = false;
+};
+/// The usual keys, and the names of pre_norm_block's modules and of q_norm and k_norm. No rows are reordered.
+GgufLayout transformer_gguf(std::string_view architecture, const TransformerConfig& config,
+                            const GgufFeatures& features = {});
+
+// The whole.
+
+/// model.embed_tokens, the blocks, model.norm and lm_head. `gguf` is empty if llama.cpp lacks the family.
+ModelSpec transformer_model(const TransformerConfig& config, TransformerBlock block,
+                            std::function<GgufLayout(const TransformerConfig&)> gguf);
+
+/// With the settings key_heads and hidden, and Llama's presets. Keys that change the result in some family, such as
+/// sliding_window and layer_types, are refused unless `read` has read them.
+Family transformer_family(std::string model_type, std::string title, std::string_view class_name,
+                          std::function<ModelSpec(ConfigReader&)> read);
+
+}  // namespace whelp
