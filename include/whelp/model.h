@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "whelp/array.h"
 #include "whelp/error.h"
 #include "whelp/generation.h"
 #include "whelp/options.h"
@@ -49,13 +51,17 @@ struct ModelOptions {
 struct ModelInfo {
   /// The model_type of its config.json.
   std::string architecture;
+  /// As people write it: "GPT-2" or "Qwen3".
+  std::string family;
   int64_t parameters = 0;
   int64_t vocabulary = 0;
   /// The model's own, or ModelOptions::context.
   int64_t context = 0;
   /// Those with attention, as trace() counts them.
   int layers = 0;
-  /// It has a chat template, or an end token with which whelp's plain one works.
+  /// Its traces show neurons firing.
+  bool has_neurons = false;
+  /// It has a chat template, or an EOS token with which whelp's plain one works.
   bool can_chat = false;
   /// Its folder or file.
   std::filesystem::path path;
@@ -137,6 +143,22 @@ class Model {
 
   /// [ids, ModelInfo::vocabulary]: row i scores the token that follows ids[i]. It refuses more tokens than the context.
   std::vector<float> logits(const std::vector<int32_t>& ids, const StopCallback& should_stop = {});
+
+  /// For each sequence of n ids, n − 1 natural logarithms: entry i is of the probability of ids[i + 1] after those
+  /// before it. The sequences run in batches, and no logits leave the device. Each has from 1 token to the context.
+  std::vector<std::vector<float>> logprobs(const std::vector<std::vector<int32_t>>& sequences,
+                                           const StopCallback& should_stop = {});
+
+  /// Hugging Face's names, in the model's order. An adapter adds its lora_A and lora_B, which are not merged.
+  [[nodiscard]] std::vector<std::string> weight_names() const;
+  /// With the shape and the values that the model's files have, whatever the device rounds them to.
+  [[nodiscard]] Array weight(std::string_view name) const;
+
+  /// Those of Hugging Face's modules whose outputs they are, such as "model.layers.0.mlp", in the model's order.
+  [[nodiscard]] std::vector<std::string> activation_names() const;
+  /// [ids, width] for each name, from one forward pass. It refuses more tokens than the context.
+  std::map<std::string, Array> activations(const std::vector<int32_t>& ids, const std::vector<std::string>& names,
+                                           const StopCallback& should_stop = {});
 
   /// Layers count from 0. It refuses more tokens than the context or Trace::kMostTokens.
   Trace trace(const std::vector<int32_t>& ids, int layer, const StopCallback& should_stop = {});

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <map>
 #include <mutex>
 
 #include "arrays.h"
@@ -104,6 +105,35 @@ NumpyArray logits(Model& model, const std::vector<int32_t>& ids, const nb::calla
   return to_numpy(std::move(result));
 }
 
+nb::list logprobs(Model& model, const std::vector<std::vector<int32_t>>& sequences, const nb::callable& poll) {
+  Watcher watcher(poll);
+  std::vector<std::vector<float>> results;
+  watcher.run([&] { results = model.logprobs(sequences, watcher.should_stop()); });
+  nb::list arrays;
+  for (std::vector<float>& values : results) arrays.append(to_numpy({{std::ssize(values)}, std::move(values)}));
+  return arrays;
+}
+
+NumpyArray weight(const Model& model, const std::string& name) {
+  return to_numpy([&] {
+    const nb::gil_scoped_release release;
+    return model.weight(name);
+  }());
+}
+
+nb::dict activations(Model& model, const std::vector<int32_t>& ids, const nb::dict& given, const nb::callable& poll) {
+  std::vector<std::string> names;
+  read_option(given, "names", names);
+  Watcher watcher(poll);
+  std::map<std::string, Array> results;
+  watcher.run([&] { results = model.activations(ids, names, watcher.should_stop()); });
+  nb::dict arrays;
+  for (const std::string& name : names) {
+    if (auto result = results.extract(name)) arrays[name.c_str()] = to_numpy(std::move(result.mapped()));
+  }
+  return arrays;
+}
+
 nb::dict evaluate(Model& model, const nb::dict& given, const nb::callable& poll) {
   EvalOptions options;
   read_option(given, "data", options.data);
@@ -168,6 +198,11 @@ void bind_model(nb::module_& module) {
       .def("encode", encode)
       .def("stream", stream)
       .def("logits", logits)
+      .def("logprobs", logprobs)
+      .def("weight_names", &Model::weight_names)
+      .def("weight", weight)
+      .def("activation_names", &Model::activation_names)
+      .def("activations", activations)
       .def("eval", evaluate);
   module.def("load", load).def("export", write_model).def("devices", devices);
 }

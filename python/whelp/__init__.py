@@ -7,12 +7,14 @@ For example:
 """
 
 from . import nn
+from ._arrays import NamedArrays
 from ._bench import BenchResult, OperationTime, bench
 from ._core import Error, InputError, __version__
 from ._data_report import DataReport, Example, data
 from ._events import Download, Event, Notice, Plan, Sample, Step, Validation
 from ._machine import Device, devices, rank
 from ._model import Evaluation, Model, ModelInfo, Stream, Tokenizer, export, load
+from ._trainer import Trainer
 from ._training import StopTraining, TrainResult, train
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "InputError",
     "Model",
     "ModelInfo",
+    "NamedArrays",
     "Notice",
     "OperationTime",
     "Plan",
@@ -36,6 +39,7 @@ __all__ = [
     "Stream",
     "Tokenizer",
     "TrainResult",
+    "Trainer",
     "Validation",
     "__version__",
     "bench",

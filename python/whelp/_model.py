@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Literal, Self, Unpack, overload
 
 from . import _core
-from ._arrays import Array
+from ._arrays import Array, NamedArrays
 from ._data import Columns, Data, PathLike, Spool, as_pairs
 from ._definition import DefinitionLike
 from ._engine import Handle, engine_call, poll
-from ._prompts import Prompt, Sampling, as_ids, given, prompt_fields, sampling_fields, split_prompts
+from ._prompts import Prompt, Sampling, as_ids, for_each, given, prompt_fields, sampling_fields, split_prompts
 from ._wording import log_notice
 
 
@@ -184,19 +184,47 @@ class Model:
         if stream:
             raise _core.InputError("stream=True takes one prompt; streams that are open at once run as one batch")
         with ExitStack() as open_streams:
-            streams = []
-            for index, each in enumerate(prompts):
-                try:
-                    streams.append(open_streams.enter_context(self._start(each, options)))
-                except _core.InputError as error:
-                    error.add_note(f"This is about prompt[{index}].")
-                    raise
+            streams = for_each(prompts, lambda each: open_streams.enter_context(self._start(each, options)))
             return ["".join(pieces) for pieces in streams]
 
     def logits(self, prompt: Prompt) -> Array:
         """An array [tokens, vocabulary], whose row i scores the token that follows the prompt's token i."""
         with self._calls.call():
             return self._model.get().logits(self._encode(prompt), self._calls.poll)
+
+    @overload
+    def logprobs(self, prompt: Prompt) -> Array: ...  # type: ignore[overload-overlap]  # a str is a sequence of strs
+    @overload
+    def logprobs(self, prompt: Sequence[Prompt]) -> list[Array]: ...
+    def logprobs(self, prompt: Prompt | Sequence[Prompt]) -> Array | list[Array]:
+        """An array [tokens - 1], whose entry i is the log-probability of the prompt's token i + 1.
+
+        A list of prompts runs in batches, and gives a list.
+        """
+        prompts = split_prompts(prompt)
+        if prompts is None:
+            with self._calls.call():
+                return self._model.get().logprobs([self._encode(prompt)], self._calls.poll)[0]
+        with self._calls.call():
+            return self._model.get().logprobs(for_each(prompts, self._encode), self._calls.poll)
+
+    @property
+    def weights(self) -> NamedArrays:
+        """By Hugging Face's names, as the model's files have them. An adapter's lora_A and lora_B are not merged."""
+        with self._calls.call(needs_device=False):
+            return NamedArrays(self._model.get().weight_names(), self._weight)
+
+    @property
+    def activation_names(self) -> list[str]:
+        """In the model's order. Each is that of the Hugging Face module whose output it is."""
+        with self._calls.call(needs_device=False):
+            return self._model.get().activation_names()
+
+    def activations(self, prompt: Prompt, names: str | Iterable[str] | None = None) -> dict[str, Array]:
+        """An array [tokens, width] for each of some `activation_names`, or for all, from one forward pass."""
+        wanted = self.activation_names if names is None else [names] if isinstance(names, str) else list(names)
+        with self._calls.call():
+            return self._model.get().activations(self._encode(prompt), {"names": wanted}, self._calls.poll)
 
     def eval(
         self,
@@ -232,6 +260,10 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _weight(self, name: str) -> Array:
+        with self._calls.call(needs_device=False):
+            return self._model.get().weight(name)
 
     def _encode(self, prompt: object) -> list[int]:
         return self._model.get().encode(prompt_fields(prompt))

@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from ._core import InputError
@@ -55,6 +55,18 @@ def split_prompts(prompts: Any) -> list[Any] | None:
     if not isinstance(prompts, list | tuple):
         return None
     return list(prompts) if not prompts or isinstance(plain(prompts[0]), str | list | tuple) else None
+
+
+def for_each[T](prompts: Iterable[Any], call: Callable[[Any], T]) -> list[T]:
+    """A refusal says which prompt it is about."""
+    results = []
+    for index, prompt in enumerate(prompts):
+        try:
+            results.append(call(prompt))
+        except InputError as error:
+            error.add_note(f"This is about prompt[{index}].")
+            raise
+    return results
 
 
 def prompt_fields(prompt: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/batches/data_set.h"
 #include "data/tokens/preparation.h"
 #include "infer/evaluator.h"
@@ -17,32 +18,32 @@
 namespace whelp {
 namespace {
 
-/// Enough to keep a GPU busy while it evaluates.
-constexpr int64_t kUsualBatchTokens = 1 << 13;
 /// A window's logits are held at once, and for a context of 131,072 they would not fit.
 constexpr int64_t kUsualWindow = 2048;
 constexpr int64_t kMaxBatchTokens = 1 << 24;
-/// A batch whose size was left open stays within this, beside the weights.
-constexpr int64_t kUsualBatchBytes = int64_t{1} << 30;
 
 /// The form of state that the options ask for, once they are found to fit the model.
 StateForm checked_state(const EvalOptions& options, const Architecture& model) {
   const StateForm state = state_form_named(options.state);
-  if (!model.is_recurrent() && (state != StateForm::none || options.chunk != 0)) {
-    refuse("{} is for a recurrent model, such as BDH; leave it out", options.chunk != 0 ? "--chunk" : "--state");
+  const bool carries_state = memory_of(model).is_all_state();
+  if (!carries_state && (state != StateForm::none || options.chunk != 0)) {
+    refuse("{} is for a recurrent model, such as BDH; leave it out",
+           options.chunk != 0 ? option("chunk") : option("state"));
   }
-  if (options.chunk != 0 && state == StateForm::none) refuse("--chunk needs --state f32 or --state int8");
+  if (options.chunk != 0 && state == StateForm::none) {
+    refuse("{} needs {} or {}", option("chunk"), option("state", "f32"), option("state", "int8"));
+  }
   if (options.chunk < 0 || options.chunk > model.context()) {
-    refuse("--chunk must be from 1 to the model's context of {}, not {}", model.context(), options.chunk);
+    refuse("{} must be from 1 to the model's context of {}, not {}", option("chunk"), model.context(), options.chunk);
   }
   if (state == StateForm::none && (options.context < 0 || options.context > model.context())) {
-    refuse("--context must be from 1 to the model's {}, not {}{}", model.context(), options.context,
-           model.is_recurrent() && options.context > 0 ? "; with --state f32 it may be longer" : "");
+    refuse("{} must be from 1 to the model's {}, not {}{}", option("context"), model.context(), options.context,
+           carries_state && options.context > 0 ? phrase("; with {} it may be longer", option("state", "f32")) : "");
   }
   if (options.context < 0 || options.context > kMaxBatchTokens) {
-    refuse("--context must be from 1 to {}, not {}", kMaxBatchTokens, options.context);
+    refuse("{} must be from 1 to {}, not {}", option("context"), kMaxBatchTokens, options.context);
   }
-  if (options.batch_size < 0) refuse("--batch-size must be 1 or more, not {}", options.batch_size);
+  if (options.batch_size < 0) refuse("{} must be 1 or more, not {}", option("batch_size"), options.batch_size);
   return state;
 }
 
@@ -60,26 +61,11 @@ int64_t window_for(const EvalOptions& options, int64_t context, const Prepared& 
   const int64_t scored = data.tokens.size() - 1;
   const int64_t usual = std::max(kUsualWindow, round_up(context_for_most_rows(data), kChunkTokens));
   if (options.context == 0 && std::min(context, scored) > usual && !data.has_rows()) {
-    notify(on_notice, "scoring windows of {} tokens; --context takes up to the model's {}", usual, context);
+    notify(on_notice, "scoring windows of {} tokens; {} takes up to the model's {}", usual, option("context"), context);
   }
   const int64_t window = options.context > 0 ? options.context : std::min(context, usual);
   // A short text is padded only to whole chunks.
   return std::min(window, round_up(std::max<int64_t>(scored, 1), kChunkTokens));
-}
-
-/// Halves the sequences until the device takes the plan and has room for it, or one is left.
-Plan largest_plan(const Runtime& runtime, const Architecture& model, WeightForm weights, PassShape& shape,
-                  int64_t most_bytes) {
-  Device& device = runtime.device();
-  for (;; shape.sequences = ceil_div(shape.sequences, 2)) {
-    try {
-      Plan plan = plan_evaluation(device, model, shape, weights);
-      const bool fits = runtime.missing_bytes({&plan, 1}) <= std::min(most_bytes, device.available_bytes());
-      if (fits || shape.sequences == 1) return plan;
-    } catch (const Error&) {
-      if (shape.sequences == 1) throw;
-    }
-  }
 }
 
 }  // namespace
@@ -109,8 +95,8 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
   Score score;
   const auto run = [&](Runtime& runtime, const StopCallback& stopped) {
     const int64_t most_bytes = sized ? runtime.device().available_bytes() : kUsualBatchBytes;
-    const Plan plan = largest_plan(runtime, model, inference.form().weights, shape, most_bytes);
-    reserve_or_refuse(runtime, {&plan, 1}, "a shorter --context, ");
+    const Plan plan = plan_largest_evaluation(runtime, model, inference.form().weights, shape, most_bytes);
+    reserve_or_refuse(runtime, {&plan, 1}, phrase("a shorter {}, ", option("context")));
     score = Evaluator(runtime, plan, shape, window).evaluate(*examples, stopped).value_or(Score{});
   };
   inference.borrow(run, options.should_stop);

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/messages.h"
-#include "models/families/bdh_config.h"
-#include "models/passes.h"
 #include "weights/gguf_model.h"
-#include "weights/model_folder.h"
 #include "weights/model_saving.h"
+#include "weights/model_store.h"
 #include "weights/packed_model.h"
 
 namespace whelp {
@@ -27,7 +27,7 @@ bool is_model_file(std::string_view name) {
          (name.starts_with("model-") && name.ends_with(".safetensors"));
 }
 
-bool is_part_of(const ModelFolder& source, const fs::path& file) {
+bool is_part_of(const ModelStore& source, const fs::path& file) {
   std::error_code error;
   for (const fs::path& folder : {source.path(), source.base_path()}) {
     for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
@@ -40,35 +40,36 @@ bool is_part_of(const ModelFolder& source, const fs::path& file) {
 }
 
 /// For the formats that are one file. Creates the folder that it goes in.
-void prepare_file(const ModelFolder& source, const ExportOptions& options) {
-  if (options.out.empty()) refuse("name the file to write with --out");
-  const std::string name = quote_path(options.out);
+void prepare_file(const ModelStore& source, const ExportOptions& options) {
+  if (options.out.empty()) refuse("name the file to write with {}", option("out"));
+  const Phrase name = phrase("{} {}", option("out"), quote_path(options.out));
   std::error_code error;
   if (!options.out.has_filename() || fs::is_directory(options.out, error)) {
-    refuse("--out {} is a folder, but a {} model is one file; name the file", name, options.format);
+    refuse("{} is a folder, but a {} model is one file; name the file", name, options.format);
   }
   if (fs::exists(fs::symlink_status(options.out, error))) {
-    if (!fs::is_regular_file(options.out, error)) refuse("--out {} is not a regular file; choose another name", name);
+    if (!fs::is_regular_file(options.out, error)) refuse("{} is not a regular file; choose another name", name);
     if (is_part_of(source, options.out)) {
-      refuse("--out {} is a part of the model that is being exported; choose another name", name);
+      refuse("{} is a part of the model that is being exported; choose another name", name);
     }
-    if (!options.force) refuse("--out {} exists already; choose another name, or add --force to replace it", name);
+    if (!options.force)
+      refuse("{} exists already; choose another name, or add {} to replace it", name, option("force", true));
   }
   if (options.out.has_parent_path()) create_folder(options.out.parent_path());
 }
 
-void check_folder(const ModelFolder& source, const ExportOptions& options) {
-  if (options.out.empty()) refuse("name the folder to write with --out");
-  const std::string name = quote_path(options.out);
+void check_folder(const ModelStore& source, const ExportOptions& options) {
+  if (options.out.empty()) refuse("name the folder to write with {}", option("out"));
+  const Phrase name = phrase("{} {}", option("out"), quote_path(options.out));
   std::error_code error;
   if (!fs::exists(fs::symlink_status(options.out, error))) return;
-  if (!fs::is_directory(options.out, error)) refuse("--out {} is not a folder; choose another name", name);
+  if (!fs::is_directory(options.out, error)) refuse("{} is not a folder; choose another name", name);
   if (fs::equivalent(options.out, source.path(), error) || fs::equivalent(options.out, source.base_path(), error)) {
-    refuse("--out {} holds the model that is being exported; choose another name", name);
+    refuse("{} holds the model that is being exported; choose another name", name);
   }
-  if (fs::exists(options.out / "run.toml", error)) refuse("--out {} holds a run; choose another name", name);
+  if (fs::exists(options.out / "run.toml", error)) refuse("{} holds a run; choose another name", name);
   if (!options.force && !fs::is_empty(options.out, error)) {
-    refuse("--out {} is not empty; choose another name, or add --force to replace the model in it", name);
+    refuse("{} is not empty; choose another name, or add {} to replace the model in it", name, option("force", true));
   }
 }
 
@@ -117,76 +118,76 @@ class StagedFolder {
   fs::path path_;
 };
 
-int64_t export_folder(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& /*on_notice*/) {
-  if (!options.quant.empty()) refuse("--format hf writes f32 weights; leave --quant out");
+WeightSource merged_weights(const ModelStore& source) {
+  return [&source](const Parameter& parameter) { return source.merged_weight(parameter); };
+}
+
+int64_t export_folder(const ModelStore& source, const ExportOptions& options, const NoticeCallback& /*on_notice*/) {
+  if (!options.quant.empty()) refuse("{} writes f32 weights; leave {} out", option("format", "hf"), option("quant"));
   check_folder(source, options);
   create_folder(options.out);
   try {
     StagedFolder folder(options.out);
-    save_model_folder(folder.path(), *source.base(), source.tokenizer(),
-                      [&](const Parameter& parameter) { return source.merged_weight(parameter); });
+    save_model_folder(folder.path(), source.architecture().base(), source.tokenizer(), merged_weights(source));
     return folder.commit();
   } catch (const fs::filesystem_error& error) {
     fail("cannot write {}: {}", quote_path(error.path1()), error.code().message());
   }
 }
 
-int64_t export_gguf(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& on_notice) {
-  if (options.definition) refuse("llama.cpp cannot run a definition's model; the format hf writes it for whelp");
-  if (dynamic_cast<const Bdh*>(source.base().get()) != nullptr) {
-    refuse("{} holds a BDH, which llama.cpp cannot run; --format packed writes it as one small file for whelp",
-           quote_path(source.path()));
+bool can_be_packed(const Architecture& model) { return model.family().has_setting("quant"); }
+
+int64_t export_gguf(const ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice) {
+  if (const Architecture& model = source.architecture(); !model.has_gguf()) {
+    refuse("llama.cpp cannot run the {} model in {}; {} writes it for whelp", model.family().title,
+           quote_path(source.path()), option("format", can_be_packed(model) ? "packed" : "hf"));
   }
   if (!options.quant.empty() && options.quant != "f16" && options.quant != "q8_0") {
-    refuse("with --format gguf, --quant takes f16 or q8_0, not {}", quote(options.quant));
+    refuse("with {}, {} takes f16 or q8_0, not {}", option("format", "gguf"), option("quant"), quote(options.quant));
   }
   prepare_file(source, options);
-  write_gguf_model(
-      options.out, *source.base(), source.tokenizer(),
-      [&](const Parameter& parameter) { return source.merged_weight(parameter); },
-      options.quant == "q8_0" ? GgufType::q8_0 : GgufType::f16, on_notice);
+  write_gguf_model(options.out, source.architecture().base(), source.tokenizer(), merged_weights(source),
+                   options.quant == "q8_0" ? GgufType::q8_0 : GgufType::f16, on_notice);
   return static_cast<int64_t>(fs::file_size(options.out));
 }
 
-BdhConfig rounded(BdhConfig config, std::string_view quant, const NoticeCallback& on_notice) {
-  const WeightFormat format = weight_format_named(quant).value_or(WeightFormat::floats);
-  if (format == WeightFormat::floats) refuse("--quant takes int8, ternary or binary, not {}", quote(quant));
-  bool changed = false;
-  for (Quantization* matrix : {&config.encoder, &config.encoder_v, &config.decoder}) {
-    changed |= matrix->weights != format;
-    matrix->weights = format;
+/// With all its low-bit matrices in the format that `quant` names.
+Architecture rounded(const Architecture& model, const std::string& quant, const NoticeCallback& on_notice) {
+  if (quant != "int8" && quant != "ternary" && quant != "binary") {
+    refuse("{} takes int8, ternary or binary, not {}", option("quant"), quote(quant));
   }
-  if (changed) {
-    notify(on_notice,
-           "rounding to {0} after training, which can cost much more than training with --quant {0}: compare the two "
-           "models with `whelp eval`",
-           quant);
+  Architecture result = model.with({{"quant", quant}});
+  if (result.config_json() != model.config_json()) {
+    notify(
+        on_notice,
+        "rounding to {} after training, which can cost much more than training with {}: compare the two models with {}",
+        quant, option("quant", quant), command("eval"));
   }
-  return config;
+  return result;
 }
 
-int64_t export_packed(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& on_notice) {
-  const fs::path& path = source.path();
-  const auto* trained = dynamic_cast<const Bdh*>(&source.architecture());
-  if (trained == nullptr) refuse("--format packed is for BDH, and {} holds another model", quote_path(path));
-
-  const Bdh model(options.quant.empty() ? trained->config() : rounded(trained->config(), options.quant, on_notice));
+int64_t export_packed(const ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice) {
+  const Architecture trained = source.architecture().base();
+  if (!can_be_packed(trained)) {
+    refuse("{} is for models with low-bit matrices, and the {} model in {} has no such form",
+           option("format", "packed"), trained.family().title, quote_path(source.path()));
+  }
+  const Architecture model = options.quant.empty() ? trained : rounded(trained, options.quant, on_notice);
   if (std::ranges::none_of(parameters_of(model), is_low_bit)) {
     refuse(
-        "{} has only float matrices, so there is nothing to pack; train it further with `whelp train --quant ternary`, "
-        "or add --quant int8 to round it as it is",
-        quote_path(path));
+        "{} has only float matrices, so there is nothing to pack; train it further with {}, or add {} to round it as "
+        "it is",
+        quote_path(source.path()), command("train", {option("quant", "ternary")}), option("quant", "int8"));
   }
   prepare_file(source, options);
-  write_packed_model(options.out, model, source.tokenizer(),
-                     [&](const Parameter& parameter) { return source.weight(parameter); });
+  write_packed_model(options.out, model, source.tokenizer(), merged_weights(source));
   return static_cast<int64_t>(fs::file_size(options.out));
 }
 
 struct Format {
   std::string_view name;
   /// Gives the bytes that it wrote.
-  int64_t (*write)(const ModelFolder& source, const ExportOptions& options, const NoticeCallback& on_notice);
+  int64_t (*write)(const ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice);
 };
 constexpr auto kFormats =
     std::to_array<Format>({{"hf", export_folder}, {"gguf", export_gguf}, {"packed", export_packed}});
@@ -194,18 +195,17 @@ constexpr auto kFormats =
 const Format& format_named(std::string_view name) {
   const auto* found = std::ranges::find(kFormats, name, &Format::name);
   if (found != kFormats.end()) return *found;
-  std::string choices;
-  for (const Format& format : kFormats)
-    choices += fmt::format("{}--format {}", choices.empty() ? "" : " or ", format.name);
-  if (name.empty()) refuse("name the format to write: {}", choices);
-  refuse("whelp cannot write --format {}; use {}", quote(name), choices);
+  std::vector<Phrase> choices;
+  for (const Format& format : kFormats) choices.push_back(option("format", format.name));
+  if (name.empty()) refuse("name the format to write: {}", joined(choices, " or "));
+  refuse("whelp cannot write {} {}; use {}", option("format"), quote(name), joined(choices, " or "));
 }
 
 }  // namespace
 
 Exported export_model(const fs::path& model, const ExportOptions& options, const NoticeCallback& on_notice) {
   const Format& format = format_named(options.format);
-  const ModelFolder source(model, hub_notices(on_notice, options.should_stop), options.definition);
+  const ModelStore source(model, hub_notices(on_notice, options.should_stop), options.definition);
   if (source.is_packed()) refuse("{} is packed already; export the folder that it came from", quote_path(model));
   return {options.out, format.write(source, options, on_notice)};
 }

@@ -65,9 +65,6 @@ Inference::Decoding::Decoding(Runtime weights, const Architecture& model, const 
                     form.slots > 1 ? phrase("a smaller {}, {}", option("batch_size"), shorter) : shorter);
 }
 
-Inference::Tracing::Tracing(Runtime weights, const Architecture& model, const DecodingForm& form)
-    : runtime(std::move(weights)), tracer(runtime, model, form.precision, form.weights) {}
-
 Inference::Inference(const ChosenDevice& chosen, const Architecture& model, const Tokenizer& tokenizer,
                      const ModelOptions& options, WriteWeights write_weights, NoticeCallback on_notice)
     : device_(chosen.device.get()),
@@ -243,15 +240,13 @@ std::vector<float> Inference::logits(std::span<const int32_t> tokens, const Stop
   return logits;
 }
 
-Trace Inference::trace(std::span<const int32_t> tokens, int layer, const StopCallback& should_stop) {
-  Trace trace;
-  call(
-      [&](const StopCallback&) {
-        if (!tracing_) tracing_.emplace(borrow_weights(), *model_, form_);
-        trace = tracing_->tracer.trace(tokens, layer);
-      },
-      should_stop);
-  return trace;
+void Inference::inspect(const std::function<void(Inspector&, const StopCallback&)>& work,
+                        const StopCallback& should_stop) {
+  const auto lend = [&](const StopCallback& stopped) {
+    if (!inspector_) inspector_.emplace(borrow_weights(), *model_, form_.precision, form_.weights);
+    work(*inspector_, stopped);
+  };
+  call(lend, should_stop);
 }
 
 std::vector<TimedCall> Inference::profile(int64_t tokens) {

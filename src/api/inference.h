@@ -11,8 +11,8 @@
 #include "api/open_device.h"
 #include "api/session.h"
 #include "api/timing.h"
+#include "infer/inspector.h"
 #include "infer/scheduler.h"
-#include "infer/tracer.h"
 #include "whelp/model.h"
 
 namespace whelp {
@@ -45,12 +45,14 @@ class Inference {
   /// Refuses whatever start() would.
   [[nodiscard]] Prompt prompt_for(GenerateOptions options, const NoticeCallback& on_notice = {}) const;
   Session start(const GenerateOptions& options);
-  Trace trace(std::span<const int32_t> tokens, int layer, const StopCallback& should_stop);
   std::vector<float> logits(std::span<const int32_t> tokens, const StopCallback& should_stop);
 
   /// Runs `work` on the device's thread, between two steps, and waits for it. The runtime holds the weights, and goes
   /// with all else that was allocated in it.
   void borrow(const Work& work, const StopCallback& should_stop);
+  /// Likewise, with an inspector that lasts from call to call.
+  void inspect(const std::function<void(Inspector&, const StopCallback& stopped)>& work,
+               const StopCallback& should_stop);
 
   /// The operations of a step of the whole batch, in which every sequence holds `tokens`. No generation may be running.
   std::vector<TimedCall> profile(int64_t tokens);
@@ -65,12 +67,6 @@ class Inference {
     Runtime runtime;
     Decoder decoder;
     Scheduler scheduler;
-  };
-  struct Tracing {
-    Tracing(Runtime weights, const Architecture& model, const DecodingForm& form);
-
-    Runtime runtime;
-    Tracer tracer;
   };
 
   /// The context, for a generation whose window must not slide.
@@ -100,7 +96,7 @@ class Inference {
   std::optional<Decoding> decoding_;
   /// For logits, which leave the caches of generations alone.
   std::optional<Decoding> scoring_;
-  std::optional<Tracing> tracing_;
+  std::optional<Inspector> inspector_;
 
   std::mutex mutex_;
   std::condition_variable posted_;

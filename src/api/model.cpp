@@ -1,16 +1,17 @@
 #include "whelp/model.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <utility>
 
+#include "api/array.h"
 #include "api/evaluation.h"
 #include "api/inference.h"
 #include "core/error.h"
+#include "infer/tracer.h"
 #include "io/messages.h"
+#include "nn/neuron_layers.h"
 #include "text/streams.h"
-#include "weights/generation_config.h"
-#include "weights/model_folder.h"
+#include "weights/model_store.h"
 #include "weights/weights.h"
 
 namespace whelp {
@@ -30,20 +31,28 @@ void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
   }
 }
 
-ModelInfo describe(const ModelFolder& folder, const ChosenDevice& chosen, int64_t context,
-                   const NoticeCallback& on_notice) {
-  const Architecture& model = folder.architecture();
-  const Tokenizer& tokenizer = folder.tokenizer();
-  return {.architecture = model.config_json().at("model_type").get<std::string>(),
-          .parameters = count_elements(parameters_of(model)),
+void check_sequence(const std::vector<int32_t>& ids, const ModelInfo& model) {
+  if (ids.empty() || std::ssize(ids) > model.context) {
+    refuse("a sequence must have from 1 token to the context of {}, not {}", model.context, ids.size());
+  }
+  check_ids(ids, model.vocabulary);
+}
+
+ModelInfo describe(const ModelStore& store, const ChosenDevice& chosen, const Inference& inference) {
+  const Architecture& model = store.architecture();
+  const Tokenizer& tokenizer = store.tokenizer();
+  return {.architecture = model.family().model_type,
+          .family = model.family().title,
+          .parameters = count_elements(store.parameters()),
           .vocabulary = tokenizer.size(),
-          .context = context,
-          .layers = count_tapped_layers(model),
+          .context = inference.context(),
+          .layers = static_cast<int>(memory_of(model).layers.size()),
+          .has_neurons = has_neuron_layers(evaluation_graph(model, {})),
           .can_chat = tokenizer.chat_template() || !tokenizer.roles().ends.empty(),
-          .path = folder.path(),
+          .path = store.path(),
           .device = chosen.device->info().id,
           .precision = std::string(format_as(chosen.precision.dtype)),
-          .sampling = sampling_defaults(tokenizer, on_notice)};
+          .sampling = inference.prompts().sampling()};
 }
 
 }  // namespace
@@ -53,15 +62,15 @@ class Model::Impl {
   Impl(const std::filesystem::path& path, const DeviceChoice& choice, const ModelOptions& options,
        NoticeCallback notices)
       : on_notice(std::move(notices)),
-        folder(path, hub_notices(on_notice, options.should_stop), options.definition),
-        chosen(open_device_for(folder.architecture(), choice, options, on_notice)),
+        store(path, hub_notices(on_notice, options.should_stop), options.definition),
+        chosen(open_device_for(store.architecture(), choice, options, on_notice)),
         inference(
-            chosen, folder.architecture(), folder.tokenizer(), options,
-            [this](Runtime& runtime) { folder.load_weights(runtime); }, on_notice),
-        info(describe(folder, chosen, inference.context(), on_notice)) {}
+            chosen, store.architecture(), store.tokenizer(), options,
+            [this](Runtime& runtime) { store.load_weights(runtime); }, on_notice),
+        info(describe(store, chosen, inference)) {}
 
   NoticeCallback on_notice;
-  ModelFolder folder;
+  ModelStore store;
   ChosenDevice chosen;
   Inference inference;
   ModelInfo info;
@@ -91,12 +100,12 @@ const ModelInfo& Model::info() const { return impl_->info; }
 
 std::vector<int32_t> Model::tokenize(std::string_view text, const TokenOptions& options) const {
   const EncodeOptions encoding{.special_tokens = !options.split_special_tokens, .framed = !options.bare};
-  return impl_->folder.tokenizer().encode(text, encoding).span().ids();
+  return impl_->store.tokenizer().encode(text, encoding).span().ids();
 }
 
 std::string Model::detokenize(const std::vector<int32_t>& ids) const {
   check_ids(ids, info().vocabulary);
-  Detokenizer characters(impl_->folder.tokenizer(), true);
+  Detokenizer characters(impl_->store.tokenizer(), true);
   std::string text;
   for (const int32_t id : ids) text += characters.push(id);
   return text + characters.finish();
@@ -119,24 +128,81 @@ Generation Model::generate(const GenerateOptions& options, const TextCallback& o
 }
 
 std::vector<float> Model::logits(const std::vector<int32_t>& ids, const StopCallback& should_stop) {
-  if (ids.empty() || std::ssize(ids) > info().context) {
-    refuse("logits take from 1 token to the context of {}, not {}", info().context, ids.size());
-  }
-  check_ids(ids, info().vocabulary);
+  check_sequence(ids, info());
   return impl_->inference.logits(ids, should_stop);
+}
+
+std::vector<std::vector<float>> Model::logprobs(const std::vector<std::vector<int32_t>>& sequences,
+                                                const StopCallback& should_stop) {
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    try {
+      check_sequence(sequences[i], info());
+    } catch (const InputError& error) {
+      if (sequences.size() == 1) throw;
+      refuse("sequence {}: {}", i, error);
+    }
+  }
+  std::vector<std::vector<float>> results;
+  impl_->inference.inspect(
+      [&](Inspector& inspector, const StopCallback& stopped) { results = inspector.logprobs(sequences, stopped); },
+      should_stop);
+  return results;
+}
+
+std::vector<std::string> Model::weight_names() const {
+  std::vector<std::string> names;
+  for (const Parameter& parameter : impl_->store.parameters()) names.push_back(parameter.name);
+  return names;
+}
+
+Array Model::weight(std::string_view name) const {
+  const std::vector<Parameter>& parameters = impl_->store.parameters();
+  const auto found = std::ranges::find(parameters, name, &Parameter::name);
+  if (found == parameters.end())
+    refuse("the model has no weight {}; weight_names lists those that it has", quote(name));
+  const StoredWeight stored = impl_->store.stored_weight(*found);
+  return stored.scales ? to_array(to_stored_layout(*found, floats_of(*found, stored))) : to_array(stored);
+}
+
+std::vector<std::string> Model::activation_names() const {
+  std::vector<std::string> names;
+  for (const NamedActivation& activation : impl_->store.architecture().layers().activations()) {
+    names.push_back(activation.name);
+  }
+  return names;
+}
+
+std::map<std::string, Array> Model::activations(const std::vector<int32_t>& ids, const std::vector<std::string>& names,
+                                                const StopCallback& should_stop) {
+  check_sequence(ids, info());
+  const std::vector<std::string> known = activation_names();
+  for (const std::string& name : names) {
+    if (std::ranges::count(known, name) > 0) continue;
+    refuse("the model has no activation {}; activation_names lists those that it has", quote(name));
+  }
+  if (names.empty()) return {};
+  Inspector::Outputs outputs;
+  impl_->inference.inspect(
+      [&](Inspector& inspector, const StopCallback&) { outputs = inspector.activations(ids, names); }, should_stop);
+  std::map<std::string, Array> arrays;
+  for (auto& [name, tensor] : outputs) arrays[name] = to_array(std::exchange(tensor, {}));
+  return arrays;
 }
 
 Trace Model::trace(const std::vector<int32_t>& ids, int layer, const StopCallback& should_stop) {
   const int64_t most = std::min(info().context, Trace::kMostTokens);
   if (ids.empty() || std::ssize(ids) > most) refuse("a trace takes from 1 to {} tokens, not {}", most, ids.size());
   if (layer < 0 || layer >= info().layers) refuse("the layer must be from 0 to {}, not {}", info().layers - 1, layer);
-  Trace trace = impl_->inference.trace(encode({.prompt_ids = ids}), layer, should_stop);
-  for (const int32_t id : ids) trace.tokens.emplace_back(impl_->folder.tokenizer().bytes(id));
+  check_ids(ids, info().vocabulary);
+  Trace trace;
+  impl_->inference.inspect(
+      [&](Inspector& inspector, const StopCallback&) { trace = trace_layer(inspector, ids, layer); }, should_stop);
+  for (const int32_t id : ids) trace.tokens.emplace_back(impl_->store.tokenizer().bytes(id));
   return trace;
 }
 
 Evaluation Model::eval(const EvalOptions& options) {
-  return evaluate(impl_->inference, impl_->folder.architecture(), impl_->folder.tokenizer(), options, impl_->on_notice);
+  return evaluate(impl_->inference, impl_->store.architecture(), impl_->store.tokenizer(), options, impl_->on_notice);
 }
 
 }  // namespace whelp

@@ -40,6 +40,20 @@ Plan plan_evaluation(Device& device, const Architecture& model, PassShape shape,
   return {device, evaluation_graph(model, shape, weights)};
 }
 
+Plan plan_largest_evaluation(const Runtime& runtime, const Architecture& model, WeightForm weights, PassShape& shape,
+                             int64_t most_bytes) {
+  Device& device = runtime.device();
+  for (;; shape.sequences = ceil_div(shape.sequences, 2)) {
+    try {
+      Plan plan = plan_evaluation(device, model, shape, weights);
+      const bool fits = runtime.missing_bytes({&plan, 1}) <= std::min(most_bytes, device.available_bytes());
+      if (fits || shape.sequences == 1) return plan;
+    } catch (const Error&) {
+      if (shape.sequences == 1) throw;
+    }
+  }
+}
+
 Evaluator::Evaluator(Runtime& runtime, const Plan& plan, const PassShape& shape, int64_t window)
     : shape_(shape), window_(window > 0 ? window : shape.length), executable_(runtime.load(plan)) {
   if (window_ > shape.length && shape.state == StateForm::none) fail("a window of several chunks needs a state");

@@ -14,6 +14,15 @@ namespace whelp {
 Plan plan_evaluation(Device& device, const Architecture& model, PassShape shape,
                      std::optional<WeightForm> weights = {});
 
+/// Enough to keep a GPU busy while it evaluates.
+constexpr int64_t kUsualBatchTokens = 1 << 13;
+/// A batch whose size was left open stays within this, beside the weights.
+constexpr int64_t kUsualBatchBytes = int64_t{1} << 30;
+
+/// Halves the shape's sequences until the device takes the plan and has room for it, or one is left.
+Plan plan_largest_evaluation(const Runtime& runtime, const Architecture& model, WeightForm weights, PassShape& shape,
+                             int64_t most_bytes);
+
 struct Score {
   /// The mean, in nats a token.
   double loss = 0;

@@ -48,9 +48,4 @@ class PromptBuilder {
   mutable std::mutex mutex_;
 };
 
-inline Prompt make_prompt(const GenerateOptions& options, const Tokenizer& tokenizer,
-                          const NoticeCallback& on_notice = {}) {
-  return PromptBuilder(tokenizer).build(options, on_notice);
-}
-
 }  // namespace whelp

@@ -10,11 +10,9 @@
 #include "io/json.h"
 #include "io/messages.h"
 #include "models/config_values.h"
-#include "models/passes.h"
 #include "models/trainable_tokens.h"
-#include "weights/stored_weights.h"
+#include "weights/folder_source.h"
 #include "weights/token_rows.h"
-#include "weights/weights.h"
 
 namespace whelp {
 namespace {
@@ -99,7 +97,7 @@ Modules modules_in(const SafetensorsFile& file, std::initializer_list<std::strin
 
 /// The setting is a list for the embedding, or an object with a list for each table.
 std::vector<int32_t> tokens_of(const std::string& module, const json& setting) {
-  const json* list = setting.is_array() && is_embedding(module + ".weight") ? &setting : nullptr;
+  const json* list = setting.is_array() && module + ".weight" != kHeadKey ? &setting : nullptr;
   for (const auto& item : setting.items()) {
     if (setting.is_object() && module.ends_with(item.key())) list = &item.value();
   }
@@ -117,7 +115,7 @@ std::vector<int32_t> tokens_of(const std::string& module, const json& setting) {
   return tokens;
 }
 
-std::string rows_key(const std::string& module) { return kAdapterPrefix + module + std::string(kTokenRows); }
+std::string rows_key(const Parameter& table) { return kAdapterPrefix + module_of(table) + std::string(kTokenRows); }
 
 void check_targets(const json& targets, const Modules& modules) {
   if (!targets.is_array()) return;
@@ -133,8 +131,8 @@ void check_targets(const json& targets, const Modules& modules) {
 }
 
 /// Short names, as in "q_proj", if they choose the same modules.
-Modules targets_of(const Lora& model, std::span<const Parameter> base_parameters) {
-  const Modules& modules = model.config().modules;
+Modules targets_of(const Architecture& model, std::span<const Parameter> base_parameters) {
+  const Modules& modules = model.lora()->modules;
   Modules short_names;
   for (const std::string& module : modules) short_names.insert(module.substr(module.rfind('.') + 1));
   const bool same = std::ranges::all_of(base_parameters, [&](const Parameter& parameter) {
@@ -157,9 +155,9 @@ std::string relative_name(const fs::path& base, const fs::path& folder) {
 std::string resolve_base(const std::string& name, const fs::path& folder, bool is_whelps) {
   std::error_code error;
   const fs::path first = *fs::path(name).begin();
-  if ((first != "." && first != "..") || (!is_whelps && StoredWeights::are_in(name))) return name;
+  if ((first != "." && first != "..") || (!is_whelps && has_model_weights(name))) return name;
   for (fs::path start = fs::canonical(folder, error); !start.empty(); start = start.parent_path()) {
-    if (StoredWeights::are_in(start / name)) return fs::canonical(start / name, error).string();
+    if (has_model_weights(start / name)) return fs::canonical(start / name, error).string();
     if (start == start.parent_path()) break;
   }
   return name;
@@ -167,27 +165,27 @@ std::string resolve_base(const std::string& name, const fs::path& folder, bool i
 
 }  // namespace
 
-json adapter_config_json(const Lora& model, const std::string& base, const fs::path& folder) {
+json adapter_config_json(const Architecture& model, const std::string& base, const fs::path& folder) {
   const std::vector<Parameter> parameters = parameters_of(model.base());
   const bool fan_in_fan_out =
       std::ranges::find(parameters, HiddenLayout::inputs_by_outputs, &Parameter::hidden) != parameters.end();
   const bool is_local = fs::path(base).is_absolute();
   const size_t at = is_local ? std::string::npos : base.find('@');
-  const double alpha = shortest(model.config().scale * static_cast<float>(model.config().rank));
+  const double alpha = shortest(model.lora()->scale * static_cast<float>(model.lora()->rank));
   json config{{"peft_type", "LORA"},
               {"task_type", "CAUSAL_LM"},
               {"base_model_name_or_path", is_local ? relative_name(base, folder) : base.substr(0, at)},
               {"revision", at == std::string::npos ? json() : json(base.substr(at + 1))},
-              {"r", model.config().rank},
+              {"r", model.lora()->rank},
               {"lora_alpha", alpha == std::round(alpha) ? json(std::llround(alpha)) : json(alpha)},
               {"lora_dropout", 0.0},
               {"target_modules", targets_of(model, parameters)},
               {"fan_in_fan_out", fan_in_fan_out},
               {"bias", "none"},
               {"inference_mode", true}};
-  if (const std::vector<int32_t>& tokens = model.config().tokens; !tokens.empty()) {
+  if (const auto& tokens = model.trainable_tokens(); !tokens.empty()) {
     for (const Parameter& table : parameters) {
-      if (is_token_table(table)) config[kTokensSetting][module_of(table)] = tokens;
+      if (is_token_table(table)) config[kTokensSetting][module_of(table)] = std::vector(tokens.begin(), tokens.end());
     }
   }
   return config;
@@ -198,24 +196,25 @@ bool Adapter::is_in(const fs::path& folder) {
   return fs::exists(folder / kAdapterConfigFile, error);
 }
 
-Adapter::Adapter(const fs::path& folder) : weights_(find_weights(folder)) {
+Adapter::Adapter(const fs::path& folder) : file_(find_weights(folder)) {
   const json file = read_json_object(folder / kAdapterConfigFile);
   try {
     read_settings(file);
   } catch (const InputError& error) {
-    refuse("{}: {}", quote_path(folder / kAdapterConfigFile), error.what());
+    refuse("{}: {}", quote_path(folder / kAdapterConfigFile), error);
   }
 }
 
 void Adapter::read_settings(const json& file) {
   refuse_variants(file);
   const json& base = member(file, "base_model_name_or_path");
-  if (base.is_string()) base_ = base.get<std::string>();
-  if (base_.empty()) refuse("base_model_name_or_path is {}; set it to the base model's folder or name", excerpt(base));
-  base_ = resolve_base(base_, weights_.path().parent_path(), metadata().contains(kBaseFingerprintKey));
+  if (base.is_string()) base_name_ = base.get<std::string>();
+  if (base_name_.empty())
+    refuse("base_model_name_or_path is {}; set it to the base model's folder or name", excerpt(base));
+  base_name_ = resolve_base(base_name_, file_.path().parent_path(), metadata().contains(kBaseFingerprintKey));
   std::error_code error;
-  if (const json& revision = member(file, "revision"); revision.is_string() && !fs::exists(base_, error)) {
-    base_ += "@" + revision.get<std::string>();
+  if (const json& revision = member(file, "revision"); revision.is_string() && !fs::exists(base_name_, error)) {
+    base_name_ += "@" + revision.get<std::string>();
   }
 
   constexpr int kPeftDefault = 8;
@@ -225,59 +224,63 @@ void Adapter::read_settings(const json& file) {
   const double alpha = read_number(file, "lora_alpha", kPeftDefault);
   if (std::abs(alpha) > std::numeric_limits<float>::max()) refuse("lora_alpha cannot be {}", alpha);
   config_.scale = static_cast<float>(alpha / (read_flag(file, "use_rslora", false) ? std::sqrt(rank) : rank));
-  config_.modules = modules_in(weights_, {kLoraA, kLoraB});
-  if (config_.modules.empty()) refuse("{} has no tensors of LoRA", quote_path(weights_.path()));
+  config_.modules = modules_in(file_, {kLoraA, kLoraB});
+  if (config_.modules.empty()) refuse("{} has no tensors of LoRA", quote_path(file_.path()));
   check_targets(member(file, "target_modules"), config_.modules);
 
   const json& tokens = member(file, kTokensSetting);
-  for (const std::string& module : modules_in(weights_, {kTokenRows})) tokens_[module] = tokens_of(module, tokens);
+  for (const std::string& module : modules_in(file_, {kTokenRows})) tokens_[module] = tokens_of(module, tokens);
   if (tokens_.size() < (tokens.is_array() ? std::min<size_t>(tokens.size(), 1) : tokens.size())) {
     refuse("{} is {}, but {} lacks those rows", kTokensSetting, excerpt(tokens), kAdapterWeightsFile);
   }
 }
 
-void Adapter::check_token_rows(const Architecture& model) const {
-  if (tokens_.empty()) return;
-  const std::vector<Parameter> tables = parameters_of(model);
-  for (const auto& [module, tokens] : tokens_) {
-    const auto table = std::ranges::find(tables, module, module_of);
-    if (table == tables.end() || !is_token_table(*table)) {
-      refuse("it has rows of {}, which is neither the embedding nor an untied head", quote(module));
+Architecture Adapter::lay_over(const Architecture& model, const TensorSource& base) try {
+  Architecture adapted = model.with_lora(config_);
+  check(parameters_of(adapted));
+  base_ = &base;
+  return adapted;
+} catch (const InputError& error) {
+  refuse("the adapter in {} does not fit its base {}: {}", quote_path(file_.path().parent_path()), quote(base_name_),
+         error);
+}
+
+const std::vector<int32_t>* Adapter::tokens_in(const Parameter& table) const {
+  const auto found = tokens_.find(module_of(table));
+  return is_token_table(table) && found != tokens_.end() ? &found->second : nullptr;
+}
+
+std::vector<TensorSource::Entry> Adapter::entries_for(const Parameter& parameter) const {
+  if (parameter.trainable) return {{kAdapterPrefix + parameter.name, {DType::f32, parameter.shape}}};
+  const std::vector<int32_t>* tokens = tokens_in(parameter);
+  if (tokens == nullptr) return {};
+  return {{rows_key(parameter), {DType::f32, {std::ssize(*tokens), parameter.shape[1]}}}};
+}
+
+void Adapter::check_contents(std::span<const Parameter> parameters) const {
+  for (const Parameter& table : parameters) {
+    const std::vector<int32_t>* tokens = tokens_in(table);
+    if (tokens == nullptr) continue;
+    for (const int32_t token : *tokens) {
+      if (token >= table.shape[0]) refuse("{} has {}, but ids end at {}", kTokensSetting, token, table.shape[0] - 1);
     }
-    for (const int32_t token : tokens) {
-      if (token >= table->shape[0]) refuse("{} has {}, but ids end at {}", kTokensSetting, token, table->shape[0] - 1);
-    }
-    check_stored_type(weights_, rows_key(module), {std::ssize(tokens), table->shape[1]}, kAdapterConfigFile);
   }
 }
 
-std::shared_ptr<const Lora> Adapter::applied_to(std::shared_ptr<const Architecture> model) const {
-  try {
-    check_token_rows(*model);
-    auto lora = std::make_shared<const Lora>(std::move(model), config_);
-    for (const Parameter& parameter : parameters_of(*lora)) {
-      if (!parameter.trainable) continue;
-      check_stored_type(weights_, kAdapterPrefix + parameter.name, parameter.shape, kAdapterConfigFile);
-    }
-    return lora;
-  } catch (const InputError& error) {
-    refuse("the adapter in {} does not fit its base {}: {}", quote_path(weights_.path().parent_path()), quote(base_),
-           error.what());
-  }
+StoredWeight Adapter::read(const Parameter& parameter) const {
+  if (const std::string key = kAdapterPrefix + parameter.name; file_.entries().contains(key)) return file_.view(key);
+  const std::vector<int32_t>* tokens = tokens_in(parameter);
+  if (tokens == nullptr) return base_->read(parameter);
+  HostTensor table = converted(floats_of(parameter, base_->read(parameter)), DType::f32);
+  replace_rows(table, *tokens, file_.view(rows_key(parameter)));
+  return to_stored_layout(parameter, std::move(table));
 }
-
-bool Adapter::has(const Parameter& parameter) const {
-  return weights_.entries().contains(kAdapterPrefix + parameter.name);
-}
-
-TensorView Adapter::view(const Parameter& parameter) const { return weights_.view(kAdapterPrefix + parameter.name); }
 
 void Adapter::merge_into(const Parameter& parameter, HostTensor& weight) const {
   const std::string module = module_of(parameter);
-  if (has_rows_of(parameter)) return replace_rows(weight, tokens_.at(module), weights_.view(rows_key(module)));
   if (parameter.hidden == HiddenLayout::none || !config_.modules.contains(module)) return;
   const auto factor = [&](std::string_view suffix) {
-    return weights_.read(kAdapterPrefix + module + std::string(suffix)).to(DType::f32);
+    return file_.read(kAdapterPrefix + module + std::string(suffix)).to(DType::f32);
   };
   // The term is left · right: B · A, or for a matrix of inputs by outputs Aᵀ · Bᵀ.
   const bool flipped = parameter.hidden == HiddenLayout::inputs_by_outputs;

@@ -2,12 +2,12 @@
 
 #include <filesystem>
 #include <map>
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "io/safetensors.h"
+#include "models/architecture.h"
 #include "models/lora.h"
+#include "weights/source.h"
 
 // LoRA as PEFT stores it.
 
@@ -20,15 +20,16 @@ constexpr const char* kAdapterPrefix = "base_model.model.";
 
 /// adapter_config.json, for an adapter in `folder`. `base` is the base model's name on the hub, perhaps with
 /// "@revision", or its absolute path, which is written as a relative one.
-nlohmann::json adapter_config_json(const Lora& model, const std::string& base, const std::filesystem::path& folder);
+nlohmann::json adapter_config_json(const Architecture& model, const std::string& base,
+                                   const std::filesystem::path& folder);
 
-/// In the metadata of an adapter that whelp trained: ModelFolder::base_fingerprint of the model that it was trained on,
+/// In the metadata of an adapter that whelp trained: ModelStore::base_fingerprint of the model that it was trained on,
 /// and the context that the model had then.
 constexpr const char* kBaseFingerprintKey = "base_fingerprint";
 constexpr const char* kContextKey = "context";
 
-/// A folder's adapter, whose weights are mapped.
-class Adapter {
+/// A folder's adapter, as an overlay on the tensors of its base.
+class Adapter final : public TensorSource {
  public:
   static bool is_in(const std::filesystem::path& folder);
 
@@ -36,26 +37,32 @@ class Adapter {
   explicit Adapter(const std::filesystem::path& folder);
 
   /// A path, or a name for locate_model.
-  [[nodiscard]] const std::string& base() const { return base_; }
-  [[nodiscard]] const Metadata& metadata() const { return weights_.metadata(); }
+  [[nodiscard]] const std::string& base_name() const { return base_name_; }
+  [[nodiscard]] const Metadata& metadata() const override { return file_.metadata(); }
 
-  /// Refuses a model that the tensors do not fit. The result lacks the tokens' rows, which merge_into gives.
-  [[nodiscard]] std::shared_ptr<const Lora> applied_to(std::shared_ptr<const Architecture> model) const;
+  /// Gives the model with LoRA, and refuses one that the tensors do not fit. `base` has its weights, and outlives this.
+  [[nodiscard]] Architecture lay_over(const Architecture& model, const TensorSource& base);
 
-  /// Whether it is an A or a B of this adapter.
-  [[nodiscard]] bool has(const Parameter& parameter) const;
-  [[nodiscard]] TensorView view(const Parameter& parameter) const;
-  /// Whether it replaces some rows of this table of the base.
-  [[nodiscard]] bool has_rows_of(const Parameter& table) const { return tokens_.contains(module_of(table)); }
-  /// Adds scale · B · A to an f32 weight of the base, or replaces rows of it, if it is adapted.
+  /// Its own A or B, or else the base's weight. Trained tokens' rows are written into their table, which is then in
+  /// f32.
+  [[nodiscard]] StoredWeight read(const Parameter& parameter) const override;
+  /// Adds scale · B · A to an f32 weight of the base, if that is adapted.
   void merge_into(const Parameter& parameter, HostTensor& weight) const;
 
  private:
-  void read_settings(const nlohmann::json& file);
-  void check_token_rows(const Architecture& model) const;
+  [[nodiscard]] Names names() const override { return {kAdapterWeightsFile, kAdapterConfigFile}; }
+  [[nodiscard]] std::vector<std::string> keys() const override { return keys_of(file_.entries()); }
+  [[nodiscard]] TensorType type(const std::string& key) const override { return file_.type(key); }
+  [[nodiscard]] std::vector<Entry> entries_for(const Parameter& parameter) const override;
+  void check_contents(std::span<const Parameter> parameters) const override;
 
-  SafetensorsFile weights_;
-  std::string base_;
+  void read_settings(const nlohmann::json& file);
+  /// Those whose rows of this parameter it replaces, or null.
+  [[nodiscard]] const std::vector<int32_t>* tokens_in(const Parameter& table) const;
+
+  SafetensorsFile file_;
+  std::string base_name_;
+  const TensorSource* base_ = nullptr;
   LoraConfig config_;
   /// By the module of their table.
   std::map<std::string, std::vector<int32_t>> tokens_;

@@ -5,10 +5,9 @@
 #include "core/error.h"
 #include "io/files.h"
 #include "io/json.h"
-#include "models/passes.h"
 #include "models/trainable_tokens.h"
 #include "weights/adapter.h"
-#include "weights/stored_weights.h"
+#include "weights/folder_source.h"
 #include "weights/token_rows.h"
 
 namespace whelp {
@@ -40,17 +39,15 @@ json generation_config(const Tokenizer& tokenizer, const json& ids) {
 
 }  // namespace
 
-const char* weights_file_of(const Architecture& model) {
-  return dynamic_cast<const Lora*>(&model) != nullptr ? kAdapterWeightsFile : kWeightsFile;
-}
+const char* weights_file_of(const Architecture& model) { return model.lora() ? kAdapterWeightsFile : kWeightsFile; }
 
 void describe_model(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
                     const SaveOptions& options) {
   create_folder(folder);
   const json ids = token_ids(tokenizer.roles());
-  if (const auto* lora = dynamic_cast<const Lora*>(&model)) {
+  if (model.lora()) {
     if (options.base.empty()) fail("an adapter cannot be saved without the name of its base model");
-    write_json(folder / kAdapterConfigFile, adapter_config_json(*lora, options.base, folder));
+    write_json(folder / kAdapterConfigFile, adapter_config_json(model, options.base, folder));
   } else {
     json config = model.config_json();
     config.update(ids);
@@ -69,7 +66,7 @@ DType described_dtype(const json& config) {
 void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
                        const WeightSource& weight_of, const SaveOptions& options) {
   describe_model(folder, model, tokenizer, options);
-  const bool is_adapter = dynamic_cast<const Lora*>(&model) != nullptr;
+  const bool is_adapter = model.lora().has_value();
   std::vector<TensorToWrite> tensors;
   for (const Parameter& parameter : parameters_of(model)) {
     if (is_adapter && !parameter.trainable) continue;
@@ -87,16 +84,16 @@ void save_model_folder(const fs::path& folder, const Architecture& model, const 
 
 void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
                        const Runtime& runtime, const SaveOptions& options) {
-  const auto* with_rows = dynamic_cast<const WithTokenRows*>(&model);
+  // An adapter keeps its tokens' rows apart. A whole model has them added to its tables.
+  const bool adds_rows = !model.lora() && !model.trainable_tokens().empty();
   const auto weight_of = [&](const Parameter& parameter) {
-    if (with_rows != nullptr && is_token_table(parameter))
-      return read_token_table(runtime, parameter, with_rows->tokens());
+    if (adds_rows && is_token_table(parameter)) return read_token_table(runtime, parameter, model.trainable_tokens());
     // A working copy in the file's type is the weight already rounded, and half as much to read.
     const auto copy = runtime.variables().find({Role::working_copy, parameter.name});
     const bool has_copy = copy != runtime.variables().end() && copy->second.dtype == options.dtype;
     return has_copy ? runtime.read(copy->first, parameter.shape) : read_weight(runtime, parameter);
   };
-  save_model_folder(folder, with_rows != nullptr ? with_rows->base() : model, tokenizer, weight_of, options);
+  save_model_folder(folder, adds_rows ? model.base() : model, tokenizer, weight_of, options);
 }
 
 }  // namespace whelp

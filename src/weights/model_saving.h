@@ -8,16 +8,16 @@
 #include "text/tokenizer.h"
 #include "weights/weights.h"
 
-// Writing the folders that ModelFolder opens.
+// Writing the folders that ModelStore opens.
 
 namespace whelp {
 
-/// kAdapterWeightsFile for a Lora, and otherwise kWeightsFile.
+/// kAdapterWeightsFile for a model with LoRA, and otherwise kWeightsFile.
 const char* weights_file_of(const Architecture& model);
 
 struct SaveOptions {
   Metadata metadata;
-  /// A Lora needs it: ModelFolder::base_name.
+  /// An adapter needs it: ModelStore::base_name.
   std::string base;
   DType dtype = DType::f32;
   /// See write_safetensors.
@@ -32,7 +32,7 @@ void describe_model(const std::filesystem::path& folder, const Architecture& mod
 DType described_dtype(const nlohmann::json& config);
 
 /// Writes each file atomically, and the weights last, so a folder that has them is whole. Creates the folder if need
-/// be. A Lora is saved as an adapter.
+/// be. Of a model with LoRA, only the adapter is saved.
 void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
                        const WeightSource& weight_of, const SaveOptions& options = {});
 void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,

@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/checksum.h"
 #include "io/json.h"
 #include "io/messages.h"
-#include "models/passes.h"
 #include "text/files/tokenizer_json.h"
 
 namespace whelp {
@@ -27,21 +27,13 @@ constexpr const char* kInfoKey = "tokenizer_info";
 std::string codes_key(const Parameter& matrix) { return matrix.name + ".codes"; }
 std::string scales_key(const Parameter& matrix) { return matrix.name + ".scales"; }
 
-/// The tensors of a file.
-std::map<std::string, TensorType> layout_of(std::span<const Parameter> parameters) {
-  std::map<std::string, TensorType> layout;
-  for (const Parameter& parameter : parameters) {
-    if (!is_low_bit(parameter)) {
-      layout[parameter.name] = {DType::f32, stored_shape(parameter)};
-      continue;
-    }
-    Shape shape{parameter.shape[0] / parameter.matrices(),
-                packed_row_bytes(parameter.shape[1], bits_of(parameter.quantization.weights))};
-    if (stored_shape(parameter).size() == 3) shape.insert(shape.begin(), parameter.matrices());
-    layout[codes_key(parameter)] = {DType::i8, shape};
-    layout[scales_key(parameter)] = {DType::f32, {parameter.matrices()}};
-  }
-  return layout;
+/// The floats, or else the codes and then the scales.
+std::vector<TensorSource::Entry> layout_of(const Parameter& parameter) {
+  if (!is_low_bit(parameter)) return {{parameter.name, {DType::f32, stored_shape(parameter)}}};
+  Shape shape{parameter.shape[0] / parameter.matrices(),
+              packed_row_bytes(parameter.shape[1], bits_of(parameter.quantization.weights))};
+  if (stored_shape(parameter).size() == 3) shape.insert(shape.begin(), parameter.matrices());
+  return {{codes_key(parameter), {DType::i8, shape}}, {scales_key(parameter), {DType::f32, {parameter.matrices()}}}};
 }
 
 /// `bytes_of` gives a tensor's bytes from its entry in `tensors`, which is sorted by name.
@@ -140,7 +132,75 @@ void check_scales(const SafetensorsFile& file, const Parameter& matrix) {
   }
 }
 
+class PackedSource final : public ModelSource {
+ public:
+  explicit PackedSource(SafetensorsFile file) : file_(std::move(file)) {
+    if (const std::string& version = metadata_at(file_, "version"); version != kVersion && version != kFirstVersion) {
+      refuse("{} is a packed model of version {}, and this whelp reads up to version {}; use a newer whelp",
+             quote_path(file_.path()), quote(version), kVersion);
+    }
+  }
+
+  [[nodiscard]] json config() const override { return json_at(file_, "config"); }
+  [[nodiscard]] std::string config_origin() const override { return "the config in " + quote_path(file_.path()); }
+  [[nodiscard]] const Metadata& metadata() const override { return file_.metadata(); }
+
+  [[nodiscard]] std::unique_ptr<Tokenizer> tokenizer() const override {
+    auto result = read_tokenizer(json_at(file_, "tokenizer"), quote_path(file_.path()) + ": its tokenizer");
+    if (metadata_at(file_, "version") != kFirstVersion) result->set_info(read_info(file_, result->size()));
+    return result;
+  }
+
+  [[nodiscard]] StoredWeight read(const Parameter& parameter) const override {
+    if (!is_low_bit(parameter)) return file_.view(parameter.name);
+    StoredWeight matrix = file_.view(codes_key(parameter));
+    matrix.type.shape = {matrix.type.rows(), matrix.type.columns()};
+    matrix.scales = file_.view(scales_key(parameter));
+    return matrix;
+  }
+
+ private:
+  [[nodiscard]] Names names() const override { return {quote_path(file_.path()), "its config"}; }
+  [[nodiscard]] std::vector<std::string> keys() const override { return keys_of(file_.entries()); }
+  [[nodiscard]] TensorType type(const std::string& key) const override { return file_.type(key); }
+  [[nodiscard]] std::vector<Entry> entries_for(const Parameter& parameter) const override {
+    return layout_of(parameter);
+  }
+
+  void check_contents(std::span<const Parameter> parameters) const override {
+    for (const Parameter& parameter : parameters) {
+      if (is_low_bit(parameter)) {
+        check_codes(file_, parameter);
+        check_scales(file_, parameter);
+      } else if (!is_finite(file_.view(parameter.name).to(DType::f32))) {
+        refuse_damaged(file_, fmt::format("tensor {} is not finite", quote(parameter.name)));
+      }
+    }
+    if (metadata_at(file_, "crc32") != checksum_of(metadata(), file_.entries(), &SafetensorsFile::Entry::bytes)) {
+      refuse_damaged(file_, "its contents do not match its checksum");
+    }
+  }
+
+  SafetensorsFile file_;
+};
+
+SafetensorsFile open_packed_file(const std::filesystem::path& path) try {
+  SafetensorsFile file(path);
+  const auto format = file.metadata().find("format");
+  if (format == file.metadata().end() || format->second != kFormat) {
+    refuse("{} is a safetensors file, but not a packed model", quote_path(path));
+  }
+  return file;
+} catch (const InputError& error) {
+  refuse("{} (a model is a folder with config.json, or a file from {})", error,
+         command("export", {option("format", "packed")}));
+}
+
 }  // namespace
+
+std::unique_ptr<ModelSource> open_packed_model(const std::filesystem::path& path) {
+  return std::make_unique<PackedSource>(open_packed_file(path));
+}
 
 void write_packed_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
                         const WeightSource& weight_of) {
@@ -169,63 +229,13 @@ void write_packed_model(const std::filesystem::path& path, const Architecture& m
     return std::string_view(tensor.as<char>().data(), tensor.bytes.size());
   });
   std::vector<TensorToWrite> list;
-  for (const auto& entry : layout_of(parameters)) {
-    const auto fetch = [&tensors, entry] { return HostTensor{entry.second, std::move(tensors.at(entry.first).bytes)}; };
-    list.push_back({entry.first, entry.second, fetch});
+  for (const Parameter& parameter : parameters) {
+    for (const TensorSource::Entry& entry : layout_of(parameter)) {
+      const auto fetch = [&tensors, entry] { return HostTensor{entry.type, std::move(tensors.at(entry.key).bytes)}; };
+      list.push_back({entry.key, entry.type, fetch});
+    }
   }
   write_safetensors(path, list, metadata);
-}
-
-bool is_packed_model(const SafetensorsFile& file) {
-  const auto format = file.metadata().find("format");
-  return format != file.metadata().end() && format->second == kFormat;
-}
-
-json packed_config(const SafetensorsFile& file) {
-  if (const std::string& version = metadata_at(file, "version"); version != kVersion && version != kFirstVersion) {
-    refuse("{} is a packed model of version {}, and this whelp reads up to version {}; use a newer whelp",
-           quote_path(file.path()), quote(version), kVersion);
-  }
-  return json_at(file, "config");
-}
-
-std::unique_ptr<Tokenizer> packed_tokenizer(const SafetensorsFile& file) {
-  std::unique_ptr<Tokenizer> tokenizer =
-      read_tokenizer(json_at(file, "tokenizer"), quote_path(file.path()) + ": its tokenizer");
-  if (metadata_at(file, "version") != kFirstVersion) tokenizer->set_info(read_info(file, tokenizer->size()));
-  return tokenizer;
-}
-
-void check_packed_tensors(const SafetensorsFile& file, std::span<const Parameter> parameters) {
-  const std::map<std::string, TensorType> layout = layout_of(parameters);
-  for (const auto& [key, type] : layout) {
-    if (!file.entries().contains(key)) {
-      refuse_damaged(file, fmt::format("it has no tensor {}, which its config calls for", quote(key)));
-    }
-    if (const TensorType stored = file.type(key); stored != type) {
-      refuse_damaged(file, fmt::format("tensor {} is {}, but its config calls for {}", quote(key), stored, type));
-    }
-  }
-  for (const auto& [key, entry] : file.entries()) {
-    if (!layout.contains(key)) refuse_damaged(file, fmt::format("its config has no place for tensor {}", quote(key)));
-  }
-  for (const Parameter& parameter : parameters) {
-    if (is_low_bit(parameter)) {
-      check_codes(file, parameter);
-      check_scales(file, parameter);
-    } else if (!is_finite(file.read(parameter.name))) {
-      refuse_damaged(file, fmt::format("tensor {} is not finite", quote(parameter.name)));
-    }
-  }
-  if (metadata_at(file, "crc32") != checksum_of(file.metadata(), file.entries(), &SafetensorsFile::Entry::bytes)) {
-    refuse_damaged(file, "its contents do not match its checksum");
-  }
-}
-
-PackedMatrix read_packed_matrix(const SafetensorsFile& file, const Parameter& parameter) {
-  HostTensor codes = file.read(codes_key(parameter));
-  codes.type.shape = {codes.type.rows(), codes.type.columns()};
-  return {std::move(codes), file.read(scales_key(parameter))};
 }
 
 }  // namespace whelp

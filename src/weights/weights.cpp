@@ -30,6 +30,16 @@ bool has_codes(const Runtime& runtime, const Parameter& parameter) {
   return runtime.variables().contains(codes_name(parameter));
 }
 
+void write_codes(Runtime& runtime, const Parameter& parameter, const TensorView& codes, const TensorView& scales) {
+  runtime.write(codes_name(parameter), codes);
+  runtime.write(scales_name(parameter), scales);
+}
+
+void write_as_codes(Runtime& runtime, const Parameter& parameter, const TensorView& weights) {
+  const PackedMatrix packed = pack_matrix(parameter, weights);
+  write_codes(runtime, parameter, packed.codes, packed.scales);
+}
+
 /// Of each of the matrices that lie one below the other.
 HostTensor transpose(const TensorView& tensor, int64_t matrices, Shape result_shape) {
   constexpr int64_t kTile = 16;
@@ -105,9 +115,20 @@ PackedMatrix pack_matrix(const Parameter& parameter, const TensorView& weights) 
   return packed;
 }
 
-void write_codes(Runtime& runtime, const Parameter& parameter, const PackedMatrix& matrix) {
-  runtime.write(codes_name(parameter), matrix.codes);
-  runtime.write(scales_name(parameter), matrix.scales);
+HostTensor floats_of(const Parameter& parameter, const StoredWeight& stored) {
+  if (!stored.scales) return from_stored_layout(parameter, stored.to(stored.type.dtype));
+  const HostTensor scales = stored.scales->to(DType::f32);
+  const int bits = bits_of(parameter.quantization.weights);
+  const int64_t rows = parameter.shape[0];
+  const int64_t columns = parameter.shape[1];
+  HostTensor floats = HostTensor::zeros({DType::f32, parameter.shape});
+  for (int64_t r = 0; r < rows; ++r) {
+    const auto* codes = reinterpret_cast<const uint8_t*>(&stored.bytes[r * stored.type.columns()]);
+    const float scale = scales.as<float>()[r / (rows / parameter.matrices())];
+    const std::span row = floats.as<float>().subspan(r * columns, columns);
+    for (int64_t c = 0; c < columns; ++c) row[c] = scale * static_cast<float>(packed_code(codes, c, bits));
+  }
+  return floats;
 }
 
 void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
@@ -115,7 +136,7 @@ void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView
     fail("'{}' is {}, but was given {}", parameter.name, TensorType{tensor.type.dtype, parameter.shape}, tensor.type);
   }
   bool found = has_codes(runtime, parameter);
-  if (found) write_codes(runtime, parameter, pack_matrix(parameter, tensor));
+  if (found) write_as_codes(runtime, parameter, tensor);
   if (runtime.variables().contains(rows_name(parameter))) {
     write_rows(runtime, parameter, tensor);
     found = true;
@@ -129,18 +150,20 @@ void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView
   if (!found) fail("no plan that uses '{}' has been reserved", parameter.name);
 }
 
-void write_stored_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
-  if (parameter.transposed_as.empty()) return write_weight(runtime, parameter, tensor);
-  write_weight(runtime, parameter, transpose(tensor, parameter.matrices(), parameter.shape));
-}
-
-void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const StoredViews& view_of) {
+void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const StoredWeights& read) {
+  // The parts of a stack share a scale in fp8, so those are written together.
+  std::vector<StoredWeight> waiting;
   std::map<VariableName, TensorView> in_fp8;
   for (const Parameter& parameter : parameters) {
-    if (runtime.variables().contains(frozen_scale_name(parameter.name))) {
-      in_fp8[{Role::working_copy, parameter.name}] = view_of(parameter);
+    const StoredWeight stored = read(parameter);
+    if (stored.scales) {
+      write_codes(runtime, parameter, stored, *stored.scales);
+    } else if (runtime.variables().contains(frozen_scale_name(parameter.name))) {
+      in_fp8[{Role::working_copy, parameter.name}] = waiting.emplace_back(stored);
+    } else if (parameter.transposed_as.empty()) {
+      write_weight(runtime, parameter, stored);
     } else {
-      write_stored_weight(runtime, parameter, view_of(parameter));
+      write_weight(runtime, parameter, transpose(stored, parameter.matrices(), parameter.shape));
     }
   }
   write_in_fp8(runtime, in_fp8);
@@ -152,8 +175,7 @@ HostTensor read_weight(const Runtime& runtime, const Parameter& parameter) {
 
 void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters) {
   for (const Parameter& parameter : parameters) {
-    if (!has_codes(runtime, parameter)) continue;
-    write_codes(runtime, parameter, pack_matrix(parameter, read_weight(runtime, parameter)));
+    if (has_codes(runtime, parameter)) write_as_codes(runtime, parameter, read_weight(runtime, parameter));
   }
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <memory>
+#include <optional>
 #include <span>
+#include <utility>
 
 #include "device/runtime.h"
 
@@ -13,6 +16,24 @@ inline bool is_low_bit(const Parameter& parameter) { return parameter.quantizati
 
 /// Gives a parameter's floats, in its own shape.
 using WeightSource = std::function<HostTensor(const Parameter&)>;
+
+/// A parameter as a model's files hold it: floats in its stored_shape, or else the codes of a PackedMatrix.
+struct StoredWeight : TensorView {
+  /// Its bytes are mapped.
+  StoredWeight(TensorView mapped) : TensorView(std::move(mapped)) {}  // NOLINT(google-explicit-constructor)
+  /// It had to be computed, and lasts as long as this or a copy.
+  StoredWeight(HostTensor computed)  // NOLINT(google-explicit-constructor)
+      : TensorView(computed), owner_(std::make_shared<HostTensor>(std::move(computed))) {}
+
+  /// Set if it is quantized.
+  std::optional<TensorView> scales;
+
+ private:
+  std::shared_ptr<const HostTensor> owner_;
+};
+
+/// In the parameter's own shape. Codes become f32, and floats keep their type unless they have to be transposed.
+HostTensor floats_of(const Parameter& parameter, const StoredWeight& stored);
 
 /// It copies nothing that has the type already and is moved in.
 HostTensor converted(HostTensor tensor, DType dtype);
@@ -27,17 +48,13 @@ struct PackedMatrix {
 
 /// A matrix without a low-bit format gets int8.
 PackedMatrix pack_matrix(const Parameter& parameter, const TensorView& weights);
-void write_codes(Runtime& runtime, const Parameter& parameter, const PackedMatrix& matrix);
 
 /// Writes the weight, its working copy, its packed codes and its rows for inference, whichever the runtime has.
 void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor);
-/// Likewise, from the layout of a model's files.
-void write_stored_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor);
 
-/// Gives a parameter as a model's files hold it. The views outlive the call that takes this.
-using StoredViews = std::function<TensorView(const Parameter&)>;
-/// Streams all these to a runtime that trains them, or keeps them frozen. Those that it keeps in fp8 are rounded.
-void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const StoredViews& view_of);
+using StoredWeights = std::function<StoredWeight(const Parameter&)>;
+/// Streams parameters to a runtime one by one, and converts each to whatever form that holds it in.
+void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const StoredWeights& read);
 
 /// Packs the master weights again, for those whose packed codes the runtime has. A training step does not.
 void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters);
@@ -53,7 +70,7 @@ Shape stored_shape(const Parameter& parameter);
 HostTensor to_stored_layout(const Parameter& parameter, HostTensor tensor);
 HostTensor from_stored_layout(const Parameter& parameter, HostTensor tensor);
 
-/// Draws each from a stream of its own name, so that the same seed gives the same model on every device.
+/// Samples each from a stream of its own name, so that the same seed gives the same model on every device.
 void initialize_weights(Runtime& runtime, std::span<const Parameter> parameters, uint64_t seed);
 
 int64_t count_elements(std::span<const Parameter> parameters);

@@ -13,7 +13,7 @@
 
 #include "device/registry.h"
 #include "train/step/step.h"
-#include "weights/model_folder.h"
+#include "weights/model_store.h"
 #include "weights/weights.h"
 
 namespace whelp {
@@ -35,14 +35,14 @@ Batch batch_at(const HostTensor& ids, int64_t step) {
   return batch;
 }
 
-HostTensor logits_of(Device& device, const ModelFolder& folder, const HostTensor& ids) {
+HostTensor logits_of(Device& device, const ModelStore& store, const HostTensor& ids) {
   Graph graph;
-  graph.output(port::kLogits, add_logits(graph, folder.architecture(), shape_of(ids)));
+  graph.output(port::kLogits, add_logits(graph, store.architecture(), shape_of(ids)));
   use_low_bit_matmuls(graph, CodeSource::weights);
   const Plan plan(device, std::move(graph));
   Runtime runtime(device);
   runtime.reserve({&plan, 1});
-  folder.load_weights(runtime);
+  store.load_weights(runtime);
   Executable executable = runtime.load(plan);
   const Batch batch = batch_at(ids, 0);
   executable.write<int32_t>(port::kTokens, batch.tokens);
@@ -51,15 +51,15 @@ HostTensor logits_of(Device& device, const ModelFolder& folder, const HostTensor
   return executable.read(port::kLogits).wait();
 }
 
-std::map<std::string, HostTensor> train(Device& device, const ModelFolder& folder, const HostTensor& ids) {
-  const Architecture& model = folder.architecture();
+std::map<std::string, HostTensor> train(Device& device, const ModelStore& store, const HostTensor& ids) {
+  const Architecture& model = store.architecture();
   std::vector<Parameter> parameters = parameters_of(model);
   std::erase_if(parameters, [](const Parameter& parameter) { return !parameter.trainable; });
   const StepConfig config{.micro_batch = shape_of(ids), .rule = AdamWRule{.beta2 = 0.99}};
   const std::vector<Plan> plans = plan_step(device, model, config);
   Runtime runtime(device);
   runtime.reserve(plans);
-  folder.load_weights(runtime);
+  store.load_weights(runtime);
   TrainingStep step(runtime, plans, config);
 
   std::map<std::string, HostTensor> results;
@@ -81,11 +81,11 @@ void run(std::span<char*> arguments) {
   if (!trains && (arguments.size() != 6 || std::string_view(arguments[5]) != "logits")) {
     throw InputError("usage: whelp_probe MODEL BATCHES RESULT DEVICE [logits]");
   }
-  const ModelFolder folder(arguments[1]);
+  const ModelStore store(arguments[1]);
   const HostTensor ids = SafetensorsFile(arguments[2]).read("ids");
   const std::unique_ptr<Device> device = open_device(arguments[4]);
-  std::map<std::string, HostTensor> results{{"logits", logits_of(*device, folder, ids)}};
-  if (trains) results.merge(train(*device, folder, ids));
+  std::map<std::string, HostTensor> results{{"logits", logits_of(*device, store, ids)}};
+  if (trains) results.merge(train(*device, store, ids));
   std::vector<TensorToWrite> tensors;
   tensors.reserve(results.size());
   for (const auto& [name, tensor] : results) tensors.push_back({name, tensor.type, [&tensor] { return tensor; }});

@@ -9,8 +9,8 @@
 #include "support/models.h"
 #include "support/on_every_target.h"
 #include "support/temp_folder.h"
-#include "weights/model_folder.h"
 #include "weights/model_saving.h"
+#include "weights/model_store.h"
 #include "weights/packed_model.h"
 
 namespace whelp {
@@ -29,7 +29,7 @@ fs::path stored_file() { return fs::path(__FILE__).parent_path() / "../stored/pa
 fs::path latest_file() { return fs::path(__FILE__).parent_path() / "../stored/packed-v2.safetensors"; }
 
 double loss_of(const fs::path& path, Runtime& runtime, std::optional<WeightForm> weights) {
-  const ModelFolder model(path);
+  const ModelStore model(path);
   const std::vector<int32_t> ids = model.tokenizer().encode(kText).span().ids();
   const int64_t length = std::ssize(ids) - 1;
   std::vector<int32_t> positions(length);
@@ -76,7 +76,7 @@ class BdhFolder : public ::testing::Test {
 };
 
 TEST_F(BdhFolder, KeepsItsLossInLowBitsAndInFloats) {
-  EXPECT_FALSE(ModelFolder(folder.path()).is_packed());
+  EXPECT_FALSE(ModelStore(folder.path()).is_packed());
   EXPECT_NEAR(loss_of(folder.path(), runtime, WeightForm::trained), kLowBitLoss, 1e-5);
   configure(R"({"quantization": null})");
   Runtime without_codes(*device);
@@ -85,7 +85,7 @@ TEST_F(BdhFolder, KeepsItsLossInLowBitsAndInFloats) {
 
 TEST_F(BdhFolder, SavingWhatWasLoadedGivesTheSameConfigAndTensors) {
   loss_of(folder.path(), runtime, std::nullopt);
-  const ModelFolder model(folder.path());
+  const ModelStore model(folder.path());
   save_model_folder(folder / "copy", model.architecture(), model.tokenizer(), runtime);
   EXPECT_EQ(read_file(folder / "copy" / kConfigFile), read_file(folder / kConfigFile));
 
@@ -123,7 +123,7 @@ TEST_F(BdhFolder, RefusesAConfigByTheSettingAtFault) {
            {R"({"quantization": {"decoder": {"inputs": 8}}})", "decoder.inputs"},
            {R"({"quantization": {"encoder": {"inputs": "unsigned"}}})", "cannot be unsigned"}}) {
     configure(patch);
-    EXPECT_TRUE(refuses([&] { ModelFolder{folder.path()}; }, {kConfigFile, part})) << patch;
+    EXPECT_TRUE(refuses([&] { ModelStore{folder.path()}; }, {kConfigFile, part})) << patch;
   }
 }
 
@@ -134,7 +134,7 @@ TEST_F(BdhFolder, DamageToTheConfigIsRefusedOrHarmless) {
   for (int trial = 0; trial < 500; ++trial) {
     folder.write(kConfigFile, mutated(config, random));
     try {
-      ASSERT_EQ(ModelFolder(folder.path()).architecture().vocabulary(), 11);
+      ASSERT_EQ(ModelStore(folder.path()).architecture().vocabulary(), 11);
     } catch (const InputError&) {
       ++refused;
     }
@@ -155,7 +155,7 @@ class PackedFile : public ::testing::Test {
     list.reserve(tensors.size());
     for (const auto& entry : tensors) list.push_back({entry.first, entry.second.type, [&] { return entry.second; }});
     write_safetensors(folder / "changed", list, metadata);
-    return refuses([&] { ModelFolder{folder / "changed"}; }, {"changed", part});
+    return refuses([&] { ModelStore{folder / "changed"}; }, {"changed", part});
   }
 
   void patch(const char* key, const char* changes) {
@@ -170,16 +170,16 @@ class PackedFile : public ::testing::Test {
 };
 
 TEST_F(PackedFile, PackingTheStoredFolderGivesTheStoredBytes) {
-  ModelFolder model(stored_folder());
-  model.tokenizer().set_info(ModelFolder(latest_file()).tokenizer().info());
+  ModelStore model(stored_folder());
+  model.tokenizer().set_info(ModelStore(latest_file()).tokenizer().info());
   write_packed_model(folder / "packed", model.architecture(), model.tokenizer(),
                      [&](const Parameter& parameter) { return model.weight(parameter); });
   EXPECT_EQ(read_file(folder / "packed"), read_file(latest_file()));
-  EXPECT_TRUE(ModelFolder(folder / "packed").is_packed());
+  EXPECT_TRUE(ModelStore(folder / "packed").is_packed());
 }
 
 TEST_F(PackedFile, KeepsWhatTheFolderSaysOfItsTokenizer) {
-  ModelFolder model(stored_folder());
+  ModelStore model(stored_folder());
   const TokenizerInfo info{
       .roles = {.begin = 1, .ends = {3, 2}, .padding = 4, .unknown = 5, .first = {1, 6}, .last = {7}},
       .chat_template = "{{ é }}",
@@ -191,11 +191,11 @@ TEST_F(PackedFile, KeepsWhatTheFolderSaysOfItsTokenizer) {
     const auto& [begin, ends, padding, unknown, first, last] = own.roles;
     return std::tuple(begin, ends, padding, unknown, first, last, own.chat_template, own.files);
   };
-  EXPECT_EQ(fields(ModelFolder(folder / "packed").tokenizer().info()), fields(info));
+  EXPECT_EQ(fields(ModelStore(folder / "packed").tokenizer().info()), fields(info));
 }
 
 TEST_F(PackedFile, WeightsThatAreNotFiniteAreNotPacked) {
-  const ModelFolder model(stored_folder());
+  const ModelStore model(stored_folder());
   const auto diverged = [&](const Parameter& parameter) {
     HostTensor weight = model.weight(parameter);
     if (parameter.name == "encoder_v") weight.as<float>()[7] = NAN;
@@ -213,7 +213,7 @@ TEST_F(PackedFile, ATernaryModelOf25MillionWeightsFitsInItsBudget) {
   write_packed_model(folder / "packed", model, *byte_tokenizer(),
                      [](const Parameter& parameter) { return HostTensor::zeros({DType::f32, parameter.shape}); });
   EXPECT_LE(fs::file_size(folder / "packed"), 7'500'000);
-  EXPECT_TRUE(ModelFolder(folder / "packed").tokenizer().takes_any_bytes());
+  EXPECT_TRUE(ModelStore(folder / "packed").tokenizer().takes_any_bytes());
 }
 
 TEST_F(PackedFile, RefusesMetadataByName) {
@@ -228,7 +228,7 @@ TEST_F(PackedFile, RefusesMetadataByName) {
   EXPECT_TRUE(is_refused([&] { metadata["config"].pop_back(); }, "not valid JSON"));
   EXPECT_TRUE(is_refused([&] { patch("config", R"({"format_version": 2})"); }, "newer whelp"));
   EXPECT_TRUE(is_refused([&] { patch("config", R"({"n_layer": 3})"); }, "checksum"));
-  EXPECT_TRUE(is_refused([&] { patch("config", R"({"quantization": null})"); }, "no tensor 'decoder'"));
+  EXPECT_TRUE(is_refused([&] { patch("config", R"({"quantization": null})"); }, "no tensor 'encoder'"));
   EXPECT_TRUE(is_refused([&] { patch("tokenizer", R"({"model": {"vocab": {"a": 3}}})"); }, "its tokenizer"));
   EXPECT_TRUE(is_refused([&] { patch("tokenizer", R"({"model": {"vocab": [1]}})"); }, "its tokenizer"));
 }

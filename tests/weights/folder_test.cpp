@@ -7,8 +7,8 @@
 #include "support/bad_input.h"
 #include "support/models.h"
 #include "support/temp_folder.h"
-#include "weights/model_folder.h"
 #include "weights/model_saving.h"
+#include "weights/model_store.h"
 
 namespace whelp {
 namespace {
@@ -28,7 +28,7 @@ class ModelFolderTest : public ::testing::Test {
   ModelFolderTest() { fs::copy(stored_model(), folder.path()); }
 
   double loss() {
-    const ModelFolder model(folder.path());
+    const ModelStore model(folder.path());
     const std::vector<int32_t> ids = model.tokenizer().encode(kText).span().ids();
     const int64_t length = std::ssize(ids) - 1;
     std::vector<int32_t> positions(length);
@@ -62,7 +62,7 @@ class ModelFolderTest : public ::testing::Test {
   }
 
   ::testing::AssertionResult is_refused(std::initializer_list<std::string_view> parts) {
-    return refuses([&] { ModelFolder{folder.path()}; }, parts);
+    return refuses([&] { ModelStore{folder.path()}; }, parts);
   }
 
   TempFolder folder;
@@ -74,18 +74,18 @@ TEST_F(ModelFolderTest, TheStoredModelKeepsItsLoss) { EXPECT_NEAR(loss(), kStore
 
 // Adapters hold it, and would be refused if it ever changed. zlib gives this for the tensors in the model's order.
 TEST_F(ModelFolderTest, TheStoredModelKeepsItsFingerprint) {
-  EXPECT_EQ(ModelFolder(folder.path()).base_fingerprint(), "4485945d");
+  EXPECT_EQ(ModelStore(folder.path()).base_fingerprint(), "4485945d");
 }
 
 TEST_F(ModelFolderTest, SavingWhatWasLoadedGivesTheSameFiles) {
   loss();
-  const ModelFolder model(folder.path());
+  const ModelStore model(folder.path());
   save_model_folder(folder / "new/copy", model.architecture(), model.tokenizer(), runtime, {model.metadata()});
   for (const char* name : {kConfigFile, kWeightsFile, "tokenizer.json", "tokenizer_config.json"}) {
     EXPECT_EQ(read_file(folder / "new/copy" / name), read_file(folder / name)) << name;
   }
   save_model_folder(folder.path(), model.architecture(), model.tokenizer(), runtime, {.metadata = {{"step", "3"}}});
-  EXPECT_EQ(ModelFolder(folder.path()).metadata(), (Metadata{{"format", "pt"}, {"step", "3"}}));
+  EXPECT_EQ(ModelStore(folder.path()).metadata(), (Metadata{{"format", "pt"}, {"step", "3"}}));
 }
 
 TEST_F(ModelFolderTest, TakesBareKeysMasksAndEitherNameOfTheEmbedding) {
@@ -152,7 +152,7 @@ TEST_F(ModelFolderTest, RefusesAConfigByTheSettingAtFault) {
 TEST_F(ModelFolderTest, TakesUnequalDropoutRatesWithANotice) {
   configure(R"({"attn_pdrop": 0.5})");
   std::string notices;
-  const ModelFolder model(folder.path(), {[&](std::string_view line) { notices += line; }});
+  const ModelStore model(folder.path(), {[&](std::string_view line) { notices += line; }});
   EXPECT_TRUE(mentions(notices, {"attn_pdrop is 0.5", "resid_pdrop"}));
   EXPECT_NEAR(loss(), kStoredLoss, 1e-5);
 }
@@ -163,7 +163,7 @@ TEST_F(ModelFolderTest, DamageToTheConfigIsRefusedOrHarmless) {
   for (int round = 0; round < 1000; ++round) {
     folder.write(kConfigFile, mutated(whole, random));
     try {
-      ASSERT_EQ(ModelFolder(folder.path()).architecture().context(), 16);
+      ASSERT_EQ(ModelStore(folder.path()).architecture().context(), 16);
     } catch (const InputError& error) {
       ASSERT_TRUE(mentions(error.what(), {"config.json"}));
     }
@@ -179,8 +179,8 @@ TEST_F(ModelFolderTest, SaysWhatAFolderLacks) {
   EXPECT_TRUE(is_refused({"no model.safetensors"}));
   folder.write("pytorch_model.bin", "");
   EXPECT_TRUE(is_refused({"pickle"}));
-  EXPECT_TRUE(refuses([&] { ModelFolder{folder / "absent"}; }, {"absent", "No such file"}));
-  EXPECT_TRUE(refuses([&] { ModelFolder{folder / kConfigFile}; }, {"not a safetensors file", "a model is a folder"}));
+  EXPECT_TRUE(refuses([&] { ModelStore{folder / "absent"}; }, {"absent", "No such file"}));
+  EXPECT_TRUE(refuses([&] { ModelStore{folder / kConfigFile}; }, {"not a safetensors file", "a model is a folder"}));
 }
 
 }  // namespace

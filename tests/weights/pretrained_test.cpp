@@ -5,8 +5,8 @@
 #include "support/bad_input.h"
 #include "support/models.h"
 #include "support/temp_folder.h"
-#include "weights/model_folder.h"
 #include "weights/model_saving.h"
+#include "weights/model_store.h"
 
 namespace whelp {
 namespace {
@@ -51,7 +51,7 @@ class PretrainedTest : public ::testing::Test {
   }
 
   void expect_the_weights() const {
-    const ModelFolder opened(base);
+    const ModelStore opened(base);
     for (const Parameter& parameter : parameters_of(*model)) {
       EXPECT_EQ(opened.weight(parameter).bytes, drawn(parameter).bytes) << parameter.name;
     }
@@ -73,7 +73,7 @@ class PretrainedTest : public ::testing::Test {
   }
 
   static ::testing::AssertionResult is_refused(const fs::path& path, std::initializer_list<std::string_view> parts) {
-    return refuses([&] { ModelFolder{path}; }, parts);
+    return refuses([&] { ModelStore{path}; }, parts);
   }
 
   /// Any other exception fails the test.
@@ -84,8 +84,8 @@ class PretrainedTest : public ::testing::Test {
     for (int round = 0; round < rounds; ++round) {
       folder.write(file, mutated(whole, random));
       try {
-        const ModelFolder opened(file.parent_path());
-        for (const Parameter& parameter : parameters_of(*opened.base())) {
+        const ModelStore opened(file.parent_path());
+        for (const Parameter& parameter : parameters_of(opened.architecture().base())) {
           ASSERT_EQ(opened.merged_weight(parameter).type.shape, parameter.shape);
         }
       } catch (const InputError&) {
@@ -154,7 +154,7 @@ TEST_F(PretrainedTest, SavesTheIdsThatTransformersStopsAt) {
   const char* ids = R"({"bos_token_id": 1, "eos_token_id": [4, 2], "pad_token_id": 4})";
   EXPECT_EQ(read_json_object(base / kConfigFile), patched(model->config_json(), ids));
   EXPECT_EQ(read_json_object(base / "generation_config.json"), patched({{"top_k", 20}}, ids));
-  EXPECT_EQ(ModelFolder(base).tokenizer().roles().ends, (std::vector{4, 2}));
+  EXPECT_EQ(ModelStore(base).tokenizer().roles().ends, (std::vector{4, 2}));
 }
 
 TEST_F(PretrainedTest, AnAdapterRoundTripsAndMerges) {
@@ -164,9 +164,9 @@ TEST_F(PretrainedTest, AnAdapterRoundTripsAndMerges) {
   EXPECT_EQ(config["target_modules"].size(), 7);
 
   fs::remove(adapter / "tokenizer.json");
-  const ModelFolder opened(adapter);
+  const ModelStore opened(adapter);
   EXPECT_EQ(opened.base_name(), fs::canonical(base));
-  EXPECT_EQ(opened.lora()->config().modules.size(), 14);
+  EXPECT_EQ(opened.architecture().lora()->modules.size(), 14);
   const std::string module = "model.layers.1.mlp.up_proj";
   const Parameter matrix{.name = module + ".weight", .shape = {12, 8}, .hidden = HiddenLayout::outputs_by_inputs};
   const std::vector<double> a = drawn({module + ".lora_A.weight", {3, 8}}).values();
@@ -217,7 +217,7 @@ TEST_F(PretrainedTest, RefusesAnAdapterByTheSettingAtFault) {
 TEST_F(PretrainedTest, RefusesTrainableTokensThatDoNotFitTheirRows) {
   save_model_folder(adapter, model->with_lora({.rank = 3}).with_trainable_tokens({4, 1}), *tokenizer, drawn,
                     {.base = base.string()});
-  EXPECT_NO_THROW(ModelFolder{adapter});
+  EXPECT_NO_THROW(ModelStore{adapter});
   const json config = read_json_object(adapter / kAdapterConfigFile);
   const std::vector<std::pair<std::string, std::string_view>> cases{
       {"[1, 1]", "each once"},     {"[1, -2]", "-2"},    {"[1, 2.5]", "2.5"}, {"[1, 1e99]", "must hold ids"},
@@ -245,7 +245,7 @@ TEST_F(PretrainedTest, RefusesAnAdaptersTensorsByName) {
 
 TEST_F(PretrainedTest, DamageIsRefusedOrHarmless) {
   // Beside the weights that it was trained on, an adapter's damaged name for them is never looked up on the hub.
-  const Metadata trained_on{{kBaseFingerprintKey, ModelFolder(base).base_fingerprint()}};
+  const Metadata trained_on{{kBaseFingerprintKey, ModelStore(base).base_fingerprint()}};
   save_model_folder(adapter, model->with_lora({.rank = 3}).with_trainable_tokens({4, 1}), *tokenizer, drawn,
                     {trained_on, base.string()});
   fs::copy(base, adapter, fs::copy_options::skip_existing | fs::copy_options::recursive);

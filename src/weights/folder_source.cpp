@@ -1,0 +1,152 @@
+#include "weights/folder_source.h"
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "core/error.h"
+#include "core/mentions.h"
+#include "io/json.h"
+#include "io/messages.h"
+
+namespace whelp {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Older versions of transformers saved the causal mask and the rotary frequencies with the weights.
+bool is_buffer(std::string_view key) {
+  return key.ends_with(".attn.bias") || key.ends_with(".attn.masked_bias") || key.ends_with("rotary_emb.inv_freq");
+}
+
+/// A link that leads nowhere counts, so that it is named when it is opened.
+bool has(const fs::path& folder, const char* name) {
+  std::error_code error;
+  return fs::exists(fs::symlink_status(folder / name, error));
+}
+
+[[noreturn]] void refuse_folder(const fs::path& folder) {
+  const std::string name = quote_path(folder);
+  if (std::error_code error; !fs::is_directory(folder, error)) {
+    refuse("{} is not a model folder: {}; give a folder that holds {} and {}, such as a run's {}", name,
+           error ? error.message() : "it is neither a folder nor a regular file", kConfigFile, kWeightsFile,
+           option("out"));
+  }
+  if (has(folder, "pytorch_model.bin") || has(folder, "pytorch_model.bin.index.json")) {
+    refuse("{} holds its weights as a pickle, which is never loaded because it can run code; save them as {}", name,
+           kWeightsFile);
+  }
+  refuse("{} is not a model folder: it has no {} and no {}", name, kWeightsFile, kShardIndexFile);
+}
+
+bool is_file_name(std::string_view name) {
+  constexpr std::string_view kSeparators("/\\\0", 3);
+  return !name.empty() && name != "." && name != ".." && name.find_first_of(kSeparators) == std::string_view::npos;
+}
+
+class FolderSource final : public ModelSource {
+ public:
+  explicit FolderSource(fs::path folder);
+
+  [[nodiscard]] nlohmann::json config() const override { return read_json_object(folder_ / kConfigFile); }
+  [[nodiscard]] std::string config_origin() const override { return quote_path(folder_ / kConfigFile); }
+  [[nodiscard]] std::unique_ptr<Tokenizer> tokenizer() const override { return load_tokenizer(folder_); }
+  [[nodiscard]] const Metadata& metadata() const override { return files_.front().metadata(); }
+  [[nodiscard]] StoredWeight read(const Parameter& parameter) const override { return view(key_of(parameter)); }
+
+ private:
+  [[nodiscard]] Names names() const override { return {listing_, kConfigFile}; }
+  [[nodiscard]] std::vector<std::string> keys() const override { return keys_of(places_); }
+  [[nodiscard]] TensorType type(const std::string& key) const override { return view(key).type; }
+  [[nodiscard]] std::vector<Entry> entries_for(const Parameter& parameter) const override {
+    return {{key_of(parameter), {DType::f32, stored_shape(parameter)}}};
+  }
+  [[nodiscard]] bool is_spare(const std::string& key, std::span<const Parameter> parameters) const override {
+    return is_buffer(key) || (key == kHeadKey && std::ranges::any_of(parameters, &Parameter::is_embedding));
+  }
+  void check_contents(std::span<const Parameter> parameters) const override;
+
+  void open_shards();
+  [[nodiscard]] std::string key_of(const Parameter& parameter) const;
+  [[nodiscard]] TensorView view(const std::string& key) const { return files_[places_.at(key)].view(key); }
+
+  fs::path folder_;
+  /// The one file or the index, quoted.
+  std::string listing_;
+  std::vector<SafetensorsFile> files_;
+  /// Each key's index in files_.
+  std::map<std::string, size_t> places_;
+};
+
+FolderSource::FolderSource(fs::path folder) : folder_(std::move(folder)) {
+  if (!has(folder_, kWeightsFile)) {
+    open_shards();
+    return;
+  }
+  listing_ = quote_path(folder_ / kWeightsFile);
+  for (const auto& [key, entry] : files_.emplace_back(folder_ / kWeightsFile).entries()) places_[key] = 0;
+}
+
+void FolderSource::open_shards() {
+  listing_ = quote_path(folder_ / kShardIndexFile);
+  const nlohmann::json index = read_json_object(folder_ / kShardIndexFile);
+  const nlohmann::json& shard_of = member(index, "weight_map");
+  if (!shard_of.is_object() || shard_of.empty()) refuse("{} is damaged: it has no weight_map", listing_);
+
+  std::map<std::string, size_t> opened;
+  for (const auto& item : shard_of.items()) {
+    const auto* name = item.value().get_ptr<const std::string*>();
+    if (name == nullptr || !is_file_name(*name)) {
+      refuse("{} puts tensor {} in {}, which is not the name of a file in its folder", listing_, quote(item.key()),
+             excerpt(item.value()));
+    }
+    const auto [shard, is_new] = opened.emplace(*name, files_.size());
+    if (is_new) {
+      if (std::error_code error; !fs::exists(folder_ / *name, error)) {
+        refuse("{} names the shard {}, which is missing; copy or download it again", listing_, quote(*name));
+      }
+      files_.emplace_back(folder_ / *name);
+    }
+    if (!files_[shard->second].entries().contains(item.key())) {
+      refuse("{} puts tensor {} in {}, which lacks it", listing_, quote(item.key()), quote(*name));
+    }
+    places_[item.key()] = shard->second;
+  }
+}
+
+std::string FolderSource::key_of(const Parameter& parameter) const {
+  const std::string& name = parameter.name;
+  if (places_.contains(name)) return name;
+  // A model that was saved without its head lacks the first part of each name.
+  for (const std::string_view prefix : {"transformer.", "model."}) {
+    if (name.starts_with(prefix) && places_.contains(name.substr(prefix.size()))) return name.substr(prefix.size());
+  }
+  return parameter.is_embedding && places_.contains(kHeadKey) ? kHeadKey : name;
+}
+
+/// A tied table may be saved as the embedding, as the head, or as both.
+void FolderSource::check_contents(std::span<const Parameter> parameters) const {
+  const auto embedding = std::ranges::find_if(parameters, &Parameter::is_embedding);
+  if (embedding == parameters.end() || !places_.contains(kHeadKey)) return;
+  const bool is_tied = std::ranges::count(parameters, kHeadKey, &Parameter::name) == 0;
+  if (!is_tied && embedding->name != kHeadKey && key_of(*embedding) == kHeadKey) {
+    refuse("{} has a head but no embedding, and {} does not tie them", listing_, kConfigFile);
+  }
+  const auto bytes = [&](const std::string& key) { return files_[places_.at(key)].entries().at(key).bytes; };
+  if (is_tied && key_of(*embedding) != kHeadKey && bytes(kHeadKey) != bytes(key_of(*embedding))) {
+    refuse("{}: {} differs from the embedding, but {} ties the two; set tie_word_embeddings to false to use both",
+           listing_, kHeadKey, kConfigFile);
+  }
+}
+
+}  // namespace
+
+bool has_model_weights(const fs::path& folder) { return has(folder, kWeightsFile) || has(folder, kShardIndexFile); }
+
+std::unique_ptr<ModelSource> open_model_folder(const fs::path& folder) {
+  if (!has_model_weights(folder)) refuse_folder(folder);
+  return std::make_unique<FolderSource>(folder);
+}
+
+}  // namespace whelp

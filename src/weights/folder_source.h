@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "weights/source.h"
+
+// A model as Hugging Face lays it out: config.json, the tokenizer's files, and one safetensors file or the shards that
+// an index names.
+
+namespace whelp {
+
+constexpr const char* kConfigFile = "config.json";
+constexpr const char* kWeightsFile = "model.safetensors";
+constexpr const char* kShardIndexFile = "model.safetensors.index.json";
+
+/// Whether it has the one file or the index.
+bool has_model_weights(const std::filesystem::path& folder);
+
+std::unique_ptr<ModelSource> open_model_folder(const std::filesystem::path& folder);
+
+}  // namespace whelp

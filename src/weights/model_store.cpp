@@ -1,0 +1,176 @@
+#include "weights/model_store.h"
+
+#include <algorithm>
+#include <charconv>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "core/error.h"
+#include "core/mentions.h"
+#include "io/checksum.h"
+#include "io/messages.h"
+#include "models/registry.h"
+#include "nn/limits.h"
+#include "weights/generation_config.h"
+#include "weights/packed_model.h"
+
+namespace whelp {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool exists_here(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+fs::path locate(const fs::path& model, const HubCallbacks& callbacks) {
+  return model.is_absolute() ? model : locate_model(model.string(), ModelFiles::all, callbacks);
+}
+
+std::string lasting_name(const fs::path& model) {
+  return exists_here(model) ? fs::canonical(model).string() : model.string();
+}
+
+/// Tells the formats apart.
+std::unique_ptr<ModelSource> open_source(const fs::path& path) {
+  std::error_code error;
+  return fs::is_regular_file(path, error) ? open_packed_model(path) : open_model_folder(path);
+}
+
+/// The context may have grown under an adapter, which has no config.json to say so.
+Architecture with_trained_context(const Architecture& base, const Metadata& metadata) {
+  const auto trained = metadata.find(kContextKey);
+  if (!base.family().context_may_grow || trained == metadata.end()) return base;
+  int64_t context = 0;
+  std::from_chars(trained->second.data(), trained->second.data() + trained->second.size(), context);
+  return context > base.context() && context <= kMaxContext ? base.with({{"context", context}}) : base;
+}
+
+}  // namespace
+
+HubCallbacks hub_notices(const NoticeCallback& on_notice, const std::function<bool()>& cancelled) {
+  constexpr int64_t kLargeBytes = 16 << 20;
+  using Tenth = std::pair<std::string, int64_t>;
+  const auto on_progress = [on_notice, told = Tenth()](const DownloadProgress& progress) mutable {
+    if (progress.total_bytes < kLargeBytes) return;
+    const Tenth tenth(progress.file, progress.bytes / (progress.total_bytes / 10));
+    if (std::exchange(told, tenth) == tenth) return;
+    notify(on_notice, "downloading {}: {} of {} MiB", quote(progress.file), progress.bytes >> 20,
+           progress.total_bytes >> 20);
+  };
+  return {on_notice, on_progress, cancelled};
+}
+
+ModelStore::ModelStore(const fs::path& model, const HubCallbacks& callbacks,
+                       const std::shared_ptr<const Definition>& definition)
+    : path_(locate(model, callbacks)), base_path_(path_), base_name_(lasting_name(model)) {
+  // A repository's weights are the model, whatever else another program has fetched of it.
+  const bool is_whole_repository = !exists_here(model) && has_model_weights(path_);
+  if (Adapter::is_in(path_) && !is_whole_repository) {
+    open_adapter(definition, callbacks);
+  } else {
+    open_base(definition, callbacks.on_notice);
+  }
+  if (tokenizer_->size() > architecture().vocabulary()) {
+    refuse("{}: the tokenizer has {} tokens, but the model only {}; they do not belong together", quote_path(path_),
+           tokenizer_->size(), architecture().vocabulary());
+  }
+}
+
+void ModelStore::open_base(const std::shared_ptr<const Definition>& definition, const NoticeCallback& on_notice) {
+  source_ = open_source(base_path_);
+  const nlohmann::json config = source_->config();
+  architecture_ = read_architecture(config, source_->config_origin(), on_notice, definition);
+  parameters_ = parameters_of(architecture());
+
+  if (base_path_ != path_ && (exists_here(path_ / "tokenizer.json") || exists_here(path_ / "vocab.json"))) {
+    tokenizer_ = load_tokenizer(path_);
+    inherit_generation_config(*tokenizer_, base_path_);
+  } else {
+    tokenizer_ = source_->tokenizer();
+  }
+
+  try {
+    source_->check(parameters_);
+  } catch (const InputError& error) {
+    if (!definition) throw;
+    refuse("the definition gives other parameters than the model has; use the code that trained it ({})", error);
+  }
+  architecture().check_same_computation(config, source_->config_origin());
+}
+
+void ModelStore::open_adapter(const std::shared_ptr<const Definition>& definition, const HubCallbacks& callbacks) {
+  auto adapter = std::make_unique<Adapter>(path_);
+  const auto trained_on = adapter->metadata().find(kBaseFingerprintKey);
+  const bool knows_base = trained_on != adapter->metadata().end();
+  // Weights beside an adapter are either its base or the two merged. A fingerprint tells which; without one, the base
+  // that the adapter names gives the right model in both cases.
+  const bool has_weights = has_model_weights(path_);
+  if (!has_weights || !knows_base) locate_base(adapter->base_name(), callbacks);
+  open_base(definition, callbacks.on_notice);
+  if (knows_base && trained_on->second != base_fingerprint()) {
+    if (!has_weights) {
+      refuse(
+          "{} was trained on other weights than {} now holds; point base_model_name_or_path in its {} to the old ones",
+          quote_path(path_), quote_path(base_path_), kAdapterConfigFile);
+    }
+    notify(callbacks.on_notice,
+           "the adapter in {} is left out: the weights beside it are not its base, so they count as merged",
+           quote_path(path_));
+    return;
+  }
+  architecture_ = adapter->lay_over(with_trained_context(architecture(), adapter->metadata()), *source_);
+  parameters_ = parameters_of(architecture());
+  adapter_ = std::move(adapter);
+}
+
+void ModelStore::locate_base(const std::string& name, const HubCallbacks& callbacks) {
+  try {
+    base_path_ = locate(name, callbacks);
+    if (!exists_here(base_path_)) refuse("there is no folder {}", quote_path(base_path_));
+    if (Adapter::is_in(base_path_) && !has_model_weights(base_path_)) {
+      refuse("{} is an adapter too; merge it with {}", quote_path(base_path_),
+             command("export", {option("format", "hf")}));
+    }
+  } catch (const InputError& error) {
+    refuse("{}: base_model_name_or_path does not lead to a model: {}{}", quote_path(path_ / kAdapterConfigFile), error,
+           has_model_weights(path_)
+               ? R"(. If the weights beside it are merged, remove that file; if they are the base, set it to ".")"
+               : "");
+  }
+  base_name_ = lasting_name(name);
+}
+
+const TensorSource& ModelStore::tensors() const {
+  if (adapter_) return *adapter_;
+  return *source_;
+}
+
+std::string ModelStore::base_fingerprint() const {
+  std::vector<StoredWeight> weights;
+  std::vector<std::span<const std::byte>> parts;
+  for (const Parameter& parameter : parameters_of(architecture().base())) {
+    StoredWeight& weight = weights.emplace_back(source_->read(parameter));
+    if (!parameter.transposed_as.empty()) weight = floats_of(parameter, weight);
+    parts.push_back(weight.bytes);
+  }
+  return fmt::format("{:08x}", crc32_of_all(parts));
+}
+
+bool ModelStore::is_packed() const {
+  return std::ranges::any_of(parameters_of(architecture().base()),
+                             [&](const Parameter& parameter) { return source_->read(parameter).scales.has_value(); });
+}
+
+HostTensor ModelStore::merged_weight(const Parameter& parameter) const {
+  HostTensor merged = converted(weight(parameter), DType::f32);
+  if (adapter_) adapter_->merge_into(parameter, merged);
+  return merged;
+}
+
+void ModelStore::load_weights(Runtime& runtime) const {
+  whelp::load_weights(runtime, parameters_, [this](const Parameter& parameter) { return stored_weight(parameter); });
+}
+
+}  // namespace whelp

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "device/runtime.h"
+#include "hub/hub.h"
+#include "models/architecture.h"
+#include "weights/adapter.h"
+#include "weights/folder_source.h"
+
+namespace whelp {
+
+class Definition;
+
+/// For a caller that has no bar to show: a large download gives a notice as it starts, and for each tenth of it.
+HubCallbacks hub_notices(const NoticeCallback& on_notice, const std::function<bool()>& cancelled = {});
+
+/// A model in any format, whose config, tokenizer and weights have been found to agree. The weights are mapped, not
+/// copied. Threads may share it.
+class ModelStore {
+ public:
+  /// `model` is what a user gave: a model's or an adapter's folder, a packed model's file, or a name on the hub.
+  explicit ModelStore(const std::filesystem::path& model, const HubCallbacks& callbacks = {},
+                      const std::shared_ptr<const Definition>& definition = {});
+
+  /// With the adapter, if there is one.
+  [[nodiscard]] const Architecture& architecture() const { return *architecture_; }
+  [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
+  /// The name on the hub of the model without its adapter, or its absolute path.
+  [[nodiscard]] const std::string& base_name() const { return base_name_; }
+  /// Reads all the weights of that model.
+  [[nodiscard]] std::string base_fingerprint() const;
+  /// Where the model was found, and where its base was; the same unless it is an adapter.
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] const std::filesystem::path& base_path() const { return base_path_; }
+
+  [[nodiscard]] const Tokenizer& tokenizer() const { return *tokenizer_; }
+  [[nodiscard]] Tokenizer& tokenizer() { return *tokenizer_; }
+  [[nodiscard]] const Metadata& metadata() const { return tensors().metadata(); }
+  /// It has only the codes of some matrices, so it runs with CodeSource::variables and cannot be trained.
+  [[nodiscard]] bool is_packed() const;
+
+  /// The runtime has reserved a plan of architecture().
+  void load_weights(Runtime& runtime) const;
+  [[nodiscard]] StoredWeight stored_weight(const Parameter& parameter) const { return tensors().read(parameter); }
+  /// See floats_of.
+  [[nodiscard]] HostTensor weight(const Parameter& parameter) const {
+    return floats_of(parameter, stored_weight(parameter));
+  }
+  /// Of a parameter of the base, in f32, with the adapter merged in.
+  [[nodiscard]] HostTensor merged_weight(const Parameter& parameter) const;
+
+ private:
+  [[nodiscard]] const TensorSource& tensors() const;
+  void open_base(const std::shared_ptr<const Definition>& definition, const NoticeCallback& on_notice);
+  void open_adapter(const std::shared_ptr<const Definition>& definition, const HubCallbacks& callbacks);
+  void locate_base(const std::string& name, const HubCallbacks& callbacks);
+
+  std::filesystem::path path_;
+  std::filesystem::path base_path_;
+  std::string base_name_;
+  std::unique_ptr<ModelSource> source_;
+  std::unique_ptr<Adapter> adapter_;
+  /// Always set, once the constructor has found it.
+  std::optional<Architecture> architecture_;
+  std::vector<Parameter> parameters_;
+  std::unique_ptr<Tokenizer> tokenizer_;
+};
+
+}  // namespace whelp
