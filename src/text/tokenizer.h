@@ -83,8 +83,8 @@ struct Vocabulary {
   enum class Style : uint8_t { kCharacters, kByteLevel, kSentencePiece };
 
   Style style = Style::kCharacters;
-  /// GGUF's name for the pre-tokenizer: "gpt-2", "smollm", "llama-bpe", "qwen2", or "default" for SentencePiece. Empty
-  /// if none of them splits as this one does.
+  /// GGUF's name for the pre-tokenizer: "gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", or "default" for
+  /// SentencePiece. Empty if none of them splits as this one does.
   std::string family;
   /// A space is put in front of a text.
   bool prefix_space = false;

@@ -15,6 +15,19 @@ LLAMA3 = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN2 = LLAMA3.replace("{1,3}", "")
+GPT4O = "|".join(
+    [
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+DEEPSEEK = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
 ADDED = [
     AddedToken("<s>", special=True, normalized=False),
     AddedToken("</s>", special=True, normalized=True),
@@ -58,6 +71,10 @@ def byte_level(*before, normalizer=None, prefix=False, regex=True, **model):
     return {"pre_tokenizer": pre.Sequence([*before, level]) if before else level, "normalizer": normalizer, **model}
 
 
+def split(pattern, behavior="isolated", invert=False):
+    return pre.Split(Regex(pattern), behavior, invert)
+
+
 def sentence_piece(**parts):
     return {"unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True, **parts}
 
@@ -69,8 +86,15 @@ FAMILIES = {
     "no pattern": byte_level(regex=False),
     "smollm2": byte_level(pre.Digits(individual_digits=True)),
     "runs of digits": byte_level(pre.Digits(individual_digits=False)),
-    "llama3": byte_level(pre.Split(Regex(LLAMA3), "isolated"), regex=False, ignore_merges=True),
-    "qwen2": byte_level(pre.Split(Regex(QWEN2), "isolated"), regex=False, normalizer=normalizers.NFC()),
+    "llama3": byte_level(split(LLAMA3), regex=False, ignore_merges=True),
+    "qwen2": byte_level(split(QWEN2), regex=False, normalizer=normalizers.NFC()),
+    "olmo2": byte_level(split(LLAMA3, "removed", invert=True), regex=False),
+    "gpt-4o": byte_level(split(GPT4O), regex=False, ignore_merges=True),
+    "deepseek": byte_level(*map(split, DEEPSEEK), regex=False, normalizer=normalizers.NFC()),
+    "words that span spaces": byte_level(split(r"\S+(?: \S+){,3}|\s"), pre.Digits(individual_digits=True)),
+    "gemma": sentence_piece(
+        normalizer=normalizers.Replace(" ", "▁"), pre_tokenizer=pre.Split(" ", "merged_with_previous"), across=True
+    ),
     "missing bytes": byte_level(lacking=True),
     "missing bytes, unk": byte_level(lacking=True, unk_token="<unk>"),
     "llama2 legacy": sentence_piece(normalizer=LEGACY),
@@ -142,8 +166,30 @@ def test_ids_equal_hugging_faces(agrees, tmp_path, family):
     agrees(tmp_path, text, oracle.encode(text, add_special_tokens=False).ids, "--split-special-tokens", "--bare")
 
 
-def test_every_character_is_classed_and_composed_alike(agrees, tmp_path):
-    oracle = saved(build(**FAMILIES["qwen2"]), tmp_path)
+# Where Oniguruma and PCRE2 differ, and each behavior.
+SPLITS = [
+    split(r"\w+|[^\w\s]+"),
+    split(r"\p{Han}+|[\p{L}&&[^\p{Han}]]{2}?\d|\p{N}{1,2}+|[[:punct:]]\h"),
+    split(r" ?[^(\s|[.,!?…。，、।۔،])]+"),
+    split(r"^\S|\S$|\b\u732b|(?i)(r)e.\1|wolf", "merged_with_next"),
+    split(r"\s*", "merged_with_previous"),
+    split(r"[aeiou]|(?<=')\p{Upper}", "contiguous", invert=True),
+    split(r"\s+", "removed"),
+    pre.Split("...", "merged_with_next", invert=True),
+]
+
+
+def test_any_pattern_splits_alike(agrees, tmp_path):
+    tokenizer = build(**FAMILIES["no pattern"])
+    text = random_text(0, 10_000)
+    for step in SPLITS:
+        tokenizer.pre_tokenizer = byte_level(step, regex=False)["pre_tokenizer"]
+        agrees(tmp_path, text, saved(tokenizer, tmp_path).encode(text).ids)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek"])
+def test_every_character_is_classed_and_composed_alike(agrees, tmp_path, family):
+    oracle = saved(build(**FAMILIES[family]), tmp_path)
     characters = (chr(code) for code in range(0x20000) if not 0xD800 <= code < 0xE000)
     text = "".join(f".{character}\u0323.'s" for character in characters)
     agrees(tmp_path, text, oracle.encode(text).ids)

@@ -60,6 +60,18 @@ json patched(json file, std::string_view patch) {
   return file;
 }
 
+/// Patterns that have no scanner of their own.
+json with_patterns(json file, std::initializer_list<std::string_view> patterns) {
+  json steps = json::array();
+  for (const std::string_view pattern : patterns) {
+    steps.push_back({{"type", "Split"}, {"behavior", "Isolated"}, {"pattern", {{"Regex", pattern}}}});
+  }
+  steps.push_back({{"type", "ByteLevel"}, {"add_prefix_space", false}, {"use_regex", false}});
+  file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", steps}};
+  file["model"]["ignore_merges"] = true;
+  return file;
+}
+
 class Bpe : public ::testing::Test {
  protected:
   std::unique_ptr<Tokenizer> load(const json& file = json::parse(kLlama2)) {
@@ -87,7 +99,8 @@ class Bpe : public ::testing::Test {
                 {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false}]}})"),
             llama2,
             patched(llama2, R"({"normalizer": null, "pre_tokenizer":
-                {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false}})")};
+                {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false}})"),
+            with_patterns(gpt2, {R"(\p{N}{1,3})", R"(\p{L}+(?: a)?|\S\.|\s+(?!\S)|\s)"})};
   }
 
   [[nodiscard]] const TempFolder& folder() const { return folder_; }
@@ -146,6 +159,29 @@ TEST_F(Bpe, AStreamGivesTheTokensOfTheWhole) {
   }
 }
 
+TEST_F(Bpe, ATextIsCutOnlyWhereItsPatternCannotTell) {
+  const json gpt2 = families()[0];
+  const auto cut = [&](std::string_view pattern) { return load(with_patterns(gpt2, {pattern}))->safe_cut("xx yy zz"); };
+  EXPECT_EQ(cut(R"(\S+|\s)"), 5);
+  EXPECT_EQ(cut(R"(y \S|\S|\s)"), 2);
+  for (const char* pattern : {R"(\S+ ?|\s)", R"(\S+(?= )|\s)", R"(\S+$|\s)", R"((?<=y) |\S)", R"(\s(?=q))", R"(\s*)"}) {
+    EXPECT_EQ(cut(pattern), 0) << pattern;
+  }
+}
+
+TEST_F(Bpe, APatternHasLimits) {
+  const json gpt2 = families()[0];
+  const auto encoding = [&](const std::string& pattern, const std::string& text = "") {
+    return [&, pattern, text] { ids_of(*load(with_patterns(gpt2, {pattern})), text); };
+  };
+  EXPECT_TRUE(refuses(encoding("(x|xx)+$", std::string(100, 'x') + "!"), {"backtracks", "match limit", "'xxx"}));
+  EXPECT_TRUE(refuses(encoding("((x)|(y))+", std::string(4'000'000, 'x')), {"backtracks", "stack"}));
+  EXPECT_TRUE(refuses(encoding(std::string(100, '(')), {"tokenizer.json", "nested over 64"}));
+  EXPECT_TRUE(refuses(encoding(std::string(5000, 'x')), {"tokenizer.json", "over 4096 bytes"}));
+  EXPECT_TRUE(refuses(encoding(R"(x\Ky)"), {"tokenizer.json", "Ky"}));
+  EXPECT_TRUE(refuses(encoding(R"(\p{Wolf})"), {"tokenizer.json", "unknown property"}));
+}
+
 TEST_F(Bpe, DecodingDropsOnlyTheSpaceThatStartsAText) {
   const auto tokenizer = load();
   EXPECT_EQ(text_of(*tokenizer, {9, 5, 3, 4, 8}), "ab é a");
@@ -154,7 +190,7 @@ TEST_F(Bpe, DecodingDropsOnlyTheSpaceThatStartsAText) {
 
 TEST_F(Bpe, TakesAMillionCopiesOfOneCharacter) {
   const std::vector<json> all = families();
-  for (const json& file : {all[0], all[4], all[5]}) {
+  for (const json& file : {all[0], all[4], all[5], all[7]}) {
     const auto tokenizer = load(file);
     for (const std::string_view copy : {" ", "\n", "b", "1", "<", "\u0301\u0323"}) {
       std::string text;
@@ -201,7 +237,7 @@ TEST_F(Bpe, DescribesItsVocabulary) {
                                            kNormal, kNormal, kNormal, kNormal, kAdded}));
   std::vector<std::string> names;
   for (const json& file : families()) names.push_back(load(file)->vocabulary().family);
-  EXPECT_EQ(names, (std::vector<std::string>{"gpt-2", "", "", "smollm", "qwen2", "default", "default"}));
+  EXPECT_EQ(names, (std::vector<std::string>{"gpt-2", "", "", "smollm", "qwen2", "default", "default", ""}));
 }
 
 TEST_F(Bpe, DamageIsRefusedOrHarmless) {
@@ -209,6 +245,7 @@ TEST_F(Bpe, DamageIsRefusedOrHarmless) {
   const std::string text = random_text(random, 200);
   const std::vector<json> all = families();
   const std::vector<std::pair<std::string, std::string>> files{
+      {"tokenizer.json", all[7].dump()},
       {"tokenizer.json", all[4].dump()},
       {"tokenizer.json", all[5].dump()},
       {"tokenizer.json", all[6].dump()},

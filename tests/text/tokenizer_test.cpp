@@ -84,6 +84,8 @@ TEST(TokenizerFiles, OtherKindsAreRefusedByName) {
   EXPECT_TRUE(is_refused(R"({"normalizer": {"type": "NFKC"}})", "NFKC"));
   EXPECT_TRUE(is_refused(R"({"pre_tokenizer": {"type": "Whitespace"}})", "Whitespace"));
   EXPECT_TRUE(is_refused(R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "x+"}}})", "x+"));
+  EXPECT_TRUE(is_refused(R"({"pre_tokenizer": {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "(x"}}})",
+                         "not closed"));
   EXPECT_TRUE(is_refused(R"({"post_processor": {"type": "BertProcessing"}})", "BertProcessing"));
   EXPECT_TRUE(is_refused(R"({"decoder": {"type": "CTC"}})", "CTC"));
   EXPECT_TRUE(is_refused(R"({"added_tokens": [{"id": 9, "content": "<s>"}]})", "its place gives it 2"));

@@ -28,9 +28,10 @@ std::string decoded(const std::string& spelling, const Spec& spec) {
 std::string family_of(const Spec& spec) {
   const PreTokenizerSpec& pre = spec.pre_tokenizer;
   const bool whole_words = spec.model.ignore_merges;
+  if (!spec.splitters.empty() || (pre.digits != Digits::kKept && pre.pattern != Pattern::kGpt2)) return "";
   if (!pre.byte_level) return spec.marks_spaces() && pre.pattern == Pattern::kNone && !whole_words ? "default" : "";
   if (pre.prefix != Prefix::kNever || pre.digits == Digits::kRuns) return "";
-  if (pre.pattern == Pattern::kLlama3) return "llama-bpe";
+  if (pre.pattern == Pattern::kLlama3) return whole_words ? "llama-bpe" : "dbrx";
   if (whole_words || pre.pattern == Pattern::kNone) return "";
   if (pre.pattern == Pattern::kQwen2) return "qwen2";
   return pre.digits == Digits::kEach ? "smollm" : "gpt-2";

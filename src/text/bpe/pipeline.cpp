@@ -60,14 +60,25 @@ class Pipeline::Run {
     const Passage passage = pre_tokenizer_.apply(
         normalized, {.prefix = wants_space && !has_space ? pipeline_.space_ : "", .marks_spaces = spec.marks_spaces});
 
-    const std::string_view text = passage.text;
-    for (size_t at = 0; at < text.size();) {
-      const size_t end = at + first_digit_piece(text.substr(at), spec.digits);
-      while (at < end) {
-        const std::string_view word = text.substr(at, pipeline_.word_length(text.substr(at, end - at)));
-        for (const auto [id, start] : pipeline_.merger_.tokenize(word, workspace_)) emit(id, passage, at + start);
-        at += word.size();
-      }
+    for (std::string_view rest = passage.text; !rest.empty();) {
+      const size_t length = first_digit_piece(rest, spec.digits);
+      split_piece(passage, rest.substr(0, length), pipeline_.splitters_);
+      rest.remove_prefix(length);
+    }
+  }
+
+  /// `piece` lies in the passage's text.
+  void split_piece(const Passage& passage, std::string_view piece, std::span<const Splitter> splitters) {
+    if (!splitters.empty()) {
+      if (!matching_) matching_ = Splitter::new_workspace();
+      return splitters[0].split(piece, *matching_,
+                                [&](std::string_view part) { split_piece(passage, part, splitters.subspan(1)); });
+    }
+    while (!piece.empty()) {
+      const std::string_view word = piece.substr(0, pipeline_.word_length(piece));
+      const size_t at = word.data() - passage.text.data();
+      for (const auto [id, start] : pipeline_.merger_.tokenize(word, workspace_)) emit(id, passage, at + start);
+      piece.remove_prefix(word.size());
     }
   }
 
@@ -77,11 +88,13 @@ class Pipeline::Run {
   Encoding& encoding_;
   Rewriter normalizer_{request_.locates};
   Rewriter pre_tokenizer_{request_.locates};
+  std::shared_ptr<Splitter::Workspace> matching_;
 };
 
 Pipeline::Pipeline(const Spec& spec)
     : normalizer_(spec.normalizer),
       pre_tokenizer_(spec.pre_tokenizer),
+      splitters_(spec.splitters),
       space_(spec.marks_spaces() ? kMetaspace : " "),
       raw_tokens_(spec, false),
       normalized_tokens_(spec, true),
@@ -102,6 +115,20 @@ size_t Pipeline::word_length(std::string_view text) const {
   return text.size();
 }
 
+bool Pipeline::ends_word(std::string_view pair, size_t second) const {
+  const Pattern pattern = pre_tokenizer_.pattern;
+  const bool scanners_split =
+      always_splits(first_character(pair).code_point, first_character(pair.substr(second)).code_point);
+  // A splitter has to see the two characters as they are here.
+  if (!splitters_.empty() && (!scanners_split || normalizer_.marks_spaces)) return false;
+  for (const Splitter& splitter : splitters_) {
+    const Splitter::Cut cut = splitter.cut_within(pair, second);
+    if (cut != Splitter::Cut::kKeepsMatches) return cut == Splitter::Cut::kKeepsPieces;
+  }
+  if (pattern != Pattern::kNone && pattern != Pattern::kSpaces) return scanners_split;
+  return pair[second] == ' ' && (pattern == Pattern::kSpaces || merger_.splits_before_space(pair.substr(0, second)));
+}
+
 bool Pipeline::is_cut(std::string_view text, size_t at) const {
   const std::string_view last = text.substr(0, at).substr(last_character_start(text.substr(0, at)));
   const Character before = first_character(last);
@@ -109,16 +136,7 @@ bool Pipeline::is_cut(std::string_view text, size_t at) const {
   if (before.length != last.size() || after.length == 0 || category(before.code_point) == Category::kSpace)
     return false;
 
-  switch (pre_tokenizer_.pattern) {
-    case Pattern::kNone:
-      if (text[at] != ' ' || !merger_.splits_before_space(last)) return false;
-      break;
-    case Pattern::kSpaces:
-      if (text[at] != ' ') return false;
-      break;
-    default:
-      if (!always_splits(before.code_point, after.code_point)) return false;
-  }
+  if (!ends_word(text.substr(at - last.size(), last.size() + after.length), last.size())) return false;
   if (normalizer_.nfc) {
     const Character next =
         at + after.length < text.size() ? first_character(text.substr(at + after.length)) : Character{};

@@ -2,6 +2,7 @@
 
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "text/bpe/added_tokens.h"
 #include "text/bpe/merger.h"
@@ -36,10 +37,13 @@ class Pipeline {
   class Run;
 
   [[nodiscard]] bool is_cut(std::string_view text, size_t at) const;
+  /// Whether a word ends between two characters, whatever lies around them. `second` is an offset in `pair`.
+  [[nodiscard]] bool ends_word(std::string_view pair, size_t second) const;
   [[nodiscard]] size_t word_length(std::string_view text) const;
 
   NormalizerSpec normalizer_;
   PreTokenizerSpec pre_tokenizer_;
+  std::vector<Splitter> splitters_;
   /// As the merger sees one.
   std::string_view space_;
   AddedTokens raw_tokens_;

@@ -1,6 +1,7 @@
 #include "text/bpe/spec.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 #include <unordered_set>
@@ -8,6 +9,7 @@
 #include "core/error.h"
 #include "io/json.h"
 #include "io/messages.h"
+#include "text/bpe/oniguruma.h"
 
 namespace whelp::bpe {
 namespace {
@@ -42,7 +44,12 @@ class SpecReader {
     read_model(member(file, "model"));
     read_added_tokens(member(file, "added_tokens"));
     for (const json& step : steps(member(file, "normalizer"), "normalizers")) read_normalizer(step);
-    for (const json& step : steps(member(file, "pre_tokenizer"), "pretokenizers")) read_pre_tokenizer(step);
+    const json pre_tokenizers = steps(member(file, "pre_tokenizer"), "pretokenizers");
+    if (pre_tokenizers.size() > kMostPreTokenizers)
+      unsupported(fmt::format("over {} pre-tokenizers", kMostPreTokenizers));
+    for (size_t i = 0; i < pre_tokenizers.size(); ++i) {
+      read_pre_tokenizer(pre_tokenizers[i], i == 0, i + 1 < pre_tokenizers.size() ? pre_tokenizers[i + 1] : json());
+    }
     check_combination();
     for (const json& step : steps(member(file, "post_processor"), "processors")) read_post_processor(step);
     read_decoder(member(file, "decoder"));
@@ -191,29 +198,56 @@ class SpecReader {
     return Prefix::kAlways;
   }
 
-  /// Takes Metaspace alone, or ByteLevel after at most one Digits or Split.
-  void read_pre_tokenizer(const json& step) {
+  /// Takes Metaspace alone, or any number of Digits and Split with at most one ByteLevel after them.
+  void read_pre_tokenizer(const json& step, bool first, const json& next) {
     PreTokenizerSpec& pre = spec_.pre_tokenizer;
-    const bool first = pre == PreTokenizerSpec{};
-    const json& regex = member(member(step, "pattern"), "Regex");
+    if (pre.byte_level || pre.marks_spaces) unsupported("further pre-tokenizer", step);
     if (first && has_type(step, "Metaspace")) {
       pre = {.marks_spaces = true,
              .prefix = metaspace_prefix(step, "pre-tokenizer"),
              .pattern = flag(step, "split", true) ? Pattern::kSpaces : Pattern::kNone};
     } else if (first && has_type(step, "Digits")) {
       pre.digits = flag(step, "individual_digits") ? Digits::kEach : Digits::kRuns;
-    } else if (first && has_type(step, "Split") && (is(regex, kLlama3Pattern) || is(regex, kQwen2Pattern)) &&
-               is(member(step, "behavior"), "Isolated") && !flag(step, "invert")) {
-      pre.pattern = is(regex, kLlama3Pattern) ? Pattern::kLlama3 : Pattern::kQwen2;
-    } else if (has_type(step, "ByteLevel") && !pre.byte_level && !pre.marks_spaces) {
-      const bool prefix = flag(step, "add_prefix_space", true);
-      const bool splits = flag(step, "use_regex", true);
-      if ((prefix && !first) || (splits && pre.pattern != Pattern::kNone)) unsupported("second pre-tokenizer", step);
+    } else if (has_type(step, "Digits")) {
+      spec_.splitters.emplace_back(flag(step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)",
+                                   Splitter::Behavior::kIsolated);
+    } else if (has_type(step, "Split")) {
+      read_split(step, has_type(next, "ByteLevel") && !flag(next, "use_regex", true));
+    } else if (has_type(step, "ByteLevel") && (first || !flag(step, "add_prefix_space", true))) {
       pre.byte_level = true;
-      if (prefix) pre.prefix = Prefix::kAlways;
-      if (splits) pre.pattern = Pattern::kGpt2;
+      if (flag(step, "add_prefix_space", true)) pre.prefix = Prefix::kAlways;
+      if (flag(step, "use_regex", true)) pre.pattern = Pattern::kGpt2;
     } else {
       unsupported(first ? "pre-tokenizer" : "further pre-tokenizer", step);
+    }
+  }
+
+  void read_split(const json& step, bool ends_words) {
+    constexpr std::array<std::string_view, 5> kBehaviors{"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext",
+                                                         "Contiguous"};
+    const auto* const name =
+        std::ranges::find_if(kBehaviors, [&](auto each) { return is(member(step, "behavior"), each); });
+    const json& text = member(member(step, "pattern"), "String");
+    const json& regex = member(member(step, "pattern"), "Regex");
+    if (name == kBehaviors.end() || text.is_string() == regex.is_string()) unsupported("pre-tokenizer", step);
+    const auto behavior = static_cast<Splitter::Behavior>(name - kBehaviors.begin());
+    const bool inverted = flag(step, "invert");
+
+    // The known patterns leave no text between their matches.
+    const bool keeps_matches =
+        behavior == Splitter::Behavior::kIsolated || (behavior == Splitter::Behavior::kRemoved && inverted);
+    if (ends_words && keeps_matches && (is(regex, kLlama3Pattern) || is(regex, kQwen2Pattern))) {
+      spec_.pre_tokenizer.pattern = is(regex, kLlama3Pattern) ? Pattern::kLlama3 : Pattern::kQwen2;
+      return;
+    }
+    // Gemma splits at spaces when its normalizer has left none.
+    if (is(text, " ") && spec_.normalizer.marks_spaces && !inverted) return;
+    try {
+      spec_.splitters.emplace_back(text.is_string() ? escape_regex(text.get<std::string>()) : regex.get<std::string>(),
+                                   behavior, inverted);
+    } catch (const InputError& error) {
+      refuse("{} splits text by the pattern {}, which whelp does not support: {}", source_,
+             excerpt(text.is_string() ? text : regex), error);
     }
   }
 
@@ -222,8 +256,6 @@ class SpecReader {
     if (pre.byte_level) {
       if (spec_.model.byte_fallback) unsupported("byte_fallback in a ByteLevel tokenizer");
       if (spec_.normalizer.prepends || spec_.marks_spaces()) unsupported("Prepend or Replace before ByteLevel");
-    } else if (!pre.marks_spaces && pre != PreTokenizerSpec{}) {
-      unsupported("the pre-tokenizer Digits or Split with no ByteLevel after it");
     }
     if (spec_.normalizer.prepends && !spec_.normalizer.marks_spaces) unsupported("Prepend with no Replace");
   }
@@ -276,6 +308,7 @@ class SpecReader {
   }
 
   static constexpr size_t kMostFramingTokens = 64;
+  static constexpr size_t kMostPreTokenizers = 16;
 
   std::string_view source_;
   Spec spec_;

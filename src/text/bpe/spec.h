@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "text/bpe/splitter.h"
+
 // What a tokenizer.json says, reduced to the choices that the supported families differ in.
 
 namespace whelp::bpe {
@@ -16,7 +18,7 @@ namespace whelp::bpe {
 constexpr std::string_view kMetaspace = "\xe2\x96\x81";
 constexpr size_t kLongestAddedToken = 256;
 
-/// Where words end. kSpaces is before each "▁".
+/// Where words end, by the patterns that have a scanner of their own. kSpaces is before each "▁".
 enum class Pattern : uint8_t { kNone, kGpt2, kLlama3, kQwen2, kSpaces };
 enum class Digits : uint8_t { kKept, kRuns, kEach };
 /// Which stretches between added tokens get a space in front, unless they have one.
@@ -73,6 +75,8 @@ struct AddedToken {
 struct Spec {
   NormalizerSpec normalizer;
   PreTokenizerSpec pre_tokenizer;
+  /// Any other patterns. They apply in order, after the pre-tokenizer's `digits` and before its `pattern`.
+  std::vector<Splitter> splitters;
   ModelSpec model;
   std::vector<AddedToken> added;
   /// The post-processor's.

@@ -50,6 +50,12 @@ bool holds(std::span<const CodeRange> ranges, char32_t code_point) {
   return range != ranges.end() && range->first <= code_point;
 }
 
+/// Most text lies below the first of them, or in the wide gap that holds Chinese and Japanese.
+bool is_new_letter(char32_t code_point) {
+  const bool is_between_them = code_point > kNewLetters[2].last && code_point < kNewLetters[3].first;
+  return code_point >= kNewLetters[0].first && !is_between_them && holds(kNewLetters, code_point);
+}
+
 const utf8proc_property_t& property(char32_t code_point) {
   return *utf8proc_get_property(static_cast<utf8proc_int32_t>(code_point));
 }
@@ -91,12 +97,12 @@ Category category_beyond_ascii(char32_t code_point) {
     return Category::kSpace;
   const bool letter = kind >= UTF8PROC_CATEGORY_LU && kind <= UTF8PROC_CATEGORY_LO;
   const bool number = kind >= UTF8PROC_CATEGORY_ND && kind <= UTF8PROC_CATEGORY_NO;
-  if (!(letter || number) || holds(kNewLetters, code_point)) return Category::kOther;
+  if (!(letter || number) || is_new_letter(code_point)) return Category::kOther;
   return letter ? Category::kLetter : Category::kNumber;
 }
 
 bool is_word_character(char32_t code_point) {
-  if (holds(kNewLetters, code_point)) return false;
+  if (is_new_letter(code_point)) return false;
   return is_between(code_point, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_NL) ||
          property(code_point).category == UTF8PROC_CATEGORY_PC || holds(kWordSymbols, code_point);
 }

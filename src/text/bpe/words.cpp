@@ -1,5 +1,7 @@
 #include "text/bpe/words.h"
 
+#include <bit>
+
 #include "text/bpe/unicode.h"
 #include "text/unicode/utf8.h"
 
@@ -15,8 +17,12 @@ struct Scanned {
 };
 
 inline Scanned scan(std::string_view text, size_t at) {
-  if (const auto byte = static_cast<uint8_t>(text[at]); byte < 0x80) return {category(byte), at + 1};
-  const auto [code_point, length] = first_character(text.substr(at));
+  const auto lead = static_cast<uint8_t>(text[at]);
+  if (lead < 0x80) return {category(lead), at + 1};
+  // The text is known to be valid, which first_character would check again.
+  const int length = std::countl_one(lead);
+  char32_t code_point = lead & (0x7fU >> length);
+  for (int i = 1; i < length; ++i) code_point = code_point << 6 | (text[at + i] & 0x3f);
   return {category_beyond_ascii(code_point), at + length};
 }
 

@@ -4,8 +4,8 @@
 
 #include "text/bpe/spec.h"
 
-// Scanners that match what the pre-tokenizers' regular expressions do, with no backtracking and no stack. They take
-// valid UTF-8 that is not empty, and give the length in bytes of its first piece.
+// Scanners that match what the commonest pre-tokenizers' regular expressions do, and on English and code over twice as
+// fast as PCRE2. They take valid UTF-8 that is not empty, and give the length in bytes of its first piece.
 
 namespace whelp::bpe {
 

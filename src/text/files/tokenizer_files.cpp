@@ -66,7 +66,8 @@ json starting_with(std::string_view token, int32_t id) {
 std::unique_ptr<Tokenizer> as_simple(const bpe::Spec& spec) {
   const bpe::ModelSpec& model = spec.model;
   if (!model.merges.empty() || model.unknown || model.byte_fallback || !spec.added.empty() || !spec.first.empty() ||
-      !spec.last.empty() || spec.normalizer != bpe::NormalizerSpec{} || spec.drops_first_space) {
+      !spec.last.empty() || spec.normalizer != bpe::NormalizerSpec{} || spec.drops_first_space ||
+      !spec.splitters.empty()) {
     return nullptr;
   }
   if (spec.pre_tokenizer.byte_level && spec.pre_tokenizer.prefix == bpe::Prefix::kNever) {
