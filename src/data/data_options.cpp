@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/ascii.h"
 #include "io/files.h"
 #include "io/messages.h"
@@ -23,10 +24,10 @@ std::map<std::string, std::string> parse_columns(std::string_view list) {
     const std::string key = lower_case(trimmed(pair.substr(0, equals)));
     const std::string_view column = trimmed(pair.substr(std::min(equals + 1, pair.size())));
     if (key.empty() || equals == pair.size()) {
-      refuse("--columns takes pairs of a key and your column, as in 'prompt=question,completion=answer', not {}",
-             quote(pair));
+      refuse("{} takes pairs of a key and your column, as in 'prompt=question,completion=answer', not {}",
+             option("columns"), quote(pair));
     }
-    if (!columns.emplace(key, column).second) refuse("--columns names {} twice", quote(key));
+    if (!columns.emplace(key, column).second) refuse("{} names {} twice", option("columns"), quote(key));
   }
   return columns;
 }
@@ -35,11 +36,12 @@ std::string read_template(const std::filesystem::path& path) {
   std::string jinja = read_file(path, kMaxTemplateBytes);
   TextDecoder({}).decode(jinja, quote_path(path));
   if (jinja.find("{{") == std::string::npos || jinja.find("messages") == std::string::npos) {
-    refuse("{} is not a chat template: it prints no messages. Give --chat-template a file of Jinja", quote_path(path));
+    refuse("{} is not a chat template: it prints no messages. Give {} a file of Jinja", quote_path(path),
+           option("chat_template"));
   }
   if (path.extension() == ".json") {
-    refuse("{} is JSON: save the text of its chat_template as a file, and give that to --chat-template",
-           quote_path(path));
+    refuse("{} is JSON: save the text of its chat_template as a file, and give that to {}", quote_path(path),
+           option("chat_template"));
   }
   return jinja;
 }
@@ -47,7 +49,7 @@ std::string read_template(const std::filesystem::path& path) {
 }  // namespace
 
 RowOptions row_options(std::string_view columns, std::string_view system, std::string_view chat_template) {
-  if (find_invalid_utf8(system)) refuse("--system must be UTF-8 text, not {}", quote(system));
+  if (find_invalid_utf8(system)) refuse("{} must be UTF-8 text, not {}", option("system"), quote(system));
   RowOptions options{.columns = parse_columns(columns),
                      .system = std::string(system),
                      .bare = lower_case(chat_template) == kNoChatTemplate};

@@ -14,11 +14,11 @@
 
 namespace whelp {
 
-/// The values of --format. "json" is JSON Lines too.
+/// The values of DataOptions::format. "json" is JSON Lines too.
 constexpr std::array<std::string_view, 9> kDataFormats{"auto",   "text",     "json",    "csv",   "tsv",
                                                        "quoted", "unquoted", "parquet", "tokens"};
 
-/// As the value of --chat-template, in place of a file.
+/// In place of a chat template's file.
 constexpr std::string_view kNoChatTemplate = "none";
 
 /// What preparation throws once DataOptions::cancelled says yes. It leaves no file behind.
@@ -27,7 +27,7 @@ class Cancelled : public Error {
   Cancelled() : Error("stopped while the data was being prepared") {}
 };
 
-/// How rows are read: --columns, --system and --chat-template.
+/// How rows are read.
 struct RowOptions {
   /// By the key that a row's shape has, in lower case, the column that holds it: {"prompt", "question"}. With no
   /// column, the key is left unread.
@@ -36,20 +36,19 @@ struct RowOptions {
   std::string system;
   /// Jinja, in place of the tokenizer's template.
   std::optional<std::string> chat_template;
-  /// `--chat-template none`: prompts and completions go through no template.
+  /// From kNoChatTemplate: prompts and completions go through no template.
   bool bare = false;
   /// The day that a template prints, as in "2025-07-26". Empty for today.
   std::string date;
 };
 
-/// From the values of the three flags, each of which may be empty. It reads the template's file.
+/// From the values of the three options, each of which may be empty. It reads the template's file.
 RowOptions row_options(std::string_view columns, std::string_view system, std::string_view chat_template);
 
 /// How files become tokens.
 struct DataOptions {
   TextOptions text;
-  /// One of kDataFormats, for every file. "auto" goes by a file's extension or, if it has none, by its start. Messages
-  /// call this --format.
+  /// One of kDataFormats, for every file. "auto" goes by a file's extension or, if it has none, by its start.
   std::string format = "auto";
   /// Text that spells a special token is that token, except in a chat's messages.
   bool special_tokens = true;

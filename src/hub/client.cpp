@@ -289,7 +289,7 @@ void HubClient::back_off(const NetworkError& error, int failures, int attempts) 
   if (!error.may_pass() || failures >= attempts) throw error;
   // The server's count was rounded down.
   const std::optional<std::chrono::seconds> wait = error.wait() ? std::optional(*error.wait() + 1s) : std::nullopt;
-  notify(callbacks_.on_notice, "the download of {} failed ({}); trying again{}", quote(repository_), error.what(),
+  notify(callbacks_.on_notice, "the download of {} failed ({}); trying again{}", quote(repository_), error,
          wait ? fmt::format(" in {} s, as the server asks", wait->count()) : "");
   pause(wait ? *wait : settings_.first_pause * (1 << std::min(failures - 1, 6)));
 }

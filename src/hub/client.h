@@ -7,7 +7,7 @@
 
 #include "hub/cache.h"
 #include "hub/http.h"
-#include "hub/hub.h"
+#include "hub/settings.h"
 
 namespace whelp {
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/files.h"
 #include "io/json.h"
 #include "io/messages.h"
@@ -33,10 +34,10 @@ auto downloading(std::string_view url, const auto& call) {
   try {
     return call();
   } catch (const HubDenial& denial) {
-    refuse("{} cannot be read: {}", quote(url), denial.what());
+    refuse("{} cannot be read: {}", quote(url), denial);
   } catch (const NetworkError& failure) {
-    refuse("downloading {} failed ({}); check the network and HF_ENDPOINT. The same command resumes a download",
-           quote(url), failure.what());
+    refuse("downloading {} failed ({}); check the network and HF_ENDPOINT. The same {} resumes a download", quote(url),
+           failure, invocation());
   }
 }
 
@@ -89,11 +90,11 @@ void HubData::find_commit() {
     json = client().list_data_set(revision, has_copy ? 1 : settings_.attempts);
   } catch (const HubDenial& denial) {
     if (!has_copy) throw;
-    return notify(callbacks_.on_notice, "using the cached copy of {}, as {}", quote(url_), denial.what());
+    return notify(callbacks_.on_notice, "using the cached copy of {}, as {}", quote(url_), denial);
   } catch (const NetworkError& failure) {
     if (!has_copy) throw;
     return notify(callbacks_.on_notice, "using the cached copy of {}, as the hub cannot be reached ({})", quote(url_),
-                  failure.what());
+                  failure);
   }
   const nlohmann::json listing = parse_json_object(json, "the hub's list of " + quote(url_));
   const nlohmann::json& commit = member(listing, "sha");

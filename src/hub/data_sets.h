@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "hub/client.h"
-#include "hub/hub.h"
+#include "hub/settings.h"
 
 // Data sets by name from the Hugging Face hub, kept in the cache that huggingface_hub uses.
 

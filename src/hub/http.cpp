@@ -6,30 +6,16 @@
 #include <array>
 #include <exception>
 
-#include "core/error.h"
-#include "core/system.h"
+#include "hub/libraries.h"
 #include "io/ascii.h"
 
 namespace whelp {
 namespace {
 
-/// With its TLS libraries, it would slow every start, and be needed where nothing is ever downloaded.
-template <typename Function>
-Function* from_libcurl(const char* symbol) {
-  std::string cause;
-  for (const char* library : {"libcurl.so.4", "libcurl.4.dylib"}) {
-    try {
-      return reinterpret_cast<Function*>(load_symbol(library, symbol));
-    } catch (const Error& error) {
-      if (cause.empty()) cause = error.what();
-    }
-  }
-  throw NetworkError(fmt::format("downloads need libcurl, so install it ({})", cause), false);
-}
-
 struct Curl {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared
-#define WHELP_FROM_LIBCURL(name) decltype(&curl_##name) name = from_libcurl<decltype(curl_##name)>("curl_" #name)
+#define WHELP_FROM_LIBCURL(name) \
+  decltype(&curl_##name) name = from_library<decltype(curl_##name)>("libcurl", 4, "curl_" #name)
   WHELP_FROM_LIBCURL(easy_init);
   WHELP_FROM_LIBCURL(easy_cleanup);
   WHELP_FROM_LIBCURL(easy_reset);

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "hub/client.h"
 #include "io/json.h"
 #include "io/messages.h"
@@ -135,17 +136,17 @@ fs::path locate_model(std::string_view model, ModelFiles wanted, const HubCallba
   try {
     return fetch(*name, wanted, cache, has_copy || seems_local, callbacks, settings);
   } catch (const HubDenial& denial) {
-    if (!has_copy) refuse("{}, and {}", no_path, denial.what());
-    notify(callbacks.on_notice, "using the cached copy of {}, as {}", quote(model), denial.what());
+    if (!has_copy) refuse("{}, and {}", no_path, denial);
+    notify(callbacks.on_notice, "using the cached copy of {}, as {}", quote(model), denial);
   } catch (const NetworkError& failure) {
     if (!has_copy) {
       refuse(
           "{}, and downloading it from the hub failed ({}); check the spelling, then the network and HF_ENDPOINT. "
-          "The same command resumes a download",
-          no_path, failure.what());
+          "The same {} resumes a download",
+          no_path, failure, invocation());
     }
     notify(callbacks.on_notice, "using the cached copy of {}, as the hub cannot be reached ({})", quote(model),
-           failure.what());
+           failure);
   }
   return cache.snapshot(known);
 }

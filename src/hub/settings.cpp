@@ -2,7 +2,7 @@
 #include <initializer_list>
 
 #include "core/system.h"
-#include "hub/hub.h"
+#include "hub/settings.h"
 #include "io/ascii.h"
 #include "io/files.h"
 

@@ -1,12 +1,14 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
+struct evp_md_ctx_st;
+
 namespace whelp {
 
+/// The hub's checksum, through OpenSSL's libcrypto. Like libcurl, that is loaded only when something is downloaded.
 class Sha256 {
  public:
   Sha256();
@@ -16,12 +18,7 @@ class Sha256 {
   [[nodiscard]] std::string finish() &&;
 
  private:
-  void compress(const char* block);
-
-  std::array<uint32_t, 8> state_{};
-  /// Less than a block.
-  std::string pending_;
-  uint64_t bytes_ = 0;
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
 };
 
 }  // namespace whelp

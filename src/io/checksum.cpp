@@ -1,6 +1,7 @@
 #include "io/checksum.h"
 
 #define XXH_INLINE_ALL
+#include <fmt/format.h>
 #include <xxhash.h>
 #include <zlib.h>
 
@@ -31,5 +32,10 @@ uint32_t crc32_of_all(std::span<const std::span<const std::byte>> parts) {
 }
 
 uint64_t hash_of(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
+std::string cache_name(std::string_view key) {
+  const XXH128_hash_t hash = XXH3_128bits(key.data(), key.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
 
 }  // namespace whelp

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace whelp {
@@ -14,5 +15,8 @@ uint32_t crc32_of_all(std::span<const std::span<const std::byte>> parts);
 
 /// XXH3's 64 bits, which are the same on every system and in every release.
 uint64_t hash_of(std::string_view bytes);
+
+/// A name for what a cache keeps under this key: XXH3's 128 bits, in hexadecimal.
+std::string cache_name(std::string_view key);
 
 }  // namespace whelp

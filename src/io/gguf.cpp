@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "core/small_floats.h"
 #include "io/files.h"
 #include "io/messages.h"
@@ -76,8 +77,8 @@ void check_values(const GgufTensor& tensor, std::span<const float> values) {
       refuse("the weights of {} hold {}; export a model whose training did not diverge", quote(tensor.name), value);
     }
     if (tensor.type != GgufType::f32 && std::abs(value) > limit) {
-      refuse("the weights of {} hold {}, but {} ends at {}; --format hf keeps them as they are", quote(tensor.name),
-             value, tensor.type == GgufType::f16 ? "f16" : "q8_0", limit);
+      refuse("the weights of {} hold {}, but {} ends at {}; {} keeps them as they are", quote(tensor.name), value,
+             tensor.type == GgufType::f16 ? "f16" : "q8_0", limit, option("format", "hf"));
     }
   }
 }

@@ -11,32 +11,33 @@
 namespace whelp {
 namespace {
 
-/// Copying, comparing and printing a value all recurse, so depth is checked before there is one.
-void check_depth(std::string_view text, std::string_view source) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char letter = text[i];
-    if (letter == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (letter == '\\') ++i;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    } else if ((letter == '[' || letter == '{') && ++depth > kMaxJsonDepth) {
-      refuse("{} is nested more than {} levels deep at byte {}", source, kMaxJsonDepth, i);
-    }
-  }
-}
+using Builder = nlohmann::detail::json_sax_dom_parser<nlohmann::json, nlohmann::detail::contiguous_bytes_input_adapter>;
+
+/// Stops the parser at kMaxJsonDepth, since copying, comparing and printing a value all recurse. The parser's callback
+/// could too, but with one it takes quadratic time over a list of objects.
+class LimitedBuilder : public Builder {
+ public:
+  using Builder::Builder;
+
+  bool start_object(size_t size) { return ++depth_ <= kMaxJsonDepth && Builder::start_object(size); }
+  bool start_array(size_t size) { return ++depth_ <= kMaxJsonDepth && Builder::start_array(size); }
+  bool end_object() { return --depth_ >= 0 && Builder::end_object(); }
+  bool end_array() { return --depth_ >= 0 && Builder::end_array(); }
+
+ private:
+  int depth_ = 0;
+};
 
 }  // namespace
 
 nlohmann::json parse_json_object(std::string_view text, std::string_view source) {
   if (std::ssize(text) > kMaxJsonBytes) refuse("{} is too large: JSON may have {} bytes", source, kMaxJsonBytes);
   if (const auto format = recognize_format(text)) refuse("{} is {}; {}", source, format->name, format->remedy);
-  check_depth(text, source);
   try {
-    nlohmann::json value = nlohmann::json::parse(text);
+    nlohmann::json value;
+    if (LimitedBuilder builder(value); !nlohmann::json::sax_parse(text, &builder)) {
+      refuse("{} is nested more than {} levels deep", source, kMaxJsonDepth);
+    }
     if (!value.is_object()) refuse("{} should hold a JSON object, but holds {}", source, excerpt(value));
     return value;
   } catch (const nlohmann::json::parse_error& error) {

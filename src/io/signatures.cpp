@@ -39,7 +39,7 @@ bool is_parquet(std::string_view bytes) {
 bool is_zip(std::string_view bytes) { return bytes.starts_with("PK\x03\x04"); }
 
 std::optional<ForeignFormat> recognize_format(std::string_view bytes) {
-  if (is_parquet(bytes)) return {{"a Parquet file", "give it as data with no --format, to have its rows read"}};
+  if (is_parquet(bytes)) return {{"a Parquet file", "give it as data, with no format named, to have its rows read"}};
   if (bytes.starts_with("ARROW1\0"sv) || is_arrow_stream(bytes)) {
     return {
         {"an Arrow file", "save the data set as Parquet: datasets.load_from_disk(FOLDER).to_parquet('rows.parquet')"}};

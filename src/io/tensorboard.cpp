@@ -87,7 +87,7 @@ EventFile::EventFile(const fs::path& folder, double time) : file_(make_room(fold
   add_record(field(kWallTime, time) + field(kSessionLog, field(kStatus, kSessionStart)));
 }
 
-void EventFile::add(int64_t step, double time, std::span<const Scalar> scalars) {
+void EventFile::add(int64_t step, double time, std::span<const ScalarSummary> scalars) {
   std::string summary;
   for (const auto& [name, value] : scalars) summary += field(kValue, field(kTag, name) + field(kSimpleValue, value));
   add_record(field(kWallTime, time) + field(kStep, static_cast<uint64_t>(step)) + field(kSummary, summary));

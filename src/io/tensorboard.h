@@ -10,7 +10,7 @@
 
 namespace whelp {
 
-struct Scalar {
+struct ScalarSummary {
   std::string_view name;
   float value;
 };
@@ -23,7 +23,7 @@ class EventFile {
   EventFile(const std::filesystem::path& folder, double time);
 
   /// The event reaches the file at the next flush, if not before.
-  void add(int64_t step, double time, std::span<const Scalar> scalars);
+  void add(int64_t step, double time, std::span<const ScalarSummary> scalars);
   void flush();
 
  private:

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/messages.h"
 #include "io/signatures.h"
 
@@ -25,8 +26,8 @@ constexpr size_t kMarkOffset = kHeaderBytes - kMarkSignature.size() - 12;
 
 constexpr int64_t kSniffedBytes = 1 << 16;
 constexpr int64_t kNarrowIds = 1 << 16;
-constexpr std::string_view kRetokenize =
-    "use the model whose tokenizer wrote it, or make it anew with `whelp tokenize`";
+
+Phrase retokenize() { return "use the model whose tokenizer wrote it, or make it anew with " + command("tokenize"); }
 
 struct Layout {
   uint32_t magic;
@@ -86,14 +87,15 @@ void check_bare(std::string_view bytes, std::string_view name) {
     refuse("{} is {}, not a token file; {}", name, format->name, format->remedy);
   }
   if (bytes.starts_with("\x93NUMPY")) {
-    refuse("{} is a NumPy file, not a token file; convert it with numpy.load(name).astype('uint16').tofile(out)", name);
+    refuse("{} is a NumPy file, not a token file; convert it with numpy.load(name).astype('uint16').tofile(out)", name,
+           command("tokenize"));
   }
   if (seems_wide(bytes)) {
     refuse(
         "{} seems to hold ids of 32 bits or more, but a token file with no header has 16-bit ids; make it anew with "
-        "`whelp tokenize`, or if no id is above 65535, convert it with numpy.fromfile(name, "
+        "{}, or if no id is above 65535, convert it with numpy.fromfile(name, "
         "'uint32').astype('uint16').tofile(out)",
-        name);
+        name, command("tokenize"));
   }
 }
 
@@ -135,7 +137,7 @@ void TokenFile::check_ids(int64_t vocabulary) const {
   const std::string name = quote_path(path_);
   if (!mark_ && width_ == kNarrow.width && vocabulary > kNarrowIds) {
     refuse("{} holds 16-bit ids, but the model's tokenizer has {} tokens and needs 32; {}", name, vocabulary,
-           kRetokenize);
+           retokenize());
   }
   uint32_t largest = 0;
   std::bitset<256> small_ids;
@@ -149,13 +151,13 @@ void TokenFile::check_ids(int64_t vocabulary) const {
       if (largest < small_ids.size()) small_ids[id] = true;
       if (id < vocabulary) continue;
       refuse("{}, byte {}: the id {} is outside the vocabulary of {} tokens; {}", name, header_bytes_ + done + at, id,
-             vocabulary, kRetokenize);
+             vocabulary, retokenize());
     }
   }
   // A long text with a whole alphabet, in which a large tokenizer would have merged nothing.
   if (!mark_ && largest < small_ids.size() && small_ids.count() >= 26 && size() >= 10'000 && vocabulary >= 10'000) {
     refuse("{} seems to hold characters or bytes: no id is above {}, and the model's tokenizer has {} tokens; {}", name,
-           largest, vocabulary, kRetokenize);
+           largest, vocabulary, retokenize());
   }
 }
 

@@ -89,7 +89,7 @@ class ParquetReader {
       try {
         json = json_of(*rows, i, source_.max_row_bytes);
       } catch (const InputError& error) {
-        refuse("{}, row {}: {}", source_.name, rows_, error.what());
+        refuse("{}, row {}: {}", source_.name, rows_, error);
       }
       unpacked_bytes_ += std::max<int64_t>(std::ssize(json), kMinRowBytes);
       check_expansion(source_.name, file_bytes_, unpacked_bytes_);

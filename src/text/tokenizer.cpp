@@ -18,7 +18,7 @@ std::string cause_at(std::string_view text, size_t offset) {
 }  // namespace
 
 UnknownText::UnknownText(std::string_view text, size_t offset)
-    : InputError(fmt::format("{}: {}", line_and_column(text, offset), cause_at(text, offset))),
+    : InputError(fmt::format("{}: {}", TextPosition().advance(text.substr(0, offset)), cause_at(text, offset))),
       offset_(offset),
       cause_(cause_at(text, offset)) {}
 

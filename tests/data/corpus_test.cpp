@@ -20,7 +20,7 @@ class CorpusTest : public DataTest {
     std::string text;
     Notes notes;
     Corpus(paths, options, any_bytes, listener).read_text([&](const Input&, auto block) { text += block; }, notes);
-    for (const std::string& line : notes.lines()) listener(line);
+    for (const Phrase& line : notes.lines()) listener(line.text());
     return text;
   }
 };
@@ -106,7 +106,7 @@ TEST_F(CorpusTest, RefusesWhatIsMissingEmptyOrNotUtf8) {
   EXPECT_TRUE(refuses([&] { read({folder / "absent.txt"}); }, {"absent.txt", "No such file"}));
   EXPECT_TRUE(refuses([&] { read({folder.write("mark", "\xef\xbb\xbf")}); }, {"no text"}));
   folder.write("old.txt", "caf\xe9");
-  EXPECT_TRUE(refuses([&] { read({folder.path()}); }, {"old.txt", "offset 3", "--encoding"}));
+  EXPECT_TRUE(refuses([&] { read({folder.path()}); }, {"old.txt", "offset 3", "encoding = "}));
   EXPECT_EQ(read({folder.path()}, {.text = {"windows-1252"}}), "café");
   EXPECT_EQ(read({folder.path()}, {}, true), "caf\xe9");
   EXPECT_TRUE(mentions(notices, {"old.txt", "taken as bytes"}));
@@ -143,9 +143,10 @@ TEST(TextReader, BlocksMayEndAnywhere) {
     EXPECT_EQ(in_blocks(gzipped(utf16(u"é\r\n\r😀\ufeffx\r\r\n")), block), text);
     EXPECT_EQ(in_blocks("\0a\0\r\0\n\xd8\x3d\xde\x00"s, block, {"utf-16be"}), "a\n😀");
     EXPECT_EQ(in_blocks("a\xff\xfe\r\n\x80", block, {"windows-1252"}), "aÿþ\n€");
+    EXPECT_EQ(in_blocks("a\x1b$BG-G-\x1b(B\r\n", block, {"iso-2022-jp"}), "a猫猫\n");
     EXPECT_TRUE(refuses([&] { in_blocks("one\ntwo\nthré\xe9 x", block); }, {"offset 13", "line 3, column 5"}));
     EXPECT_TRUE(refuses([&] { in_blocks("one\ntwo\n\0"s, block); }, {"offset 8", "not plain text"}));
-    EXPECT_TRUE(refuses([&] { in_blocks(utf16(u"one two") + "x", block); }, {"half a character"}));
+    EXPECT_TRUE(refuses([&] { in_blocks(utf16(u"one two") + "x", block); }, {"no whole character", "offset 16"}));
   }
 }
 

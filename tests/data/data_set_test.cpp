@@ -104,8 +104,8 @@ TEST_F(DataSetTest, ALongRowIsCutOrSkippedAndCounted) {
   add_row(5, 1);
   add_row(4, 1);
   EXPECT_EQ(examples_to_score(rows(), {.context = 4}, listener)->scored_tokens(), 2);
-  EXPECT_TRUE(mentions(notices, {"skipped 1 of 3 rows", "cut 1 of 3 rows", "--context 6"}));
-  EXPECT_TRUE(refuses([&] { hold_out(rows(), 0.1, {.context = 3}, {}); }, {"no row is left of 3 rows", "--context 6"}));
+  EXPECT_TRUE(mentions(notices, {"skipped 1 of 3 rows", "cut 1 of 3 rows", "context = 6"}));
+  EXPECT_TRUE(refuses([&] { hold_out(rows(), 0.1, {.context = 3}, {}); }, {"no row is left of 3 rows", "context = 6"}));
 }
 
 TEST_F(DataSetTest, AFewRowsAllTrain) {

@@ -106,7 +106,7 @@ TEST_F(Preparation, ReadsAStoredCacheFileOfItsOwnVersionAlone) {
   EXPECT_TRUE(std::ranges::equal(data.row_ends, std::array{3}));
   EXPECT_TRUE(std::ranges::equal(data.row_hashes, std::array{7U}));
   EXPECT_TRUE(std::ranges::equal(data.answers, std::array{1, 3}));
-  EXPECT_EQ(data.notices, std::vector{"a notice"s});
+  EXPECT_EQ(data.notices, std::vector{Phrase("a notice")});
   EXPECT_EQ(data.source_rows, 3);
   EXPECT_EQ(data.skipped_rows, 2);
   EXPECT_EQ(rows_fingerprint(data), "207b00f0d68d2793");  // checkpoints store it, so it must not change
@@ -189,7 +189,7 @@ TEST_F(Preparation, TokenFilesAreReadWhereTheyAre) {
   EXPECT_TRUE(refuses([&] { prepared({folder.write("c.bin.gz", gzipped("\0\0"s))}); }, {"compressed"}));
   EXPECT_TRUE(refuses([&] { prepared({folder.write("d.bin", "")}); }, {"0 tokens"}));
   const Corpus corpus(Paths{folder / "shard"}, {}, false, {});
-  EXPECT_TRUE(refuses([&] { characters_of(std::array{&corpus}); }, {"holds tokens", "--model"}));
+  EXPECT_TRUE(refuses([&] { characters_of(std::array{&corpus}); }, {"holds tokens", "`model`"}));
 }
 
 TEST_F(Preparation, ATokenFileMayExceedFourGibibytes) {

@@ -87,7 +87,7 @@ TEST_F(Rows, AFolderOfRowsMayHaveAReadmeButNoOtherText) {
   EXPECT_EQ(shown({folder.path()}), kShown);
   EXPECT_TRUE(mentions(notices, {"read 1 file; skipped 1 about the data"}));
   folder.write("story.txt", "Once");
-  EXPECT_TRUE(refuses([&] { shown({folder.path()}); }, {"train.jsonl' holds rows", "story.txt", "--format text"}));
+  EXPECT_TRUE(refuses([&] { shown({folder.path()}); }, {"train.jsonl' holds rows", "story.txt", R"(format = "text")"}));
 }
 
 TEST_F(Rows, ChatsOfEveryShapeScoreTheAnswerAndItsEnd) {

@@ -33,24 +33,32 @@ TEST(Decoding, EveryFormGivesTheCleanText) {
   }
 }
 
-TEST(Decoding, ConvertsSingleByteEncodings) {
+TEST(Decoding, ConvertsOtherEncodings) {
   EXPECT_EQ(decoded("\x80 \x93\xe9\x94 \x9f\x81", {"windows-1252"}), "€ “é” Ÿ\u0081");
   EXPECT_EQ(decoded("\x80\xe9", {"latin-1"}), "\u0080é");
   EXPECT_EQ(decoded("\xef\xbb\xbfé", {"cp1252"}), "é");
+  EXPECT_EQ(decoded("\xd7\xcf\xcc\xcb", {"KOI8_R"}), "волк");
+  EXPECT_EQ(decoded("\x94\x4c\\n", {"Shift_JIS"}), "猫\\n");
+  EXPECT_EQ(decoded("ba", {"windows-1258"}), "ba");
+  EXPECT_EQ(decoded("\xff\xfe\0\0h\0\0\0\x15\xf4\x01\0"s), "h🐕");
+  EXPECT_EQ(decoded(std::string(10'000, '\x80'), {"windows-1252"}).size(), 30'000);
 }
 
 TEST(Decoding, RefusesWhatIsNotTextWithItsOffset) {
-  EXPECT_TRUE(refuses([] { decoded("ok\ncaf\xe9!"); }, {"'a.txt'", "0xE9", "offset 6", "line 2", "--encoding"}));
+  EXPECT_TRUE(refuses([] { decoded("ok\ncaf\xe9!"); }, {"'a.txt'", "0xE9", "offset 6", "line 2", "encoding = "}));
   for (const char* bytes : {"a\xc0\xaf", "a\xed\xa0\x80", "a\xf4\x90\x80\x80", "a\xe2\x82", "a\x80"}) {
     EXPECT_TRUE(refuses([&] { decoded(bytes); }, {"offset 1"}));
   }
-  EXPECT_TRUE(refuses([] { decoded(utf16(u"hi", false)); }, {"zero byte", "--encoding utf-16le"}));
-  EXPECT_TRUE(refuses([] { decoded(utf16(u"hi", true)); }, {"zero byte", "--encoding utf-16be"}));
-  EXPECT_TRUE(refuses([] { decoded("\xff\xfeh\0\x00\xd8"s); }, {"lone surrogate", "offset 4"}));
-  EXPECT_TRUE(refuses([] { decoded("\xff\xfeh\0i"s); }, {"half a character"}));
-  EXPECT_TRUE(refuses([] { decoded("\xff\xfe\0\0h\0\0\0"s); }, {"UTF-32", "iconv"}));
-  EXPECT_TRUE(refuses([] { decoded("", {"koi8-r"}); }, {"'koi8-r'", "windows-1252"}));
-  EXPECT_TRUE(refuses([] { decoded("", {"utf-8", true}); }, {"--raw", "--encoding"}));
+  EXPECT_TRUE(refuses([] { decoded(utf16(u"hi", false)); }, {"zero byte", R"(encoding = "utf-16le")"}));
+  EXPECT_TRUE(refuses([] { decoded(utf16(u"hi", true)); }, {"zero byte", R"(encoding = "utf-16be")"}));
+  EXPECT_TRUE(refuses([] { decoded("\xff\xfeh\0\x00\xd8"s); }, {"utf-16le", "offset 4", "line 1, column 2"}));
+  EXPECT_TRUE(refuses([] { decoded("\xff\xfeh\0i"s); }, {"no whole character", "offset 4"}));
+  EXPECT_TRUE(refuses([] { decoded("a\n\xff\xff", {"gbk"}); }, {"gbk", "offset 2", "line 2"}));
+  for (const char* name : {"klingon", "gbk//IGNORE"}) {
+    EXPECT_TRUE(refuses([&] { decoded("", {name}); }, {name, "windows-1252"}));
+  }
+  EXPECT_TRUE(refuses([] { decoded("", {"utf-16"}); }, {"byte order", "utf-16le"}));
+  EXPECT_TRUE(refuses([] { decoded("", {"utf-8", true}); }, {"raw = true", "`encoding`"}));
   EXPECT_EQ(decoded("a\0b"s, {"utf-8"}), "a\0b"s);
 }
 

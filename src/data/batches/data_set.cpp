@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/batches/packing.h"
 #include "data/batches/split.h"
 #include "data/batches/windows.h"
@@ -54,16 +55,16 @@ SortedRows sort_rows(const Prepared& data, int64_t context, const std::vector<bo
 
   const std::string all = counted(std::ssize(data.row_ends), noun);
   if (sorted.usable == 0) {
-    refuse("no row is left of {}: a context of {} ends before any answer starts; --context {} would hold them whole",
-           all, context, needed);
+    refuse("no row is left of {}: a context of {} ends before any answer starts; {} would hold them whole", all,
+           context, option("context", needed));
   }
   if (const int64_t skipped = std::ssize(data.row_ends) - sorted.usable; skipped > 0) {
-    notify(on_notice, "skipped {} of {}: a context of {} ends before the answer starts; --context {} would hold all",
-           skipped, all, context, needed);
+    notify(on_notice, "skipped {} of {}: a context of {} ends before the answer starts; {} would hold all", skipped,
+           all, context, option("context", needed));
   }
   if (cut > 0) {
-    notify(on_notice, "cut {} of {} short at the context of {}; --context {} would hold all", cut, all, context,
-           needed);
+    notify(on_notice, "cut {} of {} short at the context of {}; {} would hold all", cut, all, context,
+           option("context", needed));
   }
   return sorted;
 }
@@ -107,8 +108,8 @@ DataSet hold_out(const Prepared& data, double validation_share, const SequenceLa
     const int64_t distinct = std::ssize(distinct_rows(data.row_hashes));
     notify(on_notice,
            "with {}, none is held out: the training loss shows how well they are learned, not how the model does on "
-           "others; --val FILE names others",
-           counted(distinct, distinct < sorted.usable ? "distinct row" : "row"));
+           "others; {} names others",
+           counted(distinct, distinct < sorted.usable ? "distinct row" : "row"), option("val", Placeholder{"FILE"}));
     validate_on(set, data, sorted.kept, layout);
     set.held_out_tokens = 0;
   } else {

@@ -5,12 +5,13 @@
 #include <limits>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/messages.h"
 
 namespace whelp {
 namespace {
 
-void check_text(std::string_view split, int64_t tokens, int64_t context, std::string_view remedy) {
+void check_text(std::string_view split, int64_t tokens, int64_t context, const Phrase& remedy) {
   if (tokens > context) return;
   refuse("the {} split has {}, but a context of {} needs at least {}; {}", split, counted(tokens, "token"), context,
          context + 1, remedy);
@@ -58,12 +59,12 @@ std::vector<bool> copied_rows(std::span<const uint64_t> validation, std::span<co
 }
 
 void check_training_text(const TokenChain& tokens, int64_t context) {
-  check_text("training", tokens.size(), context, "give more text or a smaller --context");
+  check_text("training", tokens.size(), context, "give more text or a smaller " + option("context"));
 }
 
 void check_validation_text(const TokenChain& tokens, int64_t context) {
   check_text("validation", tokens.size(), context,
-             "give more text, a smaller --context, or more to validate on with --val");
+             phrase("give more text, a smaller {}, or more to validate on with {}", option("context"), option("val")));
 }
 
 }  // namespace whelp

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/files/text_reader.h"
 #include "io/parquet.h"
 
@@ -27,8 +28,8 @@ std::string_view described(const Input& input) {
 void check_one_kind(const std::vector<Input>& inputs) {
   for (const Input& input : inputs) {
     if (kind_of(input) == kind_of(inputs[0])) continue;
-    refuse("{} holds {}, but {} holds {}; name the files of one kind, or give --format text to read all as plain text",
-           inputs[0].name, described(inputs[0]), input.name, described(input));
+    refuse("{} holds {}, but {} holds {}; name the files of one kind, or give {} to read all as plain text",
+           inputs[0].name, described(inputs[0]), input.name, described(input), option("format", "text"));
   }
 }
 
@@ -37,7 +38,7 @@ void check_one_kind(const std::vector<Input>& inputs) {
 Corpus::Corpus(std::span<const fs::path> paths, DataOptions options, bool any_bytes, const NoticeCallback& on_notice,
                DataUse use)
     : options_(std::move(options)), any_bytes_(any_bytes) {
-  if (paths.empty()) refuse("no data was given: name a file, a folder, or - for standard input");
+  if (paths.empty()) refuse("no data was given: name {}", data_sources());
   if (std::ranges::count(paths, fs::path("-")) > 1) refuse("standard input (-) can be read only once");
   name_ = paths[0] == "-" ? "standard input" : quote_path(paths[0]);
   if (paths.size() > 1) name_ += " or the rest of the data";
@@ -107,7 +108,9 @@ void Corpus::read_text(const TextCallback& on_text, Notes& notes) const {
       block.clear();
       more = reader.append_to(block, kBlockBytes);
     }
-    if (!options_.text.raw) notes.add(input.name, "not UTF-8 text, so taken as bytes (--encoding would convert it)");
+    if (!options_.text.raw) {
+      notes.add(input.name, phrase("not UTF-8 text, so taken as bytes ({} would convert it)", option("encoding")));
+    }
   }
   if (last == nullptr) refuse("there is no text in {}: it has 0 tokens", name_);
 }

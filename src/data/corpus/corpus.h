@@ -24,7 +24,7 @@ class Corpus {
   [[nodiscard]] std::optional<Corpus> held_out() const;
   /// Every file of the paths, whatever its split, as a run of version 1 read them.
   [[nodiscard]] Corpus unsplit() const;
-  /// As if --chat-template had given this Jinja.
+  /// As if RowOptions::chat_template had been this Jinja.
   void use_template(std::string_view jinja) { options_.rows.chat_template = jinja; }
 
   [[nodiscard]] Kind kind() const;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/files/folder_listing.h"
 #include "data/files/text_reader.h"
 #include "data/rows/records.h"
@@ -22,7 +23,7 @@ namespace fs = std::filesystem;
 /// How much of a file decides whether it is text.
 constexpr size_t kSniffedBytes = 8192;
 
-/// A value of --format, or an extension.
+/// One of kDataFormats, or an extension.
 std::optional<DataFormat> format_named(std::string_view name) {
   if (name == "text") return DataFormat::kText;
   if (name == "json" || name == "jsonl" || name == "ndjson" || name == "jsonlines") return DataFormat::kJson;
@@ -61,7 +62,7 @@ InputLister::InputLister(const DataOptions& options, DataUse use, const NoticeCa
       decoder_(options.text),
       forced_(format_named(options.format)) {
   if (std::ranges::count(kDataFormats, options.format) == 0) {
-    refuse("unknown format {}: --format takes {}", quote(options.format), fmt::join(kDataFormats, ", "));
+    refuse("unknown format {}: {} takes {}", quote(options.format), option("format"), fmt::join(kDataFormats, ", "));
   }
 }
 
@@ -76,7 +77,7 @@ void InputLister::add(const fs::path& path) {
 }
 
 ListedInputs InputLister::finish() && {
-  for (const std::string& line : notes_.lines()) notify(on_notice_, "{}", line);
+  for (const Phrase& line : notes_.lines()) notify(on_notice_, "{}", line);
   return std::move(inputs_);
 }
 

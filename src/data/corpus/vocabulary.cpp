@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/rows/rows.h"
 #include "text/unicode/utf8.h"
 
@@ -13,8 +14,8 @@ namespace {
 void read_texts(const Corpus& corpus, const std::function<void(std::string_view)>& on_text) {
   Notes unheard;
   if (corpus.kind() == Corpus::Kind::kTokens) {
-    refuse("{} holds tokens, and no text to take a vocabulary from; give a --model whose tokenizer wrote them",
-           corpus.inputs()[0].name);
+    refuse("{} holds tokens, and no text to take a vocabulary from; give a {} whose tokenizer wrote them",
+           corpus.inputs()[0].name, option("model"));
   }
   if (corpus.kind() == Corpus::Kind::kText) {
     corpus.read_text([&](const Input& /*input*/, std::string_view text) { on_text(text); }, unheard);
@@ -26,14 +27,14 @@ void read_texts(const Corpus& corpus, const std::function<void(std::string_view)
     try {
       row = parse_row(record.json, corpus.options().rows);
     } catch (const InputError& error) {
-      refuse("{}: {}", record.place(), error.what());
+      refuse("{}: {}", record.place(), error);
     }
     if (row.kind != Row::Kind::kChat) on_text(row.prompt + row.text + '\n');
     for (const ChatMessage& message : row.messages) on_text(message.role + '\n' + message.content + '\n');
     is_empty = false;
   };
   corpus.read_records(take, unheard);
-  if (is_empty) refuse("there are no rows in {}; {}", corpus.name(), kAcceptedRows);
+  if (is_empty) refuse("there are no rows in {}; {}", corpus.name(), accepted_rows());
 }
 
 /// Every n-th part of a text of unknown length: n doubles whenever there are too many.

@@ -12,23 +12,24 @@ namespace whelp {
 class Notes {
  public:
   /// `place` is a file or a row, as `noun` says.
-  void add(const std::string& place, const std::string& change, std::string_view noun = "file", int64_t count = 1) {
-    Tally& tally = tallies_[change];
-    if (tally.count == 0) tally = {place, fmt::format("other {}", noun)};
+  void add(const std::string& place, const Phrase& change, std::string_view noun = "file", int64_t count = 1) {
+    Tally& tally = tallies_[change.text()];
+    if (tally.count == 0) tally = {change, place, fmt::format("other {}", noun)};
     tally.count += count;
   }
 
-  [[nodiscard]] std::vector<std::string> lines() const {
-    std::vector<std::string> lines;
-    for (const auto& [change, tally] : tallies_) {
+  [[nodiscard]] std::vector<Phrase> lines() const {
+    std::vector<Phrase> lines;
+    for (const auto& [text, tally] : tallies_) {
       const std::string others = tally.count > 1 ? " and " + counted(tally.count - 1, tally.other) : "";
-      lines.push_back(fmt::format("{}{}: {}", tally.first, others, change));
+      lines.push_back(phrase("{}{}: {}", tally.first, others, tally.change));
     }
     return lines;
   }
 
  private:
   struct Tally {
+    Phrase change;
     std::string first;
     std::string other;
     int64_t count = 0;

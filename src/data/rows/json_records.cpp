@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/rows/records.h"
 #include "data/rows/rows.h"
 #include "io/json.h"
@@ -63,8 +64,8 @@ class JsonSplitter : public RecordSplitter {
 
  private:
   [[noreturn]] void refuse_here(std::string_view cause) const {
-    refuse("{}, line {}: not valid JSON: {}; mend it, or give --format text to read the file as plain text",
-           input_.name, line_, cause);
+    refuse("{}, line {}: not valid JSON: {}; mend it, or give {} to read the file as plain text", input_.name, line_,
+           cause, option("format", "text"));
   }
 
   size_t take_object(std::string_view text) {
@@ -72,7 +73,7 @@ class JsonSplitter : public RecordSplitter {
     if (object_.problem() != nullptr) refuse_here(object_.problem());
     json_.append(text.substr(0, taken));
     if (json_.size() > kMaxRowBytes) {
-      refuse("{}, line {}: the row is over {} MiB; {}", input_.name, line_, kMaxRowBytes >> 20, kAcceptedRows);
+      refuse("{}, line {}: the row is over {} MiB; {}", input_.name, line_, kMaxRowBytes >> 20, accepted_rows());
     }
     if (!object_.is_open()) {
       on_record_({&input_, line_, std::exchange(json_, {})});
@@ -89,8 +90,8 @@ class JsonSplitter : public RecordSplitter {
     } else if (text[0] == (in_array_ ? ']' : '[')) {
       in_array_ = !in_array_;
     } else if (kPassed.find(text[0]) == std::string_view::npos) {
-      refuse("{}, line {}: {} is not a row, which is a JSON object; {}. For plain text give --format text", input_.name,
-             line_, quote(text.substr(0, text.find('\n')), 40), kAcceptedRows);
+      refuse("{}, line {}: {} is not a row, which is a JSON object; {}. For plain text give {}", input_.name, line_,
+             quote(text.substr(0, text.find('\n')), 40), accepted_rows(), option("format", "text"));
     }
     return 1;
   }

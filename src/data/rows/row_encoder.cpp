@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/checksum.h"
 #include "io/messages.h"
 #include "text/jinja/dates.h"
@@ -56,14 +57,14 @@ RowEncoder::RowEncoder(const Tokenizer& tokenizer, bool special_tokens, RowOptio
   if (options_.date.empty()) options_.date = today();
   if (tokenizer.roles().ends.empty()) {
     no_template_ =
-        "a chat needs a token that ends each turn, and this tokenizer has none; give --tokenizer bpe:N, or a "
-        "pretrained --model";
+        phrase("a chat needs a token that ends each turn, and this tokenizer has none; give {}, or a pretrained {}",
+               option("tokenizer", "bpe:N"), option("model"));
     return;
   }
   try {
     chat_.emplace(tokenizer, ChatFormatOptions{options_.chat_template, options_.date, special_tokens});
   } catch (const InputError& error) {
-    no_template_ = error.what();
+    no_template_ = error.message();
   }
   if (!special_tokens) return;
   for (const int32_t id : tokenizer.roles().ends) ends_.emplace_back(tokenizer.bytes(id));
@@ -74,11 +75,13 @@ RowReading RowEncoder::read(std::string_view json) const {
   Row row = parse_row(json, options_);
   RowReading reading{.hash = content_hash(row), .unread_columns = std::move(row.unread_columns)};
   for (const std::string& column : row.missing_columns) {
-    reading.notices.push_back(fmt::format("there is no {}, which --columns names", quote(column)));
+    reading.notices.push_back(phrase("there is no {}, which {} names", quote(column), option("columns")));
   }
   const bool has_template = !options_.bare && (options_.chat_template || tokenizer_.chat_template());
   if (row.kind == Row::Kind::kChat) {
-    if (options_.bare) refuse("the row is a chat, which needs a template; leave out --chat-template none");
+    if (options_.bare) {
+      refuse("the row is a chat, which needs a template; leave out {}", option("chat_template", kNoChatTemplate));
+    }
     add_chat(std::move(row.messages), row.variables_json, reading);
   } else if (row.kind == Row::Kind::kDocument || !has_template) {
     add_text(row, reading);

@@ -27,7 +27,7 @@ struct RowReading {
   uint64_t hash = 0;
   std::vector<std::string> unread_columns;
   /// What else was changed or left out, in words that are the same for every row.
-  std::vector<std::string> notices;
+  std::vector<Phrase> notices;
   /// See Tokenizer::lost_bytes.
   int64_t lost_bytes = 0;
 };
@@ -55,7 +55,7 @@ class RowEncoder {
   /// The special tokens that end a text or a turn.
   std::vector<std::string> ends_;
   /// Why there is no template. It matters only if a chat comes.
-  std::string no_template_;
+  Phrase no_template_;
 };
 
 }  // namespace whelp

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/ascii.h"
 #include "io/messages.h"
 
@@ -76,7 +77,7 @@ std::string quoted_names(const auto& names) {
 class Columns {
  public:
   Columns(element row, const RowOptions& options) : options_(options) {
-    if (!row.is_object()) refuse("the row is not an object; {}", kAcceptedRows);
+    if (!row.is_object()) refuse("the row is not an object; {}", accepted_rows());
     for (const auto [name, value] : simdjson::dom::object(row)) {
       if (!value.is_null()) columns_.push_back({name, plain_key(name), value});
     }
@@ -136,9 +137,9 @@ class Columns {
     for (const Column& column : columns_) names.push_back(column.name);
     const std::string found = names.empty() ? "no key with a value" : quoted_names(names);
     if (const auto absent = missing(); !absent.empty()) {
-      refuse("--columns names {}, but the row has {}", quoted_names(absent), found);
+      refuse("{} names {}, but the row has {}", option("columns"), quoted_names(absent), found);
     }
-    refuse("the row has {}, but {}", found, kAcceptedRows);
+    refuse("the row has {}, but {}", found, accepted_rows());
   }
 
  private:
@@ -167,9 +168,9 @@ void check_keys(const RowOptions& options) {
     const auto has_it = [&](const Shape& shape) { return shape.first == key || shape.second == key; };
     if (std::ranges::any_of(kShapes, has_it) || std::ranges::count(kOptionalKeys, key) > 0) continue;
     refuse(
-        "--columns has the key {}, which no row has; write KEY=COLUMN, where KEY is text, prompt, completion, "
+        "{} has the key {}, which no row has; write KEY=COLUMN, where KEY is text, prompt, completion, "
         "messages, conversations, instruction, output, {}",
-        quote(key), fmt::join(kOptionalKeys, ", "));
+        option("columns"), quote(key), fmt::join(kOptionalKeys, ", "));
   }
 }
 
@@ -181,8 +182,8 @@ void refuse_pairs(Columns& columns, const RowOptions& options) {
     if (!columns.read(key)) continue;
     refuse(
         "the row has '{}', a preference for the DPO objective, which supervised fine-tuning (SFT) does not read; to "
-        "learn the chosen answers alone, give --columns completion=chosen, or messages=chosen if they are whole chats",
-        key);
+        "learn the chosen answers alone, give {}, or messages=chosen if they are whole chats",
+        key, option("columns", "completion=chosen"));
   }
 }
 
@@ -202,9 +203,9 @@ void refuse_masked_row(Columns& columns) {
     const std::optional<bool> flag = read_flag(columns, key);
     if (!flag || *flag != (key == "masked")) continue;
     refuse(
-        "the row's '{0}' is {1}, but only a message can be masked; remove such rows, or give --columns {0}= if the "
+        "the row's '{}' is {}, but only a message can be masked; remove such rows, or give {} if the "
         "column means something else",
-        key, columns.peek(key));
+        key, columns.peek(key), option("columns", fmt::format("{}=", key)));
   }
 }
 
@@ -212,8 +213,8 @@ void refuse_bad_label(Columns& columns) {
   if (read_flag(columns, "label").value_or(true)) return;
   refuse(
       "the row's 'label' is {}, which marks a bad answer for the KTO objective, but supervised fine-tuning (SFT) would "
-      "learn it; remove such rows, or give --columns label= if the column means something else",
-      columns.peek("label"));
+      "learn it; remove such rows, or give {} if the column means something else",
+      columns.peek("label"), option("columns", "label="));
 }
 
 std::string paragraphs(std::initializer_list<std::string_view> parts) {
@@ -319,7 +320,7 @@ Row parse_row(std::string_view json, const RowOptions& options) {
   const Shape* shape = find_shape([&](std::string_view key) { return columns.has(key); }, options);
   if (shape == nullptr) columns.refuse_shape();
   if (shape->first == "text" && !options.system.empty()) {
-    refuse("the row is a document, which has no place for --system; leave the option out");
+    refuse("the row is a document, which has no place for {}; leave the option out", option("system"));
   }
   Row row = shape->first == "text" ? Row{.text = columns.text("text")} : read_dialogue(columns, *shape, options);
   row.unread_columns = columns.unread();
@@ -337,9 +338,18 @@ bool has_row_shape(std::span<const std::string> keys, const RowOptions& options)
   return find_shape(has, options) != nullptr || (has("chosen") && has("rejected"));
 }
 
-std::string unread_columns_notice(const std::set<std::string>& columns) {
-  return fmt::format("{} not read: {}; --columns KEY=COLUMN reads a column as part of the row",
-                     columns.size() == 1 ? "this column is" : "these columns are", quoted_names(columns));
+Phrase accepted_rows() {
+  return phrase(
+      "a row has 'text'; or 'prompt' and 'completion'; or 'messages', each with 'role' and 'content'; or Alpaca's "
+      "'instruction', 'output' and perhaps 'input'; or ShareGPT's 'conversations', each with 'from' and 'value'. "
+      "{} reads other names as these, as in {}",
+      option("columns"), option("columns", "prompt=question,completion=answer"));
+}
+
+Phrase unread_columns_notice(const std::set<std::string>& columns) {
+  return phrase("{} not read: {}; {} reads a column as part of the row",
+                columns.size() == 1 ? "this column is" : "these columns are", quoted_names(columns),
+                option("columns", "KEY=COLUMN"));
 }
 
 std::string plain_key(std::string_view name) { return lower_case(trimmed(name, " ")); }

@@ -13,10 +13,8 @@
 
 namespace whelp {
 
-constexpr std::string_view kAcceptedRows =
-    "a row has 'text'; or 'prompt' and 'completion'; or 'messages', each with 'role' and 'content'; or Alpaca's "
-    "'instruction', 'output' and perhaps 'input'; or ShareGPT's 'conversations', each with 'from' and 'value'. "
-    "--columns reads other names as these, as in --columns prompt=question,completion=answer";
+/// Lists them, for a refusal.
+Phrase accepted_rows();
 
 struct Row {
   enum class Kind : uint8_t { kDocument, kCompletion, kChat };
@@ -33,7 +31,7 @@ struct Row {
   /// See ChatOptions.
   std::string variables_json;
   std::vector<std::string> unread_columns;
-  /// Those that --columns names for a key that a row can do without.
+  /// Those that RowOptions::columns names for a key that a row can do without.
   std::vector<std::string> missing_columns;
 };
 
@@ -42,7 +40,7 @@ Row parse_row(std::string_view json, const RowOptions& options = {});
 
 /// Whether a table with these plain keys for a header holds rows.
 bool has_row_shape(std::span<const std::string> keys, const RowOptions& options);
-std::string unread_columns_notice(const std::set<std::string>& columns);
+Phrase unread_columns_notice(const std::set<std::string>& columns);
 
 /// Keys are matched in lower case, and without spaces around them.
 std::string plain_key(std::string_view name);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/rows/records.h"
 #include "data/rows/rows.h"
 #include "io/json_text.h"
@@ -152,15 +153,13 @@ class TableSplitter : public RecordSplitter {
   [[noreturn]] void refuse_here(std::string_view cause) const {
     refuse(
         "{}, line {}: {}; put quotes around a field that holds a delimiter, a line end or a quote, and double the "
-        "quotes inside it; or if the file's quotes are all text, give --format unquoted",
-        input_.name, line_, cause);
+        "quotes inside it; or if the file's quotes are all text, give {}",
+        input_.name, line_, cause, option("format", "unquoted"));
   }
 
   [[noreturn]] void refuse_header() const {
-    refuse(
-        "{}, line {}: no header names the columns of a row, and the file starts with {}; {}. For plain text give "
-        "--format text",
-        input_.name, title_line_, title_, kAcceptedRows);
+    refuse("{}, line {}: no header names the columns of a row, and the file starts with {}; {}. For plain text give {}",
+           input_.name, title_line_, title_, accepted_rows(), option("format", "text"));
   }
 
   void take_lines() {
@@ -218,13 +217,13 @@ class TableSplitter : public RecordSplitter {
     // With one column any line would be a row, so a file that keeps to the rules of quoting is believed.
     if (header_->keys.size() > 1 || !seems_quoted_ || lacks_quotes_) {
       refuse(
-          "{}, {}: a quote makes these lines one row, but each would be a whole row too; give --format unquoted if "
-          "quotes are text in this file, or --format quoted if they enclose fields",
-          input_.name, doubtful_lines_);
+          "{}, {}: a quote makes these lines one row, but each would be a whole row too; give {} if "
+          "quotes are text in this file, or {} if they enclose fields",
+          input_.name, doubtful_lines_, option("format", "unquoted"), option("format", "quoted"));
     }
     if (!is_doubtful) return;
     notes_.add(fmt::format("{}, line {}", input_.name, line_),
-               "a quote joins several lines; --format unquoted reads each line as a row", "row");
+               phrase("a quote joins several lines; {} reads each line as a row", option("format", "unquoted")), "row");
   }
 
   [[nodiscard]] std::string as_json(const Fields& fields) const {

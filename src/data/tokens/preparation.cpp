@@ -5,16 +5,17 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "core/system.h"
 #include "core/tasks.h"
-#include "data/files/text_reader.h"
 #include "data/rows/row_encoder.h"
 #include "data/tokens/fingerprint.h"
 #include "data/tokens/token_cache.h"
-#include "hub/sha256.h"
+#include "io/checksum.h"
 #include "io/signatures.h"
 #include "io/token_file.h"
 #include "text/streams.h"
+#include "text/unicode/utf8.h"
 
 namespace whelp {
 namespace {
@@ -38,7 +39,7 @@ constexpr std::string_view kUnknownTextRemedy = "remove it, or use a model that 
     if (std::exchange(current, &input) != &input) position = {};
     position.advance(text.substr(0, offset));
     if (offset < text.size()) {
-      refuse("{}, line {}, column {}: {}; {}", input.name, position.line, position.column, cause, kUnknownTextRemedy);
+      refuse("{}, {}: {}; {}", input.name, position, cause, kUnknownTextRemedy);
     }
     offset -= text.size();
   };
@@ -83,7 +84,7 @@ Round encode_round(std::vector<Record> records, const RowEncoder& encoder) {
     } catch (const UnknownText& unknown) {
       refuse("{}: {}; {}", records[i].place(), unknown.cause(), kUnknownTextRemedy);
     } catch (const InputError& error) {
-      refuse("{}: {}", records[i].place(), error.what());
+      refuse("{}: {}", records[i].place(), error);
     }
   });
   return {std::move(records), std::move(rows)};
@@ -109,7 +110,7 @@ class RowWriter {
   }
 
   void finish(const std::string& corpus) {
-    if (source_rows_ == 0) refuse("there are no rows in {}; {}", corpus, kAcceptedRows);
+    if (source_rows_ == 0) refuse("there are no rows in {}; {}", corpus, accepted_rows());
     if (writer_.rows() == 0) {
       refuse("there is nothing to learn in {}: none of its {} has a text, a completion or an assistant's message",
              corpus, counted(source_rows_, "row"));
@@ -123,7 +124,7 @@ class RowWriter {
     ++source_rows_;
     writer_.count_source_row(row.skipped);
     if (row.examples.empty()) notes_.add(record.place(), "skipped: " + row.skipped, "row");
-    for (const std::string& notice : row.notices) notes_.add(record.place(), notice, "row");
+    for (const Phrase& notice : row.notices) notes_.add(record.place(), notice, "row");
     if (unread_columns_.size() < kMaxUnreadColumns) {
       unread_columns_.insert(row.unread_columns.begin(), row.unread_columns.end());
     }
@@ -184,9 +185,9 @@ Prepared open_token_files(const Corpus& corpus, const Tokenizer& tokenizer) {
     const auto file = std::make_shared<const TokenFile>(input.path, ++opened <= kMaxOpenTokenFiles);
     if (const auto& mark = file->mark(); mark && mark != accepted && *mark != mark_of(tokenizer, mark->vocabulary)) {
       refuse(
-          "{} was written by another tokenizer, of {} tokens, than the model's, of {}; make it anew with `whelp "
-          "tokenize` and this model",
-          input.name, mark->vocabulary, tokenizer.size());
+          "{} was written by another tokenizer, of {} tokens, than the model's, of {}; make it anew with {} and this "
+          "model",
+          input.name, mark->vocabulary, tokenizer.size(), command("tokenize"));
     }
     accepted = file->mark();
     file->check_ids(tokenizer.size());
@@ -200,8 +201,8 @@ Prepared open_token_files(const Corpus& corpus, const Tokenizer& tokenizer) {
 /// Named after all that decides the tokens and the notices. Empty for a pipe, and for data too small to be worth it.
 fs::path cache_path(const Corpus& corpus, const Tokenizer& tokenizer, const CacheOptions& cache) {
   if (cache.folder.empty()) return {};
-  Sha256 key;
-  const auto add = [&](const auto&... parts) { (key.add(fmt::format("{}{}", parts, '\0')), ...); };
+  std::string key;
+  const auto add = [&](const auto&... parts) { ((key += fmt::format("{}{}", parts, '\0')), ...); };
   int64_t bytes = 0;
   for (const Input& input : corpus.inputs()) {
     if (input.path.empty() || input.copy) return {};
@@ -221,7 +222,7 @@ fs::path cache_path(const Corpus& corpus, const Tokenizer& tokenizer, const Cach
   if (corpus.kind() == Corpus::Kind::kRows) add(encoder_for(corpus, tokenizer).cache_key());
   add(roles.begin.value_or(-1), roles.padding.value_or(-1), roles.unknown.value_or(-1),
       nlohmann::json{roles.ends, roles.first}.dump());
-  return cache.folder / (std::move(key).finish() + ".tokens");
+  return cache.folder / (cache_name(key) + ".tokens");
 }
 
 Prepared tokenize_into(const fs::path& path, const Corpus& corpus, const Tokenizer& tokenizer,
@@ -242,7 +243,7 @@ Prepared tokenize_once(const Corpus& corpus, const Tokenizer& tokenizer, const C
       trim_cache(cache.folder, cache.max_bytes);
       return prepared;
     } catch (const CannotStore& error) {
-      notify(on_notice, "the tokens are not cached, and go to a temporary file: {}", error.what());
+      notify(on_notice, "the tokens are not cached, and go to a temporary file: {}", error);
     }
   }
   return tokenize_into({}, corpus, tokenizer, cache);
@@ -259,7 +260,7 @@ Prepared prepare(const Corpus& corpus, const Tokenizer& tokenizer, const NoticeC
                  const CacheOptions& cache) {
   if (corpus.kind() == Corpus::Kind::kTokens) return open_token_files(corpus, tokenizer);
   Prepared prepared = tokenize_once(corpus, tokenizer, cache, on_notice);
-  for (const std::string& line : prepared.notices) notify(on_notice, "{}", line);
+  for (const Phrase& line : prepared.notices) notify(on_notice, "{}", line);
   return prepared;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data/tokens/token_chain.h"
+#include "whelp/phrase.h"
 
 namespace whelp {
 
@@ -28,7 +29,7 @@ struct Prepared {
   int64_t skipped_rows = 0;
   std::map<std::string, int64_t> skips;
   /// What was changed or left out on the way.
-  std::vector<std::string> notices;
+  std::vector<Phrase> notices;
   /// Of all that the views refer to.
   std::shared_ptr<const void> owner;
 

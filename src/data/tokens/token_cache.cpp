@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/checksum.h"
 #include "io/messages.h"
 
@@ -100,8 +101,9 @@ class Stored {
                     .has_bare_prompts = about.value("has_bare_prompts", false),
                     .source_rows = about.at("source_rows"),
                     .skips = about.at("skips"),
-                    .notices = about.at("notices"),
                     .owner = tables};
+    for (const auto& notice : about.at("notices"))
+      result.notices.push_back(deserialize_phrase(notice.get<std::string>()));
     for (const auto& [cause, count] : result.skips) result.skipped_rows += count;
     result.tokens.append(read_, sizeof(Header), foot.tokens, width);
     return result;
@@ -136,7 +138,7 @@ auto storing(const Call& call) {
   try {
     return call();
   } catch (const Error& error) {
-    throw CannotStore(error.what());
+    throw CannotStore(error.message());
   }
 }
 
@@ -228,9 +230,11 @@ void TokenWriter::flush() {
   buffer_.clear();
 }
 
-Prepared TokenWriter::finish(const std::vector<std::string>& notices) && {
+Prepared TokenWriter::finish(const std::vector<Phrase>& notices) && {
+  std::vector<std::string> stored(notices.size());
+  std::ranges::transform(notices, stored.begin(), [](const Phrase& notice) { return serialize(notice); });
   const nlohmann::json about{
-      {"notices", notices}, {"skips", skips_}, {"source_rows", source_rows_}, {"has_bare_prompts", has_bare_prompts_}};
+      {"notices", stored}, {"skips", skips_}, {"source_rows", source_rows_}, {"has_bare_prompts", has_bare_prompts_}};
   const std::string json = about.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   Footer footer{tokens_, rows(), std::ssize(answers_), std::ssize(json), has_chats_ ? 1U : 0U};
   for (const int64_t end : std::exchange(row_ends_, {})) write(bytes_of(end));

@@ -47,7 +47,7 @@ class TokenWriter {
   void count_source_row(const std::string& skipped);
   [[nodiscard]] int64_t rows() const { return std::ssize(row_ends_); }
 
-  Prepared finish(const std::vector<std::string>& notices) &&;
+  Prepared finish(const std::vector<Phrase>& notices) &&;
 
  private:
   void write(std::string_view bytes);

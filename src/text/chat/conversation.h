@@ -5,7 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "text/chat/template.h"
+#include "text/chat/message.h"
+#include "text/chat/rendered_chat.h"
 #include "text/chat/template_words.h"
 #include "text/jinja/value.h"
 

@@ -1,5 +1,7 @@
 #include "text/chat/encoding.h"
 
+#include "core/mentions.h"
+
 namespace whelp {
 
 ChatTemplate chat_template_of(const Tokenizer& tokenizer, const std::optional<std::string>& given) {
@@ -11,7 +13,7 @@ ChatTemplate chat_template_of(const Tokenizer& tokenizer, const std::optional<st
        {std::pair{"bos_token", roles.begin}, {"pad_token", roles.padding}, {"unk_token", roles.unknown}}) {
     if (id) tokens.named.emplace_back(name, tokenizer.spelling(*id));
   }
-  if (given) return {*given, "--chat-template", tokens};
+  if (given) return {*given, option("chat_template"), tokens};
   if (const auto& own = tokenizer.chat_template()) return {*own, "the model", tokens};
   return {default_chat_template(), "whelp (the model has none)", tokens};
 }

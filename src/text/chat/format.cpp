@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/messages.h"
 #include "text/chat/encoding.h"
 
@@ -19,7 +20,7 @@ bool has_role(const TokenRoles& roles, int32_t id) {
          std::ranges::count(roles.first, id) > 0;
 }
 
-/// "--chat-template" is for training; a model that only runs takes its template from its folder.
+/// Training can be given a template; a model that only runs takes its template from its folder.
 enum class Use : uint8_t { kTraining, kGeneration };
 
 [[noreturn]] void refuse_omission(const Omission& omission, std::span<const ChatMessage> messages, Use use) {
@@ -30,7 +31,8 @@ enum class Use : uint8_t { kTraining, kGeneration };
   }
   refuse("the chat template leaves out {}, so the model would not {} it; remove it, or {} a template that shows it",
          part, use == Use::kTraining && omission.message && messages[*omission.message].is_answer() ? "learn" : "see",
-         use == Use::kTraining ? "give --chat-template FILE with" : "save as the model's chat_template.jinja");
+         use == Use::kTraining ? phrase("give {} with", option("chat_template", Placeholder{"FILE"}))
+                               : "save as the model's chat_template.jinja");
 }
 
 bool is_of_answer(const Omission& omission, std::span<const ChatMessage> messages) {

@@ -229,7 +229,7 @@ std::vector<ChatMessage> read_messages(std::string_view json, std::string_view k
     try {
       messages.push_back(message_from(item));
     } catch (const InputError& error) {
-      refuse("in message {}, {}", messages.size() + 1, error.what());
+      refuse("in message {}, {}", messages.size() + 1, error);
     }
   }
   return messages;

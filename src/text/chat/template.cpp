@@ -72,8 +72,8 @@ void add_range(std::vector<ByteRange>& ranges, ByteRange range) {
 
 class ChatTemplate::Renderer {
  public:
-  Renderer(std::string_view jinja, std::string_view source, const ChatTokens& tokens)
-      : template_(jinja, std::string(source)), words_(jinja), ends_(tokens.ends), own_text_(jinja) {
+  Renderer(std::string_view jinja, Phrase source, const ChatTokens& tokens)
+      : template_(jinja, std::move(source)), words_(jinja), ends_(tokens.ends), own_text_(jinja) {
     for (const auto& [name, text] : tokens.named) named_.emplace_back(name, Value::of(text));
     learn_from_a_sample();
     learn_role_headers();
@@ -270,8 +270,8 @@ class ChatTemplate::Renderer {
   std::string end_of_turn_;
 };
 
-ChatTemplate::ChatTemplate(std::string_view jinja, std::string_view source, const ChatTokens& tokens)
-    : renderer_(std::make_shared<const Renderer>(jinja, source, tokens)) {}
+ChatTemplate::ChatTemplate(std::string_view jinja, Phrase source, const ChatTokens& tokens)
+    : renderer_(std::make_shared<const Renderer>(jinja, std::move(source), tokens)) {}
 
 RenderedChat ChatTemplate::render(std::span<const ChatMessage> messages, const ChatOptions& options) const {
   return renderer_->render(messages, options);

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstddef>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,38 +8,10 @@
 #include <vector>
 
 #include "text/chat/message.h"
+#include "text/chat/rendered_chat.h"
+#include "whelp/phrase.h"
 
 namespace whelp {
-
-/// From `begin` up to but not including `end`.
-struct ByteRange {
-  size_t begin = 0;
-  size_t end = 0;
-
-  bool operator==(const ByteRange&) const = default;
-};
-
-/// A part of a chat that a rendering lacks.
-struct Omission {
-  /// None for a variable.
-  std::optional<size_t> message;
-  /// The message's key that holds the part, or the variable.
-  std::string key;
-  /// The chat means the same without it, as without the id of a tool call.
-  bool is_minor = false;
-};
-
-/// Ranges are in order, not empty, and do not overlap.
-struct RenderedChat {
-  /// It has every special token that the model expects, so a tokenizer must add none.
-  std::string text;
-  /// What came from the messages and the variables, not from the template. A control token spelled there stays text.
-  std::vector<ByteRange> literal;
-  /// Each assistant turn that is not masked, from where a prompt for it would end through its end-of-turn token.
-  std::vector<ByteRange> answers;
-  /// If answers were looked for, a part of one that lies outside them is among these.
-  std::vector<Omission> omissions;
-};
 
 struct ChatTokens {
   /// The template's variables for special tokens, as in {"eos_token", "</s>"}. Leave out those that the model lacks.
@@ -67,7 +37,7 @@ struct ChatOptions {
 class ChatTemplate {
  public:
   /// `source` names the template in a refusal, and comes quoted.
-  ChatTemplate(std::string_view jinja, std::string_view source, const ChatTokens& tokens);
+  ChatTemplate(std::string_view jinja, Phrase source, const ChatTokens& tokens);
 
   /// Refuses, with the template's line, what the template rejects or what passes a limit. The caller adds which
   /// conversation it was.

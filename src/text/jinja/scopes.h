@@ -3,9 +3,14 @@
 #include <algorithm>
 #include <vector>
 
-#include "text/jinja/template.h"
+#include "text/jinja/value.h"
 
 namespace whelp::jinja {
+
+struct Variable {
+  std::string_view name;
+  Value value;
+};
 
 /// The variables of a rendering, on one stack: only the innermost scope is ever assigned to.
 class Scopes {

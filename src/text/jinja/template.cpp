@@ -6,7 +6,6 @@
 #include "text/jinja/builtins.h"
 #include "text/jinja/conversion.h"
 #include "text/jinja/operators.h"
-#include "text/jinja/scopes.h"
 
 namespace whelp::jinja {
 namespace {
@@ -249,18 +248,18 @@ class Evaluator {
 
 /// Adds the source and the line to whatever `work` refuses.
 template <typename Work>
-auto at_a_line(std::string_view source, const Work& work) {
+auto at_a_line(const Phrase& source, const Work& work) {
   int line = 1;
   try {
     return work(line);
   } catch (const InputError& error) {
-    refuse("the chat template of {}, line {}: {}", source, line, error.what());
+    refuse("the chat template of {}, line {}: {}", source, line, error);
   }
 }
 
 }  // namespace
 
-Template::Template(std::string_view text, std::string source)
+Template::Template(std::string_view text, Phrase source)
     : source_(std::move(source)), statements_(at_a_line(source_, [&](int& line) { return parse(text, line); })) {}
 
 Output Template::render(std::vector<Variable> variables, std::string_view date, Budget& budget) const {

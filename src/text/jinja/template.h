@@ -6,14 +6,11 @@
 #include <utility>
 #include <vector>
 
+#include "text/jinja/scopes.h"
 #include "text/jinja/syntax.h"
+#include "whelp/phrase.h"
 
 namespace whelp::jinja {
-
-struct Variable {
-  std::string_view name;
-  Value value;
-};
 
 struct Output {
   Text text;
@@ -25,13 +22,13 @@ struct Output {
 /// and the line.
 class Template {
  public:
-  Template(std::string_view text, std::string source);
+  Template(std::string_view text, Phrase source);
 
   /// Of variables with one name, the last counts. `strftime_now` prints `date`, or the present if it is empty.
   [[nodiscard]] Output render(std::vector<Variable> variables, std::string_view date, Budget& budget) const;
 
  private:
-  std::string source_;
+  Phrase source_;
   Block statements_;
 };
 

@@ -56,11 +56,18 @@ std::optional<size_t> find_invalid_utf8(std::string_view text) {
   return std::nullopt;
 }
 
-std::string line_and_column(std::string_view text, size_t offset) {
-  const std::string_view before = text.substr(0, offset);
-  const std::string_view line = before.substr(before.rfind('\n') + 1);  // npos + 1 is 0
-  return fmt::format("line {}, column {}", 1 + std::ranges::count(before, '\n'),
-                     1 + std::ranges::count_if(line, std::not_fn(continues_character)));
+TextPosition& TextPosition::advance(std::string_view text) {
+  if (const size_t last = text.rfind('\n'); last != std::string_view::npos) {
+    for (size_t at = text.find('\n'); at <= last; at = text.find('\n', at + 1)) ++line;
+    column = 1;
+    text.remove_prefix(last + 1);
+  }
+  column += std::ranges::count_if(text, std::not_fn(continues_character));
+  return *this;
+}
+
+std::string format_as(TextPosition position) {
+  return fmt::format("line {}, column {}", position.line, position.column);
 }
 
 std::string StreamDecoder::push(std::string_view bytes) {

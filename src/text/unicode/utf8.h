@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -24,8 +25,16 @@ void append_utf8(std::string& text, char32_t code_point);
 /// The offset of the first byte that is not part of a valid character.
 std::optional<size_t> find_invalid_utf8(std::string_view text);
 
-/// Where a byte is, as an editor shows it: "line 3, column 14".
-std::string line_and_column(std::string_view text, size_t offset);
+/// Where a text has got to, as an editor shows it.
+struct TextPosition {
+  int64_t line = 1;
+  int64_t column = 1;
+
+  TextPosition& advance(std::string_view text);
+};
+
+/// As in "line 3, column 14".
+std::string format_as(TextPosition position);
 
 /// Turns bytes that arrive in pieces into valid UTF-8. A character comes out only when it is whole; what can never be
 /// one becomes U+FFFD.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/system.h"
-#include "hub/sha256.h"
+#include "io/checksum.h"
 
 namespace whelp {
 namespace {
@@ -14,10 +14,7 @@ namespace fs = std::filesystem;
 fs::path note_path(const fs::path& way, std::string_view key) {
   const fs::path cache = cache_folder();
   if (cache.empty()) return {};
-  Sha256 name;
-  name.add(key);
-  name.add(way.native());
-  return cache / "whelp" / "paths" / std::move(name).finish();
+  return cache / "whelp" / "paths" / cache_name(std::string(key) + way.native());
 }
 
 /// A run can do without the note, as long as it is given its data again.
