@@ -20,13 +20,15 @@ SCRIPTS = $$(find bench examples python scripts -type f \( -name '*.py' -o -name
 # The sanitizers' build has no Python module.
 WITHOUT_PACKAGE = $$(grep -lE '^(import|from) whelp' tests/python/*.py | sed 's/^/--ignore=/')
 
-.PHONY: build demo install wheel test sanitize lint format configure environment clean
+.PHONY: build demo install wheel test sanitize lint docs format configure environment clean
 .NOTPARALLEL:
 
 build: configure
 	$(BIN)/cmake --build --preset release
 
-demo: configure
+# It installs and builds only what it runs; the other targets add the rest.
+demo:
+	@scripts/configure demo
 	$(BIN)/cmake --build --preset release --target whelp
 	@run=$$(mktemp -d build/demo-XXXXXX) && set -x && \
 	  build/bin/whelp train $(DATA) --model gpt2-tiny --steps 1200 --sample-every 0 --out "$$run" && \
@@ -57,6 +59,11 @@ lint: configure
 	@$(BIN)/ruff format --check . $(SCRIPTS)
 	@$(BIN)/python -m mypy $(SCRIPTS)
 	@$(BIN)/python scripts/tidy.py
+
+# The pages that are written from the code.
+docs: configure
+	$(BIN)/cmake --build --preset release --target whelp_python
+	PYTHONPATH=build/python $(BIN)/python scripts/settings_page.py
 
 format: environment
 	@$(BIN)/clang-format -i $(SOURCES)

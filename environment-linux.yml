@@ -6,13 +6,14 @@ channels:
 dependencies:
   - binutils
   - libgomp
-  - patchelf >=0.17
+  # Beyond the demo: on a machine with no GPU, `make demo` leaves out the rest.
+  - libvulkan-loader
+  - patchelf >=0.18
   - pip
   - pip:
       # For its C++ headers alone.
       - nvidia-cudnn-frontend ==1.23.0
   # Development only: `pip install` leaves out the rest.
-  - libvulkan-loader
   - mesa-lavapipe # a GPU in software, for the tests
   - llama.cpp * cpu* # the oracle for GGUF files
   # Lint. On macOS the compiler is a Clang of another version, which these could clash with.

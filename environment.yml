@@ -16,15 +16,19 @@ dependencies:
   - fmt >=11,<13
   - libcurl >=8,<9
   - libhwy >=1.2,<2
-  - libparquet >=25,<26
+  - libiconv >=1.17,<2
   - libutf8proc >=2.9,<3
-  - nlohmann_json >=3.11,<4
+  - nlohmann_json >=3.12,<3.13 # io/json.cpp extends its builder
   - onednn >=3.11,<4
+  - openssl >=3,<4
+  - pcre2 >=10.45,<10.48 # these know Unicode 16, as Hugging Face's tokenizers does
   - simdjson >=4,<5
   - tomlplusplus >=3.3,<4
   - xxhash >=0.8,<0.9
   - zlib >=1.3,<2
   - zstd >=1.5,<2
+  # Beyond the demo: on a machine with no GPU, `make demo` leaves out the rest.
+  - libparquet >=25,<26
   - wgpu-native >=27,<28
   - webgpu-headers 0.0.0.2024.11.12.* # the edition that wgpu-native 27 implements
   - libvulkan-headers

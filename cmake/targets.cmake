@@ -29,11 +29,31 @@ function(whelp_module name map)
   install(TARGETS whelp_${name} LIBRARY DESTINATION lib/whelp COMPONENT runtime)
 endfunction()
 
-# A back end: the current folder as a module.
+# A back end: the current folder as a module or, under WHELP_STATIC_BACKENDS, as objects.
 function(whelp_backend name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
   list(FILTER sources EXCLUDE REGEX "/hopper/[^/]*$")  # compiled for an architecture of their own
-  whelp_module(${name} backend.map ${sources})
+  if(WHELP_STATIC_BACKENDS)
+    add_library(whelp_${name} OBJECT ${sources})
+  else()
+    whelp_module(${name} backend.map ${sources})
+  endif()
   target_link_libraries(whelp_${name} PRIVATE whelp_device ${ARGN})
   add_dependencies(backends whelp_${name})
+  set_property(TARGET backends APPEND PROPERTY WHELP_NAMES ${name})
+endfunction()
+
+# Links the back ends that the remaining arguments name into a target, which then loads no others.
+function(whelp_link_backends target)
+  set(declarations "")
+  set(branches "")
+  foreach(name IN LISTS ARGN)
+    get_target_property(libraries whelp_${name} LINK_LIBRARIES)
+    target_link_libraries(${target} PRIVATE ${libraries})
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:whelp_${name}>)
+    string(APPEND declarations "WHELP_BACKEND_ENTRY_POINT(${name});\n")
+    string(APPEND branches "  if (name == \"${name}\") return *whelp_backend_v3_${name}();\n")
+  endforeach()
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/linked_backends.cpp.in ${target}_backends.cpp @ONLY)
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target}_backends.cpp)
 endfunction()

@@ -54,11 +54,10 @@ def build_wheel(
 ) -> str:
     if sys.platform != "linux":
         sys.exit("The wheel can be built only on Linux: elsewhere run `make build`, and put build/python on the path")
-    # A checkout with the whole environment is built as `make wheel` would. Any other is likely a temporary clone, so
-    # ccache is told to overlook where it is.
+    # A checkout with no environment of its own is likely a temporary clone, so ccache is told to overlook where it is.
     is_set_up = (ROOT / ".tools" / "environment.yml.stamp").exists()
     variables = {} if is_set_up else {"WHELP_BUILD_ONLY": "1", "CCACHE_BASEDIR": str(ROOT)}
-    run(ROOT / "scripts" / "configure", **variables)
+    run(ROOT / "scripts" / "configure", "build", **variables)
     run(ENVIRONMENT / "bin" / "cmake", "--build", "build", "--target", "whelp", "whelp_python", **variables)
     return pack(Path(wheel_directory).resolve(), config_settings or {})
 

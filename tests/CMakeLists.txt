@@ -22,6 +22,8 @@ foreach(room core io hub text data graph device nn models weights infer train ap
   whelp_test(${room} whelp_${room})
 endforeach()
 whelp_test(backends whelp_weights whelp_optim)
+whelp_test(linked whelp_io)
+whelp_link_backends(linked_test reference cpu)
 
 add_library(whelp_lose_device MODULE probe/lose_device.cpp)
 target_include_directories(whelp_lose_device SYSTEM PRIVATE ${WGPU_INCLUDE_DIR})

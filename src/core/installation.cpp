@@ -2,9 +2,13 @@
 
 #include <dlfcn.h>
 
+#include <filesystem>
+
+#include "core/error.h"
 #include "core/system.h"
 
 namespace whelp {
+namespace {
 
 namespace fs = std::filesystem;
 
@@ -16,6 +20,16 @@ fs::path module_folder() {
     if (file.filename().string().starts_with("libwhelp.")) return fs::weakly_canonical(file).parent_path() / "whelp";
   }
   return executable_path().parent_path().parent_path() / "lib" / "whelp";
+}
+
+}  // namespace
+
+void* load_module(std::string_view name, const std::string& symbol) {
+  const fs::path module = module_folder() / fmt::format("{}.so", name);
+  if (!fs::exists(module)) {
+    fail("the {} module was not built: there is no {}; run `make build` in whelp's source", name, module.string());
+  }
+  return load_symbol(module, symbol.c_str());
 }
 
 }  // namespace whelp

@@ -1,10 +1,12 @@
 #pragma once
 
-#include <filesystem>
+#include <string>
+#include <string_view>
 
 namespace whelp {
 
-/// The folder of loadable modules: whelp/ beside libwhelp, or ../lib/whelp/ from a program with the engine inside it.
-std::filesystem::path module_folder();
+/// Loads <name>.so and returns one of its symbols. Modules are in whelp/ beside libwhelp, or in ../lib/whelp/ from a
+/// program with the engine inside it.
+void* load_module(std::string_view name, const std::string& symbol);
 
 }  // namespace whelp

@@ -7,34 +7,18 @@
 #include <charconv>
 
 #include "core/error.h"
-#include "core/installation.h"
 #include "core/mentions.h"
-#include "core/system.h"
+#include "device/find_backend.h"
 
 namespace whelp {
 namespace {
 
 constexpr std::array<std::string_view, 4> kBackends{"cuda", "webgpu", "cpu", "reference"};
 
-const Backend& load_backend(std::string_view name) {
-  const auto module = module_folder() / fmt::format("{}.so", name);
-  if (!std::filesystem::exists(module)) fail("it was not built: there is no {}", module.string());
-  try {
-    return *reinterpret_cast<const Backend* (*)()>(
-        load_symbol(module, (kBackendEntryPoint + std::string(name)).c_str()))();
-  } catch (const Error& error) {
-    const std::string_view cause = error.what();
-    const size_t end = cause.find(": cannot open shared object file");
-    if (name != "cuda" || end == std::string_view::npos || !cause.starts_with("lib")) throw;
-    fail("NVIDIA's {} was not found: run `pip install 'whelp[cuda]'`, or name its folder in LD_LIBRARY_PATH",
-         cause.substr(0, end));
-  }
-}
-
 BackendStatus survey(std::string_view name) {
   BackendStatus status{.name = std::string(name)};
   try {
-    status.devices = load_backend(name).list();
+    status.devices = find_backend(name).list();
     if (status.devices.empty()) status.problem = "it found no device";
   } catch (const Error& error) {
     status.problem = error.what();
@@ -55,7 +39,7 @@ std::unique_ptr<Device> open_fastest(const DeviceOptions& options, std::string_v
       // The CPU is the last resort, and is left to refuse the precision by name.
       if (first.is_slow || (precision != "auto" && !offers(first, precision) && name != "cpu")) continue;
       try {
-        return load_backend(name).open(0, options);
+        return find_backend(name).open(0, options);
       } catch (const InputError&) {
         throw;  // the user can mend this, and should not get a slower device instead
       } catch (const Error& error) {
@@ -94,7 +78,7 @@ std::unique_ptr<Device> open_device(std::string_view name, const DeviceOptions& 
   if (index >= std::ssize(status.devices)) {
     refuse("there is no device '{}': the last is {}", name, status.devices.back().id);
   }
-  return load_backend(backend).open(index, options);
+  return find_backend(backend).open(index, options);
 }
 
 std::vector<Precision> precisions_of(const DeviceInfo& device) {
