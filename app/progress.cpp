@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "console.h"
+#include "spelling.h"
 #include "system.h"
 
 namespace whelp::app {
@@ -44,7 +45,7 @@ ProgressDisplay::ProgressDisplay()
       unicode_(locale_is_utf8()) {}
 
 TrainCallbacks ProgressDisplay::preparation_callbacks() {
-  return {.on_notice = [this](std::string_view notice) { print(fmt::format("note: {}", notice)); },
+  return {.on_notice = [this](const Notice& notice) { print("note: " + spelled(notice)); },
           .on_download = [this](std::string_view file, int64_t bytes, int64_t total) { download(file, bytes, total); }};
 }
 

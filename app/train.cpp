@@ -107,7 +107,8 @@ std::string describe_outcome(const TrainResult& result, const TrainPlan& plan) {
     return fmt::format("from step {} of {}; the last training loss was {:#.5g}", result.best_step, result.steps,
                        result.train_loss);
   }
-  return fmt::format("validation loss {:#.5g}, at step {} of {}", result.best_val_loss, result.best_step, result.steps);
+  return fmt::format("validation loss {:#.5g} (perplexity {:#.5g}), at step {} of {}", result.best_val_loss,
+                     result.best_val_perplexity(), result.best_step, result.steps);
 }
 
 std::pair<TrainPlan, TrainResult> train_with_display(const TrainOptions& options) {
@@ -125,7 +126,8 @@ std::pair<TrainPlan, TrainResult> train_with_display(const TrainOptions& options
   };
   callbacks.on_step = [&](const TrainProgress& progress) { display.update(progress); };
   callbacks.on_validation = [&](const Validation& validation) {
-    display.print(fmt::format("{}  validation loss {:#.5g}{}", display.label(validation.step), validation.loss,
+    display.print(fmt::format("{}  validation loss {:#.5g}  perplexity {:#.5g}{}", display.label(validation.step),
+                              validation.loss, validation.perplexity(),
                               validation.best && !plan.keeps_last ? "  best" : ""));
   };
   callbacks.on_sample = [&](int64_t step, std::string_view text) {
@@ -169,7 +171,8 @@ ExitStatus run_train(const Arguments& arguments) {
     nlohmann::ordered_json object{{"steps", result.steps},
                                   {"train_loss", result.train_loss},
                                   {"best_val_loss", result.best_val_loss},
-                                  {"tokens_per_s", result.tokens_per_s}};
+                                  {"tokens_per_s", result.tokens_per_s},
+                                  {"best_val_perplexity", result.best_val_perplexity()}};
     if (plan.padding) object["padding"] = *plan.padding;
     if (plan.ranks > 1) object["ranks"] = plan.ranks;
     print_json(object);

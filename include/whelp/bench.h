@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,8 @@
 #include "whelp/options.h"
 
 namespace whelp {
+
+class Definition;
 
 struct BenchOptions {
   /// A preset's name, "finetune", "optimizer" or "decode".
@@ -37,6 +40,8 @@ struct BenchOptions {
 
   /// Asked between rounds. If it says yes, bench() throws an Error.
   std::function<bool()> should_stop;
+  /// With a preset's name: this is timed at that preset's sizes, in place of its architecture.
+  std::shared_ptr<const Definition> definition;
 };
 
 /// The calls of one operation at one size, summed over a step.
@@ -44,7 +49,7 @@ struct OperationTime {
   std::string operation;
   int64_t calls = 0;
   double ms = 0;
-  /// What its products or its traffic would take at the device's best measured rate, whichever is longer.
+  /// What its matmuls or its traffic would take at the device's best measured rate, whichever is longer.
   double floor_ms = 0;
 };
 
@@ -60,7 +65,7 @@ struct FinetuneFigures {
   /// The most tokens that the output head takes at once.
   int64_t loss_chunk = 0;
   int64_t recomputed_blocks = 0;
-  /// Checkpoints that wait in the host's memory.
+  /// Checkpointed activations that wait in the host's memory.
   double offloaded_gib = 0;
 };
 

@@ -26,7 +26,7 @@ int own_rank();
 /// shown.
 class __attribute__((visibility("default"))) RelayedError : public Error {
  public:
-  RelayedError(const std::string& message, bool from_input) : Error(message), is_input_error(from_input) {}
+  RelayedError(const Phrase& message, bool from_input) : Error(message), is_input_error(from_input) {}
 
   /// The cause is an InputError.
   bool is_input_error;

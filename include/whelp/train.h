@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -9,8 +10,10 @@
 #include <string_view>
 #include <vector>
 
+#include "whelp/array.h"
 #include "whelp/error.h"
 #include "whelp/example.h"
+#include "whelp/generation.h"
 #include "whelp/options.h"
 #include "whelp/ranks.h"
 #include "whelp/settings.h"
@@ -93,6 +96,14 @@ struct TrainProgress {
   /// Without padding, over the time spent on training steps alone.
   double tokens_per_s = 0;
   double seconds_left = 0;
+  /// This step's learning rate.
+  double lr = 0;
+  /// Before clipping.
+  double grad_norm = 0;
+  /// This step's, without padding.
+  int64_t tokens = 0;
+  /// The gradients were not finite, so no weight has changed.
+  bool skipped = false;
 };
 
 struct Validation {
@@ -100,9 +111,12 @@ struct Validation {
   double loss = 0;
   /// No earlier loss was as low.
   bool best = false;
+
+  [[nodiscard]] double perplexity() const { return std::exp(loss); }
 };
 
-/// Each may be empty. All are called on the thread that called train(), and all but should_stop only on rank 0.
+/// Each may be empty. All are called on the thread of train() or of a Trainer's call, and all but should_stop only on
+/// rank 0.
 struct TrainCallbacks {
   NoticeCallback on_notice;
   /// Called often while a model's file comes from the hub. `total_bytes` is −1 if the hub does not say.
@@ -130,8 +144,10 @@ struct TrainResult {
   int64_t best_step = 0;
   /// 0 if no step was left to do.
   double tokens_per_s = 0;
-  /// should_stop ended the run early.
+  /// should_stop, or a Trainer's caller, ended the run early.
   bool interrupted = false;
+
+  [[nodiscard]] double best_val_perplexity() const { return std::exp(best_val_loss); }
 };
 
 /// Refuses bad input with an InputError before it writes anything. Throws an Error if the run diverges or cannot save.
@@ -140,5 +156,79 @@ TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks =
 /// Fetches the model, reads the data and plans as train() does, but writes only to caches and allocates nothing on the
 /// device. Throws an Error if should_stop ends it.
 TrainPlan plan_training(const TrainOptions& options, const TrainCallbacks& callbacks = {});
+
+/// Up to batch_size x grad_accum rows, of up to context + 1 tokens each. They may differ in length.
+struct TrainBatch {
+  std::vector<std::vector<int32_t>> ids;
+  /// As in Example and in transformers: one for each id, unshifted, and kMaskedLabel where the loss is masked. Empty
+  /// means the ids themselves.
+  std::vector<std::vector<int32_t>> labels;
+};
+
+/// No checkpoint holds these, so only a Trainer resumes a run that has used them, and train() refuses to.
+struct StepOptions {
+  /// In place of the batch that the run's data has for this step.
+  std::optional<TrainBatch> batch;
+  /// In place of the schedule's learning rate.
+  std::optional<double> lr;
+};
+
+/// A run that its caller steps. Stepping it to the end writes the same files as train(), whatever is read in between.
+///
+///     Trainer trainer(options);
+///     while (const auto step = trainer.step()) std::cout << step->loss << '\n';
+///
+/// It takes one call at a time, and none from its own callbacks. An InputError for a call's arguments changes nothing.
+/// After any other failure, such as divergence, weights and gradients can still be read, but nothing more is saved.
+/// Every rank must make the same calls of step(), queue_step() and evaluate(), and of save() and gradient() while a
+/// step is queued. Once one rank finishes, the run ends on all.
+class Trainer {
+ public:
+  /// Does all that train() does before its first step. Throws an Error if should_stop ends that.
+  explicit Trainer(const TrainOptions& options, const TrainCallbacks& callbacks = {});
+  Trainer(Trainer&&) noexcept;
+  Trainer& operator=(Trainer&&) noexcept;
+  /// Finishes the run, however the caller's loop was left. Only finish() reports a failure to save.
+  ~Trainer();
+
+  [[nodiscard]] TrainPlan plan() const;
+  /// Those before a resume too.
+  [[nodiscard]] int64_t steps_taken() const;
+  [[nodiscard]] bool has_failed() const;
+
+  /// Updates the weights once, then validates, samples and saves if that is due. Nothing once the run has ended.
+  std::optional<TrainProgress> step(const StepOptions& options = {});
+  /// Likewise, but without waiting for the figures, so a GPU never idles between steps. They go to on_step once the
+  /// next step is queued. False once the run has ended.
+  bool queue_step(const StepOptions& options = {});
+
+  /// Scores what is held out, and records nothing. Refuses a run that holds nothing out, or that has been stopped.
+  Validation evaluate();
+  /// Samples from the weights as they are now. With sample_every = 0, its memory comes on top of the plan's.
+  Generation generate(const GenerateOptions& options, const TextCallback& on_text = {});
+  /// With the run's tokenizer, as Model::tokenize does by default.
+  [[nodiscard]] std::vector<int32_t> tokenize(std::string_view text) const;
+
+  /// Of the weights that train: with LoRA, the adapter's. Names and shapes are those of Hugging Face's files.
+  [[nodiscard]] std::vector<std::string> weight_names() const;
+  /// The f32 master weight.
+  Array weight(const std::string& name);
+  /// Of the last step's mean loss, before clipping and without a loss scale. Refuses if this trainer has taken no step.
+  Array gradient(const std::string& name);
+
+  /// Writes a checkpoint to resume from.
+  void save();
+  /// Writes the weights as they are now to a new or empty folder, as a model or an adapter.
+  void save_model(const std::filesystem::path& folder);
+  /// Ends the run where it is, and saves a checkpoint.
+  TrainResult finish();
+
+ private:
+  class Impl;
+  friend TrainResult train(const TrainOptions& options, const TrainCallbacks& callbacks);
+  explicit Trainer(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
 
 }  // namespace whelp

@@ -4,6 +4,8 @@
 
 #include "bindings.h"
 #include "conversions.h"
+#include "definition.h"
+#include "spelling.h"
 #include "watcher.h"
 
 namespace whelp::python {
@@ -23,6 +25,7 @@ BenchOptions bench_options(const nb::dict& given) {
   read_option(given, "max_memory", options.max_memory);
   read_option(given, "context", options.context);
   read_option(given, "row_length", options.row_length);
+  if (given.contains("definition")) options.definition = to_definition(given["definition"]);
   return options;
 }
 
@@ -51,7 +54,7 @@ nb::dict run_bench(const nb::dict& given, const nb::callable& on_notice, const n
   BenchOptions options = bench_options(given);
   Watcher watcher(poll);
   options.should_stop = watcher.should_stop();
-  const auto tell = [&](std::string_view notice) { watcher.with_python([&] { on_notice(to_str(notice)); }); };
+  const auto tell = [&](const Notice& notice) { watcher.with_python([&] { on_notice(spelled(notice)); }); };
   BenchResult result;
   watcher.run([&] { result = bench(options, tell); });
   return describe(result);

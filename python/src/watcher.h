@@ -27,7 +27,7 @@ class Watcher {
     }
   }
 
-  /// For the thread that made this, as long as this lives.
+  /// For one thread at a time, as long as this lives.
   std::function<bool()> should_stop() {
     return [this] {
       if (const Clock::time_point now = Clock::now(); now >= next_poll_) {
@@ -46,7 +46,16 @@ class Watcher {
     } catch (...) {
       if (!raised_) throw;
     }
-    if (raised_) throw nanobind::python_error(*raised_);
+    raise();
+  }
+
+  [[nodiscard]] bool has_raised() const { return raised_.has_value(); }
+  /// Raises what was kept, if anything was, and forgets it.
+  void raise() {
+    if (!raised_) return;
+    nanobind::python_error error = std::move(*raised_);
+    raised_.reset();
+    throw nanobind::python_error(std::move(error));
   }
 
   /// The exception that was kept, or None.

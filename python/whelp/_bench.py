@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from . import _core
 from ._data import PathLike
+from ._definition import DefinitionLike
 from ._engine import engine_call, poll
 from ._prompts import given
-from ._wording import in_python_terms, log_notice
+from ._wording import log_notice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ def bench(
     workload: str,
     *,
     model: PathLike | None = None,
+    definition: DefinitionLike | None = None,
     lora: int = 0,
     context: int | None = None,
     row_length: int | None = None,
@@ -64,13 +66,16 @@ def bench(
     deterministic: bool = False,
     portable: bool = False,
 ) -> BenchResult:
-    """Times "finetune", a preset's training step, "optimizer" or "decode", as `whelp bench` does."""
+    """Times "finetune", a preset's training step, "optimizer" or "decode", as `whelp bench` does.
+
+    With a preset, `definition` is timed at its sizes.
+    """
     options = given(workload=workload, model=os.fspath(model) if isinstance(model, os.PathLike) else model)
     options |= given(lora=lora, context=context, row_length=row_length, max_memory=max_memory, batch_size=batch_size)
     options |= given(optimizer=optimizer, quant=quant, recompute=recompute, profile=profile)
     options |= given(device=device, precision=precision, threads=threads)
     options |= given(deterministic=deterministic, portable=portable)
     with engine_call():
-        fields = _core.bench(options, lambda notice: log_notice(in_python_terms(notice)), poll)
+        fields = _core.bench(options | {"definition": definition}, log_notice, poll)
     fields["profile"] = [OperationTime(**row) for row in fields["profile"]]
     return BenchResult(**fields)

@@ -1,6 +1,12 @@
 """What a run tells its callback."""
 
+import math
+import sys
 from dataclasses import dataclass
+
+
+def perplexity_of(loss: float) -> float:
+    return math.inf if loss > math.log(sys.float_info.max) else math.exp(loss)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +61,14 @@ class Step:
     step: int
     loss: float
     """In nats a token. It may be NaN."""
+    lr: float
+    """This step's learning rate."""
+    grad_norm: float
+    """Before clipping."""
+    tokens: int
+    """This step's, without padding."""
+    skipped: bool
+    """The gradients were not finite, so no weight has changed."""
     tokens_per_s: float
     seconds_left: float
 
@@ -67,6 +81,11 @@ class Validation:
     loss: float
     best: bool
     """No earlier loss was as low."""
+
+    @property
+    def perplexity(self) -> float:
+        """The exponential of the loss."""
+        return perplexity_of(self.loss)
 
 
 @dataclass(frozen=True, kw_only=True)

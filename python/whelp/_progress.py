@@ -137,7 +137,8 @@ class Progress:
                 self._losses.append(event.loss)
                 self._show(self._describe(event), event.step / self._steps, at_once=event.step == self._steps)
             case Validation(step=step, loss=loss, best=best):
-                self._print(f"{self._label(step)}  validation loss {loss:#.5g}{'  best' if best else ''}")
+                figures = f"validation loss {loss:#.5g}  perplexity {event.perplexity:#.5g}"
+                self._print(f"{self._label(step)}  {figures}{'  best' if best else ''}")
             case Sample(step=step, text=text):
                 # Indented, so that a sample cannot pass for one of whelp's own lines.
                 self._print(f"{self._label(step)}  sample\n\n{textwrap.indent(harmless(text), '    ')}\n")

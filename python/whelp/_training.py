@@ -1,24 +1,25 @@
 """Training and fine-tuning."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, overload
 
 from . import _core
-from ._data import Columns, Data, PathLike, Spool, as_pairs, items_kept_in, rows_folder
+from ._data import Columns, Data, PathLike, Spool, as_pairs, items_kept_in, name_items, rows_folder
+from ._definition import DefinitionLike
 from ._engine import deferred_termination, engine_call
-from ._events import Event, Notice, Plan
+from ._events import Event, Notice, Plan, perplexity_of
 from ._progress import Progress
-from ._wording import check_names, in_python_terms, log_notice
+from ._wording import check_names, list_settings_in_doc, log_notice
 
 type Callback = Callable[[Event], object]
 type Setting = bool | float | Data | Columns | None
 
 _EVENTS: dict[str, Callable[..., Event]] = {event.__name__.lower(): event for event in get_args(Event)}
-_ARGUMENTS = ("out", "config", "resume", "dry_run", "callback", "progress")
+_ARGUMENTS = ("out", "config", "resume", "definition", "dry_run", "callback", "progress")
 
 
 class StopTraining(Exception):  # noqa: N818 - like StopIteration, it is no error
@@ -39,7 +40,12 @@ class TrainResult:
     best_step: int
     tokens_per_s: float
     interrupted: bool
-    """The callback, or another rank, ended the run early."""
+    """The callback, a `Trainer`'s caller or another rank ended the run early."""
+
+    @property
+    def best_val_perplexity(self) -> float:
+        """The exponential of `best_val_loss`."""
+        return perplexity_of(self.best_val_loss)
 
 
 @overload
@@ -49,6 +55,7 @@ def train(
     out: PathLike = "run",
     config: PathLike | None = None,
     resume: bool = False,
+    definition: DefinitionLike | None = None,
     dry_run: Literal[False] = False,
     callback: Callback | None = None,
     progress: bool = True,
@@ -61,6 +68,7 @@ def train(
     out: PathLike = "run",
     config: PathLike | None = None,
     resume: bool = False,
+    definition: DefinitionLike | None = None,
     dry_run: Literal[True],
     callback: Callback | None = None,
     progress: bool = True,
@@ -72,6 +80,7 @@ def train(
     out: PathLike = "run",
     config: PathLike | None = None,
     resume: bool = False,
+    definition: DefinitionLike | None = None,
     dry_run: bool = False,
     callback: Callback | None = None,
     progress: bool = True,
@@ -87,6 +96,7 @@ def train(
         out: A new or empty folder, for the best model and the records of the run.
         config: A TOML file of settings, which those given here override.
         resume: Continues the run in `out`, with its settings and data, or starts it if there is none.
+        definition: An architecture of your own, written with `whelp.nn`.
         dry_run: Returns the plan, and trains nothing.
         callback: Gets each event, on this thread. What it raises ends the run and, unless it is `StopTraining`, is
             raised again once a checkpoint is saved.
@@ -94,7 +104,35 @@ def train(
         **settings: The flags of `whelp train`, as in `model="gpt2-tiny", steps=500, batch_size=16`. None leaves one
             out. `val` takes a share, a path or an iterable of items.
     """
-    check_names(settings, [*_core.setting_names(), *_ARGUMENTS])
+    given, values = engine_options(data, out, config, resume, definition, callback, settings, dry_run=dry_run)
+    with deferred_termination() as poll, announcer(callback, progress=progress) as on_event, engine_call():
+        if dry_run:
+            return Plan(**_core.plan_training(given, values, on_event, poll))
+        fields, raised = _core.train(given, values, on_event, poll)
+
+    result = TrainResult(out=Path(out), **fields)
+    if raised is None or isinstance(raised, StopTraining):
+        return result
+    note_where_saved(raised, result)
+    raise raised
+
+
+list_settings_in_doc(train)
+
+
+def engine_options(
+    data: Data | None,
+    out: PathLike,
+    config: PathLike | None,
+    resume: bool,
+    definition: DefinitionLike | None,
+    callback: Callback | None,
+    settings: Mapping[str, Setting],
+    *,
+    dry_run: bool = False,
+) -> tuple[dict[str, object], dict[str, object]]:
+    """Checks a run's arguments, and gives its options and its settings as the engine takes them."""
+    check_names(settings, [*(setting["name"] for setting in _core.training_settings()), *_ARGUMENTS])
     if not (callback is None or callable(callback)):
         raise _core.InputError(f"`callback` must be a function that takes an event, not {callback!r}")
     if not isinstance(out, str | os.PathLike) or not os.fspath(out):
@@ -102,31 +140,20 @@ def train(
     if not (resume or dry_run):
         _refuse_a_run_in(Path(out))
 
-    with ExitStack() as after_cleanup, ExitStack() as cleanup:
-        spool = Spool(rows_folder(), settings)
-        values = plain_settings(settings, spool)
-        files = [] if data is None else spool.files(data, "data")
-        if resume and config is None:
-            files = files or items_kept_in(Path(out), "data")
-            for path in items_kept_in(Path(out), "val"):
-                values.setdefault("val", os.fspath(path))
-        given = {"data": files, "out": out, "config": config or "", "resume": resume}
-        given["validation_awaits_model"] = callback is not None
+    spool = Spool(rows_folder(), settings)
+    values = plain_settings(settings, spool)
+    files = [] if data is None else spool.files(data, "data")
+    if resume and config is None:
+        files = files or items_kept_in(Path(out), "data")
+        for path in items_kept_in(Path(out), "val"):
+            values.setdefault("val", os.fspath(path))
+    given = {"data": files, "out": out, "config": config or "", "resume": resume, "definition": definition}
+    return given | {"validation_awaits_model": callback is not None}, values
 
-        show = cleanup.enter_context(closing(Progress())) if progress else _log
-        on_event = _announcer(show, callback)
-        poll = after_cleanup.enter_context(deferred_termination())
-        with engine_call():
-            if dry_run:
-                return Plan(**_core.plan_training(given, values, on_event, poll))
-            fields, raised = _core.train(given, values, on_event, poll)
 
-    result = TrainResult(out=Path(out), **fields)
-    if raised is None or isinstance(raised, StopTraining):
-        return result
+def note_where_saved(error: BaseException, result: TrainResult) -> None:
     if result.interrupted and result.steps > 0:
-        raised.add_note(f"The run in {str(out)!r} was saved after step {result.steps}; resume=True continues it.")
-    raise raised
+        error.add_note(f"The run in {str(result.out)!r} was saved after step {result.steps}; resume=True continues it.")
 
 
 def _refuse_a_run_in(out: Path) -> None:
@@ -162,11 +189,15 @@ def _log(event: Event) -> None:
         log_notice(event.text)
 
 
-def _announcer(show: Callback, callback: Callback | None) -> Callable[[str, Mapping[str, Any]], None]:
+@contextmanager
+def announcer(callback: Callback | None, *, progress: bool) -> Iterator[Callable[[str, Mapping[str, Any]], None]]:
+    """Gives the engine's `on_event`, which shows each event and then hands it to the callback."""
+
     def announce(kind: str, fields: Mapping[str, Any]) -> None:
-        event = Notice(text=in_python_terms(fields["text"])) if kind == "notice" else _EVENTS[kind](**fields)
+        event = Notice(text=name_items(fields["text"])) if kind == "notice" else _EVENTS[kind](**fields)
         show(event)
         if callback is not None:
             callback(event)
 
-    return announce
+    with closing(Progress()) if progress else nullcontext(_log) as show:
+        yield announce

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "core/system.h"
 #include "device/registry.h"
 #include "distributed/launch.h"
@@ -28,22 +29,23 @@ int share_of_cores(ProcessGroup& group) {
 }
 
 /// Goes round the GPUs that are like the back end's first. A scheduler may show each rank only one.
-std::string device_at(const std::string& backend, int place) {
+std::string device_at(const std::string& backend, int local_rank) {
   std::vector<std::string> alike;
-  if (place == 0 || backend == "cpu" || backend == "reference") return backend;
+  if (local_rank == 0 || backend == "cpu" || backend == "reference") return backend;
   for (const BackendStatus& status : survey_backends()) {
     for (const DeviceInfo& device : status.devices) {
       if (status.name == backend && device.name == status.devices.front().name) alike.push_back(device.id);
     }
   }
-  return alike.empty() ? backend : alike[place % alike.size()];
+  return alike.empty() ? backend : alike[local_rank % alike.size()];
 }
 
 /// A line for each thing that the ranks must have in common. Data may lie elsewhere on each.
-std::string describe_terms(const PlannedRun& run) {
+std::string describe_shared_state(const PlannedRun& run) {
   const RunState state = run.first_state();
-  std::string lines = fmt::format("data with the fingerprint {}\na checkpoint of step {} in --out\nthe device {}\n",
-                                  state.fingerprint, state.step, quote(state.platform));
+  std::string lines =
+      fmt::format("data with the fingerprint {}\na checkpoint of step {} in its folder\nthe device {}\n",
+                  state.fingerprint, state.step, quote(state.platform));
   for (const auto& [name, value] : values_of(run.settings)) {
     // The fingerprint covers what the last three lead to.
     if (name == "device" || name == "val" || name == "chat_template" || name == "template_date") continue;
@@ -62,13 +64,13 @@ ChosenDevice open_own_device(ProcessGroup& group, const DeviceChoice& wanted, co
   DeviceChoice choice = wanted;
   const int cores = share_of_cores(group);
   if (choice.threads == 0) choice.threads = cores;
-  const int place = group.local_peers().index;
+  const int local_rank = group.local_peers().index;
 
   ChosenDevice first = group.is_main() ? open_device(choice, on_notice) : ChosenDevice{};
   const std::string id = group.broadcast(group.is_main() ? first.device->info().id : "");
   if (group.is_main()) return first;
   if (choice.device == "auto") choice.device = id.substr(0, id.find(':'));
-  if (choice.device.find(':') == std::string::npos) choice.device = device_at(choice.device, place);
+  if (choice.device.find(':') == std::string::npos) choice.device = device_at(choice.device, local_rank);
   return open_device(choice, on_notice);
 }
 
@@ -87,15 +89,15 @@ void check_all_can_read(const ProcessGroup& group, const RunRequest& request) {
 void check_agreement(const PlannedRun& run) {
   ProcessGroup& group = run.rank.group;
   if (group.size() == 1) return;
-  const std::string terms = describe_terms(run);
-  std::istringstream own(terms);
-  std::istringstream first(group.broadcast(terms));
+  const std::string shared = describe_shared_state(run);
+  std::istringstream own(shared);
+  std::istringstream first(group.broadcast(shared));
   for (std::string here, there; std::getline(own, here) && std::getline(first, there);) {
     if (here == there) continue;
     refuse(
-        "this rank has {}, and rank 0 has {}. Give all ranks the same command, the same files and the same kind of "
-        "device, and an --out that they share",
-        here, there);
+        "this rank has {}, and rank 0 has {}. Give all ranks the same {}, the same files and the same kind of "
+        "device, and an {} that they share",
+        here, there, invocation(), option("out"));
   }
   // Rank 0 writes nothing until all agree.
   group.any(false);

@@ -8,7 +8,7 @@
 
 namespace whelp {
 
-/// A GPU that the choice does not number is that of this rank's place on its machine. Cores are shared out evenly.
+/// A GPU that the choice does not number is that of the local rank. Cores are shared out evenly.
 ChosenDevice open_own_device(ProcessGroup& group, const DeviceChoice& wanted, const NoticeCallback& on_notice);
 
 /// Refuses standard input and pipes, which only one of several ranks could read.

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "core/system.h"
 #include "distributed/mpi_transport.h"
 #include "distributed/socket_transport.h"
@@ -27,15 +28,15 @@ Seconds rank_timeout() {
 }  // namespace
 
 int launched_rank() {
-  if (const auto parent = parentage()) return parent->rank;
+  if (const auto parent = link_to_parent()) return parent->rank;
   return mpi_launch().value_or(MpiLaunch{}).rank;
 }
 
 ProcessGroup init_process_group(const LocalRanks& local) {
   if (local.count < 1 || local.count > kMaxLocalRanks) {
-    refuse("--devices must be from 1 to {}, not {}", kMaxLocalRanks, local.count);
+    refuse("{} must be from 1 to {}, not {}", option("devices"), kMaxLocalRanks, local.count);
   }
-  const std::optional<Parentage> parent = parentage();
+  const std::optional<ParentLink> parent = link_to_parent();
   const std::optional<MpiLaunch> launch = mpi_launch();
   if (!parent && !launch && local.count == 1) return {};
 
@@ -43,8 +44,8 @@ ProcessGroup init_process_group(const LocalRanks& local) {
   if (parent) return {join_parent(*parent), "sockets", timeout};
   if (local.count == 1) return {join_through_mpi(*launch), "MPI", timeout};
   if (launch && launch->ranks > 1) {
-    refuse("a launcher has started {} ranks already: leave out --devices, and start one for each device",
-           launch->ranks);
+    refuse("a launcher has started {} ranks already: leave out {}, and start one for each device", launch->ranks,
+           option("devices"));
   }
   return {start_children(static_cast<int>(local.count), local.arguments), "sockets", timeout};
 }

@@ -74,8 +74,8 @@ struct Session : MpiLibrary {
     comm_rank(comm, &rank);
     comm_size(comm, &size);
     if (rank != launch.rank || size != launch.ranks) {
-      refuse("this is rank {} of {} for the launcher, but {} of {} for MPI; srun may need --mpi=pmix. {}", launch.rank,
-             launch.ranks, rank, size, kRemedy);
+      refuse("this is rank {} of {} for the launcher, but {} of {} for MPI; srun may need SLURM_MPI_TYPE=pmix. {}",
+             launch.rank, launch.ranks, rank, size, kRemedy);
     }
   }
   Session(const Session&) = delete;

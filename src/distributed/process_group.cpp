@@ -32,7 +32,7 @@ bool ProcessGroup::any(bool own) {
 }
 
 std::vector<std::string> ProcessGroup::all_gather(const std::string& own) {
-  // Each rank fills its own places among zeros, so a transport needs nothing but sums.
+  // Each rank fills its own places among zeros, so a transport needs nothing but all-reduce.
   std::vector<double> starts(size() + 1);
   starts[rank() + 1] = static_cast<double>(own.size());
   all_reduce(starts);
@@ -65,7 +65,7 @@ void ProcessGroup::main_first(const std::function<void()>& work) {
   }
 }
 
-void ProcessGroup::abort(ControlMessage::Kind kind, const std::string& message) {
+void ProcessGroup::abort(ControlMessage::Kind kind, const Phrase& message) {
   if (!watchdog_) return;
   const Fault fault = watchdog_->report(kind, message);
   // Another's fault looks like a request to stop to work that can be cancelled.

@@ -28,13 +28,13 @@ class ProcessGroup {
 
   /// Even a group of one may be launched.
   [[nodiscard]] bool is_launched() const { return transport_ != nullptr; }
-  /// What the sums go through, in words.
+  /// As in "MPI".
   [[nodiscard]] const std::string& transport_name() const { return transport_name_; }
   [[nodiscard]] int rank() const { return transport_ ? transport_->rank : 0; }
   [[nodiscard]] int size() const { return transport_ ? transport_->size : 1; }
   [[nodiscard]] bool is_main() const { return rank() == 0; }
 
-  /// Every rank gets the same bits.
+  /// A sum, of which every rank gets the same bits.
   void all_reduce(std::span<float> numbers) { all_reduce_in_parts(numbers); }
   void all_reduce(std::span<double> numbers) { all_reduce_in_parts(numbers); }
   bool any(bool own);
@@ -59,7 +59,7 @@ class ProcessGroup {
   [[nodiscard]] bool has_fault() const { return watchdog_ && watchdog_->fault(); }
   /// Ends the run on every rank, for an exception that is being handled. It throws if that is not the one to report,
   /// and else the caller rethrows.
-  void abort(ControlMessage::Kind kind, const std::string& message);
+  void abort(ControlMessage::Kind kind, const Phrase& message);
 
  private:
   template <typename Number>

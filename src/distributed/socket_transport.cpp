@@ -13,7 +13,7 @@
 namespace whelp {
 namespace {
 
-constexpr const char* kParentage = "WHELP_PARENTAGE";
+constexpr const char* kParentVariable = "WHELP_PARENTAGE";
 
 /// The two streams to one other rank.
 class Connection {
@@ -74,8 +74,8 @@ class ParentTransport final : public Transport {
     for (int child = 1; child < ranks; ++child) {
       auto [data, its_data] = Socket::make_pair();
       auto [control, its_control] = Socket::make_pair();
-      children_.emplace_back(
-          arguments, fmt::format("{}={} {} {} {}", kParentage, child, ranks, its_data.number(), its_control.number()));
+      children_.emplace_back(arguments, fmt::format("{}={} {} {} {}", kParentVariable, child, ranks, its_data.number(),
+                                                    its_control.number()));
       connections_.emplace_back(child, std::move(data), std::move(control));
     }
   }
@@ -113,7 +113,7 @@ class ParentTransport final : public Transport {
 
 class ChildTransport final : public Transport {
  public:
-  explicit ChildTransport(const Parentage& parent)
+  explicit ChildTransport(const ParentLink& parent)
       : Transport(parent.rank, parent.ranks),
         connection_(0, Socket::inherited(parent.data_socket), Socket::inherited(parent.control_socket)) {}
 
@@ -132,9 +132,9 @@ class ChildTransport final : public Transport {
 
 }  // namespace
 
-std::optional<Parentage> parentage() {
-  Parentage parent;
-  std::istringstream words(environment_value(kParentage));
+std::optional<ParentLink> link_to_parent() {
+  ParentLink parent;
+  std::istringstream words(environment_value(kParentVariable));
   words >> parent.rank >> parent.ranks >> parent.data_socket >> parent.control_socket;
   return words && parent.rank > 0 && parent.rank < parent.ranks ? std::optional(parent) : std::nullopt;
 }
@@ -143,6 +143,6 @@ std::unique_ptr<Transport> start_children(int ranks, const std::vector<std::stri
   return std::make_unique<ParentTransport>(ranks, arguments);
 }
 
-std::unique_ptr<Transport> join_parent(const Parentage& parent) { return std::make_unique<ChildTransport>(parent); }
+std::unique_ptr<Transport> join_parent(const ParentLink& parent) { return std::make_unique<ChildTransport>(parent); }
 
 }  // namespace whelp

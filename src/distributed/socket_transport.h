@@ -12,16 +12,16 @@
 namespace whelp {
 
 /// What a child finds in its environment.
-struct Parentage {
+struct ParentLink {
   int rank = 0;
   int ranks = 0;
   int data_socket = 0;
   int control_socket = 0;
 };
-std::optional<Parentage> parentage();
+std::optional<ParentLink> link_to_parent();
 
 /// Runs this program as each of the ranks from 1 on.
 std::unique_ptr<Transport> start_children(int ranks, const std::vector<std::string>& arguments);
-std::unique_ptr<Transport> join_parent(const Parentage& parent);
+std::unique_ptr<Transport> join_parent(const ParentLink& parent);
 
 }  // namespace whelp

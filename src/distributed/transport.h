@@ -9,7 +9,7 @@
 
 namespace whelp {
 
-/// What rank 0 and each of the others tell one another, apart from their sums.
+/// What rank 0 and each of the others tell one another, apart from their collectives.
 struct ControlMessage {
   /// `gone` is never sent: a transport makes it up if it sees that the other process has ended.
   enum class Kind : int32_t { alive, done, gone, failure, refusal, stop };  // NOLINT(performance-enum-size)
@@ -22,10 +22,10 @@ struct ControlMessage {
 
 using Numbers = std::variant<std::span<float>, std::span<double>>;
 
-/// What carries bytes between the ranks. One thread sums, while another sends and receives messages.
+/// What carries bytes between the ranks. One thread all-reduces, while another sends and receives control messages.
 class Transport {
  public:
-  /// The most that one call sums.
+  /// Of one all-reduce.
   static constexpr size_t kMaxBytes = size_t{8} << 20;
 
   Transport(int own_rank, int ranks) : rank(own_rank), size(ranks) {}
@@ -33,7 +33,8 @@ class Transport {
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
 
-  /// Leaves the same bits on every rank. It has no time limit, but calls `check`, which may throw, while it waits.
+  /// Leaves the same sum, to the bit, on every rank. It has no time limit, but calls `check`, which may throw, while it
+  /// waits.
   virtual void all_reduce(Numbers numbers, const std::function<void()>& check) = 0;
 
   // These neither wait nor throw.

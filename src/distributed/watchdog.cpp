@@ -8,6 +8,8 @@
 #include <limits>
 #include <utility>
 
+#include "core/mentions.h"
+
 namespace whelp {
 namespace {
 
@@ -45,7 +47,7 @@ std::optional<Fault> Watchdog::fault() const {
   return fault_;
 }
 
-Fault Watchdog::report(Kind kind, std::string message) {
+Fault Watchdog::report(Kind kind, Phrase message) {
   std::unique_lock lock(mutex_);
   if (!fault_) fault_ = {kind, std::move(message), true};
   changed_.wait_for(lock, timeout_ / 6, [&] { return is_main() || !fault_->is_own || silences_.empty(); });
@@ -101,15 +103,17 @@ void Watchdog::hear(const ControlMessage& message) {
     silences_.erase(message.from);
     if (message.kind == Kind::gone && !fault_) fault_ = {Kind::failure, fmt::format("rank {} has died", message.from)};
   } else if (!is_main()) {
-    fault_ = {.kind = message.kind, .message = message.text.data(), .is_relayed = true};
+    fault_ = {.kind = message.kind, .message = deserialize_phrase(message.text.data()), .is_relayed = true};
   } else if (!fault_) {
-    fault_ = {message.kind, fmt::format("rank {}: {}", message.from, message.text.data())};
+    fault_ = {message.kind, phrase("rank {}: {}", message.from, deserialize_phrase(message.text.data()))};
   }
 }
 
-void Watchdog::tell(Kind kind, const std::string& text) {
+void Watchdog::tell(Kind kind, const Phrase& text) {
   ControlMessage message{kind, transport_.rank};
-  text.copy(message.text.data(), message.text.size() - 1);
+  // Mentions would not survive being cut short.
+  const std::string bytes = serialize(text);
+  (bytes.size() < message.text.size() ? bytes : text.text()).copy(message.text.data(), message.text.size() - 1);
   for (int other = is_main() ? 1 : 0; other < (is_main() ? transport_.size : 1); ++other)
     transport_.send(other, message);
 }
@@ -117,7 +121,7 @@ void Watchdog::tell(Kind kind, const std::string& text) {
 void Watchdog::end_process() {
   if (!fault_->is_relayed) {
     const std::string line = fmt::format("error: {}. Rank {} is busy or waits for its device, so it ends at once\n",
-                                         fault_->message, transport_.rank);
+                                         fault_->message.text(), transport_.rank);
     static_cast<void>(std::fputs(line.c_str(), stderr));
   }
   transport_.sever();

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "distributed/transport.h"
+#include "whelp/phrase.h"
 
 namespace whelp {
 
@@ -17,7 +18,7 @@ using Seconds = std::chrono::duration<double>;
 /// Why a group cannot go on.
 struct Fault {
   ControlMessage::Kind kind = ControlMessage::Kind::failure;
-  std::string message;
+  Phrase message;
   /// It was raised by this rank's own work.
   bool is_own = false;
   /// Rank 0 told this rank of it, and so is going to report it.
@@ -39,14 +40,14 @@ class Watchdog {
   ~Watchdog();
 
   [[nodiscard]] std::optional<Fault> fault() const;
-  /// Tells the others, unless there is fault already. Waits a little for rank 0, and returns what ends the run.
-  Fault report(ControlMessage::Kind kind, std::string message);
+  /// Tells the others, unless there is a fault already. Waits a little for rank 0, and returns what ends the run.
+  Fault report(ControlMessage::Kind kind, Phrase message);
 
  private:
   void run();
   void listen(Seconds elapsed);
   void hear(const ControlMessage& message);
-  void tell(ControlMessage::Kind kind, const std::string& text = "");
+  void tell(ControlMessage::Kind kind, const Phrase& text = {});
   [[noreturn]] void end_process();
   [[nodiscard]] bool is_main() const { return transport_.rank == 0; }
 

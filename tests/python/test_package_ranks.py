@@ -17,8 +17,11 @@ import time
 from pathlib import Path
 import whelp
 
+def open_run(start, out, **options):
+    return start((f"wolf {{number % 7}} runs" for number in range(60)), out=out, **{SETTINGS!r} | options)
+
 def train(out, **options):
-    return whelp.train((f"wolf {{number % 7}} runs" for number in range(60)), out=out, **{SETTINGS!r} | options)
+    return open_run(whelp.train, out, **options)
 
 def report(text):
     with open(f"report-{{whelp.rank()}}", "a") as file:
@@ -84,3 +87,38 @@ def test_a_refusal_is_an_input_error_on_every_rank(two_ranks):
     first, second = two_ranks(code, status=2)
     assert "does not fit" in first
     assert "does not fit" in second
+
+
+def test_ranks_step_together_until_one_leaves(two_ranks, tmp_path):
+    reports = two_ranks("""
+        train("whole")
+        with open_run(whelp.Trainer, "stepped") as trainer:
+            for step in trainer:
+                trainer.evaluate()
+                if whelp.rank() == 1 and step.step == 7:
+                    break
+        report(trainer.finish().steps)
+        with open_run(whelp.Trainer, "stepped", resume=True) as trainer:
+            while trainer.queue_step():
+                if whelp.rank() == 0:
+                    trainer.generate("wolf", max_tokens=2)
+        report(trainer.finish().steps)
+    """)
+    assert reports == ["7\n20\n"] * 2
+    whole, stepped = (tmp_path / name / "checkpoints/step-00000020.safetensors" for name in ("whole", "stepped"))
+    assert stepped.read_bytes() == whole.read_bytes()
+
+
+def test_ranks_must_give_a_step_the_same_batch(two_ranks):
+    code = """
+        with open_run(whelp.Trainer, "run") as trainer:
+            report(trainer.step([[1, 2, 3], [3, 2]]).tokens)
+            try:
+                trainer.step([[1, 2, 3], [3, whelp.rank()]])
+            except whelp.Error as error:
+                report("called differently" in str(error))
+        while sum(path.read_text().count("\\n") for path in Path().glob("report-*")) < 4:
+            time.sleep(0.01)
+        raise SystemExit(2)
+    """
+    assert two_ranks(code, status=2) == ["3\nTrue\n"] * 2

@@ -8,9 +8,12 @@
 #include "api/bench/step.h"
 #include "api/open_device.h"
 #include "core/error.h"
+#include "core/mentions.h"
+#include "io/messages.h"
 #include "models/loss.h"
 #include "train/config/architecture_settings.h"
 #include "train/config/resolve.h"
+#include "train/config/settings_file.h"
 #include "train/step/step.h"
 #include "weights/weights.h"
 
@@ -27,16 +30,16 @@ Batch random_batch(const Settings& settings, int64_t vocabulary, Random& random)
 
 BenchResult bench_training(const Settings& settings, const BenchOptions& options, const NoticeCallback& on_notice) {
   const Stopwatch since_start;
-  const auto model = make_architecture(settings, preset_vocabulary(settings.model));
+  const auto model = make_architecture(settings, preset_vocabulary(settings.model), options.definition);
   const auto [device, precision, cache] = open_device(options.device, on_notice);
   StepConfig config = make_step_config(settings, precision);
   config.micro_batch.loss_chunk =
       usual_chunk_tokens(config.micro_batch.tokens(), model->vocabulary(), precision.dtype, false);
   const std::vector<Plan> plans = plan_step(*device, *model, config);
   if (const int64_t need = MemoryNeed(plans).total_bytes(); need > device->available_bytes()) {
-    refuse("{} needs {:.1f} GiB, but {} has {:.1f} GiB free: lower --batch-size, or use --recompute", options.workload,
+    refuse("{} needs {:.1f} GiB, but {} has {:.1f} GiB free: lower {}, or use {}", options.workload,
            static_cast<double>(need) / kGibibyte, device->info().id,
-           static_cast<double>(device->available_bytes()) / kGibibyte);
+           static_cast<double>(device->available_bytes()) / kGibibyte, option("batch_size"), option("recompute", true));
   }
 
   BenchResult result{device->info().id, device->info().name, std::string(format_as(precision)), settings.batch_size};
@@ -65,18 +68,23 @@ BenchResult bench_training(const Settings& settings, const BenchOptions& options
 }  // namespace
 
 BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) {
+  if (options.definition && !is_preset(options.workload)) {
+    refuse("a definition is timed at a preset's sizes: name a preset, not {}", quote(options.workload));
+  }
   if (options.workload == "finetune") return bench_finetune(options, on_notice);
   if (options.lora != 0 || options.max_memory != 0 || options.context != 0 || options.row_length != 0) {
-    refuse("--lora, --max-memory, --context and --row-length are for the workload finetune: leave them out");
+    refuse("{}, {}, {} and {} are for the workload finetune: leave them out", option("lora"), option("max_memory"),
+           option("context"), option("row_length"));
   }
   if (options.workload == "decode") return bench_decode(options, on_notice);
   if (!options.model.empty()) {
-    refuse("--model is for the workloads finetune and decode; to time a preset's training, name it alone");
+    refuse("{} is for the workloads finetune and decode; to time a preset's training, name it alone", option("model"));
   }
   SettingValues overrides{{"recompute", options.recompute}, {"precision", options.device.precision}};
   if (options.batch_size != 0) overrides["batch_size"] = options.batch_size;
   if (!options.optimizer.empty()) overrides["optimizer"] = options.optimizer;
   if (!options.quant.empty()) overrides["quant"] = options.quant;
+  if (options.definition) overrides["architecture"] = architecture_name(options.definition);
   if (options.workload == "optimizer") {
     return bench_optimizer(preset_settings("gpt2-124m", overrides), options, on_notice);
   }

@@ -62,8 +62,8 @@ RunPlans plan_run(Device& device, Precision precision, const Architecture& model
                        {memory_budget(rank.available_bytes, settings), rank.host_bytes}, on_notice);
 }
 
-/// Stands in for a model's files. Drawing billions of numbers would take longer than the benchmark, so each matrix is a
-/// stretch of one short series that repeats.
+/// Stands in for a model's files. Sampling billions of numbers would take longer than the benchmark, so each matrix is
+/// a stretch of one short series that repeats.
 void load_random_weights(Runtime& runtime, std::span<const Parameter> parameters, uint64_t seed) {
   constexpr int64_t kPeriod = 1'000'003;  // a prime, so that a matrix's rows differ
   const auto elements = [](const Parameter& parameter) { return count_elements({&parameter, 1}); };

@@ -5,6 +5,7 @@
 #include "api/tensor/internals.h"
 #include "api/timing.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "core/random.h"
 #include "train/config/architecture_settings.h"
 #include "train/config/optimizer_settings.h"
@@ -55,7 +56,8 @@ std::vector<LearnedTensor> make_tensors(const DeviceHandle& device, std::vector<
 BenchResult bench_optimizer(const Settings& settings, const BenchOptions& options, const NoticeCallback& on_notice) {
   const Stopwatch since_start;
   if (options.batch_size != 0 || options.recompute) {
-    refuse("the workload optimizer runs no model: leave out --batch-size and --recompute");
+    refuse("the workload optimizer runs no model: leave out {} and {}", option("batch_size"),
+           option("recompute", true));
   }
   const DeviceHandle handle(options.device, on_notice);
   const ChosenDevice& chosen = Internals::of(handle);

@@ -28,6 +28,17 @@ DType saved_dtype(DType base, DType precision) {
 
 bool improves(double loss, double best) { return std::isfinite(loss) && (std::isnan(best) || loss < best); }
 
+void save_model(const std::filesystem::path& folder, const PlannedRun& run, const Runtime& runtime,
+                SaveOptions options) {
+  if (run.settings.lora > 0) {
+    options.metadata[kBaseFingerprintKey] = run.base_fingerprint;
+    options.base = run.base->address();
+  } else if (run.base != nullptr) {
+    options.dtype = saved_dtype(run.base->dtype(), run.plans.config().precision().dtype);
+  }
+  save_model_folder(folder, *run.model, run.data.tokenizer(), runtime, options);
+}
+
 BestModel::BestModel(std::filesystem::path folder, const PlannedRun& run) : folder_(std::move(folder)), run_(&run) {
   if (!std::filesystem::exists(weights_path())) return;
   try {
@@ -40,16 +51,9 @@ BestModel::BestModel(std::filesystem::path folder, const PlannedRun& run) : fold
 
 void BestModel::offer(int64_t step, double loss, const Runtime& runtime, WorkQueue& writing) {
   if (run_->settings.keep == "last" ? !std::isfinite(loss) || step <= step_ : !improves(loss, loss_)) return;
-  const char* loss_key = run_->examples.held_out_tokens > 0 ? kValidationKey : kTrainingKey;
-  SaveOptions options{.metadata = {{kStepKey, fmt::to_string(step)}, {loss_key, fmt::to_string(loss)}},
-                      .queue = &writing};
-  if (run_->settings.lora > 0) {
-    options.metadata[kBaseFingerprintKey] = run_->base_fingerprint;
-    options.base = run_->base->address();
-  } else if (run_->base != nullptr) {
-    options.dtype = saved_dtype(run_->base->dtype(), run_->plans.config().precision().dtype);
-  }
-  save_model_folder(folder_, *run_->model, run_->data.tokenizer(), runtime, options);
+  const char* loss_key = run_->holds_out() ? kValidationKey : kTrainingKey;
+  save_model(folder_, *run_, runtime,
+             {.metadata = {{kStepKey, fmt::to_string(step)}, {loss_key, fmt::to_string(loss)}}, .queue = &writing});
   step_ = step;
   loss_ = loss;
 }

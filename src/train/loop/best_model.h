@@ -7,11 +7,15 @@
 
 namespace whelp {
 
+/// Saves the runtime's weights as the run's model or adapter, in the type that suits its base.
+void save_model(const std::filesystem::path& folder, const PlannedRun& run, const Runtime& runtime,
+                SaveOptions options = {});
+
 /// The model or the adapter in a run's folder. It knows its own step and loss, so a run that goes back to a checkpoint,
 /// or to its start, never replaces it with a worse one.
 class BestModel {
  public:
-  /// The job outlives this.
+  /// The run outlives this.
   BestModel(std::filesystem::path folder, const PlannedRun& run);
 
   /// Saves the runtime's weights if they are better or, where the run keeps its last model, later.

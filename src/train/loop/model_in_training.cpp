@@ -1,6 +1,14 @@
 #include "train/loop/model_in_training.h"
 
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/mentions.h"
+#include "infer/reservation.h"
 #include "infer/scheduler.h"
+#include "io/messages.h"
+#include "models/trainable_tokens.h"
+#include "weights/token_rows.h"
 #include "weights/weights.h"
 
 namespace whelp {
@@ -33,14 +41,50 @@ Evaluator& ModelInTraining::evaluator() {
   return *evaluator_;
 }
 
-Generation ModelInTraining::sample(const TextCallback& on_text) {
-  refresh_codes(runtime_, run_->trained);
+Generation ModelInTraining::generate(const GenerateOptions& options, const TextCallback& on_text,
+                                     const NoticeCallback& on_notice) {
   const Tokenizer& tokenizer = run_->data.tokenizer();
   if (!decoder_) {
-    const DType precision = run_->plans.config().micro_batch.precision;
-    decoder_.emplace(runtime_, *run_->model, DecodingForm{.precision = precision, .classes = tokenizer.size()});
+    const DecodingForm form{.precision = run_->plans.config().micro_batch.precision, .classes = tokenizer.size()};
+    // A run that takes no samples has planned no memory for them.
+    if (run_->settings.sample_every == 0) {
+      reserve_or_refuse(runtime_, largest_decoding_plans(run_->device, *run_->model, form),
+                        phrase("a {} above 0, so that the run plans for samples, ", option("sample_every")));
+    }
+    prompts_.emplace(tokenizer);
+    decoder_.emplace(runtime_, *run_->model, form);
   }
-  return generate_alone(*decoder_, tokenizer, run_->sample, on_text);
+  refresh_codes(runtime_, run_->trained);
+  return generate_alone(*decoder_, *prompts_, options, on_text, on_notice);
+}
+
+std::vector<std::string> ModelInTraining::weight_names() const {
+  std::vector<std::string> names;
+  for (const Parameter& parameter : run_->trained) {
+    // Without LoRA, trainable tokens' rows are saved as a part of their table.
+    if (run_->settings.lora > 0 || !is_token_rows(parameter)) names.push_back(parameter.name);
+  }
+  return names;
+}
+
+HostTensor ModelInTraining::weight(const std::string& name) const {
+  const Parameter& parameter = parameter_named(name);
+  const std::vector<int32_t>& tokens = run_->trainable_tokens;
+  if (!tokens.empty() && is_token_table(parameter)) return read_token_table(runtime_, parameter, tokens);
+  return to_stored_layout(parameter, read_weight(runtime_, parameter));
+}
+
+HostTensor ModelInTraining::gradient(const std::string& name) const {
+  const Parameter& parameter = parameter_named(name);
+  return to_stored_layout(parameter, runtime_.read({Role::gradient, name}, parameter.shape));
+}
+
+const Parameter& ModelInTraining::parameter_named(const std::string& name) const {
+  const auto found = std::ranges::find(run_->trained, name, &Parameter::name);
+  if (found == run_->trained.end()) {
+    refuse("the run trains no weight {}: it has names such as {}", quote(name), quote(run_->trained.front().name));
+  }
+  return *found;
 }
 
 }  // namespace whelp

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "core/error.h"
-#include "core/system.h"
+#include "core/mentions.h"
 #include "io/messages.h"
-#include "train/config/architecture_settings.h"
 #include "train/config/schedule.h"
 #include "train/step/collectives.h"
 
@@ -15,26 +15,23 @@ namespace whelp {
 namespace {
 
 constexpr int64_t kMaxSkippedInARow = 20;
-/// Of tensors that wait on the host to be written. Any adapter fits, and a model of 0.6B in 16 bits. With more,
-/// training waits for the disk until only this much is left.
-constexpr int64_t kMostUnwrittenBytes = int64_t{5} << 28;
 
-float learning_rate_at(const Settings& settings, int64_t step) {
-  return static_cast<float>(learning_rate(settings, step));
-}
+/// For Lockstep. A step adds its input's checksum.
+enum Call : uint8_t { kQueueStep, kStep, kAwaitStep, kValidate, kEvaluate, kFinish };
 
 /// A loss scale grows until the gradients overflow, so that such a step says nothing about the run's health.
 bool is_routine_overflow(const StepFigures& figures) {
   return figures.skipped && figures.loss_scale > 1 && std::isfinite(figures.loss);
 }
 
-/// Completes "Start a new run with a lower --lr".
-std::string other_remedies(const PlannedRun& run) {
+/// Completes "Start a new run with a lower lr".
+Phrase other_remedies(const PlannedRun& run) {
   const Precision precision = run.plans.config().precision();
-  if (precision.dtype == DType::f32) return " or a longer --warmup";
+  if (precision.dtype == DType::f32) return phrase(" or a longer {}", option("warmup"));
   const bool has_bf16 = std::ranges::count(run.device.info().precisions, DType::bf16) > 0;
   const bool bf16_is_safer = precision.fp8 || precision.dtype == DType::f16;
-  return fmt::format(", a longer --warmup, or --precision {}", has_bf16 && bf16_is_safer ? DType::bf16 : DType::f32);
+  return phrase(", a longer {}, or {}", option("warmup"),
+                option("precision", has_bf16 && bf16_is_safer ? "bf16" : "f32"));
 }
 
 std::function<Batch(int64_t)> batch_maker(const PlannedRun& run) {
@@ -43,15 +40,15 @@ std::function<Batch(int64_t)> batch_maker(const PlannedRun& run) {
   };
 }
 
-/// The places after each sequence's last target.
-int64_t count_padding(const Batch& batch) {
-  int64_t padding = 0;
+/// Each sequence's, up to its last label.
+int64_t count_tokens(const Batch& batch) {
+  int64_t tokens = 0;
   for (int64_t sequence = 0; sequence < batch.sequences(); ++sequence) {
     const std::span targets = std::span(batch.targets).subspan(sequence * batch.length, batch.length);
-    padding +=
-        std::find_if(targets.rbegin(), targets.rend(), [](int32_t id) { return id != kIgnored; }) - targets.rbegin();
+    tokens +=
+        targets.rend() - std::find_if(targets.rbegin(), targets.rend(), [](int32_t id) { return id != kIgnored; });
   }
-  return padding;
+  return tokens;
 }
 
 /// A long prompt is shown by its end.
@@ -62,148 +59,116 @@ std::string shown_part(std::string_view prompt) {
   return fmt::format("...{}", prompt.substr(std::min(prompt.find_first_of(" \n"), prompt.size())));
 }
 
-}  // namespace
-
-TrainingLoop::TrainingLoop(const PlannedRun& run, ModelInTraining& learner, const RunFolder& folder,
-                           const TrainCallbacks& callbacks)
-    : run_(run),
-      settings_(run.settings),
-      group_(run.rank.group),
-      model_(learner),
-      folder_(folder),
-      callbacks_(callbacks),
-      state_(run.first_state()),
-      writing_(std::min(kMostUnwrittenBytes, available_host_memory() / 4)),
-      batches_(batch_maker(run), state_.step) {
-  if (!group_.is_main()) return;
-  metrics_.emplace(folder.metrics_path(), state_);
-  best_.emplace(folder.path(), run);
-  // Until a validation has scored the rows as they are read now, the saved model's loss is of others.
-  if (!run.former_fingerprint.empty() && std::isnan(state_.best_loss)) best_->forget();
-}
-
-TrainResult TrainingLoop::run() {
-  if (run_.checkpoint && group_.is_main()) {
-    if (healthy()) folder_.prune_checkpoints(state_.step);
-    tell_of_resuming();
-  }
-  if (callbacks_.on_start) callbacks_.on_start(run_.summary());
-  try {
-    loop();
-    writing_.finish();
-  } catch (const Error& error) {
-    fail("{}. The run stopped at step {}; --resume continues it from its last checkpoint", error.what(), state_.step);
-  }
-  if (group_.is_main()) tell_of_ending();
-
-  // No rank returns before rank 0 has saved the run and found it sound.
-  std::array best{best_ ? best_->loss() : 0, best_ ? static_cast<double>(best_->step()) : 0};
-  group_.all_reduce(best);
-  return {state_.step,   state_.train_loss, holds_out() ? best[0] : kNoLoss, static_cast<int64_t>(best[1]),
-          tokens_per_s_, !finished()};
-}
-
-void TrainingLoop::tell_of_resuming() const {
-  notify(callbacks_.on_notice, "{} step {}", finished() ? "the run has already ended, at" : "resuming after",
-         state_.step);
-  if (std::isfinite(state_.best_loss) && std::isnan(best_->loss())) {
-    notify(callbacks_.on_notice, "{} is missing or damaged: {}", quote_path(best_->weights_path()),
-           finished() ? "train for more --steps to write it again" : "the next validation writes it again");
-  }
-}
-
-void TrainingLoop::tell_of_ending() const {
-  if (diverged()) {
-    fail("training diverged: at step {}, {}. {}. Start a new run with a lower --lr (it was {}){}", state_.step,
-         state_.skipped_in_a_row > 0 ? counted(state_.skipped_in_a_row, "step") + " in a row had no finite gradient"
-         : holds_out()               ? "the validation loss is not finite"
-                                     : "the training loss is not finite",
-         best_->step() > 0 ? fmt::format("The best model, from step {}, is kept", best_->step()) : "No model was saved",
-         settings_.lr, other_remedies(run_));
-  }
-  if (const int64_t skipped = metrics_->skipped_steps(); skipped > 0) {
-    notify(callbacks_.on_notice, "skipped {} of {}, for a gradient that was not finite", skipped,
-           counted(state_.step, "step"));
-  }
-  if (finished() && state_.step < settings_.steps) {
-    notify(callbacks_.on_notice, "stopped early, after {} with no new best (--patience)",
-           counted(state_.validations_since_best, "validation"));
-  }
-}
-
-void TrainingLoop::loop() {
-  while (true) {
-    if (state_.validated_step < state_.step && (due(settings_.eval_every) || state_.step == settings_.steps))
-      validate();
-    if (diverged()) break;
-    if (unsaved_ && healthy() && settings_.sample_every > 0 && (due(settings_.sample_every) || finished())) sample();
-    const bool ending = finished() || stopping();
-    if (unsaved_ && (ending || (due(settings_.save_every) && healthy()))) save();
-    if (ending) return;
-    train_until(next_pause());
-  }
-  draw_chart();
-}
-
-void TrainingLoop::train_until(int64_t end) {
-  const Random dropout = Random(settings_.seed).fork("dropout");
-  Clock::time_point last = Clock::now();
-  struct Queued {
-    PendingStep step;
-    int64_t padding, tokens_so_far;
-  };
-  const auto count_time = [&](const Queued& done) {
-    const Clock::time_point now = Clock::now();
-    training_time_ += now - std::exchange(last, now);
-    // A device that does not run beside the host has done the step after this one too.
-    const int64_t tokens = run_.device.info().is_asynchronous ? done.tokens_so_far : queued_tokens_;
-    tokens_per_s_ = static_cast<double>(tokens) / training_time_.count();
-  };
-  const auto collect = [&](Queued& queued) {
-    StepFigures figures = std::move(queued.step).wait();
-    combine(figures);
-    if (run_.data.has_rows()) {
-      figures.measures.push_back(
-          {"padding", static_cast<double>(queued.padding) / static_cast<double>(settings_.tokens_per_step())});
-    }
-    count_time(queued);
-    record(figures);
-  };
-
-  // A step's figures are read only once the next is queued, so the device always has work. Ranks vote on stopping
-  // with those figures, for the same reason.
-  const auto goes_on = [&] { return !diverged() && !(group_.size() > 1 ? stopping_ : stopping()); };
-  std::optional<Queued> previous;
-  for (int64_t step = state_.step; step < end && goes_on(); ++step) {
-    writing_.check();
-    const Batch batch = batches_.next();
-    const int64_t padding = count_padding(batch);
-    ++queued_steps_;
-    queued_tokens_ += settings_.tokens_per_step() - padding;
-    Queued queued{model_.step().run(batch, learning_rate_at(settings_, step), dropout.fork(step)), padding,
-                  queued_tokens_};
-    if (previous) collect(*previous);
-    previous = std::move(queued);
-  }
-  if (previous) collect(*previous);
-}
-
-void TrainingLoop::combine(StepFigures& figures) {
-  if (group_.size() == 1) return;
-  std::vector<double> sums{asked_to_stop() ? 1.0 : 0.0, figures.loss};
+/// Each rank has its part of the loss and of the measures.
+void all_reduce(ProcessGroup& group, StepFigures& figures) {
+  std::vector<double> sums{figures.loss};
   for (const Measure& measure : figures.measures) sums.push_back(measure.mean);
-  group_.all_reduce(sums);
+  group.all_reduce(sums);
   auto sum = sums.begin();
-  stopping_ = *sum++ > 0;
   figures.loss = *sum++;
   for (Measure& measure : figures.measures) measure.mean = *sum++;
 }
 
-void TrainingLoop::record(const StepFigures& figures) {
-  const float lr = learning_rate_at(settings_, state_.step);
+}  // namespace
+
+TrainingLoop::TrainingLoop(const PlannedRun& run, ModelInTraining& model, const RunFolder& folder,
+                           const TrainCallbacks& callbacks)
+    : run_(run),
+      settings_(run.settings),
+      group_(run.rank.group),
+      model_(model),
+      callbacks_(callbacks),
+      state_(run.first_state()),
+      lockstep_(group_, callbacks.should_stop),
+      batches_(batch_maker(run), state_.step) {
+  if (!group_.is_main()) return;
+  recorder_.emplace(run, state_, model.runtime(), folder);
+  if (run.checkpoint && healthy()) folder.prune_checkpoints(state_.step);
+}
+
+void TrainingLoop::start() {
+  if (run_.checkpoint && recorder_) tell_of_resuming();
+  if (callbacks_.on_start) callbacks_.on_start(run_.summary());
+  run_schedule();
+}
+
+bool TrainingLoop::step(StepInput input, Wait wait) {
+  if (result_ || !goes_on((wait == Wait::yes ? kStep : kQueueStep) + input.checksum())) return false;
+  if (!queued_) timed_until_ = Clock::now();
+  if (std::optional<QueuedStep> previous = std::exchange(queued_, queue(std::move(input)))) {
+    collect(std::move(*previous));
+  }
+  if (wait == Wait::yes || has_work_after(steps_taken()) || diverged()) complete_step();
+  return true;
+}
+
+void TrainingLoop::await_step() {
+  if (queued_ && goes_on(kAwaitStep)) complete_step();
+}
+
+std::optional<Validation> TrainingLoop::evaluate() {
+  await_step();
+  if (!goes_on(kEvaluate)) return std::nullopt;
+  if (const std::optional<double> loss = validation_loss()) {
+    return Validation{state_.step, *loss, improves(*loss, state_.best_loss)};
+  }
+  finish();
+  return std::nullopt;
+}
+
+void TrainingLoop::save() {
+  await_step();
+  write_checkpoint();
+  if (recorder_) recorder_->flush();
+}
+
+TrainResult TrainingLoop::finish() {
+  // The others may be about to step or to evaluate, and learn from this vote that they must not.
+  lockstep_.ask_to_stop();
+  goes_on(kFinish);
+  return result_.value();
+}
+
+bool TrainingLoop::goes_on(uint32_t call) {
+  if (lockstep_.proceeds(call)) return true;
+  end();
+  return false;
+}
+
+TrainingLoop::QueuedStep TrainingLoop::queue(StepInput input) {
+  const int64_t step = steps_taken();
+  const bool is_custom = input.is_custom();
+  // A run's place in its data is its step, so its own batch is used up in any case.
+  Batch batch = batches_.next();
+  if (input.batch) batch = std::move(*input.batch);
+  const float lr = input.lr.value_or(static_cast<float>(learning_rate(settings_, step)));
+  const Random dropout = Random(settings_.seed).fork("dropout").fork(step);
+  return {model_.step().run(batch, lr, dropout), lr, count_tokens(batch), is_custom};
+}
+
+void TrainingLoop::collect(QueuedStep step) {
+  StepFigures figures = std::move(step.pending).wait();
+  all_reduce(group_, figures);
+  if (run_.data.has_rows()) {
+    const int64_t padding = settings_.tokens_per_step() - step.tokens;
+    figures.measures.push_back(
+        {"padding", static_cast<double>(padding) / static_cast<double>(settings_.tokens_per_step())});
+  }
+
+  const Clock::time_point now = Clock::now();
+  training_time_ += now - std::exchange(timed_until_, now);
+  collected_tokens_ += step.tokens;
+  // A device that does not run beside the host has done the step after this one too.
+  const int64_t ahead = queued_ && !run_.device.info().is_asynchronous ? queued_->tokens : 0;
+  tokens_per_s_ = static_cast<double>(collected_tokens_ + ahead) / training_time_.count();
+  record(step, figures);
+}
+
+void TrainingLoop::record(const QueuedStep& step, const StepFigures& figures) {
   ++state_.step;
+  if (step.is_custom) ++state_.custom_steps;
   unsaved_ = true;
-  if (metrics_) metrics_->add_step(state_.step, figures, lr, tokens_per_s_);
+  if (recorder_) recorder_->add_step(figures, step.lr, tokens_per_s_);
 
   if (!figures.skipped) {
     state_.train_loss = figures.loss;
@@ -213,25 +178,47 @@ void TrainingLoop::record(const StepFigures& figures) {
   } else if (!is_routine_overflow(figures) && ++state_.skipped_in_a_row == 1) {
     notify(callbacks_.on_notice, "step {} is skipped: its gradient is not finite", state_.step);
   }
-  if (callbacks_.on_step) {
-    const auto seconds_each =
-        std::chrono::duration<double>(Clock::now() - start_).count() / static_cast<double>(queued_steps_);
-    callbacks_.on_step(
-        {state_.step, figures.loss, tokens_per_s_, seconds_each * static_cast<double>(settings_.steps - state_.step)});
+
+  const double seconds_each =
+      std::chrono::duration<double>(Clock::now() - start_).count() / static_cast<double>(steps_taken() - first_step_);
+  last_step_ = {.step = state_.step,
+                .loss = figures.loss,
+                .tokens_per_s = tokens_per_s_,
+                .seconds_left = seconds_each * static_cast<double>(settings_.steps - state_.step),
+                .lr = step.lr,
+                .grad_norm = figures.gradient_norm,
+                .tokens = step.tokens,
+                .skipped = figures.skipped};
+  last_loss_scale_ = figures.loss_scale;
+  if (callbacks_.on_step) callbacks_.on_step(*last_step_);
+}
+
+void TrainingLoop::complete_step() {
+  collect(std::exchange(queued_, {}).value());
+  run_schedule();
+}
+
+void TrainingLoop::run_schedule() {
+  if (state_.validated_step < state_.step && (due(settings_.eval_every) || state_.step == settings_.steps)) validate();
+  if (unsaved_ && healthy() && settings_.sample_every > 0 && (due(settings_.sample_every) || finished())) sample();
+  if (finished() || diverged() || lockstep_.has_stopped()) {
+    end();
+  } else if (due(settings_.save_every) && healthy()) {
+    write_checkpoint();
   }
 }
 
-std::optional<double> TrainingLoop::current_loss() {
-  if (!holds_out()) {
+std::optional<double> TrainingLoop::validation_loss() {
+  if (!run_.holds_out()) {
     return state_.loss_count > 0 ? state_.loss_sum / static_cast<double>(state_.loss_count) : state_.train_loss;
   }
   return evaluate_across_ranks(group_, model_.evaluator(), *run_.examples.validation, run_.plans.sequences(),
-                               [&] { return asked_to_stop(); });
+                               [&] { return lockstep_.wants_to_stop(); });
 }
 
 void TrainingLoop::validate() {
-  if (stopping()) return;
-  const std::optional<double> loss = current_loss();
+  if (!lockstep_.proceeds(kValidate)) return;
+  const std::optional<double> loss = validation_loss();
   if (!loss) return;
 
   const Validation validation{state_.step, *loss, improves(*loss, state_.best_loss)};
@@ -243,69 +230,103 @@ void TrainingLoop::validate() {
   validation_is_finite_ = std::isfinite(validation.loss);
   unsaved_ = true;
 
-  if (!group_.is_main()) return;
-  if (holds_out()) metrics_->add_validation(validation);
-  best_->offer(state_.step, validation.loss, model_.runtime(), writing_);
+  if (!recorder_) return;
+  recorder_->add_validation(validation);
   draw_chart();
-  if (!holds_out() || !callbacks_.on_validation) return;
-  if (callbacks_.validation_awaits_model) writing_.finish();
+  if (!run_.holds_out() || !callbacks_.on_validation) return;
+  if (callbacks_.validation_awaits_model) recorder_->flush();
   callbacks_.on_validation(validation);
 }
 
 void TrainingLoop::sample() {
-  if (!callbacks_.on_sample || asked_to_stop()) return;
+  if (!callbacks_.on_sample || lockstep_.wants_to_stop()) return;
   const std::vector<Message>& chat = run_.sample.messages;
   std::string text = chat.empty() ? shown_part(run_.sample.prompt) : shown_part(chat.back().content) + '\n';
   try {
-    text += model_.sample([&](std::string_view) { return !asked_to_stop(); }).text;
+    text += model_.generate(run_.sample, [&](std::string_view) { return !lockstep_.wants_to_stop(); }).text;
   } catch (const Error& error) {
-    notify(callbacks_.on_notice, "no sample at step {}: {}", state_.step, error.what());
+    notify(callbacks_.on_notice, "no sample at step {}: {}", state_.step, error);
     return;
   }
-  if (!asked_to_stop()) callbacks_.on_sample(state_.step, text);
+  if (!lockstep_.wants_to_stop()) callbacks_.on_sample(state_.step, text);
 }
 
-void TrainingLoop::save() {
-  unsaved_ = false;
-  if (!group_.is_main()) return;
-  metrics_->sync();
+void TrainingLoop::write_checkpoint() {
+  if (!std::exchange(unsaved_, false) || !recorder_) return;
   if (state_.validated_step != state_.step) draw_chart();
-  state_.picks = run_.device.tuning().picks;
-  write_checkpoint(folder_.checkpoint_path(state_.step), state_, model_.runtime(), run_.trained, &writing_);
-  if (healthy()) writing_.push([this, step = state_.step] { folder_.prune_checkpoints(step); });
+  recorder_->write_checkpoint();
+  if (healthy()) recorder_->prune_checkpoints();
 }
 
 void TrainingLoop::draw_chart() const {
-  if (!metrics_) return;
-  const int64_t steps = finished() ? state_.step : settings_.steps;
-  write_file(folder_.chart_path(), metrics_->chart().svg(describe_architecture(settings_), steps));
+  if (recorder_) recorder_->draw_chart(finished() ? state_.step : settings_.steps);
 }
 
-int64_t TrainingLoop::next_pause() const {
-  int64_t step = settings_.steps;
-  for (const int64_t every : {settings_.eval_every, settings_.save_every, settings_.sample_every}) {
-    if (every > 0) step = std::min(step, (state_.step / every + 1) * every);
+void TrainingLoop::end() {
+  if (result_) return;
+  if (std::optional<QueuedStep> last = std::exchange(queued_, {})) collect(std::move(*last));
+  diverged() ? draw_chart() : write_checkpoint();
+
+  // No rank goes on before rank 0 has saved the run and found it sound.
+  std::array<double, 2> best{};
+  if (recorder_) {
+    recorder_->flush();
+    tell_of_ending();
+    best = {recorder_->best().loss(), static_cast<double>(recorder_->best().step())};
   }
-  return step;
+  group_.all_reduce(best);
+  result_ = {.steps = state_.step,
+             .train_loss = state_.train_loss,
+             .best_val_loss = run_.holds_out() ? best[0] : kNoLoss,
+             .best_step = static_cast<int64_t>(best[1]),
+             .tokens_per_s = tokens_per_s_,
+             .interrupted = !finished()};
 }
 
-bool TrainingLoop::finished() const {
-  const bool out_of_patience = settings_.patience > 0 && state_.validations_since_best >= settings_.patience;
-  return state_.validated_step == state_.step && (state_.step == settings_.steps || out_of_patience);
+void TrainingLoop::tell_of_resuming() const {
+  notify(callbacks_.on_notice, "{} step {}", finished() ? "the run has already ended, at" : "resuming after",
+         state_.step);
+  if (state_.custom_steps > 0 && !finished()) {
+    notify(callbacks_.on_notice,
+           "{} so far took the caller's own batch or learning rate, which no checkpoint holds: the caller must go on "
+           "giving those of step {} and later",
+           counted(state_.custom_steps, "step"), state_.step + 1);
+  }
+  if (const BestModel& best = recorder_->best(); std::isfinite(state_.best_loss) && std::isnan(best.loss())) {
+    notify(callbacks_.on_notice, "{} is missing or damaged: {}", quote_path(best.weights_path()),
+           finished() ? phrase("train for more {} to write it again", option("steps"))
+                      : "the next validation writes it again");
+  }
+}
+
+void TrainingLoop::tell_of_ending() const {
+  if (diverged()) {
+    const int64_t best_step = recorder_->best().step();
+    throw Diverged(phrase(
+        "training diverged: at step {}, {}. {}. Start a new run with a lower {} (it was {}){}", state_.step,
+        state_.skipped_in_a_row > 0 ? counted(state_.skipped_in_a_row, "step") + " in a row had no finite gradient"
+        : run_.holds_out()          ? "the validation loss is not finite"
+                                    : "the training loss is not finite",
+        best_step > 0 ? fmt::format("The best model, from step {}, is kept", best_step) : "No model was saved",
+        option("lr"), settings_.lr, other_remedies(run_)));
+  }
+  if (const int64_t skipped = recorder_->skipped_steps(); skipped > 0) {
+    notify(callbacks_.on_notice, "skipped {} of {}, for a gradient that was not finite", skipped,
+           counted(state_.step, "step"));
+  }
+  if (finished() && state_.step < settings_.steps) {
+    notify(callbacks_.on_notice, "stopped early, after {} with no new best ({})",
+           counted(state_.validations_since_best, "validation"), option("patience"));
+  }
+}
+
+bool TrainingLoop::has_work_after(int64_t step) const {
+  const std::array intervals{settings_.steps, settings_.eval_every, settings_.save_every, settings_.sample_every};
+  return std::ranges::any_of(intervals, [&](int64_t every) { return every > 0 && step % every == 0; });
 }
 
 bool TrainingLoop::diverged() const {
   return state_.skipped_in_a_row >= kMaxSkippedInARow || (finished() && !validation_is_finite_);
-}
-
-bool TrainingLoop::asked_to_stop() {
-  asked_to_stop_ = asked_to_stop_ || (callbacks_.should_stop && callbacks_.should_stop());
-  return asked_to_stop_;
-}
-
-bool TrainingLoop::stopping() {
-  stopping_ = group_.any(asked_to_stop());
-  return stopping_;
 }
 
 }  // namespace whelp

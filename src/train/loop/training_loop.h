@@ -1,81 +1,114 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
 
 #include "data/batches/prefetcher.h"
-#include "train/loop/best_model.h"
+#include "train/loop/lockstep.h"
 #include "train/loop/model_in_training.h"
-#include "train/records/metrics.h"
-#include "train/records/run_folder.h"
+#include "train/loop/run_recorder.h"
+#include "train/loop/step_input.h"
 
 namespace whelp {
 
-/// The training loop. It writes a step's checkpoint after all else that belongs to that step, so whenever the process
-/// dies, what is missing is what a resumed run does again.
+/// Resuming would not help such a run.
+class Diverged : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Takes a run's steps as its caller asks for them, and does what the schedule has between them. A step's checkpoint
+/// follows all else that belongs to that step, so whenever the process dies, what is missing is what a resumed run does
+/// again.
 ///
-/// Ranks keep the same state, and so take the same turns. Only rank 0 writes.
+/// Ranks keep the same state, and so take the same turns. Whichever call finds that the run is over also ends it.
 class TrainingLoop {
  public:
-  /// The folder has begun. All four outlive this.
-  TrainingLoop(const PlannedRun& run, ModelInTraining& learner, const RunFolder& folder,
-               const TrainCallbacks& callbacks);
+  enum class Wait : uint8_t { no, yes };
 
-  TrainResult run();
+  /// The folder has begun. All four outlive this.
+  TrainingLoop(const PlannedRun& run, ModelInTraining& model, const RunFolder& folder, const TrainCallbacks& callbacks);
+
+  /// Announces the run, and does what was still due after a checkpoint's step.
+  void start();
+  /// Queues a step, and only then reads the figures of the one before, so that the device always has work. False if the
+  /// run has ended, and no step was taken.
+  bool step(StepInput input, Wait wait);
+  /// Records the step that is queued, if one is.
+  void await_step();
+  /// The validation loss, which it does not record. Nothing if the run has been stopped.
+  std::optional<Validation> evaluate();
+  /// Returns once the checkpoint is on the disk.
+  void save();
+  TrainResult finish();
+
+  [[nodiscard]] int64_t steps_recorded() const { return state_.step; }
+  /// With one that is queued.
+  [[nodiscard]] int64_t steps_taken() const { return state_.step + (queued_ ? 1 : 0); }
+  /// These two are of the last step that this process has recorded.
+  [[nodiscard]] const std::optional<TrainProgress>& last_step() const { return last_step_; }
+  [[nodiscard]] float last_loss_scale() const { return last_loss_scale_; }
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  void tell_of_resuming() const;
-  void tell_of_ending() const;
-  void loop();
-  void train_until(int64_t end);
-  void record(const StepFigures& figures);
-  /// On what is held out, or else the mean of the steps since the last time. Nothing if the run is asked to stop.
-  std::optional<double> current_loss();
+  struct QueuedStep {
+    PendingStep pending;
+    float lr;
+    /// Without padding.
+    int64_t tokens;
+    bool is_custom;
+  };
+
+  /// Ends the run unless the ranks go on.
+  bool goes_on(uint32_t call);
+  QueuedStep queue(StepInput input);
+  void collect(QueuedStep step);
+  void record(const QueuedStep& step, const StepFigures& figures);
+  /// Collects the step that is queued, and does what is due after it.
+  void complete_step();
+  void run_schedule();
+  std::optional<double> validation_loss();
   void validate();
   void sample();
-  void save();
+  void write_checkpoint();
   void draw_chart() const;
+  void end();
+  void tell_of_resuming() const;
+  void tell_of_ending() const;
 
-  [[nodiscard]] bool holds_out() const { return run_.examples.held_out_tokens > 0; }
   [[nodiscard]] bool due(int64_t every) const { return every > 0 && state_.step % every == 0; }
-  [[nodiscard]] int64_t next_pause() const;
-  [[nodiscard]] bool finished() const;
+  [[nodiscard]] bool has_work_after(int64_t step) const;
+  [[nodiscard]] bool finished() const { return run_.is_finished(state_); }
   [[nodiscard]] bool healthy() const { return state_.skipped_in_a_row == 0 && validation_is_finite_; }
   [[nodiscard]] bool diverged() const;
-  /// This rank was, or need not go on.
-  bool asked_to_stop();
-  /// The ranks' vote on that.
-  bool stopping();
-  /// Sums the figures over the ranks, which vote on stopping too.
-  void combine(StepFigures& figures);
 
   const PlannedRun& run_;
   const Settings& settings_;
   ProcessGroup& group_;
   ModelInTraining& model_;
-  const RunFolder& folder_;
   const TrainCallbacks& callbacks_;
 
   RunState state_;
-  // On rank 0.
-  std::optional<MetricsLog> metrics_;
-  std::optional<BestModel> best_;
-  /// Models and checkpoints reach the disk from here, in order, while training goes on.
-  WorkQueue writing_;
-
+  /// On rank 0.
+  std::optional<RunRecorder> recorder_;
+  Lockstep lockstep_;
   Prefetcher batches_;
+  std::optional<QueuedStep> queued_;
   bool unsaved_ = false;
   bool validation_is_finite_ = true;
-  bool asked_to_stop_ = false;
-  bool stopping_ = false;
+  /// Once the run has ended.
+  std::optional<TrainResult> result_;
 
   // Of this process alone.
+  std::optional<TrainProgress> last_step_;
+  float last_loss_scale_ = 0;
   Clock::time_point start_ = Clock::now();
+  int64_t first_step_ = state_.step;
+  /// The time during which some step was queued, up to `timed_until_`.
   std::chrono::duration<double> training_time_{0};
-  int64_t queued_steps_ = 0;
-  /// Without padding.
-  int64_t queued_tokens_ = 0;
+  Clock::time_point timed_until_;
+  int64_t collected_tokens_ = 0;
   double tokens_per_s_ = 0;
 };
 

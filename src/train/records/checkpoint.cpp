@@ -16,6 +16,8 @@ constexpr int64_t kVersion = 2;
 constexpr const char* kVersionKey = "whelp_checkpoint";
 /// Absent for one process.
 constexpr const char* kRanksKey = "ranks";
+/// Absent if there were none.
+constexpr const char* kCustomStepsKey = "custom_steps";
 constexpr const char* kLossChunkKey = "loss_chunk";
 constexpr const char* kLossSumKey = "loss_sum";
 constexpr const char* kLossCountKey = "loss_count";
@@ -76,6 +78,7 @@ void write_checkpoint(const std::filesystem::path& path, const RunState& state, 
   Metadata metadata{{kVersionKey, fmt::to_string(kVersion)}};
   for_each_field(state, [&](const char* key, const auto& field) { metadata[key] = fmt::to_string(field); });
   if (state.ranks > 1) metadata[kRanksKey] = fmt::to_string(state.ranks);
+  if (state.custom_steps > 0) metadata[kCustomStepsKey] = fmt::to_string(state.custom_steps);
   if (state.loss_chunk) metadata[kLossChunkKey] = fmt::to_string(*state.loss_chunk);
   metadata[kLossSumKey] = fmt::to_string(state.loss_sum);
   metadata[kLossCountKey] = fmt::to_string(state.loss_count);
@@ -99,6 +102,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& path) : file_(path) {
   }
   for_each_field(state_, [&](const char* key, auto& field) { read_field(file_, key, field); });
   if (file_.metadata().contains(kRanksKey)) read_field(file_, kRanksKey, state_.ranks);
+  if (file_.metadata().contains(kCustomStepsKey)) read_field(file_, kCustomStepsKey, state_.custom_steps);
   if (file_.metadata().contains(kLossChunkKey)) read_field(file_, kLossChunkKey, state_.loss_chunk.emplace());
   if (version > 1) {
     read_field(file_, kLossSumKey, state_.loss_sum);

@@ -85,7 +85,7 @@ MetricsLog::Past MetricsLog::read_past(const std::filesystem::path& path, const 
 
 void MetricsLog::replay_events(const std::filesystem::path& path, const RunState& state) {
   for_each_line(path, state, [&](int64_t step, const nlohmann::json& record) {
-    std::vector<Scalar> scalars;
+    std::vector<ScalarSummary> scalars;
     for (auto item = record.begin(); item != record.end(); ++item) {
       if (is_plotted(item.key())) scalars.push_back({item.key(), static_cast<float>(number(record, item.key()))});
     }
@@ -119,7 +119,7 @@ void MetricsLog::append(int64_t step, const std::vector<Figure>& figures) {
   const double elapsed =
       past_.seconds_before + std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   std::string fields;
-  std::vector<Scalar> scalars;
+  std::vector<ScalarSummary> scalars;
   for (const Figure& figure : figures) {
     std::visit(
         [&](auto value) {

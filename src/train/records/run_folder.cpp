@@ -4,15 +4,17 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "io/messages.h"
-#include "weights/model_folder.h"
+#include "weights/adapter.h"
+#include "weights/folder_source.h"
 
 namespace whelp {
 
 namespace fs = std::filesystem;
 
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
-  if (path_.empty()) refuse("--out needs the name of a folder");
+  if (path_.empty()) refuse("{} needs the name of a folder", option("out"));
 }
 
 fs::path RunFolder::checkpoint_path(int64_t step) const {
@@ -24,24 +26,27 @@ void RunFolder::claim(bool resume) {
   std::error_code error;
   const fs::file_status status = fs::status(path_, error);
   if (status.type() == fs::file_type::not_found) return;
-  if (error) refuse("cannot use {} as --out: {}", name, error.message());
-  if (!fs::is_directory(status)) refuse("{} is not a folder: choose another --out", name);
+  if (error) refuse("cannot use {} as {}: {}", name, option("out"), error.message());
+  if (!fs::is_directory(status)) refuse("{} is not a folder: choose another {}", name, option("out"));
 
   lock_ = FileLock::try_acquire(path_);
-  if (!lock_) refuse("another process is training in {}: wait for it to end, or choose another --out", name);
+  if (!lock_)
+    refuse("another process is training in {}: wait for it to end, or choose another {}", name, option("out"));
   if (fs::exists(settings_path())) {
-    if (!resume) refuse("{} already holds a run: continue it with --resume, or choose another --out", name);
+    if (!resume)
+      refuse("{} already holds a run: continue it with {}, or choose another {}", name, option("resume", true),
+             option("out"));
     return;
   }
   for (const char* file : {kConfigFile, kWeightsFile, kShardIndexFile, kAdapterConfigFile, kAdapterWeightsFile}) {
     if (fs::exists(path_ / file))
-      refuse("{} holds a model, which training would overwrite: choose another --out", name);
+      refuse("{} holds a model, which training would overwrite: choose another {}", name, option("out"));
   }
   for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
     // A fresh volume, a file browser or a killed process leaves these, and a run writes over none of them.
     const std::string held = entry.path().filename().string();
     if (held.starts_with('.') || held == "lost+found") continue;
-    refuse("{} is not empty (it holds {}): choose another --out", name, quote_path(held));
+    refuse("{} is not empty (it holds {}): choose another {}", name, quote_path(held), option("out"));
   }
 }
 
@@ -49,8 +54,8 @@ std::optional<SettingsFile> RunFolder::stored_settings() const {
   if (!fs::exists(settings_path())) return std::nullopt;
   SettingsFile file = read_settings_file(settings_path());
   if (file.fingerprint.empty()) {
-    refuse("{} was not written by a run, so there is none to resume: choose another --out",
-           quote_path(settings_path()));
+    refuse("{} was not written by a run, so there is none to resume: choose another {}", quote_path(settings_path()),
+           option("out"));
   }
   return file;
 }
@@ -77,9 +82,9 @@ std::optional<Checkpoint> RunFolder::newest_checkpoint(const NoticeCallback& on_
       throw;
     } catch (const InputError& error) {
       if (step == steps.back()) {
-        refuse("{}; no checkpoint is whole: empty {} to start again", error.what(), quote_path(checkpoints_folder()));
+        refuse("{}; no checkpoint is whole: empty {} to start again", error, quote_path(checkpoints_folder()));
       }
-      notify(on_notice, "{}; trying the checkpoint before it", error.what());
+      notify(on_notice, "{}; trying the checkpoint before it", error);
     }
   }
   return std::nullopt;

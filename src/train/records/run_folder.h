@@ -11,7 +11,7 @@
 
 namespace whelp {
 
-/// The folder that --out names. run.toml is the first file in it, and marks it as a run's.
+/// A run's folder. run.toml is the first file in it, and marks it as a run's.
 class RunFolder {
  public:
   /// Touches nothing.

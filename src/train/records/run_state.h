@@ -12,7 +12,8 @@ namespace whelp {
 
 constexpr double kNoLoss = std::numeric_limits<double>::quiet_NaN();
 
-/// All that a run carries from step to step, other than tensors. Batches, dropout and the rate follow from `step`.
+/// All that a run carries from step to step, other than tensors. Batches, dropout and the learning rate follow from
+/// `step`.
 struct RunState {
   /// How many steps are done.
   int64_t step = 0;
@@ -27,6 +28,8 @@ struct RunState {
   int64_t validations_since_best = 0;
   /// Without the overflows that a lower loss scale may cure.
   int64_t skipped_in_a_row = 0;
+  /// Those that took the caller's own batch or learning rate, which do not follow from `step`.
+  int64_t custom_steps = 0;
 
   /// Sequences that the device takes at once.
   int64_t micro_batch = 1;

@@ -15,9 +15,9 @@ struct MemoryLimits {
   bool keeps_rounding = false;
 };
 
-/// Plans for `config` if that fits. Otherwise it chooses the micro-batch, how many blocks are recomputed and whether
-/// their inputs are offloaded, for the least time within the limits, and says so. A step keeps its sequences. If
-/// nothing fits it refuses.
+/// Plans for `config` if that fits. Otherwise it chooses the micro-batch, how many blocks get gradient checkpointing
+/// and whether their inputs are offloaded, for the least time within the limits, and says so. A step keeps its
+/// sequences. If nothing fits it refuses.
 RunPlans fit_to_memory(Device& device, const Architecture& model, const Settings& settings, const StepConfig& config,
                        const MemoryLimits& limits, const NoticeCallback& on_notice);
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "data/tokens/preview.h"
 #include "io/messages.h"
 #include "models/loss.h"
@@ -110,9 +111,11 @@ void tell_of_loss_scale(const PlannedRun& run, const RunRequest& request, const 
     const LossScaling usual;
     if (run.settings.loss_scale == usual.initial_scale && run.settings.loss_scale_interval == usual.growth_interval)
       return;
-    notify(on_notice, "--loss-scale and --loss-scale-interval do nothing in {}: only f16 scales its loss", precision);
+    notify(on_notice, "{} and {} do nothing in {}: only f16 scales its loss", option("loss_scale"),
+           option("loss_scale_interval"), precision);
   } else if (run.checkpoint && run.checkpoint->has_loss_scale() && request.changes("loss_scale")) {
-    notify(on_notice, "--loss-scale is only a run's first scale: this one goes on with that of its checkpoint");
+    notify(on_notice, "{} is only a run's first scale: this one goes on with that of its checkpoint",
+           option("loss_scale"));
   }
 }
 
@@ -130,18 +133,18 @@ void tell_of_ranks(const PlannedRun& run, const NoticeCallback& on_notice) {
     notify(on_notice, "{}, which one rank does not need", obstacle);
   }
   if (const int64_t sequences = run.settings.sequences_per_step(); sequences < group.size()) {
-    notify(on_notice, "a step has only {}, so some ranks have nothing to do; raise --batch-size or --grad-accum",
-           counted(sequences, "sequence"));
+    notify(on_notice, "a step has only {}, so some ranks have nothing to do; raise {} or {}",
+           counted(sequences, "sequence"), option("batch_size"), option("grad_accum"));
   }
 }
 
 }  // namespace
 
 PlannedRun::PlannedRun(const RunRequest& request, TrainingData text, Device& target, Precision precision,
-                       RankSetup place, std::optional<Checkpoint> start, const NoticeCallback& on_notice)
-    : RunSpec(request.settle(text, is_gpu(target), fits_memory(request.base(), target, precision, place), on_notice)),
+                       RankSetup setup, std::optional<Checkpoint> start, const NoticeCallback& on_notice)
+    : RunSpec(request.settle(text, is_gpu(target), fits_memory(request.base(), target, precision, setup), on_notice)),
       device(target),
-      rank(std::move(place)),
+      rank(std::move(setup)),
       base(request.base()),
       data(std::move(text)),
       checkpoint(std::move(start)),
@@ -161,8 +164,8 @@ PlannedRun::PlannedRun(const RunRequest& request, TrainingData text, Device& tar
   // A text's first token is not scored.
   if (settings.eval_tokens > 0 && settings.eval_tokens + 1 < examples.held_out_tokens &&
       examples.validation->tokens() < examples.held_out_tokens) {
-    notify(on_notice, "validation scores the first {} of its {} tokens; --eval-tokens 0 scores them all",
-           settings.eval_tokens, examples.held_out_tokens);
+    notify(on_notice, "validation scores the first {} of its {} tokens; {} scores them all", settings.eval_tokens,
+           examples.held_out_tokens, option("eval_tokens", 0));
   }
 }
 
@@ -194,6 +197,11 @@ TrainPlan PlannedRun::summary() const {
       .memory = memory,
       .recomputed_blocks = plans.recomputed_blocks(),
       .first_row = first_row(*this)};
+}
+
+bool PlannedRun::is_finished(const RunState& state) const {
+  const bool out_of_patience = settings.patience > 0 && state.validations_since_best >= settings.patience;
+  return state.validated_step == state.step && (state.step == settings.steps || out_of_patience);
 }
 
 RunState PlannedRun::first_state() const {

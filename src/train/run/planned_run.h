@@ -14,12 +14,15 @@ namespace whelp {
 
 /// A run that has been checked and planned. Making it writes nothing, and allocates nothing on the device.
 struct PlannedRun : RunSpec {
-  PlannedRun(const RunRequest& request, TrainingData text, Device& target, Precision precision, RankSetup place,
+  PlannedRun(const RunRequest& request, TrainingData text, Device& target, Precision precision, RankSetup setup,
              std::optional<Checkpoint> start, const NoticeCallback& on_notice);
 
   [[nodiscard]] TrainPlan summary() const;
   /// The checkpoint's, or a new run's, as it is on this device.
   [[nodiscard]] RunState first_state() const;
+  [[nodiscard]] bool holds_out() const { return examples.held_out_tokens > 0; }
+  /// Its last step has been validated, or it is out of patience.
+  [[nodiscard]] bool is_finished(const RunState& state) const;
 
   Device& device;
   RankSetup rank;

@@ -20,7 +20,7 @@ class RunPlans {
   [[nodiscard]] int64_t sequences() const { return config_.micro_batch.sequences; }
   /// The most tokens that the output head takes at once, or 0 if it does not run in chunks.
   [[nodiscard]] int64_t loss_chunk() const;
-  /// All that could be recomputed, and those that are.
+  /// All that could get gradient checkpointing, and those that do.
   [[nodiscard]] int64_t blocks() const { return plans_.front().blocks; }
   [[nodiscard]] int64_t recomputed_blocks() const { return std::min(config_.checkpointing.blocks, blocks()); }
 

@@ -181,7 +181,7 @@ RunSpec RunRequest::settle(const TrainingData& data, bool on_gpu, const FitsMemo
     Settings unadapted = settings;
     unadapted.lora = 0;
     const auto model = architecture_for(unadapted, data.tokenizer().size());
-    spec.fingerprint += kDefinitionMark + model->checksum();
+    spec.fingerprint += kDefinitionMark + definition_fingerprint(*model);
   }
   if (stored_) {
     const std::string expected = migration_ ? migration_->migrate(spec, data, on_notice) : stored_->fingerprint;

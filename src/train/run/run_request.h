@@ -9,22 +9,12 @@
 #include "train/records/run_folder.h"
 #include "train/run/base_model.h"
 #include "train/run/long_rows.h"
+#include "train/run/run_spec.h"
 #include "train/run/training_data.h"
+#include "train/run/v1_migration.h"
 #include "whelp/train.h"
 
 namespace whelp {
-
-/// A run with nothing left open.
-struct RunSpec {
-  Settings settings;
-  DataSet examples;
-  /// Of all that a checkpoint does not hold: the data, LoRA's frozen weights, and a definition's computation.
-  std::string fingerprint;
-  /// With LoRA, that of the frozen weights alone. Finding it reads all of them.
-  std::string base_fingerprint;
-  /// See SettingsFile::former_fingerprint.
-  std::string former_fingerprint;
-};
 
 /// What a caller asks for, in layers: its own settings over its config file's, over a base model's, over a preset's or
 /// the defaults for fine-tuning; or over a resumed run's.
@@ -65,13 +55,6 @@ class RunRequest {
   Settings start_anew(const RunFolder& folder, const HubCallbacks& hub);
   Settings resume(const RunFolder& folder, const HubCallbacks& hub);
   [[nodiscard]] std::string_view pick_preset(int64_t tokens, bool on_gpu, const NoticeCallback& on_notice) const;
-  void remember_former_run();
-  void keep_tokenizer();
-  /// Gives the spec its former fingerprint.
-  void check_same_inputs(RunSpec& spec, const TrainingData& data, const NoticeCallback& on_notice) const;
-  /// A former run's was fitted to rows that may have been shorter, as prompts are without their template.
-  void refit_context(Settings& settings, const TrainingData& data, const NoticeCallback& on_notice) const;
-  void check_length(const Settings& settings, const NoticeCallback& on_notice) const;
 
   std::shared_ptr<const Definition> definition_;
   SettingValues given_;
@@ -81,9 +64,7 @@ class RunRequest {
   std::string_view base_preset_;
   std::vector<std::filesystem::path> data_;
   std::filesystem::path out_;
-  std::optional<FormerRun> former_run_;
-  /// That of a run which began as version 1 with no base: its data may no longer give the same vocabulary.
-  std::unique_ptr<Tokenizer> former_tokenizer_;
+  std::optional<V1Migration> migration_;
   Settings first_settings_;
 };
 

@@ -8,7 +8,7 @@
 namespace whelp {
 namespace {
 
-/// Empty if the first row is scored from its start.
+/// Empty if the first row has labels from its start.
 std::string first_prompt(const Examples& rows, const Tokenizer& tokenizer) {
   const Batch batch = rows.evaluation_batch(1, 0);
   const auto scored = std::ranges::find_if(batch.targets, [](int32_t target) { return target != kIgnored; });
@@ -35,9 +35,9 @@ GenerateOptions sample_options(const Settings& settings, const TrainingData& dat
   }
   if (settings.sample_every == 0) return options;
   try {
-    make_prompt(options, data.tokenizer());
+    static_cast<void>(PromptBuilder(data.tokenizer()).build(options));
   } catch (const InputError& error) {
-    refuse("sample_prompt: {}", error.what());
+    refuse("sample_prompt: {}", error);
   }
   if (settings.sample_prompt.empty() && data.has_rows()) options.prompt = first_prompt(validation, data.tokenizer());
   return options;

@@ -53,7 +53,7 @@ void template_bare_prompts(Corpus& corpus, Prepared& rows, const Tokenizer& toke
   if (!rows.has_bare_prompts) return;
   corpus.use_template(default_chat_template());
   const Prepared bare = std::exchange(rows, prepare(corpus, tokenizer, {}));
-  for (const std::string& line : rows.notices) {
+  for (const Phrase& line : rows.notices) {
     if (std::ranges::count(bare.notices, line) == 0) notify(on_notice, "{}", line);
   }
 }
@@ -115,10 +115,7 @@ TrainingData::TrainingData(const DataSource& source, const Settings& settings, c
     template_bare_prompts(corpus, data_, *tokenizer_, on_notice);
   }
   take_fingerprint(options);
-  if (const std::optional<FormerRun>& former = source.former_run; former && former->fingerprint != fingerprint_) {
-    is_former_data_ = former->fingerprint.ends_with(vocabulary_fingerprint(*tokenizer_)) &&
-                      former->began_with(corpus, separate && !share ? &*separate : nullptr, share_, *tokenizer_);
-  }
+  if (source.on_read) source.on_read(*this, {corpus, separate && !share ? &*separate : nullptr, share_});
 }
 
 void TrainingData::take_fingerprint(const DataOptions& options) {
@@ -163,6 +160,12 @@ std::optional<int64_t> TrainingData::separate_text_tokens() const {
 
 DataSet TrainingData::arrange(const SequenceLayout& layout, const NoticeCallback& on_notice) const {
   return separate_ ? pair_up(data_, *separate_, layout, on_notice) : hold_out(data_, share_, layout, on_notice);
+}
+
+void forget_chat_template(Tokenizer& tokenizer) {
+  TokenizerInfo info = tokenizer.info();
+  info.chat_template.reset();
+  tokenizer.set_info(std::move(info));
 }
 
 }  // namespace whelp

@@ -1,19 +1,31 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "data/batches/examples.h"
+#include "data/corpus/corpus.h"
 #include "data/data_options.h"
 #include "data/tokens/prepared.h"
 #include "text/tokenizer.h"
 #include "train/config/settings.h"
-#include "train/run/v1_migration.h"
 
 namespace whelp {
+
+class TrainingData;
+
+/// The files of a run's data, which are open only while it is read.
+struct ReadCorpora {
+  const Corpus& training;
+  /// Null unless Settings::val is a path.
+  const Corpus* validation;
+  /// What is held out otherwise.
+  double share;
+};
 
 /// Where a run's data comes from, beyond what its settings say.
 struct DataSource {
@@ -24,7 +36,8 @@ struct DataSource {
   Tokenizer* tokenizer = nullptr;
   /// Settings::val was chosen, so it wins over a data set's own validation split.
   bool val_is_chosen = false;
-  std::optional<FormerRun> former_run;
+  /// It may be empty.
+  std::function<void(const TrainingData&, const ReadCorpora&)> on_read;
 };
 
 /// A run's data as tokens, with a model's vocabulary or one that was made for it.
@@ -40,8 +53,6 @@ class TrainingData {
   [[nodiscard]] const Prepared* separate() const { return separate_ ? &*separate_ : nullptr; }
   /// That is the data set's own validation split.
   [[nodiscard]] bool uses_own_split() const { return uses_own_split_; }
-  /// It is that of DataSource::former_run, even if it is read differently.
-  [[nodiscard]] bool is_former_data() const { return is_former_data_; }
   [[nodiscard]] const Tokenizer& tokenizer() const { return *tokenizer_; }
   /// Rows, as against one text.
   [[nodiscard]] bool has_rows() const { return data_.has_rows(); }
@@ -69,8 +80,10 @@ class TrainingData {
   std::optional<Prepared> separate_;
   double share_ = 0;
   bool uses_own_split_ = false;
-  bool is_former_data_ = false;
   std::string fingerprint_;
 };
+
+/// For a tokenizer from a run's folder, whose template the run gave it: rows are then read as they were at its start.
+void forget_chat_template(Tokenizer& tokenizer);
 
 }  // namespace whelp

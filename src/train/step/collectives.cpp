@@ -10,7 +10,7 @@
 namespace whelp {
 namespace {
 
-/// Some of the evaluation batches of other examples. It claims all their scored tokens, so the ranks' losses add up.
+/// Some of the evaluation batches of other examples. It claims all their labels, so the ranks' losses add up.
 class ShardedBatches final : public Examples {
  public:
   ShardedBatches(const Examples& all, int64_t batch, const ProcessGroup& group)

@@ -6,7 +6,7 @@
 
 namespace whelp {
 
-/// One rank's part in steps that several share.
+/// One rank's part in data-parallel steps.
 struct DataParallel {
   /// Where the ranks' gradients are summed.
   enum class AllReduce : uint8_t { none, on_host, on_device };
@@ -19,7 +19,7 @@ struct DataParallel {
   int rank = 0;
   int ranks = 1;
   AllReduce all_reduce = AllReduce::none;
-  /// Large enough to use a link's bandwidth, and small enough for the first sum to start early.
+  /// Large enough to use a link's bandwidth, and small enough for the first all-reduce to start early.
   int64_t bucket_bytes = int64_t{25} << 20;
 };
 

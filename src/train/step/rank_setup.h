@@ -16,7 +16,7 @@ struct RankSetup {
   int64_t available_bytes = 0;
   /// The least that any rank may offload to its host.
   int64_t host_bytes = 0;
-  /// Why devices that could sum gradients by themselves do not.
+  /// Why devices that could all-reduce gradients by themselves do not.
   std::string obstacle;
 };
 

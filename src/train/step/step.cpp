@@ -26,7 +26,7 @@ constexpr const char* kLearningRate = "lr";
 constexpr const char* kNorm = "norm";
 
 /// With no history a gradient's codes are all 0, so each pass finds the scales of one more link of a block's chain of
-/// products.
+/// matmuls.
 constexpr int kFp8CalibrationPasses = 4;
 
 /// Absent unless the step is in f16.

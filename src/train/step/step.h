@@ -46,10 +46,11 @@ StepConfig make_step_config(const Settings& settings, Precision precision);
 /// three: the first pass writes the gradients, the others add to them, and the last plan updates the weights. In
 /// fp8 the update is always a plan of its own, so that the scales can be found without it.
 ///
-/// So it is among ranks. If their devices sum the gradients, the last pass does that too, and has a plan to itself.
+/// So it is among ranks. If their devices all-reduce the gradients, the last pass does that too, and has a plan to
+/// itself.
 std::vector<Plan> plan_step(Device& device, const Architecture& model, StepConfig config);
 
-/// What a layer measured (see Scope::measure), as a mean over the step's scored tokens.
+/// What a layer measured (see Scope::measure), as a mean over the step's labelled tokens.
 struct Measure {
   std::string name;
   double mean = 0;
@@ -57,7 +58,7 @@ struct Measure {
 
 /// Among ranks, the loss and the measures are this rank's part, and add up to the step's.
 struct StepFigures {
-  /// The mean over the step's scored tokens.
+  /// The mean over the step's labelled tokens.
   double loss = 0;
   /// Before clipping.
   double gradient_norm = 0;
@@ -74,7 +75,7 @@ struct PendingPass {
   std::vector<PendingTensor> losses;
   /// In the order of PendingStep::measure_names.
   std::vector<PendingTensor> measures;
-  /// If there are measures: they count the scored tokens alone, and so never padding.
+  /// If there are measures: they count the labelled tokens alone, and so never padding.
   std::vector<int32_t> targets;
 };
 
@@ -91,8 +92,8 @@ struct PendingStep {
 
 class TrainingStep {
  public:
-  /// `plans` are plan_step's, for the same config. The runtime already holds the weights. Sums on the host need
-  /// the team, which outlives this.
+  /// `plans` are plan_step's, for the same config. The runtime already holds the weights. An all-reduce on the host
+  /// needs the process group, which outlives this.
   TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config, ProcessGroup* group = nullptr);
 
   /// Queues one step. The batch is that of all ranks, with at most micro_batches · micro_batch.sequences sequences for
