@@ -53,8 +53,8 @@ TEST_F(GraphTest, ShapeErrorsNameTheOperationAndTheTypes) {
   const Value a = input({2, 3});
   EXPECT_EQ(error_of([&] { matmul(a, square()); }),
             "matmul needs equal inner sizes, but was given f32[2, 3], f32[4, 4]");
-  EXPECT_EQ(error_of([&] { return a + input({2, 3}, DType::bf16); }),
-            "add needs two float tensors of one type, but was given f32[2, 3], bf16[2, 3]");
+  EXPECT_EQ(error_of([&] { return a + input({3, 2}, DType::bf16); }),
+            "add needs float tensors of one shape, or of one row or column of it, but was given f32[2, 3], bf16[3, 2]");
   EXPECT_THROW(attention(square(), {.heads = 1}), Error);
   EXPECT_THROW(cross_entropy(a, input({2}, DType::i32), 4), Error);
   EXPECT_THROW(layer_norm(a, input({4}), {}), Error);

@@ -111,12 +111,11 @@ ValueId spent_input(const Graph& graph, const Uses& uses, const Chain& chain, in
 
 std::optional<op::Primitive> as_primitive(const Graph& graph, const Node& node) {
   if (const auto* primitive = node.op.as<op::Primitive>()) return *primitive;
-  if (node.op.is<op::Add>()) return op::Primitive{Scalar::add};
-  if (!node.op.is<op::Cast>()) return std::nullopt;
-  // A weight may be kept in a type that its device can only cast.
+  if (!node.op.is<op::Add>() && !node.op.is<op::Cast>()) return std::nullopt;
+  // A sum may replace the variable that it reads, and a weight may be kept in a type that its device can only cast.
   const ValueInfo& x = graph.values[node.inputs[0]];
-  if (x.origin != Origin::node || x.type.shape != graph.values[node.outputs[0]].type.shape) return std::nullopt;
-  return op::Primitive{Scalar::identity};
+  if (x.origin == Origin::variable || x.type.shape != graph.values[node.outputs[0]].type.shape) return std::nullopt;
+  return op::Primitive{node.op.is<op::Add>() ? Scalar::add : Scalar::identity};
 }
 
 Chain::Chain(const Graph& graph, const Uses& uses, std::span<const int> members, std::optional<int> concat)

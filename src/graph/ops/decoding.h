@@ -29,7 +29,8 @@ struct Gemv {
 /// positions from first_key to its own, whose blocks must be in the pool. Other entries of a table may be anything.
 ///
 /// A token whose position is outside the table, or whose own block is outside the pool, is padding: it stores nothing,
-/// and its y is 0. Sequences may share the blocks that they only read. No operation may compute the tables.
+/// and its y is 0. The other positions of a sequence are consecutive. Sequences may share the blocks that they only
+/// read. No operation may compute the tables.
 struct CachedAttention {
   static constexpr Traits kTraits{.name = "cached_attention", .mutates = true};
   /// Large enough that memory is still read in long runs.
@@ -48,8 +49,8 @@ struct CachedAttention {
 /// logits f32 [rows, ≥ classes], settings i32 [rows, kSamplingWords], and two variables: positions i32 [rows] and seen
 /// i32 [rows, ⌈classes / 32⌉] → tokens i32 [rows]
 ///
-/// Draws each row's next token as core/sampling.h defines it, sets that token's bit in `seen`, and adds 1 to the row's
-/// position. The penalty is for the tokens whose bit is set: bit t % 32 of word t / 32. A row whose position is
+/// Samples each row's next token as core/sampling.h defines it, sets that token's bit in `seen`, and adds 1 to the
+/// row's position. The penalty is for the tokens whose bit is set: bit t % 32 of word t / 32. A row whose position is
 /// negative is padding: it gives 0 and changes nothing. One with a NaN, or with no finite largest logit after the
 /// penalty, gives kBroken and changes nothing.
 struct Sample {

@@ -1,6 +1,7 @@
 #include "graph/passes/aliasing.h"
 
 #include <numeric>
+#include <ranges>
 
 #include "core/error.h"
 
@@ -22,6 +23,20 @@ void for_each_output(const Graph& graph, Visitor visitor) {
       if (node.outputs[slot] != kAbsent) visitor(node, index, slot);
     }
   }
+}
+
+/// For each value: whether it is stored, or is added to until it is. Such a value lies in its variable from the start.
+std::vector<bool> ending_in_a_variable(const Graph& graph) {
+  std::vector<bool> ends(graph.values.size());
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    for (size_t slot = 0; slot < node.outputs.size(); ++slot) {
+      const ValueId output = node.outputs[slot];
+      if (output == kAbsent || (graph.values[output].home == kAbsent && !ends[output])) continue;
+      ends[output] = true;
+      if (node.addends[slot] != kAbsent) ends[node.addends[slot]] = true;
+    }
+  }
+  return ends;
 }
 
 void check_no_live_value_is_overwritten(const Graph& graph, const Uses& uses, const std::vector<ValueId>& owners) {
@@ -46,6 +61,7 @@ std::vector<ValueId> find_owners(const Graph& graph, const Uses& uses) {
   std::vector<ValueId> owners(graph.values.size());
   std::iota(owners.begin(), owners.end(), 0);
   std::vector<ValueId> homes = owners;
+  const std::vector<bool> is_stored = ending_in_a_variable(graph);
 
   for_each_output(graph, [&](const Node& node, int index, size_t slot) {
     const ValueId output = node.outputs[slot];
@@ -54,7 +70,7 @@ std::vector<ValueId> find_owners(const Graph& graph, const Uses& uses) {
     const bool added = node.addends[slot] != kAbsent;
     const ValueId base = old == kAbsent ? kAbsent : graph.base_of(old);
     if (added || (old != kAbsent && uses.last(base) == index && graph.values[owners[base]].origin == Origin::node &&
-                  graph.values[old].type == info.type && info.home == kAbsent)) {
+                  graph.values[old].type == info.type && !is_stored[output])) {
       owners[output] = owners[base];
     }
     if (info.home == kAbsent) return;
