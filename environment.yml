@@ -13,7 +13,7 @@ dependencies:
   # Libraries
   - cli11 >=2.4,<3
   - cpp-httplib >=0.43,<0.44
-  - fmt >=11,<13
+  - fmt 12.1.* # as PyTorch pins it, or else adding PyTorch after the demo would rebuild everything
   - libcurl >=8,<9
   - libhwy >=1.2,<2
   - libiconv >=1.17,<2
