@@ -6,12 +6,12 @@
 
 #include "core/dropout_mask.h"
 
-// The definition of every draw of a token. Each token's logit gets Gumbel noise, and the largest sum wins. That follows
-// the softmax exactly, needs no sorting and no running sum, and lets rounding change a draw only at a near tie.
+// The definition of sampling. Each token's logit gets Gumbel noise, and the largest sum wins. That follows
+// the softmax exactly, needs no sorting and no running sum, and lets rounding change a token only at a near tie.
 
 namespace whelp {
 
-/// The noise of one draw.
+/// The noise of one sampled token.
 struct GumbelNoise {
   uint32_t offset;
   uint32_t salt;
@@ -26,11 +26,11 @@ struct GumbelNoise {
   [[nodiscard]] float operator()(uint32_t token) const { return -std::log(-std::log1p(-uniform(token))); }
 };
 
-/// How one sequence's tokens are drawn, as i32[8].
+/// How one sequence's tokens are sampled, as i32[8].
 ///
 /// After the penalty, a token's weight is exp((logit − the largest logit) / temperature). Top-k keeps the tokens that
 /// fewer than k others outrank. Of those, top-p keeps the ones that are outranked by less than p of the weight, and the
-/// likeliest always. Min-p keeps those that weigh min_p or more. So equal logits stay or go together.
+/// largest always. Min-p keeps those that weigh min_p or more. So equal logits stay or go together.
 struct Sampling {
   /// 0 takes the largest logit, and of equal ones the first.
   float temperature = 1;
@@ -39,7 +39,7 @@ struct Sampling {
   float top_p = 1;
   float min_p = 0;
   float repetition_penalty = 1;
-  /// Drawn from the seed.
+  /// Derived from the seed.
   uint32_t key_low = 0;
   uint32_t key_high = 0;
   /// The tokens of the text that lie before position 0, so that a window that slides meets new noise.

@@ -107,11 +107,11 @@ void Decoder::make_room(const SlotTokens& pass, int64_t expected_tokens) {
     return bytes_to_grow_pools(smaller, graph_for(any, larger)) <= free_bytes;
   });
   if (!size) {
-    throw CacheFull(phrase("the KV cache cannot grow to hold {} tokens of this text, since {} has {} MiB free; use a "
-                           "shorter {}, {}another device, or a narrower {}",
-                           pass.end, device().id, free_bytes >> 20, option("context"),
-                           form_.slots > 1 ? phrase("a smaller {}, ", option("batch_size")) : "", option("precision")),
-                    pass.slot);
+    const Phrase fewer = form_.slots > 1 ? phrase("a smaller {}, ", option("batch_size")) : "";
+    throw CacheFull(
+        phrase("the KV cache is full, and {} has only {} MiB free; use a shorter {}, {}another device, or a "
+               "narrower {}",
+               device().id, free_bytes >> 20, option("context"), fewer, option("precision")));
   }
   // Plans are bound to the pools' memory. What steps hand on to each other is in other variables, and stays.
   reserve_pools(*runtime_, smaller);

@@ -73,14 +73,10 @@ class PendingTokens {
   std::vector<Part> parts_;
 };
 
-/// The KV cache has no block for a slot's next tokens, and the device no memory for more. Nothing has been lost.
+/// The KV cache has no block for the next tokens, and the device no memory for more. Nothing has been lost.
 class CacheFull : public InputError {
  public:
-  CacheFull(Phrase message, int slot) : InputError(std::move(message)), slot_(slot) {}
-  [[nodiscard]] int slot() const { return slot_; }
-
- private:
-  int slot_;
+  using InputError::InputError;
 };
 
 /// Runs a model over sequences that each have a slot: a block table for the KV cache, a state, or both, as the layers

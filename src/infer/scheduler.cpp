@@ -110,14 +110,18 @@ void Scheduler::advance() {
   }
 }
 
-/// A finished text is forgotten before a running one is ended. The next advance tries again.
+/// A finished text is forgotten before a running one is ended, and then that is the longest. The next advance tries
+/// again.
 void Scheduler::free_blocks(const CacheFull& full) {
   for (Slot& slot : slots_) {
     if (slot.sequence || !decoder_->release(slot.index)) continue;
     slot.held.clear();
     return;
   }
-  slots_[full.slot()].sequence->end_with(std::make_exception_ptr(full));
+  const Slot& longest = *std::ranges::max_element(slots_, {}, [](const Slot& slot) {
+    return slot.sequence ? std::ssize(slot.sequence->tokens()) - slot.dropped : 0;
+  });
+  longest.sequence->end_with(std::make_exception_ptr(full));
 }
 
 void Scheduler::step() {

@@ -7,7 +7,6 @@ namespace whelp {
 Value self_attention(const Scope& scope, Value qkv, const SelfAttention& options) {
   const Pass& pass = scope.pass();
   const auto& [heads, dropout, group, window] = options;
-  pass.declare({LayerMemory::Kind::kv_cache, window});
   if (!pass.cache) {
     return attention(qkv, {heads, pass.length, dropout, pass.packed ? pass.positions : Value{}, group, window});
   }

@@ -14,8 +14,8 @@ struct SelfAttention {
   int32_t window = kNoWindow;
 };
 
-/// Declares the layer's KV cache, and attends: within the sequence or, when the pass has a cache, to all that came
-/// before. The scope names the cache, so no two layers may share one.
+/// Attends within the sequence or, when the pass has a cache, to all that came before. The layer has declared a KV
+/// cache with this window. The scope names its pool, so no two layers may share one.
 Value self_attention(const Scope& scope, Value qkv, const SelfAttention& options);
 
 }  // namespace whelp

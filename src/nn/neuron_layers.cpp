@@ -49,7 +49,7 @@ void store(const RecurrentState& variables, Value state) {
   graph.store(variables.scales, packed.scales);
 }
 
-/// Leaves zeros in a variable. A product with 0 would keep a NaN, so every row looks up a table that nothing writes.
+/// Leaves zeros in a variable. Multiplying by 0 would keep a NaN, so every row looks up a table that nothing writes.
 void clear(Value matrix) {
   Graph& graph = matrix.graph();
   const auto zeros = [&](const TensorType& type) {
@@ -61,7 +61,6 @@ void clear(Value matrix) {
 
 Value attend(const Scope& scope, Value keys, Value values, int heads) {
   const Pass& pass = scope.pass();
-  pass.declare({LayerMemory::Kind::state});
   if (!pass.recurrence) {
     return linear_attention(keys, values, {heads, pass.length}, pass.packed ? pass.positions : Value{});
   }

@@ -60,20 +60,14 @@ struct Pass {
   bool training = false;
   /// If present, only these tokens get logits.
   Value predicted;
-  /// Logits are wide: near GPT-2's −100, bf16 moves in steps of a half.
+  /// Logits are in f32: near GPT-2's −100, bf16 moves in steps of a half.
   bool upcast_logits = false;
   /// Whose state a recurrent model uses.
   int slot = 0;
-  /// If not null, layers add to these.
+  /// If not null, layers add to it.
   std::vector<Tap>* taps = nullptr;
-  ModelMemory* memory = nullptr;
   /// If not null, each entry that has the name of one of LayerGraph::activations gets its value, as [tokens, width].
   std::map<std::string, Value>* activations = nullptr;
-
-  /// A layer says what it remembers while decoding.
-  void declare(const LayerMemory& layer) const {
-    if (memory != nullptr) memory->layers.push_back(layer);
-  }
 };
 
 /// Outputs whose names start with this are what Scope::measure reports.

@@ -13,7 +13,7 @@ namespace whelp::testing {
 namespace {
 
 /// x times a new matrix of n rows.
-Value thin(Trial& t, Value x, int64_t n, bool coded, GemvOptions options = {}) {
+Value new_gemv(Trial& t, Value x, int64_t n, bool coded, GemvOptions options = {}) {
   const int64_t k = x.columns();
   const double deviation = 1 / std::sqrt(static_cast<double>(k));
   if (!coded) return gemv(x, t.variable({t.dtype(), {n, k}}, t.draw(n * k, {0, deviation})), options);
@@ -82,7 +82,7 @@ Case sample_case(int64_t classes, int64_t columns, double deviation) {
               const auto words = std::bit_cast<std::array<int32_t, kSamplingWords>>(sampling);
               settings.insert(settings.end(), words.begin(), words.end());
             }
-            // In 16 bits the data is rounded, which gives ties. The padding would win every draw.
+            // In 16 bits the data is rounded, which gives ties. The padding would always be sampled.
             std::vector<double> logits = t.draw(rows * columns, {-1, deviation});
             for (int64_t i = 0; i < rows * columns; ++i) logits[i] += i % columns < classes ? 0 : 64;
             std::vector<double> starts = t.draw_integers(rows, 0, 5000);
@@ -92,8 +92,8 @@ Case sample_case(int64_t classes, int64_t columns, double deviation) {
             const Value seen = t.variable(bits, t.draw_integers(bits.elements(), -(1LL << 31), 1LL << 31));
             const Value given = t.input({DType::i32, {rows, kSamplingWords}}, settings);
             const Value scores = t.input({full_precision(t.dtype()), {rows, columns}}, logits);
-            // The second draw sees what the first has changed.
-            for (int draw = 0; draw < 2; ++draw) t.observe(sample(scores, given, positions, seen, classes));
+            // The second sampling sees what the first has changed.
+            for (int turn = 0; turn < 2; ++turn) t.observe(sample(scores, given, positions, seen, classes));
             return Value{};
           }};
 }
@@ -163,18 +163,18 @@ Cases gemv_cases() {
                          const Value x = t.computed({rows, k}, {2, 1});
                          const Value weight = vector(t, sums, k, 1);
                          const Value normed = layer_norm(x, weight, vector(t, sums, k, 0));
-                         const Value hidden = gelu(thin(t, normed, n, coded, {.bias = vector(t, t.dtype(), n, 0)}));
+                         const Value hidden = gelu(new_gemv(t, normed, n, coded, {.bias = vector(t, t.dtype(), n, 0)}));
                          t.observe(hidden);
-                         t.observe(x + thin(t, hidden, k, coded, {.bias = vector(t, t.dtype(), k, 0)}));
+                         t.observe(x + new_gemv(t, hidden, k, coded, {.bias = vector(t, t.dtype(), k, 0)}));
                          return Value{};
                        }});
       cases.push_back({name("llama"), [=](Trial& t) {
                          const Value x = t.computed({rows, k}, {0.5, 1});
                          const Value normed = rms_norm(x, vector(t, full_precision(t.dtype()), k, 1));
-                         const Value gate = thin(t, normed, n, coded);
-                         t.observe(silu_gate(gate, thin(t, normed, n, coded)));
-                         t.observe(thin(t, x, n, coded, {.upcast = true}));
-                         if (k > 1) t.observe(thin(t, layer_norm(x, {}, {}), n, coded, {.upcast = true}));
+                         const Value gate = new_gemv(t, normed, n, coded);
+                         t.observe(silu_gate(gate, new_gemv(t, normed, n, coded)));
+                         t.observe(new_gemv(t, x, n, coded, {.upcast = true}));
+                         if (k > 1) t.observe(new_gemv(t, layer_norm(x, {}, {}), n, coded, {.upcast = true}));
                          return Value{};
                        }});
     }

@@ -15,11 +15,12 @@ namespace {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
-class Draws : public testing::OnEveryTarget {
+class SampledTokens : public testing::OnEveryTarget {
  protected:
   /// Each row has a key of its own, and each run the next position. The last logit is padding. `seen` is the first word
   /// of each row's bits.
-  std::vector<int32_t> draw(const std::vector<float>& logits, Sampling sampling, int64_t rows, int runs, int seen = 0) {
+  std::vector<int32_t> sample_tokens(const std::vector<float>& logits, Sampling sampling, int64_t rows, int runs,
+                                     int seen = 0) {
     const int64_t classes = std::ssize(logits) - 1;
     const VariableName seen_name{Role::cache, "seen"};
     HostTensor bits = HostTensor::zeros({DType::i32, {rows, ceil_div(classes, 32)}});
@@ -44,8 +45,8 @@ class Draws : public testing::OnEveryTarget {
     for (int run = 0; run < runs; ++run) {
       runtime.write(seen_name, bits);
       executable.run();
-      const HostTensor drawn = executable.read("tokens").wait();
-      tokens.insert(tokens.end(), drawn.as<int32_t>().begin(), drawn.as<int32_t>().end());
+      const HostTensor sampled = executable.read("tokens").wait();
+      tokens.insert(tokens.end(), sampled.as<int32_t>().begin(), sampled.as<int32_t>().end());
     }
     return tokens;
   }
@@ -67,12 +68,12 @@ class Draws : public testing::OnEveryTarget {
   void expect_distribution(const Sampling& sampling, const std::vector<double>& weights, int seen = 0) {
     constexpr double kOneInAThousand = 16.27;  // for three degrees of freedom
     const std::vector<float> logits{std::log(0.1F), std::log(0.4F), std::log(0.2F), std::log(0.3F), 100};
-    EXPECT_LT(chi_square(draw(logits, sampling, 50, device().info().is_slow ? 40 : 400, seen), weights),
+    EXPECT_LT(chi_square(sample_tokens(logits, sampling, 50, device().info().is_slow ? 40 : 400, seen), weights),
               kOneInAThousand);
   }
 };
 
-TEST_P(Draws, FollowTheDistribution) {
+TEST_P(SampledTokens, FollowTheDistribution) {
   expect_distribution({}, {1, 4, 2, 3});
   expect_distribution({.temperature = 0.5}, {1, 16, 4, 9});
   expect_distribution({.temperature = 1e30F}, {1, 1, 1, 1});
@@ -84,7 +85,7 @@ TEST_P(Draws, FollowTheDistribution) {
   expect_distribution({.repetition_penalty = 2}, {1, 1.6, 2, 3}, 0b10);
 }
 
-TEST_P(Draws, FollowALongTail) {
+TEST_P(SampledTokens, FollowALongTail) {
   constexpr double kOneInAThousand = 148.23;  // for 99 degrees of freedom
   std::vector<double> weights(100);
   std::vector<float> logits(101, 100);
@@ -92,29 +93,29 @@ TEST_P(Draws, FollowALongTail) {
     weights[id] = 1.0 / (1 + id * 37 % 100);
     logits[id] = static_cast<float>(std::log(weights[id]));
   }
-  EXPECT_LT(chi_square(draw(logits, {.key_high = 7}, 10, 1000), weights), kOneInAThousand);
+  EXPECT_LT(chi_square(sample_tokens(logits, {.key_high = 7}, 10, 1000), weights), kOneInAThousand);
 }
 
-TEST_P(Draws, AreGreedyAtTheExtremes) {
+TEST_P(SampledTokens, AreGreedyAtTheExtremes) {
   for (const Sampling& sampling : std::vector<Sampling>{
            {.temperature = 0}, {.temperature = 1e-6F}, {.top_p = 1e-12F}, {.top_p = 0}, {.top_k = 1}, {.min_p = 1}}) {
-    EXPECT_EQ(draw({1, 2, 1.9F, 100}, sampling, 30, 1), std::vector(30, 1));
+    EXPECT_EQ(sample_tokens({1, 2, 1.9F, 100}, sampling, 30, 1), std::vector(30, 1));
   }
-  EXPECT_EQ(draw({1, 2, 2, 100}, {.temperature = 0}, 1, 1), std::vector{1});
+  EXPECT_EQ(sample_tokens({1, 2, 2, 100}, {.temperature = 0}, 1, 1), std::vector{1});
 }
 
-TEST_P(Draws, ReportBrokenLogits) {
+TEST_P(SampledTokens, ReportBrokenLogits) {
   for (const Sampling& sampling : std::vector<Sampling>{{}, {.temperature = 0}, {.top_k = 1, .top_p = 0.5}}) {
     for (const auto& logits :
          std::vector<std::vector<float>>{{0, kNan, 0}, {kNan, 0, 0}, {kInfinity, 0, 0}, {-kInfinity, -kInfinity, 0}}) {
-      EXPECT_EQ(draw(logits, sampling, 1, 1), std::vector{op::Sample::kBroken});
+      EXPECT_EQ(sample_tokens(logits, sampling, 1, 1), std::vector{op::Sample::kBroken});
     }
-    EXPECT_EQ(draw({-kInfinity, 0, kNan}, sampling, 1, 1), std::vector{1});
+    EXPECT_EQ(sample_tokens({-kInfinity, 0, kNan}, sampling, 1, 1), std::vector{1});
   }
 }
 
-WHELP_RUN_ON_EVERY_TARGET(Draws);
-INSTANTIATE_TEST_SUITE_P(Plain, Draws, ::testing::Values(testing::Target{"reference", "reference"}),
+WHELP_RUN_ON_EVERY_TARGET(SampledTokens);
+INSTANTIATE_TEST_SUITE_P(Plain, SampledTokens, ::testing::Values(testing::Target{"reference", "reference"}),
                          [](const auto& target) { return target.param.label; });
 
 }  // namespace

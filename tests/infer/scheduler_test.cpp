@@ -8,7 +8,6 @@
 
 #include "core/random.h"
 #include "data/batches/batch.h"
-#include "models/defined_model.h"
 #include "nn/neurons.h"
 #include "support/bad_input.h"
 #include "support/forwarding_device.h"
@@ -41,36 +40,24 @@ std::vector<Model> all_models(int64_t context) {
               .vocabulary = kVocabulary, .context = context, .layers = 2, .heads = 2, .width = 16, .neurons = 24})};
 }
 
-/// A layer for each of some kinds of memory.
-class Mixers final : public Definition {
- public:
-  explicit Mixers(std::vector<LayerMemory> layers) : layers_(std::move(layers)) {}
+nn::Value mixer(const nn::Scope& scope, const nn::Value& x, const LayerMemory& memory) {
+  if (memory.kind == LayerMemory::Kind::state) {
+    const nn::NeuronMatrix encoder = nn::encoder_matrix(scope / "encoder", {1, 24, x.width()}, 0.1F, {});
+    return nn::recall(scope, nn::excite(x, encoder), x, 1);
+  }
+  const int window = memory.window == kNoWindow ? 0 : memory.window;
+  return nn::causal_attention(scope, nn::linear(scope / "qkv", x, 3 * x.width()), {.heads = 2, .window = window});
+}
 
-  [[nodiscard]] std::string model_type() const override { return "mixers"; }
-
-  [[nodiscard]] nn::Logits logits(const nn::Scope& root, const nn::Sizes& sizes) const override {
+/// It has a layer with each of these.
+Model model_with(int64_t context, const std::vector<LayerMemory>& layers) {
+  const nn::Sizes sizes{.vocabulary = kVocabulary, .context = context, .layers = 1, .heads = 2, .width = 16};
+  return std::make_shared<Architecture>(model_of(sizes, [=](const nn::Scope& root) {
     const nn::Table table = nn::table(root / "embedding", sizes.vocabulary, sizes.width);
     nn::Value x = nn::token_embedding(table);
-    for (int index = 0; const LayerMemory& layer : layers_) x = x + mix(root / index++, nn::layer_norm(x), layer);
+    for (int index = 0; const LayerMemory& layer : layers) x = x + mixer(root / index++, nn::layer_norm(x), layer);
     return nn::output_head(nn::layer_norm(x), table);
-  }
-
- private:
-  static nn::Value mix(const nn::Scope& scope, const nn::Value& x, const LayerMemory& memory) {
-    if (memory.kind == LayerMemory::Kind::state) {
-      const nn::NeuronMatrix encoder = nn::encoder_matrix(scope / "encoder", {1, 24, x.width()}, 0.1F, {});
-      return nn::recall(scope, nn::excite(x, encoder), x, 1);
-    }
-    const int window = memory.window == kNoWindow ? 0 : memory.window;
-    return nn::causal_attention(scope, nn::linear(scope / "qkv", x, 3 * x.width()), {.heads = 2, .window = window});
-  }
-
-  std::vector<LayerMemory> layers_;
-};
-
-Model model_with(int64_t context, std::vector<LayerMemory> layers) {
-  const nn::Sizes sizes{.vocabulary = kVocabulary, .context = context, .layers = 1, .heads = 2, .width = 16};
-  return std::make_shared<DefinedModel>(DefinedConfig{sizes, std::make_shared<Mixers>(std::move(layers))});
+  }));
 }
 
 Ids random_ids(int64_t count, uint64_t seed) {

@@ -25,7 +25,7 @@ double least_kept(std::vector<double> logits, const Sampling& settings) {
   return logits[kept - 1];
 }
 
-int32_t draw(const std::vector<double>& logits, const Sampling& settings, int32_t position) {
+int32_t sample_token(const std::vector<double>& logits, const Sampling& settings, int32_t position) {
   const auto top = std::ranges::max_element(logits);
   if (!std::isfinite(*top) || std::ranges::any_of(logits, [](double logit) { return std::isnan(logit); })) {
     return op::Sample::kBroken;
@@ -58,7 +58,7 @@ void run(const op::Sample& sample, const Instruction& call) {
       const auto logit = static_cast<float>(all_logits(row, t));
       logits[t] = (seen[t / 32] >> t % 32 & 1U) != 0 ? settings[row].penalized(logit) : logit;
     }
-    const int32_t token = draw(logits, settings[row], positions[row]);
+    const int32_t token = sample_token(logits, settings[row], positions[row]);
     tokens[row] = token;
     if (token == Op::kBroken) continue;
     seen[token / 32] |= 1U << token % 32;

@@ -3,7 +3,7 @@
 #include "backends/cpu/simd/simd.h"
 #include "core/sampling.h"
 
-// The vector code of decoding: products with a matrix that comes from memory, attention over a cache, and sampling.
+// The vector code of decoding: GEMV, attention over a KV cache, and sampling.
 
 namespace whelp::cpu {
 

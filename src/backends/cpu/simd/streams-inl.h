@@ -1,4 +1,4 @@
-// Products whose one large operand comes from memory and is read once: a layer's matrix, or the keys and values.
+// Matmuls whose one large operand comes from memory and is read once: a layer's matrix, or the keys and values.
 
 #if defined(WHELP_CPU_SIMD_STREAMS_INL_H) == defined(HWY_TARGET_TOGGLE)  // once for each target
 #ifdef WHELP_CPU_SIMD_STREAMS_INL_H
@@ -110,7 +110,7 @@ HWY_INLINE void dot_tile(const DotTile<T>& tile) {
   }
 }
 
-/// A core draws a third more from memory in a few distant streams than in one. So b is cut into kStreams bands, and a
+/// A core reads a third more from memory in a few distant streams than in one. So b is cut into kStreams bands, and a
 /// tile takes a row of each.
 template <typename T, int kMostRows, int kStreams>
 HWY_NOINLINE HWY_FLATTEN void multiply_bands(const ThinProduct& p) {

@@ -39,11 +39,11 @@ void penalize(std::span<float> logits, const uint32_t* seen, const Sampling& set
   }
 }
 
-/// The draw of one row.
-class Draw {
+/// Samples one row.
+class RowSampler {
  public:
   /// `tops` has room for each block, and `spare` for each token.
-  Draw(const DecodingRoutines& routines, std::span<const float> logits, float* tops, float* spare)
+  RowSampler(const DecodingRoutines& routines, std::span<const float> logits, float* tops, float* spare)
       : routines_(routines), logits_(logits), tops_(tops, ceil_div(std::ssize(logits), kLogitBlock)), spare_(spare) {}
 
   int32_t token(const Sampling& settings, int32_t position) {
@@ -51,9 +51,9 @@ class Draw {
     top_ = std::ranges::max(tops_);
     if (!std::isfinite(top_)) return Op::kBroken;
     const auto block = logits_.subspan((std::ranges::find(tops_, top_) - tops_.begin()) * kLogitBlock);
-    likeliest_ = static_cast<int32_t>(std::ranges::find(block, top_) - logits_.begin());
+    greedy_ = static_cast<int32_t>(std::ranges::find(block, top_) - logits_.begin());
     temperature_ = settings.temperature;
-    if (temperature_ == 0) return likeliest_;
+    if (temperature_ == 0) return greedy_;
     if (settings.top_p <= 0) return winner(top_, settings.noise(position));
 
     float least = logit_of(-GumbelNoise::kSpread);
@@ -118,8 +118,8 @@ class Draw {
   /// Only the few tokens that may beat the best so far get their exact noise.
   [[nodiscard]] int32_t winner(float least, GumbelNoise noise) const {
     const Candidates kept = candidates(least);
-    int64_t best = likeliest_;
-    double best_score = noise(likeliest_);
+    int64_t best = greedy_;
+    double best_score = noise(greedy_);
     for_each_run(least, [&](Range tokens) {
       for (int64_t token = tokens.begin;; ++token) {
         token = routines_.next_contender(kept, token, tokens.end, noise, static_cast<float>(best_score));
@@ -139,7 +139,7 @@ class Draw {
   std::span<float> tops_;
   float* spare_;
   float top_ = 0;
-  int32_t likeliest_ = 0;
+  int32_t greedy_ = 0;
   float temperature_ = 0;
 };
 
@@ -168,7 +168,8 @@ Kernel prepare(const op::Sample& sample, const Instruction& plan, Machine machin
         logits = {penalized.of(call, part), logits.size()};
         penalize(logits, seen, settings);
       }
-      token = Draw(*machine.decoding, logits, tops.of(call, part), spare.of(call, part)).token(settings, position);
+      token =
+          RowSampler(*machine.decoding, logits, tops.of(call, part), spare.of(call, part)).token(settings, position);
       if (token == Op::kBroken) return;
       seen[token / 32] |= 1U << token % 32;
       ++position;

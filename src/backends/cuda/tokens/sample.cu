@@ -4,9 +4,10 @@
 #include "backends/cuda/runtime/overlap.cuh"
 #include "core/sampling.h"
 
-// A block for each row, bound by its passes over the logits: one for a greedy draw, and two for a plain one. Top-k adds
-// four, to find the k-th logit a byte at a time. Top-p never finds its threshold: it draws, weighs the tokens that
-// outrank the result, and if those are too heavy draws again among them alone, which halves the weight on average.
+// A block for each row, bound by its passes over the logits: one for greedy decoding, and two for plain sampling. Top-k
+// adds four, to find the k-th logit a byte at a time. Top-p never finds its threshold: it samples, weighs the tokens
+// that outrank the result, and if those are too heavy samples again among them alone, which halves the weight on
+// average.
 
 namespace whelp::cuda {
 namespace {
@@ -93,7 +94,7 @@ struct Row {
   }
 
   /// A NaN counts as infinite.
-  [[nodiscard]] __device__ Candidate likeliest() const {
+  [[nodiscard]] __device__ Candidate greedy() const {
     Candidate best;
     each([&](int token, float logit) {
       if (!(logit <= best.score)) best = {isnan(logit) ? INFINITY : logit, token};
@@ -134,7 +135,7 @@ struct Row {
     return block_sum(sum);
   }
 
-  [[nodiscard]] __device__ int draw_from(uint32_t least, const Candidate& top, const GumbelNoise& noise) const {
+  [[nodiscard]] __device__ int sample_from(uint32_t least, const Candidate& top, const GumbelNoise& noise) const {
     const float lowest = fmaxf(logf(settings.min_p), -GumbelNoise::kSpread);
     Candidate best{gumbel(noise, top.token), top.token};
     each([&](int token, float logit) {
@@ -157,15 +158,15 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(const Arguments p) {
   const Row<N> row{p.logits + index * p.columns, seen, p.classes, p.settings[index]};
   const Sampling& settings = row.settings;
 
-  const Candidate top = row.likeliest();
-  const bool draws = position >= 0 && isfinite(top.score);
+  const Candidate top = row.greedy();
+  const bool samples = position >= 0 && isfinite(top.score);
   int token = top.token;
-  if (draws && settings.temperature > 0) {
+  if (samples && settings.temperature > 0) {
     const GumbelNoise noise = settings.noise(position);
     uint32_t least = settings.top_k > 0 && settings.top_k < p.classes ? row.kth_largest(settings.top_k) : 0;
     const float allowed = settings.top_p < 1 ? settings.top_p * row.weight_from(least, top.score) : 0;
     while (true) {
-      token = row.draw_from(least, top, noise);
+      token = row.sample_from(least, top, noise);
       const float logit = row.penalized(token, row.logits[token]);
       least = sortable(logit) + 1;
       if (settings.top_p >= 1 || logit == top.score || row.weight_from(least, top.score) < allowed) break;
@@ -173,8 +174,8 @@ __global__ __launch_bounds__(kThreads) void sample_kernel(const Arguments p) {
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
-  p.tokens[index] = draws ? token : position < 0 ? 0 : op::Sample::kBroken;
-  if (!draws) return;
+  p.tokens[index] = samples ? token : position < 0 ? 0 : op::Sample::kBroken;
+  if (!samples) return;
   p.positions[index] = position + 1;
   atomicOr(&seen[token / 32], 1U << token % 32);  // which need not wait for the old word
 }

@@ -6,6 +6,7 @@
 #include "backends/webgpu/runtime/program.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "graph/passes/pieces.h"
 
 namespace whelp::webgpu {
@@ -20,7 +21,7 @@ int64_t head_size_of(const HeadSizes& sizes) {
   return sizes.head_size;
 }
 
-/// Of the most costly kernel: four products over half the scores.
+/// Of the most costly kernel: four matmuls over half the scores.
 int64_t flops_per_token(const op::Attention& attention, const Instruction& call) {
   return 4 * attention.length * HeadSizes(attention, call).width();
 }
@@ -34,11 +35,11 @@ std::vector<Run> sequence_runs(const op::Attention& attention, const Instruction
   std::vector<Run> result = runs(qkv.rows(), operands, std::max(most_tokens / unit * unit, unit));
   if (std::ranges::any_of(result, [&](const Run& tokens) { return tokens.count % attention.length != 0; })) {
     if (attention.length * qkv.columns() * size_of(qkv.dtype) > qkv.piece_bytes) {
-      refuse("a sequence of {} tokens is too long for this GPU's bindings: lower --context", attention.length);
+      refuse("a sequence of {} tokens is too long for this GPU's bindings: lower {}", attention.length,
+             option("context"));
     }
-    refuse(
-        "this GPU's bindings would cut a sequence of {} tokens: lower --batch-size, or make --context a multiple of {}",
-        attention.length, kPieceRows);
+    refuse("this GPU's bindings would cut a sequence of {} tokens: lower {}, or make {} a multiple of {}",
+           attention.length, option("batch_size"), option("context"), kPieceRows);
   }
   return result;
 }

@@ -1,4 +1,4 @@
-// The draw of core/sampling.h, with a workgroup for each row and no sort. The first pass turns the penalized logits
+// The sampling of core/sampling.h, with a workgroup for each row and no sort. The first pass turns the penalized logits
 // into ranks, which are integers in the same order; each thread reads back only its own. Bound by the latency of
 // memory, so a thread takes four quads of tokens at a time.
 
@@ -232,7 +232,7 @@ fn weights_from(least: vec2u, top: f32, temperature: f32, thread: u32) -> vec2f 
   return workgroup_sums(own, thread);
 }
 
-fn draw(row: Row, top_rank: u32, own_best: u32, thread: u32) -> u32 {
+fn sample_token(row: Row, top_rank: u32, own_best: u32, thread: u32) -> u32 {
   let s = row.sampling;
   let top = logits_of(vec4u(top_rank)).x;
   var least = LEAST_FINITE_RANK;
@@ -282,7 +282,7 @@ fn run(index: u32, thread: u32) {
   }
   var token = top.token;
   if row.sampling.temperature > 0.0 {
-    token = draw(row, top.rank, own_best.rank, thread);
+    token = sample_token(row, top.rank, own_best.rank, thread);
   }
   storageBarrier();
   if thread == 0u {
