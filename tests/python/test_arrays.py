@@ -26,7 +26,7 @@ def pair(request, tmp_path_factory):
     root = tmp_path_factory.mktemp(request.param)
     folder = write_model(root / "base", "llama" if request.param == "adapter" else request.param)
     if request.param == "adapter":
-        peer = adapt_with_peft(folder, root / "adapter", trainable_token_indices=[68, 3]).get_base_model()
+        peer = adapt_with_peft(folder, root / "adapter", lora_alpha=1, trainable_token_indices=[68, 3]).get_base_model()
         folder = root / "adapter"
     else:
         peer = load(folder).eval()

@@ -246,7 +246,7 @@ TEST_F(PackedFile, RefusesTensorsByName) {
   EXPECT_TRUE(is_refused([&] { tensors["lm_head"].as<float>()[1] = NAN; }, "'lm_head' is not finite"));
   EXPECT_TRUE(is_refused([&] { tensors["encoder.codes"].type.shape = {2, 4, 10}; }, "calls for i8[2, 10, 4]"));
   EXPECT_TRUE(is_refused([&] { tensors.erase("decoder.scales"); }, "no tensor 'decoder.scales'"));
-  EXPECT_TRUE(is_refused([&] { tensors["bias"] = tensors["lm_head"]; }, "no place for tensor 'bias'"));
+  EXPECT_TRUE(is_refused([&] { tensors["bias"] = tensors["lm_head"]; }, "'bias', for which its config has no place"));
 }
 
 TEST_F(PackedFile, DamageIsRefusedOrChangesNothing) {

@@ -23,9 +23,9 @@ constexpr std::string_view kText = "the cat sat on é\n";
 fs::path stored_model() { return fs::path(__FILE__).parent_path() / "../stored/model-v1"; }
 
 /// A copy of the stored model to tamper with.
-class ModelFolderTest : public ::testing::Test {
+class FolderTest : public ::testing::Test {
  protected:
-  ModelFolderTest() { fs::copy(stored_model(), folder.path()); }
+  FolderTest() { fs::copy(stored_model(), folder.path()); }
 
   double loss() {
     const ModelStore model(folder.path());
@@ -70,14 +70,14 @@ class ModelFolderTest : public ::testing::Test {
   Runtime runtime{*device};
 };
 
-TEST_F(ModelFolderTest, TheStoredModelKeepsItsLoss) { EXPECT_NEAR(loss(), kStoredLoss, 1e-5); }
+TEST_F(FolderTest, TheStoredModelKeepsItsLoss) { EXPECT_NEAR(loss(), kStoredLoss, 1e-5); }
 
 // Adapters hold it, and would be refused if it ever changed. zlib gives this for the tensors in the model's order.
-TEST_F(ModelFolderTest, TheStoredModelKeepsItsFingerprint) {
+TEST_F(FolderTest, TheStoredModelKeepsItsFingerprint) {
   EXPECT_EQ(ModelStore(folder.path()).base_fingerprint(), "4485945d");
 }
 
-TEST_F(ModelFolderTest, SavingWhatWasLoadedGivesTheSameFiles) {
+TEST_F(FolderTest, SavingWhatWasLoadedGivesTheSameFiles) {
   loss();
   const ModelStore model(folder.path());
   save_model_folder(folder / "new/copy", model.architecture(), model.tokenizer(), runtime, {model.metadata()});
@@ -88,7 +88,7 @@ TEST_F(ModelFolderTest, SavingWhatWasLoadedGivesTheSameFiles) {
   EXPECT_EQ(ModelStore(folder.path()).metadata(), (Metadata{{"format", "pt"}, {"step", "3"}}));
 }
 
-TEST_F(ModelFolderTest, TakesBareKeysMasksAndEitherNameOfTheEmbedding) {
+TEST_F(FolderTest, TakesBareKeysMasksAndEitherNameOfTheEmbedding) {
   Tensors bare{{"h.0.attn.bias", HostTensor::zeros({DType::f32, {1, 1, 16, 16}})}};
   for (const auto& [name, tensor] : stored_tensors()) bare[name.substr(name.find('.') + 1)] = tensor;
   bare["lm_head.weight"] = bare.at("wte.weight");
@@ -99,7 +99,7 @@ TEST_F(ModelFolderTest, TakesBareKeysMasksAndEitherNameOfTheEmbedding) {
   EXPECT_NEAR(loss(), kStoredLoss, 1e-5);
 }
 
-TEST_F(ModelFolderTest, TakesBf16) {
+TEST_F(FolderTest, TakesBf16) {
   Tensors tensors = stored_tensors();
   for (auto& [name, tensor] : tensors) tensor = tensor.to(DType::bf16);
   write(tensors);
@@ -109,7 +109,7 @@ TEST_F(ModelFolderTest, TakesBf16) {
   EXPECT_EQ(narrow, loss());
 }
 
-TEST_F(ModelFolderTest, NamesTensorsThatDoNotFit) {
+TEST_F(FolderTest, NamesTensorsThatDoNotFit) {
   Tensors tensors = stored_tensors();
   tensors["lm_head.weight"] = HostTensor::zeros(tensors.at("transformer.wte.weight").type);
   write(tensors);
@@ -125,10 +125,10 @@ TEST_F(ModelFolderTest, NamesTensorsThatDoNotFit) {
   EXPECT_TRUE(is_refused({"no tensor 'transformer.ln_f.bias'"}));
 }
 
-TEST_F(ModelFolderTest, RefusesAConfigByTheSettingAtFault) {
+TEST_F(FolderTest, RefusesAConfigByTheSettingAtFault) {
   const std::vector<std::pair<const char*, std::string_view>> cases{
       {R"({"model_type": "bert"})", "bert"},
-      {R"({"activation_function": "relu"})", "activation_function"},
+      {R"({"activation_function": "novel"})", "activation_function"},
       {R"({"scale_attn_by_inverse_layer_idx": true})", "scale_attn_by_inverse_layer_idx"},
       {R"({"scale_attn_weights": false})", "scale_attn_weights"},
       {R"({"tie_word_embeddings": false})", "tie_word_embeddings"},
@@ -149,7 +149,7 @@ TEST_F(ModelFolderTest, RefusesAConfigByTheSettingAtFault) {
   EXPECT_NEAR(loss(), kStoredLoss, 1e-5);
 }
 
-TEST_F(ModelFolderTest, TakesUnequalDropoutRatesWithANotice) {
+TEST_F(FolderTest, TakesUnequalDropoutRatesWithANotice) {
   configure(R"({"attn_pdrop": 0.5})");
   std::string notices;
   const ModelStore model(folder.path(), {[&](std::string_view line) { notices += line; }});
@@ -157,7 +157,7 @@ TEST_F(ModelFolderTest, TakesUnequalDropoutRatesWithANotice) {
   EXPECT_NEAR(loss(), kStoredLoss, 1e-5);
 }
 
-TEST_F(ModelFolderTest, DamageToTheConfigIsRefusedOrHarmless) {
+TEST_F(FolderTest, DamageToTheConfigIsRefusedOrHarmless) {
   const std::string whole = read_json_object(folder / kConfigFile).dump();
   Random random(7);
   for (int round = 0; round < 1000; ++round) {
@@ -170,7 +170,7 @@ TEST_F(ModelFolderTest, DamageToTheConfigIsRefusedOrHarmless) {
   }
 }
 
-TEST_F(ModelFolderTest, SaysWhatAFolderLacks) {
+TEST_F(FolderTest, SaysWhatAFolderLacks) {
   save_tokenizer(folder.path(), *byte_tokenizer());
   EXPECT_TRUE(is_refused({"tokenizer has 256 tokens"}));
   fs::remove(folder / "tokenizer.json");

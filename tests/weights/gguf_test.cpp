@@ -100,6 +100,22 @@ TEST_F(GgufModel, GivesLlama3ScalingAsDivisors) {
   EXPECT_TRUE(refuses([&] { exported(Llama(config)); }, {"qwen2", "RoPE scaling", "hf"}));
 }
 
+TEST_F(GgufModel, AddsAModulesOffset) {
+  Family family = *find_family("llama");
+  family.read = [read = family.read](ConfigReader& file) {
+    ModelSpec spec = read(file);
+    spec.gguf = [plain = spec.gguf] {
+      GgufLayout layout = plain();
+      layout.modules.at("model.norm").offset = 1;
+      return layout;
+    };
+    return spec;
+  };
+  const GgufReader file = exported(Architecture::read(family, small_llama().json(), "config"));
+  EXPECT_EQ(file.tensors.at("output_norm.weight").values[3], 4);
+  EXPECT_EQ(file.tensors.at("blk.0.ffn_norm.weight").values[3], 3);
+}
+
 TEST_F(GgufModel, LeavesRaggedRowsInF16AndVectorsInF32) {
   const GgufReader file = exported(Llama(small_llama()), GgufType::q8_0);
   EXPECT_EQ(file.tensors.at("blk.0.ffn_up.weight").type, 8);
@@ -137,7 +153,7 @@ TEST_F(GgufModel, RefusesTokenizersThatLlamaCppWouldNotFollow) {
       exported(vocabulary);
     };
   };
-  EXPECT_TRUE(refuses(changed([](Vocabulary& v) { v.family.clear(); }), {"other tokens", "--format hf"}));
+  EXPECT_TRUE(refuses(changed([](Vocabulary& v) { v.family.clear(); }), {"other tokens", R"(format = "hf")"}));
   EXPECT_TRUE(refuses([&] { exported(Vocabulary{.tokens = {"a", "aa"}, .kinds = {kNormal, kNormal}}); }, {"other"}));
   EXPECT_TRUE(refuses(changed([](Vocabulary& v) { v.tokens[10] = "ab"; }), {"two tokens", "'ab'"}));
   EXPECT_TRUE(refuses(changed([](Vocabulary& v) { v.tokens[3] = "<0x00>"; }), {"eos_token"}));
