@@ -8,9 +8,8 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
-
-from elf import Elf
 
 ROOT = Path(__file__).resolve().parents[1]
 ENVIRONMENT = ROOT / ".env"
@@ -59,18 +58,28 @@ def private_name(name: str, source: Path) -> str:
     return name.replace(".so", f"-whelp-{digest}.so", 1)
 
 
-def isolate(files: list[Path], libraries: list[Path]) -> None:
-    """Keeps the libraries' symbols apart from those of other copies in the process.
+def symbols(file: Path) -> list[tuple[str, str, str]]:
+    """The name, the version (which may be empty) and nm's letter for each dynamic symbol, defined or needed."""
+    return re.findall(r"^([^@ ]+)@*(\S*) (\w)", run("nm", "--dynamic", "--portability", file), re.MULTILINE)
 
-    A private file name is not enough. PyTorch makes its libstdc++ and libgomp global, so they would answer for ours,
-    and two copies of libstdc++ would share their unique symbols, which corrupts both their locales.
+
+def isolate(files: list[Path], libraries: list[Path]) -> None:
+    """Renames the libraries' versioned and unique symbols, to keep them apart from other copies in the process.
+
+    A private file name, which is all that auditwheel gives, is not enough. PyTorch makes its libstdc++ and libgomp
+    global, so they would answer for ours, and two copies of libstdc++ would share their unique symbols, which corrupts
+    both their locales.
     """
-    versions = {version.name for library in libraries for version in Elf(library).defined_versions()}
-    for file in files + libraries:
-        elf = Elf(file)
-        elf.lower_versions(versions)
-        elf.weaken_unique_symbols()
-        file.write_bytes(elf.data)
+    names = {
+        name
+        for library in libraries
+        for name, version, letter in symbols(library)
+        if letter == "u" or (version and letter not in "Uwv")
+    }
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as renaming:
+        renaming.writelines(f"{name} {name}.whelp\n" for name in sorted(names))
+        renaming.flush()
+        run("patchelf", "--rename-dynamic-symbols", renaming.name, *files, *libraries)
 
 
 def blank_source_folders(file: Path) -> None:

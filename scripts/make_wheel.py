@@ -13,8 +13,7 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-from bundle import ENVIRONMENT, ROOT, bundle
-from elf import Elf
+from bundle import ENVIRONMENT, ROOT, bundle, symbols
 from scikit_build_core import build as packer
 from scikit_build_core.build import build_sdist
 
@@ -34,7 +33,7 @@ def run(*command: str | Path, **variables: str) -> None:
 
 def platform_tag(binaries: list[Path]) -> str:
     """The oldest manylinux whose glibc and libgcc have all that the binaries ask for."""
-    names = {version.name for file in binaries for version in Elf(file).needed_versions()}
+    names = {version for file in binaries for _, version, _ in symbols(file)}
     minors = [int(name.split(".")[1]) for name in names if name.startswith("GLIBC_2.")]
     minors += [minor for name, minor in LIBGCC_SINCE.items() if name in names]
     return f"manylinux_2_{max(minors)}_{platform.machine()}"
