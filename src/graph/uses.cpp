@@ -47,6 +47,11 @@ int Uses::last(ValueId id) const {
   return readers[id].empty() ? definition[id] : readers[id].back();
 }
 
+bool is_added_to(const Graph& graph, const Uses& uses, ValueId id) {
+  const auto adds_to_it = [&](int reader) { return std::ranges::count(graph.nodes[reader].addends, id) > 0; };
+  return id != kAbsent && std::ranges::any_of(uses.readers[id], adds_to_it);
+}
+
 void prune(Graph& graph) {
   std::vector<bool> needed = Uses(graph).is_result;
   std::vector<Node> kept;

@@ -27,6 +27,9 @@ struct Uses {
   int end;
 };
 
+/// Whether a node adds to the value in place, after which it is gone.
+bool is_added_to(const Graph& graph, const Uses& uses, ValueId id);
+
 /// Drops the nodes that no result and no mutation depends on.
 void prune(Graph& graph);
 

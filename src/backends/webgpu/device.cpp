@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/webgpu/gemm/tuning.h"
 #include "backends/webgpu/runtime/lowering.h"
 #include "backends/webgpu/runtime/memory_size.h"
 #include "backends/webgpu/runtime/program.h"

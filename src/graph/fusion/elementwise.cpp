@@ -81,6 +81,7 @@ class Rematerializer {
 
   void consider(const Node& node) {
     if (!node.op.is<op::Primitive>() || reaches_memory(node.outputs[0])) return;
+    if (std::ranges::any_of(node.inputs, [&](ValueId id) { return is_added_to(graph_, uses_, id); })) return;
     const int64_t elements = graph_.values[node.outputs[0]].type.elements();
     Recipe recipe;
     for (const ValueId id : std::set(node.inputs.begin(), node.inputs.end())) {
@@ -183,7 +184,8 @@ class Grouper {
     }
     close_if([&](const Group& group) { return feeds(group, node); });
     std::ranges::sort(joined);
-    if (graph_.values[result].home != kAbsent) return close(joined);
+    // Gradient checkpointing could not repeat a kernel that reached into the next block.
+    if (graph_.values[result].home != kAbsent || graph_.values[result].is_checkpoint) return close(joined);
     open_.push_back(std::move(joined));
     if (open_.size() > kMostOpenGroups) close_if([&](const Group& group) { return &group == &open_.front(); });
   }

@@ -48,6 +48,9 @@ class Recomputer {
     for (const ValueId addend : node.addends) {
       if (addend != kAbsent && (uses_.readers[addend].size() > 1 || !repetition_of(addend))) return std::nullopt;
     }
+    for (const ValueId input : node.inputs) {
+      if (is_added_to(graph_, uses_, input) && !repetition_of(input)) return std::nullopt;
+    }
     return traits(node.op).mutates ? std::nullopt : std::optional(node);
   }
 
