@@ -2,6 +2,8 @@
 
 #include "backends/cuda/attention/tiled_attention.h"
 #include "backends/cuda/runtime/overlap.cuh"
+#include "core/error.h"
+#include "core/mentions.h"
 
 // A thread block for each token and head, bound by the latency of reading the KV cache. A few lanes share a key, so
 // that hundreds of keys are on their way at once. Each such team keeps a running softmax, and they are merged at the
@@ -14,8 +16,12 @@ constexpr int kMostWarps = 16;
 /// What a lane has of a head.
 constexpr int kPerLane = op::Attention::kMaxHeadSize / kWarp;
 constexpr unsigned kBlockTokens = op::CachedAttention::kBlockTokens;
-/// So much of a block table waits in shared memory. Behind that many keys, one more read from the table is no delay.
-constexpr unsigned kStagedEntries = 512;
+/// Of a team, in one round.
+constexpr int kKeys = 4;
+/// A block table waits in shared memory, and the last round may look this far past its end.
+constexpr int kSpareEntries = kKeys * kMostWarps * (kWarp / 8) / kBlockTokens;
+/// With the 16 KiB for merging, that stays within the 48 KiB that every kernel gets.
+constexpr int64_t kMostTableBlocks = 4096;
 
 template <typename T>
 struct Arguments {
@@ -39,7 +45,7 @@ struct Arguments {
   __device__ bool is_in_pool(unsigned block) const { return block < pool_blocks; }
 
   __device__ T* row_in(unsigned block, unsigned position) const {
-    return pool + int64_t{block * kBlockTokens + position % kBlockTokens} * (2 * kv_width);
+    return pool + uint64_t{block * kBlockTokens + position % kBlockTokens} * static_cast<unsigned>(2 * kv_width);
   }
 };
 
@@ -56,10 +62,10 @@ __global__ void append_kernel(const Arguments<T> p) {
   for (int c = threadIdx.x; c < 2 * p.kv_width; c += blockDim.x) row[c] = p.qkv_of(token)[p.width + c];
 }
 
-/// kLanes lanes share a key, and each moves N elements at a time.
+/// kLanes lanes share a key, and each moves N elements at a time. With the registers of two thread blocks to count on,
+/// the compiler starts most loads of a round before it uses the first.
 template <typename T, int N, int kLanes>
-__global__ __launch_bounds__(kMostWarps* kWarp) void attend_kernel(const Arguments<T> p) {
-  constexpr int kKeys = 4;  // of a team, in one round
+__global__ __launch_bounds__(kMostWarps* kWarp, 2) void attend_kernel(const Arguments<T> p) {
   const int token = blockIdx.x;
   const int group = p.width / p.kv_width;
   const int kv_column = blockIdx.y / group * p.head_size;
@@ -67,27 +73,22 @@ __global__ __launch_bounds__(kMostWarps* kWarp) void attend_kernel(const Argumen
   const int team = threadIdx.x / kLanes;
   const int teams = blockDim.x / kLanes;
   const auto column = [&](int i) { return (i / N * kLanes + member) * N; };
+  // Past a head's end a lane reads its start again, which saves a branch for each load. The query is 0 there.
   const auto fetch_head = [&](const T* head) {
-    Vector<T, kPerLane> own = cast<T>(filled<kPerLane>(0));
+    Vector<T, kPerLane> own;
 #pragma unroll
-    for (int i = 0; i < kPerLane; i += N) {
-      if (column(i) < p.head_size) copy_words<T, N>(&own[i], head + column(i));
-    }
+    for (int i = 0; i < kPerLane; i += N) copy_words<T, N>(&own[i], head + (column(i) < p.head_size ? column(i) : 0));
     return own;
   };
 
   // An earlier kernel may yet change the position, which makes this a bad hint and no more. None changes the table.
   const int likely_last = __ldcg(p.positions + token);
-  const int32_t* table = p.table_of(token);
-  __shared__ int32_t staged[kStagedEntries];
-  for (unsigned i = threadIdx.x; i < p.table_blocks && i < kStagedEntries; i += blockDim.x) staged[i] = table[i];
+  extern __shared__ unsigned staged_table[];  // NOLINT(*-non-const-global-variables): each block has its own
+  for (unsigned i = threadIdx.x; i < p.table_blocks + kSpareEntries; i += blockDim.x) {
+    staged_table[i] = i < p.table_blocks ? p.table_of(token)[i] : 0;
+  }
   __syncthreads();
-  const auto block_of = [&](unsigned position) -> unsigned {
-    const unsigned entry = position / kBlockTokens;
-    if (entry < kStagedEntries) return staged[entry];
-    return __ldg(table + entry);
-  };
-  const auto row_of = [&](unsigned position) { return p.row_in(block_of(position), position); };
+  const auto row_of = [&](unsigned position) { return p.row_in(staged_table[position / kBlockTokens], position); };
   if (p.appends && p.is_in_table(likely_last)) {
     for (int i = 2 * p.attention.first_key(likely_last) + threadIdx.x; i < 2 * likely_last; i += blockDim.x) {
       prefetch(row_of(i / 2) + i % 2 * p.kv_width + kv_column);
@@ -97,9 +98,11 @@ __global__ __launch_bounds__(kMostWarps* kWarp) void attend_kernel(const Argumen
 
   const int last = p.positions[token];
   const T* fresh = p.qkv_of(token) + p.width + kv_column;
-  const Floats<kPerLane> query = cast<float>(fetch_head(p.qkv_of(token) + blockIdx.y * p.head_size));
+  Floats<kPerLane> query = cast<float>(fetch_head(p.qkv_of(token) + blockIdx.y * p.head_size));
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) query[i] = column(i) < p.head_size ? query[i] : 0;
   T* y = p.y + int64_t{token} * p.width + blockIdx.y * p.head_size;
-  if (!p.is_in_table(last) || !p.is_in_pool(block_of(last))) {
+  if (!p.is_in_table(last) || !p.is_in_pool(staged_table[last / kBlockTokens])) {
     for (int c = threadIdx.x; c < p.head_size; c += blockDim.x) y[c] = static_cast<T>(0.0F);
     return;
   }
@@ -109,18 +112,14 @@ __global__ __launch_bounds__(kMostWarps* kWarp) void attend_kernel(const Argumen
   float top = -FLT_MAX;
   float sum = 0;
   for (int first = p.attention.first_key(last); first <= last; first += kKeys * teams) {
-    const T* rows[kKeys];
-#pragma unroll
-    for (int u = 0; u < kKeys; ++u) {
-      const int position = first + u * teams + team;
-      const T* cached = row_of(min(position, last)) + kv_column;
-      rows[u] = position < last ? cached : fresh;
-    }
     Vector<T, kPerLane> keys[kKeys], values[kKeys];
 #pragma unroll
     for (int u = 0; u < kKeys; ++u) {
-      keys[u] = fetch_head(rows[u]);
-      values[u] = fetch_head(rows[u] + p.kv_width);
+      const int position = first + u * teams + team;
+      const T* cached = row_of(position) + kv_column;
+      const T* row = position < last ? cached : fresh;
+      keys[u] = fetch_head(row);
+      values[u] = fetch_head(row + p.kv_width);
     }
     float scores[kKeys];
     float new_top = top;
@@ -207,6 +206,10 @@ Launch compile(Context& context, const op::CachedAttention& attention, const Ins
   const Operand& tables = call.inputs[Op::kBlockTables];
   const Operand& pool = call.inputs[Op::kPool];
   const auto length = static_cast<int>(qkv.rows() / tables.rows());
+  if (tables.columns() > kMostTableBlocks) {
+    refuse("on CUDA, a KV cache holds up to {} tokens of a text: lower {}", kMostTableBlocks * kBlockTokens,
+           option("context"));
+  }
   return with_type(qkv.dtype, [&]<typename T>() {
     const Arguments<T> p{attention,
                          pointer<T>(qkv),
@@ -224,7 +227,8 @@ Launch compile(Context& context, const op::CachedAttention& attention, const Ins
     const auto tokens = static_cast<unsigned>(qkv.rows());
     // Where there are thread blocks enough to fill the device, small ones have less to merge.
     const bool is_crowded = tokens * attention.heads > 2U * context.multiprocessors;
-    const Geometry geometry{dim3(tokens, attention.heads), (is_crowded ? 4U : kMostWarps) * kWarp};
+    const Geometry geometry{dim3(tokens, attention.heads), (is_crowded ? 4U : kMostWarps) * kWarp,
+                            static_cast<int>((p.table_blocks + kSpareEntries) * sizeof(unsigned))};
     Launch attend = overlapping_launcher(context, attend_kernel_for<T>(p.head_size), geometry, p);
     if (p.appends) return attend;
     return in_order({overlapping_launcher(context, append_kernel<T>, {tokens, kMostWarps * kWarp}, p), attend});
