@@ -103,7 +103,7 @@ Command bench_command() {
            "Sequences in a step; by default the preset's, for finetune 16,384 tokens, and for decode 1"},
           {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},
           {"quant", "FORMAT", "For BDH: train for int8, ternary or binary weights. For decode: int8"},
-          {"recompute", "", "Gradient checkpointing for every block"},
+          {"recompute", "", "Gradient checkpointing for every layer"},
           {"profile", "", "Show each operation's time beside its floor"},
           {"lora", "N", "Train an adapter of this rank; 0 trains all the weights", "Fine-tuning"},
           {"context", "N", "Tokens in a sequence; by default 2,048, or a row if that is longer", "Fine-tuning"},

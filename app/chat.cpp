@@ -27,7 +27,7 @@ class Conversation {
   /// The messages of `opening` stay for good. What would make every turn fail is refused now.
   Conversation(Model& model, GenerateOptions opening) : model_(model), opening_(std::move(opening)) {
     if (!model.info().can_chat) {
-      throw InputError("the model has no chat template and no end token, so it cannot chat; use `whelp generate`");
+      throw InputError("the model has no chat template and no EOS token, so it cannot chat; use `whelp generate`");
     }
     std::ignore = model.encode(request("", 0));
   }
@@ -177,7 +177,7 @@ ExitStatus run_chat(const Arguments& arguments) {
       if (!print_answer(answer, printer, json)) break;
       conversation.add_turn(*line, answer.so_far().text);
     } catch (const InputError& error) {
-      print_error(error.what());
+      print_error(error.message());
       if (!typed) status = kBadInput;  // a script does not see the message
     }
   }

@@ -1,15 +1,14 @@
 #include "device_flags.h"
 
+#include <utility>
+
+#include "setting_flags.h"
+
 namespace whelp::app {
 
 std::vector<Flag> with_device_flags(std::vector<Flag> flags) {
-  flags.insert(flags.end(),
-               {{"device", "NAME", "auto, cpu, cuda[:N], webgpu[:N] or reference [auto]", "Device"},
-                {"precision", "NAME", "auto, f32, bf16, f16 or fp8 [auto]", "Device"},
-                {"threads", "N", "CPU threads; 0 means all cores", "Device"},
-                {"deterministic", "", "Give the same bits on every run, at some cost in speed on a GPU", "Device"},
-                {"portable", "", "Leave out the kernels for particular chips", "Device"}});
-  return flags;
+  return with_setting_flags(std::move(flags),
+                            settings_named({"device", "precision", "threads", "deterministic", "portable"}));
 }
 
 DeviceChoice device_choice(const Arguments& arguments) {

@@ -5,6 +5,7 @@
 #include "commands.h"
 #include "console.h"
 #include "device_flags.h"
+#include "setting_flags.h"
 #include "whelp/model.h"
 
 namespace whelp::app {
@@ -28,13 +29,15 @@ ExitStatus run_eval(const Arguments& arguments) {
               {.quant = arguments.text("quant").value_or("")}, print_notice);
   const Evaluation result = model.eval(options);
   if (json) {
-    nlohmann::ordered_json report{
-        {"loss", result.loss}, {"tokens", result.tokens}, {"bits_per_byte", result.bits_per_byte}};
+    nlohmann::ordered_json report{{"loss", result.loss},
+                                  {"perplexity", result.perplexity()},
+                                  {"tokens", result.tokens},
+                                  {"bits_per_byte", result.bits_per_byte}};
     if (result.state_bytes > 0) report["state_bytes"] = result.state_bytes;
     print_json(report);
   } else {
-    print_result(fmt::format("loss           {:.4f}\ntokens         {}\nbits per byte  {:.4f}\n", result.loss,
-                             with_commas(result.tokens), result.bits_per_byte));
+    print_result(fmt::format("loss           {:.4f}\nperplexity     {:.2f}\ntokens         {}\nbits per byte  {:.4f}\n",
+                             result.loss, result.perplexity(), with_commas(result.tokens), result.bits_per_byte));
     if (result.state_bytes > 0) print_result(fmt::format("state bytes    {}\n", with_commas(result.state_bytes)));
   }
   return kDone;
@@ -43,25 +46,19 @@ ExitStatus run_eval(const Arguments& arguments) {
 }  // namespace
 
 Command eval_command() {
+  std::vector<Flag> flags{
+      {"context", "N",
+       "Tokens in each window; by default the model's context, up to 2048 or what 99% of the rows need"},
+      {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
+      {"quant", "FORMAT", "int8: quantize the matrices to 8 bits as they are loaded"},
+      {"state", "NAME", "f32 or int8: score each window in chunks, carrying a state of this form", "BDH"},
+      {"chunk", "N", "With --state, the tokens in each chunk [64]", "BDH"}};
+  const std::vector<SettingInfo> reading =
+      settings_named({"format", "encoding", "raw", "split_special_tokens", "columns", "system", "chat_template"});
   return {.name = "eval",
-          .summary = "Score a text with a trained model",
+          .summary = "Score a text with a trained model: its loss and perplexity",
           .positionals = {{"MODEL", kModelHelp}, {.name = "DATA", .help = kDataHelp, .repeatable = true}},
-          .flags = with_device_flags({
-              {"context", "N",
-               "Tokens in each window; by default the model's context, up to 2048 or what 99% of the rows need"},
-              {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
-              {"quant", "FORMAT", "int8: round the matrices to 8 bits as they are loaded"},
-              {"encoding", "NAME", "Of the files: utf-8, utf-16le, utf-16be, windows-1252 or latin-1"},
-              {"format", "NAME",
-               "Of the files: text, json, csv, tsv, quoted, unquoted, parquet or tokens; by default their names tell"},
-              {"split-special-tokens", "", "Keep text that spells a special token as text"},
-              {"columns", "PAIRS", "Which columns of the rows to read, as in prompt=question,completion=answer"},
-              {"system", "TEXT", "A system message for each row that has none"},
-              {"chat-template", "FILE", "A Jinja file in place of the model's template; none leaves prompts bare"},
-              {"raw", "", "Keep byte-order marks and line ends as they are"},
-              {"state", "NAME", "f32 or int8: score each window in chunks, carrying a state of this form", "BDH"},
-              {"chunk", "N", "With --state, the tokens in each chunk [64]", "BDH"},
-          }),
+          .flags = with_device_flags(with_setting_flags(std::move(flags), reading)),
           .examples = {"whelp eval run held-out.txt --json"},
           .run = run_eval};
 }

@@ -35,7 +35,7 @@ Command export_command() {
                      "hf: a Hugging Face folder; gguf: a file for llama.cpp; packed: a low-bit BDH in one file"},
                     {"out", "PATH", "Where to write it"},
                     {"quant", "NAME",
-                     "For gguf, f16 or q8_0 [f16]; for packed, round the matrices to int8, ternary or binary"},
+                     "For gguf, f16 or q8_0 [f16]; for packed, quantize the matrices to int8, ternary or binary"},
                     {"force", "", "Replace what is already at --out"}},
           .examples = {"whelp export run --format hf --out merged",
                        "whelp export run --format gguf --quant q8_0 --out model.gguf",

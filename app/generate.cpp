@@ -50,7 +50,7 @@ std::vector<GenerationStream> start_all(Model& model, const std::vector<Generate
       streams.push_back(model.stream(request));
     } catch (const InputError& error) {
       if (requests.size() == 1) throw;
-      throw InputError(fmt::format("--prompt {} of {}: {}", streams.size() + 1, requests.size(), error.what()));
+      throw InputError(fmt::format("--prompt {} of {}: ", streams.size() + 1, requests.size()) + error.message());
     }
   }
   return streams;
@@ -84,7 +84,7 @@ ExitStatus run_generate(const Arguments& arguments) {
   TextPrinter printer;
   Model model(arguments.list("MODEL").front(), device_choice(arguments), options, printer.on_notice());
   if (arguments.on("chat") && !model.info().can_chat) {
-    throw InputError("the model has no chat template and no end token, so it cannot chat; leave --chat out");
+    throw InputError("the model has no chat template and no EOS token, so it cannot chat; leave --chat out");
   }
 
   std::vector<GenerationStream> streams = start_all(model, requests);

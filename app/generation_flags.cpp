@@ -6,7 +6,7 @@ namespace whelp::app {
 
 std::vector<Flag> with_model_flags(std::vector<Flag> flags) {
   flags.insert(flags.end(),
-               {{"quant", "FORMAT", "int8: round the matrices to 8 bits as they are loaded"},
+               {{"quant", "FORMAT", "int8: quantize the matrices to 8 bits as they are loaded"},
                 {"state", "NAME", "f32, or int8 to pack the recurrent state [f32]", "BDH"},
                 {"dense", "", "Read every neuron, and not only those that fire: slower, as a check", "BDH"}});
   return flags;
@@ -23,13 +23,14 @@ std::vector<Flag> with_sampling_flags(std::vector<Flag> flags) {
   const std::string group = "Sampling";
   flags.insert(
       flags.end(),
-      {{"max-tokens", "N", fmt::format("The most tokens to draw [{}]", defaults.max_tokens), group},
+      {{"max-tokens", "N", fmt::format("The most tokens to generate [{}]", defaults.max_tokens), group},
        {"temperature", "X",
         fmt::format("Higher is more varied; 0 is greedy [the model's, or {}]", GenerateOptions::kUsualTemperature),
         group},
-       {"top-k", "N", "Sample among this many of the likeliest tokens; 0 means all [the model's, or 0]", group},
-       {"top-p", "X", "Sample among the fewest tokens whose probabilities add up to this [the model's, or 1]", group},
-       {"min-p", "X", "Leave out tokens less than this share as likely as the likeliest [the model's, or 0]", group},
+       {"top-k", "N", "Sample among this many of the most probable tokens; 0 means all [the model's, or 0]", group},
+       {"top-p", "X", "Nucleus sampling: the fewest tokens whose probabilities add up to this [the model's, or 1]",
+        group},
+       {"min-p", "X", "Leave out tokens below this fraction of the highest probability [the model's, or 0]", group},
        {"repetition-penalty", "X", "Above 1, make tokens that the text has less likely [the model's, or 1]", group},
        {"seed", "N", "The same seed gives the same text [a fresh one, which --json reports]", group},
        {"stop", "TEXT", "End just before this text; may be given more than once", group},

@@ -12,7 +12,7 @@ std::vector<Flag> with_model_flags(std::vector<Flag> flags);
 /// It leaves the batch size and the context to the command.
 ModelOptions model_options(const Arguments& arguments);
 
-/// Adds --max-tokens, --temperature and the others that say how to draw and when to stop.
+/// Adds --max-tokens, --temperature and the others that say how to sample and when to stop.
 std::vector<Flag> with_sampling_flags(std::vector<Flag> flags);
 /// It has no prompt yet.
 GenerateOptions sampling_options(const Arguments& arguments);

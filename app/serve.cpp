@@ -77,7 +77,7 @@ ExitStatus run_serve(const Arguments& arguments) {
 
   std::atomic<bool> serving = false;  // later notices are about single requests, and would flood the log
   std::set<std::string> noticed;
-  Model model = open_model(arguments, options.batch_size, [&](std::string_view notice) {
+  Model model = open_model(arguments, options.batch_size, [&](const Notice& notice) {
     if (!serving && noticed.emplace(notice).second) print_notice(notice);
   });
   Service service(model, access, options);

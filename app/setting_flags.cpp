@@ -1,5 +1,9 @@
 #include "setting_flags.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+
 #include "spelling.h"
 
 namespace whelp::app {
@@ -27,9 +31,19 @@ SettingValue given_value(const Arguments& arguments, const std::string& flag, Se
 
 }  // namespace
 
+std::vector<SettingInfo> settings_named(std::initializer_list<std::string_view> names) {
+  std::vector<SettingInfo> settings = training_settings();
+  std::erase_if(settings, [&](const SettingInfo& setting) { return std::ranges::count(names, setting.name) == 0; });
+  return settings;
+}
+
 std::vector<Flag> with_setting_flags(std::vector<Flag> flags, std::span<const SettingInfo> settings) {
   for (const SettingInfo& setting : settings) {
-    flags.push_back({flag_name(setting.name), placeholder(setting.type), setting.help, setting.group});
+    Flag flag{flag_name(setting.name), placeholder(setting.type), setting.help, setting.group};
+    if (setting.type == SettingType::boolean && setting.default_value.ends_with("true")) {
+      flag.help += fmt::format("; --{}=false turns it off", flag.name);
+    }
+    flags.push_back(std::move(flag));
   }
   return flags;
 }

@@ -7,8 +7,8 @@
 namespace whelp::app {
 
 NoticeCallback TextPrinter::on_notice() {
-  return [this](std::string_view notice) {
-    if (std::ranges::find(notices_, notice) == notices_.end()) notices_.emplace_back(notice);
+  return [this](const Phrase& notice) {
+    if (std::ranges::find(notices_, notice) == notices_.end()) notices_.push_back(notice);
     if (!within_text_) give_notices();
   };
 }

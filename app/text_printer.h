@@ -1,6 +1,5 @@
 #pragma once
 
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -27,7 +26,7 @@ class TextPrinter {
   void give_notices();
 
   bool within_text_ = false;
-  std::vector<std::string> notices_;
+  std::vector<Phrase> notices_;
   size_t given_ = 0;
 };
 

@@ -24,7 +24,9 @@ std::string spell(const OptionMention& option) {
 std::string spell(const CommandMention& command) {
   // Only the command line writes token files.
   if (command.name == "tokenize") return "`whelp tokenize`";
-  if (command.name == "eval") return "Model.evaluate()";
+  if (command.name == "eval") return "Model.eval()";
+  if (command.options.size() == 1 && command.options[0].name == "help")
+    return fmt::format("help(whelp.{})", command.name);
   std::string arguments = command.path.empty() ? "" : fmt::format("{:?}", command.path);
   if (arguments.empty() && !command.options.empty()) arguments = "...";
   for (const OptionMention& option : command.options) arguments += ", " + spell(option);

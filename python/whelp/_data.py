@@ -31,11 +31,13 @@ _FILE_OPTIONS = ("format", "encoding", "raw")
 _DATA_FILE = re.compile(r"\S+\.(txt|md|jsonl?|ndjson|[ct]sv|bin|gz|zst|parquet)|hf://\S+", re.IGNORECASE)
 _LONGEST_PATH = 4096
 _SPOOLED = re.compile(r"\.(data|val)-[0-9a-f]{16,32}\.jsonl")
+# A quoted path that ends in such a name. A quote before a letter is an apostrophe.
+_PLACE_IN_SPOOL = re.compile(r"(?<!\w)'(?:[^']|'\w)*?\.(data|val)-[0-9a-f]{16}\.jsonl'(?:, line (\d+))?")
 _KEPT_S = 30 * 24 * 3600
 
 
 def as_pairs(columns: Columns | None) -> str | None:
-    """As `--columns` takes them."""
+    """As the engine takes them: "prompt=question,completion=answer"."""
     if isinstance(columns, Mapping):
         return ",".join(f"{key}={column}" for key, column in columns.items()) or None
     return columns
@@ -56,6 +58,11 @@ def items_kept_in(out: Path, name: str) -> list[PathLike]:
         return []
     except OSError as error:
         raise InputError(f"cannot read {error.filename!r}: {error.strerror}") from None
+
+
+def name_items(message: str) -> str:
+    """The engine names a line of a spool's file, which the caller knows as an item: `data[41]`."""
+    return _PLACE_IN_SPOOL.sub(lambda it: f"{it[1]}[{int(it[2]) - 1}]" if it[2] else f"`{it[1]}`", message)
 
 
 class Spool:

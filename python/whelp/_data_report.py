@@ -11,7 +11,7 @@ from . import _core
 from ._data import Data, Spool
 from ._engine import engine_call, poll
 from ._training import Setting, plain_settings
-from ._wording import check_names, in_python_terms, log_notice, with_margins
+from ._wording import check_names, log_notice, with_margins
 
 _MASKED = -100
 _LONGEST_BAR = 40
@@ -78,4 +78,4 @@ def data(data: Data, *, limit: int = 3, **settings: Setting) -> DataReport:
 
 def _log(kind: str, fields: Mapping[str, Any]) -> None:
     if kind == "notice":
-        log_notice(in_python_terms(fields["text"]))
+        log_notice(fields["text"])

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from . import _core
-from ._wording import in_python_terms
+from ._data import name_items
 
 # Long enough to save a large checkpoint.
 _EXIT_PATIENCE_S = 60
@@ -129,7 +129,7 @@ def _fill_closed_streams() -> None:
 
 @contextmanager
 def engine_call(*, needs_device: bool = True) -> Iterator[None]:
-    """Surrounds each call into the engine, and words its errors for Python."""
+    """Surrounds each call into the engine, and names the caller's items in its errors."""
     if _process.has_lost_locks or (needs_device and _process.has_lost_devices):
         raise _core.Error(
             "this process was forked after whelp had used a device, whose threads do not survive a fork: "
@@ -144,7 +144,7 @@ def engine_call(*, needs_device: bool = True) -> Iterator[None]:
         poll()
         yield
     except _core.Error as error:
-        error.args = (in_python_terms(str(error)),)
+        error.args = (name_items(str(error)),)
         raise
     finally:
         _process.calls.pop(call, None)

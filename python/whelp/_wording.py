@@ -1,60 +1,14 @@
-"""The engine speaks of flags and files. This turns its words into those of the caller."""
+"""What the package itself shows and says: hints, docs, examples and notices."""
 
 import difflib
+import inspect
+import itertools
 import logging
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from . import _core
-
-_SWITCHES = {"resume", "force", "raw", "recompute", "split_special_tokens"}
-_OPTIONS = {
-    *_core.setting_names(),
-    *_SWITCHES,
-    *("out", "config", "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop", "restart"),
-    *("row_length", "limit"),
-}
-_PHRASES = {
-    "files, folders, or - for standard input": "a path, or an iterable of paths, texts, chats or rows",
-    "the same command": "the same call",
-    "DATA": "`data`",
-}
-
-# A quoted text is the user's, and one in backticks is a command for the shell.
-_QUOTED = r"(?<!\w)'.*?'(?!\w)|`.*?`"
-# The words that follow a flag as its value, and not as the rest of the sentence.
-_VALUE = (
-    r"\d+|RANK|FILE|b?f\d+|int8|ternary|text|tokens|hf|gguf|none|quoted|unquoted|parquet|packed|bpe:N|utf-\w+|windows-1252|adamw|sgd|adagrad|lamb|muon"
-    r"|[\w.]+/[\w.-]*\w|(?:gpt2|llama|bdh)-\w+"
-)
-_PART = re.compile(
-    "|".join(map(re.escape, _PHRASES))
-    + rf"|{_QUOTED}|(?<![\w-])--(?P<no>no-)?(?P<flag>[a-z0-9-]*\w)(?P<off>=false)?(?: (?P<value>{_VALUE})\b)?"
-)
-# As _data.py names the files that hold the items of an iterable.
-_ITEMS_FILE = re.compile(r"[/'][.](data|val)-[0-9a-f]{16}[.]jsonl'$")
-_PLACE = re.compile(rf"({_QUOTED})(?:, line (\d+))?")
-
-
-def in_python_terms(message: str) -> str:
-    return _PART.sub(_reword, _PLACE.sub(_name_item, message))
-
-
-def _name_item(place: re.Match[str]) -> str:
-    if not (file := _ITEMS_FILE.search(place[1])):
-        return place[0]
-    return f"{file[1]}[{int(place[2]) - 1}]" if place[2] else f"`{file[1]}`"
-
-
-def _reword(part: re.Match[str]) -> str:
-    name = (part["flag"] or "").replace("-", "_")
-    if name not in _OPTIONS:
-        return _PHRASES.get(part[0], part[0])
-    if part["no"] or part["off"]:
-        return f"{name}=False"
-    if value := part["value"]:
-        return f"{name}={value}" if value.isdigit() or value.isupper() else f'{name}="{value}"'
-    return f"{name}=True" if name in _SWITCHES else f"`{name}`"
+from ._data import name_items
 
 
 def check_names(given: Iterable[str], known: Collection[str]) -> None:
@@ -64,6 +18,14 @@ def check_names(given: Iterable[str], known: Collection[str]) -> None:
             nearest = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {nearest[0]!r}?" if nearest else f"there are {', '.join(sorted(known))}"
             raise _core.InputError(f"there is no option {name!r}; {hint}")
+
+
+def list_settings_in_doc(function: Callable[..., object]) -> None:
+    """Ends its docstring with a line for each setting."""
+    sections = []
+    for group, settings in itertools.groupby(_core.training_settings(), lambda setting: setting["group"]):
+        sections.append(f"{group}:\n" + "".join(f"    {it['name']}: {it['help']}\n" for it in settings))
+    function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or "") + "\n", *sections])
 
 
 def harmless(text: str) -> str:
@@ -81,4 +43,4 @@ def with_margins(lines: Iterable[tuple[str, bool]], *, colour: bool) -> str:
 
 
 def log_notice(text: str) -> None:
-    logging.getLogger("whelp").warning("%s", harmless(text))
+    logging.getLogger("whelp").warning("%s", harmless(name_items(text)))

@@ -20,7 +20,7 @@
 #include "train/config/settings_table.h"
 #include "train/run/fine_tuning.h"
 #include "train/run/long_rows.h"
-#include "weights/model_folder.h"
+#include "weights/folder_source.h"
 
 namespace whelp {
 namespace {

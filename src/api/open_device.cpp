@@ -1,5 +1,6 @@
 #include "api/open_device.h"
 
+#include "api/kernel_cache.h"
 #include "core/error.h"
 #include "core/mentions.h"
 #include "core/system.h"
@@ -23,6 +24,7 @@ ChosenDevice open_device(const DeviceChoice& choice, const NoticeCallback& on_no
     notify(on_notice, "using {} ({}) in {}{}", info.id, info.name, precision,
            fell_back ? phrase(": no GPU will do (see {})", command("devices")) : "");
   }
+  device->kernel_cache() = kernel_cache_in(cache_folder());
   auto cache = std::make_unique<TuningCache>(device->tuning(), cache_folder());
   return {std::move(device), precision, std::move(cache)};
 }

@@ -59,12 +59,12 @@ std::string default_value(const Setting& setting, const Presets& presets) {
   const std::string own =
       setting.derived == nullptr && setting.accepts(setting.initial) ? as_text(setting.initial) : "";
   if (!presets.merged.contains(name)) return own;
-  return own.empty() || presets.all_set(name) ? std::string(kFromPreset) : fmt::format("{}, or {}", kFromPreset, own);
+  if (presets.all_set(name)) return std::string(kFromPreset);
+  return fmt::format("{}, {}", kFromPreset, own.empty() ? "if any" : "or " + own);
 }
 
 /// Empty for a switch, and for a text that is free.
 std::string accepted_values(const Setting& setting) {
-  if (setting.name == "model") return fmt::to_string(fmt::join(preset_names(), ", "));
   if (setting.type() == SettingType::boolean) return "";
   if (setting.type() == SettingType::text) return fmt::to_string(fmt::join(setting.choices, ", "));
   const auto [low, high, open_low, open_high] = setting.range;
@@ -74,15 +74,16 @@ std::string accepted_values(const Setting& setting) {
 }
 
 SettingInfo describe_setting(const Setting& setting, const Presets& presets) {
-  SettingInfo info{
-      .name = std::string(setting.name),
-      .type = setting.type(),
-      .group = std::string(setting.group),
-      .help = std::string(setting.help),
-      .description = fmt::format("{}.{}{}", setting.help, setting.details.empty() ? "" : " ", setting.details),
-      .accepted_values = accepted_values(setting),
-      .default_value = default_value(setting, presets),
-      .may_change_on_resume = setting.on_resume == Setting::OnResume::free};
+  std::string help(setting.help);
+  if (setting.name == "model") help += fmt::format(": {}", fmt::join(preset_names(), ", "));
+  SettingInfo info{.name = std::string(setting.name),
+                   .type = setting.type(),
+                   .group = std::string(setting.group),
+                   .help = help,
+                   .description = fmt::format("{}.{}{}", help, setting.details.empty() ? "" : " ", setting.details),
+                   .accepted_values = accepted_values(setting),
+                   .default_value = default_value(setting, presets),
+                   .may_change_on_resume = setting.on_resume == Setting::OnResume::free};
   if (info.type == SettingType::text && !info.accepted_values.empty()) info.help += ": " + info.accepted_values;
   const std::string& value = info.default_value;
   const bool goes_without_saying = value.empty() || value == "0" || value == "false" || value.starts_with(kFromPreset);

@@ -97,7 +97,8 @@ def test_generate_prints_the_prompt_and_json_the_continuation(whelp, model):
 
 def test_eval(whelp, model, verse):
     result = whelp.json("eval", model, verse)
-    assert list(result) == ["loss", "tokens", "bits_per_byte"]
+    assert list(result) == ["loss", "perplexity", "tokens", "bits_per_byte"]
+    assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
     assert result["tokens"] == len(verse.read_text(encoding="utf-8")) - 1
     bits = result["loss"] * result["tokens"] / math.log(2)
     assert result["bits_per_byte"] == pytest.approx(bits / verse.stat().st_size, rel=1e-3)

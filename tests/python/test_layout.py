@@ -197,3 +197,34 @@ def test_only_the_system_files_know_the_system_or_the_chip():
 )
 def test_ties_to_a_system_are_seen(line, ties):
     assert system_ties(line) == ties
+
+
+def test_the_engine_spells_nothing_of_the_command_line():
+    """It mentions options and commands with core/mentions.h, and each front end spells them."""
+    other_programs = re.compile(r"zstd -d|soffice |srun ")
+    spelling = re.compile(r"(?<![\w-])--[a-z]|`whelp |\bDATA\b")
+    found = [
+        f"{path.relative_to(REPOSITORY)}: {text}"
+        for path in sources("src")
+        for text in re.findall(r'//.*|("(?:[^"\\\n]|\\.)*")', path.read_text(encoding="utf-8"))
+        if spelling.search(text) and not other_programs.search(text)
+    ]
+    assert found == []
+
+
+def test_only_a_familys_own_file_knows_it():
+    # Tokenizers have patterns that bear these names, and the benchmarks list published shapes.
+    may_name = ("src/models/families/", "src/text/", "src/weights/gguf_tokenizer.cpp", "src/api/bench/shapes.cpp")
+    names = "|".join(path.stem for path in (REPOSITORY / "src/models/families").glob("*.cpp"))
+    naming = re.compile(rf"""(["'])(?:{names})\1|\bis_(?:{names})\b|#include "models/families/""", re.IGNORECASE)
+    casting = re.compile(r"dynamic_(?:pointer_)?cast<[^>]*(?:Architecture|Definition|Family|Model)")
+    found = {}
+    for top in ("app", "include", "python", "src"):
+        for path in (REPOSITORY / top).rglob("*"):
+            name = path.relative_to(REPOSITORY).as_posix()
+            if path.suffix not in (".cpp", ".cu", ".h", ".inc", ".js", ".py") or name.startswith(may_name):
+                continue
+            code = re.sub(r"^\s*//.*", "", path.read_text(encoding="utf-8"), flags=re.MULTILINE)
+            if match := naming.search(code) or casting.search(code):
+                found[name] = match[0]
+    assert found == {}

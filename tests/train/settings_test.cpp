@@ -52,6 +52,15 @@ TEST(Presets, BecomeAStep) {
   EXPECT_TRUE(config.settings.decay_vectors);
 }
 
+TEST(Settings, AreEachDeclaredOnceAndForOptimizersThatExist) {
+  for (const Setting& setting : settings_table()) {
+    EXPECT_EQ(find_setting(setting.name), &setting) << setting.name;
+    for (const auto& [optimizer, value] : setting.optimizers) {
+      EXPECT_TRUE(optimizer_choice(optimizer).defaults.contains(std::string(setting.name))) << setting.name;
+    }
+  }
+}
+
 TEST(Settings, DefaultsAreInTheirOwnRanges) {
   for (const OptimizerChoice& optimizer : optimizer_choices()) {
     EXPECT_EQ(check_settings(optimizer.defaults), optimizer.defaults);
@@ -153,9 +162,9 @@ TEST(LoraSettings, ChooseModulesByTheEndsOfTheirNames) {
 }
 
 TEST(LoraSettings, NeedATrainedTransformer) {
-  EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora", 4}}); }, {"random weights", "--model"}));
+  EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora", 4}}); }, {"random weights", "`model`"}));
   EXPECT_TRUE(refuses([] { preset_settings("bdh-tiny", {{"lora", 4}, {"model", "/m"s}}); }, {"is a BDH"}));
-  EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora_alpha", 4}}); }, {"lora_alpha", "--lora RANK"}));
+  EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora_alpha", 4}}); }, {"lora_alpha", "lora = RANK"}));
 }
 
 TEST(Tuning, LowersTheRateWithTheWidthButNotForLora) {
@@ -213,7 +222,7 @@ TEST(BdhSettings, CutTheContextIntoChunks) {
   EXPECT_EQ(cut(4096), Cut(16, 256));
   EXPECT_EQ(cut(1000), Cut(4, 250));
   EXPECT_EQ(cut(101), Cut(1, 101));
-  EXPECT_TRUE(refuses([&] { cut(1009); }, {"1009", "--chunk", "768"}));
+  EXPECT_TRUE(refuses([&] { cut(1009); }, {"1009", "`chunk`", "768"}));
 }
 
 TEST(SettingsFile, RefusesByNameAndLine) {

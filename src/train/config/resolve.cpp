@@ -43,7 +43,7 @@ void check_agreement(const Settings& settings) {
            kMaxTokensPerStep);
   }
   if (const auto share = validation_share(settings.val); share && !(*share >= 0 && *share < 1)) {
-    refuse("val must be a share from 0 to below 1, or a path, not {}", *share);
+    refuse("val must be a fraction from 0 to below 1, or a path, not {}", *share);
   }
   check_rule(update_rule(settings));
 }
@@ -61,8 +61,9 @@ Settings settings_from(const SettingValues& given) {
     }
   }
   for (const Setting& setting : settings_table()) {
-    if (setting.derived && !values.contains(std::string(setting.name)))
+    if (setting.derived && !values.contains(std::string(setting.name))) {
       setting.set(settings, setting.derived(settings));
+    }
   }
   derive_sizes(settings);
   check_agreement(settings);

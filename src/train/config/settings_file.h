@@ -19,7 +19,7 @@ struct SettingsFile {
   /// Checked.
   SettingValues values;
   std::vector<std::filesystem::path> data;
-  /// In run.toml: see Course::fingerprint.
+  /// In run.toml: see RunSpec::fingerprint.
   std::string fingerprint;
   /// In run.toml: the one that the run had as version 1, where its rows may be read or split differently now.
   std::string former_fingerprint;

@@ -29,7 +29,7 @@ struct Setting {
   std::string_view name;
   std::string_view help;
 
-  /// Of a number, or of the bytes of a text.
+  /// Of a number, or of the bytes of a text. settings_table.cpp names the usual ones, such as kCount and kFraction.
   Range range;
   /// If not empty, all the texts that it takes.
   std::vector<std::string_view> choices;
