@@ -9,14 +9,13 @@ import { showSurprise } from "./surprise.js";
 import { setUpTabs } from "./tabs.js";
 import { watchTraining } from "./training.js";
 
-const FAMILIES = { gpt2: "GPT-2", llama: "Llama", qwen2: "Qwen2", qwen3: "Qwen3", bdh: "BDH" };
 const LOADERS = { surprise: showSurprise, attention: showLayer, neurons: showLayer, training: watchTraining };
 
 function introduce(name, model) {
   document.title = `${name} · whelp`;
   byId("name").textContent = name;
   const facts = [
-    FAMILIES[model.architecture] ?? model.architecture,
+    model.family,
     `${compact(model.parameters)} parameters`,
     counted(model.layers, "layer"),
     `context of ${whole(model.context)}`,
@@ -32,7 +31,7 @@ async function start() {
   setUpLayers(model.layers);
 
   const views = ["playground", "surprise", "attention"];
-  if (model.architecture === "bdh") views.push("neurons");
+  if (model.has_neurons) views.push("neurons");
   if (model.is_run) views.push("training");
 
   const text = byId("text");

@@ -69,8 +69,8 @@ async function stream(path, body, target) {
       if (text) appendInSight(target, text);
       tokens = usage?.completion_tokens ?? tokens + (text ? 1 : 0);
       if (choices[0]?.finish_reason === "length" && isChat()) ending = " · cut short";
-      const rate = (1000 * tokens) / (performance.now() - start);
-      speed.textContent = `${counted(tokens, "token")} · ${compact(rate)} a second${ending}`;
+      const tokensPerSecond = (1000 * tokens) / (performance.now() - start);
+      speed.textContent = `${counted(tokens, "token")} · ${compact(tokensPerSecond)} tokens/s${ending}`;
     }
   } catch (error) {
     report(error);

@@ -30,7 +30,7 @@ function show({ training = [], validation = [], latest, best }) {
     "Training loss": fourDigits(latest?.loss),
     ...(validation.length > 0 && { "Best validation": fourDigits(best?.val_loss) }),
     "Learning rate": latest?.lr?.toExponential(1) ?? "–",
-    "Tokens a second": compact(latest?.tokens_per_s),
+    "Tokens/s": compact(latest?.tokens_per_s),
     Time: duration(latest?.elapsed_s),
   };
   const entry = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));

@@ -1,7 +1,5 @@
 #include "server/exchange.h"
 
-#include <fmt/format.h>
-
 #include "console.h"
 #include "server/json.h"
 #include "whelp/error.h"
@@ -39,16 +37,14 @@ Response current_error_response() {
   } catch (const HttpError& error) {
     return error_response(error);
   } catch (const InputError& error) {
-    return error_response({400, error.what()});
+    return error_response({400, spelled_for_client(error.message())});
+  } catch (const Error& error) {
+    print_error(error.message());
+    return error_response({500, spelled_for_client(error.message())});
   } catch (const std::exception& error) {
     print_error(error.what());
     return error_response({500, error.what()});
   }
-}
-
-std::string excerpt(std::string_view text) {
-  constexpr size_t kMostBytes = 80;
-  return fmt::format("{:?}{}", text.substr(0, kMostBytes), text.size() > kMostBytes ? "..." : "");
 }
 
 }  // namespace whelp::app

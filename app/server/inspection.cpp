@@ -149,11 +149,13 @@ json inspect_model(const Model& model) {
   const ModelInfo& info = model.info();
   std::error_code ignored;
   return {{"architecture", info.architecture},
+          {"family", info.family},
           {"parameters", info.parameters},
           {"vocabulary", info.vocabulary},
           {"context", info.context},
           {"layers", info.layers},
           {"can_chat", info.can_chat},
+          {"has_neurons", info.has_neurons},
           {"sampling", describe(info.sampling)},
           {"is_run", std::filesystem::is_regular_file(info.path / "metrics.jsonl", ignored)},
           {"device", info.device},

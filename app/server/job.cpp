@@ -25,6 +25,10 @@ constexpr int64_t kDefaultCompletionTokens = 16;
 
 std::string element(std::string_view list, size_t index) { return fmt::format("{}[{}]", list, index); }
 
+HttpError error_in(const std::string& field, const InputError& error, std::string code) {
+  return {400, fmt::format("\"{}\": {}", field, spelled_for_client(error.message())), std::move(code), field};
+}
+
 std::optional<uint64_t> read_seed(Fields& fields) {
   const Json* seed = fields.find("seed");
   if (seed == nullptr) return std::nullopt;
@@ -107,9 +111,9 @@ int64_t check_prompt(const GenerateOptions& options, const std::string& field, c
   try {
     return std::ssize(model.encode(options));
   } catch (const ContextExceeded& error) {
-    throw HttpError(400, fmt::format("\"{}\": {}", field, error.what()), "context_length_exceeded", field);
+    throw error_in(field, error, "context_length_exceeded");
   } catch (const InputError& error) {
-    throw HttpError(400, fmt::format("\"{}\": {}", field, error.what()), "invalid_value", field);
+    throw error_in(field, error, "invalid_value");
   }
 }
 
@@ -195,7 +199,7 @@ Message read_message(Json given, const std::string& field) {
   try {
     return parse_message(serialize(given));
   } catch (const InputError& error) {
-    throw HttpError(400, fmt::format("\"{}\": {}", field, error.what()), "invalid_value", field);
+    throw error_in(field, error, "invalid_value");
   }
 }
 
@@ -221,7 +225,7 @@ void read_chat(Job& job, Fields& fields, GenerateOptions options, const Model& m
   read_the_rest(fields, job.samples);
 
   if (!model.info().can_chat) {
-    throw HttpError(400, "the model has no chat template and no end token, so it cannot chat; use /v1/completions",
+    throw HttpError(400, "the model has no chat template and no EOS token, so it cannot chat; use /v1/completions",
                     "invalid_value", "messages");
   }
   const int64_t room = model.info().context - check_prompt(options, "messages", model);

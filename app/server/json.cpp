@@ -5,32 +5,45 @@
 #include <algorithm>
 #include <cmath>
 
-#include "server/exchange.h"
+#include "server/http_error.h"
 
 namespace whelp::app {
 namespace {
 
-/// Copying and comparing values is recursive, and each takes many times its text, so both their depth and their number
-/// are bounded before any is built.
-void check_size(std::string_view body) {
-  int depth = 0;
-  int values = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < body.size(); ++i) {
-    const char letter = body[i];
-    if (letter == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (letter == '\\') ++i;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    } else if ((letter == '[' || letter == '{' || letter == ',') && ++values > kMostValues) {
-      throw HttpError(400, fmt::format("the body has more than {} values", kMostValues), "invalid_json");
-    } else if ((letter == '[' || letter == '{') && ++depth > kMostNesting) {
-      throw HttpError(400, fmt::format("the body is nested more than {} levels deep", kMostNesting), "invalid_json");
-    }
+using Builder = nlohmann::detail::json_sax_dom_parser<Json, nlohmann::detail::contiguous_bytes_input_adapter>;
+
+/// Copying and comparing values is recursive, and each takes many times its text, so the parser stops at a depth and at
+/// a number of them. Its own callback would take quadratic time.
+class LimitedBuilder : public Builder {
+ public:
+  using Builder::Builder;
+
+  bool null() { return count() && Builder::null(); }
+  bool boolean(bool value) { return count() && Builder::boolean(value); }
+  bool number_integer(int64_t value) { return count() && Builder::number_integer(value); }
+  bool number_unsigned(uint64_t value) { return count() && Builder::number_unsigned(value); }
+  bool number_float(double value, const std::string& text) { return count() && Builder::number_float(value, text); }
+  bool string(std::string& value) { return count() && Builder::string(value); }
+  bool start_object(size_t size) { return nest(1) && count() && Builder::start_object(size); }
+  bool start_array(size_t size) { return nest(1) && count() && Builder::start_array(size); }
+  bool end_object() { return nest(-1) && Builder::end_object(); }
+  bool end_array() { return nest(-1) && Builder::end_array(); }
+
+ private:
+  bool count() {
+    if (++values_ <= kMostValues) return true;
+    throw HttpError(400, fmt::format("the body has more than {} values", kMostValues), "invalid_json");
   }
-}
+
+  bool nest(int levels) {
+    depth_ += levels;
+    if (depth_ <= kMostNesting) return true;
+    throw HttpError(400, fmt::format("the body is nested more than {} levels deep", kMostNesting), "invalid_json");
+  }
+
+  int values_ = 0;
+  int depth_ = 0;
+};
 
 /// Without the library's tag in front, or the text that it quotes, which may be the whole body.
 std::string_view cause_of(const Json::exception& error) {
@@ -59,10 +72,10 @@ Json parse_body(std::string_view body) {
     throw HttpError(400, "the body is not valid JSON: it holds a zero byte, as UTF-16 does; send UTF-8",
                     "invalid_json");
   }
-  check_size(body);
   Json value;
   try {
-    value = Json::parse(body);
+    LimitedBuilder builder(value);
+    Json::sax_parse(body, &builder);
   } catch (const Json::exception& error) {
     throw HttpError(400, fmt::format("the body is not valid JSON: {}", cause_of(error)), "invalid_json");
   }

@@ -82,21 +82,21 @@ Reply completion_logprobs() {
 }
 
 void add_completion_logprob(Reply& logprobs, const ScoredToken& token, int64_t offset) {
-  Reply likeliest;  // null for the first token of a prompt
-  for (const TokenScore& other : token.alternatives) likeliest.emplace(spelling(other), log_probability(other));
-  if (!std::isnan(token.log_probability)) likeliest.emplace(spelling(token), log_probability(token));
+  Reply top;  // null for the first token of a prompt
+  for (const TokenScore& other : token.alternatives) top.emplace(spelling(other), log_probability(other));
+  if (!std::isnan(token.log_probability)) top.emplace(spelling(token), log_probability(token));
 
   logprobs["tokens"].push_back(spelling(token));
   logprobs["token_logprobs"].push_back(log_probability(token));
-  logprobs["top_logprobs"].push_back(std::move(likeliest));
+  logprobs["top_logprobs"].push_back(std::move(top));
   logprobs["text_offset"].push_back(offset);
 }
 
 Reply chat_logprobs(std::span<const ScoredToken> tokens) {
   Reply content = Reply::array();
   for (const ScoredToken& token : tokens) {
-    Reply& likeliest = content.emplace_back(chat_entry(token))["top_logprobs"] = Reply::array();
-    for (const TokenScore& other : token.alternatives) likeliest.push_back(chat_entry(other));
+    Reply& top = content.emplace_back(chat_entry(token))["top_logprobs"] = Reply::array();
+    for (const TokenScore& other : token.alternatives) top.push_back(chat_entry(other));
   }
   return {{"content", std::move(content)}, {"refusal", nullptr}};
 }

@@ -8,9 +8,9 @@ import pytest
 import torch
 from browsing import answered, chromium, number_in, read, visit
 from conftest import REPOSITORY
+from families import new_model
 from playwright.sync_api import expect
 from serving import serve
-from test_llama import new_model
 from tokenizers import Tokenizer
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>&amp;<b>"
@@ -61,12 +61,12 @@ def points_of(page, curve):
 
 def test_markup_in_prompts_and_completions_is_text(browser, server):
     with visit(browser, server) as page:
-        page.get_by_label("Most tokens").fill("3")
+        page.get_by_label("Max tokens").fill("3")
         page.get_by_role("textbox", name="Prompt").fill(f"é{MARKUP}")
         button(page, "Generate").click()
         expect(button(page, "Look inside")).to_be_enabled()
         expect(page.locator("#completion span")).to_have_text([f"é{MARKUP}", 3 * MARKUP])
-        expect(page.locator("#speed")).to_contain_text(re.compile(r"^3 tokens · [\d.K]+ a second"))
+        expect(page.locator("#speed")).to_contain_text(re.compile(r"^3 tokens · [\d.K]+ tokens/s"))
         expect(page.get_by_role("heading", level=1)).to_have_text("<b>cub")
 
         with answered(page, "surprise"):
@@ -131,7 +131,7 @@ def test_text_shows_as_it_comes_and_can_be_stopped(browser, server):
       };
     }"""
     with visit(browser, server) as page:
-        page.get_by_label("Most tokens").fill("3")
+        page.get_by_label("Max tokens").fill("3")
         expect(button(page, "Generate")).to_be_visible()
         page.evaluate(hold)
         for stop in (button(page, "Stop").click, lambda: page.keyboard.press("Escape")):
@@ -145,10 +145,10 @@ def test_text_shows_as_it_comes_and_can_be_stopped(browser, server):
 
 def test_a_refusal_is_shown_and_the_next_request_clears_it(browser, server):
     with visit(browser, server) as page:
-        page.get_by_label("Most tokens").fill("999999999")
+        page.get_by_label("Max tokens").fill("999999999")
         button(page, "Generate").click()
         expect(page.get_by_role("alert")).to_contain_text("max_tokens")
-        page.get_by_label("Most tokens").fill("1")
+        page.get_by_label("Max tokens").fill("1")
         button(page, "Generate").click()
         expect(page.locator(".written")).to_have_text(MARKUP)
         expect(page.get_by_role("alert", include_hidden=True)).to_be_empty()

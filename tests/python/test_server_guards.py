@@ -11,8 +11,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from families import F32, new_model
 from serving import error_of, serve
-from test_llama import F32, new_model
 
 PATH = "/v1/completions"
 LIMIT = 4 << 20
@@ -100,7 +100,7 @@ def test_bodies_at_the_limits(server):
     for depth, status in [(31, 200), (32, 400)]:
         nested = {"prompt": '"' + "[" * 40, "metadata": json.loads("[" * depth + "]" * depth)}
         assert server.ask(PATH, nested).status == status
-    assert "values" in error_of(server.ask(PATH, SHORT | {"metadata": [{}] * 300_001}), 400)["message"]
+    assert "values" in error_of(server.ask(PATH, SHORT | {"metadata": [{}] * 600_000}), 400)["message"]
     error_of(server.ask("/" + "a" * 8000, SHORT), 404)
 
 

@@ -47,7 +47,7 @@ Plan TensorProgram::make_plan(std::string_view function, const Storages& argumen
   try {
     return {runtime_.device(), std::move(graph)};
   } catch (const Error& lack) {
-    refuse("{} cannot work on these tensors: {}", function, lack.what());
+    refuse("{} cannot work on these tensors: {}", function, lack);
   }
 }
 
