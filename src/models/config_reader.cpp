@@ -66,7 +66,7 @@ void ConfigReader::expect(const char* key, const std::vector<json>& understood) 
 }
 
 const json& ConfigReader::take(const char* key) {
-  read_.insert(key);
+  if (file_.contains(key)) write(key, file_[key]);
   return member(file_, key);
 }
 

@@ -34,8 +34,10 @@ class ConfigReader {
 
   /// Refuses any other value of a key that is present.
   void expect(const char* key, const std::vector<nlohmann::json>& understood) const;
-  /// Any value, or null. It counts as read, but is not written.
+  /// Any value, such as a list, or null if it is absent.
   const nlohmann::json& take(const char* key);
+  /// For a key that changes nothing in this family: it counts as read, and is not written.
+  void ignore(const char* key) { read_.insert(key); }
   void write(const char* key, nlohmann::json value);
 
   [[nodiscard]] bool from_scratch() const { return file_.is_null(); }

@@ -71,14 +71,14 @@ LoraConfig checked_lora(LoraConfig config, std::span<const Parameter> parameters
     refuse("LoRA's rank must be from 1 to {}, not {}", kMaxRank, config.rank);
   }
   if (!std::isfinite(config.scale)) refuse("LoRA's scale must be finite, not {}", config.scale);
-  std::set<std::string> hidden;
+  std::set<std::string> linear;
   for (const Parameter& parameter : parameters) {
-    if (parameter.hidden != HiddenLayout::none) hidden.insert(module_of(parameter));
+    if (parameter.hidden != HiddenLayout::none) linear.insert(module_of(parameter));
   }
-  if (hidden.empty()) refuse("LoRA adapts linear layers, and the model has none");
-  if (config.modules.empty()) config.modules = hidden;
+  if (linear.empty()) refuse("LoRA adapts linear layers, and the model has none");
+  if (config.modules.empty()) config.modules = linear;
   for (const std::string& module : config.modules) {
-    if (!hidden.contains(module)) refuse("LoRA cannot adapt {}: the model's blocks have no such matrix", quote(module));
+    if (!linear.contains(module)) refuse("LoRA cannot adapt {}: the model has no such linear layer", quote(module));
   }
   return config;
 }

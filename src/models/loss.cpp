@@ -11,7 +11,7 @@
 namespace whelp {
 namespace {
 
-/// With 150,000 classes in 16 bits that is 4,096 tokens. More gain nothing, and fewer read the head more often.
+/// With a vocabulary of 150,000 in 16 bits that is 4,096 tokens. More gain nothing, and fewer read the head more often.
 constexpr int64_t kUsualLogitBytes = int64_t{5} << 28;
 /// Where every token has a label, chunks cost a little time and save only memory.
 constexpr int64_t kMostWholeLogitBytes = int64_t{4} << 30;

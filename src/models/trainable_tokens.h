@@ -28,7 +28,7 @@ struct TokenRows {
   /// What they add to the logits.
   [[nodiscard]] Value logits(Value hidden, bool upcast) const;
 
-  /// [tokens, width] and [the table's rows, tokens], padded with zeros.
+  /// [tokens, hidden size] and [the table's rows, tokens], padded with zeros.
   Value rows, selector;
 };
 

@@ -1,140 +1,157 @@
-"""Chat templates that behave as those of well-known families do, on a tiny model that has their tokens."""
+"""The model families, each as a tiny random model that transformers writes, and the means to compare whelp with it.
 
+An entry in FAMILIES gets all the tests of test_families.py, and that against llama.cpp in test_gguf.py.
+"""
+
+import copy
 import json
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-# Any role is printed; nothing but the content is; a system message is made up.
-SMOLLM = r"""{% if messages[0].role != 'system' %}{{ '<|im_start|>system\nYou help.<|im_end|>\n' }}{% endif %}
-{%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}
-{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+DEVICE = os.environ.get("WHELP_TEST_DEVICE", "cpu")
+DEVICES = [DEVICE] if DEVICE.startswith("cuda") else list(dict.fromkeys(["reference", "cpu", "webgpu", DEVICE]))
+F32 = ("--device", DEVICE, "--precision", "f32")
 
-# Reasoning shows only after the last question; other roles and content that is no string vanish.
-QWEN = r"""{%- set asked = namespace(last=-1) %}
-{%- for m in messages %}{% if m.role == 'user' %}{% set asked.last = loop.index0 %}{% endif %}{% endfor %}
-{%- if tools %}
-  {{- '<|im_start|>system\n' ~ (messages[0].content ~ '\n\n' if messages[0].role == 'system' else '') ~ '<tools>' }}
-  {%- for tool in tools %}{{ '\n' ~ tool | tojson }}{% endfor %}{{ '\n</tools><|im_end|>\n' }}
-{%- endif %}
-{%- for m in messages %}
-  {%- set text = m.content if m.content is string else '' %}
-  {%- if m.role == 'user' or (m.role == 'system' and not (tools and loop.first)) %}
-    {{- '<|im_start|>' ~ m.role ~ '\n' ~ text ~ '<|im_end|>\n' }}
-  {%- elif m.role == 'tool' %}
-    {{- '<|im_start|>user\n<tool_response>\n' ~ text ~ '\n</tool_response><|im_end|>\n' }}
-  {%- elif m.role == 'assistant' %}
-    {%- set thought = m.reasoning_content or '' %}
-    {%- if not thought and '</think>' in text %}
-      {%- set thought = text.split('</think>')[0].split('<think>')[-1] %}
-      {%- set text = text.split('</think>')[-1].lstrip('\n') %}
-    {%- endif %}
-    {{- '<|im_start|>assistant\n' }}
-    {%- if loop.index0 > asked.last and (loop.last or thought) %}
-      {{- '<think>\n' ~ thought.strip('\n') ~ '\n</think>\n\n' }}
-    {%- endif %}
-    {{- text }}
-    {%- for call in m.tool_calls or [] %}
-      {{- ('\n' if text or not loop.first else '') ~ '<tool_call>\n{"name": "' ~ call.function.name }}
-      {{- '", "arguments": ' ~ call.function.arguments | tojson ~ '}\n</tool_call>' }}
-    {%- endfor %}
-    {{- '<|im_end|>\n' }}
-  {%- endif %}
-{%- endfor %}
-{%- if add_generation_prompt %}
-  {{- '<|im_start|>assistant\n' ~ ('<think>\n\n</think>\n\n' if enable_thinking is false else '') }}
-{%- endif %}"""
+SPECIAL = ["<s>", "</s>", "<|end|>"]
+BOS, EOS, END = 256, 257, 258
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+# The vocabulary is larger than the tokenizer's, as Qwen's is. The row of a padding token would get no gradient.
+COMMON = {"vocab_size": 270, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+COMMON |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
-# It prints the date, moves the tools into the first question, and shows one call in place of a message's content.
-LLAMA = r"""{%- macro header(role) %}{{ '<|start_header_id|>' ~ role ~ '<|end_header_id|>\n\n' }}{% endmacro %}
-{%- set has_system = messages[0].role == 'system' %}
-{{- bos_token ~ header('system') ~ 'Today: ' ~ (date_string or strftime_now('%d %b %Y')) ~ '\n\n' }}
-{{- (messages[0].content | trim if has_system else '') ~ '<|eot_id|>' }}
-{%- for m in (messages[1:] if has_system else messages) %}
-  {%- if 'tool_calls' in m %}
-    {%- if m.tool_calls | length != 1 %}{{ raise_exception('tool_calls must hold one call') }}{% endif %}
-    {%- set call = m.tool_calls[0].function %}
-    {{- header('assistant') ~ '{"name": "' ~ call.name ~ '", "parameters": ' ~ call.arguments | tojson ~ '}' }}
-  {%- elif m.role in ['tool', 'ipython'] %}
-    {{- header('ipython') ~ m.content | tojson }}
-  {%- else %}
-    {{- header(m.role) }}
-    {%- if loop.first and tools %}{% for tool in tools %}{{ tool | tojson(indent=4) ~ '\n\n' }}{% endfor %}{% endif %}
-    {{- m.content | trim }}
-  {%- endif %}
-  {{- '<|eot_id|>' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ header('assistant') }}{% endif %}"""
 
-# The system message opens the first question, roles must alternate, and a turn does not end with the EOS token.
-GEMMA = r"""{%- set has_system = messages[0].role == 'system' %}
-{{- bos_token }}
-{%- for m in (messages[1:] if has_system else messages) %}
-  {%- if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('each role must alternate') }}{% endif %}
-  {{- '<start_of_turn>' ~ ('model' if m.role == 'assistant' else m.role) ~ '\n' }}
-  {{- (messages[0].content ~ '\n\n' if has_system and loop.first else '') ~ m.content | trim ~ '<end_of_turn>\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '<start_of_turn>model\n' }}{% endif %}"""
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    # Of its config class in transformers, over COMMON.
+    settings: dict
+    # Whether llama.cpp runs it.
+    gguf: bool = True
 
-# The system message and the tools move to the last question, calls show their ids, and an answer has no header.
-MISTRAL = r"""{%- set asked = namespace(last=-1) %}
-{%- for m in messages %}{% if m.role == 'user' %}{% set asked.last = loop.index0 %}{% endif %}{% endfor %}
-{{- bos_token }}
-{%- for m in messages %}
-  {%- if m.role == 'user' %}
-    {%- set is_last = loop.index0 == asked.last %}
-    {%- if is_last and tools %}{{ '[AVAILABLE_TOOLS] ' ~ tools | tojson ~ '[/AVAILABLE_TOOLS]' }}{% endif %}
-    {{- '[INST] ' ~ (messages[0].content ~ '\n\n' if is_last and messages[0].role == 'system' else '') }}
-    {{- m.content ~ '[/INST]' }}
-  {%- elif m.tool_calls %}
-    {{- '[TOOL_CALLS] [' }}
-    {%- for call in m.tool_calls %}
-      {{- (call.function | tojson)[:-1] ~ ', "id": "' ~ call.id ~ '"}' ~ ('' if loop.last else ', ') }}
-    {%- endfor %}
-    {{- ']' ~ eos_token }}
-  {%- elif m.role == 'assistant' %}
-    {{- ' ' ~ m.content | trim ~ eos_token }}
-  {%- elif m.role == 'tool' %}
-    {{- '[TOOL_RESULTS] {"content": ' ~ m.content ~ ', "call_id": "' ~ m.tool_call_id ~ '"}[/TOOL_RESULTS]' }}
-  {%- endif %}
-{%- endfor %}"""
+    def config(self, **changes):
+        return transformers.AutoConfig.for_model(self.model_type, **copy.deepcopy(COMMON | self.settings | changes))
 
-EXAMPLE = (Path(__file__).resolve().parents[2] / "examples" / "tools.jinja").read_text(encoding="utf-8")
 
-# By family: the template, the EOS token, and the token that ends a turn.
+LLAMA = {"intermediate_size": 40, "num_key_value_heads": 2, "max_position_embeddings": 131072}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 128}
+GPT2 = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+
+# A family has an entry under its model_type, and may have more for the switches of its config.
 FAMILIES = {
-    "smollm": (SMOLLM, "<|im_end|>", "<|im_end|>"),
-    "qwen": (QWEN, "<|im_end|>", "<|im_end|>"),
-    "llama": (LLAMA, "<|eot_id|>", "<|eot_id|>"),
-    "gemma": (GEMMA, "</s>", "<end_of_turn>"),
-    "mistral": (MISTRAL, "</s>", "</s>"),
-    "example": (EXAMPLE, "<|im_end|>", "<|im_end|>"),
+    "gpt2": Family("gpt2", GPT2),
+    "gpt2-untied": Family("gpt2", GPT2 | {"tie_word_embeddings": False}),
+    "llama": Family("llama", LLAMA | {"tie_word_embeddings": True, "rope_theta": 500.0}),
+    "llama-biased": Family("llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    "llama-relu2": Family("llama", LLAMA | {"hidden_act": "relu2"}, gguf=False),
+    "llama3": Family("llama", LLAMA | {"rope_theta": 50000.0, "rope_scaling": LLAMA3}),
+    "qwen2": Family("qwen2", LLAMA),
+    "qwen3": Family("qwen3", LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
 }
-SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
-SPECIAL += ["<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "<sql>"]
-WORDS = "Where is the spare key? Under the blue pot.\n\nThe colour of box 1 is green, purple, orange or silver. "
-# As SmolLM2's does, the vocabulary lacks some bytes.
-MISSING_BYTE = "\x04"
 
 
-def write_family(folder, family):
-    template, eos, _ = FAMILIES[family]
-    tokenizer = Tokenizer(models.BPE())
+def save_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    alphabet = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - {chr(0x100 + ord(MISSING_BYTE))})
-    tokenizer.train_from_iterator([WORDS], trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
     tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.add_tokens(["<think>", "</think>"])
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    ids = {"bos_token_id": tokenizer.token_to_id("<s>"), "eos_token_id": tokenizer.token_to_id(eos)}
-    config = transformers.LlamaConfig(vocab_size=tokenizer.get_vocab_size(), initializer_range=0.1, **sizes, **ids)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": eos}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
-    return folder
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": TEMPLATE}))
+    return tokenizer
+
+
+def randomized(model):
+    """With every bias and norm away from its start, and attention sharp enough that positions matter."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def new_model(kind, folder, dtype=torch.float32, **saving):
+    torch.manual_seed(0)
+    config = FAMILIES[kind].config()
+    randomized(transformers.AutoModelForCausalLM.from_config(config)).to(dtype).save_pretrained(folder, **saving)
+    save_tokenizer(folder)
+    return load(folder)
+
+
+def load(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, dtype=torch.float32
+    )
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def edit(path, **changes):
+    """A setting of `...` is removed."""
+    settings = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in settings.items() if value is not ...}))
+
+
+def some_ids(sequences=2, length=19):
+    return torch.randint(259, (sequences, length + 1), generator=torch.Generator().manual_seed(1))
+
+
+def probe(whelp, folder, ids, device=DEVICE, *mode):
+    """What tests/probe/main.cpp writes for one batch."""
+    with tempfile.TemporaryDirectory() as scratch:
+        batches, output = Path(scratch) / "ids", Path(scratch) / "results"
+        save_file({"ids": ids[None].int()}, batches)
+        command = [whelp.program.with_name("whelp_probe"), folder, batches, output, device, *mode]
+        subprocess.run(command, check=True, timeout=600)
+        results = {name: tensor.clone() for name, tensor in load_file(output).items() if not name.startswith("weight.")}
+    return results | {"logits": results["logits"][:, : COMMON["vocab_size"]]}
+
+
+def logits_of(model, ids):
+    return model(ids[:, :-1]).logits.flatten(0, 1)
+
+
+def with_gradients(model, ids):
+    logits = logits_of(model, ids)
+    torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten()).backward()
+    trained = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    plain = {name.removeprefix("base_model.model.").replace(".default", ""): grad for name, grad in trained.items()}
+    return {"logits": logits} | {f"gradient.{name}": grad for name, grad in plain.items()}
+
+
+def assert_close(actual, expected):
+    assert actual.keys() == expected.keys()
+    errors = {name: ((actual[name] - tensor).norm() / tensor.norm()).item() for name, tensor in expected.items()}
+    print(f"relative error: {errors['logits']:.1e} in logits, at most {max(errors.values()):.1e} in any tensor")
+    assert {name: error for name, error in errors.items() if not error <= 1e-4} == {}
+
+
+def assert_same_logits(whelp, folder, model, ids=None, device=DEVICE):
+    ids = some_ids() if ids is None else ids
+    expected = logits_of(model, ids)
+    actual = probe(whelp, folder, ids, device, "logits")["logits"][:, : expected.shape[1]]
+    assert_close({"logits": actual}, {"logits": expected})
+
+
+def generate(whelp, folder, prompt, *flags):
+    return whelp.json("generate", folder, "--prompt", prompt, "--max-tokens", 12, "--temperature", 0, *flags, *F32)
+
+
+def greedy(model, ids, ends=(EOS,)):
+    unknown = list(range(END + 1, COMMON["vocab_size"]))
+    options = {"do_sample": False, "eos_token_id": list(ends), "pad_token_id": EOS, "suppress_tokens": unknown}
+    ids = torch.tensor([ids])
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, **options)[0, ids.shape[1] :]

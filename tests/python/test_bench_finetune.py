@@ -101,10 +101,10 @@ def test_refusals_name_their_cause(whelp, config, flags, message):
     assert message in whelp.refusal("bench", "finetune", *model, *CPU, *flags)
 
 
-def test_other_workloads_and_families_are_refused(whelp, config):
+def test_other_workloads_and_unknown_families_are_refused(whelp, config):
     assert "finetune" in whelp.refusal("bench", "gpt2-tiny", "--lora", 4)
-    config.write_text(json.dumps({"model_type": "gpt2"}))
-    assert "Llama family" in whelp.refusal("bench", "finetune", "--model", config)
+    config.write_text(json.dumps({"model_type": "wolf"}))
+    assert "wolf" in whelp.refusal("bench", "finetune", "--model", config)
 
 
 def test_the_peer_has_the_same_shapes(whelp, config):

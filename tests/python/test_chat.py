@@ -12,7 +12,7 @@ import time
 import pytest
 import torch
 from conftest import REPOSITORY, offline
-from test_llama import BOS, END, EOS, F32, edit, greedy, load, new_model, save_tokenizer
+from families import BOS, END, EOS, F32, edit, greedy, load, new_model, save_tokenizer
 
 GREEDY = ("--temperature", 0, *F32)
 ASCII = [chr(code) for code in range(128)]

@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 from conftest import DEVICE
+from families import END, EOS, F32, new_model, randomized, save_tokenizer
 from test_bdh_pytorch import PEER, write_folder
 from test_bdh_pytorch import logits_of as bdh_logits
-from test_llama import END, EOS, F32, new_model, randomized, save_tokenizer
 
 NEAR_TIE = 1e-3
 NEW_TOKENS = 24

@@ -10,8 +10,8 @@ import peft
 import pytest
 import torch
 from conftest import DEVICE, REPOSITORY
+from families import BOS, END, EOS, F32, TEMPLATE, edit, load, new_model, save_tokenizer
 from serving import error_of, serve
-from test_llama import BOS, END, EOS, F32, TEMPLATE, edit, load, new_model, save_tokenizer
 
 STORED = REPOSITORY / "tests" / "stored"
 OWN = {"temperature": 1.5, "top_k": 7, "top_p": 0.75, "min_p": 0.125, "repetition_penalty": 1.25}

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 from downloading import downloaded
+from families import FAMILIES
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 STORED = Path(__file__).resolve().parents[1] / "stored"
 DEVICE = ("--device", "cpu", "--precision", "f32")
@@ -155,29 +156,19 @@ def split_by(pattern, **options):
     return byte_level(pre.Split(Regex(pattern), "isolated"), regex=False, **options)
 
 
-SCALED = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
-SCALED |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA = {"num_key_value_heads": 2, "intermediate_size": 96, "tie_word_embeddings": False}
-# The model's type, its tokenizer, whether a text starts with <s>, and its settings.
-KINDS = {
-    "gpt2": ("gpt2", byte_level, False, {}),
-    "llama2": ("llama", sentence_piece, True, {**LLAMA, "attention_bias": True, "mlp_bias": True}),
-    "llama3": ("llama", lambda: split_by(LLAMA3, ignore_merges=True), True, {**LLAMA, "rope_parameters": SCALED}),
-    "smollm": (
-        "llama",
-        lambda: byte_level(pre.Digits(individual_digits=True)),
-        False,
-        {**LLAMA, "tie_word_embeddings": True, "head_dim": 8, "intermediate_size": 72},
-    ),
-    "qwen2": ("qwen2", lambda: split_by(LLAMA3.replace("{1,3}", "")), False, LLAMA),
-    "qwen3": ("qwen3", lambda: split_by(LLAMA3.replace("{1,3}", "")), False, {**LLAMA, "head_dim": 32}),
+# Each kind of tokenizer goes with one entry of FAMILIES, and says whether a text starts with <s>. Others get GPT-2's.
+TOKENIZERS = {
+    "llama": (lambda: byte_level(pre.Digits(individual_digits=True)), False),
+    "llama-biased": (sentence_piece, True),
+    "llama3": (lambda: split_by(LLAMA3, ignore_merges=True), True),
+    "qwen2": (lambda: split_by(LLAMA3.replace("{1,3}", "")), False),
 }
 
 
 @torch.no_grad()
 def save_random(kind, folder):
     """Every weight is large enough to change the text, and the embedding has rows beyond the tokenizer's."""
-    model_type, new_tokenizer, begins, settings = KINDS[kind]
+    new_tokenizer, begins = TOKENIZERS.get(kind, (byte_level, False))
     tokenizer = new_tokenizer()
     tokenizer.add_special_tokens(["<s>", "</s>"])
     tokenizer.add_tokens([AddedToken("<tool>", normalized=False)])
@@ -189,24 +180,30 @@ def save_random(kind, folder):
     wrapped.save_pretrained(folder)
 
     size = tokenizer.get_vocab_size()
-    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, vocab_size=size + 5, **sizes, **roles, **settings)
+    config = FAMILIES[kind].config(vocab_size=size + 5, hidden_size=96, max_position_embeddings=256, **roles)
     model = AutoModelForCausalLM.from_config(config).eval()
     for name, weight in model.named_parameters():
         weight.normal_(mean=float(weight.dim() == 1 and name.endswith("weight")), std=0.15)
-    model.get_output_embeddings().weight[size:] = 0
+    # So that the greedy token is never one of these.
+    model.get_output_embeddings().weight[[roles["eos_token_id"], *range(size, size + 5)]] = 0
     model.save_pretrained(folder)
     return model
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if family.gguf])
 def test_random_models(whelp, tmp_path, kind):
     exported = Exported(whelp, tmp_path, tmp_path, save_random(kind, tmp_path))
     exported.check_tokens(TEXT + STRANGE)
     assert len(set(exported.check_text("f16"))) > 8
     exported.check_text("q8_0")
     assert exported.file("q8_0").stat().st_size < 0.75 * exported.file("f16").stat().st_size
+
+
+@pytest.mark.parametrize("kind", [kind for kind, family in FAMILIES.items() if not family.gguf])
+def test_a_model_that_llama_cpp_would_run_differently_is_refused(whelp, tmp_path, kind):
+    save_random(kind, tmp_path)
+    assert "llama.cpp cannot run" in whelp.refusal("export", tmp_path, "--format", "gguf", "--out", tmp_path / "a.gguf")
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama3"])

@@ -8,10 +8,10 @@ import math
 import pytest
 import torch
 from browsing import answered, chromium, number_in, read, visit
+from families import new_model
 from playwright.sync_api import expect
 from serving import serve
 from test_bdh_pytorch import PEER, SIZES, logits_of, write_folder
-from test_llama import new_model
 from tokenizers import Tokenizer
 
 TEXT = "The whelp sat by the river,\nand the moon sat in it."

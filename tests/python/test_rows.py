@@ -8,8 +8,8 @@ import re
 import subprocess
 
 import pytest
+from chat_formats import EXAMPLE, FAMILIES, MISSING_BYTE, write_family
 from conftest import DEVICE, offline
-from families import EXAMPLE, FAMILIES, MISSING_BYTE, write_family
 from transformers import AutoTokenizer
 
 QUESTION, ANSWER = "Where is the spare key?", "Under the blue pot."

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 from conftest import REPOSITORY
+from families import BOS, END, EOS, F32, new_model
 from serving import error_of, serve
-from test_llama import BOS, END, EOS, F32, new_model
 
 PROMPT = "a wolf in a café"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]

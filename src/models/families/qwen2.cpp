@@ -11,7 +11,7 @@ ModelSpec read(ConfigReader& file) {
   TransformerConfig config =
       read_transformer(file, {.vocabulary = 151936, .context = 32768, .intermediate_size = 22016});
   config.qkv_bias = true;
-  file.take("sliding_window");  // which does nothing without use_sliding_window
+  file.ignore("sliding_window");  // which does nothing without use_sliding_window
   return transformer_model(config, pre_norm_block, gguf);
 }
 

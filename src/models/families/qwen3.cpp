@@ -12,7 +12,7 @@ ModelSpec read(ConfigReader& file) {
       read_transformer(file, {.vocabulary = 151936, .context = 32768, .intermediate_size = 22016, .head_size = 128});
   config.qkv_bias = config.output_bias = file.flag("attention_bias", false);
   config.qk_norm = true;
-  file.take("sliding_window");  // which does nothing without use_sliding_window
+  file.ignore("sliding_window");  // which does nothing without use_sliding_window
   return transformer_model(config, pre_norm_block, gguf);
 }
 

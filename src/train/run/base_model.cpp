@@ -159,8 +159,9 @@ SettingValues BaseModel::under(const SettingValues& given) const {
   for (const auto& [name, value] : own) {
     const auto found = given.find(name);
     if (found == given.end() || found->second == value) continue;
-    if (name == "architecture" && is_kind_of(std::get<std::string>(value), std::get<std::string>(found->second)))
+    if (name == "architecture" && is_kind_of(std::get<std::string>(value), std::get<std::string>(found->second))) {
       continue;
+    }
     refuse("{} is {} in the model {}, not {}: leave it out, or start from a preset", name, describe(value), name_,
            describe(found->second));
   }

@@ -42,7 +42,7 @@ class BaseModel {
   [[nodiscard]] Tokenizer& tokenizer() { return folder_ ? folder_->tokenizer() : *kept_tokenizer_; }
   /// Its own context. See Family::context_may_grow.
   [[nodiscard]] int64_t positions() const { return architecture_->context(); }
-  /// Counts the token that closes the template's turns among those that end a text, so that other programs stop there.
+  /// Counts the template's end-of-turn token among the EOS tokens, so that other programs stop there.
   void end_at_turns();
   /// The added tokens in the examples that it has never learned, if the run would not teach it them as it is: those
   /// whose rows show it, and one that ends the template's turns although the model does not stop at it.
@@ -59,7 +59,7 @@ class BaseModel {
  private:
   BaseModel() = default;
 
-  /// What closes the template's turns, and is not among the tokens that end a text.
+  /// The template's end-of-turn tokens that are not EOS tokens.
   [[nodiscard]] std::vector<int32_t> other_turn_ends() const;
   /// `parameters` are some of the model's own.
   void load_weights(Runtime& runtime, std::span<const Parameter> parameters) const;

@@ -12,14 +12,14 @@
 namespace whelp {
 namespace {
 
-/// AdamW's rates. A wider model takes a lower one: 3e-5 at a width of 576, and 1e-5 at 2,048. With three times that,
-/// SmolLM2 learns a few hundred chats by heart, and copies less well from its prompt.
-constexpr double kFullRateTimesWidth = 0.02;
-constexpr double kLoraLearningRate = 5e-4;
-constexpr double kMostTokenRateFactor = 100;
+/// AdamW's learning rates. A wider model takes a lower one: 3e-5 at a hidden size of 576, and 1e-5 at 2,048. With three
+/// times that, SmolLM2 learns a few hundred chats by heart, and copies less well from its prompt.
+constexpr double kFullLrTimesWidth = 0.02;
+constexpr double kLoraLr = 5e-4;
+constexpr double kMostTokenLrFactor = 100;
 
 constexpr double kEpochs = 3;
-/// Three looks at a handful of rows teach nothing.
+/// Three epochs of a handful of rows teach nothing.
 constexpr int64_t kLeastSteps = 40;
 /// The batch grows with the data, as long as an epoch keeps this many steps.
 constexpr int64_t kStepsPerEpoch = 64;
@@ -48,9 +48,9 @@ Settings tuning_settings(const SettingValues& given) {
   const auto lora = given.find("lora");
   const bool is_lora = lora != given.end() && std::get<int64_t>(lora->second) > 0;
   const auto width = static_cast<double>(std::get<int64_t>(given.at("width")));
-  // Every optimizer's rate for training from scratch shrinks as AdamW's does.
+  // Every optimizer's learning rate for training from scratch shrinks as AdamW's does.
   const double usual = std::get<double>(optimizer_choice("adamw").defaults.at("lr"));
-  const double factor = std::min((is_lora ? kLoraLearningRate : kFullRateTimesWidth / width) / usual, 1.0);
+  const double factor = std::min((is_lora ? kLoraLr : kFullLrTimesWidth / width) / usual, 1.0);
 
   SettingValues defaults{{"weight_decay", 0.0}, {"sample_tokens", int64_t{64}}};
   for (const auto& [name, value] : optimizer_in(given).defaults) {
@@ -61,8 +61,8 @@ Settings tuning_settings(const SettingValues& given) {
 
 std::optional<float> token_lr_factor(const Settings& settings) {
   const double of_tables = settings.optimizer == "muon" ? settings.adamw_lr : settings.lr;
-  if (of_tables >= kLoraLearningRate) return std::nullopt;
-  return static_cast<float>(std::min(kLoraLearningRate / settings.lr, kMostTokenRateFactor));
+  if (of_tables >= kLoraLr) return std::nullopt;
+  return static_cast<float>(std::min(kLoraLr / settings.lr, kMostTokenLrFactor));
 }
 
 bool is_a_few_rows(const TrainingData& data) {

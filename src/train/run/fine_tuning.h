@@ -14,8 +14,8 @@ constexpr int64_t kLongestTuningContext = 2048;
 /// All that needs no data. `given` includes the model's sizes.
 Settings tuning_settings(const SettingValues& given);
 
-/// See StepConfig. A token that was never learned has far to go, so it gets about LoRA's rate in a run whose own is
-/// lower.
+/// See StepConfig. A token that was never learned has far to go, so it gets about LoRA's learning rate in a run
+/// whose own is lower.
 std::optional<float> token_lr_factor(const Settings& settings);
 
 /// So few that a share of them would validate nothing.

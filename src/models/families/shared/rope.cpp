@@ -60,10 +60,10 @@ std::vector<double> Rope::frequencies(int64_t head_size) const {
 // transformers 4 has rope_theta and rope_scaling, and 5 has both in rope_parameters. whelp writes the older form, which
 // every version reads.
 Rope read_rope(ConfigReader& file, int64_t context, double default_theta) {
-  const char* key = file.take("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
-  const json& parameters = file.take(key);
+  const char* key = member(file.file(), "rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+  const json& parameters = member(file.file(), key);
   if (!parameters.is_null() && !parameters.is_object()) refuse("{} cannot be {}", key, excerpt(parameters));
-  if (const json& newer = file.take("rope_parameters"); !newer.empty() && newer != parameters) {
+  if (const json& newer = member(file.file(), "rope_parameters"); !newer.empty() && newer != parameters) {
     refuse("rope_scaling and rope_parameters differ; keep one of them");
   }
   Rope rope{read_number(parameters, "rope_theta", file.number("rope_theta", default_theta))};

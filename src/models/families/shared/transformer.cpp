@@ -19,8 +19,14 @@ constexpr int64_t kMaxIntermediateSize = 1 << 20;
 constexpr int64_t kMaxQueryHeads = 1 << 10;
 /// Matmuls are fastest at a multiple of this.
 constexpr int64_t kIntermediateStep = 64;
-/// Of a model from scratch, in any of the families. The run gives the sizes.
-constexpr TransformerDefaults kFromScratch{.norm_epsilon = 1e-5F, .tied = true};
+
+/// The run gives the other sizes.
+TransformerDefaults scratch_defaults(TransformerDefaults defaults) {
+  defaults.head_size = 0;
+  defaults.norm_epsilon = 1e-5F;
+  defaults.tied = true;
+  return defaults;
+}
 
 void check_config(const TransformerConfig& config) {
   check_sizes(config, kMaxQueryHeads);
@@ -55,11 +61,7 @@ void refuse_the_unread(const ConfigReader& file, int64_t context) {
 nn::Logits transformer_logits(const nn::Scope& root, const TransformerConfig& config, const TransformerBlock& block) {
   const nn::Scope scope = root / "model";
   const nn::Table tokens = nn::table(scope / "embed_tokens", config.vocabulary, config.width);
-  nn::Value x = nn::checkpoint(nn::token_embedding(tokens));
-  for (int layer = 0; layer < config.layers; ++layer) {
-    const nn::Scope own = scope / "layers" / layer;
-    x = nn::checkpoint(nn::named(own, block(own, x, config, layer)));
-  }
+  nn::Value x = transformer_layers(scope, nn::token_embedding(tokens), config, block);
   x = nn::rms_norm(scope / "norm", x, config.norm_epsilon);
   return nn::output_head(x, config.tied ? tokens : nn::table(root / "lm_head", config.vocabulary, config.width));
 }
@@ -104,7 +106,7 @@ void check_settings(const SettingValues& run, bool from_scratch) {
 }  // namespace
 
 TransformerConfig read_transformer(ConfigReader& file, const TransformerDefaults& defaults) {
-  const TransformerDefaults& usual = file.from_scratch() ? kFromScratch : defaults;
+  const TransformerDefaults usual = file.from_scratch() ? scratch_defaults(defaults) : defaults;
   TransformerConfig config{{.vocabulary = file.size("vocab_size", usual.vocabulary, "vocabulary"),
                             .context = file.size("max_position_embeddings", usual.context, "context"),
                             .layers = file.size("num_hidden_layers", usual.layers, "layers"),
@@ -116,7 +118,7 @@ TransformerConfig read_transformer(ConfigReader& file, const TransformerDefaults
       file.optional_size("num_key_value_heads", usual.kv_heads != 0 ? usual.kv_heads : config.heads, "key_heads");
   config.head_size = file.optional_size("head_dim", usual.head_size != 0 ? usual.head_size : even_share);
   config.intermediate_size = file.size("intermediate_size", usual.intermediate_size, "hidden");
-  config.activation = file.activation("hidden_act", "silu");
+  config.activation = file.activation(usual.activation_key, usual.activation);
   config.norm_epsilon = file.fraction("rms_norm_eps", usual.norm_epsilon);
   config.tied = file.flag("tie_word_embeddings", usual.tied);
   config.rope = read_rope(file, config.context, usual.rope_theta);
@@ -159,6 +161,16 @@ nn::Value pre_norm_block(const nn::Scope& scope, nn::Value x, const TransformerC
   const auto norm = [&](std::string_view name) { return nn::rms_norm(scope / name, x, config.norm_epsilon); };
   x = x + self_attention(scope / "self_attn", norm("input_layernorm"), config, attention_options(config));
   return x + gated_mlp(scope / "mlp", norm("post_attention_layernorm"), config);
+}
+
+nn::Value transformer_layers(const nn::Scope& scope, nn::Value x, const TransformerConfig& config,
+                             const TransformerBlock& block) {
+  x = nn::checkpoint(x);
+  for (int layer = 0; layer < config.layers; ++layer) {
+    const nn::Scope own = scope / "layers" / layer;
+    x = nn::checkpoint(nn::named(own, block(own, x, config, layer)));
+  }
+  return x;
 }
 
 GgufLayout transformer_gguf(std::string_view architecture, const TransformerConfig& config,

@@ -28,6 +28,8 @@ struct TransformerDefaults {
   float norm_epsilon = 1e-6F;
   double rope_theta = 10000;
   bool tied = false;
+  const char* activation = "silu";
+  const char* activation_key = "hidden_act";
 };
 
 /// Its width is the hidden size, and its dropout that of attention.
@@ -69,6 +71,11 @@ using TransformerBlock =
     std::function<nn::Value(const nn::Scope& scope, nn::Value x, const TransformerConfig& config, int layer)>;
 /// Llama's: an RMSNorm before attention, and one before the MLP.
 nn::Value pre_norm_block(const nn::Scope& scope, nn::Value x, const TransformerConfig& config, int layer);
+
+/// All the blocks, from the embedded tokens on, for a family whose model begins or ends otherwise than in
+/// transformer_model. The scope is "model".
+nn::Value transformer_layers(const nn::Scope& scope, nn::Value x, const TransformerConfig& config,
+                             const TransformerBlock& block);
 
 // GGUF.
 
