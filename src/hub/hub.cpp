@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kIndex = "model.safetensors.index.json";
 /// A repository of any use has one of these.
-constexpr std::array kLandmarks = {"config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json"};
+constexpr std::array kProbedFiles = {"config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json"};
 constexpr std::array kPickles = {"pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"};
 
 /// Brings a file into the snapshot if it can, and tells whether it is there.
@@ -64,14 +64,14 @@ std::string gather(ModelFiles wanted, const fs::path& snapshot, const Obtain& ob
 fs::path fetch(const HubName& name, ModelFiles wanted, const HubCache& cache, bool is_brief,
                const HubCallbacks& callbacks, const HubSettings& settings) {
   HubClient client(settings, callbacks, name.repository);
-  RemoteFile landmark;
-  for (size_t i = 0; i < kLandmarks.size() && landmark.commit.empty(); ++i) {
-    landmark = client.describe(name.revision, kLandmarks[i], is_brief ? 1 : settings.attempts);
+  RemoteFile probed;
+  for (size_t i = 0; i < kProbedFiles.size() && probed.commit.empty(); ++i) {
+    probed = client.describe(name.revision, kProbedFiles[i], is_brief ? 1 : settings.attempts);
   }
-  if (landmark.commit.empty()) throw HubDenial("the hub has no such model or revision (HTTP 404); check the spelling");
+  if (probed.commit.empty()) throw HubDenial("the hub has no such model or revision (HTTP 404); check the spelling");
 
   // From here on the commit is named, since a branch may move between two files.
-  const std::string& commit = landmark.commit;
+  const std::string& commit = probed.commit;
   const std::string missing = gather(wanted, cache.snapshot(commit), [&](std::string_view file) {
     if (cache.has(commit, file)) return true;
     if (cache.lacks(commit, file)) return false;

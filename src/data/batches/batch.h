@@ -5,7 +5,7 @@
 
 namespace whelp {
 
-/// The target of a token that is not scored.
+/// The target of a token that the loss masks, as PyTorch's ignore_index.
 constexpr int32_t kIgnored = -1;
 
 /// Sequences of one length, one after another.
@@ -15,7 +15,7 @@ struct Batch {
   std::vector<int32_t> positions;
   std::vector<int32_t> targets;
 
-  /// Padding throughout: token 0 at positions 0 … length − 1, not scored.
+  /// Padding throughout: token 0 at positions 0 … length − 1, all masked.
   static Batch blank(int64_t sequences, int64_t length);
 
   [[nodiscard]] int64_t sequences() const { return std::ssize(tokens) / length; }

@@ -27,7 +27,7 @@ void add_pieces(int64_t start, std::span<const int64_t> answers, int64_t context
   for (size_t i = 0; i < answers.size() && answers[i] <= start + context; i += 2) {
     const int64_t end = std::min(answers[i + 1], start + context + 1);
     piece.length = static_cast<int32_t>(end - 1 - start);
-    piece.scored += static_cast<int32_t>(end - answers[i]);
+    piece.labels += static_cast<int32_t>(end - answers[i]);
   }
   pieces.push_back(piece);
 }

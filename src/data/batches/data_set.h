@@ -16,14 +16,14 @@ DataSet hold_out(const Prepared& data, double validation_share, const SequenceLa
 DataSet pair_up(const Prepared& training, const Prepared& validation, const SequenceLayout& layout,
                 const NoticeCallback& on_notice);
 
-/// All of it, to be scored. A text may be shorter than the context.
+/// All of it, for evaluation. A text may be shorter than the context.
 std::unique_ptr<Examples> examples_to_score(const Prepared& data, const SequenceLayout& layout,
                                             const NoticeCallback& on_notice);
 
 /// The shortest that cuts no more than one row in a hundred. 0 for a text, and for documents.
 int64_t context_for_most_rows(const Prepared& data);
 
-/// The text that the scored tokens stand for.
+/// The text that the labels stand for.
 int64_t scored_bytes(const Examples& examples, const Tokenizer& tokenizer);
 
 }  // namespace whelp

@@ -17,22 +17,22 @@ class Examples {
 
   /// Without padding.
   [[nodiscard]] virtual int64_t tokens() const = 0;
-  /// The targets in one pass: all of a text but its first token, or the answers of rows.
+  /// The labels in one epoch: all of a text but its first token, or the answers of rows.
   [[nodiscard]] virtual int64_t scored_tokens() const = 0;
-  /// In one pass. A batch of more is partly padding.
+  /// In one epoch. A batch of more is partly padding.
   [[nodiscard]] virtual int64_t sequences() const = 0;
   /// Whether a sequence may hold several rows, so that its pass needs PassShape::packed.
   [[nodiscard]] virtual bool packed() const = 0;
 
   // `batch` is a number of sequences.
 
-  /// Whole for rows, each of which an epoch shows once. A text's windows are drawn at random.
+  /// Whole for rows, each of which an epoch shows once. A text's windows are sampled at random.
   [[nodiscard]] virtual double steps_per_epoch(int64_t batch) const = 0;
   /// The share of padding in the training batches, from 0 to 1.
   [[nodiscard]] virtual double padding(int64_t batch) const = 0;
   /// It depends on its arguments alone and takes as long for any step, so a run's position in its data is its step.
   [[nodiscard]] virtual Batch training_batch(int64_t batch, uint64_t seed, int64_t step) const = 0;
-  /// Those from 0 to ⌈sequences / batch⌉ − 1 score each target once.
+  /// Those from 0 to ⌈sequences / batch⌉ − 1 hold each label once.
   [[nodiscard]] virtual Batch evaluation_batch(int64_t batch, int64_t index) const = 0;
 };
 

@@ -59,7 +59,7 @@ class PackedRows : public Examples {
     std::ranges::sort(pieces_, {}, [](const Piece& piece) { return std::pair(-piece.length, piece.start); });
     for (const Piece& piece : pieces_) {
       tokens_ += piece.length;
-      scored_ += piece.scored;
+      labels_ += piece.labels;
     }
     const std::vector<uint32_t> homes = best_fit(pieces_, layout);
     starts_.resize(std::ranges::max(homes) + 2);
@@ -70,7 +70,7 @@ class PackedRows : public Examples {
   }
 
   [[nodiscard]] int64_t tokens() const override { return tokens_; }
-  [[nodiscard]] int64_t scored_tokens() const override { return scored_; }
+  [[nodiscard]] int64_t scored_tokens() const override { return labels_; }
   [[nodiscard]] int64_t sequences() const override { return std::ssize(starts_) - 1; }
   [[nodiscard]] bool packed() const override { return packed_; }
   [[nodiscard]] double steps_per_epoch(int64_t batch) const override {
@@ -139,7 +139,7 @@ class PackedRows : public Examples {
   int64_t length_;
   bool packed_;
   int64_t tokens_ = 0;
-  int64_t scored_ = 0;
+  int64_t labels_ = 0;
 };
 
 }  // namespace

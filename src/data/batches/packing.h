@@ -11,8 +11,8 @@ namespace whelp {
 struct Piece {
   int64_t start = 0;
   int32_t length = 0;
-  /// How many of those targets are scored.
-  int32_t scored = 0;
+  /// How many of those targets are labels.
+  int32_t labels = 0;
 };
 
 /// Packs one piece or more into sequences, each piece whole and with positions from 0.

@@ -7,8 +7,8 @@
 
 namespace whelp {
 
-/// A text, whose training batches are windows drawn at random, and whose evaluation batches are consecutive windows. To
-/// train, it needs more than `length` tokens.
+/// A text, whose training batches are windows sampled at random, and whose evaluation batches are consecutive windows.
+/// To train, it needs more than `length` tokens.
 std::unique_ptr<Examples> windows_of(TokenChain tokens, int64_t length);
 
 }  // namespace whelp

@@ -197,8 +197,8 @@ void InputLister::take_splits(const std::string& name, SplitLayout layout, std::
     }
   }
   if (layout.subsets.size() > 1) splits += fmt::format(", from {} folders", layout.subsets.size());
-  if (!layout.papers.empty())
-    skipped.push_back(fmt::format("{} about the data (a README or the like)", layout.papers.size()));
+  if (!layout.about_data.empty())
+    skipped.push_back(fmt::format("{} about the data (a README or the like)", layout.about_data.size()));
   if (!layout.left_out.empty()) {
     skipped.push_back(fmt::format("{} of another split or of none, such as {}", layout.left_out.size(),
                                   quote_path(files[layout.left_out[0]].path)));

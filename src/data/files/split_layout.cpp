@@ -65,7 +65,7 @@ SplitLayout lay_out_splits(std::span<const DataFile> files) {
   std::vector<size_t> beside_rows;
   for (size_t i = 0; i < files.size(); ++i) {
     if (is_about_data(files[i].path)) {
-      layout.papers.push_back(i);
+      layout.about_data.push_back(i);
     } else if (has_rows && files[i].is_text) {
       beside_rows.push_back(i);
     } else {

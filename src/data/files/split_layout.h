@@ -27,7 +27,7 @@ struct SplitLayout {
   /// The test split beside a validation split, and what belongs to no split.
   std::vector<size_t> left_out;
   /// A README and the like.
-  std::vector<size_t> papers;
+  std::vector<size_t> about_data;
   /// The folders that have a train split of their own. The hub calls them subsets.
   std::set<std::string> subsets;
 };

@@ -210,7 +210,7 @@ fs::path cache_path(const Corpus& corpus, const Tokenizer& tokenizer, const Cach
     add(input.name, static_cast<int>(input.format), file.device, file.inode, file.bytes, file.modified, file.changed);
     bytes += file.bytes;
   }
-  // Unpacked and in wide ids, a file may grow this much.
+  // Unpacked and in 32-bit ids, a file may grow this much.
   constexpr int64_t kGrowth = 4;
   if (bytes * kGrowth <= cache.memory_bytes) return {};
 

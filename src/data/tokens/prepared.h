@@ -18,7 +18,7 @@ struct Prepared {
   std::span<const int64_t> row_ends;
   /// For each, the hash of the file's row. See RowReading::hash.
   std::span<const uint64_t> row_hashes;
-  /// The start and the end in `tokens` of each stretch that is scored. Every row has one or more. A row that is scored
+  /// The start and the end in `tokens` of each stretch of labels. Every row has one or more. A row that is labelled
   /// from its very start is a document.
   std::span<const int64_t> answers;
   bool has_chats = false;

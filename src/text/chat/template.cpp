@@ -157,7 +157,7 @@ class ChatTemplate::Renderer {
     }
   }
 
-  /// Just past the first end token that lies in this range.
+  /// Just past the first EOS token that lies in this range.
   [[nodiscard]] std::optional<size_t> find_end(std::string_view text, ByteRange range) const {
     for (size_t at = range.begin; at < range.end; ++at) {
       for (const std::string& end : ends_) {
@@ -167,7 +167,7 @@ class ChatTemplate::Renderer {
     return std::nullopt;
   }
 
-  /// Some templates close the tag before the end token, and some after the newline that follows it.
+  /// Some templates close the tag before the EOS token, and some after the newline that follows it.
   [[nodiscard]] std::vector<ByteRange> tagged_answers(const Conversation& conversation,
                                                       const jinja::Output& output) const {
     const std::string_view text = output.text.view();
