@@ -103,7 +103,7 @@ json Architecture::config_json() const {
   if (!family().class_name.empty()) {
     config["architectures"] = json::array({family().class_name});
     // Else transformers would take its defaults for these, which are another tokenizer's.
-    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) config[key] = nullptr;
+    config["bos_token_id"] = config["eos_token_id"] = nullptr;
   }
   return config;
 }
