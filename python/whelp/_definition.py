@@ -49,9 +49,8 @@ class Recorder:
         self._class = given if isinstance(given, type) and issubclass(given, Definition) else None
         definition = self._class() if self._class else given
         if not isinstance(definition, Definition) or not dataclasses.is_dataclass(definition):
-            raise InputError(
-                f"`definition` must be a subclass of whelp.nn.Definition or an instance of one, not {reprlib.repr(given)}"
-            )
+            shown = reprlib.repr(given)
+            raise InputError(f"`definition` must be a subclass of whelp.nn.Definition or an instance, not {shown}")
         self._definition: Definition = definition
         self.model_type = str(definition.model_type)
         names = [field.name for field in dataclasses.fields(definition) if field.init]
@@ -78,6 +77,5 @@ def _plain(name: str, value: object) -> Hyperparameter:
             return int(value)
     elif isinstance(value, numbers.Real):
         return float(value)
-    raise InputError(
-        f"the hyperparameter `{name}` must be a number of up to 64 bits, a text, a bool or None, not {reprlib.repr(value)}"
-    )
+    shown = reprlib.repr(value)
+    raise InputError(f"the hyperparameter `{name}` must be a 64-bit number, a text, a bool or None, not {shown}")

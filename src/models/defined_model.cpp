@@ -8,6 +8,7 @@
 #include "io/messages.h"
 #include "models/config_reader.h"
 #include "models/config_values.h"
+#include "models/hyperparameters.h"
 
 namespace whelp {
 namespace {
@@ -15,6 +16,7 @@ namespace {
 constexpr int kVersion = 1;
 constexpr const char* kVersionKey = "whelp_definition";
 constexpr size_t kLongestModelType = 64;
+constexpr size_t kMostShownBytes = 1000;
 
 void check_own_config(const nlohmann::json& file, const std::string& model_type) {
   if (const nlohmann::json& type = member(file, "model_type"); type != model_type || !is_defined_config(file)) {
@@ -54,9 +56,29 @@ Family defined_family(std::shared_ptr<const Definition> definition) {
   const auto read = [type, definition = std::move(definition)](ConfigReader& file) -> ModelSpec {
     if (!file.from_scratch()) check_own_config(file.file(), type);
     const nn::Sizes sizes = read_sizes(file);
-    return {sizes, [=](const nn::Scope& root) { return definition->logits(root, sizes); }};
+    const auto own =
+        file.from_scratch() ? definition : with_stored_hyperparameters(definition, file.take(kHyperparametersKey));
+    if (nlohmann::json all = hyperparameters_of(*own); !all.empty()) file.write(kHyperparametersKey, std::move(all));
+    return {sizes, [=](const nn::Scope& root) { return own->logits(root, sizes); }};
   };
   return {.model_type = type, .title = type, .read = read, .is_defined = true};
+}
+
+std::string definition_fingerprint(const Architecture& model) {
+  const std::string own = describe_hyperparameters(model.config_json());
+  return own.empty() ? model.checksum() : model.checksum() + ' ' + own;
+}
+
+std::string describe_definition_change(std::string_view before, std::string_view now) {
+  const auto hyperparameters_in = [](std::string_view fingerprint) {
+    const size_t space = fingerprint.find(' ');
+    return space == std::string_view::npos ? "no hyperparameters"
+                                           : quote(fingerprint.substr(space + 1), kMostShownBytes);
+  };
+  if (hyperparameters_in(before) == hyperparameters_in(now)) {
+    return "it gives other parameters, or computes something else, than when the run began";
+  }
+  return fmt::format("the run began with {}, and this has {}", hyperparameters_in(before), hyperparameters_in(now));
 }
 
 bool is_defined_config(const nlohmann::json& file) { return file.contains(kVersionKey); }

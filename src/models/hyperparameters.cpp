@@ -15,12 +15,11 @@ namespace {
 
 using nlohmann::json;
 
-constexpr const char* kKey = "hyperparameters";
 constexpr size_t kLongestName = 64;
 constexpr size_t kLongestText = 1024;
 constexpr size_t kMostHyperparameters = 256;
 
-json to_json(const std::string& name, const Hyperparameter& value) {
+json as_json(const std::string& name, const Hyperparameter& value) {
   if (const auto* number = std::get_if<double>(&value); number != nullptr && !std::isfinite(*number)) {
     refuse("the hyperparameter {} must be finite, not {}", quote(name), *number);
   }
@@ -38,26 +37,7 @@ json to_json(const std::string& name, const Hyperparameter& value) {
   return std::visit(convert, value);
 }
 
-json declared_by(const Definition& definition) {
-  json all = json::object();
-  for (const auto& [name, value] : definition.hyperparameters()) {
-    if (name.empty() || name.size() > kLongestName) {
-      refuse("a hyperparameter's name must have 1 to {} bytes, and cannot be {}", kLongestName, quote(name));
-    }
-    all[name] = to_json(name, value);
-  }
-  if (all.size() > kMostHyperparameters) {
-    refuse("a definition may have at most {} hyperparameters, not {}", kMostHyperparameters, all.size());
-  }
-  try {
-    std::ignore = all.dump();
-  } catch (const json::type_error&) {
-    refuse("the names and texts of hyperparameters must be UTF-8");
-  }
-  return all;
-}
-
-Hyperparameter from_json(const std::string& name, const json& value) {
+Hyperparameter as_hyperparameter(const std::string& name, const json& value) {
   if (value.is_null()) return {};
   if (value.is_boolean()) return value.get<bool>();
   if (value.is_string()) return value.get<std::string>();
@@ -70,25 +50,39 @@ Hyperparameter from_json(const std::string& name, const json& value) {
 
 }  // namespace
 
-void write_hyperparameters(const Definition& definition, json& config) {
-  if (json own = declared_by(definition); !own.empty()) config[kKey] = std::move(own);
+json hyperparameters_of(const Definition& definition) {
+  json all = json::object();
+  for (const auto& [name, value] : definition.hyperparameters()) {
+    if (name.empty() || name.size() > kLongestName) {
+      refuse("a hyperparameter's name must have 1 to {} bytes, and cannot be {}", kLongestName, quote(name));
+    }
+    all[name] = as_json(name, value);
+  }
+  if (all.size() > kMostHyperparameters) {
+    refuse("a definition may have at most {} hyperparameters, not {}", kMostHyperparameters, all.size());
+  }
+  try {
+    std::ignore = all.dump();
+  } catch (const json::type_error&) {
+    refuse("the names and texts of hyperparameters must be UTF-8");
+  }
+  return all;
 }
 
 std::shared_ptr<const Definition> with_stored_hyperparameters(std::shared_ptr<const Definition> definition,
-                                                              const json& config) {
-  if (!config.contains(kKey)) return definition;
-  const json& stored = config[kKey];
-  if (!stored.is_object()) refuse("{} must be an object, not {}", kKey, excerpt(stored));
+                                                              const json& stored) {
+  if (stored.is_null()) return definition;
+  if (!stored.is_object()) refuse("{} must be an object, not {}", kHyperparametersKey, excerpt(stored));
 
-  json own = declared_by(*definition);
+  json own = hyperparameters_of(*definition);
   Hyperparameters values;
   for (const auto& [name, value] : stored.items()) {
     if (!own.contains(name)) refuse("the model has the hyperparameter {}, and the definition does not", quote(name));
-    values[name] = from_json(name, value);
+    values[name] = as_hyperparameter(name, value);
   }
   if (std::shared_ptr<const Definition> restored = definition->restored(values)) {
     definition = std::move(restored);
-    own = declared_by(*definition);
+    own = hyperparameters_of(*definition);
   }
   for (const auto& [name, value] : stored.items()) {
     if (own[name] == value) continue;
@@ -98,12 +92,12 @@ std::shared_ptr<const Definition> with_stored_hyperparameters(std::shared_ptr<co
   return definition;
 }
 
-std::string describe_hyperparameters(const Definition& definition) {
-  const json own = declared_by(definition);
+std::string describe_hyperparameters(const json& config) {
+  const json& own = member(config, kHyperparametersKey);
   std::string text;
   for (const auto& [name, value] : own.items()) {
-    // 30 and 30.0 read alike.
-    const std::string shown = value.is_number_float() ? fmt::to_string(value.get<double>()) : value.dump();
+    std::string shown = value.is_string() ? value.get<std::string>() : value.dump();
+    if (value.is_number_float()) shown = fmt::to_string(value.get<double>());  // 30.0 reads as 30
     text += fmt::format("{}{} = {}", text.empty() ? "" : ", ", name, shown);
   }
   return text;

@@ -10,15 +10,18 @@
 
 namespace whelp {
 
-/// Adds none if it has none. Refuses what JSON cannot hold.
-void write_hyperparameters(const Definition& definition, nlohmann::json& config);
+/// An object, which is absent if there are none.
+constexpr const char* kHyperparametersKey = "hyperparameters";
 
-/// The definition, or what it restores from the config. Refuses one whose hyperparameters differ from those there, but
-/// not one that has gained some since.
+/// Refuses what JSON cannot hold.
+nlohmann::json hyperparameters_of(const Definition& definition);
+
+/// The definition, or what it restores from those that are `stored`, which may be null. Refuses one whose own differ,
+/// but not one that has gained some since.
 std::shared_ptr<const Definition> with_stored_hyperparameters(std::shared_ptr<const Definition> definition,
-                                                              const nlohmann::json& config);
+                                                              const nlohmann::json& stored);
 
-/// As in `expansion = 4, norm = "rms"`.
-std::string describe_hyperparameters(const Definition& definition);
+/// Of a config.json, as in `expansion = 4, norm = rms`.
+std::string describe_hyperparameters(const nlohmann::json& config);
 
 }  // namespace whelp

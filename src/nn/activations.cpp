@@ -10,8 +10,9 @@
 namespace whelp {
 namespace {
 
-// The branch of a `where` that is not taken must stay finite too, or its gradient of 0 becomes NaN.
-Value softplus(Value x) { return where(greater(x, 20), x, log(1 + exp(minimum(x, 20)))); }
+// No exponential may overflow, even in the branch of a `where` that is not taken: its gradient of 0 would become NaN.
+// With abs in place of its `where`, softplus would have no slope at 0.
+Value softplus(Value x) { return relu(x) + log(1 + exp(where(greater(x, 0), -x, x))); }
 Value elu(Value x, float alpha) { return where(greater(x, 0), x, alpha * (exp(minimum(x, 0)) - 1)); }
 Value leaky_relu(Value x, float slope) { return where(greater(x, 0), x, x * slope); }
 

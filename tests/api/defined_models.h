@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "support/temp_folder.h"
 #include "whelp/definition.h"
@@ -58,6 +59,26 @@ inline Logits novel(const Scope& root, const Sizes& sizes) {
   }
   return output_head(rms_norm(root / "norm", x), words);
 }
+
+/// Uses the primitives, broadcasting and every option of attention. tests/python/test_nn.py has its twin.
+inline Logits formulas(const Scope& root, const Sizes& sizes) {
+  const Table words = table(root / "words", sizes.vocabulary, sizes.width, 0.5F);
+  Value x = token_embedding(words);
+  const Value centered = x - row_mean(x);
+  const Value scale = elementwise("rsqrt", {row_sum(elementwise("pow", {centered, 2})) / 32 + 0.1});
+  x = centered * scale * (1 + parameter(root / "gain", 32, {.deviation = 0.1F}));
+  const Value qkv = stacked_linear(root / "attn", x, {{"q", 32}, {"k", 16}, {"v", 16}}, {.deviation = 0.3F});
+  x = x + causal_attention(root / "attn", qkv,
+                           {.heads = 2, .key_heads = 1, .rotary_base = 100, .window = 5, .qk_norm = true});
+  const Value up = linear(root / "up", rms_norm(x), 64, {.deviation = 0.3F, .transposed = true});
+  const std::vector<Value> parts = split(gated_activation("gelu", up), {8, 8, 16});
+  const Value heads = softmax(reshape(parts[2], 4) * parameter(root / "sharpness", 4, {.mean = 2}));
+  const Value folded = elementwise("where", {elementwise("greater", {parts[0], 0.1}), parts[0], -parts[0]});
+  const Value leaky = elementwise("leaky_relu", {slice(x, 4, 8), 0.25});
+  return output_head(concat({folded, reshape(heads, 16), leaky}) + activation("tanh", row_max(x)), words);
+}
+/// In a tiny_run. Users' folders hold such sums, so it may never change.
+constexpr const char* kFormulasChecksum = "8bf150ed";
 
 /// What follows "a" depends on the letter before it.
 inline TrainOptions tiny_run(const TempFolder& folder, const std::string& out,

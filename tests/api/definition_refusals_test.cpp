@@ -43,7 +43,25 @@ TEST(DefinitionMistakes, Shapes) {
   EXPECT_BODY_REFUSED(dropout(reshape(x, 8), 0.1F), "dropout", "one row for each token");
 }
 
+TEST(DefinitionMistakes, Primitives) {
+  EXPECT_BODY_REFUSED(reshape(x, 8) - row_mean(x), "subtract", "4 rows of 8 and a width of 1");
+  EXPECT_BODY_REFUSED(elementwise("expo", {x}), "no function 'expo'");
+  EXPECT_BODY_REFUSED(elementwise("exp", {x, x}), "exp takes 1 operand, not 2");
+  EXPECT_BODY_REFUSED(x + elementwise("exp", {1}), "exp", "only numbers");
+  EXPECT_BODY_REFUSED(elementwise("soft_cap", {x, x}), "cap must be a number");
+  EXPECT_BODY_REFUSED(activation("exp", x), "no activation 'exp'", "relu2");
+  EXPECT_BODY_REFUSED(gated_activation("silu", slice(x, 0, 5)), "5 has no two halves");
+  EXPECT_BODY_REFUSED(slice(x, 30, 3), "32 has no 3 columns from column 30");
+  EXPECT_BODY_REFUSED(split(x, {8, 8}).front(), "[8, 8] do not add up to 32");
+  EXPECT_BODY_REFUSED(concat({x, reshape(x, 8)}), "as many rows");
+  EXPECT_BODY_REFUSED(stacked_linear(root, x, {{"a", 16}, {"a", 16}}), "a twice");
+  EXPECT_BODY_REFUSED(stacked_linear(root, stacked_linear(root, x, {{"a", 16}, {"b", 16}}), {{"b", 16}, {"c", 16}}),
+                      "'b' has", "stack a:16 b:16");
+}
+
 TEST(DefinitionMistakes, Attention) {
+  EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {.heads = 2, .rotary_frequencies = {1}}), "need 8", "not 1");
+  EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {.window = -1}), "window must be 0 or more");
   EXPECT_BODY_REFUSED(causal_attention(root / "a", x, {.heads = 2}), "causal_attention 'a'", "32", "6 heads");
   EXPECT_BODY_REFUSED(causal_attention(root, x, {.heads = 0}), "heads must be from 1");
   EXPECT_BODY_REFUSED(causal_attention(root, x, {4, 3}), "multiple of key_heads (3)");
@@ -149,6 +167,34 @@ TEST(DefinedFolder, ResumesOnlyWithItsDefinition) {
   EXPECT_NO_THROW(resume("run", small())());
 }
 
+struct Widened final : Definition {
+  explicit Widened(int64_t given) : hidden(given) {}
+  [[nodiscard]] std::string model_type() const override { return "mine"; }
+  [[nodiscard]] Hyperparameters hyperparameters() const override { return {{"hidden", hidden}, {"note", "a/b"s}}; }
+  [[nodiscard]] Logits logits(const Scope& root, const Sizes& sizes) const override {
+    return small(hidden)->logits(root, sizes);
+  }
+
+  int64_t hidden;
+};
+
+TEST(DefinedFolder, KeepsAndChecksHyperparameters) {
+  const TempFolder folder;
+  const auto widened = [](int64_t hidden) { return std::make_shared<Widened>(hidden); };
+  train(tiny_run(folder, "run", widened(4)));
+  const auto resume = [&](int64_t hidden) {
+    train({.out = folder / "run", .resume = true, .definition = widened(hidden)});
+  };
+  const auto open = [&](int64_t hidden) { Model(folder / "run", {"cpu"}, {.definition = widened(hidden)}); };
+  EXPECT_TRUE(refuses([&] { resume(6); }, {"began with 'hidden = 4, note = a/b'", "has 'hidden = 6"}));
+  EXPECT_TRUE(refuses([&] { open(6); }, {"config.json", "'hidden' is 4 in the model, but 6"}));
+  EXPECT_NO_THROW(resume(4));
+  EXPECT_NO_THROW(open(4));
+  // A model from before its definition declared any.
+  train(tiny_run(folder, "plain", small(4)));
+  EXPECT_NO_THROW(Model(folder / "plain", {"cpu"}, {.definition = widened(4)}));
+}
+
 fs::path stored(const char* name) { return fs::path(__FILE__).parent_path() / "../stored" / name; }
 
 auto opening(const fs::path& path, std::shared_ptr<const Definition> definition) {
@@ -176,7 +222,7 @@ TEST(DefinedFolder, OpensOnlyWithItsDefinition) {
   for (const char* format : {"hf", "gguf", "packed"}) {
     EXPECT_TRUE(refuses([&] { export_model(path, {format, folder / "out"}); }, {"\"mine\"", "whelp::Definition"}));
   }
-  for (const auto& [format, cause] : {std::pair{"gguf", "llama.cpp cannot run"}, {"packed", "is for BDH"}}) {
+  for (const auto& [format, cause] : {std::pair{"gguf", "llama.cpp cannot run"}, {"packed", "has no such form"}}) {
     const ExportOptions options{.format = format, .out = folder / "out", .definition = small()};
     EXPECT_TRUE(refuses([&] { export_model(path, options); }, {cause}));
   }

@@ -48,17 +48,21 @@ Logits tangle(uint64_t seed, const Scope& root, const Sizes& sizes) {
     const Value other = values[random.below(std::ssize(values))];
     const Scope scope = root / random.below(2);
     const auto next = [&] {
-      switch (random.below(13)) {
+      switch (random.below(18)) {
         case 0: return x + other;
         case 1: return other + dropout(x, 0.1F);
         case 2: return x * other;
         case 3: return silu_gate(other, x);
         case 4: return gelu(x);
-        case 5: return landmark(x * 0.5F);
+        case 5: return checkpoint(x * 0.5F);
         case 6: return layer_norm(scope / "norm", x);
         case 7: return reshape(rms_norm(scope / "halves", reshape(x, width / 2)), width);
         case 8: return parameter(scope / "vector", width, {.deviation = 0.5F}) + x;
         case 9: return causal_attention(scope, x, other, x, {.heads = 2}) + x;
+        case 10: return activation("relu2", x) - row_mean(other);
+        case 11: return concat({slice(x, 0, width / 2), split(other, {width / 2, width / 2})[1]});
+        case 12: return softmax(x) / (2 + activation("tanh", row_max(other)));
+        case 13: return gated_activation("silu", concat({other, x}));
         default: return linear(scope / "linear", x, width, {.deviation = 0.2F});
       }
     };
@@ -148,6 +152,22 @@ TEST_P(Defined, TrainsAlikeInEveryPrecisionAndWayOfSavingMemory) {
     if (refuses([&] { plan_training(run("built-in", nullptr, options.settings)); }, {precision})) continue;
     EXPECT_LT(relative_error(losses_of(options), plain), precision == "fp8" ? 0.05 : 0.02) << precision;
   }
+}
+
+TEST_P(Defined, FormulasFollowTheReferenceAndDecodeAlike) {
+  const auto definition = define(formulas);
+  const std::vector<double> losses = losses_of(run("run", definition, {{"optimizer", "sgd"s}}));
+  EXPECT_NE(bytes_of("run/config.json").find(kFormulasChecksum), std::string::npos);
+  EXPECT_LT(
+      relative_error(losses, losses_of(run("oracle", definition, {{"optimizer", "sgd"s}, {"device", "reference"s}}))),
+      1e-4);
+  Model model = load("run", {.definition = definition});
+  const auto [cached, uncached] = cached_and_uncached_loss(model, folder);
+  EXPECT_NEAR(cached, uncached, 1e-4);
+
+  const TrainOptions halved = run("bf16", definition, {{"optimizer", "sgd"s}, {"precision", "bf16"s}});
+  if (refuses([&] { plan_training(run("built-in", nullptr, halved.settings)); }, {"bf16"})) return;
+  EXPECT_LT(relative_error(losses_of(halved), losses), 0.02);
 }
 
 TEST_P(Defined, AnyTangleOfOperationsFollowsTheReference) {

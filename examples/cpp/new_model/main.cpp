@@ -18,30 +18,40 @@ namespace {
 
 using namespace whelp::nn;
 
-/// Attention and a gated layer side by side, which read one norm.
-Value block(const Scope& scope, const Value& x, const Sizes& sizes) {
-  const Value normed = rms_norm(scope / "norm", x);
-  const auto project = [&](const char* name, int64_t width) { return linear(scope / name, normed, width); };
-
-  const int64_t head_size = sizes.width / sizes.heads;
-  const Value mixed =
-      causal_attention(scope / "attention", project("queries", sizes.width), project("keys", head_size),
-                       project("values", head_size), {.heads = sizes.heads, .key_heads = 1, .rotary_base = 10000});
-  const Value hidden = gelu(project("gate", 2 * sizes.width)) * project("up", 2 * sizes.width);
-  const Value change = linear(scope / "out", mixed, sizes.width) + linear(scope / "down", hidden, sizes.width);
-  return x + dropout(change, sizes.dropout);
-}
-
 /// A looped transformer: every layer is the same block, since each has the same scope.
 class Looped final : public whelp::Definition {
  public:
   [[nodiscard]] std::string model_type() const override { return "looped"; }
 
+  [[nodiscard]] whelp::Hyperparameters hyperparameters() const override {
+    return {{"expansion", expansion}, {"activation", activation}};
+  }
+
   [[nodiscard]] Logits logits(const Scope& root, const Sizes& sizes) const override {
     const Table words = table(root / "words", sizes.vocabulary, sizes.width);
     Value x = token_embedding(words);
-    for (int layer = 0; layer < sizes.layers; ++layer) x = landmark(block(root / "block", x, sizes));
+    for (int layer = 0; layer < sizes.layers; ++layer) x = checkpoint(block(root / "block", x, sizes));
     return output_head(rms_norm(root / "norm", x), words);
+  }
+
+  int64_t expansion = 2;
+  std::string activation = "gelu_tanh";
+
+ private:
+  /// Attention and a gated MLP side by side, which read one norm.
+  [[nodiscard]] Value block(const Scope& scope, const Value& x, const Sizes& sizes) const {
+    const Value normed = rms_norm(scope / "norm", x);
+
+    const int64_t head_size = sizes.width / sizes.heads;
+    const Value qkv =
+        stacked_linear(scope, normed, {{"queries", sizes.width}, {"keys", head_size}, {"values", head_size}});
+    const Value mixed = causal_attention(scope, qkv, {.heads = sizes.heads, .key_heads = 1, .rotary_base = 10000});
+
+    const int64_t intermediate = expansion * sizes.width;
+    const Value hidden =
+        gated_activation(activation, stacked_linear(scope, normed, {{"gate", intermediate}, {"up", intermediate}}));
+    const Value change = linear(scope / "out", mixed, sizes.width) + linear(scope / "down", hidden, sizes.width);
+    return x + dropout(change, sizes.dropout);
   }
 };
 
