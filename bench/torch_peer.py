@@ -31,6 +31,7 @@ class Workload:
     neurons: int = 0  # in each head of a BDH
     key_heads: int = 0  # of a Llama
     hidden: int = 0  # of a Llama
+    soft_cap: float = 0.0  # of nanoGPT
 
 
 # The peer gets a padded vocabulary too.
@@ -38,6 +39,7 @@ WORKLOADS = {
     "gpt2-tiny": Workload(vocabulary=65, context=64, layers=4, heads=4, width=128, dropout=0.0, batch_size=12),
     "gpt2-char": Workload(vocabulary=65, context=256, layers=6, heads=6, width=384, dropout=0.2, batch_size=64),
     "gpt2-124m": Workload(vocabulary=50304, context=1024, layers=12, heads=12, width=768, dropout=0.0, batch_size=32),
+    "nanogpt": Workload(50304, context=1024, layers=12, heads=12, width=768, dropout=0.0, batch_size=32, soft_cap=30.0),
     "llama-tiny": Workload(
         65, context=64, layers=4, heads=4, width=128, dropout=0.0, batch_size=12, key_heads=4, hidden=384
     ),
@@ -47,6 +49,16 @@ WORKLOADS = {
     "bdh-tiny": Workload(256, context=128, layers=4, heads=4, width=64, dropout=0.1, batch_size=8, neurons=512),
     "bdh-25m": Workload(256, context=512, layers=6, heads=4, width=256, dropout=0.1, batch_size=32, neurons=8192),
 }
+
+
+def initialize(model: nn.Module, sizes: Workload) -> None:
+    """As GPT-2."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 2:
+            residual = name.endswith(("out.weight", "down.weight"))
+            nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * sizes.layers) if residual else 0.02)
+        elif name.endswith("bias"):
+            nn.init.zeros_(parameter)
 
 
 class Gpt2Block(nn.Module):
@@ -75,17 +87,48 @@ class Gpt2(nn.Module):
         self.drop = nn.Dropout(sizes.dropout)
         self.blocks = nn.Sequential(*(Gpt2Block(sizes) for _ in range(sizes.layers)))
         self.norm = nn.LayerNorm(sizes.width)
-        for name, parameter in self.named_parameters():
-            if parameter.dim() == 2:
-                residual = name.endswith(("out.weight", "down.weight"))
-                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * sizes.layers) if residual else 0.02)
-            elif name.endswith("bias"):
-                nn.init.zeros_(parameter)
+        initialize(self, sizes)
 
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
         x = self.drop(self.tokens(ids) + self.positions.weight[: ids.shape[1]])
         logits = functional.linear(self.norm(self.blocks(x)), self.tokens.weight)
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+class NanoGptBlock(nn.Module):
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        width, head_size = sizes.width, sizes.width // sizes.heads
+        self.heads = sizes.heads
+        self.ln_1, self.ln_2 = nn.LayerNorm(width, bias=False), nn.LayerNorm(width, bias=False)
+        self.q_norm, self.k_norm = nn.RMSNorm(head_size, eps=1e-5), nn.RMSNorm(head_size, eps=1e-5)
+        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
+        self.up, self.down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.ln_1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(self.q_norm(q), self.k_norm(k), v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        change: Tensor = self.down(functional.relu(self.up(self.ln_2(x))).square())
+        return x + change
+
+
+class NanoGpt(nn.Module):
+    """The twin of examples/python/nanogpt.py, without dropout."""
+
+    def __init__(self, sizes: Workload) -> None:
+        super().__init__()
+        self.soft_cap = sizes.soft_cap
+        self.wte, self.wpe = nn.Embedding(sizes.vocabulary, sizes.width), nn.Embedding(sizes.context, sizes.width)
+        self.h = nn.Sequential(*(NanoGptBlock(sizes) for _ in range(sizes.layers)))
+        self.ln_f = nn.LayerNorm(sizes.width, bias=False)
+        initialize(self, sizes)
+
+    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
+        x = self.wte(ids) + self.wpe.weight[: ids.shape[1]]
+        logits = functional.linear(self.ln_f(self.h(x)), self.wte.weight)
+        capped = self.soft_cap * torch.tanh(logits / self.soft_cap)
+        return functional.cross_entropy(capped.flatten(0, 1), targets.flatten())
 
 
 class Llama(nn.Module):
@@ -154,7 +197,7 @@ class Bdh(nn.Module):
 
 
 def make_step(sizes: Workload, batch_size: int, device: str, precision: str, mode: str) -> Callable[[], None]:
-    model = (Bdh if sizes.neurons else Llama if sizes.hidden else Gpt2)(sizes).to(device)
+    model = (Bdh if sizes.neurons else Llama if sizes.hidden else NanoGpt if sizes.soft_cap else Gpt2)(sizes).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=6e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     forward = model if mode == "eager" else torch.compile(model, mode=mode)
     ids, targets = torch.randint(sizes.vocabulary, (2, batch_size, sizes.context), device=device)

@@ -355,10 +355,11 @@ Cases loss_cases() {
 Cases all_cases() {
   Cases cases;
   for (const auto family :
-       {row_cases,       primitive_cases,        conversion_cases, matmul_cases,      embedding_cases,
-        attention_cases, cached_attention_cases, loss_cases,       clip_cases,        optimizer_cases,
-        neuron_cases,    projection_cases,       code_cases,       scaled_code_cases, gemv_cases,
-        sample_cases,    swiglu_cases,           qk_rotary_cases,  lora_cases,        stacked_mlp_cases}) {
+       {row_cases,        primitive_cases, activation_cases,       conversion_cases, matmul_cases,
+        embedding_cases,  attention_cases, cached_attention_cases, loss_cases,       clip_cases,
+        optimizer_cases,  neuron_cases,    projection_cases,       code_cases,       scaled_code_cases,
+        gemv_cases,       sample_cases,    swiglu_cases,           qk_rotary_cases,  lora_cases,
+        stacked_mlp_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }
   return cases;

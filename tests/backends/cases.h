@@ -8,6 +8,8 @@ using Cases = std::vector<Case>;
 
 Cases row_cases();
 Cases primitive_cases();
+/// Every row of nn/activations.cpp.
+Cases activation_cases();
 Cases conversion_cases();
 Cases matmul_cases();
 Cases embedding_cases();

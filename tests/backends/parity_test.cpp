@@ -87,6 +87,7 @@ class Parity : public OnEveryTarget {
 
 TEST_P(Parity, Rows) { check(row_cases()); }
 TEST_P(Parity, Primitives) { check(primitive_cases()); }
+TEST_P(Parity, Activations) { check(activation_cases()); }
 TEST_P(Parity, Conversions) { check(conversion_cases()); }
 TEST_P(Parity, Matmul) { check(matmul_cases()); }
 TEST_P(Parity, Embedding) { check(embedding_cases()); }
