@@ -91,8 +91,8 @@ def test_a_refusal_is_an_input_error_on_every_rank(two_ranks):
 
 def test_ranks_step_together_until_one_leaves(two_ranks, tmp_path):
     reports = two_ranks("""
-        train("whole")
-        with open_run(whelp.Trainer, "stepped") as trainer:
+        train("whole", val=["wolf 12 runs"])
+        with open_run(whelp.Trainer, "stepped", val=["wolf 12 runs"]) as trainer:
             for step in trainer:
                 trainer.evaluate()
                 if whelp.rank() == 1 and step.step == 7:

@@ -96,11 +96,11 @@ def test_with_lora_the_weights_are_the_adapters(verse, open_trainer):
 
 def test_it_learns_the_callers_batch_which_train_cannot_resume(verse, open_trainer):
     with open_trainer(steps=40) as trainer:
-        ids = np.array([trainer.tokenize("moon: a river")])
-        labels = np.where(np.arange(ids.shape[1]) < len("moon:"), -100, ids)
+        ids = np.array([trainer.tokenize("moon a river")])
+        labels = np.where(np.arange(ids.shape[1]) < len("moon"), -100, ids)
         while trainer.steps_taken < 39:
             assert trainer.queue_step(ids, labels, lr=np.float32(0.01))
-        assert trainer.generate("moon:", max_tokens=8, temperature=0) == " a river"
+        assert trainer.generate("moon", max_tokens=8, temperature=0) == " a river"
     with pytest.raises(whelp.InputError, match="own batch or learning rate"):
         whelp.train(out="run", resume=True, progress=False)
 

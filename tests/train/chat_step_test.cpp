@@ -315,10 +315,9 @@ TEST(ChatStepOnPaper, LeavesNoPassThatOnlyMovesOrGatesActivations) {
       const Model model = kind == "full" ? qwen() : with_lora(qwen(), config.fp8 ? DType::e4m3 : DType::bf16);
       const std::vector<Plan> plans = plan_step(device, *model, config);
       for (const Plan& pass : std::span(plans).first(2)) {
-        EXPECT_EQ(
-            (count_of<op::Add, op::Cast, op::Scale, op::FromFp8, op::SwiGlu, op::SwiGluGrad, op::SiluGate, op::Rotary>(
-                pass)),
-            0);
+        EXPECT_EQ((count_of<op::Add, op::Cast, op::Primitive, op::Elementwise, op::FromFp8, op::SwiGlu, op::SwiGluGrad,
+                            op::Rotary>(pass)),
+                  0);
         EXPECT_EQ(count_of<op::QkRotary>(pass), kLayers + recomputed);
         if (kind == "full") {
           EXPECT_EQ(count_of<op::MatmulSwiGlu>(pass), kLayers + recomputed);

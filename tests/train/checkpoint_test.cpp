@@ -7,6 +7,7 @@
 #include "support/temp_folder.h"
 #include "train/config/architecture_settings.h"
 #include "train/config/settings.h"
+#include "train/step/step.h"
 #include "weights/weights.h"
 
 namespace whelp {
@@ -54,7 +55,7 @@ TEST(Checkpoint, CarriesTrainingOnToTheBit) {
 TEST(Checkpoint, KeepsTheRunsState) {
   const TempFolder folder;
   const KernelPicks picks{{"matmul 4x4 \"H100\"", "algorithm 7"}};
-  Student(1).save(folder / "c", {9, 8, 0.1 + 0.2, 1.5, 7, kNoLoss, 3, 4, 5, 64, 6, "abc", "a chip", picks});
+  Student(1).save(folder / "c", {9, 8, 0.1 + 0.2, 1.5, 7, kNoLoss, 3, 4, 2, 5, 64, 6, "abc", "a chip", picks});
   const RunState state = Checkpoint(folder / "c").state();
   EXPECT_EQ(state.step, 9);
   EXPECT_EQ(state.validated_step, 8);
@@ -65,6 +66,7 @@ TEST(Checkpoint, KeepsTheRunsState) {
   EXPECT_TRUE(std::isnan(state.best_loss));
   EXPECT_EQ(state.validations_since_best, 3);
   EXPECT_EQ(state.skipped_in_a_row, 4);
+  EXPECT_EQ(state.custom_steps, 2);
   EXPECT_EQ(state.micro_batch, 5);
   EXPECT_EQ(state.ranks, 6);
   EXPECT_EQ(state.fingerprint, "abc");
