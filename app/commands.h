@@ -38,6 +38,9 @@ constexpr const char* kModelHelp =
 constexpr const char* kDataHelp =
     "Files of text, rows or tokens, folders, hf://datasets/org/name, or - for standard input";
 
+/// The heading of the flags that are for a model with a state, such as BDH.
+constexpr const char* kRecurrentGroup = "Recurrent models";
+
 /// What was typed, by the names of flags and positionals. Of a repeated flag, list() gives every value and the others
 /// the last. They refuse a value of another type by name.
 class Arguments {

@@ -51,8 +51,8 @@ Command eval_command() {
        "Tokens in each window; by default the model's context, up to 2048 or what 99% of the rows need"},
       {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
       {"quant", "FORMAT", "int8: quantize the matrices to 8 bits as they are loaded"},
-      {"state", "NAME", "f32 or int8: score each window in chunks, carrying a state of this form", "BDH"},
-      {"chunk", "N", "With --state, the tokens in each chunk [64]", "BDH"}};
+      {"state", "NAME", "f32 or int8: score each window in chunks, carrying a state of this form", kRecurrentGroup},
+      {"chunk", "N", "With --state, the tokens in each chunk [64]", kRecurrentGroup}};
   const std::vector<SettingInfo> reading =
       settings_named({"format", "encoding", "raw", "split_special_tokens", "columns", "system", "chat_template"});
   return {.name = "eval",

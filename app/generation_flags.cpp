@@ -7,8 +7,8 @@ namespace whelp::app {
 std::vector<Flag> with_model_flags(std::vector<Flag> flags) {
   flags.insert(flags.end(),
                {{"quant", "FORMAT", "int8: quantize the matrices to 8 bits as they are loaded"},
-                {"state", "NAME", "f32, or int8 to pack the recurrent state [f32]", "BDH"},
-                {"dense", "", "Read every neuron, and not only those that fire: slower, as a check", "BDH"}});
+                {"state", "NAME", "f32, or int8 to pack the recurrent state [f32]", kRecurrentGroup},
+                {"dense", "", "Read every neuron, and not only those that fire: slower, as a check", kRecurrentGroup}});
   return flags;
 }
 
@@ -34,7 +34,7 @@ std::vector<Flag> with_sampling_flags(std::vector<Flag> flags) {
        {"repetition-penalty", "X", "Above 1, make tokens that the text has less likely [the model's, or 1]", group},
        {"seed", "N", "The same seed gives the same text [a fresh one, which --json reports]", group},
        {"stop", "TEXT", "End just before this text; may be given more than once", group},
-       {"no-restart", "", "Keep the state past the context that the model was trained with", "BDH"}});
+       {"no-restart", "", "Keep the state past the context that the model was trained with", kRecurrentGroup}});
   return flags;
 }
 
