@@ -47,7 +47,9 @@ class RandomGraphs : public OnEveryTarget {};
 TEST_P(RandomGraphs, FusionCheckpointingAndSharedMemoryChangeNothing) {
   const auto reference = open_device("reference");
   const bool offloads = device().info().rates.offload_bytes_per_second > 0;
-  for (uint64_t seed = 0; seed < (device().info().is_slow ? 100 : 600); ++seed) {
+  // A GPU compiles kernels for each graph.
+  const uint64_t graphs = device().info().is_asynchronous ? 100 : 600;
+  for (uint64_t seed = 0; seed < graphs; ++seed) {
     const Case test{"", [=](Trial& t) { return tangle(t, seed); }};
     const bool accumulate = seed % 2 == 0;
     const Results expected = Trial(test, {DType::f64, DType::f32, accumulate}).run(*reference, false);

@@ -30,7 +30,7 @@ DeviceInfo describe(const Machine& machine) {
       .features = {machine.simd->target, fmt::format("{} thread{}", machine.threads, machine.threads == 1 ? "" : "s")}};
   if (machine.native_bf16) {
     info.precisions = {DType::bf16, DType::f32};
-    info.features.emplace_back("bf16 products");
+    info.features.emplace_back("bf16 matmuls");
   }
   return info;
 }

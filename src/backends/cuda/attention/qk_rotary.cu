@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -35,7 +36,7 @@ struct Arguments {
   int heads, kv_heads, half;
   int lanes_per_head;  // a power of two
   float epsilon;
-  float sign;
+  float sign;  // 0 where no pair rotates
 };
 
 /// A lane's elements of the two halves of a head.
@@ -124,6 +125,7 @@ __device__ void change_heads(const uint64_t* turns_per_position, const Arguments
   const int heads_at_once = kWarp / lane.lanes;
   const int own_head = static_cast<int>(threadIdx.x % kWarp) / lane.lanes;
   const int64_t first_token = (int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarp) * kTokensPerWarp;
+  const bool rotates = p.sign != 0 && blockIdx.y != kValues;
   const int32_t positions = p.positions[min(first_token + threadIdx.x % kTokensPerWarp, p.tokens - 1)];
 
 #pragma unroll 1
@@ -133,7 +135,8 @@ __device__ void change_heads(const uint64_t* turns_per_position, const Arguments
     Angles angles;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      angles.of_pairs[i] = cosine_and_sine(turns_per_position[lane.first + i], position, p.sign);
+      angles.of_pairs[i] =
+          rotates ? cosine_and_sine(turns_per_position[lane.first + i], position, p.sign) : float2{1, 0};
     }
 #pragma unroll 1
     for (int done = 0; done < heads; done += kHeadsInFlight * heads_at_once) {
@@ -242,7 +245,7 @@ Launch rotate(const Context& context, const op::QkRotary& rotary, const Instruct
                                  half,
                                  lanes,
                                  rotary.epsilon,
-                                 sign};
+                                 std::ranges::max(rotary.frequencies) > 0 ? sign : 0};
     return with_table(context, qkv ? norm_grad_kernel<T, N == kPairs> : rope_kernel<T, N == kPairs>, geometry, turns,
                       arguments);
   });

@@ -8,9 +8,7 @@
 namespace whelp::cuda::hopper {
 
 __device__ inline float gelu_tanh(float x, float square) {
-  float result = 0;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x * fmaf(kGeluCubic / 2, square, kGeluLinear / 2)));
-  return result;
+  return quick_tanh(x * fmaf(kGeluCubic / 2, square, kGeluLinear / 2));
 }
 
 __device__ inline float quick_gelu(float x, float factor = 1) {

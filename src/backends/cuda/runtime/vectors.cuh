@@ -107,6 +107,13 @@ __device__ inline float exp_of(float x) {
   return result;
 }
 
+/// The hardware's, in one instruction and to about 2^-11.
+__device__ inline float quick_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 /// Of a position times an entry of core/rotation.h's table. A sign of −1 rotates back.
 __device__ inline float2 cosine_and_sine(uint64_t turns_per_position, int32_t position, float sign) {
   const auto turns = static_cast<int32_t>(turns_per_position * static_cast<uint32_t>(position) >> 32);

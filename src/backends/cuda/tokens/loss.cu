@@ -49,8 +49,13 @@ __device__ Exponentials merge_block(Exponentials own) {
   return all;
 }
 
-/// cap · tanh(x / cap). An exponential that overflows gives the right limit.
-__device__ float capped(float x, float cap) { return cap - __fdividef(2 * cap, 1 + exp_of(x * (2 / cap))); }
+/// cap · tanh(x / cap). The special function units bound the kernel with it, so bf16 takes the hardware's tanh, whose
+/// 2^-11 is finer than its logits are. Otherwise an exponential that overflows gives the right limit.
+template <typename T>
+__device__ float capped(float x, float cap) {
+  if constexpr (std::is_same_v<T, bf16>) return cap * quick_tanh(x * (1 / cap));
+  return cap - __fdividef(2 * cap, 1 + exp_of(x * (2 / cap)));
+}
 
 /// As the softmax takes them: under the soft cap, and −∞ in the padding.
 template <bool kCapped, typename T, int N>
@@ -58,7 +63,7 @@ __device__ Floats<N> scores_of(const Vector<T, N>& logits, int column, const Arg
   Floats<N> values = cast<float>(logits);
   if constexpr (kCapped) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = capped(values[i], p.soft_cap);
+    for (int i = 0; i < N; ++i) values[i] = capped<T>(values[i], p.soft_cap);
   }
   if (column + N <= p.classes) return values;
 #pragma unroll
