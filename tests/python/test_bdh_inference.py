@@ -117,7 +117,7 @@ def test_a_float_model_is_rounded_only_when_asked(whelp, floats, tmp_path):
         (pack(FOLDER, "--force"), "looks like a flag"),
         (pack(FOLDER, "x", "--quant", "int4"), "'int4'"),
         (pack(PACKED, "x"), "packed already"),
-        (pack(GPT2, "x"), "for BDH"),
+        (pack(GPT2, "x"), "has no such form"),
         (("generate", FOLDER / "model.safetensors"), "not a packed model"),
         (("generate", GPT2, "--state", "int8"), "--state is for a recurrent model"),
         (("generate", GPT2, "--dense"), "--dense is for a recurrent model"),
