@@ -89,6 +89,14 @@ def test_a_fine_tuned_model_is_the_same_in_transformers_and_peft(whelp, tmp_path
     assert (logits_of(model, some_ids()) - logits_of(base, some_ids())).abs().max() > 0.1
 
 
+def test_a_qwen_is_tuned_and_resumed_under_the_architecture_llama(whelp, tmp_path):
+    """Earlier versions stored that name for it."""
+    new_model("qwen3", tmp_path / "base")
+    folder = tuned(whelp, tmp_path / "base", architecture="llama")
+    assert whelp.json("train", "--out", folder, "--resume", "--steps", 3)["steps"] == 3
+    assert load(folder).config.model_type == "qwen3"
+
+
 @pytest.mark.parametrize("kind", MODEL_TYPES)
 def test_a_model_from_scratch_is_the_same_in_transformers(whelp, new_run, kind):
     run = new_run(architecture=kind, tokenizer="byte", steps=2, precision="f32")

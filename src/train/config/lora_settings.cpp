@@ -32,7 +32,7 @@ void check_lora(const Settings& settings) {
            settings.lora_alpha > 0 ? "lora_alpha" : "lora_modules", option("lora", Placeholder{"RANK"}));
   }
   if (const Family family = family_of(settings); !family.takes_lora) {
-    refuse("lora is not for a {}, which trains its own matrices: leave it out", family.title);
+    refuse("the model is a {}, which takes no lora: leave it out", family.title);
   }
   if (!settings.has_base()) {
     refuse(
