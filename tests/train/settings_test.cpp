@@ -122,7 +122,7 @@ TEST(Settings, RefuseContradictions) {
   EXPECT_TRUE(refuses(with({{"batch_size", 1 << 20}, {"grad_accum", 1 << 16}}), {"tokens a step"}));
   EXPECT_TRUE(refuses(with({{"val", std::nan("")}}), {"val must be"}));
   EXPECT_TRUE(refuses(with({{"sample_prompt", "\xff"s}}), {"sample_prompt", "UTF-8"}));
-  EXPECT_TRUE(refuses(with({{"momentum", 0.5}}), {"adamw has no momentum", "sgd or muon"}));
+  EXPECT_TRUE(refuses(with({{"momentum", 0.5}}), {"adamw has no momentum", "\"sgd\" or muon"}));
   EXPECT_TRUE(refuses(with({{"optimizer", "sgd"s}, {"nesterov", true}, {"momentum", 0}}), {"nesterov needs"}));
 }
 
@@ -163,7 +163,7 @@ TEST(LoraSettings, ChooseModulesByTheEndsOfTheirNames) {
 
 TEST(LoraSettings, NeedATrainedTransformer) {
   EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora", 4}}); }, {"random weights", "`model`"}));
-  EXPECT_TRUE(refuses([] { preset_settings("bdh-tiny", {{"lora", 4}, {"model", "/m"s}}); }, {"is a BDH"}));
+  EXPECT_TRUE(refuses([] { preset_settings("bdh-tiny", {{"lora", 4}, {"model", "/m"s}}); }, {"not for a BDH"}));
   EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora_alpha", 4}}); }, {"lora_alpha", "lora = RANK"}));
 }
 
