@@ -100,7 +100,7 @@ class Decoder {
 
   /// Whether a slot that holds so many tokens can go on from one of its positions.
   [[nodiscard]] bool can_resume(int slot, int64_t held, int64_t position) const;
-  /// Takes the blocks for a pass now. If the cache must grow, it does so at once for all the `expected_tokens`.
+  /// Takes the blocks for a pass now. A cache that is too short for the `expected_tokens` grows for all at once.
   void make_room(const SlotTokens& pass, int64_t expected_tokens = 0);
   /// Forgets a slot's KV cache, and says whether that freed any block.
   bool release(int slot) { return blocks_.release(slot); }

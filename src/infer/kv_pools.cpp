@@ -13,7 +13,7 @@ namespace whelp {
 namespace {
 
 /// Pools are allocated together until they have this many bytes, which is enough for a CPU to use huge pages.
-constexpr int64_t kGroupBytes = int64_t{32} << 20;
+constexpr int64_t kGroupBytes = int64_t{8} << 20;
 
 struct Pool {
   VariableName name;

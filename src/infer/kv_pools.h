@@ -13,7 +13,7 @@ void reserve_pools(Runtime& runtime, const Graph& pass);
 /// Waits for all that has been queued on the device.
 void wait_for_pools(const Runtime& runtime, const Graph& pass);
 
-/// These two take the same pass with a smaller and a larger cache. The most that growing needs beyond what it has:
+/// For the same pass with a smaller and a larger cache: the most that growing needs beyond what is held already.
 int64_t bytes_to_grow_pools(const Graph& smaller, const Graph& larger);
 /// Copies each pool into its larger one on the device, and frees it. If this throws, the cache is lost.
 void grow_pools(Runtime& runtime, const Graph& smaller, const Graph& larger);

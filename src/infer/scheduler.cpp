@@ -193,7 +193,7 @@ void Scheduler::slide(Slot& slot, int64_t end) {
   slot.held.clear();
 }
 
-/// For the next chunk, and if the cache must grow, then for the whole prompt.
+/// For the next chunk. If the whole prompt needs a longer cache, it grows only once.
 void Scheduler::make_room(const Slot& slot, int64_t tokens) {
   const int64_t held = std::ssize(slot.held);
   decoder_->make_room({slot.index, held, held + tokens}, held + std::ssize(slot.unread()));
