@@ -163,7 +163,7 @@ TEST(LoraSettings, ChooseModulesByTheEndsOfTheirNames) {
 
 TEST(LoraSettings, NeedATrainedTransformer) {
   EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora", 4}}); }, {"random weights", "`model`"}));
-  EXPECT_TRUE(refuses([] { preset_settings("bdh-tiny", {{"lora", 4}, {"model", "/m"s}}); }, {"not for a BDH"}));
+  EXPECT_TRUE(refuses([] { preset_settings("bdh-tiny", {{"lora", 4}, {"model", "/m"s}}); }, {"is a BDH"}));
   EXPECT_TRUE(refuses([] { preset_settings("llama-tiny", {{"lora_alpha", 4}}); }, {"lora_alpha", "lora = RANK"}));
 }
 
