@@ -50,8 +50,9 @@ TEST(Inference, TheCacheGrowsWithTheTextAndKeepsWhatItHeld) {
   Rig rig({});
   const auto bytes_after = [&](size_t prompt_tokens) {
     // It may go on for ever, and takes memory only for the tokens that it has.
-    const Generation generation = rig.generate(
-        {.prompt = std::string(prompt_tokens, 'a'), .max_tokens = INT64_MAX, .seed = 0, .stop = {"e", "f", "g"}});
+    GenerateOptions options{.prompt = std::string(prompt_tokens, 'a'), .max_tokens = INT64_MAX, .seed = 0};
+    for (char stop = 1; stop <= '~'; ++stop) options.stop.emplace_back(1, stop);
+    const Generation generation = rig.generate(options);
     EXPECT_LT(generation.ids.size(), 500);
     return std::pair(rig.inference.allocated_bytes(), generation.reused_tokens);
   };
