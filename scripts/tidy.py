@@ -81,10 +81,11 @@ def read_units() -> list[Unit]:
     entries = json.loads((ROOT / "build" / "compile_commands.json").read_text(encoding="utf-8"))
     common = common_flags()
     units = [Unit(Path(entry["file"]).resolve(), (*clang_flags(entry["command"]), *common)) for entry in entries]
-    # The examples are projects of their own, and nanobind's sources are not ours.
+    # The examples are projects of their own, and nanobind's sources and generated ones are not ours.
     flags = (f"-I{ROOT / 'include'}", "-std=c++20", *common)
     examples = [Unit(source, flags) for source in sorted(ROOT.glob("examples/**/*.cpp"))]
-    return [unit for unit in units if not unit.source.is_relative_to(ENVIRONMENT.resolve())] + examples
+    foreign = (ENVIRONMENT.resolve(), (ROOT / "build").resolve())
+    return [unit for unit in units if not any(map(unit.source.is_relative_to, foreign))] + examples
 
 
 def check(unit: Unit, tool: bytes) -> bool:

@@ -119,7 +119,8 @@ def cycles(edges):
 
 def system_ties(text):
     """The headers and words that tie a source to one system or chip."""
-    code = re.sub(r"//.*", "", text)
+    # A raw string may be the source of a kernel, whose assembly is the GPU's.
+    code = re.sub(r'//[^\n]*|\bR"(\w*)\(.*?\)\1"', "", text, flags=re.DOTALL)
     headers = re.findall(r"^\s*#\s*include\s*<([^>]+)>", code, re.MULTILINE)
     return [header for header in headers if not PORTABLE_HEADER.fullmatch(header)] + SYSTEM_WORD.findall(code)
 
@@ -193,6 +194,7 @@ def test_only_the_system_files_know_the_system_or_the_chip():
         ("popen(command, mode);", ["popen"]),
         ('read_file("/proc/cpuinfo");', ['"/proc/']),
         ("#include <vector>  // not popen", []),
+        ('R"cuda(\nasm("ret;");)cuda"; popen(command, mode);', ["popen"]),
     ],
 )
 def test_ties_to_a_system_are_seen(line, ties):

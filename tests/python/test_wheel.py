@@ -95,6 +95,15 @@ def test_the_command_trains_and_generates(venv, new_run):
     assert len(text) > 10
 
 
+def test_a_module_that_was_not_built_says_what_to_run(venv, package):
+    module = package / "lib" / "whelp" / "webgpu.so"
+    moved = module.rename(module.with_suffix(".gone"))
+    try:
+        assert re.search("webgpu module was not built.*`make build`", run(venv / "bin" / "whelp", "devices"))
+    finally:
+        moved.rename(module)
+
+
 def test_it_reads_parquet_in_a_process_with_pyarrow(venv, tmp_path):
     script = """
 import pyarrow, pyarrow.parquet, torch, whelp
