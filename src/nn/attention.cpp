@@ -18,7 +18,7 @@ class Attention {
     if (options_.key_heads == 0) options_.key_heads = options_.heads;
     call.require_whole_rows();
     call.require_size("heads", heads(), kMaxHeads);
-    call.require(kv_heads() > 0 && heads() % kv_heads() == 0, "heads ({}) must be a multiple of key_heads ({})",
+    call.require(kv_heads() > 0 && heads() % kv_heads() == 0, "heads ({}) must be a multiple of the KV heads ({})",
                  heads(), kv_heads());
     call.require_rate(options_.dropout);
     call.require(options_.window >= 0, "window must be 0 or more, not {}", options_.window);

@@ -63,7 +63,7 @@ void Call::claim(const std::string& layer, const Init& init, std::string_view pa
   const std::string scope = part.empty() ? step.scope : inner_name(part);
   require(!scope.empty(), "its parameters need a name: give it a scope such as root / \"name\"");
   require(std::isfinite(init.mean) && std::isfinite(init.deviation) && init.deviation >= 0,
-          "parameters cannot start with a mean of {} and a deviation of {}", init.mean, init.deviation);
+          "parameters cannot start with a mean of {} and a standard deviation of {}", init.mean, init.deviation);
   if (const std::string& first = layers_->owners_.try_emplace(scope, layer).first->second; first != layer) {
     refuse("the scope {} has {}, and cannot also have {}: give each a scope of its own", quote(scope), first, layer);
   }

@@ -47,7 +47,6 @@ class LayerGraph {
   [[nodiscard]] ModelMemory memory() const;
   /// In the order of the model. Pass::activations asks for them.
   [[nodiscard]] std::vector<NamedActivation> activations() const;
-  [[nodiscard]] float soft_cap() const { return soft_cap_; }
   /// Of what a trained model computes, with the names and shapes of its parameters. The order of independent steps,
   /// which C++ leaves to the compiler, does not change it. Folders hold it, so it is a part of their format.
   [[nodiscard]] std::string checksum() const;

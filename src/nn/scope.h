@@ -14,7 +14,7 @@ namespace whelp {
 /// What a layer shows of its attention to whoever looks inside the model.
 struct Tap {
   int heads = 1;
-  /// Softmax attention: see op::Attention.
+  /// Of softmax attention: see op::Attention.
   int group = 1;
   Value qkv;
   int32_t window = kNoWindow;

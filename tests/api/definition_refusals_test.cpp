@@ -64,7 +64,7 @@ TEST(DefinitionMistakes, Attention) {
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {.window = -1}), "window must be 0 or more");
   EXPECT_BODY_REFUSED(causal_attention(root / "a", x, {.heads = 2}), "causal_attention 'a'", "32", "6 heads");
   EXPECT_BODY_REFUSED(causal_attention(root, x, {.heads = 0}), "heads must be from 1");
-  EXPECT_BODY_REFUSED(causal_attention(root, x, {4, 3}), "multiple of key_heads (3)");
+  EXPECT_BODY_REFUSED(causal_attention(root, x, {4, 3}), "multiple of the KV heads (3)");
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {2, 1}), "16 wide, not 32 and 32");
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {32}), "must be even");
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {2, 2, 0, -1}), "rotary_base must");

@@ -188,6 +188,12 @@ TEST_P(Defined, AnyTangleOfOperationsFollowsTheReference) {
 
 WHELP_RUN_ON_EVERY_DEVICE(Defined);
 
+TEST(DefinedRun, KeepsTheChecksumThatTheFirstReleaseStored) {
+  const TempFolder folder;
+  train(tiny_run(folder, "run", define(novel)));
+  EXPECT_NE(read_file(folder / "run/config.json", kMostBytes).find("423ea467"), std::string::npos);
+}
+
 TEST(DefinedRun, LearnsWithEveryOptimizer) {
   const TempFolder folder;
   const auto without_matrices = around([](const Scope& root, const Value& x) { return layer_norm(root / "norm", x); });
