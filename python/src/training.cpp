@@ -159,7 +159,6 @@ nb::dict to_record(const TrainResult& result) {
 
 void bind_training(nb::module_& module) {
   module.def("train", run_training).def("plan_training", run_planning).def("report_data", run_report);
-  module.def("setting_names", [] { return names_of(training_settings()); });
   module.def("data_setting_names", [] { return names_of(data_settings()); });
   module.def("rank", own_rank);
   bind_trainer(module);

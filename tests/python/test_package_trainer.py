@@ -13,6 +13,9 @@ import numpy as np
 import pytest
 import whelp
 from conftest import DEVICE, TINY, Run
+from safetensors.numpy import load_file
+from test_stopping import write_base
+from tuning import write_chats
 
 SETTINGS = {**TINY, "eval_every": 6, "sample_every": 0, "device": DEVICE, "deterministic": True, "progress": False}
 
@@ -175,3 +178,13 @@ with whelp.Trainer(sys.argv[1], **{SETTINGS | {"steps": 10**6}!r}) as trainer:
     done = subprocess.run([sys.executable, "-c", program, verse], env=env, capture_output=True, timeout=60, check=False)
     assert done.returncode == -number, done.stderr
     assert saved_steps()[-1] == folder("run").metrics()[-1]["step"] >= int(done.stdout.split()[-1])
+
+
+def test_a_table_includes_the_rows_of_tokens_that_train_faster(tmp_path):
+    base, events = write_base(tmp_path / "base"), []
+    options = {"model": base, "lr": 1e-5, "precision": "f32", "device": DEVICE, "progress": False}
+    with whelp.Trainer(write_chats(tmp_path / "chats.jsonl"), callback=events.append, **options) as trainer:
+        assert any("never learned" in event.text for event in events if isinstance(event, whelp.Notice))
+        trainer.step()
+        trainer.save_model("now")
+        np.testing.assert_equal(dict(trainer.weights), load_file("now/model.safetensors"))
