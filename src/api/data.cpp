@@ -64,7 +64,7 @@ DataCounts count(const TrainingData& data, const Settings& settings, const Notic
   counts.examples = std::ssize(rows.row_ends);
   counts.skipped = rows.skipped_rows;
   counts.duplicates = count_duplicates(rows);
-  counts.labels = examples_to_score(rows, {.context = settings.context}, on_notice)->scored_tokens();
+  counts.labels = examples_to_score(rows, {.context = settings.context}, on_notice)->label_count();
   for_each_row(rows, [&](const RowView& row) {
     if (row.is_skipped_at(settings.context)) ++counts.skipped;
     if (row.is_cut_at(settings.context)) ++counts.cut;

@@ -109,7 +109,7 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
   }
 
   const double bits = score.loss * static_cast<double>(score.tokens) / std::numbers::ln2;
-  const auto bytes = static_cast<double>(scored_bytes(*examples, tokenizer));
+  const auto bytes = static_cast<double>(label_bytes(*examples, tokenizer));
   return {score.loss, score.tokens, bits / bytes, state_bytes(model, shape.state)};
 }
 

@@ -118,7 +118,7 @@ class StagedFolder {
   fs::path path_;
 };
 
-WeightSource merged_weights(const ModelStore& source) {
+WeightReader merged_weights(const ModelStore& source) {
   return [&source](const Parameter& parameter) { return source.merged_weight(parameter); };
 }
 

@@ -26,7 +26,8 @@ std::string label_of(const Instruction& call) {
   const auto output = std::ranges::find(call.outputs, true, &Operand::present);
   if (output == call.outputs.end() || call.op.is<op::GradientClip>()) return std::string(name);
   const TensorType& result = *output;
-  const TensorType& first = call.inputs.empty() ? result : call.inputs[0];
+  const auto input = std::ranges::find(call.inputs, true, &Operand::present);
+  const TensorType& first = input == call.inputs.end() ? result : *input;
   if (first == result || call.op.is<op::MuonDirections>()) return fmt::format("{} {}", name, result);
   return fmt::format("{} {} -> {}", name, first, result);
 }

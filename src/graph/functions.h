@@ -37,7 +37,7 @@ struct GemvOptions {
 };
 Value gemv(Value x, Value matrix, const GemvOptions& options = {});
 
-Value batched_matmul(Value a, Value b, const op::BatchedMatmul& product = {}, Value addend = {});
+Value batched_matmul(Value a, Value b, const op::BatchedMatmul& operation = {}, Value addend = {});
 
 Value embedding(Value table, Value ids);
 
@@ -49,7 +49,7 @@ Value rotary(Value queries, Value keys, Value values, Value positions, std::vect
 /// These three are in graph/ops/stacked.h.
 Value swiglu(Value gate_up);
 Value qk_rotary(const op::QkRotary& rotary, Value qkv, Value positions, Value query_weight = {}, Value key_weight = {});
-Value lora_up(const op::LoraUp& up, Value thin, Value b, int64_t columns);
+Value lora_up(const op::LoraUp& up, Value low_rank, Value b, int64_t columns);
 
 struct AttentionOptions {
   int heads = 1;
@@ -87,7 +87,7 @@ struct UpdateInputs {
   };
 
   Clipping clipping;
-  Value rate;
+  Value learning_rate;
   Value count;
   std::vector<Tensor> tensors;
 };

@@ -66,7 +66,7 @@ struct StateTensor {
 /// How a hidden matrix, or a stack of them, is stored. Embeddings, the output head and vectors are `none`.
 enum class HiddenLayout : uint8_t { none, inputs_by_outputs, outputs_by_inputs };
 
-/// How a matrix, and what it is multiplied by, are rounded in its products; see quant/low_bit_matmuls.h.
+/// How a matrix, and what it is multiplied by, are rounded in its matmuls; see quant/low_bit_matmuls.h.
 struct Quantization {
   WeightFormat weights = WeightFormat::floats;
   CodeRange inputs;

@@ -7,7 +7,7 @@
 namespace whelp {
 
 /// With Result::matrix, `upcast` keeps the type of the sums.
-Value head_matmul(Value a, Value b, const op::HeadMatmul& product, bool upcast = false);
+Value head_matmul(Value a, Value b, const op::HeadMatmul& operation, bool upcast = false);
 
 struct Rotated {
   Value keys;
@@ -48,7 +48,7 @@ Codes quantize_weights(Value weights, WeightFormat format, int64_t matrices);
 Value dequantize(const Codes& x, int offset, DType dtype, int64_t columns);
 Value unpack_codes(Value packed, int bits, int64_t columns);
 /// For i32, the codes have no scales.
-Value integer_matmul(const Codes& a, const Codes& b, const op::IntegerMatmul& product, DType dtype,
+Value integer_matmul(const Codes& a, const Codes& b, const op::IntegerMatmul& operation, DType dtype,
                      bool a_is_per_head = false);
 
 }  // namespace whelp

@@ -23,8 +23,8 @@
 
 // Every operation, as plain data: its attributes, and the order of its inputs and outputs. A `?` marks those that may
 // be absent. Activations are matrices with a row for each token. In a graph of f64, what is f32 here is f64.
-// Shape rules and gradient rules are in graph/ops/, and so are the primitives and the operations of optimizers, fp8,
-// BDH, low bits, decoding, stacked matmuls, reductions and the schedule.
+// graph/ops/ has the primitives, and the operations of optimizers, fp8, BDH, low bits, decoding, stacked matmuls,
+// reductions and the schedule. Shape rules and gradient rules are in graph/rules/.
 
 namespace whelp::op {
 
@@ -217,10 +217,10 @@ struct ResidualNormGrad {
   bool centered = true;
 };
 
-/// Matmul's inputs → gelu(product), product?
+/// Matmul's inputs → gelu(preactivation), preactivation? (the matmul itself)
 struct MatmulGelu {
   static constexpr Traits kTraits{.name = "matmul_gelu"};
-  enum Output : uint8_t { kY, kProduct };
+  enum Output : uint8_t { kY, kPreactivation };
   Matmul matmul;
 };
 
@@ -251,7 +251,7 @@ struct CrossEntropyWithGrad {
 struct FusedGemv {
   static constexpr Traits kTraits{.name = "fused_gemv"};
   enum Input : uint8_t { kNormWeight = Gemv::kBias + 1, kNormBias, kOther };
-  /// Of a product y: y, gelu(y), other + y, or silu_gate(other, y). `other` is like the result.
+  /// Of the GEMV's result y: y, gelu(y), other + y, or silu_gate(other, y). `other` is like the result.
   enum class Finish : uint8_t { none, gelu, add, silu_gate };
   std::optional<LayerNorm> norm;
   Finish finish = Finish::none;
@@ -267,14 +267,14 @@ struct MapToFp8 {
   Function function = Function::identity;
 };
 
-/// Fp8Matmul's inputs, scaling, gelu_input? → MapToFp8's outputs for the product, product?
+/// Fp8Matmul's inputs, scaling, gelu_input? → MapToFp8's outputs for the matmul, preactivation?
 ///
 /// The map is gelu_grad, from and to e5m2, if there is a gelu_input, and else gelu, from and to e4m3. The codes are
-/// present. Only the gradient has sums, and only GELU a bias or the product.
+/// present. Only the gradient has sums, and only GELU a bias or the preactivation.
 struct Fp8MatmulToFp8 {
   static constexpr Traits kTraits{.name = "fp8_matmul_to_fp8", .addable_outputs = 0b100};
   enum Input : uint8_t { kScaling = Fp8Matmul::kBScaling + 1, kGeluInput };
-  enum Output : uint8_t { kCodes, kTransposed, kSums, kProduct };
+  enum Output : uint8_t { kCodes, kTransposed, kSums, kPreactivation };
   /// Tensor cores keep some 14 bits of an fp8 sum. Up to this length, they lose less than the rounding to bf16 does.
   static constexpr int64_t kMaxTerms = 1024;
 };

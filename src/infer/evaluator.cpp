@@ -87,7 +87,7 @@ std::optional<Score> Evaluator::evaluate(const Examples& examples, const std::fu
     }
   }
   collect_until(0);
-  return Score{total / static_cast<double>(examples.scored_tokens()), examples.scored_tokens()};
+  return Score{total / static_cast<double>(examples.label_count()), examples.label_count()};
 }
 
 }  // namespace whelp

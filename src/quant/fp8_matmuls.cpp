@@ -23,11 +23,11 @@ class Rewriter {
       advance(DType::e5m2, E5m2::largest());
     }
     for (Node& node : graph_.nodes) {
-      const auto* product = node.op.as<op::Matmul>();
-      if (product != nullptr && casts_.contains(node.inputs[0]) && casts_.contains(node.inputs[1])) {
+      const auto* plain = node.op.as<op::Matmul>();
+      if (plain != nullptr && casts_.contains(node.inputs[0]) && casts_.contains(node.inputs[1])) {
         // Both sides need the summed dimension last.
-        const auto [a, a_scaling] = codes_of(node.inputs[0], product->transpose_a, node.backward);
-        const auto [b, b_scaling] = codes_of(node.inputs[1], !product->transpose_b, node.backward);
+        const auto [a, a_scaling] = codes_of(node.inputs[0], plain->transpose_a, node.backward);
+        const auto [b, b_scaling] = codes_of(node.inputs[1], !plain->transpose_b, node.backward);
         node.inputs = {a, b, node.inputs[op::Matmul::kBias], a_scaling, b_scaling};
         node.op = op::Fp8Matmul{};
       }

@@ -46,14 +46,14 @@ void keep_frozen_weights_narrow(Graph& graph) {
       const auto found = kept.find(id);
       if (found == kept.end()) continue;
       const auto& [used_as, scale] = found->second;
-      const Value widened = graph.declare(used_as);
+      const Value upcast = graph.declare(used_as);
       if (scale) {
-        graph.append(op::FromFp8{}, {graph[id], scale}, {widened});
+        graph.append(op::FromFp8{}, {graph[id], scale}, {upcast});
       } else {
-        graph.append(op::Cast{}, {graph[id]}, {widened});
+        graph.append(op::Cast{}, {graph[id]}, {upcast});
       }
       graph.nodes.back().backward = node.backward;
-      id = widened.id();
+      id = upcast.id();
     }
     graph.nodes.push_back(std::move(node));
   }

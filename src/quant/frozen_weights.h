@@ -7,8 +7,8 @@ namespace whelp {
 /// The variable, f32 [1], by which a matrix that is kept in e4m3 is multiplied. The parts of a stack have equal ones.
 VariableName frozen_scale_name(const std::string& matrix);
 
-/// Rewrites a graph so that its variables hold each matrix as Parameter::kept_as says. Every node that reads one gets a
-/// widened copy of its own, which is gone again when that node has run.
+/// Rewrites a graph so that its variables hold each matrix as Parameter::kept_as says. Every node that reads one gets
+/// an upcast copy of its own, which is gone again when that node has run.
 void keep_frozen_weights_narrow(Graph& graph);
 
 }  // namespace whelp

@@ -11,7 +11,7 @@
 namespace whelp {
 namespace {
 
-bool is_product(const Operation& operation) {
+bool is_matmul(const Operation& operation) {
   return operation.is<op::Matmul>() || operation.is<op::HeadMatmul>() || operation.is<op::NeuronDots>() ||
          operation.is<op::NeuronSum>();
 }
@@ -86,11 +86,11 @@ class Rewriter {
     for (Node& node : std::exchange(graph_.nodes, {})) {
       const size_t first_new = graph_.nodes.size();
       const bool backward = node.backward;
-      if (is_product(node.op) && !backward && matrices_.contains(node.inputs[1])) {
-        append_integer_product(node);
+      if (is_matmul(node.op) && !backward && matrices_.contains(node.inputs[1])) {
+        append_integer_matmul(node);
         graph_.nodes.back().outputs = node.outputs;
       } else {
-        if (is_product(node.op) && backward) read_rounded_values(node);
+        if (is_matmul(node.op) && backward) read_rounded_values(node);
         graph_.nodes.push_back(std::move(node));
       }
       for (size_t i = first_new; i < graph_.nodes.size(); ++i) graph_.nodes[i].backward = backward;
@@ -103,7 +103,7 @@ class Rewriter {
     int offset;
   };
 
-  void append_integer_product(const Node& node) {
+  void append_integer_matmul(const Node& node) {
     Matrix& matrix = matrices_.at(node.inputs[1]);
     const CodeRange range = matrix.quantization().inputs;
     const Value result = graph_[node.outputs[0]];
@@ -118,7 +118,7 @@ class Rewriter {
     } else if (const auto* plain = node.op.as<op::Matmul>()) {
       if (plain->transpose_a || node.inputs[op::Matmul::kBias] != kAbsent ||
           (!plain->transpose_b && matrix.heads() > 1)) {
-        fail("a low-bit product takes no bias and no transposed input, and cannot sum over matrices");
+        fail("a low-bit matmul takes no bias and no transposed input, and cannot sum over matrices");
       }
       integer_matmul(x, plain->transpose_b ? matrix.codes() : matrix.transposed(), {matrix.heads(), range.offset()},
                      result.dtype());

@@ -15,8 +15,8 @@ enum class CodeSource : uint8_t {
 VariableName codes_name(const Parameter& matrix);
 VariableName scales_name(const Parameter& matrix);
 
-/// Rewrites a graph so that each product with a parameter that has a low-bit format is an integer product. If the graph
-/// has its gradients, they pass straight through both roundings: their products take the codes times their scales.
+/// Rewrites a graph so that each matmul with a parameter that has a low-bit format is an integer matmul. If the graph
+/// has its gradients, they pass straight through both roundings: their matmuls take the codes times their scales.
 void use_low_bit_matmuls(Graph& graph, CodeSource source);
 
 }  // namespace whelp

@@ -45,7 +45,7 @@ HostTensor interleaved(const HostTensor& tensor, int64_t head_size) {
   return result;
 }
 
-GgufTensor converted(const Parameter& parameter, const WeightSource& weight_of, const GgufLayout::Module& form) {
+GgufTensor converted(const Parameter& parameter, const WeightReader& weight_of, const GgufLayout::Module& form) {
   GgufTensor tensor{form.name, parameter.shape};
   const bool transposes = parameter.hidden == HiddenLayout::inputs_by_outputs;
   if (transposes) std::ranges::reverse(tensor.shape);
@@ -104,7 +104,7 @@ TokenizerInfo with_end_of_turn(const Tokenizer& tokenizer) {
 }  // namespace
 
 void write_gguf_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                      const WeightSource& weight_of, GgufType matrices, const NoticeCallback& on_notice) {
+                      const WeightReader& weight_of, GgufType matrices, const NoticeCallback& on_notice) {
   const GgufLayout layout = model.gguf();
   GgufMetadata metadata = metadata_of(layout);
   metadata.add_count("general.file_type", matrices == GgufType::q8_0 ? kMostlyQ8 : kMostlyF16);

@@ -15,6 +15,6 @@ namespace whelp {
 /// Writes a model that has_gguf() atomically, with its matrices in f16 or q8_0. Refuses one that llama.cpp would run
 /// differently.
 void write_gguf_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                      const WeightSource& weight_of, GgufType matrices, const NoticeCallback& on_notice = {});
+                      const WeightReader& weight_of, GgufType matrices, const NoticeCallback& on_notice = {});
 
 }  // namespace whelp

@@ -64,7 +64,7 @@ DType described_dtype(const json& config) {
 }
 
 void save_model_folder(const fs::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const WeightSource& weight_of, const SaveOptions& options) {
+                       const WeightReader& weight_of, const SaveOptions& options) {
   describe_model(folder, model, tokenizer, options);
   const bool is_adapter = model.lora().has_value();
   std::vector<TensorToWrite> tensors;

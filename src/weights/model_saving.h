@@ -34,7 +34,7 @@ DType described_dtype(const nlohmann::json& config);
 /// Writes each file atomically, and the weights last, so a folder that has them is whole. Creates the folder if need
 /// be. Of a model with LoRA, only the adapter is saved.
 void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
-                       const WeightSource& weight_of, const SaveOptions& options = {});
+                       const WeightReader& weight_of, const SaveOptions& options = {});
 void save_model_folder(const std::filesystem::path& folder, const Architecture& model, const Tokenizer& tokenizer,
                        const Runtime& runtime, const SaveOptions& options = {});
 

@@ -203,7 +203,7 @@ std::unique_ptr<ModelSource> open_packed_model(const std::filesystem::path& path
 }
 
 void write_packed_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                        const WeightSource& weight_of) {
+                        const WeightReader& weight_of) {
   const std::vector<Parameter> parameters = parameters_of(model);
   std::map<std::string, HostTensor> tensors;
   for (const Parameter& parameter : parameters) {

@@ -12,7 +12,7 @@ namespace whelp {
 
 /// Writes atomically. Refuses a weight that is not finite.
 void write_packed_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                        const WeightSource& weight_of);
+                        const WeightReader& weight_of);
 
 /// Refuses any other file, and one of a newer version. Its check refuses a value that no writer gives, and a wrong
 /// checksum.

@@ -15,7 +15,7 @@ namespace whelp {
 inline bool is_low_bit(const Parameter& parameter) { return parameter.quantization.weights != WeightFormat::floats; }
 
 /// Gives a parameter's floats, in its own shape.
-using WeightSource = std::function<HostTensor(const Parameter&)>;
+using WeightReader = std::function<HostTensor(const Parameter&)>;
 
 /// A parameter as a model's files hold it: floats in its stored_shape, or else the codes of a PackedMatrix.
 struct StoredWeight : TensorView {

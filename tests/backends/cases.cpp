@@ -19,8 +19,8 @@ constexpr std::array<Size, 8> kSizes{
     {{1, 1}, {3, 7}, {37, 131}, {64, 384}, {2501, 72}, {70, 768}, {5, 4104}, {3, 1031}}};
 
 Value norm_with_weights(Trial& t, Value x) {
-  const Value weight = t.wide_weight({x.columns()}, {1, 0.3});
-  return layer_norm(x, weight, t.wide_weight({x.columns()}));
+  const Value weight = t.f32_weight({x.columns()}, {1, 0.3});
+  return layer_norm(x, weight, t.f32_weight({x.columns()}));
 }
 
 Value linear(Trial& t, Value x, int64_t outputs) {
@@ -32,7 +32,7 @@ Value linear(Trial& t, Value x, int64_t outputs) {
 std::vector<double> packed_positions(Trial& t, int64_t tokens, int longest = 45) {
   std::vector<double> positions{3};
   while (std::ssize(positions) < tokens) {
-    const double length = t.draw_integers(1, 1, longest)[0];
+    const double length = t.random_integers(1, 1, longest)[0];
     for (int i = 0; i < length; ++i) positions.push_back(i);
   }
   positions.resize(tokens);
@@ -75,11 +75,11 @@ Cases row_cases() {
     add("residual_rms_norm", [=](Trial& t) {
       const Value branch = linear(t, t.activation({rows, 8}), columns);
       const Value sum = t.activation(shape, {2, 1}) + branch;
-      return gelu(sum + rms_norm(sum, t.wide_weight({columns}, {1, 0.3}), 0.01F));
+      return gelu(sum + rms_norm(sum, t.f32_weight({columns}, {1, 0.3}), 0.01F));
     });
-    for (const float rate : {0.0F, 0.3F}) {
-      add(rate > 0 ? "residual_dropout_norm" : "residual_norm", [=](Trial& t) {
-        const Value branch = dropout(linear(t, t.activation({rows, 8}), columns), rate);
+    for (const float probability : {0.0F, 0.3F}) {
+      add(probability > 0 ? "residual_dropout_norm" : "residual_norm", [=](Trial& t) {
+        const Value branch = dropout(linear(t, t.activation({rows, 8}), columns), probability);
         const Value sum = t.activation(shape) + branch;
         return gelu(sum + gelu(norm_with_weights(t, sum)));
       });
@@ -160,7 +160,7 @@ Cases embedding_cases() {
     cases.push_back({fmt::format("embedding_{}x{}_{}", entries, width, tokens), [=](Trial& t) {
                        const Value table = t.weight({entries, width});
                        const int64_t stray = tokens > 3 ? 1 : 0;
-                       return embedding(table, t.integers(t.draw_integers(tokens, -stray, entries - 1 + stray)));
+                       return embedding(table, t.integers(t.random_integers(tokens, -stray, entries - 1 + stray)));
                      }});
   }
   cases.push_back({"embedding_of_activations", [](Trial& t) {
@@ -171,7 +171,7 @@ Cases embedding_cases() {
 }
 
 Cases large_attention_cases() {
-  const auto large = [](std::string_view kind, float rate, int group, bool packed, int size = 64,
+  const auto large = [](std::string_view kind, float probability, int group, bool packed, int size = 64,
                         int32_t window = op::Attention{}.window) {
     return Case{fmt::format("attention_large_{}_{}", kind, size), [=](Trial& t) {
                   constexpr int kHeads = 12;
@@ -179,7 +179,7 @@ Cases large_attention_cases() {
                   constexpr int64_t kTokens = int64_t{5} * kLength;
                   const Value qkv = t.activation({kTokens, int64_t{kHeads + 2 * kHeads / group} * size}, {0, 1.2});
                   const Value positions = packed ? t.integers(packed_positions(t, kTokens, 900)) : Value{};
-                  return attention(qkv, {kHeads, kLength, rate, positions, group, window});
+                  return attention(qkv, {kHeads, kLength, probability, positions, group, window});
                 }};
   };
   return {large("plain", 0, 1, false),           large("dropout", 0.2F, 1, false), large("grouped", 0, 2, false),
@@ -253,13 +253,13 @@ Cases attention_cases() {
                                                       {1, 96, 1, 128},
                                                       {1, 33, 1, 256}}) {
     for (const std::string kind : {"plain", "dropout", "packed"}) {
-      const float rate = kind == "plain" ? 0 : 0.2F;
+      const float probability = kind == "plain" ? 0 : 0.2F;
       const int64_t tokens = int64_t{sequences} * length;
       cases.push_back({fmt::format("attention_{}_{}x{}_{}x{}", kind, sequences, length, heads, size),
                        [=](Trial& t) {
                          const Value qkv = t.activation({tokens, int64_t{3} * heads * size}, {0, 1.2});
                          const Value positions = kind == "packed" ? t.integers(packed_positions(t, tokens)) : Value{};
-                         return attention(qkv, {heads, length, rate, positions});
+                         return attention(qkv, {heads, length, probability, positions});
                        },
                        kind == "dropout"});
     }
@@ -304,7 +304,7 @@ Cases attention_cases() {
     cases.push_back({fmt::format("rotary_{}_{}of{}x{}", length, group, heads, size), [=](Trial& t) {
                        std::vector<double> frequencies(size / 2);
                        for (size_t j = 0; j < frequencies.size(); ++j) frequencies[j] = std::pow(0.7, j);
-                       std::vector<double> positions = t.draw_integers(length, -1, 4000);
+                       std::vector<double> positions = t.random_integers(length, -1, 4000);
                        positions.back() = 1'000'003;
                        const Shape keys{length, int64_t{heads / group} * size};
                        const Value q = t.activation({length, int64_t{heads} * size});
@@ -328,7 +328,7 @@ Cases loss_cases() {
     for (const bool training : {true, false}) {
       const auto name = fmt::format("cross_entropy_{}_{}x{}", training ? "training" : "evaluation", tokens, classes);
       cases.push_back({name, [=](Trial& t) {
-                         std::vector<double> targets = t.draw_integers(tokens, 0, classes);
+                         std::vector<double> targets = t.random_integers(tokens, 0, classes);
                          targets.front() = static_cast<double>(classes - 1);
                          targets.back() = -1;
                          const Value logits = t.computed({tokens, columns}, {training ? -150.0 : 150.0, 3});
@@ -341,7 +341,7 @@ Cases loss_cases() {
   }
   for (const auto [classes, columns] : {std::array<int64_t, 2>{7, 7}, {2001, 2048}}) {
     cases.push_back({fmt::format("cross_entropy_soft_capped_{}", classes), [=](Trial& t) {
-                       std::vector<double> targets = t.draw_integers(9, 0, classes - 1);
+                       std::vector<double> targets = t.random_integers(9, 0, classes - 1);
                        targets.back() = -1;
                        const Loss loss =
                            cross_entropy(t.computed({9, columns}, {0, 6}), t.integers(targets), classes, 4);

@@ -42,8 +42,8 @@ Cases large_attention_cases();
 Cases large_projection_cases();
 Cases large_stacked_cases();
 
-/// Lone products, whose casts see the very same numbers on every device.
-Cases fp8_product_cases();
+/// Lone matmuls, whose casts see the very same numbers on every device.
+Cases fp8_matmul_cases();
 /// Of matrices that are kept in fp8.
 Cases frozen_fp8_cases();
 /// Chains, in which other roundings flip some codes.

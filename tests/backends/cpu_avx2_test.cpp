@@ -35,9 +35,9 @@ Case mixed_sums() {
   return {"integer_sums_mixed", [](Trial& t) {
             const TensorType a{DType::i8, {70, 776}};
             const TensorType b{DType::i8, {300, 776}};
-            std::vector<double> weights = t.draw_integers(b.elements(), -1, 1);
+            std::vector<double> weights = t.random_integers(b.elements(), -1, 1);
             weights[300] = 127;
-            const Value x = t.input(a, t.draw_integers(a.elements(), -128, 127));
+            const Value x = t.input(a, t.random_integers(a.elements(), -128, 127));
             t.observe(integer_matmul({x}, {t.input(b, weights)}, {1, 128}, DType::i32));
             return Value{};
           }};

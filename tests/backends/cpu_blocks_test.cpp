@@ -30,14 +30,18 @@ void compare(const std::function<Value(Trial&)>& build) {
   }
 }
 
-Value random_variable(Trial& t, const TensorType& type) { return t.variable(type, t.draw(type.elements(), {0, 1})); }
+Value random_variable(Trial& t, const TensorType& type) {
+  return t.variable(type, t.random_normal(type.elements(), {0, 1}));
+}
 
 Value codes(Trial& t, const Shape& shape, int64_t lowest) {
   const TensorType type{DType::i8, shape};
-  return t.variable(type, t.draw_integers(type.elements(), lowest, 127));
+  return t.variable(type, t.random_integers(type.elements(), lowest, 127));
 }
 
-Value scales(Trial& t, int64_t count) { return t.variable({DType::f32, {count}}, t.draw(count, {0.02, 0.004})); }
+Value scales(Trial& t, int64_t count) {
+  return t.variable({DType::f32, {count}}, t.random_normal(count, {0.02, 0.004}));
+}
 
 TEST(CpuBlocks, Matmuls) {
   compare([](Trial& t) {

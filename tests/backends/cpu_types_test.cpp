@@ -29,7 +29,7 @@ TEST(CpuTypes, ClipsInF16AndF64) {
 TEST(CpuTypes, KeepsTheDigitsAndTheRangeOfF64) {
   for (const double deviation : {1e-100, 1.0, 1e100, 1e200}) {
     const auto build = [=](Trial& t) {
-      const std::vector<Value> gradients{t.variable({DType::f64, {20011}}, t.draw(20011, {0, deviation}))};
+      const std::vector<Value> gradients{t.variable({DType::f64, {20011}}, t.random_normal(20011, {0, deviation}))};
       const Clipping clipping = gradient_clip(gradients, 1, t.input({DType::f32, {1}}, {3}));
       t.observe(clipping.norm);
       t.observe(clipping.found_inf);

@@ -16,16 +16,16 @@ namespace {
 Value new_gemv(Trial& t, Value x, int64_t n, bool coded, GemvOptions options = {}) {
   const int64_t k = x.columns();
   const double deviation = 1 / std::sqrt(static_cast<double>(k));
-  if (!coded) return gemv(x, t.variable({t.dtype(), {n, k}}, t.draw(n * k, {0, deviation})), options);
+  if (!coded) return gemv(x, t.variable({t.dtype(), {n, k}}, t.random_normal(n * k, {0, deviation})), options);
   const int64_t length = round_up(k, 4);
-  std::vector<double> codes = t.draw_integers(n * length, -127, 128);
+  std::vector<double> codes = t.random_integers(n * length, -127, 128);
   for (int64_t i = 0; i < n * length; ++i) codes[i] *= i % length < k ? 1 : 0;
-  options.scales = t.variable({DType::f32, {n}}, t.draw(n, {deviation / 64, deviation / 512}));
+  options.scales = t.variable({DType::f32, {n}}, t.random_normal(n, {deviation / 64, deviation / 512}));
   return gemv(x, t.variable({DType::i8, {n, length}}, codes), options);
 }
 
 Value vector(Trial& t, DType dtype, int64_t size, double mean) {
-  return t.variable({dtype, {size}}, t.draw(size, {mean, 0.3}));
+  return t.variable({dtype, {size}}, t.random_normal(size, {mean, 0.3}));
 }
 
 /// Sequences that are fresh, far along, running off their table, in a block that does not exist, and at the start of a
@@ -50,7 +50,7 @@ Case cached_attention_case(const op::CachedAttention& attention, int length, int
             if (length > 1) positions[length - 1] = -1;
             const int64_t width = attention.heads * head_size;
             const TensorType type{t.dtype(), {int64_t{kPoolBlocks} * kBlockTokens, 2 * width / attention.group}};
-            const Value pool = t.variable(type, t.draw(type.elements(), {0, 1}));
+            const Value pool = t.variable(type, t.random_normal(type.elements(), {0, 1}));
             const Value qkv = t.activation({std::ssize(positions), width + type.columns()});
             const Value table_values = t.input({DType::i32, {std::ssize(starts), table_blocks}}, tables);
             t.observe(cached_attention(attention, qkv, t.integers(positions), table_values, pool));
@@ -83,13 +83,13 @@ Case sample_case(int64_t classes, int64_t columns, double deviation) {
               settings.insert(settings.end(), words.begin(), words.end());
             }
             // In 16 bits the data is rounded, which gives ties. The padding would always be sampled.
-            std::vector<double> logits = t.draw(rows * columns, {-1, deviation});
+            std::vector<double> logits = t.random_normal(rows * columns, {-1, deviation});
             for (int64_t i = 0; i < rows * columns; ++i) logits[i] += i % columns < classes ? 0 : 64;
-            std::vector<double> starts = t.draw_integers(rows, 0, 5000);
+            std::vector<double> starts = t.random_integers(rows, 0, 5000);
             starts.back() = -1;
             const TensorType bits{DType::i32, {rows, ceil_div(classes, 32)}};
             const Value positions = t.variable({DType::i32, {rows}}, starts);
-            const Value seen = t.variable(bits, t.draw_integers(bits.elements(), -(1LL << 31), 1LL << 31));
+            const Value seen = t.variable(bits, t.random_integers(bits.elements(), -(1LL << 31), 1LL << 31));
             const Value given = t.input({DType::i32, {rows, kSamplingWords}}, settings);
             const Value scores = t.input({full_precision(t.dtype()), {rows, columns}}, logits);
             // The second sampling sees what the first has changed.
@@ -156,7 +156,7 @@ Cases gemv_cases() {
                                     {13, 264, 40},
                                     {19, 100, 21}}) {
       const auto name = [&](const char* kind) {
-        return fmt::format("thin_{}_{}x{}x{}{}", kind, rows, k, n, coded ? "_int8" : "");
+        return fmt::format("gemv_{}_{}x{}x{}{}", kind, rows, k, n, coded ? "_int8" : "");
       };
       cases.push_back({name("gpt2"), [=](Trial& t) {
                          const DType sums = full_precision(t.dtype());

@@ -30,7 +30,7 @@ std::pair<Value, Value> frozen_matrix(Trial& t, const Shape& shape) {
 
 }  // namespace
 
-Cases fp8_product_cases() {
+Cases fp8_matmul_cases() {
   Cases cases;
   for (const auto [m, n, k] : {std::array<int64_t, 3>{1, 16, 16}, {37, 48, 144}, {300, 272, 128}}) {
     for (const bool flipped : {false, true}) {
@@ -68,8 +68,8 @@ Cases fp8_block_cases() {
       cases.push_back({fmt::format("fp8_block_{}x{}_{}", rows, width, probability), [=](Trial& t) {
                          const Value branch = dropout(linear(t, t.activation({rows, 16}), width), probability);
                          const Value x = t.activation({rows, width}) + branch;
-                         const Value weight = t.wide_weight({width}, {1, 0.3});
-                         const Value normal = layer_norm(x, weight, t.wide_weight({width}));
+                         const Value weight = t.f32_weight({width}, {1, 0.3});
+                         const Value normal = layer_norm(x, weight, t.f32_weight({width}));
                          return gelu(x + linear(t, gelu(linear(t, normal, 2 * width)), width));
                        }});
     }

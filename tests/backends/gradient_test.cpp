@@ -34,7 +34,7 @@ TEST(GradientRules, MatchFiniteDifferences) {
     const Results results = trial.run(*reference, false);
     for (const std::string& source : trial.sources()) {
       const std::vector<double>& gradient = results.at("d" + source);
-      const std::vector<double> direction = trial.draw(std::ssize(gradient), {0, 1});
+      const std::vector<double> direction = trial.random_normal(std::ssize(gradient), {0, 1});
       // Along a standard normal direction, the slope's own spread is the gradient's norm.
       EXPECT_NEAR(dot(gradient, direction), measured_slope(trial, *reference, source, direction),
                   1e-6 * std::sqrt(dot(gradient, gradient)) + 1e-9)

@@ -10,7 +10,7 @@ Case repeated_tokens(int64_t repeats) {
             constexpr int64_t kClasses = 65536;
             const Value table = t.weight({8, 16});
             const Value head = t.weight({kClasses, 16}, {0, 0.3});
-            const Value weight = t.wide_weight({kClasses}, {1, 0.1});
+            const Value weight = t.f32_weight({kClasses}, {1, 0.1});
             std::vector<double> ids;
             std::vector<double> targets;
             for (int64_t token = 0; token < 8 * repeats; ++token) {

@@ -21,19 +21,21 @@ void add(Cases& cases, std::string name, const Build& build) {
                    }});
 }
 
-Value random_scales(Trial& t, int64_t count) { return t.input({DType::f32, {count}}, t.draw(count, {1e-3, 1e-4})); }
+Value random_scales(Trial& t, int64_t count) {
+  return t.input({DType::f32, {count}}, t.random_normal(count, {1e-3, 1e-4}));
+}
 
 /// Each row ends in its zeros.
 Value random_codes(Trial& t, int64_t rows, int64_t columns, int64_t lowest, int64_t highest) {
   const int64_t length = round_up(columns, 4);
-  std::vector<double> codes = t.draw_integers(rows * length, lowest, highest);
+  std::vector<double> codes = t.random_integers(rows * length, lowest, highest);
   for (int64_t i = 0; i < std::ssize(codes); ++i) codes[i] = i % length < columns ? codes[i] : 0;
   return t.input({DType::i8, {rows, length}}, codes);
 }
 
 Value random_packed(Trial& t, int64_t rows, int64_t columns, int bits) {
   const int64_t row_bytes = packed_row_bytes(columns, bits);
-  const std::vector<double> codes = t.draw_integers(rows * columns, bits == 8 ? -127 : -1, bits == 8 ? 127 : 1);
+  const std::vector<double> codes = t.random_integers(rows * columns, bits == 8 ? -127 : -1, bits == 8 ? 127 : 1);
   std::vector<uint8_t> bytes(rows * row_bytes);
   for (int64_t i = 0; i < rows * columns; ++i) {
     pack_code(&bytes[i / columns * row_bytes], i % columns, bits,
@@ -66,13 +68,13 @@ Cases code_cases() {
     const auto size = fmt::format("{}x{}", rows, columns);
     for (const CodeRange range : {CodeRange{127}, {7}, {255, true}, {15, true}}) {
       add(cases, fmt::format("quantize_{}_{}", range.qmax, size), [=](Trial& t) {
-        std::vector<double> values = t.draw(rows * columns, {0, 3});
+        std::vector<double> values = t.random_normal(rows * columns, {0, 3});
         if (rows > 1) std::fill_n(values.begin(), columns, 0);
         observe(t, quantize(t.input({t.dtype(), {rows, columns}}, values), range));
       });
       // Whole numbers over a scale of 2 are ties and pass qmax. The other scales are not positive.
       add(cases, fmt::format("quantize_given_{}_{}", range.qmax, size), [=](Trial& t) {
-        const Value x = t.input({t.dtype(), {rows, columns}}, t.draw_integers(rows * columns, -256, 256));
+        const Value x = t.input({t.dtype(), {rows, columns}}, t.random_integers(rows * columns, -256, 256));
         std::vector<double> scales(rows);
         for (int64_t r = 0; r < rows; ++r) scales[r] = std::array{2.0, 0.0, -1.0}[r % 3];
         t.observe(quantize(x, range, t.input({DType::f32, {rows}}, scales)).codes);
@@ -81,7 +83,7 @@ Cases code_cases() {
     }
     for (const WeightFormat format : {WeightFormat::int8, WeightFormat::ternary, WeightFormat::binary}) {
       add(cases, fmt::format("quantize_weights_{}_{}", bits_of(format), size), [=](Trial& t) {
-        std::vector<double> values = t.draw(3 * rows * columns, {0, 0.02});
+        std::vector<double> values = t.random_normal(3 * rows * columns, {0, 0.02});
         std::fill_n(values.begin(), rows * columns, 0);
         observe(t, quantize_weights(t.variable({full_precision(t.dtype()), {3 * rows, columns}}, values), format, 3));
       });
@@ -91,7 +93,7 @@ Cases code_cases() {
     });
     for (const int64_t block : {32, 5, 1000}) {
       add(cases, fmt::format("pack_state_{}_{}", block, size), [=](Trial& t) {
-        std::vector<double> values = t.draw(rows * columns, {0, 50});
+        std::vector<double> values = t.random_normal(rows * columns, {0, 50});
         std::fill_n(values.begin(), std::min<int64_t>(64, rows * columns / 2), 0);
         const Codes packed = pack_state(t.input({full_precision(t.dtype()), {rows, columns}}, values), block);
         observe(t, packed);
@@ -102,7 +104,7 @@ Cases code_cases() {
       const Value codes = random_codes(t, 2 * rows, columns, -128, 127);
       const int64_t length = codes.columns();
       t.observe(rearrange(codes, {{columns, 1}, {2 * rows + 3, length, 2 * rows}}, {columns, 2 * rows + 3}));
-      const Value x = t.input({t.dtype(), {6, rows, columns}}, t.draw(6 * rows * columns, {0, 1}));
+      const Value x = t.input({t.dtype(), {6, rows, columns}}, t.random_normal(6 * rows * columns, {0, 1}));
       t.observe(rearrange(
           x, {{2, 3 * rows * columns}, {rows, columns}, {3, rows * columns}, {columns + 1, 1, (columns + 1) / 2}},
           {2 * rows, 3 * (columns + 1)}));
@@ -111,7 +113,7 @@ Cases code_cases() {
   // Its code is 0, so only the scale can show it.
   for (const int64_t columns : {7, 40000}) {
     add(cases, fmt::format("nan_reaches_the_scale_{}", columns), [=](Trial& t) {
-      std::vector<double> values = t.draw(2 * columns, {0, 1});
+      std::vector<double> values = t.random_normal(2 * columns, {0, 1});
       values[columns + 3] = NAN;
       observe(t, quantize(t.input({t.dtype(), {2, columns}}, values), {}));
       const Value f32_values = t.variable({full_precision(t.dtype()), {2, columns}}, values);
@@ -159,10 +161,10 @@ Cases scaled_code_cases() {
         const Codes matrix{random_packed(t, heads * n, k, bits), random_scales(t, heads)};
         const auto random_rows = [&](int64_t rows, int64_t columns, int64_t low, int64_t high) {
           const Value codes = random_codes(t, rows, columns, low, high);
-          return Codes{codes, t.input({DType::f32, {rows}}, t.draw(rows, {0.5, 0.1}))};
+          return Codes{codes, t.input({DType::f32, {rows}}, t.random_normal(rows, {0.5, 0.1}))};
         };
         t.observe(neuron_dots(random_rows(2, k, -127, 127), matrix, {heads, bits}, t.dtype()));
-        const Value where = t.input({t.dtype(), {2, heads * n}}, t.draw(2 * n * heads, {0, 1}));
+        const Value where = t.input({t.dtype(), {2, heads * n}}, t.random_normal(2 * n * heads, {0, 1}));
         t.observe(neuron_dots(random_rows(int64_t{2} * heads, k, -127, 127), matrix, {heads, bits}, t.dtype(), where));
         const Codes decoder{matrix.codes, random_scales(t, 1)};
         t.observe(neuron_sum(random_rows(2, heads * n, -1, 1), decoder, {bits, 0}, t.dtype(), k));

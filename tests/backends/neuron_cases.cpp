@@ -35,15 +35,17 @@ Value off_the_kink(Trial& t, const Shape& shape) {
 
 /// Two thirds are 0.
 Value sparse_input(Trial& t, const TensorType& type) {
-  std::vector<double> values = t.draw(type.elements(), {0, 1});
+  std::vector<double> values = t.random_normal(type.elements(), {0, 1});
   for (double& value : values) value = std::abs(value) < 1 ? 0 : value;
   return t.input(type, values);
 }
 
-Value random_variable(Trial& t, const TensorType& type) { return t.variable(type, t.draw(type.elements(), {0, 1})); }
+Value random_variable(Trial& t, const TensorType& type) {
+  return t.variable(type, t.random_normal(type.elements(), {0, 1}));
+}
 
 Value rotation(Trial& t, const Sizes& s) {
-  std::vector<double> positions = t.draw_integers(s.tokens(), 0, 300);
+  std::vector<double> positions = t.random_integers(s.tokens(), 0, 300);
   positions.front() = 2'000'000'011;
   if (s.tokens() > 2) positions.back() = -1;
   const auto [keys, fired] = relu_rotate(off_the_kink(t, s.neuron_tensor()), t.integers(positions), {s.heads}, true);
@@ -58,7 +60,7 @@ Value attention(Trial& t, const Sizes& s, bool packed, bool with_state) {
   for (int64_t i = 0; i < s.tokens(); ++i) positions[i] = static_cast<double>((i + 3) % 37);
   const TensorType state{ranged(t), s.state()};
   return linear_attention(keys, values, {s.heads, s.length}, packed ? t.integers(positions) : Value{},
-                          with_state ? t.input(state, t.draw(state.elements(), {0, 2})) : Value{});
+                          with_state ? t.input(state, t.random_normal(state.elements(), {0, 2})) : Value{});
 }
 
 /// The first sequence starts anew, and any other goes on.
@@ -78,13 +80,13 @@ Value step(Trial& t, Sizes s, bool packed) {
   constexpr int64_t kBlock = 32;
   s.length = 1;
   const Value keys = sparse_input(t, {ranged(t), s.neuron_tensor()});
-  const Value values = t.input({ranged(t), {s.sequences, s.width}}, t.draw(s.sequences * s.width, {0, 1}));
+  const Value values = t.input({ranged(t), {s.sequences, s.width}}, t.random_normal(s.sequences * s.width, {0, 1}));
   RecurrentState state;
   if (packed) {
     const int64_t elements = s.state()[0] * s.width;
     const int64_t blocks = (elements + kBlock - 1) / kBlock;
-    state.state = t.variable({DType::i8, s.state()}, t.draw_integers(elements, -127, 127));
-    state.scales = t.variable({DType::f32, {blocks}}, t.draw(blocks, {0.02, 0.004}));
+    state.state = t.variable({DType::i8, s.state()}, t.random_integers(elements, -127, 127));
+    state.scales = t.variable({DType::f32, {blocks}}, t.random_normal(blocks, {0.02, 0.004}));
     state.recent_keys = random_variable(t, {ranged(t), {s.sequences * kWindow, s.heads * s.neurons}});
     state.recent_values = random_variable(t, {ranged(t), {s.sequences * kWindow, s.width}});
     state.recent_count = t.integers(s.sequences == 1 ? std::vector<double>{3} : std::vector<double>{0, kWindow - 1});

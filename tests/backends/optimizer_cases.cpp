@@ -48,20 +48,20 @@ UpdateInputs update_inputs(Trial& t, const Situation& situation, const std::vect
   for (const Shape& shape : shapes) {
     const TensorType type{DType::f32, shape};
     const int64_t size = type.elements();
-    std::vector<double> gradient = t.draw(size, {0, 0.1 * std::max(situation.loss_scale, 1.0)});
+    std::vector<double> gradient = t.random_normal(size, {0, 0.1 * std::max(situation.loss_scale, 1.0)});
     if (&shape == &shapes.back()) gradient.back() = situation.stray;
     auto& tensor = inputs.tensors.emplace_back();
     tensor.gradient = gradients.emplace_back(t.variable(type, gradient));
     // LAMB's trust has special cases for weights of zeros, and for large ones.
-    tensor.weight = t.variable(type, t.draw(size, {0, size == 5 ? 0 : 0.05 + 50 * (size == 7)}));
-    tensor.m = t.variable(type, t.draw(size, {0, 0.01 * moved}));
-    tensor.v = t.variable(type, t.draw(size, {1e-3 * moved, 1e-4 * moved}));
+    tensor.weight = t.variable(type, t.random_normal(size, {0, size == 5 ? 0 : 0.05 + 50 * (size == 7)}));
+    tensor.m = t.variable(type, t.random_normal(size, {0, 0.01 * moved}));
+    tensor.v = t.variable(type, t.random_normal(size, {1e-3 * moved, 1e-4 * moved}));
     if (size_of(t.rounding()) == 2 && &shape != &shapes.front()) {
-      tensor.copy = t.variable({t.rounding(), shape}, t.draw(size, {0, 1}));
+      tensor.copy = t.variable({t.rounding(), shape}, t.random_normal(size, {0, 1}));
     }
   }
   inputs.clipping = observed_clipping(t, gradients, situation);
-  inputs.rate = number(t, 0.04);
+  inputs.learning_rate = number(t, 0.04);
   inputs.count = t.variable({DType::i32, {1}}, {static_cast<double>(situation.steps_taken)});
   return inputs;
 }
@@ -96,7 +96,7 @@ void add_muon(Cases& cases, int64_t rows, int64_t columns, bool nesterov) {
 Value unscale_clip(Trial& t, const Situation& situation, bool stray_is_first) {
   std::vector<Value> gradients;
   for (const int64_t size : {100003, 1, 7, 4096}) {
-    std::vector<double> values = t.draw(size, {0, 0.1 * std::max(situation.loss_scale, 1.0)});
+    std::vector<double> values = t.random_normal(size, {0, 0.1 * std::max(situation.loss_scale, 1.0)});
     if (size == 100003) (stray_is_first ? values.front() : values.back()) = situation.stray;
     gradients.push_back(t.variable({size == 7 ? DType::f32 : t.rounding(), {size}}, values));
   }

@@ -116,7 +116,7 @@ TEST_P(Parity, FrozenFp8) {
 TEST_P(Parity, Fp8) {
   if (!device().info().has_fp8) GTEST_SKIP() << "this device has no fp8";
   // What is left is one rounding to bf16.
-  for (const Case& test : fp8_product_cases()) compare(test, DType::bf16, 3e-3);
+  for (const Case& test : fp8_matmul_cases()) compare(test, DType::bf16, 3e-3);
   for (const Case& test : fp8_block_cases()) compare(test, DType::bf16, 1.5 * cost_of_bf16(test));
 }
 

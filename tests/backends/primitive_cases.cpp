@@ -44,9 +44,9 @@ void add_shaped_cases(Cases& cases, int64_t rows, int64_t columns) {
   });
   add("broadcasts", [=](Trial& t) {
     const Value x = t.computed(shape, {1, 0.3});
-    const Value scaled = x * t.wide_weight({columns}, {1, 0.3});
+    const Value scaled = x * t.f32_weight({columns}, {1, 0.3});
     const Value shifted = scaled + t.activation({rows, 1});
-    return shifted * t.wide_weight({1}, {2, 0.1});
+    return shifted * t.f32_weight({1}, {2, 0.1});
   });
   add("row_statistics", [=](Trial& t) {
     const Value x = t.activation(shape, {1, 1});

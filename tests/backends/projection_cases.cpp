@@ -31,8 +31,8 @@ Value on_grid(Trial& t, Value source, double first) {
 }
 
 Codes random_codes(Trial& t, const Shape& shape, int64_t scales) {
-  return {t.input({DType::i8, shape}, t.draw_integers(shape[0] * shape[1], -127, 127)),
-          t.input({DType::f32, {scales}}, t.draw(scales, {0.008, 0.001}))};
+  return {t.input({DType::i8, shape}, t.random_integers(shape[0] * shape[1], -127, 127)),
+          t.input({DType::f32, {scales}}, t.random_normal(scales, {0.008, 0.001}))};
 }
 
 /// Attention and, with `v`, the gate, added up with about equal weight.
@@ -45,12 +45,12 @@ Value layer(Trial& t, const Sizes& s, Value u, Value v, float dropout) {
   const auto [keys, fired] = relu_rotate(cast(u, ranged), t.integers(positions), {s.heads}, true);
   t.observe(fired);
   const Trial::Spread small{0, 1 / std::sqrt(static_cast<double>(s.length * s.neurons))};
-  const Value values = t.input({ranged, {s.tokens(), s.width}}, t.draw(s.tokens() * s.width, small));
+  const Value values = t.input({ranged, {s.tokens(), s.width}}, t.random_normal(s.tokens() * s.width, small));
   const Value o = cast(linear_attention(keys, values, {s.heads, s.length}), t.dtype());
   if (!v) return o;
   const TensorType decoder{t.dtype(), {s.heads * s.neurons, s.heads * s.width}};
   const Trial::Spread spread{0, 1 / std::sqrt(static_cast<double>(decoder.rows()))};
-  return matmul(relu_gate(u, v, dropout), t.input(decoder, t.draw(decoder.elements(), spread))) +
+  return matmul(relu_gate(u, v, dropout), t.input(decoder, t.random_normal(decoder.elements(), spread))) +
          reshape(o, {s.tokens(), s.heads * s.width});
 }
 
@@ -73,7 +73,7 @@ Value of_codes(Trial& t, const Sizes& s) {
   const std::vector projections{project(s.tokens()), project(s.tokens() * s.heads)};
   const Value y = layer(t, s, projections[0], projections[1], 0.25F);
   t.observe(y);
-  const Value seed = t.input(y.type(), t.draw(y.type().elements(), {0, 1}));
+  const Value seed = t.input(y.type(), t.random_normal(y.type().elements(), {0, 1}));
   for (const Value gradient : differentiate(y, seed, projections, {})) t.observe(gradient);
   return {};
 }

@@ -76,10 +76,10 @@ Cases qk_rotary_cases() {
           {fmt::format("qk_rotary_{}_{}+{}x{}_{}_norm", tokens, heads, kv_heads, size, norm), [=](Trial& t) {
              op::QkRotary rotary{std::vector<double>(size / 2), heads, kv_heads, 0.01F};
              for (int j = 0; j < size / 2; ++j) rotary.frequencies[j] = std::pow(1e6, -2.0 * j / size);
-             std::vector<double> positions = t.draw_integers(tokens, -1, 40000);
+             std::vector<double> positions = t.random_integers(tokens, -1, 40000);
              positions.back() = 1'000'003;
              const auto weight = [&] {
-               if (norm == "trained") return t.wide_weight({size}, {1, 0.3});
+               if (norm == "trained") return t.f32_weight({size}, {1, 0.3});
                return norm == "frozen" ? t.frozen_weight({full_precision(t.dtype()), {size}}, {1, 0.3}) : Value{};
              };
              const Value qkv = t.computed({tokens, int64_t{heads + 2 * kv_heads} * size}, {0.5, 2});

@@ -17,7 +17,7 @@ Trial::Trial(const Case& test, const Options& options) : options_(options) {
 
   use_fp8_matmuls(graph_, true);
   for (const StateTensor& scaling : graph_.states) {
-    // A stale scale, the last step's peak, and a history whose largest entry is about to leave it.
+    // A stale scale, the last step's amax, and a history whose largest entry is about to leave it.
     std::vector<double>& values = data_[scaling.name.name] = {64, 5};
     for (int age = 0; age < 16; ++age) values.push_back(age < 15 ? 1 + age : 1000);
   }
@@ -25,28 +25,28 @@ Trial::Trial(const Case& test, const Options& options) : options_(options) {
 
 void Trial::add_gradients(Value y) {
   graph_.output("y", y);
-  data_["seed"] = draw(y.type().elements(), {0, 1});
+  data_["seed"] = random_normal(y.type().elements(), {0, 1});
   const Value seed = graph_.input("seed", y.type());
 
   std::vector<Value> sums;
   for (size_t i = 0; options_.accumulate && i < sources_.size(); ++i) {
     TensorType type = sources_[i].type();
     if (graph_.values[sources_[i].id()].origin == Origin::variable) type.dtype = full_precision(type.dtype);
-    sums.push_back(variable(type, draw(type.elements(), {0, 0.1})));
+    sums.push_back(variable(type, random_normal(type.elements(), {0, 0.1})));
   }
   const std::vector<Value> gradients = differentiate(y, seed, sources_, sums);
   for (size_t i = 0; i < sums.size(); ++i) graph_.store(sums[i], gradients[i]);
   for (size_t i = 0; i < gradients.size(); ++i) graph_.output("d" + source_names_[i], gradients[i]);
 }
 
-std::vector<double> Trial::draw(int64_t count, Spread spread) {
+std::vector<double> Trial::random_normal(int64_t count, Spread spread) {
   HostTensor tensor = HostTensor::zeros({DType::f32, {count}});
   random_.fork(random_.bits())
       .fill_normal(tensor.as<float>(), static_cast<float>(spread.mean), static_cast<float>(spread.deviation));
   return tensor.to(options_.rounding).values();
 }
 
-std::vector<double> Trial::draw_integers(int64_t count, int64_t low, int64_t high) {
+std::vector<double> Trial::random_integers(int64_t count, int64_t low, int64_t high) {
   std::vector<double> values(count);
   for (double& value : values) value = static_cast<double>(low + random_.below(high - low + 1));
   return values;
@@ -66,13 +66,13 @@ Value Trial::variable(const TensorType& type, std::vector<double> values) {
 
 Value Trial::source(const TensorType& type, Spread spread, bool is_variable) {
   source_names_.push_back(next_name());
-  std::vector<double> values = draw(type.elements(), spread);
+  std::vector<double> values = random_normal(type.elements(), spread);
   return sources_.emplace_back(is_variable ? variable(type, std::move(values)) : input(type, std::move(values)));
 }
 
 Value Trial::activation(const Shape& shape, Spread spread) { return source({dtype(), shape}, spread, false); }
 Value Trial::weight(const Shape& shape, Spread spread) { return source({dtype(), shape}, spread, true); }
-Value Trial::wide_weight(const Shape& shape, Spread spread) {
+Value Trial::f32_weight(const Shape& shape, Spread spread) {
   return source({full_precision(dtype()), shape}, spread, true);
 }
 

@@ -48,7 +48,7 @@ class Trial {
   // Sources, which get gradients.
   Value activation(const Shape& shape, Spread spread = {0, 1});
   Value weight(const Shape& shape, Spread spread = {0, 1});
-  Value wide_weight(const Shape& shape, Spread spread = {0, 1});
+  Value f32_weight(const Shape& shape, Spread spread = {0, 1});
   /// Its matmuls are in fp8.
   Value hidden_weight(const Shape& shape, Spread spread);
   /// An intermediate value, which an operation may overwrite.
@@ -57,10 +57,12 @@ class Trial {
   // Data without gradients.
   Value input(const TensorType& type, std::vector<double> values);
   Value variable(const TensorType& type, std::vector<double> values);
-  Value frozen_weight(const TensorType& type, Spread spread) { return variable(type, draw(type.elements(), spread)); }
+  Value frozen_weight(const TensorType& type, Spread spread) {
+    return variable(type, random_normal(type.elements(), spread));
+  }
   Value integers(const std::vector<double>& values) { return input({DType::i32, {std::ssize(values)}}, values); }
-  std::vector<double> draw(int64_t count, Spread spread);
-  std::vector<double> draw_integers(int64_t count, int64_t low, int64_t high);
+  std::vector<double> random_normal(int64_t count, Spread spread);
+  std::vector<double> random_integers(int64_t count, int64_t low, int64_t high);
 
   /// Compares this value too.
   void observe(Value value);

@@ -120,12 +120,12 @@ void expect_like_the_reference(const Case& test, int64_t bytes, double tolerance
 }
 
 Value random_variable(Trial& t, const Shape& shape) {
-  return t.variable({t.dtype(), shape}, t.draw(shape[0] * shape[1], {0, 1}));
+  return t.variable({t.dtype(), shape}, t.random_normal(shape[0] * shape[1], {0, 1}));
 }
 
 Codes random_codes(Trial& t, const Shape& shape, int64_t scales) {
-  return {t.variable({DType::i8, shape}, t.draw_integers(shape[0] * shape[1], -127, 127)),
-          t.variable({DType::f32, {scales}}, t.draw(scales, {0.02, 0.004}))};
+  return {t.variable({DType::i8, shape}, t.random_integers(shape[0] * shape[1], -127, 127)),
+          t.variable({DType::f32, {scales}}, t.random_normal(scales, {0.02, 0.004}))};
 }
 
 /// Quotients that lie within two units in the last place of a half, and means over many weights.
@@ -133,7 +133,7 @@ TEST(WebGpu, CodesAndScalesHaveTheBitsOfTheReference) {
   const auto build = [](Trial& t) {
     constexpr int64_t kRows = 200;
     constexpr int64_t kColumns = 635;
-    const std::vector<double> scales = t.draw(kRows, {1, 0.2});
+    const std::vector<double> scales = t.random_normal(kRows, {1, 0.2});
     std::vector<double> values;
     for (const double scale : scales) {
       for (int64_t i = 0; i < kColumns; ++i) {
@@ -163,7 +163,7 @@ TEST(WebGpu, NeuronOperationsTakePiecesThatAreCutAnywhere) {
   constexpr int64_t kNeurons = int64_t{kHeads} * 30;
   constexpr int64_t kWidth = 88;
   const Shape state{kSequences * kNeurons, kWidth};
-  const auto positions = [](Trial& t) { return t.integers(t.draw_integers(kTokens, 0, 80)); };
+  const auto positions = [](Trial& t) { return t.integers(t.random_integers(kTokens, 0, 80)); };
   const std::vector<Case> cases{
       {"attention",
        [&](Trial& t) {

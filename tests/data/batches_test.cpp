@@ -46,7 +46,7 @@ TEST(TrainingBatch, DrawsEveryWindowAndNothingElse) {
   std::set<int32_t> starts;
   for (int64_t step = 0; step < 500; ++step) {
     const Batch batch = windows_of(tokens.span(), 4)->training_batch(3, 7, step);
-    ASSERT_EQ(batch.scored_tokens(), 12);
+    ASSERT_EQ(batch.label_count(), 12);
     for (int32_t i = 0; i < 12; ++i) {
       ASSERT_EQ(batch.positions[i], i % 4);
       ASSERT_EQ(batch.tokens[i], batch.tokens[i - i % 4] + i % 4);
@@ -74,12 +74,12 @@ TEST(EvaluationBatch, ScoresEveryTokenButTheFirstOnce) {
     int32_t next = 1;
     for (int64_t index = 0; index < (windows->sequences() + 1) / 2; ++index) {
       const Batch batch = windows->evaluation_batch(2, index);
-      ASSERT_GT(batch.scored_tokens(), 0);
+      ASSERT_GT(batch.label_count(), 0);
       for (size_t i = 0; i < batch.targets.size() && next < count; ++i, ++next) {
         ASSERT_EQ(batch.tokens[i], next - 1);
         ASSERT_EQ(batch.targets[i], next);
       }
-      ASSERT_EQ(batch.scored_tokens(), next - 1 - index * 6);
+      ASSERT_EQ(batch.label_count(), next - 1 - index * 6);
     }
     ASSERT_EQ(next, count);
   }

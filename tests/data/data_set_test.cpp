@@ -76,12 +76,12 @@ TEST_F(DataSetTest, AnEpochShowsEachTrainingRowOnceAndNoValidationRow) {
       }
       for (int64_t i = 0; i < 4; ++i) company.emplace(&batch.tokens[i * 64], &batch.tokens[i * 64] + 64);
     }
-    EXPECT_EQ(std::ssize(counts), set.training->scored_tokens());
+    EXPECT_EQ(std::ssize(counts), set.training->label_count());
     count_targets(set.validation->evaluation_batch(set.validation->sequences(), 0), counts);
     for (size_t i = 0; i < answers.size(); i += 2) {
       for (auto id = static_cast<int32_t>(answers[i]); id < answers[i + 1]; ++id) ASSERT_EQ(counts[id], 1);
     }
-    EXPECT_EQ(std::ssize(counts), set.training->scored_tokens() + set.validation->scored_tokens());
+    EXPECT_EQ(std::ssize(counts), set.training->label_count() + set.validation->label_count());
   }
   EXPECT_GT(std::ssize(company), 2 * set.training->sequences()) << "rows have the same neighbours in every epoch";
 
@@ -103,7 +103,7 @@ TEST_F(DataSetTest, ALongRowIsCutOrSkippedAndCounted) {
   add_row(4, 3);
   add_row(5, 1);
   add_row(4, 1);
-  EXPECT_EQ(examples_to_score(rows(), {.context = 4}, listener)->scored_tokens(), 2);
+  EXPECT_EQ(examples_to_score(rows(), {.context = 4}, listener)->label_count(), 2);
   EXPECT_TRUE(mentions(notices, {"skipped 1 of 3 rows", "cut 1 of 3 rows", "context = 6"}));
   EXPECT_TRUE(refuses([&] { hold_out(rows(), 0.1, {.context = 3}, {}); }, {"no row is left of 3 rows", "context = 6"}));
 }
@@ -113,9 +113,9 @@ TEST_F(DataSetTest, AFewRowsAllTrain) {
   const DataSet set = hold_out(rows(), 0.1, {.context = 32}, listener);
   EXPECT_TRUE(mentions(notices, {"with 3 rows, none is held out", "training loss"}));
   EXPECT_EQ(set.held_out_tokens, 0);
-  EXPECT_EQ(set.validation->scored_tokens(), 9);
+  EXPECT_EQ(set.validation->label_count(), 9);
   EXPECT_EQ(set.training->steps_per_epoch(8), 1);
-  EXPECT_EQ(set.training->training_batch(8, 1, 5).scored_tokens(), 9);
+  EXPECT_EQ(set.training->training_batch(8, 1, 5).label_count(), 9);
 }
 
 TEST_F(DataSetTest, ValidationLeavesOutTheRowsThatAreTrainedOn) {
@@ -123,9 +123,9 @@ TEST_F(DataSetTest, ValidationLeavesOutTheRowsThatAreTrainedOn) {
   Prepared validation = rows();
   const std::vector<uint64_t> others{hashes[2], 1, 2, hashes[0]};
   validation.row_hashes = others;
-  EXPECT_EQ(pair_up(rows(), validation, {.context = 32}, listener).validation->scored_tokens(), 6);
+  EXPECT_EQ(pair_up(rows(), validation, {.context = 32}, listener).validation->label_count(), 6);
   EXPECT_TRUE(mentions(notices, {"left out 2 of 4 validation rows"}));
-  EXPECT_EQ(pair_up(rows(), rows(), {.context = 32}, listener).validation->scored_tokens(), 12);
+  EXPECT_EQ(pair_up(rows(), rows(), {.context = 32}, listener).validation->label_count(), 12);
   EXPECT_TRUE(mentions(notices, {"every validation row is also trained on"}));
 }
 
@@ -161,7 +161,7 @@ TEST_F(DataSetTest, ATextSaysWhichSplitIsTooShort) {
   EXPECT_TRUE(
       refuses([&] { hold_out(text, 0.1, {.context = 10}, {}); }, {"validation split has 10 tokens", "least 11"}));
   EXPECT_TRUE(refuses([&] { hold_out(text, 0.1, {.context = 90}, {}); }, {"training split has 90 tokens", "least 91"}));
-  EXPECT_EQ(pair_up(rows(), text, {.context = 9, .validation_tokens = 20}, {}).validation->scored_tokens(), 20);
+  EXPECT_EQ(pair_up(rows(), text, {.context = 9, .validation_tokens = 20}, {}).validation->label_count(), 20);
 }
 
 }  // namespace

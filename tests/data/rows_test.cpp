@@ -204,7 +204,7 @@ TEST_F(Rows, DamageGivesRowsOrARefusal) {
     try {
       const Prepared data = prepared({folder.write(name, mutated(bytes, random))});
       const auto examples = examples_to_score(data, {.context = 1 + random.below(60)}, {});
-      ASSERT_EQ(examples->evaluation_batch(examples->sequences(), 0).scored_tokens(), examples->scored_tokens());
+      ASSERT_EQ(examples->evaluation_batch(examples->sequences(), 0).label_count(), examples->label_count());
       ++accepted;
     } catch (const InputError& error) {
       ASSERT_NE(error.what()[0], '\0');

@@ -140,7 +140,7 @@ def test_every_include_is_allowed():
     ("source", "header"),
     [
         ("src/core/a.cpp", "src/graph/b.h"),
-        ("src/graph/ops/a.cpp", "src/device/b.h"),
+        ("src/graph/rules/a.cpp", "src/device/b.h"),
         ("src/io/a.cpp", "src/graph/b.h"),
         ("src/api/a.cpp", "src/backends/cpu/b.h"),
         ("src/api/a.cpp", "app/b.h"),

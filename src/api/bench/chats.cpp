@@ -61,7 +61,7 @@ RandomChats::Counts RandomChats::mean_counts() const {
 }
 
 void RandomChats::count(const Batch& batch) {
-  sums_.labels += static_cast<double>(batch.scored_tokens());
+  sums_.labels += static_cast<double>(batch.label_count());
   for (int64_t first = 0; first < std::ssize(batch.tokens); first += batch.length) {
     int64_t length = batch.length;
     while (length > 0 && batch.targets[first + length - 1] == kIgnored) --length;

@@ -38,6 +38,7 @@ target_link_libraries(whelp_hopper PRIVATE whelp_device CUDA::cudart_static)
 set_target_properties(whelp_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 whelp_backend(cuda whelp_hopper CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc ${CUDNN_LIBRARY})
+whelp_embed(whelp_cuda formula_prelude elementwise/formula_prelude.cuh)
 foreach(target whelp_cuda whelp_hopper)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo;-Xcompiler=-Wall,-Wno-unknown-pragmas>")

@@ -27,7 +27,7 @@ cudaDeviceProp properties_of(int index) {
   return properties;
 }
 
-/// Of one multiprocessor, for dense 16-bit products that are summed in f32.
+/// Of one multiprocessor, for dense 16-bit GEMMs that are summed in f32.
 double flops_per_clock(const cudaDeviceProp& properties) {
   if (properties.major == 10) return 8192;
   if (properties.major == 9) return 4096;
@@ -86,11 +86,11 @@ void select(int ordinal) { check(cudaSetDevice(ordinal), "selecting a device"); 
 class CudaProgram final : public Program {
  public:
   CudaProgram(int ordinal, cudaStream_t stream, std::vector<Launch> launches)
-      : ordinal_(ordinal), stream_(stream), launches_(std::move(launches)), recording_(stream, in_order(launches_)) {}
+      : ordinal_(ordinal), stream_(stream), launches_(std::move(launches)), cuda_graph_(stream, in_order(launches_)) {}
 
   void run() override {
     select(ordinal_);
-    recording_.replay(stream_);
+    cuda_graph_.replay(stream_);
   }
 
   std::vector<double> profile() override {
@@ -100,7 +100,7 @@ class CudaProgram final : public Program {
       marks.push_back(make_event(cudaEventDefault));
       check(cudaEventRecordWithFlags(marks.back().get(), stream_, cudaEventRecordExternal), "marking a time");
     };
-    const Recording marked(stream_, [&](cudaStream_t stream) {
+    const CudaGraph marked(stream_, [&](cudaStream_t stream) {
       mark();
       for (const Launch& launch : launches_) {
         launch(stream);
@@ -117,7 +117,7 @@ class CudaProgram final : public Program {
   int ordinal_;
   cudaStream_t stream_;
   std::vector<Launch> launches_;  // they own tables that the recording points to
-  Recording recording_;
+  CudaGraph cuda_graph_;
 };
 
 class CudaDevice final : public Device {

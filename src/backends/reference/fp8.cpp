@@ -26,7 +26,7 @@ void run(const op::ToFp8&, const Instruction& call) {
   op::Fp8Scaling& scaling = scaling_in(call.inputs[Op::kScaling]);
   Array x = load(call.inputs[Op::kX]);
   for (double& value : x.values) {
-    scaling.peak = std::fmax(scaling.peak, static_cast<float>(std::abs(value)));
+    scaling.amax = std::fmax(scaling.amax, static_cast<float>(std::abs(value)));
     value /= scaling.scale;
   }
   store(x, call.outputs[Op::kCodes]);
@@ -61,12 +61,12 @@ void run(const op::Fp8Matmul&, const Instruction& call) {
 
 void run(const op::AdvanceFp8Scalings& advance, const Instruction& call) {
   for (const Operand& operand : call.inputs) {
-    auto& [scale, peak, history] = scaling_in(operand);
-    if (peak > 0 && std::isfinite(peak)) {
+    auto& [scale, amax, history] = scaling_in(operand);
+    if (amax > 0 && std::isfinite(amax)) {
       std::shift_right(history.begin(), history.end(), 1);
-      history[0] = peak;
+      history[0] = amax;
     }
-    peak = 0;
+    amax = 0;
     const float largest = std::ranges::max(history);
     if (largest == 0) continue;
     scale = op::AdvanceFp8Scalings::kLeastScale;

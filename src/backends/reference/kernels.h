@@ -63,8 +63,8 @@ void run(const op::Dropout& dropout, const Instruction& call);
 void run(const op::Gelu&, const Instruction& call);
 void run(const op::GeluGrad&, const Instruction& call);
 void run(const op::SumRows&, const Instruction& call);
-void run(const op::Matmul& product, const Instruction& call);
-void run(const op::BatchedMatmul& product, const Instruction& call);
+void run(const op::Matmul& matmul, const Instruction& call);
+void run(const op::BatchedMatmul& matmul, const Instruction& call);
 void run(const op::Gemv&, const Instruction& call);
 void run(const op::Sample& sample, const Instruction& call);
 void run(const op::Embedding&, const Instruction& call);
@@ -100,7 +100,7 @@ void run(const op::LoraUp& up, const Instruction& call);
 void run(const op::LoraUpGrad& grad, const Instruction& call);
 void run(const op::Cast&, const Instruction& call);
 void run(const op::Rearrange& rearrange, const Instruction& call);
-void run(const op::HeadMatmul& product, const Instruction& call);
+void run(const op::HeadMatmul& matmul, const Instruction& call);
 void run(const op::ReluRotate& rotation, const Instruction& call);
 void run(const op::ReluRotateGrad& grad, const Instruction& call);
 void run(const op::ReluGate& gate, const Instruction& call);
@@ -118,6 +118,6 @@ void run(const op::Quantize& quantize, const Instruction& call);
 void run(const op::QuantizeWeights& quantize, const Instruction& call);
 void run(const op::Dequantize& dequantize, const Instruction& call);
 void run(const op::UnpackCodes& unpack, const Instruction& call);
-void run(const op::IntegerMatmul& product, const Instruction& call);
+void run(const op::IntegerMatmul& matmul, const Instruction& call);
 
 }  // namespace whelp::reference

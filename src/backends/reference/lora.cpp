@@ -17,7 +17,7 @@ void for_each_column(const op::LoraUp& up, int64_t rank, Visitor visit) {
 }  // namespace
 
 void run(const op::LoraUp& up, const Instruction& call) {
-  const Array low_rank = load(call.inputs[op::LoraUp::kThin]);
+  const Array low_rank = load(call.inputs[op::LoraUp::kLowRank]);
   const Array b = load(call.inputs[op::LoraUp::kB]);
   Array y(call.outputs[0]);
   for_each_column(up, b.columns, [&](int64_t column, int64_t row_of_b, int64_t first_low_rank) {
@@ -31,7 +31,7 @@ void run(const op::LoraUp& up, const Instruction& call) {
 
 void run(const op::LoraUpGrad& grad, const Instruction& call) {
   using Op = op::LoraUpGrad;
-  const Array low_rank = load(call.inputs[Op::kThin]);
+  const Array low_rank = load(call.inputs[Op::kLowRank]);
   const Array b = load(call.inputs[Op::kB]);
   const Array dy = load(call.inputs[Op::kDy]);
   Array dlow_rank(low_rank.rows, low_rank.columns);
@@ -44,7 +44,7 @@ void run(const op::LoraUpGrad& grad, const Instruction& call) {
       }
     }
   });
-  store(dlow_rank, call.outputs[Op::kDthin]);
+  store(dlow_rank, call.outputs[Op::kDlowRank]);
   store(db, call.outputs[Op::kDb]);
 }
 

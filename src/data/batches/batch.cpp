@@ -11,7 +11,7 @@ Batch Batch::blank(int64_t sequences, int64_t length) {
   return batch;
 }
 
-int64_t Batch::scored_tokens() const { return std::ssize(targets) - std::ranges::count(targets, kIgnored); }
+int64_t Batch::label_count() const { return std::ssize(targets) - std::ranges::count(targets, kIgnored); }
 
 Batch Batch::slice(int64_t first, int64_t count) const {
   Batch part = blank(count, length);

@@ -19,7 +19,7 @@ struct Batch {
   static Batch blank(int64_t sequences, int64_t length);
 
   [[nodiscard]] int64_t sequences() const { return std::ssize(tokens) / length; }
-  [[nodiscard]] int64_t scored_tokens() const;
+  [[nodiscard]] int64_t label_count() const;
   /// `count` sequences from `first` on, blank where there are no more.
   [[nodiscard]] Batch slice(int64_t first, int64_t count) const;
   /// `count` tokens of each sequence, from its token `first` on, at the positions that they had.

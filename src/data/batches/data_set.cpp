@@ -158,7 +158,7 @@ int64_t context_for_most_rows(const Prepared& data) {
   return *last_whole;
 }
 
-int64_t scored_bytes(const Examples& examples, const Tokenizer& tokenizer) {
+int64_t label_bytes(const Examples& examples, const Tokenizer& tokenizer) {
   int64_t bytes = 0;
   for (int64_t index = 0; index < examples.sequences(); ++index) {
     for (const int32_t target : examples.evaluation_batch(1, index).targets) {

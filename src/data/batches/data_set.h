@@ -24,6 +24,6 @@ std::unique_ptr<Examples> examples_to_score(const Prepared& data, const Sequence
 int64_t context_for_most_rows(const Prepared& data);
 
 /// The text that the labels stand for.
-int64_t scored_bytes(const Examples& examples, const Tokenizer& tokenizer);
+int64_t label_bytes(const Examples& examples, const Tokenizer& tokenizer);
 
 }  // namespace whelp

@@ -18,7 +18,7 @@ class Examples {
   /// Without padding.
   [[nodiscard]] virtual int64_t tokens() const = 0;
   /// The labels in one epoch: all of a text but its first token, or the answers of rows.
-  [[nodiscard]] virtual int64_t scored_tokens() const = 0;
+  [[nodiscard]] virtual int64_t label_count() const = 0;
   /// In one epoch. A batch of more is partly padding.
   [[nodiscard]] virtual int64_t sequences() const = 0;
   /// Whether a sequence may hold several rows, so that its pass needs PassShape::packed.

@@ -70,7 +70,7 @@ class PackedRows : public Examples {
   }
 
   [[nodiscard]] int64_t tokens() const override { return tokens_; }
-  [[nodiscard]] int64_t scored_tokens() const override { return labels_; }
+  [[nodiscard]] int64_t label_count() const override { return labels_; }
   [[nodiscard]] int64_t sequences() const override { return std::ssize(starts_) - 1; }
   [[nodiscard]] bool packed() const override { return packed_; }
   [[nodiscard]] double steps_per_epoch(int64_t batch) const override {

@@ -15,8 +15,8 @@ class Windows : public Examples {
   Windows(TokenChain tokens, int64_t length) : tokens_(std::move(tokens)), length_(length) {}
 
   [[nodiscard]] int64_t tokens() const override { return tokens_.size(); }
-  [[nodiscard]] int64_t scored_tokens() const override { return tokens_.size() - 1; }
-  [[nodiscard]] int64_t sequences() const override { return ceil_div(scored_tokens(), length_); }
+  [[nodiscard]] int64_t label_count() const override { return tokens_.size() - 1; }
+  [[nodiscard]] int64_t sequences() const override { return ceil_div(label_count(), length_); }
   [[nodiscard]] bool packed() const override { return false; }
   [[nodiscard]] double steps_per_epoch(int64_t batch) const override {
     return static_cast<double>(tokens()) / static_cast<double>(batch * length_);
@@ -39,7 +39,7 @@ class Windows : public Examples {
  private:
   /// From token `first` on, as far as there are targets.
   void fill(Batch& batch, int64_t slot, int64_t first) const {
-    const int64_t count = std::min(length_, scored_tokens() - first);
+    const int64_t count = std::min(length_, label_count() - first);
     if (count <= 0) return;
     tokens_.copy(first, std::span(batch.tokens).subspan(slot * length_, count));
     tokens_.copy(first + 1, std::span(batch.targets).subspan(slot * length_, count));

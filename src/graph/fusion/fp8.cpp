@@ -73,24 +73,24 @@ std::optional<Rewrite> fp8_matmul_to_fp8(const Matcher& graph, int map) {
   const auto* cast = graph.as<Map>(map);
   if (cast == nullptr || cast->function == Map::Function::identity) return std::nullopt;
   const Node& tail = graph[map];
-  const ValueId product = tail.inputs[Map::kX];
-  const int at = graph.uses.definition[product];
+  const ValueId preactivation = tail.inputs[Map::kX];
+  const int at = graph.uses.definition[preactivation];
   if (graph.as<op::Fp8Matmul>(at) == nullptr || tail.outputs[Map::kCodes] == kAbsent) return std::nullopt;
 
   const Node& head = graph[at];
   const TensorType& a = graph.type(head.inputs[op::Fp8Matmul::kA]);
   const bool is_grad = cast->function == Map::Function::gelu_grad;
   const DType format = is_grad ? DType::e5m2 : DType::e4m3;
-  const bool has_extras = is_grad ? !graph.is_private(product) || head.inputs[op::Fp8Matmul::kBias] != kAbsent
+  const bool has_extras = is_grad ? !graph.is_private(preactivation) || head.inputs[op::Fp8Matmul::kBias] != kAbsent
                                   : tail.outputs[Map::kSums] != kAbsent;
   if (has_extras || head.addends[0] != kAbsent || a.columns() > op::Fp8MatmulToFp8::kMaxTerms || a.dtype != format ||
-      graph.type(tail.outputs[Map::kCodes]).dtype != format || graph.type(product).dtype != DType::bf16) {
+      graph.type(tail.outputs[Map::kCodes]).dtype != format || graph.type(preactivation).dtype != DType::bf16) {
     return std::nullopt;
   }
   Rewrite rewrite{at, {op::Fp8MatmulToFp8{}, head.inputs, tail.outputs, tail.addends}, {map}};
   Node& node = rewrite.node;
   node.inputs.insert(node.inputs.end(), {tail.inputs[Map::kScaling], tail.inputs[Map::kGeluInput]});
-  node.outputs.push_back(graph.is_private(product) ? kAbsent : product);
+  node.outputs.push_back(graph.is_private(preactivation) ? kAbsent : preactivation);
   node.addends.push_back(kAbsent);
   return rewrite;
 }

@@ -1,7 +1,7 @@
 #include "core/arithmetic.h"
 #include "graph/fusion/rules.h"
 
-// A reader of a neuron tensor takes the factors of its product instead. The product stays for any other reader, and is
+// A reader of a neuron tensor takes the operands of its matmul instead. The matmul stays for any other reader, and is
 // pruned if none is left.
 
 namespace whelp::fusion {
@@ -11,7 +11,7 @@ constexpr int64_t kChunkBytes = 16;
 
 struct Projection {
   std::vector<ValueId> inputs;
-  /// Absent for a plain product, which can be cut into any number of heads.
+  /// Absent for a plain matmul, which can be cut into any number of heads.
   std::optional<int> heads;
   DType dtype;
 };
@@ -141,20 +141,20 @@ std::optional<Rewrite> projected_attention_grad(const Matcher& graph, int attent
   const int source = graph.uses.definition[node.inputs[Op::kKeys]];
   const auto* forward = graph.as<op::ProjectedRotate>(source);
   if (forward == nullptr || forward->rotation.heads != grad->attention.heads) return std::nullopt;
-  const Node& turn = graph[*reader];
+  const Node& rotate_grad = graph[*reader];
   const ValueId active = graph[source].outputs[op::ProjectedRotate::kActive];
   Rewrite rewrite{attention,
                   fused(op::ProjectedAttentionGrad{*grad, forward->rotation},
-                        joined({node.inputs, {active, turn.inputs[op::ReluRotateGrad::kPositions]}}),
-                        {turn.outputs[0], node.outputs[Op::kDvalues]}),
+                        joined({node.inputs, {active, rotate_grad.inputs[op::ReluRotateGrad::kPositions]}}),
+                        {rotate_grad.outputs[0], node.outputs[Op::kDvalues]}),
                   {*reader}};
-  rewrite.node.addends[0] = turn.addends[0];
+  rewrite.node.addends[0] = rotate_grad.addends[0];
   return rewrite;
 }
 
 std::optional<Rewrite> dequantized_matmul(const Matcher& graph, int matmul) {
-  const auto* product = graph.as<op::Matmul>(matmul);
-  if (product == nullptr || !product->transpose_a || product->transpose_b) return std::nullopt;
+  const auto* plain = graph.as<op::Matmul>(matmul);
+  if (plain == nullptr || !plain->transpose_a || plain->transpose_b) return std::nullopt;
   const Node& node = graph[matmul];
   const int source = graph.uses.definition[node.inputs[op::Matmul::kA]];
   const auto* dequantize = graph.as<op::Dequantize>(source);

@@ -18,7 +18,7 @@ struct Adapted {
   /// LoraSwiGlu's.
   std::vector<ValueId> inputs;
   float scale;
-  /// The node that gives next_thin.
+  /// The node that gives next_low_rank.
   int next;
 };
 
@@ -40,7 +40,7 @@ std::optional<Adapted> adapted_swiglu(const Matcher& graph, int swiglu) {
     if (is_bare_matmul(graph, next, {.transpose_b = true}) && graph.is_plain_matmul(next) &&
         graph[next].inputs[op::Matmul::kA] == y && graph.type(graph[next].inputs[op::Matmul::kB]) == a) {
       return Adapted{
-          {graph[sum].inputs[0], graph[term].inputs[op::LoraUp::kThin], b, graph[next].inputs[op::Matmul::kB]},
+          {graph[sum].inputs[0], graph[term].inputs[op::LoraUp::kLowRank], b, graph[next].inputs[op::Matmul::kB]},
           up->scale,
           next};
     }
@@ -90,25 +90,25 @@ std::optional<Rewrite> lora_swiglu_grad(const Matcher& graph, int grad) {
   if (!is_bare_matmul(graph, through_a, {}) || graph[through_a].inputs[op::Matmul::kB] != adapted->inputs[Op::kA]) {
     return std::nullopt;
   }
-  const ValueId dnext_thin = graph[through_a].inputs[op::Matmul::kA];
-  const auto da = graph.reader<op::Matmul>(dnext_thin);
+  const ValueId dnext_low_rank = graph[through_a].inputs[op::Matmul::kA];
+  const auto da = graph.reader<op::Matmul>(dnext_low_rank);
   if (!is_bare_matmul(graph, *da, {.transpose_a = true}) || graph.is_plain_matmul(*da) ||
       graph[*da].inputs[op::Matmul::kB] != graph[*swiglu].outputs[0]) {
     return std::nullopt;
   }
   const ValueId dgate_up = graph[grad].outputs[0];
-  const auto up_grad = graph.reader<op::LoraUpGrad>(adapted->inputs[Op::kThin]);
+  const auto up_grad = graph.reader<op::LoraUpGrad>(adapted->inputs[Op::kLowRank]);
   if (!up_grad ||
-      graph[*up_grad].inputs != std::vector{adapted->inputs[Op::kThin], adapted->inputs[Op::kB], dgate_up}) {
+      graph[*up_grad].inputs != std::vector{adapted->inputs[Op::kLowRank], adapted->inputs[Op::kB], dgate_up}) {
     return std::nullopt;
   }
 
   Rewrite rewrite{grad,
                   fused(Op{adapted->scale}, adapted->inputs,
-                        {dgate_up, graph[*up_grad].outputs[op::LoraUpGrad::kDthin],
+                        {dgate_up, graph[*up_grad].outputs[op::LoraUpGrad::kDlowRank],
                          graph[*up_grad].outputs[op::LoraUpGrad::kDb], kAbsent}),
                   {*da, *up_grad}};
-  rewrite.node.inputs.insert(rewrite.node.inputs.end(), {graph[sum].inputs[1], dnext_thin});
+  rewrite.node.inputs.insert(rewrite.node.inputs.end(), {graph[sum].inputs[1], dnext_low_rank});
   take_over(rewrite, graph, Op::kDa, graph[*da].outputs[0]);
   const ValueId result = rewrite.node.outputs[Op::kDa];
   if (std::ranges::any_of(graph.uses.readers[result], [&](int reader) { return reader < grad; })) return std::nullopt;

@@ -5,7 +5,7 @@
 
 #include "graph/ops/traits.h"
 
-// Products in fp8, with delayed scaling. Only quant/fp8_matmuls.cpp and quant/frozen_weights.cpp make these.
+// Matmuls in fp8, with delayed scaling. Only quant/fp8_matmuls.cpp and quant/frozen_weights.cpp make these.
 
 namespace whelp::op {
 
@@ -14,8 +14,8 @@ struct Fp8Scaling {
   /// A code times this is a value. It is a power of two, so dividing by it loses nothing.
   float scale;
   /// The largest magnitude that was cast since the last AdvanceFp8Scalings.
-  float peak;
-  /// The peaks of the steps before, newest first.
+  float amax;
+  /// The amaxes of the steps before, newest first.
   std::array<float, 16> history;
 };
 
@@ -24,7 +24,7 @@ constexpr int64_t kFp8Alignment = 16;
 
 /// x [rows, columns], scaling → codes? [rows, columns], transposed? [columns, rows + zeros up to kFp8Alignment]
 ///
-/// The codes are x / scale, saturated. It also raises the scaling's peak, which running twice does not harm.
+/// The codes are x / scale, saturated. It also raises the scaling's amax, which running twice does not harm.
 struct ToFp8 {
   static constexpr Traits kTraits{.name = "to_fp8"};
   enum Input : uint8_t { kX, kScaling };
@@ -52,7 +52,7 @@ struct Fp8Matmul {
 
 /// scalings… → nothing
 ///
-/// Moves each peak into its history, unless it is 0 or not finite, and sets it to 0. The scale becomes the least power
+/// Moves each amax into its history, unless it is 0 or not finite, and sets it to 0. The scale becomes the least power
 /// of two, from kLeastScale up, with which all of the history is at most `largest_code`. With no history it stays.
 struct AdvanceFp8Scalings {
   static constexpr Traits kTraits{.name = "advance_fp8_scalings", .mutates = true};

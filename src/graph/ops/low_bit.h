@@ -5,7 +5,7 @@
 #include "core/low_bit.h"
 #include "graph/ops/traits.h"
 
-// Integer products. Codes are i8 [rows, columns + zeros up to a multiple of 4], so that a row is whole 32-bit words.
+// Integer matmuls. Codes are i8 [rows, columns + zeros up to a multiple of 4], so that a row is whole 32-bit words.
 // Scales are f32, and a vector of them is shared out evenly among the rows: one for all, one for each head, or one
 // each.
 

@@ -5,7 +5,7 @@
 #include "core/dropout_mask.h"
 #include "graph/ops/traits.h"
 
-// The operations of BDH. With H heads of N neurons and a width of D:
+// The operations of BDH. With H heads of N neurons and a hidden size of D:
 //
 //     a neuron tensor   [tokens, H · N]
 //     head vectors      [tokens · H, D], a token's heads one after another
@@ -14,7 +14,7 @@
 
 namespace whelp::op {
 
-/// For each head, the product of two of head vectors, a neuron matrix and a neuron tensor, which gives the third.
+/// For each head, the matmul of two of head vectors, a neuron matrix and a neuron tensor, which gives the third.
 struct HeadMatmul {
   static constexpr Traits kTraits{.name = "head_matmul", .addable_outputs = 0b1};
   enum class Result : uint8_t {
@@ -28,7 +28,7 @@ struct HeadMatmul {
 
 /// u (a neuron tensor), positions i32 [tokens] → relu(u) rotated, fired? f32 [tokens, 1]: the share of u above 0
 ///
-/// A head's pair (2j, 2j + 1) turns by position · base^(−2j / N) radians: see core/rotation.h. A token whose position
+/// A head's pair (2j, 2j + 1) rotates by position · base^(−2j / N) radians: see core/rotation.h. A token whose position
 /// is negative is padding, and gives zeros.
 struct ReluRotate {
   static constexpr Traits kTraits{.name = "relu_rotate"};

@@ -43,12 +43,12 @@ struct UpdateLossScale {
   float highest = 0x1p24F;
 };
 
-/// The inputs of every optimizer: factor, found_inf, rate (all f32 [1]), count? i32 [1], directions?, and then for each
-/// tensor weight?, gradient?, m?, v? (all f32) and copy? (16 bits, of one type for all).
+/// The inputs of every optimizer: factor, found_inf, learning_rate (all f32 [1]), count? i32 [1], directions?, and then
+/// for each tensor weight?, gradient?, m?, v? (all f32) and copy? (16 bits, of one type for all).
 ///
 /// If found_inf is not 0, nothing changes. Else the count grows by 1 and becomes t; the rule updates weight, m and v
-/// from g = factor · gradient, with lr = rate · lr_factor and λ = weight_decay; and the new weight is rounded into
-/// the copy.
+/// from g = factor · gradient, with lr = learning_rate · lr_factor and λ = weight_decay; and the new weight is rounded
+/// into the copy.
 struct Update {
   enum Input : uint8_t { kFactor, kFoundInf, kLearningRate, kCount, kDirections, kFirstTensor };
   enum TensorInput : uint8_t { kWeight, kGradient, kM, kV, kCopy, kInputsPerTensor };

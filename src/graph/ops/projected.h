@@ -3,7 +3,7 @@
 #include "graph/ops/low_bit.h"
 #include "graph/ops/neurons.h"
 
-// BDH's operations on neurons, fused with the products that give their inputs. Those that need the excitation u
+// BDH's operations on neurons, fused with the matmuls that give their inputs. Those that need the excitation u
 // compute it anew, so that it is never stored. All are in bf16, and rows of their tensors are whole 16-byte chunks for
 // each head.
 

@@ -24,7 +24,7 @@ struct SwiGluGrad {
 
 /// qkv as Attention takes it, positions i32 [tokens], query_weight? and key_weight? f32 [head size] → qkv
 ///
-/// With the weights, each head of queries and of keys first gets an RMSNorm. Then it turns as in Rotary.
+/// With the weights, each head of queries and of keys first gets an RMSNorm. Then it gets RoPE, as in Rotary.
 struct QkRotary {
   static constexpr Traits kTraits{.name = "qk_rotary", .reuses_input = 0};
   enum Input : uint8_t { kQkv, kPositions, kQueryWeight, kKeyWeight };
@@ -43,13 +43,13 @@ struct QkRotaryGrad {
   QkRotary rotary;
 };
 
-/// thin [tokens, bands · rank], b [the bands' columns, rank] → [tokens, columns]
+/// low_rank [tokens, bands · rank], b [the bands' columns, rank] → [tokens, columns]
 ///
-/// The second half of LoRA, for several layers at once. Band i of the result is scale · (part i of thin) · (the band's
-/// rows of b)ᵀ, and columns in no band are 0.
+/// LoRA's up projection, for several layers at once; low_rank is its down projection. Band i of the result is scale ·
+/// (part i of low_rank) · (the band's rows of b)ᵀ, and columns in no band are 0.
 struct LoraUp {
   static constexpr Traits kTraits{.name = "lora_up", .addable_outputs = 0b1};
-  enum Input : uint8_t { kThin, kB };
+  enum Input : uint8_t { kLowRank, kB };
   struct Band {
     int64_t first_column = 0;
     int64_t columns = 0;
@@ -59,23 +59,23 @@ struct LoraUp {
   float scale = 1;
 };
 
-/// LoraUp's inputs, dy → dthin, db f32
+/// LoraUp's inputs, dy → dlow_rank, db f32
 struct LoraUpGrad {
   static constexpr Traits kTraits{.name = "lora_up_grad", .addable_outputs = 0b10};
-  enum Input : uint8_t { kThin, kB, kDy };
-  enum Output : uint8_t { kDthin, kDb };
+  enum Input : uint8_t { kLowRank, kB, kDy };
+  enum Output : uint8_t { kDlowRank, kDb };
   LoraUp up;
 };
 
 // Fused.
 
-/// gate_up, thin, b, a [rank, n] → y = swiglu(gate_up + lora_up(thin, b)), next_thin = y · aᵀ
+/// gate_up, low_rank, b, a [rank, n] → y = swiglu(gate_up + lora_up(low_rank, b)), next_low_rank = y · aᵀ
 ///
 /// The gate and up are a band each.
 struct LoraSwiGlu {
   static constexpr Traits kTraits{.name = "lora_swiglu"};
-  enum Input : uint8_t { kGateUp, kThin, kB, kA };
-  enum Output : uint8_t { kY, kNextThin };
+  enum Input : uint8_t { kGateUp, kLowRank, kB, kA };
+  enum Output : uint8_t { kY, kNextLowRank };
   float scale = 1;
 
   /// A warp keeps the weights of 32 columns in its registers.
@@ -84,11 +84,11 @@ struct LoraSwiGlu {
   }
 };
 
-/// LoraSwiGlu's inputs, dy, dnext_thin → the gradient of each of those inputs; db and da are f32
+/// LoraSwiGlu's inputs, dy, dnext_low_rank → the gradient of each of those inputs; db and da are f32
 struct LoraSwiGluGrad {
   static constexpr Traits kTraits{.name = "lora_swiglu_grad", .reuses_input = 0, .addable_outputs = 0b1100};
-  enum Input : uint8_t { kGateUp, kThin, kB, kA, kDy, kDnextThin };
-  enum Output : uint8_t { kDgateUp, kDthin, kDb, kDa };
+  enum Input : uint8_t { kGateUp, kLowRank, kB, kA, kDy, kDnextLowRank };
+  enum Output : uint8_t { kDgateUp, kDlowRank, kDb, kDa };
   float scale = 1;
 };
 

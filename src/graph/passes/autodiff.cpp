@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "core/error.h"
-#include "graph/ops/rules.h"
+#include "graph/rules/rules.h"
 
 namespace whelp {
 namespace {

@@ -49,7 +49,7 @@ Batch to_batch(const TrainBatch& given, const Settings& settings, int64_t vocabu
       if (i > 0 && labels[i] != kMaskedLabel) batch.targets[place - 1] = labels[i];
     }
   }
-  if (batch.scored_tokens() == 0) {
+  if (batch.label_count() == 0) {
     refuse("the batch has nothing to learn: some token after a row's first needs a label other than {}", kMaskedLabel);
   }
   return batch;

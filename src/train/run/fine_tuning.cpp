@@ -99,7 +99,7 @@ void tune_steps(Settings& settings, const SettingValues& given, const DataSet& e
     settings.steps = kLeastSteps;
     if (kEpochs * training.steps_per_epoch(settings.sequences_per_step()) > kLeastSteps) settings.epochs = kEpochs;
   }
-  if (!given.contains("keep") && !given.contains("val") && examples.validation->scored_tokens() < kLeastTrustedTokens) {
+  if (!given.contains("keep") && !given.contains("val") && examples.validation->label_count() < kLeastTrustedTokens) {
     settings.keep = "last";
   }
 }

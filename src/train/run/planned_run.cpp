@@ -183,7 +183,7 @@ TrainPlan PlannedRun::summary() const {
       .vocabulary = model->vocabulary(),
       .train_tokens = examples.training->tokens(),
       .val_tokens = examples.held_out_tokens,
-      .scored_tokens = examples.training->scored_tokens(),
+      .scored_tokens = examples.training->label_count(),
       .padding =
           data.has_rows() ? std::optional(examples.training->padding(settings.sequences_per_step())) : std::nullopt,
       .steps = settings.steps,

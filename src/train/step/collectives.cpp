@@ -24,7 +24,7 @@ class ShardedBatches final : public Examples {
   }
 
   [[nodiscard]] int64_t tokens() const override { return all_.tokens(); }
-  [[nodiscard]] int64_t scored_tokens() const override { return all_.scored_tokens(); }
+  [[nodiscard]] int64_t label_count() const override { return all_.label_count(); }
   [[nodiscard]] bool packed() const override { return all_.packed(); }
   [[nodiscard]] double steps_per_epoch(int64_t batch) const override { return all_.steps_per_epoch(batch); }
   [[nodiscard]] double padding(int64_t batch) const override { return all_.padding(batch); }

@@ -225,7 +225,7 @@ PendingStep TrainingStep::run(const Batch& batch, float lr, Random dropout) {
     fail("a batch of {} x {} tokens does not fit a step of {} x {}", batch.sequences(), batch.length,
          sequences * config_.micro_batches, config_.context());
   }
-  const int64_t scored_tokens = std::max<int64_t>(batch.scored_tokens(), 1);
+  const int64_t scored_tokens = std::max<int64_t>(batch.label_count(), 1);
   const uint64_t key = dropout.bits();
 
   if (std::exchange(lacks_fp8_scales_, false)) {

@@ -40,7 +40,7 @@ struct AttentionLayout : HeadSizes {
   const RowRoutines* rows;
   /// Null if the matmuls are of f32.
   const PairRoutines* pairs;
-  void (*multiply)(SmallProduct);
+  void (*multiply)(SmallGemm);
   int64_t length;
   int64_t keys;
   /// One for each head of each sequence.

@@ -14,7 +14,7 @@ Kernel rotate(const op::Rotary& rotary, Direction direction, const Operand& qkv,
   const bool packs = direction == Direction::forward;
   const int64_t pairs = std::ssize(rotary.frequencies);
   const int64_t element_bytes = size_of(qkv.dtype);
-  const auto rotate_head = machine.simd->rows(qkv.dtype).turn_halves;
+  const auto rotate_head = machine.simd->rows(qkv.dtype).rotate_halves;
   const RopeTable table(turns_per_position(rotary.frequencies), machine);
   const Split split(machine.threads, qkv.rows(), qkv.columns());
   Scratch scratch;

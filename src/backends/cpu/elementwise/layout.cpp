@@ -31,10 +31,10 @@ Kernel prepare(const op::Cast&, const Instruction& plan, Machine machine) {
     const Matrix x(call.inputs[0]);
     const Matrix y(call.outputs[0]);
     split.run([&](int, Range own) {
-      std::array<float, kPiece> wide;
+      std::array<float, kPiece> in_f32;
       own.for_each_piece(kPiece, [&](Range piece) {
-        widen(x.element(piece.begin), wide.data(), piece.size());
-        narrow(wide.data(), 1, y.element(piece.begin), piece.size());
+        widen(x.element(piece.begin), in_f32.data(), piece.size());
+        narrow(in_f32.data(), 1, y.element(piece.begin), piece.size());
       });
     });
   }};

@@ -25,7 +25,7 @@ class GemvKernel {
         places_(places),
         m_(plan.inputs[op::Gemv::kX].rows()),
         k_(plan.inputs[op::Gemv::kX].columns()),
-        multiply_(machine.decoding->of(plan.inputs[op::Gemv::kMatrix].dtype).stream_product),
+        multiply_(machine.decoding->of(plan.inputs[op::Gemv::kMatrix].dtype).gemv),
         in_(&machine.simd->rows(plan.inputs[op::Gemv::kX].dtype)),
         f32_(&machine.simd->f32),
         out_(&machine.simd->rows(plan.outputs[places.result].dtype)),
@@ -88,7 +88,7 @@ class GemvKernel {
   Op fused_;
   Places places_;
   int64_t m_, k_;
-  void (*multiply_)(ThinProduct);
+  void (*multiply_)(SkinnyGemm);
   const RowRoutines *in_, *f32_, *out_;
   Split split_;
   Scratch scratch_;

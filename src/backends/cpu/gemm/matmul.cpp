@@ -208,7 +208,7 @@ Kernel prepare(const op::Matmul& matmul, const Instruction& plan, Machine machin
 
 Kernel prepare(const op::MatmulGelu& fused, const Instruction& plan, Machine machine) {
   using Op = op::MatmulGelu;
-  const int result = plan.outputs[Op::kProduct] ? Op::kProduct : Op::kY;
+  const int result = plan.outputs[Op::kPreactivation] ? Op::kPreactivation : Op::kY;
   const Gemm gemm{fused.matmul, {fused.matmul, plan}, plan.inputs[op::Matmul::kBias].present, result};
   return BlockedGemm(gemm, Epilogue::gelu, plan, machine).kernel();
 }

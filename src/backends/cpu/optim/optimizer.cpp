@@ -34,7 +34,7 @@ UpdateRow row_of(const op::Update& update, const Instruction& call, size_t index
           .v = at(Op::kV),
           .count = piece.size(),
           .gradient_factor = *data<float>(call.inputs[Op::kFactor]),
-          .rate = *data<float>(call.inputs[Op::kLearningRate]) * update.lr_factor,
+          .lr = *data<float>(call.inputs[Op::kLearningRate]) * update.lr_factor,
           .decay = update.weight_decay[index]};
 }
 
@@ -125,7 +125,7 @@ Kernel prepare(const op::Lamb& lamb, const Instruction& plan, Machine machine) {
     });
     const double* squares = sums.totals(call);
     pass.run(call, [&](UpdateRow row, size_t index, int64_t) {
-      row.rate *= lamb_trust(squares[2 * index], squares[2 * index + 1]);
+      row.lr *= lamb_trust(squares[2 * index], squares[2 * index + 1]);
       machine.simd->lamb_weights(moments, row);
     });
   };

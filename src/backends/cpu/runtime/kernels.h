@@ -20,7 +20,7 @@ struct Machine {
   const IntegerRoutines* integers;
   const DecodingRoutines* decoding;
   int threads;
-  /// Products in bf16 go to oneDNN as they are, instead of being widened.
+  /// Matmuls in bf16 go to oneDNN as they are, instead of being widened.
   bool native_bf16;
 };
 
@@ -64,7 +64,7 @@ Kernel prepare(const op::MuonDirections& muon, const Instruction& plan, Machine 
 Kernel prepare(const op::MuonStep& muon, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Cast&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Rearrange& rearrange, const Instruction& plan, Machine machine);
-Kernel prepare(const op::HeadMatmul& product, const Instruction& plan, Machine machine);
+Kernel prepare(const op::HeadMatmul& matmul, const Instruction& plan, Machine machine);
 Kernel prepare(const op::ReluRotate& rotation, const Instruction& plan, Machine machine);
 Kernel prepare(const op::ReluRotateGrad& grad, const Instruction& plan, Machine machine);
 Kernel prepare(const op::ReluGate& gate, const Instruction& plan, Machine machine);
@@ -82,7 +82,7 @@ Kernel prepare(const op::Quantize& quantize, const Instruction& plan, Machine ma
 Kernel prepare(const op::QuantizeWeights& quantize, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Dequantize& dequantize, const Instruction& plan, Machine machine);
 Kernel prepare(const op::UnpackCodes& unpack, const Instruction& plan, Machine machine);
-Kernel prepare(const op::IntegerMatmul& product, const Instruction& plan, Machine machine);
+Kernel prepare(const op::IntegerMatmul& matmul, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Gemv&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::FusedGemv& fused, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Sample& sample, const Instruction& plan, Machine machine);

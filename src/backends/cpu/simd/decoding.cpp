@@ -13,9 +13,9 @@ namespace {
 
 const DecodingRoutines* routines() {
   static constexpr DecodingRoutines kRoutines{
-      .f32 = {stream_product<float>, scan_cache<float>},
-      .bf16 = {stream_product<hwy::bfloat16_t>, scan_cache<hwy::bfloat16_t>},
-      .codes = {stream_product<int8_t>, nullptr},
+      .f32 = {gemv<float>, scan_cache<float>},
+      .bf16 = {gemv<hwy::bfloat16_t>, scan_cache<hwy::bfloat16_t>},
+      .codes = {gemv<int8_t>, nullptr},
       .block_tops = block_tops,
       .total_weight = total_weight,
       .next_contender = next_contender,

@@ -3,7 +3,7 @@
 #include "backends/cpu/simd/simd.h"
 #include "core/sampling.h"
 
-// The vector code of decoding: GEMV, attention over a KV cache, and sampling.
+// The SIMD code of decoding: GEMV, attention over a KV cache, and sampling.
 
 namespace whelp::cpu {
 
@@ -37,7 +37,7 @@ struct Candidates {
 struct DecodingRoutines {
   struct Typed {
     /// sums = a · bᵀ, for b [n, k]
-    void (*stream_product)(ThinProduct product);
+    void (*gemv)(SkinnyGemm gemm);
     /// Null for codes.
     void (*scan_cache)(CacheScan scan);
   };

@@ -122,7 +122,7 @@ HWY_FLATTEN void silu_gate(const void* gate, const void* up, void* y, int64_t co
 }
 
 template <typename T>
-HWY_FLATTEN void turn_halves(const void* x, const float* cosines, const float* sines, void* y, int64_t pairs) {
+HWY_FLATTEN void rotate_halves(const void* x, const float* cosines, const float* sines, void* y, int64_t pairs) {
   for_each_vector(pairs, [&](auto at) HWY_ATTR {
     const Vector first = load<T>(x, at);
     const Vector second = load<T>(static_cast<const T*>(x) + pairs, at);

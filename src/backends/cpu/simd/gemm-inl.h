@@ -14,7 +14,7 @@ namespace whelp::cpu::HWY_NAMESPACE {
 
 /// Adds what kRows rows of b, from `first` on, give to every row of the sums.
 template <typename T, int kRows>
-HWY_INLINE void mix_group(const ThinProduct& p, int64_t first) {
+HWY_INLINE void mix_group(const SkinnyGemm& p, int64_t first) {
   const T* b = static_cast<const T*>(p.b) + first * p.b_stride;
   for (int64_t i = 0; i < p.m; ++i) {
     Vector weights[kRows];
@@ -30,7 +30,7 @@ HWY_INLINE void mix_group(const ThinProduct& p, int64_t first) {
 }
 
 template <typename T>
-HWY_FLATTEN void mix_rows(ThinProduct gemm) {
+HWY_FLATTEN void mix_rows(SkinnyGemm gemm) {
   int64_t row = 0;
   for (; row + 8 <= gemm.k; row += 8) mix_group<T, 8>(gemm, row);
   for (; row < gemm.k; ++row) mix_group<T, 1>(gemm, row);
@@ -38,7 +38,7 @@ HWY_FLATTEN void mix_rows(ThinProduct gemm) {
 
 /// Adds the dot products of kRows rows of b, from `first` on, with every row of a.
 template <typename T, int kRows>
-HWY_INLINE void dot_group(const ThinProduct& p, int64_t first) {
+HWY_INLINE void dot_group(const SkinnyGemm& p, int64_t first) {
   const T* b = static_cast<const T*>(p.b) + first * p.b_stride;
   for (int64_t i = 0; i < p.m; ++i) {
     Vector dots[kRows];
@@ -55,13 +55,13 @@ HWY_INLINE void dot_group(const ThinProduct& p, int64_t first) {
 }
 
 template <typename T>
-HWY_FLATTEN void dot_rows(ThinProduct gemm) {
+HWY_FLATTEN void dot_rows(SkinnyGemm gemm) {
   int64_t row = 0;
   for (; row + 8 <= gemm.n; row += 8) dot_group<T, 8>(gemm, row);
   for (; row < gemm.n; ++row) dot_group<T, 1>(gemm, row);
 }
 
-/// How a SmallProduct of f32 is summed.
+/// How a SmallGemm of f32 is summed.
 struct FloatTerms {
   /// Of c at once. Six fill 16 registers.
   static constexpr int kRows = 6;
@@ -71,7 +71,7 @@ struct FloatTerms {
 
 /// Computes kRows rows of c, two vectors' width at a time, with all their sums in registers.
 template <typename Terms, int kRows>
-HWY_INLINE void multiply_rows(const SmallProduct& p, int64_t first) {
+HWY_INLINE void multiply_rows(const SmallGemm& p, int64_t first) {
   const int64_t row_step = p.transpose_a ? 1 : p.a.stride;
   const int64_t depth_step = p.transpose_a ? p.a.stride : 1;
   for (int64_t column = 0; column < p.n; column += 2 * kLanes) {
@@ -103,7 +103,7 @@ HWY_INLINE void multiply_rows(const SmallProduct& p, int64_t first) {
 }
 
 template <typename Terms>
-HWY_FLATTEN void multiply(SmallProduct gemm) {
+HWY_FLATTEN void multiply(SmallGemm gemm) {
   static_assert(kQueryBlock % (2 * kLanes) == 0);
   constexpr int kRows = Terms::kRows;
   int64_t row = 0;

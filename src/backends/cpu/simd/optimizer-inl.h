@@ -28,7 +28,7 @@ HWY_INLINE Vector with_decay(Vector x, const UpdateRow& row, Vector weight) {
 
 template <typename Place>
 HWY_INLINE void store_step(Vector weight, Vector direction, const UpdateRow& row, Place at) {
-  store(hn::NegMulAdd(direction, splat(row.rate), weight), row.weight, at);
+  store(hn::NegMulAdd(direction, splat(row.lr), weight), row.weight, at);
 }
 
 HWY_INLINE Vector adam_direction(const AdamMoments& moments, Vector m, Vector v) {

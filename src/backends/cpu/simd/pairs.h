@@ -16,7 +16,7 @@ struct PairRoutines {
   /// Pairs neighbours, which is to narrow them.
   void (*pair_columns)(const float* x, float* pairs, int64_t count);
   /// a and b hold pairs, and k counts those.
-  void (*multiply)(SmallProduct gemm);
+  void (*multiply)(SmallGemm gemm);
 };
 
 /// Null on other chips.

@@ -28,7 +28,7 @@ constexpr RowRoutines kRowRoutines{
     .gelu = gelu<T>,
     .gelu_grad = gelu_grad<T>,
     .silu_gate = silu_gate<T>,
-    .turn_halves = turn_halves<T>,
+    .rotate_halves = rotate_halves<T>,
     .normalize = normalize<T>,
     .normalize_grad = normalize_grad<T>,
     .reduce = reduce<T>,

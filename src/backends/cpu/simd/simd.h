@@ -8,7 +8,7 @@
 #include "core/dtype.h"
 #include "graph/ops/primitives.h"
 
-// The vector code, as tables of routines with one table for each instruction set. A routine runs on one thread,
+// The SIMD code, as tables of routines with one table for each instruction set. A routine runs on one thread,
 // computes in f32, and takes any length and any alignment unless it says otherwise.
 
 namespace whelp::cpu {
@@ -44,8 +44,8 @@ struct NormGradRow {
   float* dbias;
 };
 
-/// A product of a few rows `a` with a matrix `b` that is read once, in the order in which it is stored.
-struct ThinProduct {
+/// A GEMM of a few rows `a` with a matrix `b` that is read once, in the order in which it is stored.
+struct SkinnyGemm {
   Floats a;
   const void* b;
   int64_t b_stride;
@@ -67,7 +67,7 @@ struct UpdateRow {
   float* v;
   int64_t count;
   float gradient_factor;
-  float rate;
+  float lr;
   float decay;
 };
 
@@ -110,8 +110,8 @@ struct RowRoutines {
   void (*gelu)(const void* x, void* y, int64_t count);
   void (*gelu_grad)(const void* dy, const void* x, void* dx, int64_t count);
   void (*silu_gate)(const void* gate, const void* up, void* y, int64_t count);
-  /// Turns element j of a head's first half, and of its second, as pair j.
-  void (*turn_halves)(const void* x, const float* cosines, const float* sines, void* y, int64_t pairs);
+  /// Rotates element j of a head's first half, and of its second, as pair j.
+  void (*rotate_halves)(const void* x, const float* cosines, const float* sines, void* y, int64_t pairs);
   /// The weight and the bias may be null.
   NormStatistics (*normalize)(const void* x, const float* weight, const float* bias, float epsilon, bool centered,
                               void* y, int64_t count);
@@ -123,12 +123,12 @@ struct RowRoutines {
   /// y = exp(x − the largest x)
   Exponentials (*exponentiate)(const void* x, float* y, int64_t count);
   /// sums += a · b, for b [k, n]
-  void (*mix_rows)(ThinProduct product);
+  void (*mix_rows)(SkinnyGemm gemm);
   /// sums += a · bᵀ, for b [n, k]
-  void (*dot_rows)(ThinProduct product);
+  void (*dot_rows)(SkinnyGemm gemm);
   /// y = factor · the direction, from the m that muon_momentum left
   void (*muon_direction)(Momentum momentum, UpdateRow row, float factor, void* y);
-  /// weight −= rate · (gain · direction + decay · weight)
+  /// weight −= lr · (gain · direction + decay · weight)
   void (*descend)(const void* direction, float gain, UpdateRow row);
 };
 
@@ -153,8 +153,8 @@ struct QueryBlock {
   float kept_scale;
 };
 
-/// A product of matrices that are in cache. n is a multiple of kQueryBlock.
-struct SmallProduct {
+/// A GEMM of matrices that are in cache. n is a multiple of kQueryBlock.
+struct SmallGemm {
   Floats a;
   bool transpose_a;
   Floats b;
@@ -172,7 +172,7 @@ struct Routines {
 
   /// One step of a Formula. The arguments that the function does not take are not read.
   void (*apply)(Scalar function, const float* a, const float* b, const float* c, float* y, int64_t count);
-  void (*multiply)(SmallProduct product);
+  void (*multiply)(SmallGemm gemm);
   /// Turns scores into exp(score − the query's top score), after dropout. The sums are from before dropout.
   void (*softmax)(const QueryBlock& block, float* scores, PerQuery<float>& tops, PerQuery<float>& sums);
   /// Turns scores into the probabilities after dropout, and the gradients of those into the gradients of the scores.

@@ -113,7 +113,7 @@ HWY_INLINE void dot_tile(const DotTile<T>& tile) {
 /// A core reads a third more from memory in a few distant streams than in one. So b is cut into kStreams bands, and a
 /// tile takes a row of each.
 template <typename T, int kMostRows, int kStreams>
-HWY_NOINLINE HWY_FLATTEN void multiply_bands(const ThinProduct& p) {
+HWY_NOINLINE HWY_FLATTEN void multiply_bands(const SkinnyGemm& p) {
   constexpr int64_t kLeastAhead = 8 * kLineBytes;
   // Later tiles find their rows in the cache, which leaves time to fetch the whole of the next ones.
   const int64_t ahead = std::max<int64_t>(kLeastAhead, p.m > kMostRows ? p.b_stride * sizeof(T) : 0);
@@ -130,8 +130,8 @@ HWY_NOINLINE HWY_FLATTEN void multiply_bands(const ThinProduct& p) {
 }
 
 template <typename T>
-void stream_product(ThinProduct product) {
-  product.m <= 2 ? multiply_bands<T, 2, 4>(product) : multiply_bands<T, 4, kTileSums / 4>(product);
+void gemv(SkinnyGemm gemm) {
+  gemm.m <= 2 ? multiply_bands<T, 2, 4>(gemm) : multiply_bands<T, 4, kTileSums / 4>(gemm);
 }
 
 /// The softmax is brought up to date once for so many keys, while the next ones are fetched.

@@ -65,7 +65,7 @@ int64_t scratch_bytes(Context&, const op::LoraUp& up, const Instruction& call) {
 }
 
 Launch compile(Context& context, const op::LoraUp& up, const Instruction& call) {
-  const Operand& low_rank = call.inputs[op::LoraUp::kThin];
+  const Operand& low_rank = call.inputs[op::LoraUp::kLowRank];
   const Operand& b = call.inputs[op::LoraUp::kB];
   const Operand& y = call.outputs[0];
   const auto gemm = [&](const BandParts& parts) -> StridedGemm {
@@ -91,12 +91,12 @@ Launch compile(Context& context, const op::LoraUpGrad& grad, const Instruction& 
   const Operand& dy = call.inputs[Op::kDy];
   if (mma::suits(grad.up, b, dy)) return mma::lora_up_grad(context, grad.up, call);
   const auto dlow_rank = [&](const BandParts& parts) -> StridedGemm {
-    return {.a = parts.full_width(dy), .b = parts.weights(b), .result = parts.low_rank(call.outputs[Op::kDthin])};
+    return {.a = parts.full_width(dy), .b = parts.weights(b), .result = parts.low_rank(call.outputs[Op::kDlowRank])};
   };
   const auto db = [&](const BandParts& parts) -> StridedGemm {
     return {.layout = {.transpose_a = true},
             .a = parts.full_width(dy),
-            .b = parts.low_rank(call.inputs[Op::kThin]),
+            .b = parts.low_rank(call.inputs[Op::kLowRank]),
             .result = parts.weights(call.outputs[Op::kDb])};
   };
   return in_order({for_each_band(context, grad.up, call, dlow_rank), for_each_band(context, grad.up, call, db)});

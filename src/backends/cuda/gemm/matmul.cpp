@@ -93,7 +93,7 @@ int64_t scratch_bytes(Context&, const op::MatmulGelu&, const Instruction&) { ret
 Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction& call) {
   return pick_gemm(context, fused.matmul, call, [&](const Instruction& trial) {
     const Operand& y = trial.outputs[op::MatmulGelu::kY];
-    const Operand& saved = trial.outputs[op::MatmulGelu::kProduct];
+    const Operand& saved = trial.outputs[op::MatmulGelu::kPreactivation];
     Gemm gemm = plain_gemm(fused.matmul, trial, trial.inputs[op::Matmul::kBias], saved ? saved : y);
     std::vector<Candidate> candidates;
     if (context.is_hopper && hopper::suits(fused.matmul, trial)) {

@@ -14,12 +14,12 @@ class Stopwatch {
   explicit Stopwatch(cudaStream_t stream) : stream_(stream) {}
 
   double seconds(const Launch& launch, int repeats) {
-    const Recording recording(stream_, [&](cudaStream_t stream) {
+    const CudaGraph cuda_graph(stream_, [&](cudaStream_t stream) {
       check(cudaEventRecordWithFlags(start_.get(), stream, cudaEventRecordExternal), "timing a kernel");
       for (int i = 0; i < repeats; ++i) launch(stream);
       check(cudaEventRecordWithFlags(stop_.get(), stream, cudaEventRecordExternal), "timing a kernel");
     });
-    recording.replay(stream_);
+    cuda_graph.replay(stream_);
     check(cudaStreamSynchronize(stream_), "timing a kernel");
     return seconds_between(start_, stop_) / repeats;
   }

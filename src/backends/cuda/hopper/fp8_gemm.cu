@@ -20,13 +20,13 @@ struct GeluToFp8 {
   /// A lane's part of a strip.
   struct Codes {
     __device__ void set(int block, int i, float2 pair) {
-      peak = fmaxf(peak, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+      amax = fmaxf(amax, fmaxf(fabsf(pair.x), fabsf(pair.y)));
       const uint32_t bytes = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, kGradient ? __NV_E5M2 : __NV_E4M3);
       words[block][i / 2] = i % 2 == 0 ? bytes : words[block][i / 2] | bytes << 16;
     }
 
     Vector<uint32_t, 2> words[kBlocks];
-    float peak = 0;
+    float amax = 0;
   };
 
   Mainloop<A> mainloop;
@@ -52,7 +52,7 @@ struct GeluToFp8 {
     const float b_scale = b_scaling->scale;
     const op::Fp8Scaling& own = *scaling;
     const float own_scale = own.scale;
-    const float peak_so_far = own.peak;
+    const float amax_so_far = own.amax;
     Accumulators sums;
     consumer.multiply(mainloop, sums);
 
@@ -102,9 +102,9 @@ struct GeluToFp8 {
     const uint32_t box = consumer.store_bytes(codes, result.words);
     if (transposed != nullptr) store_transposed(box, corner);
     // Magnitudes are ordered as their bits are.
-    const unsigned bits = __reduce_max_sync(kAllLanes, __float_as_uint(result.peak * own_scale));
-    if (lane() == 0 && bits > __float_as_uint(peak_so_far))
-      atomicMax(reinterpret_cast<unsigned*>(&scaling->peak), bits);
+    const unsigned bits = __reduce_max_sync(kAllLanes, __float_as_uint(result.amax * own_scale));
+    if (lane() == 0 && bits > __float_as_uint(amax_so_far))
+      atomicMax(reinterpret_cast<unsigned*>(&scaling->amax), bits);
   }
 
   /// A transposed load of 16-bit elements, from rows in the right order, gives a lane eight tokens of two columns.
@@ -161,7 +161,7 @@ Launch compile(Context&, const op::Fp8MatmulToFp8&, const Instruction& call) {
   using Op = op::Fp8MatmulToFp8;
   const Operand& gelu_input = call.inputs[Op::kGeluInput];
   return gelu_input ? hopper::gelu_to_fp8<hopper::e5m2>(call, gelu_input)
-                    : hopper::gelu_to_fp8<hopper::e4m3>(call, call.outputs[Op::kProduct]);
+                    : hopper::gelu_to_fp8<hopper::e4m3>(call, call.outputs[Op::kPreactivation]);
 }
 
 }  // namespace whelp::cuda

@@ -88,7 +88,7 @@ bool suits(const op::Matmul& layout, const Instruction& call) {
 
 Launch matmul_gelu(const op::Matmul& layout, const Instruction& call) {
   const MatrixGrid y = whole(call.outputs[op::MatmulGelu::kY]);
-  const Operand& preactivation = call.outputs[op::MatmulGelu::kProduct];
+  const Operand& preactivation = call.outputs[op::MatmulGelu::kPreactivation];
   return with_layout(layout, [&]<bool kTransposed>() {
     return over_tiles(Gelu<kTransposed>{{whole(call.inputs[0]), whole(call.inputs[1])},
                                         Boxes(y),

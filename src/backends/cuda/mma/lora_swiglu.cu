@@ -26,7 +26,7 @@ struct Inputs {
 
   Inputs(const Instruction& call, float lora_scale)
       : gate_up(pointer<T>(call.inputs[Op::kGateUp])),
-        low_rank(pointer<T>(call.inputs[Op::kThin])),
+        low_rank(pointer<T>(call.inputs[Op::kLowRank])),
         b(pointer<T>(call.inputs[Op::kB])),
         a(pointer<T>(call.inputs[Op::kA])),
         tokens(call.inputs[Op::kGateUp].rows()),
@@ -189,7 +189,7 @@ int strips_of(const Instruction& call) {
 }
 
 LoraSums forward_sums(const Context& context, const Instruction& call) {
-  return {.low_rank = {call.outputs[op::LoraSwiGlu::kNextThin]},
+  return {.low_rank = {call.outputs[op::LoraSwiGlu::kNextLowRank]},
           .strips_of_bands = {strips_of(call)},
           .groups = token_groups(context, kForwardBlocksPerMultiprocessor, strips_of(call), call.inputs[0].rows()),
           .scratch = call.scratch};
@@ -197,7 +197,7 @@ LoraSums forward_sums(const Context& context, const Instruction& call) {
 
 LoraSums backward_sums(const Context& context, float scale, const Instruction& call) {
   using Op = op::LoraSwiGluGrad;
-  return {.low_rank = {call.outputs[Op::kDthin], scale},
+  return {.low_rank = {call.outputs[Op::kDlowRank], scale},
           .strips_of_bands = {strips_of(call), strips_of(call)},
           .weights = {{call.outputs[Op::kDb], scale}, {call.outputs[Op::kDa]}},
           .groups = token_groups(context, kBackwardBlocksPerMultiprocessor, strips_of(call), call.inputs[0].rows()),
@@ -220,7 +220,7 @@ Launch lora_swiglu_grad(const Context& context, float scale, const Instruction& 
   const LoraSums sums = backward_sums(context, scale, call);
   const Launch pass = with_rank<8, 16>(call.inputs[Op::kB], [&]<typename T, int kRank>() {
     const Gradients<T> gradients{pointer<T>(call.inputs[Op::kDy]),
-                                 pointer<T>(call.inputs[Op::kDnextThin]),
+                                 pointer<T>(call.inputs[Op::kDnextLowRank]),
                                  pointer<T>(call.outputs[Op::kDgateUp]),
                                  sums.low_rank_partial_sums(),
                                  sums.weight_partial_sums(0),

@@ -58,7 +58,7 @@ struct Bands {
 template <typename T>
 struct Arguments {
   Arguments(const op::LoraUp& up, const Instruction& call, const Operand& full_width_tensor)
-      : low_rank(pointer<T>(call.inputs[op::LoraUp::kThin])),
+      : low_rank(pointer<T>(call.inputs[op::LoraUp::kLowRank])),
         b(pointer<T>(call.inputs[op::LoraUp::kB])),
         full_width(pointer<T>(full_width_tensor)),
         tokens(full_width_tensor.rows()),
@@ -177,7 +177,7 @@ __global__ __launch_bounds__(kStripThreads,
 
 LoraSums backward_sums(const Context& context, const op::LoraUp& up, const Instruction& call) {
   using Op = op::LoraUpGrad;
-  return {.low_rank = {call.outputs[Op::kDthin], up.scale},
+  return {.low_rank = {call.outputs[Op::kDlowRank], up.scale},
           .strips_of_bands = strips_of_bands(up),
           .weights = {{call.outputs[Op::kDb], up.scale}},
           .groups = token_groups(context, backward_blocks(call.inputs[Op::kB].columns()), Bands(up).strips,

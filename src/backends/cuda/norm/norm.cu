@@ -60,7 +60,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void forward_kernel(const __grid_co
     }
     if (column == 0) p.statistics[row] = {mean, scale};
   });
-  encoder.record_peak();
+  encoder.record_amax();
 }
 
 /// `call` is laid out as ResidualNorm's.

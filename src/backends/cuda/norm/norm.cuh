@@ -60,7 +60,7 @@ __device__ void for_own_vectors(bool row_exists, int columns, Visitor visit) {
 /// Takes the place of an Fp8Encoder in a kernel that casts nothing.
 struct NoEncoder {
   __device__ explicit NoEncoder(const Fp8Target&) {}
-  __device__ void record_peak() const {}
+  __device__ void record_amax() const {}
 };
 
 /// Calls `make<T, N, Encoder>()`.

@@ -91,7 +91,7 @@ __global__ __launch_bounds__(kMaxThreads) void backward_kernel(const __grid_cons
     });
     if constexpr (!kHasSums) break;  // then there is a block for each step of this loop
   }
-  encoder.record_peak();
+  encoder.record_amax();
 
 #pragma unroll 1
   for (int v = 0; kHasSums && v < kVectors; ++v) {

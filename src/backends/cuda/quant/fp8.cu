@@ -139,7 +139,7 @@ __global__ __launch_bounds__(kSide* kSide, 3) void cast_kernel(const __grid_cons
   }
   if (p.transposed != nullptr) store_transposed(patch, p.tiling, p.transposed);
   if (p.partial_sums != nullptr) store_partial_sums(sum, p);
-  encoder.record_peak();
+  encoder.record_amax();
 }
 
 template <typename T, int N>
@@ -155,14 +155,14 @@ __global__ void widen_kernel(const __nv_fp8_e4m3* codes, const float* scale, T* 
 /// One thread for each scaling.
 __global__ void advance_kernel(op::Fp8Scaling* const* scalings, float largest_code) {
   op::Fp8Scaling scaling = *scalings[blockIdx.x];
-  if (scaling.peak > 0 && isfinite(scaling.peak)) {
+  if (scaling.amax > 0 && isfinite(scaling.amax)) {
 #pragma unroll
     for (size_t i = scaling.history.size() - 1; i > 0; --i) scaling.history[i] = scaling.history[i - 1];
-    scaling.history[0] = scaling.peak;
+    scaling.history[0] = scaling.amax;
   }
-  scaling.peak = 0;
+  scaling.amax = 0;
   float largest = 0;
-  for (const float peak : scaling.history) largest = fmaxf(largest, peak);
+  for (const float amax : scaling.history) largest = fmaxf(largest, amax);
   if (largest > 0) {
     const float below = fmaxf(ldexpf(1, ilogbf(largest) - ilogbf(largest_code)), op::AdvanceFp8Scalings::kLeastScale);
     scaling.scale = largest > below * largest_code ? 2 * below : below;

@@ -30,7 +30,7 @@ class Fp8Encoder {
     Vector<uint16_t, 4> pairs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      peak_ = fmaxf(peak_, fmaxf(fabsf(values[2 * i]), fabsf(values[2 * i + 1])));
+      amax_ = fmaxf(amax_, fmaxf(fabsf(values[2 * i]), fabsf(values[2 * i + 1])));
       const float2 scaled{values[2 * i] * per_scale_, values[2 * i + 1] * per_scale_};
       pairs[i] = target_.is_e5m2 ? __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E5M2)
                                  : __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3);
@@ -43,22 +43,22 @@ class Fp8Encoder {
   }
 
   /// Every thread of a block of whole warps calls it, once. One atomic for each warp would queue up at their address.
-  __device__ void record_peak() const {
+  __device__ void record_amax() const {
     __shared__ unsigned of_warps[kWarp];
     const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
     // Magnitudes are ordered as their bits are.
-    unsigned bits = __reduce_max_sync(kAllLanes, __float_as_uint(peak_));
+    unsigned bits = __reduce_max_sync(kAllLanes, __float_as_uint(amax_));
     if (thread % kWarp == 0) of_warps[thread / kWarp] = bits;
     __syncthreads();
     if (thread >= kWarp) return;
     bits = __reduce_max_sync(kAllLanes, thread < blockDim.x * blockDim.y / kWarp ? of_warps[thread] : 0);
-    if (thread == 0) atomicMax(reinterpret_cast<unsigned*>(&target_.scaling->peak), bits);
+    if (thread == 0) atomicMax(reinterpret_cast<unsigned*>(&target_.scaling->amax), bits);
   }
 
  private:
   const Fp8Target& target_;
   float per_scale_;
-  float peak_ = 0;
+  float amax_ = 0;
 };
 
 /// For a producer that holds whole rows, and so cannot write columns. It is empty if `transposed` is absent.

@@ -33,8 +33,8 @@ Launch compile(Context& context, const op::Dropout& dropout, const Instruction& 
 Launch compile(Context& context, const op::Gelu&, const Instruction& call);
 Launch compile(Context& context, const op::GeluGrad&, const Instruction& call);
 Launch compile(Context& context, const op::SumRows&, const Instruction& call);
-Launch compile(Context& context, const op::Matmul& product, const Instruction& call);
-Launch compile(Context& context, const op::BatchedMatmul& product, const Instruction& call);
+Launch compile(Context& context, const op::Matmul& matmul, const Instruction& call);
+Launch compile(Context& context, const op::BatchedMatmul& matmul, const Instruction& call);
 Launch compile(Context& context, const op::MatmulGelu& fused, const Instruction& call);
 Launch compile(Context& context, const op::MatmulGeluGrad& fused, const Instruction& call);
 Launch compile(Context& context, const op::Gemv&, const Instruction& call);
@@ -85,7 +85,7 @@ Launch compile(Context& context, const op::MatmulSwiGlu&, const Instruction& cal
 Launch compile(Context& context, const op::MatmulSwiGluGrad&, const Instruction& call);
 Launch compile(Context& context, const op::Cast&, const Instruction& call);
 Launch compile(Context& context, const op::Rearrange& rearrange, const Instruction& call);
-Launch compile(Context& context, const op::HeadMatmul& product, const Instruction& call);
+Launch compile(Context& context, const op::HeadMatmul& matmul, const Instruction& call);
 Launch compile(Context& context, const op::ReluRotate& rotation, const Instruction& call);
 Launch compile(Context& context, const op::ReluRotateGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::ReluGate& gate, const Instruction& call);
@@ -108,7 +108,7 @@ Launch compile(Context& context, const op::QuantizeWeights& quantize, const Inst
 Launch compile(Context& context, const op::Dequantize& dequantize, const Instruction& call);
 Launch compile(Context& context, const op::UnpackCodes& unpack, const Instruction& call);
 Launch compile(Context& context, const op::DequantizedMatmul& fused, const Instruction& call);
-Launch compile(Context& context, const op::IntegerMatmul& product, const Instruction& call);
+Launch compile(Context& context, const op::IntegerMatmul& matmul, const Instruction& call);
 
 int64_t scratch_bytes(Context& context, const op::SumRows&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::Matmul&, const Instruction& call);

@@ -56,7 +56,7 @@ Launch in_order(std::vector<Launch> launches) {
   };
 }
 
-Recording::Recording(cudaStream_t stream, const Launch& launch) {
+CudaGraph::CudaGraph(cudaStream_t stream, const Launch& launch) {
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting a capture");
   cudaGraph_t captured = nullptr;
   try {
@@ -73,6 +73,6 @@ Recording::Recording(cudaStream_t stream, const Launch& launch) {
   graph_.reset(graph);
 }
 
-void Recording::replay(cudaStream_t stream) const { check(cudaGraphLaunch(graph_.get(), stream), "launching a graph"); }
+void CudaGraph::replay(cudaStream_t stream) const { check(cudaGraphLaunch(graph_.get(), stream), "launching a graph"); }
 
 }  // namespace whelp::cuda

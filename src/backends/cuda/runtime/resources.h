@@ -59,9 +59,9 @@ using Launch = std::function<void(cudaStream_t)>;
 Launch in_order(std::vector<Launch> launches);
 
 /// A CUDA graph of what a launch queues.
-class Recording {
+class CudaGraph {
  public:
-  Recording(cudaStream_t stream, const Launch& launch);
+  CudaGraph(cudaStream_t stream, const Launch& launch);
   void replay(cudaStream_t stream) const;
 
  private:

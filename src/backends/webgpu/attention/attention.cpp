@@ -52,7 +52,7 @@ Kernel tiled_kernel(const char* shader, int heads, const op::Attention& attentio
   const int64_t head_size = head_size_of({attention, call});
   const int64_t chunks = head_size > kTile ? 2 : 1;  // more would spill registers
   Kernel kernel{.shader = shader,
-                .constants = {{"WIDE", lanes_for(head_size) > 1}, {"CHUNKS", chunks}},
+                .constants = {{"VECTORIZED", lanes_for(head_size) > 1}, {"CHUNKS", chunks}},
                 .buffers = {{"qkv", tokens.of(qkv)}, {"positions", tokens.of(call.inputs[Op::kPositions])}},
                 .parameters = {{"heads", attention.heads},
                                {"kv_heads", attention.heads / attention.group},
@@ -110,7 +110,7 @@ void lower(Lowering& out, const op::CachedAttention& attention, const Instructio
   const Slice carried = pieces.size() > 1 ? out.scratch(workgroups * (head_size + 2 * lanes)) : Slice{};
   for (const Run& piece : pieces) {
     Kernel kernel{.shader = "cached_attention",
-                  .constants = {{"WIDE", lanes > 1}},
+                  .constants = {{"VECTORIZED", lanes > 1}},
                   .buffers = {{"qkv", whole(qkv)},
                               {"positions", whole(call.inputs[Op::kPositions])},
                               {"block_tables", whole(tables)},

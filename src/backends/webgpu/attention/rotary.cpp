@@ -11,7 +11,7 @@ void rotate(Lowering& out, const op::Rotary& rotary, bool back, std::span<const 
   const Operand& queries = parts[op::Rotary::kQueries];
   const Operand& keys = parts[op::Rotary::kKeys];
   const Operand& values = parts[op::Rotary::kValues];
-  const std::vector<uint32_t> table = turn_table(turns_per_position(rotary.frequencies));
+  const std::vector<uint32_t> table = rope_table(turns_per_position(rotary.frequencies));
   for (const Run& tokens : runs(qkv.rows(), {&queries, &keys, &values, &qkv, &positions})) {
     const int64_t count = tokens.count * qkv.columns() / 2;
     out.kernels.push_back({.shader = "rotary",

@@ -18,7 +18,7 @@ int64_t column_tiles(int64_t columns) { return ceil_div(columns / lanes_for(colu
 Kernel group_sums(Slice values, Slice sums, int64_t columns, bool accumulate) {
   const int64_t groups = sums.elements() / columns;
   return {.shader = "column_sums",
-          .constants = {{"WIDE", lanes_for(columns) > 1}, {"ACCUMULATE", accumulate}},
+          .constants = {{"VECTORIZED", lanes_for(columns) > 1}, {"ACCUMULATE", accumulate}},
           .buffers = {{"values", values}, {"sums", sums}},
           .parameters = {{"rows", values.elements() / columns},
                          {"vectors", columns / lanes_for(columns)},

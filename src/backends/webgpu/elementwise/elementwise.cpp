@@ -10,7 +10,7 @@ Kernel map(const char* function, const Run& run, int64_t columns, const Operand&
   const int64_t lanes = lanes_for(columns);
   const int64_t count = run.count * columns / lanes;
   return {.shader = "elementwise",
-          .constants = {{function, true}, {"WIDE", lanes > 1}},
+          .constants = {{function, true}, {"VECTORIZED", lanes > 1}},
           .buffers = {{"a", run.of(a)}, {"b", run.of(b)}, {"result", run.of(result)}},
           .parameters = {{"count", count}, {"vectors", columns / lanes}},
           .workgroups = ceil_div(count, 256)};

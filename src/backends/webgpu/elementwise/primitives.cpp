@@ -46,7 +46,7 @@ class Generator {
     const int64_t vectors = call.is_flat ? run.count : call.columns / lanes;
     const int64_t count = call.is_flat ? vectors : run.count * vectors;
     kernel_ = {.shader = "formula",
-               .constants = {{"WIDE", lanes > 1}},
+               .constants = {{"VECTORIZED", lanes > 1}},
                .parameters = {{"count", count}, {"vectors", vectors}},
                .workgroups = ceil_div(count, 256)};
   }

@@ -97,7 +97,7 @@ void lower_box(Lowering& out, const Gemm& gemm, const Operands& operands, const 
     operands.addend.bind(kernel, "addend", box);
     if (gemm.epilogue != nullptr) kernel.constants[gemm.epilogue] = true;
   }
-  kernel.constants["WIDE"] =
+  kernel.constants["VECTORIZED"] =
       operands.a.is_in_quads(box) && operands.b.is_in_quads(box) && operands.result.is_in_quads(box);
   cut_into_tiles(kernel, out, m.count, n.count, sequences.count * heads.count * splits);
   if (splits == 1) {

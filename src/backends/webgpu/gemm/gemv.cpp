@@ -36,7 +36,7 @@ void lower(Lowering& out, const op::FusedGemv& fused, const Instruction& call) {
       const int64_t row_groups = ceil_div(rows.count, kRowsPerTeam);
       const int64_t team = team_size(row_groups * columns.count / lanes, vectors);
       out.kernels.push_back({.shader = "gemv",
-                             .constants = {{"WIDE", lanes > 1}, {"COLUMNS", lanes}},
+                             .constants = {{"VECTORIZED", lanes > 1}, {"COLUMNS", lanes}},
                              .buffers = {{"x", rows.of(x)},
                                          {"matrix", columns.of(matrix)},
                                          {"scales", whole(call.inputs[op::Gemv::kScales])},

@@ -44,7 +44,7 @@ void lower(Lowering& out, const op::MatmulGelu& fused, const Instruction& call) 
   Gemm gemm = plain_gemm(fused.matmul, call);
   gemm.bias = call.inputs[op::Matmul::kBias];
   gemm.epilogue = "GELU";
-  gemm.gelu_input = call.outputs[op::MatmulGelu::kProduct];
+  gemm.gelu_input = call.outputs[op::MatmulGelu::kPreactivation];
   multiply(out, gemm);
 }
 

@@ -9,7 +9,7 @@ namespace {
 void rotate(Lowering& out, const op::ReluRotate& rotation, const Operand& u, const Operand& positions,
             const Operand& dkeys, const Operand& result, const Operand& fired) {
   const int64_t head_pairs = u.columns() / rotation.heads / 2;
-  const std::vector<uint32_t> table = turn_table(turns_per_position(head_pairs, rotation.base));
+  const std::vector<uint32_t> table = rope_table(turns_per_position(head_pairs, rotation.base));
   for (const Run& tokens : runs(u.rows(), {&u, &positions, &dkeys, &result, &fired})) {
     out.kernels.push_back(
         {.shader = "relu_rotate",
@@ -28,7 +28,7 @@ void rotate(Lowering& out, const op::ReluRotate& rotation, const Operand& u, con
 Kernel vector_kernel(const char* shader, const Run& rows, int64_t columns) {
   const int64_t vectors = columns / lanes_for(columns);
   return {.shader = shader,
-          .constants = {{"WIDE", lanes_for(columns) > 1}},
+          .constants = {{"VECTORIZED", lanes_for(columns) > 1}},
           .parameters = {{"count", rows.count * vectors}, {"vectors", vectors}},
           .workgroups = ceil_div(rows.count * vectors, 256)};
 }

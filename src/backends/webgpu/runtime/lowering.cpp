@@ -61,7 +61,7 @@ void bind_piece(Kernel& kernel, const std::string& name, const Operand& operand,
 Kernel row_kernel(std::string shader, const Run& rows, int64_t columns) {
   const int64_t lanes = lanes_for(columns);
   return {.shader = std::move(shader),
-          .constants = {{"WIDE", lanes > 1}, {"THREADS", columns / lanes > 1024 ? 256 : 32}},
+          .constants = {{"VECTORIZED", lanes > 1}, {"THREADS", columns / lanes > 1024 ? 256 : 32}},
           .parameters = {{"vectors", columns / lanes}},
           .workgroups = rows.count};
 }
@@ -74,7 +74,7 @@ Kernel fill(Slice target, uint32_t word) {
           .workgroups = ceil_div(count, 256)};
 }
 
-std::vector<uint32_t> turn_table(const std::vector<uint64_t>& turns) {
+std::vector<uint32_t> rope_table(const std::vector<uint64_t>& turns) {
   std::vector<uint32_t> table;
   for (const uint64_t turn : turns) {
     table.insert(table.end(), {static_cast<uint32_t>(turn), static_cast<uint32_t>(turn >> 32)});

@@ -15,7 +15,7 @@ constexpr int64_t kFloatBytes = 4;
 
 struct Lowering {
   Limits limits;
-  /// The tile for large products.
+  /// The tile for large matmuls.
   std::function<Tile()> tile;
   Address scratch_address;
 
@@ -58,8 +58,8 @@ Kernel row_kernel(std::string shader, const Run& rows, int64_t columns);
 /// Sets every word that the target touches.
 Kernel fill(Slice target, uint32_t word);
 
-/// Of shaders/turns.wgsl, from a table of core/rotation.h.
-std::vector<uint32_t> turn_table(const std::vector<uint64_t>& turns);
+/// Of shaders/rope.wgsl, from a table of core/rotation.h.
+std::vector<uint32_t> rope_table(const std::vector<uint64_t>& turns);
 
 /// Gives shaders/dropout.wgsl its arguments, for a run of tokens.
 void add_dropout(Kernel& kernel, const DropoutSite& site, const Operand& key, const Run& tokens);
@@ -75,7 +75,7 @@ void lower(Lowering& out, const op::Rotary& rotary, const Instruction& call);
 void lower(Lowering& out, const op::RotaryGrad& grad, const Instruction& call);
 void lower(Lowering& out, const op::SumRows&, const Instruction& call);
 void lower(Lowering& out, const op::Matmul& layout, const Instruction& call);
-void lower(Lowering& out, const op::BatchedMatmul& product, const Instruction& call);
+void lower(Lowering& out, const op::BatchedMatmul& matmul, const Instruction& call);
 void lower(Lowering& out, const op::MatmulGelu& fused, const Instruction& call);
 void lower(Lowering& out, const op::MatmulGeluGrad& fused, const Instruction& call);
 void lower(Lowering& out, const op::Gemv&, const Instruction& call);
@@ -103,7 +103,7 @@ void lower(Lowering& out, const op::MuonDirections& muon, const Instruction& cal
 void lower(Lowering& out, const op::MuonStep& muon, const Instruction& call);
 void lower(Lowering& out, const op::Cast&, const Instruction& call);
 void lower(Lowering& out, const op::Rearrange& rearrange, const Instruction& call);
-void lower(Lowering& out, const op::HeadMatmul& product, const Instruction& call);
+void lower(Lowering& out, const op::HeadMatmul& matmul, const Instruction& call);
 void lower(Lowering& out, const op::ReluRotate& rotation, const Instruction& call);
 void lower(Lowering& out, const op::ReluRotateGrad& grad, const Instruction& call);
 void lower(Lowering& out, const op::ReluGate& gate, const Instruction& call);
@@ -115,12 +115,12 @@ void lower(Lowering& out, const op::ForgetState& forget, const Instruction& call
 void lower(Lowering& out, const op::PackState& pack, const Instruction& call);
 void lower(Lowering& out, const op::UnpackState& unpack, const Instruction& call);
 void lower(Lowering& out, const op::RecurrentStep& step, const Instruction& call);
-void lower(Lowering& out, const op::NeuronDots& product, const Instruction& call);
+void lower(Lowering& out, const op::NeuronDots& matmul, const Instruction& call);
 void lower(Lowering& out, const op::NeuronSum& sum, const Instruction& call);
 void lower(Lowering& out, const op::Quantize& quantize, const Instruction& call);
 void lower(Lowering& out, const op::QuantizeWeights& quantize, const Instruction& call);
 void lower(Lowering& out, const op::Dequantize& dequantize, const Instruction& call);
 void lower(Lowering& out, const op::UnpackCodes& unpack, const Instruction& call);
-void lower(Lowering& out, const op::IntegerMatmul& product, const Instruction& call);
+void lower(Lowering& out, const op::IntegerMatmul& matmul, const Instruction& call);
 
 }  // namespace whelp::webgpu

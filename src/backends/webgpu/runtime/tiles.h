@@ -1,7 +1,5 @@
 #pragma once
 
-#include "backends/webgpu/runtime/gpu.h"
-
 namespace whelp::webgpu {
 
 /// How shaders/matmul.wgsl cuts a matmul. Every tile adds in the same order, so the choice changes only the speed.
@@ -19,8 +17,5 @@ constexpr Tile kSmallTile{32, 32, 4, 4};
 
 /// A fair choice on most GPUs.
 constexpr Tile default_tile() { return {64, 64, 8, 8}; }
-
-/// Timed once for an adapter and its driver.
-Tile fastest_tile(Gpu& gpu, Tuning& tuning);
 
 }  // namespace whelp::webgpu

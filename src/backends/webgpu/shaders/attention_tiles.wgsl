@@ -78,7 +78,7 @@ fn index_of(source: u32, t: u32, column: u32) -> u32 {
 // Each shader defines `element(source, at)` and `put(at, value)` for the tensors that it has.
 fn fetch_quad(source: u32, t: u32, column: u32) -> vec4<Stored> {
   var quad = vec4<Stored>();
-#if WIDE
+#if VECTORIZED
   if t < p.length && column < p.head_size {
     quad = element(source, index_of(source, t, column));
   }
@@ -101,7 +101,7 @@ fn fetch(source: u32, first: u32, chunk: u32) -> mat4x4f {
 
 fn store_quad(source: u32, t: u32, column: u32, quad: vec4f) {
   for (var lane = 0u; lane < 4u && t < p.length && column + lane < p.head_size; lane += LANES) {
-#if WIDE
+#if VECTORIZED
     put(index_of(source, t, column), quad);
 #else
     put(index_of(source, t, column + lane), quad[lane]);

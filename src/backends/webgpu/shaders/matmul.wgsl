@@ -64,7 +64,7 @@ fn element(in_b: bool, at: u32) -> StoredVector {
 fn fetch_quad(in_b: bool, starts: vec2u, first: vec2u, end: vec2u) -> vec4<Stored> {
   let at = select(starts.x, starts.y, in_b) + first.x * select(p.a_stride, p.b_stride, in_b) + first.y;
   var quad = vec4<Stored>();
-#if WIDE
+#if VECTORIZED
   if all(first < end) {
     quad = element(in_b, at / 4u);
   }
@@ -107,7 +107,7 @@ fn stage(block: u32, fetched: mat4x4f) {
 fn finish_block(start: u32, first: vec2u, sums: mat4x4f) {
 #for row 4
   if first.x + {row}u < p.m {
-#if WIDE
+#if VECTORIZED
     if first.y < p.n {
       finish(start + (first.x + {row}u) * p.result_stride, first.y, sums[{row}]);
     }

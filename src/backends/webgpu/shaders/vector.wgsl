@@ -1,4 +1,4 @@
-// Rows move as Vectors: four floats where their length allows (WIDE), else one. Arithmetic is always in f32, and
+// Rows move as Vectors: four floats where their length allows (VECTORIZED), else one. Arithmetic is always in f32, and
 // Stored is the type that activations have in memory.
 
 #if HALF
@@ -8,7 +8,7 @@ alias Stored = f16;
 alias Stored = f32;
 #end
 
-#if WIDE
+#if VECTORIZED
 alias Vector = vec4f;
 alias StoredVector = vec4<Stored>;
 const LANES = 4u;
@@ -24,5 +24,5 @@ fn total(v: Vector) -> f32 { return v; }
 fn largest(v: Vector) -> f32 { return v; }
 #end
 
-// The columns of a row's nth Vector. Without WIDE, only the first counts.
+// The columns of a row's nth Vector. Without VECTORIZED, only the first counts.
 fn columns_of(n: u32) -> vec4u { return n * LANES + vec4u(0u, 1u, 2u, 3u); }

@@ -13,7 +13,7 @@ constexpr int64_t kEntriesPerWorkgroup = 16;
 
 Kernel table_kernel(const char* shader, const Run& entries, const Run& tokens, int64_t width) {
   return {.shader = shader,
-          .constants = {{"WIDE", lanes_for(width) > 1}},
+          .constants = {{"VECTORIZED", lanes_for(width) > 1}},
           .parameters = {{"first_id", entries.first},
                          {"entries", entries.count},
                          {"tokens", tokens.count},

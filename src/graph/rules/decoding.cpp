@@ -1,6 +1,6 @@
 #include "core/arithmetic.h"
 #include "core/sampling.h"
-#include "graph/ops/rules.h"
+#include "graph/rules/rules.h"
 
 namespace whelp {
 

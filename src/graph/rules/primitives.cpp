@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "core/error.h"
-#include "graph/ops/rules.h"
+#include "graph/rules/rules.h"
 
 namespace whelp {
 namespace {

@@ -1,5 +1,5 @@
 #include "core/error.h"
-#include "graph/ops/rules.h"
+#include "graph/rules/rules.h"
 
 namespace whelp {
 namespace {
@@ -30,16 +30,18 @@ void check_tensor(const op::Traits& kind, const Tensor& tensor, Takes takes, con
 template <typename Kind>
 std::vector<Value> checked_inputs(const Kind& operation, const UpdateInputs& given, Takes takes,
                                   Value directions = {}) {
-  const auto& [clipping, rate, count, tensors] = given;
+  const auto& [clipping, learning_rate, count, tensors] = given;
   if (tensors.empty() || operation.weight_decay.size() != tensors.size()) {
     fail("{} needs a weight decay for each of one or more tensors", Kind::kTraits.name);
   }
-  require(clipping.factor.type() == scalar(DType::f32) && rate.type() == scalar(DType::f32) &&
+  require(clipping.factor.type() == scalar(DType::f32) && learning_rate.type() == scalar(DType::f32) &&
               (!takes.count || (count.type() == scalar(DType::i32) && is_variable(count))),
-          Kind::kTraits, "an f32 factor and rate, and an i32 variable for the count", {clipping.factor, rate, count});
+          Kind::kTraits, "an f32 factor and learning rate, and an i32 variable for the count",
+          {clipping.factor, learning_rate, count});
 
   const auto only_if = [](bool taken, Value value) { return taken ? value : Value{}; };
-  std::vector<Value> inputs{clipping.factor, clipping.found_inf, rate, only_if(takes.count, count), directions};
+  std::vector<Value> inputs{clipping.factor, clipping.found_inf, learning_rate, only_if(takes.count, count),
+                            directions};
   Value first_copy;
   for (const Tensor& tensor : tensors) {
     check_tensor(Kind::kTraits, tensor, takes, {DType::f32, tensor.gradient.type().shape});
@@ -55,7 +57,7 @@ std::vector<Value> checked_inputs(const Kind& operation, const UpdateInputs& giv
 
 template <typename Kind>
 void append_update(const Kind& operation, const UpdateInputs& inputs, Takes takes, Value directions = {}) {
-  inputs.rate.graph().append(operation, checked_inputs(operation, inputs, takes, directions), {});
+  inputs.learning_rate.graph().append(operation, checked_inputs(operation, inputs, takes, directions), {});
 }
 
 /// [matrices, rows, columns]

@@ -1,6 +1,6 @@
 #include "core/arithmetic.h"
 #include "graph/neuron_functions.h"
-#include "graph/ops/rules.h"
+#include "graph/rules/rules.h"
 
 namespace whelp {
 namespace {
@@ -56,21 +56,21 @@ Value unpack_codes(Value packed, int bits, int64_t columns) {
   return bits == 8 ? packed : emit(op::UnpackCodes{bits, columns}, {packed}, codes_type(packed.rows(), columns));
 }
 
-Value integer_matmul(const Codes& a, const Codes& b, const op::IntegerMatmul& product, DType dtype,
+Value integer_matmul(const Codes& a, const Codes& b, const op::IntegerMatmul& operation, DType dtype,
                      bool a_is_per_head) {
   constexpr op::Traits kTraits = op::IntegerMatmul::kTraits;
-  const int64_t rows_per_token = a_is_per_head ? product.heads : 1;
-  require(are_codes(a.codes) && are_codes(b.codes) && a.codes.columns() == b.codes.columns() && product.heads > 0 &&
-              a.codes.rows() % rows_per_token == 0 && b.codes.rows() % product.heads == 0,
+  const int64_t rows_per_token = a_is_per_head ? operation.heads : 1;
+  require(are_codes(a.codes) && are_codes(b.codes) && a.codes.columns() == b.codes.columns() && operation.heads > 0 &&
+              a.codes.rows() % rows_per_token == 0 && b.codes.rows() % operation.heads == 0,
           kTraits, "rows of codes of one length, for whole heads", {a.codes, b.codes});
   if (dtype == DType::i32) {
     require(!a.scales && !b.scales && a.codes.columns() <= op::IntegerMatmul::kExactTerms, kTraits,
             "no scales, and sums that cannot overflow, to give i32", {a.codes, a.scales, b.scales});
   } else {
-    require(is_float(dtype) && are_scaled_codes(a) && are_scales(b.scales, product.heads), kTraits,
+    require(is_float(dtype) && are_scaled_codes(a) && are_scales(b.scales, operation.heads), kTraits,
             "f32 scales for a's rows and for b's heads", {a.scales, b.scales});
   }
-  return emit(product, {a.codes, b.codes, a.scales, b.scales},
+  return emit(operation, {a.codes, b.codes, a.scales, b.scales},
               {dtype, {a.codes.rows() / rows_per_token, b.codes.rows()}});
 }
 

@@ -1,6 +1,6 @@
 #include "core/arithmetic.h"
 #include "graph/neuron_functions.h"
-#include "graph/ops/rules.h"
+#include "graph/rules/rules.h"
 
 namespace whelp {
 namespace {
@@ -28,29 +28,29 @@ TensorType block_scales(Value values, int64_t block) {
 
 }  // namespace
 
-Value head_matmul(Value a, Value b, const op::HeadMatmul& product, bool upcast) {
+Value head_matmul(Value a, Value b, const op::HeadMatmul& operation, bool upcast) {
   constexpr op::Traits kTraits = op::HeadMatmul::kTraits;
-  const int heads = product.heads;
+  const int heads = operation.heads;
   require(are_alike_matrices(a, b) && heads > 0, kTraits, "two matrices of one float type", {a, b});
-  if (product.result == Result::neurons) {
+  if (operation.result == Result::neurons) {
     require(a.rows() % heads == 0 && b.rows() % heads == 0 && a.columns() == b.columns(), kTraits,
             "head vectors and a neuron matrix", {a, b});
-    return emit(product, {a, b}, {a.dtype(), {a.rows() / heads, b.rows()}});
+    return emit(operation, {a, b}, {a.dtype(), {a.rows() / heads, b.rows()}});
   }
-  const bool to_vectors = product.result == Result::vectors;
+  const bool to_vectors = operation.result == Result::vectors;
   require(a.columns() % heads == 0 && b.rows() == (to_vectors ? a.columns() : a.rows() * heads), kTraits,
           to_vectors ? "a neuron tensor and a neuron matrix" : "a neuron tensor and head vectors", {a, b});
   const DType dtype = upcast && !to_vectors ? full_precision(a.dtype()) : a.dtype();
-  return emit(product, {a, b}, {dtype, {to_vectors ? a.rows() * heads : a.columns(), b.columns()}});
+  return emit(operation, {a, b}, {dtype, {to_vectors ? a.rows() * heads : a.columns(), b.columns()}});
 }
 
-void gradient_rule(const op::HeadMatmul& product, Backward& node) {
-  require(product.result == Result::neurons, op::HeadMatmul::kTraits, "to give neurons, for a gradient", {node.dy()});
+void gradient_rule(const op::HeadMatmul& operation, Backward& node) {
+  require(operation.result == Result::neurons, op::HeadMatmul::kTraits, "to give neurons, for a gradient", {node.dy()});
   if (node.wants(1)) {
     const bool widen = node.gradient_type(1).dtype != node.dy().dtype();
-    node.give(1, head_matmul(node.dy(), node.input(0), {product.heads, Result::matrix}, widen));
+    node.give(1, head_matmul(node.dy(), node.input(0), {operation.heads, Result::matrix}, widen));
   }
-  if (node.wants(0)) node.give(0, head_matmul(node.dy(), node.input(1), {product.heads, Result::vectors}));
+  if (node.wants(0)) node.give(0, head_matmul(node.dy(), node.input(1), {operation.heads, Result::vectors}));
 }
 
 Rotated relu_rotate(Value u, Value positions, const op::ReluRotate& rotation, bool count_fired) {

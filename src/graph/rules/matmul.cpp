@@ -1,6 +1,6 @@
 #include <utility>
 
-#include "graph/ops/rules.h"
+#include "graph/rules/rules.h"
 
 namespace whelp {
 

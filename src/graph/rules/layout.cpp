@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "graph/ops/rules.h"
+#include "graph/rules/rules.h"
 
 namespace whelp {
 

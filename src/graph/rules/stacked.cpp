@@ -1,4 +1,4 @@
-#include "graph/ops/rules.h"
+#include "graph/rules/rules.h"
 
 namespace whelp {
 
@@ -40,7 +40,7 @@ void gradient_rule(const op::QkRotary& rotary, Backward& node) {
   node.give(kKeyWeight, dkey_weight);
 }
 
-Value lora_up(const op::LoraUp& up, Value thin, Value b, int64_t columns) {
+Value lora_up(const op::LoraUp& up, Value low_rank, Value b, int64_t columns) {
   int64_t rows_of_b = 0;
   int64_t end = 0;
   bool is_in_order = true;
@@ -49,19 +49,19 @@ Value lora_up(const op::LoraUp& up, Value thin, Value b, int64_t columns) {
     end = first_column + band_columns;
     rows_of_b += band_columns;
   }
-  require(is_float_matrix(thin) && is_float_matrix(b) && thin.dtype() == b.dtype() && is_in_order && end <= columns &&
-              b.rows() == rows_of_b && thin.columns() == std::ssize(up.bands) * b.columns(),
-          op::LoraUp::kTraits, "bands in order, with a part of each matrix for each band", {thin, b});
-  return emit(up, {thin, b}, {thin.dtype(), {thin.rows(), columns}});
+  require(is_float_matrix(low_rank) && is_float_matrix(b) && low_rank.dtype() == b.dtype() && is_in_order &&
+              end <= columns && b.rows() == rows_of_b && low_rank.columns() == std::ssize(up.bands) * b.columns(),
+          op::LoraUp::kTraits, "bands in order, with a part of each matrix for each band", {low_rank, b});
+  return emit(up, {low_rank, b}, {low_rank.dtype(), {low_rank.rows(), columns}});
 }
 
 void gradient_rule(const op::LoraUp& up, Backward& node) {
   using enum op::LoraUp::Input;
   Graph& graph = node.dy().graph();
-  const Value dthin = graph.declare(node.input(kThin).type());
-  const Value db = graph.declare({full_precision(dthin.dtype()), node.input(kB).type().shape});
-  graph.append(op::LoraUpGrad{up}, {node.input(kThin), node.input(kB), node.dy()}, {dthin, db});
-  node.give(kThin, dthin);
+  const Value dlow_rank = graph.declare(node.input(kLowRank).type());
+  const Value db = graph.declare({full_precision(dlow_rank.dtype()), node.input(kB).type().shape});
+  graph.append(op::LoraUpGrad{up}, {node.input(kLowRank), node.input(kB), node.dy()}, {dlow_rank, db});
+  node.give(kLowRank, dlow_rank);
   node.give(kB, db);
 }
 
