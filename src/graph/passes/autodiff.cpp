@@ -9,6 +9,12 @@
 namespace whelp {
 namespace {
 
+std::string describe_source(const Graph& graph, Value source) {
+  const auto parameter = std::ranges::find(graph.parameters, graph.parts_of(source.id()).front(), &Parameter::value);
+  return parameter == graph.parameters.end() ? fmt::format("a source of {}", source.type())
+                                             : fmt::format("the parameter '{}'", parameter->name);
+}
+
 /// For each value: whether it depends on one of the sources.
 std::vector<bool> downstream_of(const Graph& graph, std::span<const Value> sources) {
   std::vector<bool> reached(graph.values.size());
@@ -60,7 +66,7 @@ std::vector<Value> differentiate(Value output, Value seed, std::span<const Value
 
   std::vector<Value> result;
   for (const Value& source : sources) {
-    if (!gradients[source.id()]) fail("the output does not depend on a source of {}", source.type());
+    if (!gradients[source.id()]) fail("no gradient reaches {}", describe_source(graph, source));
     result.push_back(gradients[source.id()]);
   }
   return result;
