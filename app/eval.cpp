@@ -49,7 +49,7 @@ Command eval_command() {
   std::vector<Flag> flags{
       {"context", "N",
        "Tokens in each window; by default the model's context, up to 2048 or what 99% of the rows need"},
-      {"batch-size", "N", "Windows that are scored at once; by default a number that fits"},
+      {"batch-size", "N", "Windows that are evaluated at once; by default a number that fits"},
       {"quant", "FORMAT", "int8: quantize the matrices to 8 bits as they are loaded"},
       {"state", "NAME", "f32 or int8: score each window in chunks, carrying a state of this form", kRecurrentGroup},
       {"chunk", "N", "With --state, the tokens in each chunk [64]", kRecurrentGroup}};

@@ -46,7 +46,7 @@ std::string describe(const TrainPlan& plan) {
   std::string parameters = with_commas(plan.parameters) + " parameters";
   if (plan.trainable_parameters < plan.parameters)
     parameters += fmt::format(", {} of them trained", with_commas(plan.trainable_parameters));
-  const std::string answers = plan.padding ? fmt::format(" ({} scored)", with_commas(plan.scored_tokens)) : "";
+  const std::string answers = plan.padding ? fmt::format(" ({} with labels)", with_commas(plan.scored_tokens)) : "";
   const std::string rows =
       plan.padding ? fmt::format(": {:.3g} epochs, {:.1f}% padding", plan.epochs, 100 * *plan.padding) : "";
   return fmt::format(

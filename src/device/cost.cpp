@@ -11,14 +11,14 @@
 namespace whelp {
 namespace {
 
-double flops(const op::Matmul& product, const Instruction& call) {
-  const auto [m, n, k] = MatmulSizes(product, call);
+double flops(const op::Matmul& gemm, const Instruction& call) {
+  const auto [m, n, k] = MatmulSizes(gemm, call);
   return 2 * static_cast<double>(m * n) * static_cast<double>(k);
 }
 double flops(const op::MatmulGelu& fused, const Instruction& call) { return flops(fused.matmul, call); }
 double flops(const op::MatmulGeluGrad& fused, const Instruction& call) { return flops(fused.matmul, call); }
-double flops(const op::BatchedMatmul& product, const Instruction& call) {
-  const int64_t k = call.inputs[0].shape[product.layout.transpose_a ? 1 : 2];
+double flops(const op::BatchedMatmul& gemm, const Instruction& call) {
+  const int64_t k = call.inputs[0].shape[gemm.layout.transpose_a ? 1 : 2];
   return 2 * static_cast<double>(call.outputs[0].elements()) * static_cast<double>(k);
 }
 /// Tensor cores do two of these in the time of one in bf16.
@@ -26,12 +26,12 @@ double flops(const op::Fp8Matmul&, const Instruction& call) { return flops(op::M
 double flops(const op::Fp8MatmulToFp8&, const Instruction& call) { return flops(op::Fp8Matmul{}, call); }
 double flops(const op::IntegerMatmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
 double flops(const op::FusedGemv&, const Instruction& call) { return flops(op::Matmul{false, true}, call); }
-double flops(const op::HeadMatmul& product, const Instruction& call) {
-  const Operand& neurons = product.result == op::HeadMatmul::Result::neurons ? call.outputs[0] : call.inputs[0];
+double flops(const op::HeadMatmul& gemm, const Instruction& call) {
+  const Operand& neurons = gemm.result == op::HeadMatmul::Result::neurons ? call.outputs[0] : call.inputs[0];
   return 2 * static_cast<double>(neurons.elements()) * static_cast<double>(call.inputs[1].columns());
 }
 
-/// The unmasked half of the scores, and the product with a state. The keys' gradient takes both halves.
+/// The unmasked half of the scores, and the matmul with a state. The keys' gradient takes both halves.
 double flops(const op::LinearAttention& attention, const Instruction& call) {
   const int64_t state_terms = call.inputs[op::LinearAttention::kState] ? 2 * call.inputs[1].columns() : 0;
   return static_cast<double>(call.inputs[0].elements()) * static_cast<double>(attention.length + state_terms);
@@ -89,7 +89,7 @@ double mean_visible_keys(const op::Attention& attention, Positions positions) {
   return keys / static_cast<double>(positions.size());
 }
 
-/// Two products over the visible keys; the gradient has five.
+/// Two matmuls over the visible keys; the gradient has five.
 double flops(const op::Attention& attention, const Instruction& call, Positions positions) {
   return 4 * static_cast<double>(call.inputs[0].rows() * HeadSizes(attention, call).width()) *
          mean_visible_keys(attention, positions);

@@ -112,7 +112,7 @@ void Decoder::make_room(const SlotTokens& pass, int64_t expected_tokens) {
     const Phrase fewer = form_.slots > 1 ? phrase("a smaller {}, ", option("batch_size")) : "";
     throw CacheFull(
         phrase("the KV cache is full, and {} has only {} MiB free; use a shorter {}, {}another device, or a "
-               "narrower {}",
+               "lower {}",
                device().id, free_bytes >> 20, option("context"), fewer, option("precision")));
   }
   // Plans are bound to the pools' memory. What steps hand on to each other is in other variables, and stays.

@@ -12,7 +12,7 @@
 namespace whelp {
 namespace {
 
-/// `length` tokens of each sequence, from `first` on. Past their end, the tokens are not scored.
+/// `length` tokens of each sequence, from `first` on. Past their end, the loss is masked.
 Batch chunk_of(const Batch& windows, int64_t first, int64_t length) {
   Batch chunk = Batch::blank(windows.sequences(), length);
   const int64_t count = std::min(length, windows.length - first);
@@ -24,8 +24,8 @@ Batch chunk_of(const Batch& windows, int64_t first, int64_t length) {
   return chunk;
 }
 
-/// How far into the sequences the last target lies.
-int64_t scored_length(const Batch& batch) {
+/// How far into the sequences the last label lies.
+int64_t labelled_length(const Batch& batch) {
   int64_t length = 0;
   for (int64_t i = 0; i < std::ssize(batch.targets); ++i) {
     if (batch.targets[i] != kIgnored) length = std::max(length, i % batch.length + 1);
@@ -77,7 +77,7 @@ std::optional<Score> Evaluator::evaluate(const Examples& examples, const std::fu
 
   for (int64_t index = 0; index < ceil_div(examples.sequences(), shape_.sequences); ++index) {
     const Batch windows = examples.evaluation_batch(shape_.sequences, index);
-    for (int64_t first = 0, end = scored_length(windows); first < end; first += shape_.length) {
+    for (int64_t first = 0, end = labelled_length(windows); first < end; first += shape_.length) {
       if (cancelled && cancelled()) return std::nullopt;
       const Batch chunk = chunk_of(windows, first, shape_.length);
       executable_.write<int32_t>(port::kTokens, chunk.tokens);

@@ -33,7 +33,7 @@ constexpr auto kOptionalKeys = std::to_array<std::string_view>({"system", "input
                                                                 "functions", "chat_template_kwargs", "label", "chosen",
                                                                 "rejected", "train", "masked", "weight"});
 
-/// The one that --columns names, or else the first that fits.
+/// The one that the option `columns` names, or else the first that fits.
 template <typename Has>
 const Shape* find_shape(const Has& has, const RowOptions& options) {
   const auto is_named = [&](std::string_view key) {
@@ -114,7 +114,7 @@ class Columns {
   /// The JSON, which does not count as read.
   std::string peek(std::string_view key) { return has(key) ? simdjson::minify(find(key)->value) : ""; }
 
-  /// Those that --columns names, and the row lacks.
+  /// Those that the option `columns` names, and the row lacks.
   std::vector<std::string> missing() {
     std::vector<std::string> names;
     for (const auto& [key, column] : options_.columns) {

@@ -9,8 +9,8 @@
 namespace whelp {
 namespace {
 
-/// A value this many times smaller than a checkpoint is kept too, as LoRA's thin activations are. Each takes a whole
-/// pass over a large one to compute.
+/// A value this many times smaller than a checkpoint is kept too, as LoRA's low-rank activations are. Each takes a
+/// whole pass over a large one to compute.
 constexpr int64_t kNegligible = 16;
 
 class Recomputer {

@@ -17,7 +17,7 @@ Value matmul(Value a, Value b, const MatmulOptions& options) {
   return emit(op::Matmul{options.transpose_a, options.transpose_b}, {a, b, options.bias}, {dtype, {m, n}});
 }
 
-void gradient_rule(const op::Matmul& product, Backward& node) {
+void gradient_rule(const op::Matmul& gemm, Backward& node) {
   using enum op::Matmul::Input;
   const Value a = node.input(kA);
   const Value b = node.input(kB);
@@ -30,30 +30,30 @@ void gradient_rule(const op::Matmul& product, Backward& node) {
 
   if (node.wants(kBias)) node.give(kBias, sum_rows(dy));
   // b, usually the weight, goes first: then a's memory is free sooner, and a's gradient is fresh for the next node.
-  if (product.transpose_b) {
-    give(kB, dy, true, a, product.transpose_a);
+  if (gemm.transpose_b) {
+    give(kB, dy, true, a, gemm.transpose_a);
   } else {
-    give(kB, a, !product.transpose_a, dy, false);
+    give(kB, a, !gemm.transpose_a, dy, false);
   }
-  if (product.transpose_a) {
-    give(kA, b, product.transpose_b, dy, true);
+  if (gemm.transpose_a) {
+    give(kA, b, gemm.transpose_b, dy, true);
   } else {
-    give(kA, dy, false, b, !product.transpose_b);
+    give(kA, dy, false, b, !gemm.transpose_b);
   }
 }
 
-Value batched_matmul(Value a, Value b, const op::BatchedMatmul& product, Value addend) {
+Value batched_matmul(Value a, Value b, const op::BatchedMatmul& gemm, Value addend) {
   constexpr op::Traits kTraits = op::BatchedMatmul::kTraits;
   Shape left = a.type().shape;
   Shape right = b.type().shape;
   require(is_float(a.dtype()) && a.dtype() == b.dtype() && left.size() == 3 && right.size() == 3 && left[0] == right[0],
           kTraits, "two batches of as many matrices, of one float type", {a, b});
-  if (product.layout.transpose_a) std::swap(left[1], left[2]);
-  if (product.layout.transpose_b) std::swap(right[1], right[2]);
+  if (gemm.layout.transpose_a) std::swap(left[1], left[2]);
+  if (gemm.layout.transpose_b) std::swap(right[1], right[2]);
   require(left[2] == right[1], kTraits, "equal inner sizes", {a, b});
   const TensorType result{a.dtype(), {left[0], left[1], right[2]}};
   require(absent_or(addend, result), kTraits, "an addend like the result", {a, b, addend});
-  return emit(product, {a, b, addend}, result);
+  return emit(gemm, {a, b, addend}, result);
 }
 
 }  // namespace whelp

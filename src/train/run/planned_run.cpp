@@ -161,7 +161,7 @@ PlannedRun::PlannedRun(const RunRequest& request, TrainingData text, Device& tar
   tell_of_ranks(*this, on_notice);
   if (checkpoint) check_checkpoint(*this, *checkpoint, on_notice);
   tell_of_loss_scale(*this, request, on_notice);
-  // A text's first token is not scored.
+  // A text's first token has no label.
   if (settings.eval_tokens > 0 && settings.eval_tokens + 1 < examples.held_out_tokens &&
       examples.validation->tokens() < examples.held_out_tokens) {
     notify(on_notice, "validation scores the first {} of its {} tokens; {} scores them all", settings.eval_tokens,

@@ -11,9 +11,9 @@ namespace {
 /// Empty if the first row has labels from its start.
 std::string first_prompt(const Examples& rows, const Tokenizer& tokenizer) {
   const Batch batch = rows.evaluation_batch(1, 0);
-  const auto scored = std::ranges::find_if(batch.targets, [](int32_t target) { return target != kIgnored; });
-  if (scored == batch.targets.begin() || scored == batch.targets.end()) return {};
-  std::span ids = std::span(batch.tokens).first(scored - batch.targets.begin() + 1);
+  const auto first_label = std::ranges::find_if(batch.targets, [](int32_t target) { return target != kIgnored; });
+  if (first_label == batch.targets.begin() || first_label == batch.targets.end()) return {};
+  std::span ids = std::span(batch.tokens).first(first_label - batch.targets.begin() + 1);
   // Generation puts these in front again.
   const std::vector<int32_t>& first = tokenizer.roles().first;
   if (std::ranges::mismatch(first, ids).in1 == first.end()) ids = ids.subspan(first.size());

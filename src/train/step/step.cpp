@@ -201,8 +201,8 @@ StepFigures PendingStep::wait() && {
       }
     }
   }
-  figures.loss /= static_cast<double>(scored_tokens);
-  for (Measure& measure : figures.measures) measure.mean /= static_cast<double>(scored_tokens);
+  figures.loss /= static_cast<double>(label_count);
+  for (Measure& measure : figures.measures) measure.mean /= static_cast<double>(label_count);
   figures.gradient_norm = number(norm);
   figures.skipped = std::isinf(figures.gradient_norm);
   return figures;
@@ -225,11 +225,11 @@ PendingStep TrainingStep::run(const Batch& batch, float lr, Random dropout) {
     fail("a batch of {} x {} tokens does not fit a step of {} x {}", batch.sequences(), batch.length,
          sequences * config_.micro_batches, config_.context());
   }
-  const int64_t scored_tokens = std::max<int64_t>(batch.label_count(), 1);
+  const int64_t label_count = std::max<int64_t>(batch.label_count(), 1);
   const uint64_t key = dropout.bits();
 
   if (std::exchange(lacks_fp8_scales_, false)) {
-    for (int pass = 0; pass < kFp8CalibrationPasses; ++pass) run_passes(batch, scored_tokens, key);
+    for (int pass = 0; pass < kFp8CalibrationPasses; ++pass) run_passes(batch, label_count, key);
   }
 
   std::optional<PendingTensor> scale;
@@ -237,14 +237,14 @@ PendingStep TrainingStep::run(const Batch& batch, float lr, Random dropout) {
     scale.emplace(runtime_->device(), found->second);
   }
   executables_.back().write_one(kLearningRate, lr);
-  std::vector<PendingPass> passes = run_passes(batch, scored_tokens, key);
+  std::vector<PendingPass> passes = run_passes(batch, label_count, key);
   if (config_.data_parallel.all_reduce == DataParallel::AllReduce::on_host)
     all_reduce_gradients(*group_, *runtime_, config_.data_parallel.bucket_bytes);
   if (executables_.size() > 1) {
     executables_.back().run();
     last_stages_.back() = {0};
   }
-  return {scored_tokens, std::move(scale), measure_names_, std::move(passes), executables_.back().read(kNorm)};
+  return {label_count, std::move(scale), measure_names_, std::move(passes), executables_.back().read(kNorm)};
 }
 
 size_t TrainingStep::plan_for(int64_t pass) const {
@@ -252,7 +252,7 @@ size_t TrainingStep::plan_for(int64_t pass) const {
   return pass + 1 < config_.passes() ? 1 : executables_.size() - 2;
 }
 
-std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t scored_tokens, uint64_t key) {
+std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t label_count, uint64_t key) {
   const int64_t sequences = config_.micro_batch.sequences;
   const int64_t length = config_.micro_batch.length;
   std::vector<PendingPass> passes;
@@ -272,7 +272,7 @@ std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t sc
       const Batch part = whole.chunk(start, length);
       executable.write<int32_t>(port::kTokens, part.tokens);
       executable.write<int32_t>(port::kPositions, part.positions);
-      executable.write_one(kTokenWeight, 1 / static_cast<float>(scored_tokens));
+      executable.write_one(kTokenWeight, 1 / static_cast<float>(label_count));
       // Dropout numbers the tokens of every sequence's first chunk, then those of the second, and so on.
       const auto first_token = static_cast<uint32_t>(start * batch.sequences() + first * length);
       executable.write_one(kDropoutKey,

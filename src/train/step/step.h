@@ -83,7 +83,7 @@ struct PendingPass {
 struct PendingStep {
   StepFigures wait() &&;
 
-  int64_t scored_tokens;
+  int64_t label_count;
   std::optional<PendingTensor> loss_scale;
   std::vector<std::string> measure_names;
   std::vector<PendingPass> passes;
@@ -107,7 +107,7 @@ class TrainingStep {
   [[nodiscard]] const std::vector<std::vector<size_t>>& last_stages() const { return last_stages_; }
 
  private:
-  std::vector<PendingPass> run_passes(const Batch& batch, int64_t scored_tokens, uint64_t key);
+  std::vector<PendingPass> run_passes(const Batch& batch, int64_t label_count, uint64_t key);
   [[nodiscard]] size_t plan_for(int64_t pass) const;
 
   Runtime* runtime_;
