@@ -2,7 +2,9 @@
 
 #include <numeric>
 
+#include <fmt/format.h>
 #include "graph/functions.h"
+
 #include "support/forwarding_device.h"
 #include "support/on_every_target.h"
 
