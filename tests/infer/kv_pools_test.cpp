@@ -1,10 +1,10 @@
 #include "infer/kv_pools.h"
 
+#include <fmt/format.h>
+
 #include <numeric>
 
-#include <fmt/format.h>
 #include "graph/functions.h"
-
 #include "support/forwarding_device.h"
 #include "support/on_every_target.h"
 
