@@ -65,6 +65,15 @@ void bind_operators(nb::class_<Value>& value) {
   value.def("__bool__", [](const Value&) -> bool {
     throw nb::type_error("a value has no numbers while the model is recorded: choose with nn.where, not with `if`");
   });
+  // Python's own would compare the handles, and its False would pass for the number 0.
+  for (const char* method : {"__eq__", "__ne__", "__ge__", "__le__"}) {
+    value.def(
+        method,
+        [](const Value&, nb::handle) -> bool {
+          throw nb::type_error("values compare only with < and >: for x >= y, write 1 - (x < y)");
+        },
+        "other"_a.none());
+  }
 }
 
 void bind_handles(nb::module_& module) {

@@ -29,7 +29,10 @@ class Definition:
         super().__init_subclass__(**options)
         if "model_type" not in vars(cls):
             cls.model_type = re.sub(r"[^a-z0-9_]", "_", cls.__name__.lower())
-        dataclasses.dataclass(cls, frozen=True, kw_only=True)
+        # A dataclass takes no notice of a new value that has no annotation, and keeps its base's default.
+        for field in dataclasses.fields(dataclasses.dataclass(cls, frozen=True, kw_only=True)):  # type: ignore[arg-type]
+            if field.default is not dataclasses.MISSING and getattr(cls, field.name) is not field.default:
+                raise InputError(f"{cls.__name__}.{field.name} needs a type annotation to change its default")
 
     def logits(self, root: Scope, sizes: Sizes) -> Logits:
         """Describes the way from a token to the logits of the next one, with the functions of `whelp.nn`.

@@ -254,6 +254,9 @@ def test_damaged_hyperparameters_are_refused(verse, tmp_path, stored, message):
         (lambda root, x: x + nn.linear(root / "up", x, 8), whelp.InputError, "a width of 32 and a width of 8"),
         (lambda root, x: nn.activation("none", x), whelp.InputError, "no activation 'none'.*relu2"),
         (lambda root, x: x if x > 0 else -x, TypeError, "nn.where"),
+        (lambda root, x: nn.where(x == 0, 1, x), TypeError, "only with < and >"),
+        (lambda root, x: x * (x != 0), TypeError, "only with < and >"),
+        (lambda root, x: x * (x >= 0), TypeError, "only with < and >"),
         (lambda root, x: x + "1", TypeError, "unsupported operand"),
         (lambda root, x: nn.exp(None), TypeError, "exp takes values and numbers"),
         (lambda root, x: nn.linear(root / "up", x, 1.5), TypeError, "outputs: int"),
@@ -265,6 +268,38 @@ def test_a_mistake_is_raised_at_its_line(verse, tmp_path, body, error, message):
         whelp.train(verse, out=tmp_path / "run", definition=around(body), **SETTINGS)
     assert any(entry.frame.code.raw is body.__code__ for entry in raised.traceback)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_parameter_that_no_gradient_reaches_is_named(verse, tmp_path):
+    definition = around(lambda root, x: x + nn.stop_gradient(nn.linear(root / "fixed", x, x.width)))
+    with pytest.raises(whelp.InputError, match=r"no gradient reaches the parameter 'fixed\.weight'"):
+        whelp.train(verse, out=tmp_path, definition=definition, **SETTINGS)
+
+
+def test_a_subclass_changes_a_default_only_with_an_annotation():
+    class Wide(NanoGPT):
+        expansion: int = 8
+
+    assert Wide().expansion == 8
+    with pytest.raises(whelp.InputError, match=r"Wider\.expansion needs a type annotation"):
+
+        class Wider(Wide):
+            expansion = 16
+
+
+def test_a_stored_model_goes_on_after_whelp_gains_a_family_of_its_name(verse, tmp_path):
+    class Namesake(NanoGPT):
+        model_type = "llama"
+
+    with pytest.raises(whelp.InputError, match="built in"):
+        losses_of(verse, tmp_path / "new", definition=Namesake)
+    run = tmp_path / "run"
+    whole = losses_of(verse, tmp_path / "whole", definition=NanoGPT, schedule="constant")
+    first = losses_of(verse, run, definition=NanoGPT, schedule="constant", steps=2)
+    for file in (run / "run.toml", run / "config.json"):
+        file.write_text(file.read_text().replace('nanogpt"', 'llama"'))
+    assert first + losses_of(verse, run, definition=Namesake, resume=True) == whole
+    assert losses_of(verse, tmp_path / "tuned", definition=Namesake, model=run)
 
 
 class Headless(nn.Definition):

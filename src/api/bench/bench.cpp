@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/mentions.h"
 #include "io/messages.h"
+#include "models/defined_model.h"
 #include "models/loss.h"
 #include "train/config/architecture_settings.h"
 #include "train/config/resolve.h"
@@ -84,7 +85,7 @@ BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) 
   if (options.batch_size != 0) overrides["batch_size"] = options.batch_size;
   if (!options.optimizer.empty()) overrides["optimizer"] = options.optimizer;
   if (!options.quant.empty()) overrides["quant"] = options.quant;
-  if (options.definition) overrides["architecture"] = architecture_name(options.definition);
+  if (options.definition) overrides["architecture"] = architecture_name(defined_family(options.definition));
   if (options.workload == "optimizer") {
     return bench_optimizer(preset_settings("gpt2-124m", overrides), options, on_notice);
   }

@@ -83,14 +83,6 @@ std::string architecture_name(const Family& family) {
   return std::string(family.is_defined ? kDefinedPrefix : "") + family.model_type;
 }
 
-std::string architecture_name(const std::shared_ptr<const Definition>& definition) {
-  const Family family = defined_family(definition);
-  if (find_family(family.model_type) != nullptr) {
-    refuse("a definition's model_type cannot be {}, which is built in: choose another name", quote(family.model_type));
-  }
-  return architecture_name(family);
-}
-
 bool is_kind_of(std::string_view architecture, std::string_view other) {
   return other == architecture || other == kind_of(family_named(architecture));
 }

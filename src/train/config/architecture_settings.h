@@ -18,8 +18,6 @@ inline Family family_of(const Settings& settings) { return family_named(settings
 
 /// The value of the setting `architecture`.
 std::string architecture_name(const Family& family);
-/// Refuses a model_type that is built in.
-std::string architecture_name(const std::shared_ptr<const Definition>& definition);
 
 /// Whether the presets and settings of `other` serve an architecture too, as Llama's serve Qwen3.
 bool is_kind_of(std::string_view architecture, std::string_view other);

@@ -8,6 +8,7 @@
 #include "io/ascii.h"
 #include "io/messages.h"
 #include "models/defined_model.h"
+#include "models/registry.h"
 #include "text/jinja/dates.h"
 #include "train/config/architecture_settings.h"
 #include "train/config/resolve.h"
@@ -43,6 +44,11 @@ void tell_of_namesakes(const std::string& preset, const NoticeCallback& on_notic
   }
 }
 
+void check_name_is_free(const std::string& model_type) {
+  if (find_family(model_type) == nullptr) return;
+  refuse("a definition's model_type cannot be {}, which is built in: choose another name", quote(model_type));
+}
+
 int64_t steps_in_epochs(const Settings& settings, const Examples& training) {
   const double steps = settings.epochs * training.steps_per_epoch(settings.sequences_per_step());
   if (steps > kMaxSteps) refuse("{} epochs are {:.3g} steps, and the limit is {}", settings.epochs, steps, kMaxSteps);
@@ -61,6 +67,8 @@ RunRequest::RunRequest(const TrainOptions& options, const RunFolder& folder, con
   name_definition();
 
   first_settings_ = stored_ ? resume(folder, hub) : start_anew(folder, hub);
+  // A stored model keeps its name, even if whelp has since gained a family of that name.
+  if (definition_ && !stored_ && !base_) check_name_is_free(definition_->model_type());
   if (first_settings_.template_date.empty()) first_settings_.template_date = today();
   time_of(first_settings_.template_date);  // refuses what is no date
 
@@ -90,7 +98,7 @@ void RunRequest::name_definition() {
     refuse("{} {}, {}", stored_ ? "cannot resume: the run trains" : "the settings name",
            quote(named.substr(kDefinedPrefix.size())), kNeedsDefinition);
   }
-  const SettingValue own = architecture_name(definition_);
+  const SettingValue own = architecture_name(defined_family(definition_));
   if (const SettingValue& named = given_.try_emplace("architecture", own).first->second; named != own) {
     refuse("architecture is {}, but the definition makes it {}: leave out one of them", describe(named), describe(own));
   }
