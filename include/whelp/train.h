@@ -204,7 +204,8 @@ class Trainer {
 
   /// Scores what is held out, and records nothing. Refuses a run that holds nothing out, or that has been stopped.
   Validation evaluate();
-  /// Samples from the weights as they are now. With sample_every = 0, its memory comes on top of the plan's.
+  /// Samples from the weights as they are now, with a KV cache of at most 1,024 tokens. With sample_every = 0 the plan
+  /// has no room for that, and it is refused unless it fits within max_memory too.
   Generation generate(const GenerateOptions& options, const TextCallback& on_text = {});
   /// With the run's tokenizer, as Model::tokenize does by default.
   [[nodiscard]] std::vector<int32_t> tokenize(std::string_view text) const;

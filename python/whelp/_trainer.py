@@ -109,7 +109,7 @@ class Trainer:
             return Validation(**trainer.evaluate())
 
     def generate(self, prompt: Prompt = "", **options: Unpack[Sampling]) -> str:
-        """Samples from the weights as they are now, as `Model.generate` does for one prompt."""
+        """Samples from the weights as they are now, as `Model.generate` does, with a KV cache of up to 1,024 tokens."""
         fields = prompt_fields(prompt) | sampling_fields(options)
         with self._call() as trainer:
             return trainer.generate(fields)

@@ -111,6 +111,33 @@ TEST_F(Stepping, EvaluatesSamplesAndSavesTheWeightsAsTheyAreNow) {
   EXPECT_TRUE(refuses([&] { trainer.save_model(folder / "now"); }, {"new or empty folder"}));
 }
 
+TEST_F(Stepping, SamplesOnlyWithinTheCapOnMemory) {
+  const auto capped = [&](const std::string& name, int64_t sample_every) {
+    const int64_t bytes = plan_training(options(name, {{"sample_every", sample_every}})).memory.total;
+    return Trainer(
+        options(name, {{"sample_every", sample_every}, {"max_memory", static_cast<double>(bytes) / 0x1p30}}));
+  };
+  const GenerateOptions greedy{.prompt = "a", .max_tokens = 3, .temperature = 0};
+  Trainer unplanned = capped("unplanned", 0);
+  EXPECT_TRUE(refuses([&] { unplanned.generate(greedy); }, {"max_memory", "sample_every"}));
+  EXPECT_TRUE(unplanned.step());
+  EXPECT_EQ(capped("planned", 100).generate(greedy).text.size(), 3);
+}
+
+TEST_F(Stepping, SaysWhichModelItLeavesIfItStopsBetweenValidations) {
+  const auto last_notice_after = [&](int steps) {
+    std::string last;
+    Trainer trainer(options("run"), {.on_notice = [&](const Notice& notice) { last = notice; }});
+    for (int step = 0; step < steps; ++step) trainer.step();
+    last.clear();
+    trainer.finish();
+    return last;
+  };
+  EXPECT_NE(last_notice_after(2).find("no model yet"), std::string::npos);
+  EXPECT_EQ(last_notice_after(1), "");
+  EXPECT_NE(last_notice_after(1).find("the model of step 3"), std::string::npos);
+}
+
 TEST_F(Stepping, GivesGradientsThatAreNeitherClippedNorScaled) {
   for (const std::string optimizer : {"adamw", "sgd", "adagrad", "lamb", "muon"}) {
     for (const std::string precision : {"f32", "f16"}) {

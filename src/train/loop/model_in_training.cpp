@@ -28,6 +28,16 @@ Runtime runtime_with_weights(const PlannedRun& run) {
   return runtime;
 }
 
+/// For a run that has planned no memory for them.
+void reserve_for_samples(Runtime& runtime, const PlannedRun& run, const DecodingForm& form) {
+  const std::vector<Plan> plans = largest_decoding_plans(run.device, *run.model, form);
+  const Phrase remedy = phrase("a {} above 0, so that the run plans for samples", option("sample_every"));
+  if (run.settings.max_memory > 0 && run.plans.memory().total + runtime.missing_bytes(plans) > run.budget) {
+    refuse("generating does not fit beside the run within {}: raise that, or use {}", option("max_memory"), remedy);
+  }
+  reserve_or_refuse(runtime, plans, remedy + ", ");
+}
+
 }  // namespace
 
 ModelInTraining::ModelInTraining(const PlannedRun& run)
@@ -46,11 +56,7 @@ Generation ModelInTraining::generate(const GenerateOptions& options, const TextC
   const Tokenizer& tokenizer = run_->data.tokenizer();
   if (!decoder_) {
     const DecodingForm form{.precision = run_->plans.config().micro_batch.precision, .classes = tokenizer.size()};
-    // A run that takes no samples has planned no memory for them.
-    if (run_->settings.sample_every == 0) {
-      reserve_or_refuse(runtime_, largest_decoding_plans(run_->device, *run_->model, form),
-                        phrase("a {} above 0, so that the run plans for samples, ", option("sample_every")));
-    }
+    if (run_->settings.sample_every == 0) reserve_for_samples(runtime_, *run_, form);
     prompts_.emplace(tokenizer);
     decoder_.emplace(runtime_, *run_->model, form);
   }

@@ -124,8 +124,10 @@ void TrainingLoop::save() {
 
 TrainResult TrainingLoop::finish() {
   // The others may be about to step or to evaluate, and learn from this vote that they must not.
+  const bool was_running = !result_;
   lockstep_.ask_to_stop();
   goes_on(kFinish);
+  if (was_running && recorder_) tell_of_unsaved_model();
   return result_.value();
 }
 
@@ -297,6 +299,15 @@ void TrainingLoop::tell_of_resuming() const {
            finished() ? phrase("train for more {} to write it again", option("steps"))
                       : "the next validation writes it again");
   }
+}
+
+void TrainingLoop::tell_of_unsaved_model() const {
+  if (state_.step == first_step_ || state_.step == state_.validated_step) return;
+  const int64_t saved = recorder_->best().step();
+  notify(callbacks_.on_notice,
+         "the run stops after step {}, between validations: {} has its checkpoint, but {}. A trainer's save_model "
+         "writes the latest weights",
+         state_.step, option("out"), saved > 0 ? fmt::format("the model of step {}", saved) : "no model yet");
 }
 
 void TrainingLoop::tell_of_ending() const {

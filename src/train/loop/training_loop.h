@@ -75,6 +75,7 @@ class TrainingLoop {
   void draw_chart() const;
   void end();
   void tell_of_resuming() const;
+  void tell_of_unsaved_model() const;
   void tell_of_ending() const;
 
   [[nodiscard]] bool due(int64_t every) const { return every > 0 && state_.step % every == 0; }
