@@ -27,8 +27,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kDefaultPreset = "gpt2-tiny";
-
 SettingValues checked_data_settings(const SettingValues& values) {
   SettingValues checked = check_settings(values);
   for (const auto& [name, value] : checked) {
@@ -106,8 +104,9 @@ DataReport report_data(const DataReportOptions& options, const TrainCallbacks& c
   if (options.limit < 0) refuse("{} must be 0 or more, not {}", option("limit"), options.limit);
   const SettingValues given = checked_data_settings(options.settings);
   const auto named = given.find("model");
-  const std::string model(named != given.end() ? std::get<std::string>(named->second) : kDefaultPreset);
-  Settings settings = preset_settings(is_preset(model) ? model : kDefaultPreset, given);
+  const std::string_view default_preset = default_family().presets.small;
+  const std::string model(named != given.end() ? std::get<std::string>(named->second) : default_preset);
+  Settings settings = preset_settings(is_preset(model) ? model : default_preset, given);
 
   std::unique_ptr<Tokenizer> tokenizer;
   int64_t positions = 0;
