@@ -29,6 +29,7 @@ constexpr Activation kActivations[]{
     {"gelu_tanh", "GELU, approximated with tanh as in GPT-2", [](Value x) { return gelu(x); }},
     {"quick_gelu", "x * sigmoid(1.702 * x)", [](Value x) { return x * sigmoid(1.702 * x); }},
     {"softplus", "log(1 + exp(x))", softplus},
+    {"mish", "x * tanh(softplus(x))", [](Value x) { return x * tanh(softplus(x)); }},
     {"sigmoid", "1 / (1 + exp(-x))", [](Value x) { return sigmoid(x); }},
     {"tanh", "the hyperbolic tangent", [](Value x) { return tanh(x); }},
     {"soft_cap", "cap * tanh(x / cap)", {}, {{"cap", 30, soft_capped}}},
