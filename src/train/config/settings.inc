@@ -91,6 +91,10 @@ WHELP_SETTING(int64_t, warmup, 0, "Warm-up steps, over which the learning rate r
               .details = "Step *s*, counted from 0, has the learning rate `lr` · (*s* + 1) / `warmup`.")
 WHELP_SETTING(std::string, schedule, "cosine", "Learning rate schedule after the warm-up",
               .choices = {"constant", "cosine", "linear"})
+WHELP_SETTING(double, decay_fraction, 1, "Share of the steps after the warm-up over which the learning rate decays",
+              .range = {.low = 0, .high = 1, .open_low = true},
+              .details = "They are the run's last, and until then it stays at `lr` (warmup-stable-decay). The "
+                         "`constant` schedule never decays.")
 // SGD and Adagrad add the decay to the gradient, which 0.1 times the weights would drown.
 WHELP_SETTING(double, weight_decay, 0.1, "Weight decay of the matrices and embeddings", .range = kMagnitude,
               .optimizers = {{"adamw"}, {"sgd", 0.0}, {"adagrad", 0.0}, {"lamb"}, {"muon"}})
