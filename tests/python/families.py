@@ -56,6 +56,8 @@ FAMILIES = {
     "llama-biased": Family("llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "llama-relu2": Family("llama", LLAMA | {"hidden_act": "relu2"}, gguf=False),
     "llama3": Family("llama", LLAMA | {"rope_theta": 50000.0, "rope_scaling": LLAMA3}),
+    "olmo2": Family("olmo2", LLAMA),
+    "olmo2-biased": Family("olmo2", LLAMA | {"attention_bias": True, "head_dim": 16}, gguf=False),
     "qwen2": Family("qwen2", LLAMA),
     "qwen3": Family("qwen3", LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
 }
