@@ -39,7 +39,7 @@ struct MuonRule {
   int iterations = 5;
   AdamWRule adamw;
   /// AdamW's learning rate, as a multiple of Muon's.
-  double adamw_lr_factor = 1;
+  double adamw_rate_factor = 1;
 };
 
 using UpdateRule = std::variant<AdamWRule, SgdRule, AdagradRule, LambRule, MuonRule>;

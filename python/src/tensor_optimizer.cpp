@@ -38,7 +38,7 @@ UpdateRule update_rule(nb::handle rule) {
   if (!is("MuonRule"))
     throw InputError("Optimizer: a rule is an AdamWRule, SgdRule, AdagradRule, LambRule or MuonRule");
   return MuonRule{field(rule, "momentum"), field<bool>(rule, "nesterov"), field<int>(rule, "iterations"),
-                  adamw_rule(rule.attr("adamw")), field(rule, "adamw_lr_factor")};
+                  adamw_rule(rule.attr("adamw")), field(rule, "adamw_rate_factor")};
 }
 
 /// It does not keep the caller's tensors alive.

@@ -46,13 +46,13 @@ class LambRule:
 
 @dataclass(frozen=True, kw_only=True)
 class MuonRule:
-    """For hidden matrices. Every other tensor gets `adamw`, at `adamw_lr_factor` times the learning rate."""
+    """For hidden matrices. Every other tensor gets `adamw`, at `adamw_rate_factor` times the learning rate."""
 
     momentum: float = 0.95
     nesterov: bool = True
     iterations: int = 5
     adamw: AdamWRule = AdamWRule()
-    adamw_lr_factor: float = 1
+    adamw_rate_factor: float = 1
 
 
 type UpdateRule = AdamWRule | SgdRule | AdagradRule | LambRule | MuonRule

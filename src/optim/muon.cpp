@@ -58,7 +58,7 @@ void add_muon_step(const MuonRule& rule, const OptimizerStep& step) {
     }
   }
   part.tensors = others;
-  if (!others.empty()) add_adamw_step(rule.adamw, part, static_cast<float>(rule.adamw_lr_factor));
+  if (!others.empty()) add_adamw_step(rule.adamw, part, static_cast<float>(rule.adamw_rate_factor));
 }
 
 }  // namespace whelp

@@ -37,8 +37,8 @@ void check(const AdagradRule& rule) { check_epsilon(rule.epsilon); }
 void check(const MuonRule& rule) {
   check_fraction("momentum", rule.momentum);
   if (rule.iterations < 1 || rule.iterations > 99) refuse("iterations must be from 1 to 99, not {}", rule.iterations);
-  if (!(rule.adamw_lr_factor >= 0 && rule.adamw_lr_factor <= 1e30)) {
-    refuse("AdamW's learning rate must be from 0 to 1e30 times Muon's, not {} times", rule.adamw_lr_factor);
+  if (!(rule.adamw_rate_factor >= 0 && rule.adamw_rate_factor <= 1e30)) {
+    refuse("AdamW's learning rate must be from 0 to 1e30 times Muon's, not {} times", rule.adamw_rate_factor);
   }
   check(rule.adamw);
 }

@@ -34,7 +34,7 @@ UpdateRule rule_of(const json& run) {
   if (name == "sgd") return with_momentum(SgdRule{.dampening = run.value("dampening", 0.0)});
   if (name == "adagrad") return AdagradRule{run.value("epsilon", AdagradRule{}.epsilon)};
   if (name == "lamb") return with_moments(LambRule{});
-  if (name == "muon") return with_momentum(MuonRule{.adamw_lr_factor = run.value("adamw_lr_factor", 1.0)});
+  if (name == "muon") return with_momentum(MuonRule{.adamw_rate_factor = run.value("adamw_rate_factor", 1.0)});
   throw InputError("there is no rule " + name);
 }
 

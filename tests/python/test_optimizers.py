@@ -52,7 +52,7 @@ RUNS = [
     {"rule": "lamb"},
     {"rule": "lamb", "beta1": 0.8, "beta2": 0.95, "epsilon": 0.01, "weight_decay": 0.01, "max_norm": 1},
     {"rule": "muon", "weight_decay": 0.1},
-    {"rule": "muon", "momentum": 0.8, "nesterov": False, "adamw_lr_factor": 0.1, "max_norm": 1},
+    {"rule": "muon", "momentum": 0.8, "nesterov": False, "adamw_rate_factor": 0.1, "max_norm": 1},
 ]
 
 
@@ -133,7 +133,7 @@ def expected_weights(index):
     for (name, weight), gradient in zip(by_name(weights).items(), by_name(weights.grad).values(), strict=True):
         for view, its_gradient in zip(*(as_pytorch_holds(run, name, x) for x in (weight, gradient)), strict=True):
             view.grad = its_gradient
-            optimizers.append((oracle(run, name, view), 1 if is_muons(run, name) else run.get("adamw_lr_factor", 1)))
+            optimizers.append((oracle(run, name, view), 1 if is_muons(run, name) else run.get("adamw_rate_factor", 1)))
     history = []
     for rate, gradients in zip(RATES, GRADIENTS, strict=True):
         weights.grad.copy_(gradients / run.get("loss_scale", 1))

@@ -86,7 +86,7 @@ TEST(Optimizers, TakeTheirOptions) {
   const auto lamb = rule_of<LambRule>("lamb", {{"beta1", 0.5}});
   EXPECT_EQ(std::tuple(lamb.beta1, lamb.beta2, lamb.epsilon), std::tuple(0.5, 0.95, 1e-6));
   const auto muon = rule_of<MuonRule>("muon", {{"lr", 0.5}, {"adamw_lr", 0.125}, {"ns_steps", 3}, {"nesterov", false}});
-  EXPECT_EQ(std::tuple(muon.momentum, muon.nesterov, muon.iterations, muon.adamw_lr_factor, muon.adamw.beta2),
+  EXPECT_EQ(std::tuple(muon.momentum, muon.nesterov, muon.iterations, muon.adamw_rate_factor, muon.adamw.beta2),
             std::tuple(0.95, false, 3, 0.25, 0.95));
 }
 

@@ -30,7 +30,8 @@ DeviceInfo describe(const Machine& machine) {
       .features = {machine.simd->target, fmt::format("{} thread{}", machine.threads, machine.threads == 1 ? "" : "s")}};
   if (machine.native_bf16) {
     info.precisions = {DType::bf16, DType::f32};
-    info.features.emplace_back("bf16 matmuls");
+    // Checkpoints hold these words, and a resume compares them.
+    info.features.emplace_back("bf16 products");
   }
   return info;
 }
