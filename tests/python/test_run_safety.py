@@ -200,6 +200,24 @@ def test_a_run_of_version_1_still_refuses_other_rows(whelp, former):
     assert "other data" in whelp.refusal("train", "--out", former, "--resume")
 
 
+def test_a_run_of_version_1_keeps_its_split_of_rows_that_read_the_same(whelp, tmp_path):
+    """It was broken off after step 4 of 8, and its metrics run on to the end. The context leaves out its third row."""
+    run = shutil.copytree(STORED / "run-v1-rows", tmp_path / "run")
+
+    def losses():
+        records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+        return [record.get("loss", record.get("val_loss")) for record in records]
+
+    expected = losses()
+    # The second time, run.toml is of version 2.
+    for _ in range(2):
+        done = whelp("train", "--out", run, "--resume")
+        assert "resuming after step 4" in done.stderr
+        assert "differently" not in done.stderr
+        assert losses() == pytest.approx(expected, rel=1e-4)
+        (run / "checkpoints" / "step-00000008.safetensors").unlink()
+
+
 def test_the_stored_run_of_version_2_resumes(whelp, tmp_path):
     run = shutil.copytree(STORED / "run-v2", tmp_path / "run")
     done = whelp("train", "--out", run, "--resume", "--steps", 8)

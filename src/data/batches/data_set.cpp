@@ -69,6 +69,19 @@ SortedRows sort_rows(const Prepared& data, int64_t context, const std::vector<bo
   return sorted;
 }
 
+/// That share of the rows that the context leaves usable: for a tenth, every tenth.
+std::vector<bool> evenly_spaced_rows(const Prepared& data, int64_t context, double share) {
+  const int64_t parts = std::min(share_parts(share), kShareParts - 1);
+  std::vector<bool> chosen(data.row_ends.size());
+  int64_t usable = 0;
+  for_each_row(data, [&](const RowView& row) {
+    if (row.is_skipped_at(context)) return;
+    chosen[row.index] = (usable + 1) * parts / kShareParts > usable * parts / kShareParts;
+    ++usable;
+  });
+  return chosen;
+}
+
 void validate_on(DataSet& set, const Prepared& data, std::vector<Piece> pieces, const SequenceLayout& layout) {
   size_t used = 0;
   for (const Piece& piece : pieces) {
@@ -94,7 +107,7 @@ std::unique_ptr<Examples> training_windows(const TokenChain& text, const Sequenc
 }  // namespace
 
 DataSet hold_out(const Prepared& data, double validation_share, const SequenceLayout& layout,
-                 const NoticeCallback& on_notice) {
+                 const NoticeCallback& on_notice, RowSplit row_split) {
   DataSet set;
   if (!data.has_rows()) {
     const Split split = split_tokens(data.tokens, validation_share);
@@ -102,8 +115,10 @@ DataSet hold_out(const Prepared& data, double validation_share, const SequenceLa
     validate_on(set, split.validation, layout);
     return set;
   }
-  SortedRows sorted =
-      sort_rows(data, layout.context, held_out_rows(data.row_hashes, validation_share), "row", on_notice);
+  const std::vector<bool> held = row_split == RowSplit::by_content
+                                     ? held_out_rows(data.row_hashes, validation_share)
+                                     : evenly_spaced_rows(data, layout.context, validation_share);
+  SortedRows sorted = sort_rows(data, layout.context, held, "row", on_notice);
   if (sorted.set_aside.empty()) {
     const int64_t distinct = std::ssize(distinct_rows(data.row_hashes));
     notify(on_notice,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "data/batches/examples.h"
 #include "data/tokens/prepared.h"
 #include "text/tokenizer.h"
@@ -9,9 +11,12 @@
 
 namespace whelp {
 
-/// Validates on the end of a text, or on the held_out_rows.
+/// The held_out_rows, or evenly spaced ones, as in runs of version 1.
+enum class RowSplit : uint8_t { by_content, by_position };
+
+/// Validates on the end of a text, or on some of the rows.
 DataSet hold_out(const Prepared& data, double validation_share, const SequenceLayout& layout,
-                 const NoticeCallback& on_notice);
+                 const NoticeCallback& on_notice, RowSplit row_split = RowSplit::by_content);
 /// Leaves out the validation rows that are trained on, unless all are.
 DataSet pair_up(const Prepared& training, const Prepared& validation, const SequenceLayout& layout,
                 const NoticeCallback& on_notice);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "data/batches/data_set.h"
 #include "data/batches/split.h"
 #include "data/corpus/vocabulary.h"
 #include "data/tokens/fingerprint.h"
@@ -114,11 +113,11 @@ TrainingData::TrainingData(const DataSource& source, const Settings& settings, c
     if (separate) template_bare_prompts(*separate, *separate_, *tokenizer_, on_notice);
     template_bare_prompts(corpus, data_, *tokenizer_, on_notice);
   }
-  take_fingerprint(options);
+  take_fingerprint(options, source.v1_fingerprint);
   if (source.on_read) source.on_read(*this, {corpus, separate && !share ? &*separate : nullptr, share_});
 }
 
-void TrainingData::take_fingerprint(const DataOptions& options) {
+void TrainingData::take_fingerprint(const DataOptions& options, const std::string& v1_fingerprint) {
   const auto of_text = [&](const TokenChain& tokens) {
     return whelp::fingerprint(tokens, [&] { options.stop_if_cancelled(); });
   };
@@ -131,7 +130,11 @@ void TrainingData::take_fingerprint(const DataOptions& options) {
     if (std::ranges::count(copied, true) > 0) fingerprint_ += '.' + choice_fingerprint(copied);
   } else if (data_.has_rows()) {
     fingerprint_ = fmt::format("{}-{}", of_all(data_), share_parts(share_));
-    if (share_ > 0) fingerprint_ += '.' + choice_fingerprint(held_out_rows(data_.row_hashes, share_));
+    if (share_ > 0 && v1_fingerprint.starts_with(fingerprint_ + '-')) {
+      row_split_ = RowSplit::by_position;
+    } else if (share_ > 0) {
+      fingerprint_ += '.' + choice_fingerprint(held_out_rows(data_.row_hashes, share_));
+    }
   } else {
     const Split split = split_tokens(data_.tokens, share_);
     fingerprint_ = fmt::format("{}-{}", of_text(split.training), of_text(split.validation));
@@ -159,7 +162,8 @@ std::optional<int64_t> TrainingData::separate_text_tokens() const {
 }
 
 DataSet TrainingData::arrange(const SequenceLayout& layout, const NoticeCallback& on_notice) const {
-  return separate_ ? pair_up(data_, *separate_, layout, on_notice) : hold_out(data_, share_, layout, on_notice);
+  return separate_ ? pair_up(data_, *separate_, layout, on_notice)
+                   : hold_out(data_, share_, layout, on_notice, row_split_);
 }
 
 void forget_chat_template(Tokenizer& tokenizer) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "data/batches/data_set.h"
 #include "data/batches/examples.h"
 #include "data/corpus/corpus.h"
 #include "data/data_options.h"
@@ -36,6 +37,8 @@ struct DataSource {
   Tokenizer* tokenizer = nullptr;
   /// Settings::val was chosen, so it wins over a data set's own validation split.
   bool val_is_chosen = false;
+  /// That of a run that began with version 1. If the rows still give it, they keep their split.
+  std::string v1_fingerprint;
   /// It may be empty.
   std::function<void(const TrainingData&, const ReadCorpora&)> on_read;
 };
@@ -53,6 +56,7 @@ class TrainingData {
   [[nodiscard]] const Prepared* separate() const { return separate_ ? &*separate_ : nullptr; }
   /// That is the data set's own validation split.
   [[nodiscard]] bool uses_own_split() const { return uses_own_split_; }
+  [[nodiscard]] RowSplit row_split() const { return row_split_; }
   [[nodiscard]] const Tokenizer& tokenizer() const { return *tokenizer_; }
   /// Rows, as against one text.
   [[nodiscard]] bool has_rows() const { return data_.has_rows(); }
@@ -71,7 +75,7 @@ class TrainingData {
   [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
 
  private:
-  void take_fingerprint(const DataOptions& options);
+  void take_fingerprint(const DataOptions& options, const std::string& v1_fingerprint);
 
   std::unique_ptr<Tokenizer> own_tokenizer_;
   Tokenizer* tokenizer_;
@@ -80,6 +84,7 @@ class TrainingData {
   std::optional<Prepared> separate_;
   double share_ = 0;
   bool uses_own_split_ = false;
+  RowSplit row_split_ = RowSplit::by_content;
   std::string fingerprint_;
 };
 

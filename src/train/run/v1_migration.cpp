@@ -103,6 +103,7 @@ V1Migration::V1Migration(SettingsFile& stored, const RunFolder& folder, std::spa
 
 void V1Migration::adapt(DataSource& source) {
   if (tokenizer_) source.tokenizer = tokenizer_.get();
+  source.v1_fingerprint = stored_.fingerprint;
   if (stored_.version > 1) return;
   source.on_read = [this](const TrainingData& data, const ReadCorpora& corpora) {
     reads_differently_ = data.fingerprint() != data_part(stored_.fingerprint) && began_with(data, corpora);
@@ -129,8 +130,9 @@ bool V1Migration::began_with(const TrainingData& data, const ReadCorpora& corpor
 
 std::string V1Migration::migrate(RunSpec& spec, const TrainingData& data, const NoticeCallback& on_notice) const {
   std::string expected = stored_.fingerprint;
-  const bool changes = reads_differently_ || (stored_.version == 1 && tokenizer_);
-  spec.former_fingerprint = changes ? expected : stored_.former_fingerprint;
+  const bool keeps_former_choices = tokenizer_ || data.row_split() == RowSplit::by_position;
+  const bool stays_needed = reads_differently_ || (stored_.version == 1 && keeps_former_choices);
+  spec.former_fingerprint = stays_needed ? expected : stored_.former_fingerprint;
   if (!reads_differently_) return expected;
   expected.replace(0, data_part(expected).size(), data.fingerprint());
   if (spec.fingerprint == expected) {

@@ -15,10 +15,11 @@
 namespace whelp {
 
 /// Resumes a run that began with version 1 of run.toml. That version read rows by other rules, held out every tenth,
-/// and knew its data only by the tokens that those rules gave. Such a run is recognised, and goes on under today's.
+/// and knew its data only by the tokens that those rules gave. Rows that still give those tokens keep their split, so
+/// that validation stays on rows that were never trained on. Others are recognised, and go on under today's rules.
 class V1Migration {
  public:
-  /// It stays so once the run has been migrated, if that changed how its data is read.
+  /// It stays so once the run has been migrated, if its data is not read as it was, or not as a new run reads it.
   static bool is_needed(const SettingsFile& stored);
 
   /// Brings `stored` up to date, and the tokenizer of `base`, which may be null. The run now reads `data` and `val`.
