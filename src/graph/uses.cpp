@@ -52,6 +52,19 @@ bool is_added_to(const Graph& graph, const Uses& uses, ValueId id) {
   return id != kAbsent && std::ranges::any_of(uses.readers[id], adds_to_it);
 }
 
+std::vector<bool> ending_in_a_variable(const Graph& graph) {
+  std::vector<bool> ends(graph.values.size());
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    for (size_t slot = 0; slot < node.outputs.size(); ++slot) {
+      const ValueId output = node.outputs[slot];
+      if (output == kAbsent || (graph.values[output].home == kAbsent && !ends[output])) continue;
+      ends[output] = true;
+      if (node.addends[slot] != kAbsent) ends[node.addends[slot]] = true;
+    }
+  }
+  return ends;
+}
+
 void prune(Graph& graph) {
   std::vector<bool> needed = Uses(graph).is_result;
   std::vector<Node> kept;

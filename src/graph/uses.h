@@ -30,6 +30,9 @@ struct Uses {
 /// Whether a node adds to the value in place, after which it is gone.
 bool is_added_to(const Graph& graph, const Uses& uses, ValueId id);
 
+/// For each value: whether it is stored, or is added to until it is. Such a value lies in its variable from the start.
+std::vector<bool> ending_in_a_variable(const Graph& graph);
+
 /// Drops the nodes that no result and no mutation depends on.
 void prune(Graph& graph);
 

@@ -73,6 +73,12 @@ Cases primitive_cases() {
                      const Value x = t.activation({3, 7}, {-2, 0.2});
                      return pow(x, 3) + pow(x, -2) + pow(x * 0.5, 9);
                    }});
+  // Where gradients accumulate, its first and last terms are added to the variable in place.
+  cases.push_back({"a_weight_inside_and_outside_a_formula", [](Trial& t) {
+                     const Value weight = t.f32_weight({8}, {1, 0.3});
+                     const Value x = t.activation({5, 8}) * weight;
+                     return x * sigmoid(weight) + weight;
+                   }});
   cases.push_back({"limits", [](Trial& t) {
                      const Value x = t.activation({9, 40}, {0, 300});
                      t.observe(tanh(x) + erf(x) + exp(-abs(x)));

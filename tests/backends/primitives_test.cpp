@@ -49,6 +49,16 @@ TEST_P(Primitives, StopGradientHandsOnTheValueAlone) {
   EXPECT_NEAR(results.at("y")[0], 4 * trial.data(trial.sources()[0])[0], 1e-5);
 }
 
+TEST_P(Primitives, APowerOfZeroHasNoSlopeEvenAtZero) {
+  const Case test{"", [](Trial& t) {
+                    const Value x = t.activation({3});
+                    return pow(x, 0) + pow(x, t.input(x.type(), {0, 0, 0}));
+                  }};
+  Trial trial(test, {DType::f32, DType::f32});
+  trial.data(trial.sources()[0]) = {-1, 0, 1};
+  EXPECT_EQ(trial.run(device(), true).at("d" + trial.sources()[0]), std::vector<double>(3));
+}
+
 /// A run that has diverged must not look healthy.
 TEST_P(Primitives, KeepANan) {
   if (GetParam().device == "webgpu") GTEST_SKIP() << "WGSL may assume that there is none";

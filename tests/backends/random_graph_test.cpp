@@ -19,7 +19,7 @@ Value tangle(Trial& t, uint64_t seed) {
   };
   for (int64_t remaining = 3 + random.below(12); remaining > 0; --remaining) {
     const Value x = values.back();
-    switch (random.below(16)) {
+    switch (random.below(19)) {
       case 0: values.push_back(gelu(x)); break;
       case 1: values.push_back(dropout(x, 0.1F)); break;
       case 2: values.push_back(layer_norm(x, {}, {}, 0.1F)); break;
@@ -35,6 +35,9 @@ Value tangle(Trial& t, uint64_t seed) {
       case 12: values.push_back(reshape(layer_norm(reshape(x, {16, 4}), {}, {}, 0.1F), shape)); break;
       case 13: values.push_back(reshape(gelu(reshape(x, {4, 16})), shape)); break;
       case 14: values.push_back(checkpoint(x + sin(x))); break;
+      case 15: values.push_back(x * gain); break;
+      case 16: values.push_back(x * sigmoid(gain + bias)); break;
+      case 17: values.push_back(x + gain * row_mean(recent())); break;
       default: values.push_back(checkpoint(gelu(x)));
     }
     if (random.below(10) == 0) t.observe(recent());

@@ -74,6 +74,24 @@ TEST(Primitives, AnActivationKeepsItsTypeBesideAnF32WeightOrStatistic) {
   EXPECT_EQ((x * cast(x, DType::f32)).dtype(), DType::f32);
 }
 
+TEST(Primitives, AVectorTimesAColumnIsAMatrixForAnyNumberOfRows) {
+  for (const int64_t rows : {1, 4}) {
+    Graph graph;
+    const Value gain = graph.variable({Role::weight, "gain"}, {DType::f32, {8}});
+    EXPECT_EQ((gain * graph.input("x", {DType::bf16, {rows, 1}})).type(), (TensorType{DType::f32, {rows, 8}}));
+  }
+}
+
+TEST(Primitives, TwoWeightsThatAreAddedHaveAGradientEachToStore) {
+  Graph graph;
+  const TensorType vector{DType::f32, {8}};
+  const std::array weights{graph.variable({Role::weight, "a"}, vector), graph.variable({Role::weight, "b"}, vector)};
+  const Value y = graph.input("x", {DType::f32, {4, 8}}) * (weights[0] + weights[1]);
+  const std::vector<Value> gradients = differentiate(y, graph.input("dy", y.type()), weights);
+  graph.store(graph.variable({Role::gradient, "a"}, vector), gradients[0]);
+  EXPECT_NO_THROW(graph.store(graph.variable({Role::gradient, "b"}, vector), gradients[1]));
+}
+
 TEST(Primitives, AMismatchNamesTheFunctionAndTheShapes) {
   Graph graph;
   const Value x = graph.input("x", {DType::f32, {4, 8}});

@@ -1,9 +1,11 @@
 #include <gtest/gtest.h>
 
+#include <array>
 #include <bit>
 
 #include "core/sampling.h"
 #include "graph/neuron_functions.h"
+#include "graph/passes/autodiff.h"
 #include "infer/decoding_graph.h"
 #include "support/devices.h"
 #include "support/forwarding_device.h"
@@ -262,6 +264,34 @@ TEST_F(SmallBindings, FusedThinProductsAreCut) {
   const Value sum = hidden + product(normed);
   d.observe(silu_gate(x, product(sum)));
   d.expect_like_the_reference(device());
+}
+
+/// Its tensors have rows of different lengths, so each is cut at other rows. Even a number for each short row is cut.
+void expect_formulas_like_the_reference(Device& gpu, DType dtype, int64_t width) {
+  constexpr int64_t kRows = 700;
+  ForwardingDevice small(gpu);
+  small.claimed.max_tensor_bytes = 32 << 10;
+  SeededGraph d(dtype);
+  const std::array sources{d.drawn({kRows, 3 * width}), d.drawn({kRows, 1}), d.wide_vector(width, 1, 0.3F),
+                           d.wide_vector(1, 2, 0.1F)};
+  const auto [x, column, row, scalar] = sources;
+  const Value gated = silu_gate(slice(x, 0, width), slice(x, 2 * width, width)) * row + column;
+  const Value triples = reshape(tanh(x), {kRows * width, 3});
+  const Value centered = reshape(triples - row_mean(triples), x.type().shape);
+  const Value y = concat(std::array{gated * scalar, slice(centered, width, width), slice(x, 4, 4) - row_max(x)});
+  d.observe(y);
+  for (const Value gradient : differentiate(y, d.drawn(y.type().shape, 1), sources)) d.observe(gradient);
+  d.expect_like_the_reference(small);
+}
+
+TEST_F(SmallBindings, FormulasAreCut) {
+  expect_formulas_like_the_reference(device(), DType::f32, 24);
+  expect_formulas_like_the_reference(device(), DType::f32, 25);
+}
+
+TEST_F(WebGpuInF16, FormulasAreCut) {
+  expect_formulas_like_the_reference(device(), DType::f16, 28);
+  expect_formulas_like_the_reference(device(), DType::f16, 25);
 }
 
 /// A piece holds 5 blocks, so the long sequences have blocks in all three.

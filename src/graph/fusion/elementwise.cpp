@@ -88,9 +88,10 @@ class Rematerializer {
       // What is broadcast costs next to nothing to keep.
       if (id == kAbsent || graph_.values[id].type.elements() < elements) continue;
       const Recipe before = recipes_.contains(id) ? recipes_.at(id) : Recipe{id, 0};
+      recipe.steps += before.steps;
       if (before.source == kAbsent) continue;
       if (recipe.source != kAbsent && recipe.source != before.source) return;
-      recipe = {before.source, recipe.steps + before.steps};
+      recipe.source = before.source;
     }
     if (recipe.steps <= kMostRepeatedSteps) recipes_[node.outputs[0]] = recipe;
   }
@@ -121,7 +122,12 @@ class Rematerializer {
 /// until another node needs one of its results or overwrites one of its inputs.
 class Grouper {
  public:
-  Grouper(const Graph& graph, bool fuses) : graph_(graph), uses_(graph), fuses_(fuses), placed_(graph.nodes.size()) {}
+  Grouper(const Graph& graph, bool fuses)
+      : graph_(graph),
+        uses_(graph),
+        is_stored_(ending_in_a_variable(graph)),
+        fuses_(fuses),
+        placed_(graph.nodes.size()) {}
 
   std::vector<Node> run() && {
     for (int index = 0; index < uses_.end; ++index) {
@@ -160,7 +166,7 @@ class Grouper {
   /// Whether the group must run before the node, although the node may need nothing of it.
   [[nodiscard]] bool disturbs(const Node& node, const Group& group) const {
     // A value that is stored replaces its variable, and may do so from the first term that is added to it.
-    const auto is_stored = [&](ValueId id) { return id != kAbsent && graph_.values[id].home != kAbsent; };
+    const auto is_stored = [&](ValueId id) { return id != kAbsent && is_stored_[id]; };
     return traits(node.op).mutates || node.backward != graph_.nodes[group.front()].backward ||
            std::ranges::any_of(node.outputs, is_stored) ||
            std::ranges::any_of(node.addends, [&](ValueId id) { return reads(group, id); });
@@ -185,7 +191,7 @@ class Grouper {
     close_if([&](const Group& group) { return feeds(group, node); });
     std::ranges::sort(joined);
     // Gradient checkpointing could not repeat a kernel that reached into the next block.
-    if (graph_.values[result].home != kAbsent || graph_.values[result].is_checkpoint) return close(joined);
+    if (is_stored_[result] || graph_.values[result].is_checkpoint) return close(joined);
     open_.push_back(std::move(joined));
     if (open_.size() > kMostOpenGroups) close_if([&](const Group& group) { return &group == &open_.front(); });
   }
@@ -239,6 +245,7 @@ class Grouper {
 
   const Graph& graph_;
   Uses uses_;
+  std::vector<bool> is_stored_;
   bool fuses_;
   std::list<Group> open_;
   /// What takes each node's place.

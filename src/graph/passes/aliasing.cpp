@@ -1,7 +1,6 @@
 #include "graph/passes/aliasing.h"
 
 #include <numeric>
-#include <ranges>
 
 #include "core/error.h"
 
@@ -23,20 +22,6 @@ void for_each_output(const Graph& graph, Visitor visitor) {
       if (node.outputs[slot] != kAbsent) visitor(node, index, slot);
     }
   }
-}
-
-/// For each value: whether it is stored, or is added to until it is. Such a value lies in its variable from the start.
-std::vector<bool> ending_in_a_variable(const Graph& graph) {
-  std::vector<bool> ends(graph.values.size());
-  for (const Node& node : std::views::reverse(graph.nodes)) {
-    for (size_t slot = 0; slot < node.outputs.size(); ++slot) {
-      const ValueId output = node.outputs[slot];
-      if (output == kAbsent || (graph.values[output].home == kAbsent && !ends[output])) continue;
-      ends[output] = true;
-      if (node.addends[slot] != kAbsent) ends[node.addends[slot]] = true;
-    }
-  }
-  return ends;
 }
 
 void check_no_live_value_is_overwritten(const Graph& graph, const Uses& uses, const std::vector<ValueId>& owners) {

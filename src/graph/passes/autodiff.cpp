@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "core/error.h"
 #include "graph/rules/rules.h"
@@ -62,13 +63,16 @@ std::vector<Value> differentiate(Value output, Value seed, std::span<const Value
     Backward backward(graph, node, wanted, gradients);
     apply_rule(node.op, backward);
   }
-  for (size_t i = first_node + forward.size(); i < graph.nodes.size(); ++i) graph.nodes[i].backward = true;
 
   std::vector<Value> result;
+  std::set<ValueId> given;
   for (const Value& source : sources) {
     if (!gradients[source.id()]) fail("no gradient reaches {}", describe_source(graph, source));
-    result.push_back(gradients[source.id()]);
+    // The terms of a sum get the same value, but a value can be stored in only one variable.
+    const Value gradient = gradients[source.id()];
+    result.push_back(given.insert(gradient.id()).second ? gradient : emit(op::Cast{}, {gradient}, gradient.type()));
   }
+  for (size_t i = first_node + forward.size(); i < graph.nodes.size(); ++i) graph.nodes[i].backward = true;
   return result;
 }
 

@@ -49,9 +49,12 @@ TensorType result_type(std::string_view name, const std::vector<Value>& values) 
   require(std::ranges::all_of(values, fits), {name}, "float tensors of one shape, or of one row or column of it",
           {values.front(), values.size() > 1 ? values[1] : Value{}, values.size() > 2 ? values[2] : Value{}});
   const auto is_whole = [&](Value x) { return x.rows() == rows && x.columns() == columns; };
-  const Value leader = std::ranges::max(
-      values, {}, [&](Value x) { return std::tuple(is_whole(x), x.type().shape.size(), size_of(x.dtype())); });
-  return is_whole(leader) ? leader.type() : TensorType{full_precision(leader.dtype()), {rows, columns}};
+  const auto rank = [](Value x) { return x.type().shape.size(); };
+  const Value leader =
+      std::ranges::max(values, {}, [&](Value x) { return std::tuple(is_whole(x), rank(x), size_of(x.dtype())); });
+  // A vector beside a column gives a matrix, even if that column has one row.
+  const bool leads = is_whole(leader) && rank(leader) == rank(std::ranges::max(values, {}, rank));
+  return leads ? leader.type() : TensorType{full_precision(leader.dtype()), {rows, columns}};
 }
 
 Value emit_primitive(Scalar function, const std::vector<ValueOrNumber>& arguments) {
@@ -86,6 +89,12 @@ std::optional<Value> simplified(Scalar function, ValueOrNumber a, ValueOrNumber 
   return b.number > 0 ? power : emit_primitive(Scalar::divide, {1, power});
 }
 
+/// b − 1, for the slope of a power. An exponent of 0 stays, since 0 · a⁻¹ would be NaN at a = 0.
+ValueOrNumber lowered_exponent(ValueOrNumber b) {
+  if (b.value) return where(b.value, b - 1, 0);
+  return b.number == 0 ? 0 : b.number - 1;
+}
+
 /// dy times the slope of y = function(arguments) along one of them. It is absent where there is none.
 Value chain_rule(Scalar function, const std::vector<ValueOrNumber>& arguments, int along, Value y, Value dy) {
   const ValueOrNumber a = arguments.front();
@@ -102,7 +111,7 @@ Value chain_rule(Scalar function, const std::vector<ValueOrNumber>& arguments, i
     case Scalar::multiply: return dy * arguments[1 - along];
     case Scalar::divide: return along == 0 ? dy / b : -dy * y / b;
     case Scalar::pow:
-      if (along == 0) return dy * b * pow(a.value, b.value ? ValueOrNumber(b - 1) : b.number - 1);
+      if (along == 0) return dy * b * pow(a.value, lowered_exponent(b));
       return dy * y * (a.value ? ValueOrNumber(where(a.value, log(a.value), 0)) : std::log(a.number));
     case Scalar::maximum: return if_chosen(greater(a, b));
     case Scalar::minimum: return if_chosen(greater(b, a));
