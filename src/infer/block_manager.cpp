@@ -28,6 +28,10 @@ BlockManager::Entries BlockManager::entries_for(int32_t window, const SlotTokens
   return {first_key / kBlockTokens, ceil_div(pass.end, kBlockTokens)};
 }
 
+int64_t BlockManager::blocks_for(int32_t window, int64_t tokens) {
+  return entries_for(window, {.begin = tokens - 1, .end = tokens}).size();
+}
+
 int64_t BlockManager::shortfall(int32_t window, const SlotTokens& pass) const {
   const Pool& pool = pools_.at(window);
   return entries_for(window, pass).size() - pool.tables.at(pass.slot).held.size() - std::ssize(pool.free);
@@ -46,6 +50,12 @@ bool BlockManager::can_resume(int slot, int64_t position) const {
            const Entries held = pool.second.tables.at(slot).held;
            return held.begin <= seen.begin && seen.end <= held.end;
          });
+}
+
+bool BlockManager::is_large_enough_for(int64_t tokens) const {
+  return std::ranges::all_of(size_.pool_blocks, [&](const auto& pool) {
+    return tokens <= size_.table_blocks * kBlockTokens && blocks_for(pool.first, tokens) <= pool.second;
+  });
 }
 
 void BlockManager::hold(Pool& pool, int slot, Entries wanted) {
@@ -87,7 +97,8 @@ std::optional<CacheSize> BlockManager::size_for(const SlotTokens& pass, int64_t 
   if (pass.end > limits_.most_tokens) {
     fail("a KV cache for {} tokens cannot take {}", limits_.most_tokens, pass.end);
   }
-  const int64_t expected_blocks = ceil_div(std::clamp(expected_tokens, pass.end, limits_.most_tokens), kBlockTokens);
+  expected_tokens = std::clamp(expected_tokens, pass.end, limits_.most_tokens);
+  const int64_t expected_blocks = ceil_div(expected_tokens, kBlockTokens);
   CacheSize least{size_.table_blocks};
   if (expected_blocks > least.table_blocks) {
     least.table_blocks = std::min(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(expected_blocks))),
@@ -95,7 +106,8 @@ std::optional<CacheSize> BlockManager::size_for(const SlotTokens& pass, int64_t 
   }
   CacheSize size = least;
   for (const auto& [window, blocks] : size_.pool_blocks) {
-    const int64_t lacking = std::max<int64_t>(shortfall(window, pass), 0);
+    const int64_t lacking =
+        std::max({shortfall(window, pass), blocks_for(window, expected_tokens) - blocks, int64_t{0}});
     const int64_t roomy = std::max(lacking > 0 ? 2 * blocks : blocks, size.table_blocks);
     least.pool_blocks[window] = blocks + lacking;
     size.pool_blocks[window] =

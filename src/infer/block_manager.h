@@ -54,6 +54,8 @@ class BlockManager {
   [[nodiscard]] int64_t version() const { return version_; }
   /// Whether the slot still has all the earlier tokens that one at this position sees.
   [[nodiscard]] bool can_resume(int slot, int64_t position) const;
+  /// Whether a sequence that had the cache to itself could reach so many tokens.
+  [[nodiscard]] bool is_large_enough_for(int64_t tokens) const;
 
   /// Leaves the slot with just the blocks that a pass writes or sees. If the cache is too small for that, it changes
   /// nothing, and says no.
@@ -61,8 +63,8 @@ class BlockManager {
   /// Takes back all of a slot's blocks, and says whether it had any.
   bool release(int slot);
 
-  /// A size that `fits`, at which a pass can be assigned. If possible it has room for the sequence to reach
-  /// `expected_tokens`, and doubles what ran out. It is never more than all the slots could fill.
+  /// A size that `fits`, at which a pass can be assigned, and which is large enough for `expected_tokens`. If possible
+  /// it doubles what ran out. It is never more than all the slots could fill.
   [[nodiscard]] std::optional<CacheSize> size_for(const SlotTokens& pass, int64_t expected_tokens,
                                                   const Fits& fits) const;
   /// All blocks keep their numbers and their holders.
@@ -90,6 +92,8 @@ class BlockManager {
   };
 
   [[nodiscard]] static Entries entries_for(int32_t window, const SlotTokens& pass);
+  /// Those that the last of so many tokens sees.
+  [[nodiscard]] static int64_t blocks_for(int32_t window, int64_t tokens);
   /// How many blocks the pool lacks for the pass. It may be negative.
   [[nodiscard]] int64_t shortfall(int32_t window, const SlotTokens& pass) const;
   [[nodiscard]] int64_t most_useful_blocks(int32_t window, int64_t table_blocks) const;

@@ -100,8 +100,7 @@ bool Decoder::can_resume(int slot, int64_t held, int64_t position) const {
 
 void Decoder::make_room(const SlotTokens& pass, int64_t expected_tokens) {
   if (!memory_.has_kv_cache()) return;
-  const bool is_long_enough = std::min(expected_tokens, capacity()) <= blocks_.size().table_blocks * kBlockTokens;
-  if (is_long_enough && blocks_.assign(pass)) return;
+  if (blocks_.is_large_enough_for(std::min(expected_tokens, capacity())) && blocks_.assign(pass)) return;
   const Key any = key_for(Kind::step, 1, 0);
   const Graph smaller = graph_for(any, blocks_.size());
   const int64_t free_bytes = runtime_->device().available_bytes();

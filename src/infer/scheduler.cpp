@@ -113,6 +113,8 @@ void Scheduler::advance() {
 /// A finished text is forgotten before a running one is ended, and then that is the longest. The next advance tries
 /// again.
 void Scheduler::free_blocks(const CacheFull& full) {
+  // One that has only just finished gives up its slot first.
+  if (std::ranges::any_of(slots_, [](const Slot& slot) { return slot.sequence && slot.sequence->is_over(); })) return;
   for (Slot& slot : slots_) {
     if (slot.sequence || !decoder_->release(slot.index)) continue;
     slot.held.clear();
@@ -172,7 +174,10 @@ void Scheduler::admit(std::shared_ptr<Sequence> sequence) {
   Slot& slot = *std::ranges::max_element(slots_, {}, [&](const Slot& other) {
     return std::pair(other.sequence == nullptr, 2 * reusable(other, *sequence) - std::ssize(other.held));
   });
-  slot.held.resize(reusable(slot, *sequence));
+  const int64_t reused = reusable(slot, *sequence);
+  slot.held.resize(reused);
+  // Others may need the blocks that it does not reuse before its own first chunk has its turn.
+  decoder_->make_room({slot.index, reused, reused});
   slot.salt = sequence->options().cache_salt;
   const int64_t limit = limit_of(*sequence);
   const int64_t tokens = sequence->prompt_tokens();
@@ -180,7 +185,7 @@ void Scheduler::admit(std::shared_ptr<Sequence> sequence) {
   if (slot.dropped > 0) {
     sequence->tell(sliding_notice(fmt::format("the prompt's {} tokens exceed", tokens), limit, decoder_->memory()));
   }
-  sequence->begin(std::ssize(slot.held), decoder_->now());
+  sequence->begin(reused, decoder_->now());
   slot.sequence = std::move(sequence);
 }
 
@@ -193,7 +198,7 @@ void Scheduler::slide(Slot& slot, int64_t end) {
   slot.held.clear();
 }
 
-/// For the next chunk. If the whole prompt needs a longer cache, it grows only once.
+/// For the next chunk. If the whole prompt needs a larger cache, that grows only once, or is found full right away.
 void Scheduler::make_room(const Slot& slot, int64_t tokens) {
   const int64_t held = std::ssize(slot.held);
   decoder_->make_room({slot.index, held, held + tokens}, held + std::ssize(slot.unread()));

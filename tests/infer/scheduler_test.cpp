@@ -439,6 +439,42 @@ TEST(Scheduler, OnAFullDeviceFinishedTextsGoFirstAndThenTheLongest) {
   rig.expect_scores(rig.requests.back());
 }
 
+TEST(Scheduler, APromptThatTheDeviceCannotHoldIsRefusedBeforeItsFirstChunk) {
+  const auto device = open_device("cpu");
+  WatchedDevice watched(*device);
+  Rig rig(watched, all_models(300)[0], 3);
+  watched.is_full = true;
+  // The second time, the block table is long enough already.
+  for (const int prefills : {0, 3}) {
+    const Request& doomed = rig.add(scored(random_ids(250, 1), 2));
+    rig.finish();
+    EXPECT_TRUE(refuses([&] { std::rethrow_exception(doomed.error); }, {"KV cache is full"}));
+    EXPECT_EQ(watched.prefills, prefills);
+    EXPECT_EQ(rig.generate(scored(random_ids(180, 2), 2)).finish, Finish::max_tokens);
+  }
+}
+
+TEST(Scheduler, OnAFullDeviceNoTextEndsForBlocksThatNoneNeeds) {
+  const auto device = open_device("cpu");
+  WatchedDevice watched(*device);
+  watched.is_full = true;
+  {
+    SCOPED_TRACE("a slot's earlier text has all the blocks, and the other slot's prompt goes first");
+    Rig rig(watched, all_models(300)[0], 2);
+    rig.generate(scored(random_ids(100, 1), 1));
+    rig.add(scored(random_ids(10, 2), 5));
+    rig.add(scored(random_ids(10, 3), 5));
+    rig.finish();
+    for (const Request& request : rig.requests) rig.expect_scores(request);
+  }
+  SCOPED_TRACE("a text ends with its prefill, just as the other needs a second block");
+  Rig rig(watched, all_models(300)[0], 2);
+  const Request& running = rig.add(scored(random_ids(60, 1), 20));
+  while (running.result.ids.size() < 5) rig.scheduler.advance();
+  rig.generate(scored(random_ids(10, 2), 1));
+  rig.expect_scores(running);
+}
+
 TEST(Scheduler, BrokenLogitsEndOnlyTheirOwnSequence) {
   const auto device = open_device("reference");
   Rig rig(*device, all_models(32)[0], 2);
