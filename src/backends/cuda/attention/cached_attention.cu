@@ -2,8 +2,6 @@
 
 #include "backends/cuda/attention/tiled_attention.h"
 #include "backends/cuda/runtime/overlap.cuh"
-#include "core/error.h"
-#include "core/mentions.h"
 
 // A thread block for each token and head, bound by the latency of reading the KV cache. A few lanes share a key, so
 // that hundreds of keys are on their way at once. Each such team keeps a running softmax, and they are merged at the
@@ -18,10 +16,9 @@ constexpr int kPerLane = op::Attention::kMaxHeadSize / kWarp;
 constexpr unsigned kBlockTokens = op::CachedAttention::kBlockTokens;
 /// Of a team, in one round.
 constexpr int kKeys = 4;
-/// A block table waits in shared memory, and the last round may look this far past its end.
+/// A block table waits in shared memory, and the last round may look this far past its end. That of
+/// the longest context takes 64 KiB, which every chip has beside the 16 for merging.
 constexpr int kSpareEntries = kKeys * kMostWarps * (kWarp / 8) / kBlockTokens;
-/// With the 16 KiB for merging, that stays within the 48 KiB that every kernel gets.
-constexpr int64_t kMostTableBlocks = 4096;
 
 template <typename T>
 struct Arguments {
@@ -206,10 +203,6 @@ Launch compile(Context& context, const op::CachedAttention& attention, const Ins
   const Operand& tables = call.inputs[Op::kBlockTables];
   const Operand& pool = call.inputs[Op::kPool];
   const auto length = static_cast<int>(qkv.rows() / tables.rows());
-  if (tables.columns() > kMostTableBlocks) {
-    refuse("on CUDA, a KV cache holds up to {} tokens of a text: lower {}", kMostTableBlocks * kBlockTokens,
-           option("context"));
-  }
   return with_type(qkv.dtype, [&]<typename T>() {
     const Arguments<T> p{attention,
                          pointer<T>(qkv),

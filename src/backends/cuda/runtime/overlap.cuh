@@ -29,6 +29,7 @@ Launch overlapping_launcher(const Context& context, void (*kernel)(Arguments), c
   // Code for an older chip may run here too, and it does not wait.
   const bool overlaps = context.overlaps_kernels && compiled.ptxVersion >= 90;
   return [=](cudaStream_t stream) {
+    reserve_shared_memory(kernel, geometry);
     cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{geometry.blocks, geometry.threads, static_cast<size_t>(geometry.shared_bytes),

@@ -178,13 +178,17 @@ inline Geometry threads_for(int64_t count) {
   return {static_cast<unsigned>(ceil_div(count, kThreads)), kThreads};
 }
 
+template <typename... Parameters>
+void reserve_shared_memory(void (*kernel)(Parameters...), const Geometry& geometry) {
+  if (geometry.shared_bytes == 0) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, geometry.shared_bytes),
+        "reserving shared memory");
+}
+
 template <typename... Parameters, typename... Arguments>
 Launch launcher(void (*kernel)(Parameters...), const Geometry& geometry, Arguments... arguments) {
   return [=](cudaStream_t stream) {
-    if (geometry.shared_bytes > 0) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, geometry.shared_bytes),
-            "reserving shared memory");
-    }
+    reserve_shared_memory(kernel, geometry);
     kernel<<<geometry.blocks, geometry.threads, geometry.shared_bytes, stream>>>(arguments...);
     check(cudaGetLastError(), "launching a kernel");
   };
