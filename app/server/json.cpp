@@ -18,6 +18,7 @@ class LimitedBuilder : public Builder {
  public:
   using Builder::Builder;
 
+  // NOLINTBEGIN(*-shadowing-base-method): the parser is a template, and calls these
   bool null() { return count() && Builder::null(); }
   bool boolean(bool value) { return count() && Builder::boolean(value); }
   bool number_integer(int64_t value) { return count() && Builder::number_integer(value); }
@@ -28,6 +29,7 @@ class LimitedBuilder : public Builder {
   bool start_array(size_t size) { return nest(1) && count() && Builder::start_array(size); }
   bool end_object() { return nest(-1) && Builder::end_object(); }
   bool end_array() { return nest(-1) && Builder::end_array(); }
+  // NOLINTEND(*-shadowing-base-method)
 
  private:
   bool count() {

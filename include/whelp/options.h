@@ -24,7 +24,7 @@ struct DeviceChoice {
 
 /// How files become text.
 struct TextOptions {
-  /// "utf-8", "utf-16le", "utf-16be", "windows-1252" or "latin-1". A byte-order mark overrides it; empty means UTF-8.
+  /// As iconv names it, such as "utf-16le" or "windows-1252". A byte-order mark overrides it; empty means UTF-8.
   std::string encoding;
   /// Takes the bytes as they are, with their byte-order marks and line ends.
   bool raw = false;

@@ -115,7 +115,7 @@ DataReport report_data(const DataReportOptions& options, const TrainCallbacks& c
       refuse("{} is for a preset, and {} has its own", option("tokenizer"), quote_path(model));
     }
     const fs::path folder = locate_model(model, ModelFiles::tokenizer, hub_callbacks(callbacks));
-    tokenizer = load_tokenizer(folder);
+    tokenizer = load_model_tokenizer(folder);
     positions = positions_in(folder);
   }
   const TrainingData data({.paths = options.data, .tokenizer = tokenizer.get(), .val_is_chosen = given.contains("val")},

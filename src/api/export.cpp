@@ -196,6 +196,7 @@ const Format& format_named(std::string_view name) {
   const auto* found = std::ranges::find(kFormats, name, &Format::name);
   if (found != kFormats.end()) return *found;
   std::vector<Phrase> choices;
+  choices.reserve(std::size(kFormats));
   for (const Format& format : kFormats) choices.push_back(option("format", format.name));
   if (name.empty()) refuse("name the format to write: {}", joined(choices, " or "));
   refuse("whelp cannot write {} {}; use {}", option("format"), quote(name), joined(choices, " or "));

@@ -56,8 +56,7 @@ std::string optimizers_defaults(const Setting& setting, const Presets& presets) 
 std::string default_value(const Setting& setting, const Presets& presets) {
   if (!setting.optimizers.empty()) return optimizers_defaults(setting, presets);
   const std::string name(setting.name);
-  const std::string own =
-      setting.derived == nullptr && setting.accepts(setting.initial) ? as_text(setting.initial) : "";
+  std::string own = setting.derived == nullptr && setting.accepts(setting.initial) ? as_text(setting.initial) : "";
   if (!presets.merged.contains(name)) return own;
   if (presets.all_set(name)) return std::string(kFromPreset);
   return fmt::format("{}, {}", kFromPreset, own.empty() ? "if any" : "or " + own);

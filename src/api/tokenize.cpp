@@ -10,6 +10,7 @@
 #include "io/signatures.h"
 #include "io/token_file.h"
 #include "text/streams.h"
+#include "weights/folder_source.h"
 #include "whelp/tokenizer.h"
 
 namespace whelp {
@@ -75,7 +76,7 @@ Tokenized tokenize_file(const fs::path& model, const TokenizeOptions& options, c
   if (!options.out.empty()) check_target(options);
   BlockReader reader(options.file);
   const std::unique_ptr<Tokenizer> tokenizer =
-      load_tokenizer(locate_model(model.string(), ModelFiles::tokenizer, {on_notice}));
+      load_model_tokenizer(locate_model(model.string(), ModelFiles::tokenizer, {on_notice}));
   std::optional<TokenFileWriter> writer;
   if (!options.out.empty()) writer.emplace(options.out, mark_of(*tokenizer, tokenizer->size()));
 

@@ -48,7 +48,7 @@ constexpr std::string_view format_as(DType dtype) {
 struct Precision {
   /// Of activations and of the weights' working copies.
   DType dtype = DType::f32;
-  /// In training, the products with hidden matrices are in fp8.
+  /// In training, the matmuls with hidden matrices are in fp8.
   bool fp8 = false;
 };
 

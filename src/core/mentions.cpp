@@ -78,7 +78,7 @@ std::optional<Mention> mention_from(std::string_view rows) {
       command = {name, value};
       continue;
     }
-    const OptionMention option{name, from_digit(*kind, Form::token), value};
+    OptionMention option{name, from_digit(*kind, Form::token), value};
     if (!command) return option;
     command->options.push_back(option);
   }

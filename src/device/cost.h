@@ -11,13 +11,13 @@ struct Cost {
   /// With the `positions` of some packed sequences, attention counts only the keys that their tokens see.
   explicit Cost(const Instruction& instruction, std::span<const int32_t> positions = {});
 
-  /// Those of products alone. One in 8 bits counts half.
+  /// Those of matmuls alone. One in 8 bits counts half.
   double flops = 0;
   /// Each operand read or written once.
   double bytes = 0;
 };
 
-/// The rates that a device reaches on one large product and on one large sum.
+/// The rates that a device reaches on one large matmul and on one large sum.
 struct Ceilings {
   Ceilings(Device& device, DType precision);
 

@@ -94,14 +94,14 @@ struct HeadSizes {
   [[nodiscard]] constexpr int64_t kv_column(int head) const { return head / group * head_size; }
 };
 
-/// The sizes of a product [m, k] · [k, n] whose operands are the instruction's first two inputs and first output.
+/// The sizes of a matmul [m, k] · [k, n] whose operands are the instruction's first two inputs and first output.
 struct MatmulSizes {
   int64_t m, n, k;
 
-  MatmulSizes(const op::Matmul& product, const Instruction& call)
+  MatmulSizes(const op::Matmul& matmul, const Instruction& call)
       : m(call.outputs[0].rows()),
         n(call.outputs[0].columns()),
-        k(product.transpose_a ? call.inputs[0].rows() : call.inputs[0].columns()) {}
+        k(matmul.transpose_a ? call.inputs[0].rows() : call.inputs[0].columns()) {}
 };
 
 }  // namespace whelp

@@ -37,7 +37,7 @@ struct GemvOptions {
 };
 Value gemv(Value x, Value matrix, const GemvOptions& options = {});
 
-Value batched_matmul(Value a, Value b, const op::BatchedMatmul& operation = {}, Value addend = {});
+Value batched_matmul(Value a, Value b, const op::BatchedMatmul& gemm = {}, Value addend = {});
 
 Value embedding(Value table, Value ids);
 

@@ -14,8 +14,10 @@ namespace {
 
 struct Curl {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares the name
 #define WHELP_FROM_LIBCURL(name) \
   decltype(&curl_##name) name = from_library<decltype(curl_##name)>("libcurl", 4, "curl_" #name)
+  // NOLINTEND(bugprone-macro-parentheses)
   WHELP_FROM_LIBCURL(easy_init);
   WHELP_FROM_LIBCURL(easy_cleanup);
   WHELP_FROM_LIBCURL(easy_reset);

@@ -14,8 +14,10 @@ namespace {
 
 struct Crypto {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares the name
 #define WHELP_FROM_LIBCRYPTO(name) \
   decltype(&EVP_##name) name = from_library<decltype(EVP_##name)>("libcrypto", 3, "EVP_" #name)
+  // NOLINTEND(bugprone-macro-parentheses)
   WHELP_FROM_LIBCRYPTO(sha256);
   WHELP_FROM_LIBCRYPTO(MD_CTX_new);
   WHELP_FROM_LIBCRYPTO(MD_CTX_free);

@@ -109,6 +109,7 @@ Pass Inspector::begin_probe(Graph& graph, size_t tokens) const {
 Inspector::Outputs Inspector::probe(Graph graph, std::span<const int32_t> tokens) {
   const int64_t length = padded_length(tokens.size());
   std::vector<std::string> names;
+  names.reserve(graph.outputs.size());
   for (const auto& output : graph.outputs) names.push_back(output.first);
   if (!probe_ || probe_->length != length || probe_->outputs != names) {
     probe_.reset();

@@ -19,10 +19,12 @@ class LimitedBuilder : public Builder {
  public:
   using Builder::Builder;
 
+  // NOLINTBEGIN(*-shadowing-base-method): the parser is a template, and calls these
   bool start_object(size_t size) { return ++depth_ <= kMaxJsonDepth && Builder::start_object(size); }
   bool start_array(size_t size) { return ++depth_ <= kMaxJsonDepth && Builder::start_array(size); }
   bool end_object() { return --depth_ >= 0 && Builder::end_object(); }
   bool end_array() { return --depth_ >= 0 && Builder::end_array(); }
+  // NOLINTEND(*-shadowing-base-method)
 
  private:
   int depth_ = 0;

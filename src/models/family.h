@@ -61,6 +61,8 @@ struct Family {
   std::string title;
   /// transformers' class, if it has one.
   std::string_view class_name;
+  /// transformers' class for a vocab.json whose settings name none, if whelp reads it.
+  std::string_view tokenizer_class;
   /// Refuses a key with which transformers would compute something else, and sizes that make no model.
   std::function<ModelSpec(ConfigReader& file)> read;
 

@@ -38,7 +38,7 @@ Rows common_rows(const Call& call) {
 
 /// Without `details`, they say which operands are numbers.
 Value record(std::string function, const std::vector<Operand>& operands, Formula formula,
-             std::optional<std::string> details = {}) {
+             const std::optional<std::string>& details = {}) {
   if (std::ranges::none_of(operands, [](const Operand& operand) { return operand.value.has_value(); })) {
     refuse("{}: it needs a value among its operands, and has only numbers", function);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
@@ -166,6 +167,9 @@ std::unique_ptr<Tokenizer> learn_tokenizer(std::span<const std::string_view> tex
 
 /// Writes tokenizer.json, tokenizer_config.json and what else the tokenizer was loaded with, each atomically.
 void save_tokenizer(const std::filesystem::path& folder, const Tokenizer& tokenizer);
-std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder);
+/// transformers' tokenizer class for a model_type, or nothing. It matters only to a vocab.json whose settings name
+/// none.
+using TokenizerClassOf = std::function<std::string_view(std::string_view model_type)>;
+std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder, const TokenizerClassOf& class_of = {});
 
 }  // namespace whelp

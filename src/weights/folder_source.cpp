@@ -9,6 +9,7 @@
 #include "core/mentions.h"
 #include "io/json.h"
 #include "io/messages.h"
+#include "models/registry.h"
 
 namespace whelp {
 namespace {
@@ -51,7 +52,7 @@ class FolderSource final : public ModelSource {
 
   [[nodiscard]] nlohmann::json config() const override { return read_json_object(folder_ / kConfigFile); }
   [[nodiscard]] std::string config_origin() const override { return quote_path(folder_ / kConfigFile); }
-  [[nodiscard]] std::unique_ptr<Tokenizer> tokenizer() const override { return load_tokenizer(folder_); }
+  [[nodiscard]] std::unique_ptr<Tokenizer> tokenizer() const override { return load_model_tokenizer(folder_); }
   [[nodiscard]] const Metadata& metadata() const override { return files_.front().metadata(); }
   [[nodiscard]] StoredWeight read(const Parameter& parameter) const override { return view(key_of(parameter)); }
 
@@ -143,6 +144,13 @@ void FolderSource::check_contents(std::span<const Parameter> parameters) const {
 }  // namespace
 
 bool has_model_weights(const fs::path& folder) { return has(folder, kWeightsFile) || has(folder, kShardIndexFile); }
+
+std::unique_ptr<Tokenizer> load_model_tokenizer(const std::filesystem::path& folder) {
+  return load_tokenizer(folder, [](std::string_view model_type) {
+    const Family* family = find_family(model_type);
+    return family == nullptr ? std::string_view() : family->tokenizer_class;
+  });
+}
 
 std::unique_ptr<ModelSource> open_model_folder(const fs::path& folder) {
   if (!has_model_weights(folder)) refuse_folder(folder);

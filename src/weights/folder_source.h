@@ -17,6 +17,9 @@ constexpr const char* kShardIndexFile = "model.safetensors.index.json";
 /// Whether it has the one file or the index.
 bool has_model_weights(const std::filesystem::path& folder);
 
+/// It needs no weights, nor a config.json of a family that whelp has.
+std::unique_ptr<Tokenizer> load_model_tokenizer(const std::filesystem::path& folder);
+
 std::unique_ptr<ModelSource> open_model_folder(const std::filesystem::path& folder);
 
 }  // namespace whelp

@@ -11,6 +11,7 @@
 #include "io/messages.h"
 #include "models/registry.h"
 #include "nn/limits.h"
+#include "weights/folder_source.h"
 #include "weights/generation_config.h"
 #include "weights/packed_model.h"
 
@@ -85,7 +86,7 @@ void ModelStore::open_base(const std::shared_ptr<const Definition>& definition, 
   parameters_ = parameters_of(architecture());
 
   if (base_path_ != path_ && (exists_here(path_ / "tokenizer.json") || exists_here(path_ / "vocab.json"))) {
-    tokenizer_ = load_tokenizer(path_);
+    tokenizer_ = load_model_tokenizer(path_);
     inherit_generation_config(*tokenizer_, base_path_);
   } else {
     tokenizer_ = source_->tokenizer();

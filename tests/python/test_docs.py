@@ -13,7 +13,7 @@ COMMANDS = ("train", "data", "generate", "chat", "serve", "eval", "tokenize", "e
 BLOCK = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9_-]*")
 # Those of srun and TensorBoard, and the made-up setting of CONTRIBUTING.md.
-OTHER_FLAGS = {"--pty", "--logdir", "--hold-steps"}
+OTHER_FLAGS = {"--pty", "--logdir", "--restart-every"}
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(REPOSITORY).as_posix())
 

@@ -213,6 +213,16 @@ def test_vocab_json_with_merges_txt(agrees, tmp_path, family, kind):
     agrees(tmp_path, text, AutoTokenizer.from_pretrained(tmp_path)(text)["input_ids"])
 
 
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+def test_vocab_json_without_a_class_goes_by_the_family(agrees, tmp_path, family):
+    from transformers import AutoTokenizer
+
+    build(**FAMILIES[family]).model.save(str(tmp_path))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    text = random_text(family, 2000)
+    agrees(tmp_path, text, AutoTokenizer.from_pretrained(tmp_path)(text)["input_ids"])
+
+
 def test_transformers_agrees_with_a_learned_vocabulary(agrees):
     """The C++ tests hold what whelp learns and saves to these files."""
     from transformers import AutoTokenizer

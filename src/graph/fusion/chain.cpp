@@ -30,6 +30,7 @@ class FormulaWriter {
       const Node& member = graph_.nodes[index];
       const op::Primitive primitive = as_primitive(graph_, member).value();
       std::vector<Name> arguments;
+      arguments.reserve(member.inputs.size());
       for (const ValueId id : member.inputs) {
         arguments.push_back(id == kAbsent ? constant(primitive.constants.at(arguments.size()))
                                           : name_of(id, primitive.first_column));

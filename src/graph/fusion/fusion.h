@@ -20,7 +20,7 @@ enum class Fusion : uint8_t {
 
   fp8_matmul_to_fp8,    // fp8_matmul → gelu or gelu_grad → to_fp8
   attention_grad_sums,  // attention_grad → sum_rows
-  projections,          // a product that gives neurons → relu_rotate, relu_gate or the gradient of either
+  projections,          // a matmul that gives neurons → relu_rotate, relu_gate or the gradient of either
   dequantized_matmul,   // dequantize → matmul
   matmul_swiglu,        // matmul → swiglu or swiglu_grad
 
@@ -28,7 +28,7 @@ enum class Fusion : uint8_t {
 };
 
 std::set<Fusion> all_fusions();
-/// All but the five from fp8_matmul_to_fp8 on, which pay only where an epilogue runs beside the next product.
+/// All but the five from fp8_matmul_to_fp8 on, which pay only where an epilogue runs beside the next matmul.
 std::set<Fusion> common_fusions();
 
 void fuse(Graph& graph, const std::set<Fusion>& rules);

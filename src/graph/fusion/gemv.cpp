@@ -7,7 +7,7 @@ namespace {
 
 using Fused = op::FusedGemv;
 
-/// Each product that reads a norm's result computes the norm again, which for a few rows is cheaper than a kernel. The
+/// Each GEMV that reads a norm's result computes the norm again, which for a few rows is cheaper than a kernel. The
 /// last one takes it out of the graph.
 void absorb_norm(const Matcher& graph, Rewrite& rewrite, Fused& attributes) {
   std::vector<ValueId>& inputs = rewrite.node.inputs;
@@ -42,13 +42,13 @@ std::optional<std::array<int, 2>> silu_before(const Matcher& graph, int last, Va
 }
 
 void absorb_reader(const Matcher& graph, Rewrite& rewrite, Fused& attributes) {
-  const ValueId product = rewrite.node.outputs[0];
-  if (!graph.is_private(product)) return;
-  const int reader = graph.uses.readers[product].front();
+  const ValueId result = rewrite.node.outputs[0];
+  if (!graph.is_private(result)) return;
+  const int reader = graph.uses.readers[result].front();
   const std::vector<ValueId>& read = graph[reader].inputs;
-  const auto silu = silu_before(graph, reader, product);
+  const auto silu = silu_before(graph, reader, result);
   ValueId other = silu ? graph[silu->front()].inputs[0] : kAbsent;
-  if (graph.as<op::Add>(reader)) other = read[read[0] == product ? 1 : 0];
+  if (graph.as<op::Add>(reader)) other = read[read[0] == result ? 1 : 0];
   if (other != kAbsent && graph.uses.definition[other] >= rewrite.at) return;
 
   if (graph.as<op::Gelu>(reader)) {
@@ -68,9 +68,9 @@ void absorb_reader(const Matcher& graph, Rewrite& rewrite, Fused& attributes) {
 
 }  // namespace
 
-std::optional<Rewrite> gemv(const Matcher& graph, int product) {
-  if (graph.as<op::Gemv>(product) == nullptr) return std::nullopt;
-  Rewrite rewrite{product, fused(Fused{}, graph[product].inputs, graph[product].outputs), {}};
+std::optional<Rewrite> gemv(const Matcher& graph, int index) {
+  if (graph.as<op::Gemv>(index) == nullptr) return std::nullopt;
+  Rewrite rewrite{index, fused(Fused{}, graph[index].inputs, graph[index].outputs), {}};
   rewrite.node.inputs.resize(Fused::kOther + 1, kAbsent);
   Fused attributes;
   absorb_norm(graph, rewrite, attributes);

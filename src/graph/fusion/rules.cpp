@@ -27,12 +27,12 @@ std::optional<Rewrite> residual_norm(const Matcher& graph, int add) {
 
 std::optional<Rewrite> matmul_gelu(const Matcher& graph, int matmul) {
   if (!graph.is_plain_matmul(matmul)) return std::nullopt;
-  const ValueId product = graph[matmul].outputs[0];
-  const auto gelu = graph.reader<op::Gelu>(product);
+  const ValueId preactivation = graph[matmul].outputs[0];
+  const auto gelu = graph.reader<op::Gelu>(preactivation);
   if (!gelu) return std::nullopt;
   return Rewrite{matmul,
                  fused(op::MatmulGelu{*graph.as<op::Matmul>(matmul)}, graph[matmul].inputs,
-                       {graph[*gelu].outputs[0], graph.is_private(product) ? kAbsent : product}),
+                       {graph[*gelu].outputs[0], graph.is_private(preactivation) ? kAbsent : preactivation}),
                  {*gelu}};
 }
 
@@ -70,15 +70,15 @@ std::optional<Rewrite> accumulate(const Matcher& graph, int add) {
 
 std::optional<Rewrite> matmul_gelu_grad(const Matcher& graph, int matmul) {
   if (!graph.is_plain_matmul(matmul)) return std::nullopt;
-  const Node& product = graph[matmul];
-  const auto grad = graph.reader<op::GeluGrad>(product.outputs[0]);
-  if (!grad || product.inputs[op::Matmul::kBias] != kAbsent || !graph.is_private(product.outputs[0])) {
+  const Node& gemm = graph[matmul];
+  const auto grad = graph.reader<op::GeluGrad>(gemm.outputs[0]);
+  if (!grad || gemm.inputs[op::Matmul::kBias] != kAbsent || !graph.is_private(gemm.outputs[0])) {
     return std::nullopt;
   }
   const ValueId dx = graph[*grad].outputs[0];
   Rewrite rewrite{matmul,
                   fused(op::MatmulGeluGrad{*graph.as<op::Matmul>(matmul)},
-                        {product.inputs[0], product.inputs[1], graph[*grad].inputs[1]}, {dx, kAbsent}),
+                        {gemm.inputs[0], gemm.inputs[1], graph[*grad].inputs[1]}, {dx, kAbsent}),
                   {*grad}};
   if (const auto sum = graph.reader<op::SumRows>(dx)) absorb_sum(rewrite, graph, *sum);
   return rewrite;

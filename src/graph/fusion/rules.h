@@ -47,7 +47,7 @@ struct Matcher {
     return std::nullopt;
   }
 
-  /// A product in its inputs' type that is written, not added.
+  /// A matmul in its inputs' type that is written, not added.
   [[nodiscard]] bool is_plain_matmul(int index) const {
     if (as<op::Matmul>(index) == nullptr) return false;
     const Node& node = graph.nodes[index];
@@ -92,7 +92,7 @@ inline void absorb_sum(Rewrite& rewrite, const Matcher& graph, int sum) {
   rewrite.absorbed.push_back(sum);
 }
 
-std::optional<Rewrite> gemv(const Matcher& graph, int product);
+std::optional<Rewrite> gemv(const Matcher& graph, int index);
 
 std::optional<Rewrite> residual_norm(const Matcher& graph, int add);
 std::optional<Rewrite> matmul_gelu(const Matcher& graph, int matmul);

@@ -72,6 +72,7 @@ constexpr auto kMatrices = std::to_array<Named<Quantization Config::*>>(
 
 std::vector<std::string_view> names_in(const auto& table) {
   std::vector<std::string_view> names;
+  names.reserve(std::size(table));
   for (const auto& entry : table) names.emplace_back(entry.name);
   return names;
 }
@@ -192,7 +193,8 @@ ModelSpec read(ConfigReader& file) {
   if (config.neurons % 2 != 0) {
     refuse("the number of neurons in a head must be even, because they rotate in pairs, not {}", config.neurons);
   }
-  return {.sizes = config,
+  const nn::Sizes& sizes = config;
+  return {.sizes = sizes,
           .logits = [=](const nn::Scope& root) { return logits(root, config); },
           .inherited_settings = [=](const SettingValues& given) { return inherited_formats(config, given); }};
 }

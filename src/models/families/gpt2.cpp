@@ -119,7 +119,8 @@ ModelSpec read(ConfigReader& file) {
     file.write(key, shortest(config.dropout));
   }
   refuse_the_unsupported(file, config);
-  return {config, [=](const nn::Scope& root) { return logits(root, config); }, [=] { return gguf(config); }};
+  const nn::Sizes& sizes = config;
+  return {sizes, [=](const nn::Scope& root) { return logits(root, config); }, [=] { return gguf(config); }};
 }
 
 void check_settings(const SettingValues& run, bool from_scratch) {
@@ -132,6 +133,7 @@ Family gpt2() {
   return {.model_type = "gpt2",
           .title = "GPT-2",
           .class_name = "GPT2LMHeadModel",
+          .tokenizer_class = "GPT2Tokenizer",
           .read = read,
           .is_default = true,
           .presets = {"gpt2-tiny", "gpt2-char", {{"gpt2-124m", "openai-community/gpt2"}}},

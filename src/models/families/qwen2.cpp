@@ -17,6 +17,10 @@ ModelSpec read(ConfigReader& file) {
 
 }  // namespace
 
-Family qwen2() { return transformer_family("qwen2", "Qwen2", "Qwen2ForCausalLM", read); }
+Family qwen2() {
+  Family family = transformer_family("qwen2", "Qwen2", "Qwen2ForCausalLM", read);
+  family.tokenizer_class = "Qwen2Tokenizer";
+  return family;
+}
 
 }  // namespace whelp::family

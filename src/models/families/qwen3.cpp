@@ -18,6 +18,10 @@ ModelSpec read(ConfigReader& file) {
 
 }  // namespace
 
-Family qwen3() { return transformer_family("qwen3", "Qwen3", "Qwen3ForCausalLM", read); }
+Family qwen3() {
+  Family family = transformer_family("qwen3", "Qwen3", "Qwen3ForCausalLM", read);
+  family.tokenizer_class = "Qwen2Tokenizer";
+  return family;
+}
 
 }  // namespace whelp::family

@@ -93,8 +93,8 @@ class Translator {
 
   std::optional<int> take_number(int base = 10, size_t most_digits = 8) {
     int number = 0;
-    const char* end = rest_.data() + (rest_.starts_with('-') ? 0 : std::min(most_digits, rest_.size()));
-    const auto parsed = std::from_chars(rest_.data(), end, number, base);
+    const std::string_view digits = rest_.substr(0, rest_.starts_with('-') ? 0 : most_digits);
+    const auto parsed = std::from_chars(digits.data(), digits.data() + digits.size(), number, base);
     if (parsed.ec != std::errc{}) return std::nullopt;
     rest_.remove_prefix(parsed.ptr - rest_.data());
     return number;
@@ -108,6 +108,7 @@ class Translator {
     is_local_ = neighbours_.size() <= kMaxNeighboursBytes;
   }
 
+  // NOLINTBEGIN(misc-no-recursion): kMaxDepth deep at most
   Part alternatives(Mode mode) {
     if (++mode.depth > kMaxDepth) refuse("it is nested over {} deep", kMaxDepth);
     Part any = sequence(mode);
@@ -280,6 +281,7 @@ class Translator {
     }
     return set + ']';
   }
+  // NOLINTEND(misc-no-recursion)
 
   static std::string property(std::string_view name, bool negated) {
     const std::string key = lower_case(name);

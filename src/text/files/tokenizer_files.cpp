@@ -36,10 +36,10 @@ json read_merges(const fs::path& path) {
 }
 
 /// These two files do not say how text is split: that goes by the tokenizer's class.
-json from_vocabulary_and_merges(const fs::path& folder, TokenizerSettings& settings) {
-  const std::string kind = settings.kind();
-  const bool qwen = kind.starts_with("Qwen2Tokenizer") || kind == "qwen2" || kind == "qwen3";
-  if (!qwen && !kind.empty() && !kind.starts_with("GPT2Tokenizer") && kind != "gpt2") {
+json from_vocabulary_and_merges(const fs::path& folder, TokenizerSettings& settings, const TokenizerClassOf& class_of) {
+  const std::string kind = settings.kind(class_of);
+  const bool qwen = kind.starts_with("Qwen2Tokenizer");
+  if (!qwen && !kind.empty() && !kind.starts_with("GPT2Tokenizer")) {
     refuse("{} has a vocab.json for {}, but whelp reads one only for GPT-2 and Qwen; add the model's tokenizer.json",
            quote_path(folder), quote(kind));
   }
@@ -99,7 +99,7 @@ void save_tokenizer(const fs::path& folder, const Tokenizer& tokenizer) {
   save_settings(folder, tokenizer);
 }
 
-std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder) {
+std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder, const TokenizerClassOf& class_of) {
   std::error_code ignored;
   const bool whole = fs::exists(folder / kTokenizerFile, ignored);
   const bool in_two = !whole && fs::exists(folder / "vocab.json", ignored);
@@ -110,7 +110,8 @@ std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder) {
         quote_path(folder));
   }
   TokenizerSettings settings(folder);
-  json file = in_two ? from_vocabulary_and_merges(folder, settings) : read_json_object(folder / kTokenizerFile);
+  json file =
+      in_two ? from_vocabulary_and_merges(folder, settings, class_of) : read_json_object(folder / kTokenizerFile);
   settings.add_tokens(file);
   bpe::Spec spec = bpe::read_spec(
       file, in_two ? quote_path(folder / "vocab.json") + " with merges.txt" : quote_path(folder / kTokenizerFile));

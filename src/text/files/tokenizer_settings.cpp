@@ -140,9 +140,12 @@ TokenizerSettings::TokenizerSettings(const fs::path& folder) : source_(quote_pat
 
 const json& TokenizerSettings::at(std::string_view key) const { return member(config_, key); }
 
-std::string TokenizerSettings::kind() const {
-  const json& name = at("tokenizer_class").is_string() ? at("tokenizer_class") : member(model_, "model_type");
-  return name.is_string() ? name.get<std::string>() : "";
+std::string TokenizerSettings::kind(const TokenizerClassOf& class_of) const {
+  if (const json& named = at("tokenizer_class"); named.is_string()) return named.get<std::string>();
+  const json& type = member(model_, "model_type");
+  std::string model_type = type.is_string() ? type.get<std::string>() : "";
+  const std::string_view usual = class_of ? class_of(model_type) : "";
+  return usual.empty() ? model_type : std::string(usual);
 }
 
 std::optional<std::string> TokenizerSettings::token(std::string_view key) const {

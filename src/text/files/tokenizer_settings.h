@@ -15,8 +15,8 @@ class TokenizerSettings {
 
   /// A key of tokenizer_config.json or special_tokens_map.json.
   [[nodiscard]] const nlohmann::json& at(std::string_view key) const;
-  /// The tokenizer_class, or else config.json's model_type; empty if there is neither.
-  [[nodiscard]] std::string kind() const;
+  /// The tokenizer_class, or else that of config.json's model_type, or else that type; empty if there is none.
+  [[nodiscard]] std::string kind(const TokenizerClassOf& class_of) const;
   /// The text of the token that a key such as "bos_token" names.
   [[nodiscard]] std::optional<std::string> token(std::string_view key) const;
   void default_token(const std::string& key, std::string_view text);

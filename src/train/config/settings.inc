@@ -49,7 +49,7 @@ WHELP_SETTING(std::string, format, "auto", "File format", .choices = {kDataForma
               .on_resume = free, .shapes_data = true,
               .details = "For files whose names mislead. `quoted` and `unquoted` are for a table whose quotes are "
                          "ambiguous.")
-WHELP_SETTING(std::string, encoding, "", "Text encoding: utf-8, utf-16le, utf-16be, windows-1252 or latin-1",
+WHELP_SETTING(std::string, encoding, "", "Text encoding, as iconv names it: utf-8, utf-16le, windows-1252 and so on",
               .on_resume = free, .shapes_data = true, .details = "By default UTF-8. A byte-order mark overrides it.")
 WHELP_SETTING(bool, raw, false, "Keep byte-order marks and line ends as they are", .on_resume = free,
               .shapes_data = true)

@@ -30,17 +30,17 @@ Lookahead lookahead(const View& matrix, Range rows, Range columns) {
 
 /// What to fetch during one block of a GEMM: the next block of a or of c, whichever is larger, and a share of the
 /// next block of b.
-Lookaheads next_blocks(const ViewGemm& p, Range rows, Range columns, Range inner) {
+Lookaheads next_blocks(const ViewGemm& gemm, Range rows, Range columns, Range inner) {
   const auto after = [](Range piece, int64_t end) { return Range{piece.end, std::min(piece.end + piece.size(), end)}; };
-  const Range next_rows = after(rows, p.m);
-  Lookaheads next{inner.size() >= columns.size() ? lookahead(p.a, next_rows, inner)
-                                                 : lookahead(p.c, next_rows, columns)};
+  const Range next_rows = after(rows, gemm.m);
+  Lookaheads next{inner.size() >= columns.size() ? lookahead(gemm.a, next_rows, inner)
+                                                 : lookahead(gemm.c, next_rows, columns)};
 
-  next[1] = columns.end < p.n ? lookahead(p.b, inner, after(columns, p.n))
-                              : lookahead(p.b, after(inner, p.k), {0, columns.size()});
-  const int64_t first = next[1].rows * rows.begin / p.m;
+  next[1] = columns.end < gemm.n ? lookahead(gemm.b, inner, after(columns, gemm.n))
+                                 : lookahead(gemm.b, after(inner, gemm.k), {0, columns.size()});
+  const int64_t first = next[1].rows * rows.begin / gemm.m;
   next[1].row += first * next[1].stride;
-  next[1].rows = next[1].rows * rows.end / p.m - first;
+  next[1].rows = next[1].rows * rows.end / gemm.m - first;
   return next;
 }
 
@@ -52,56 +52,56 @@ LocalGemm::LocalGemm(Scratch& scratch, int parts, Machine machine)
       panels_(scratch.reserve(parts, kPanelFloats)),
       c_(scratch.reserve(parts, kF32BlockSide * kF32BlockSide)) {}
 
-void LocalGemm::operator()(const Instruction& call, int part, const ViewGemm& p) const {
-  if (p.c.dtype == DType::f32) return multiply_into_f32(call, part, p);
-  const RowRoutines& routines = machine_.simd->rows(p.c.dtype);
+void LocalGemm::operator()(const Instruction& call, int part, const ViewGemm& gemm) const {
+  if (gemm.c.dtype == DType::f32) return multiply_into_f32(call, part, gemm);
+  const RowRoutines& routines = machine_.simd->rows(gemm.c.dtype);
   const Floats in_f32{c_.of(call, part), kF32BlockSide};
-  Range{0, p.m}.for_each_piece(kF32BlockSide, [&](Range rows) {
-    Range{0, p.n}.for_each_piece(kF32BlockSide, [&](Range columns) {
+  Range{0, gemm.m}.for_each_piece(kF32BlockSide, [&](Range rows) {
+    Range{0, gemm.n}.for_each_piece(kF32BlockSide, [&](Range columns) {
       multiply_into_f32(call, part,
-                        {p.a.from(rows.begin), p.b.from(0, columns.begin), View(in_f32), rows.size(), columns.size(),
-                         p.k, false, p.reach + rows.begin - columns.begin});
+                        {gemm.a.from(rows.begin), gemm.b.from(0, columns.begin), View(in_f32), rows.size(),
+                         columns.size(), gemm.k, false, gemm.reach + rows.begin - columns.begin});
       for (int64_t r = 0; r < rows.size(); ++r) {
-        std::byte* target = p.c.from(rows.begin + r, columns.begin).data;
-        routines.blend(in_f32[r], 1, p.accumulate ? target : nullptr, 1, target, columns.size());
+        std::byte* target = gemm.c.from(rows.begin + r, columns.begin).data;
+        routines.blend(in_f32[r], 1, gemm.accumulate ? target : nullptr, 1, target, columns.size());
       }
     });
   });
 }
 
-void LocalGemm::multiply_into_f32(const Instruction& call, int part, const ViewGemm& p) const {
+void LocalGemm::multiply_into_f32(const Instruction& call, int part, const ViewGemm& gemm) const {
   float* copy = a_.of(call, part);
-  if (p.m <= kSkinnyRows && !p.a.is_transposed) return multiply_skinny(p, copy);
+  if (gemm.m <= kSkinnyRows && !gemm.a.is_transposed) return multiply_skinny(gemm, copy);
 
   float* panels = panels_.of(call, part);
-  const PanelRoutines::Packing& packing = machine_.panels->packing(p.b.dtype);
-  const auto pack = p.b.is_transposed ? packing.transposed : packing.straight;
-  const int64_t depth = round_up(std::min(p.k, kDepth), kPanelDepthUnit);
+  const PanelRoutines::Packing& packing = machine_.panels->packing(gemm.b.dtype);
+  const auto pack = gemm.b.is_transposed ? packing.transposed : packing.straight;
+  const int64_t depth = round_up(std::min(gemm.k, kDepth), kPanelDepthUnit);
   const int64_t width = std::min(kMostColumns, kPanelFloats / depth / kWidestPanel * kWidestPanel);
-  const int64_t height = p.a.is_transposed ? kTransposedRows : kRows;
+  const int64_t height = gemm.a.is_transposed ? kTransposedRows : kRows;
 
-  Range{0, p.k}.for_each_piece(depth, [&](Range inner) {
-    Range{0, p.n}.for_each_piece(width, [&](Range columns) {
-      pack(p.b.from(inner.begin, columns.begin).data, p.b.stride, columns.size(), inner.size(), panels);
-      Range{0, p.m}.for_each_piece(height, [&](Range rows) {
-        const int64_t reach = p.reach + rows.begin - columns.begin;
+  Range{0, gemm.k}.for_each_piece(depth, [&](Range inner) {
+    Range{0, gemm.n}.for_each_piece(width, [&](Range columns) {
+      pack(gemm.b.from(inner.begin, columns.begin).data, gemm.b.stride, columns.size(), inner.size(), panels);
+      Range{0, gemm.m}.for_each_piece(height, [&](Range rows) {
+        const int64_t reach = gemm.reach + rows.begin - columns.begin;
         if (reach + rows.size() <= 1) return;
-        machine_.panels->multiply({gather(p.a.from(rows.begin, inner.begin), rows.size(), inner.size(), copy),
-                                   p.a.is_transposed, panels, p.c.from(rows.begin, columns.begin).floats(), rows.size(),
-                                   columns.size(), inner.size(), p.accumulate || inner.begin > 0, reach,
-                                   next_blocks(p, rows, columns, inner)});
+        machine_.panels->multiply({gather(gemm.a.from(rows.begin, inner.begin), rows.size(), inner.size(), copy),
+                                   gemm.a.is_transposed, panels, gemm.c.from(rows.begin, columns.begin).floats(),
+                                   rows.size(), columns.size(), inner.size(), gemm.accumulate || inner.begin > 0, reach,
+                                   next_blocks(gemm, rows, columns, inner)});
       });
     });
   });
 }
 
-void LocalGemm::multiply_skinny(const ViewGemm& p, float* f32_a) const {
-  const RowRoutines& routines = machine_.simd->rows(p.b.dtype);
-  const auto multiply = p.b.is_transposed ? routines.dot_rows : routines.mix_rows;
-  for (int64_t r = 0; r < p.m && !p.accumulate; ++r) std::fill_n(p.c.floats()[r], p.n, 0.F);
-  Range{0, p.k}.for_each_piece(kDepth, [&](Range inner) {
-    multiply({gather(p.a.from(0, inner.begin), p.m, inner.size(), f32_a), p.b.from(inner.begin).data, p.b.stride,
-              p.c.floats(), p.m, p.n, inner.size()});
+void LocalGemm::multiply_skinny(const ViewGemm& gemm, float* f32_a) const {
+  const RowRoutines& routines = machine_.simd->rows(gemm.b.dtype);
+  const auto multiply = gemm.b.is_transposed ? routines.dot_rows : routines.mix_rows;
+  for (int64_t r = 0; r < gemm.m && !gemm.accumulate; ++r) std::fill_n(gemm.c.floats()[r], gemm.n, 0.F);
+  Range{0, gemm.k}.for_each_piece(kDepth, [&](Range inner) {
+    multiply({gather(gemm.a.from(0, inner.begin), gemm.m, inner.size(), f32_a), gemm.b.from(inner.begin).data,
+              gemm.b.stride, gemm.c.floats(), gemm.m, gemm.n, inner.size()});
   });
 }
 

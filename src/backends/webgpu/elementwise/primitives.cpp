@@ -116,6 +116,7 @@ void lower(Lowering& out, const op::Elementwise& elementwise, const Instruction&
     const FormulaCall layout(formula, call);
     const int64_t lanes = layout.moves_in_vectors_of(4) ? 4 : 1;
     std::vector<const Operand*> cut;
+    cut.reserve(layout.reads.size() + layout.writes.size());
     for (const Access& read : layout.reads) cut.push_back(read.row_stride == 0 ? nullptr : &call.inputs[read.operand]);
     for (const Access& write : layout.writes) cut.push_back(&call.outputs[write.operand]);
     for (const Run& run : runs(layout.is_flat ? layout.columns / lanes : layout.rows, cut)) {

@@ -204,7 +204,8 @@ GgufLayout transformer_gguf(std::string_view architecture, const TransformerConf
 
 ModelSpec transformer_model(const TransformerConfig& config, TransformerBlock block,
                             std::function<GgufLayout(const TransformerConfig&)> gguf) {
-  ModelSpec spec{config, [config, block = std::move(block)](const nn::Scope& root) {
+  const nn::Sizes& sizes = config;
+  ModelSpec spec{sizes, [config, block = std::move(block)](const nn::Scope& root) {
                    return transformer_logits(root, config, block);
                  }};
   if (gguf) spec.gguf = std::bind_front(std::move(gguf), config);
