@@ -158,6 +158,7 @@ Value apply_scalar(Scalar function, std::vector<ValueOrNumber> arguments) {
 
 void gradient_rule(const op::Primitive& primitive, Backward& node) {
   std::vector<ValueOrNumber> arguments;
+  arguments.reserve(node.inputs());
   for (int i = 0; i < node.inputs(); ++i) {
     arguments.push_back(node.input(i) ? ValueOrNumber(node.input(i)) : primitive.constants.at(i));
   }
@@ -210,6 +211,7 @@ std::vector<Value> split(Value x, std::span<const int64_t> widths) {
 
 void gradient_rule(const op::Split&, Backward& node) {
   std::vector<Value> parts;
+  parts.reserve(node.outputs());
   for (int i = 0; i < node.outputs(); ++i) {
     parts.push_back(node.dy(i) ? node.dy(i) : constant(node.input(0).graph(), node.output(i).type(), 0));
   }
