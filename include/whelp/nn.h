@@ -131,7 +131,8 @@ Value stacked_linear(const Scope& scope, const Value& x, const std::vector<Proje
                      const StackedLinearOptions& options = {});
 
 Value layer_norm(const Scope& scope, const Value& x, float epsilon = 1e-5F, bool bias = true);
-Value rms_norm(const Scope& scope, const Value& x, float epsilon = 1e-5F);
+/// It scales by offset + weight, which starts at 1. Gemma's offset is 1.
+Value rms_norm(const Scope& scope, const Value& x, float epsilon = 1e-5F, float offset = 0);
 /// These two have no parameters.
 Value layer_norm(const Value& x, float epsilon = 1e-5F);
 Value rms_norm(const Value& x, float epsilon = 1e-5F);
@@ -150,6 +151,14 @@ struct AttentionOptions {
   /// Each head's queries and keys get an RMSNorm before they are rotated: `scope / "q_norm"` and `scope / "k_norm"`.
   bool qk_norm = false;
   float qk_norm_epsilon = 1e-5F;
+  /// As rms_norm's offset.
+  float qk_norm_offset = 0;
+  /// If not 0, it multiplies the scores in place of 1 / sqrt(a head's size).
+  double scale = 0;
+  /// If not 0, only so many of a head's first columns rotate, and the base or the frequencies are for their pairs.
+  int64_t rotary_size = 0;
+  /// Multiplies the rotated columns of both queries and keys, as YaRN and LongRoPE do.
+  double rotary_scale = 1;
 };
 /// Each token attends to itself and to those before it in its document. The result is as wide as the queries.
 Value causal_attention(const Scope& scope, const Value& queries, const Value& keys, const Value& values,

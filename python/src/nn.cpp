@@ -103,14 +103,18 @@ void bind_attention(nb::module_& module, const char* description, const auto&...
       "causal_attention",
       [](const Scope& scope, const Inputs&... inputs, int heads, std::optional<int> kv_heads, float dropout,
          std::optional<double> base, const std::optional<std::vector<double>>& frequencies, std::optional<int> window,
-         bool qk_norm, float eps) {
-        return nn::causal_attention(scope, inputs...,
-                                    {heads, kv_heads.value_or(0), dropout, base.value_or(0),
-                                     frequencies.value_or(std::vector<double>{}), window.value_or(0), qk_norm, eps});
+         bool qk_norm, float eps, float offset, std::optional<double> scale, std::optional<int64_t> rotary_size,
+         double rotary_scale) {
+        if (scale == 0) throw nb::value_error("scale must be above 0, or None for 1 / sqrt(a head's size)");
+        return nn::causal_attention(
+            scope, inputs...,
+            {heads, kv_heads.value_or(0), dropout, base.value_or(0), frequencies.value_or(std::vector<double>{}),
+             window.value_or(0), qk_norm, eps, offset, scale.value_or(0), rotary_size.value_or(0), rotary_scale});
       },
       "scope"_a, names..., nb::kw_only(), "heads"_a, "kv_heads"_a = nb::none(), "dropout"_a = 0.0,
       "rotary_base"_a = nb::none(), "rotary_frequencies"_a = nb::none(), "window"_a = nb::none(), "qk_norm"_a = false,
-      "qk_norm_eps"_a = kEps, description);
+      "qk_norm_eps"_a = kEps, "qk_norm_offset"_a = 0.0, "scale"_a = nb::none(), "rotary_size"_a = nb::none(),
+      "rotary_scale"_a = 1.0, description);
 }
 
 void bind_layers(nb::module_& module) {
@@ -157,8 +161,8 @@ void bind_layers(nb::module_& module) {
              nb::kw_only(), "eps"_a = kEps, "bias"_a = true);
   module.def("layer_norm", nb::overload_cast<const Value&, float>(nn::layer_norm), "x"_a, nb::kw_only(), "eps"_a = kEps,
              "Without a scope it has no parameters.");
-  module.def("rms_norm", nb::overload_cast<const Scope&, const Value&, float>(nn::rms_norm), "scope"_a, "x"_a,
-             nb::kw_only(), "eps"_a = kEps);
+  module.def("rms_norm", nb::overload_cast<const Scope&, const Value&, float, float>(nn::rms_norm), "scope"_a, "x"_a,
+             nb::kw_only(), "eps"_a = kEps, "offset"_a = 0.0, "It scales by offset + weight, which starts at 1.");
   module.def("rms_norm", nb::overload_cast<const Value&, float>(nn::rms_norm), "x"_a, nb::kw_only(), "eps"_a = kEps,
              "Without a scope it has no parameters.");
 

@@ -129,6 +129,10 @@ class _AttentionOptions(TypedDict, total=False):
     window: int | None
     qk_norm: bool
     qk_norm_eps: float
+    qk_norm_offset: float
+    scale: float | None
+    rotary_size: int | None
+    rotary_scale: float
 
 def table(scope: Scope, entries: int, width: int, *, std: float = 0.02) -> Table: ...
 def token_embedding(table: Table) -> Value: ...
@@ -146,7 +150,7 @@ def layer_norm(scope: Scope, x: Value, *, eps: float = 1e-5, bias: bool = True) 
 @overload
 def layer_norm(x: Value, *, eps: float = 1e-5) -> Value: ...
 @overload
-def rms_norm(scope: Scope, x: Value, *, eps: float = 1e-5) -> Value: ...
+def rms_norm(scope: Scope, x: Value, *, eps: float = 1e-5, offset: float = 0) -> Value: ...
 @overload
 def rms_norm(x: Value, *, eps: float = 1e-5) -> Value: ...
 @overload

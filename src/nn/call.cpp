@@ -20,6 +20,8 @@ bool is_plain(char c) {
 
 std::string detail(double number) { return fmt::format("{:.4e}", number); }
 
+std::string describe_offset(float offset) { return offset == 0 ? "" : fmt::format(" with an offset of {}", offset); }
+
 std::string describe(const Rows& rows) {
   return rows.count == 1 ? fmt::format("a width of {}", rows.width)
                          : fmt::format("{} rows of {}", rows.count, rows.width);
@@ -46,8 +48,9 @@ void Call::require_rate(float rate) const {
   require(rate >= 0 && rate < 1, "the rate of dropout must be at least 0 and below 1, not {}", rate);
 }
 
-void Call::require_epsilon(float epsilon) const {
+void Call::require_norm(float epsilon, float offset) const {
   require(epsilon > 0 && std::isfinite(epsilon), "epsilon must be above 0, not {}", epsilon);
+  require(std::isfinite(offset), "a norm's offset must be finite, not {}", offset);
 }
 
 void Call::require_whole_rows() const {

@@ -17,6 +17,8 @@ constexpr int64_t kMaxOutputs = 1 << 20;
 /// A number in Step::details. It is rounded, since one that a user computes may differ in its last bits from one system
 /// to another.
 std::string detail(double number);
+/// Of a norm, to follow its description. It is empty for 0.
+std::string describe_offset(float offset);
 /// As in "4 rows of 8".
 std::string describe(const Rows& rows);
 
@@ -51,7 +53,7 @@ class Call {
   }
   void require_size(std::string_view name, int64_t size, int64_t most) const;
   void require_rate(float rate) const;
-  void require_epsilon(float epsilon) const;
+  void require_norm(float epsilon, float offset) const;
   /// Of every input: that a token's numbers are not reshaped into several.
   void require_whole_rows() const;
 

@@ -68,21 +68,23 @@ struct Norm {
   bool centered = false;
   bool weight = false;
   bool bias = false;
+  float offset = 0;
 };
 
 Value normalize(Call call, const Norm& norm) {
   const int64_t width = call.rows().width;
-  call.require_epsilon(norm.epsilon);
+  call.require_norm(norm.epsilon, norm.offset);
   call.require_size("the width", width, kMaxWidth);
-  const char* lack = norm.centered && norm.weight && !norm.bias ? " without a bias" : "";
-  if (norm.weight) call.claim(fmt::format("{} of {}{}", call.step.function, width, lack));
+  const std::string form =
+      norm.centered && norm.weight && !norm.bias ? " without a bias" : describe_offset(norm.offset);
+  if (norm.weight) call.claim(fmt::format("{} of {}{}", call.step.function, width, form));
   call.label(call.step.scope);
   const auto build = [=](const Site& site) {
-    const whelp::Value weight = norm.weight ? learned_vector(site.scope / "weight", width, {1}) : whelp::Value{};
+    const whelp::Value weight = norm.weight ? norm_gain(site.scope, site[0], width, norm.offset) : whelp::Value{};
     const whelp::Value bias = norm.bias ? learned_vector(site.scope / "bias", width, {}) : whelp::Value{};
     return norm.centered ? layer_norm(site[0], weight, bias, norm.epsilon) : rms_norm(site[0], weight, norm.epsilon);
   };
-  return call.gives(call.rows(), build, detail(norm.epsilon) + lack);
+  return call.gives(call.rows(), build, detail(norm.epsilon) + form);
 }
 
 }  // namespace
@@ -174,8 +176,8 @@ Value layer_norm(const Scope& scope, const Value& x, float epsilon, bool bias) {
   return normalize(Call("layer_norm", scope, x), {epsilon, true, true, bias});
 }
 
-Value rms_norm(const Scope& scope, const Value& x, float epsilon) {
-  return normalize(Call("rms_norm", scope, x), {.epsilon = epsilon, .weight = true});
+Value rms_norm(const Scope& scope, const Value& x, float epsilon, float offset) {
+  return normalize(Call("rms_norm", scope, x), {.epsilon = epsilon, .weight = true, .offset = offset});
 }
 
 Value layer_norm(const Value& x, float epsilon) { return normalize(Call("layer_norm", x), {epsilon, true}); }

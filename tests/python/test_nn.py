@@ -139,6 +139,43 @@ def test_primitives_and_layers_compute_what_pytorch_does(verse, tmp_path):
         assert_near(gradients[name], tensor.grad, name)
 
 
+@pytest.mark.parametrize("device", [DEVICE, "reference"])
+@pytest.mark.parametrize(("qk_norm", "rotated"), [(False, 0), (False, 12), (False, 16), (True, 12), (True, 16)])
+def test_scales_offsets_and_partial_rotation_compute_what_pytorch_does(verse, tmp_path, qk_norm, rotated, device):
+    options = {"heads": 2, "scale": 0.4, "qk_norm": qk_norm, "qk_norm_offset": 1}
+    options |= {"rotary_base": 50, "rotary_size": rotated, "rotary_scale": 1.3} if rotated else {}
+
+    def body(root, x):
+        qkv = nn.linear(root / "qkv", x, 96, std=0.3, bias=False)
+        return nn.rms_norm(root / "norm", x + nn.causal_attention(root, qkv, **options), offset=1)
+
+    ids, weights, loss, gradients = step_from_trained_weights(verse, tmp_path, around(body), device=device)
+    for tensor in weights.values():
+        tensor.requires_grad_()
+    angles = torch.arange(16)[:, None] * 50 ** -(torch.arange(0, rotated, 2).double() / rotated)
+    cos, sin = 1.3 * angles.cos(), 1.3 * angles.sin()
+
+    def norm(name, x):
+        return functional.rms_norm(x, x.shape[-1:], 1 + weights[f"{name}.weight"], eps=1e-5)
+
+    def ready(name, x):
+        left, right, rest = (norm(name, x) if qk_norm else x).split([rotated // 2, rotated // 2, 16 - rotated], -1)
+        return torch.cat([left * cos - right * sin, right * cos + left * sin, rest], -1)
+
+    x = weights["words.weight"][ids[:, :-1]]
+    q, k, v = (x @ weights["qkv.weight"]).unflatten(-1, (6, 16)).transpose(1, 2).chunk(3, 1)
+    mixed = functional.scaled_dot_product_attention(
+        ready("q_norm", q), ready("k_norm", k), v, is_causal=True, scale=0.4
+    )
+    logits = norm("norm", x + mixed.transpose(1, 2).flatten(2)) @ weights["words.weight"].t()
+    expected = functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    assert weights["norm.weight"].abs().max() < 0.2
+    for name, tensor in weights.items():
+        assert_near(gradients[name], tensor.grad, name)
+
+
 def test_a_model_has_the_checksum_of_its_twin_in_cpp(tmp_path):
     (tmp_path / "text.txt").write_text("abacad\n" * 30)
     whelp.train(tmp_path / "text.txt", out=tmp_path / "run", definition=around(formulas), **SETTINGS)
@@ -253,6 +290,14 @@ def test_damaged_hyperparameters_are_refused(verse, tmp_path, stored, message):
     [
         (lambda root, x: x + nn.linear(root / "up", x, 8), whelp.InputError, "a width of 32 and a width of 8"),
         (lambda root, x: nn.activation("none", x), whelp.InputError, "no activation 'none'.*relu2"),
+        (lambda root, x: nn.causal_attention(root, x, x, x, heads=2, scale=0), ValueError, "scale must be above 0"),
+        (lambda root, x: nn.causal_attention(root, x, x, x, heads=2, rotary_size=4), whelp.InputError, "need rotary"),
+        (
+            lambda root, x: nn.causal_attention(root, x, x, x, heads=2, rotary_base=9, rotary_size=18),
+            whelp.InputError,
+            "rotary_size must be even and from 2 to a head's size, 16",
+        ),
+        (lambda root, x: nn.rms_norm(root / "n", nn.rms_norm(root / "n", x), offset=1), whelp.InputError, "offset"),
         (lambda root, x: x if x > 0 else -x, TypeError, "nn.where"),
         (lambda root, x: nn.where(x == 0, 1, x), TypeError, "only with < and >"),
         (lambda root, x: x * (x != 0), TypeError, "only with < and >"),
