@@ -94,6 +94,18 @@ std::vector<float> merge_scores(const Vocabulary& vocabulary) {
   return scores;
 }
 
+/// llama.cpp prints an added token as it is spelled. Gemma's runs of spaces are added, but come from merges too.
+void unmark_added_spaces(Vocabulary& vocabulary) {
+  std::unordered_set<std::string> merged;
+  for (const auto& [left, right] : vocabulary.merges) merged.insert(vocabulary.tokens[left] + vocabulary.tokens[right]);
+  for (size_t id = 0; id < vocabulary.tokens.size(); ++id) {
+    const std::string& token = vocabulary.tokens[id];
+    if (vocabulary.kinds[id] == TokenKind::kAdded && token.find("▁") != std::string::npos && merged.contains(token)) {
+      vocabulary.kinds[id] = TokenKind::kNormal;
+    }
+  }
+}
+
 void add_sentence_piece(GgufMetadata& metadata, const Vocabulary& vocabulary) {
   metadata.add_text("tokenizer.ggml.model", "llama");
   metadata.add_text("tokenizer.ggml.pre", vocabulary.family);
@@ -162,6 +174,7 @@ void add_gguf_tokenizer(GgufMetadata& metadata, Vocabulary vocabulary, const Tok
   } else if (vocabulary.style == Style::kByteLevel) {
     add_byte_level(metadata, vocabulary);
   } else {
+    unmark_added_spaces(vocabulary);
     add_sentence_piece(metadata, vocabulary);
   }
 

@@ -83,6 +83,15 @@ std::unique_ptr<Tokenizer> as_simple(const bpe::Spec& spec) {
   return std::make_unique<CharacterTokenizer>(characters);
 }
 
+/// Gemma 3's tokenizer ends with the token that stands for a piece of an image, for which its text models have no row.
+/// It is spelled out like any other text, and stays in the files.
+void drop_image_token(bpe::Spec& spec) {
+  const auto last = std::ranges::max_element(spec.added, {}, &bpe::AddedToken::id);
+  if (last != spec.added.end() && last->content == "<image_soft_token>" && last->id >= std::ssize(spec.model.tokens)) {
+    spec.added.erase(last);
+  }
+}
+
 std::unique_ptr<Tokenizer> make_tokenizer(const bpe::Spec& spec, const json& file) {
   if (std::unique_ptr<Tokenizer> simple = as_simple(spec)) return simple;
   return std::make_unique<bpe::BpeTokenizer>(spec, file.dump());
@@ -126,6 +135,7 @@ std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder, const Tokenize
     }
   }
 
+  drop_image_token(spec);
   std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(spec, file);
   TokenizerInfo info = settings.info(*tokenizer);
   info.roles.first = spec.first;
