@@ -72,6 +72,8 @@ struct Family {
   /// that it was last trained with.
   bool carries_state = false;
   bool takes_lora = true;
+  /// Its trained models have activations above 65,504.
+  bool overflows_f16 = false;
   /// If not, a run from a trained model is more like pretraining, and takes its defaults from a preset.
   bool is_fine_tuned = true;
   /// Of a run that names no model and no architecture.

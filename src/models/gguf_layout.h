@@ -32,7 +32,7 @@ struct GgufLayout {
   /// general.architecture
   std::string architecture;
   /// Each key follows the architecture and a dot. A count is written as a u32.
-  std::vector<std::pair<std::string, std::variant<int64_t, float>>> metadata;
+  std::vector<std::pair<std::string, std::variant<int64_t, float, std::string>>> metadata;
   /// By Hugging Face's name. In both names, {} stands for the layer's index.
   std::map<std::string, Module> modules;
   /// Tensors that are not parameters.

@@ -1,6 +1,7 @@
 #include "models/passes.h"
 
 #include "core/error.h"
+#include "core/mentions.h"
 #include "nn/activations.h"
 #include "quant/frozen_weights.h"
 
@@ -13,6 +14,10 @@ Value per_token_input(Graph& graph, const char* name, const PassShape& shape) {
 Pass begin_pass(const Architecture& model, const PassShape& shape, Value positions) {
   if (shape.length > model.context()) {
     refuse("a context of {} tokens is more than the model's {}", shape.length, model.context());
+  }
+  if (shape.precision == DType::f16 && model.family().overflows_f16) {
+    refuse("the activations of {} overflow in f16: use {}, or bf16 if the device has it", model.family().title,
+           option("precision", "f32"));
   }
   Pass pass{shape.precision, shape.length, positions, shape.packed, shape.stacked};
   if (shape.state != StateForm::none) {

@@ -57,7 +57,8 @@ Architecture read_architecture(const nlohmann::json& config, std::string_view so
   if (is_defined_config(config)) refuse("{}: model_type is {}, {}", source, excerpt(type), kNeedsDefinition);
   const Family* known = type.is_string() ? find_family(type.get<std::string>()) : nullptr;
   if (known == nullptr) {
-    refuse(R"({}: model_type is {}, but whelp runs only "{}")", source, excerpt(type),
+    const char* kind = member(config, "vision_config").is_object() ? ", which has a vision tower" : "";
+    refuse(R"({}: model_type is {}{}, but whelp runs only the text models "{}")", source, excerpt(type), kind,
            fmt::join(architecture_names(), R"(", ")"));
   }
   return Architecture::read(*known, config, source, on_notice);

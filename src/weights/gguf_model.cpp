@@ -25,6 +25,8 @@ GgufMetadata metadata_of(const GgufLayout& layout) {
     const std::string key = layout.architecture + '.' + name;
     if (const auto* count = std::get_if<int64_t>(&value)) {
       metadata.add_count(key, *count);
+    } else if (const auto* text = std::get_if<std::string>(&value)) {
+      metadata.add_text(key, *text);
     } else {
       metadata.add_float(key, std::get<float>(value));
     }
