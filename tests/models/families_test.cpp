@@ -114,7 +114,7 @@ TEST(LlamaConfig, FindsThetaInEitherPlace) {
 
 TEST(LlamaConfig, RefusesTheKeyAtFault) {
   const std::vector<std::pair<const char*, std::string_view>> cases{
-      {R"({"rope_scaling": {"type": "linear", "factor": 2}})", "linear"},
+      {R"({"rope_scaling": {"type": "dynamic", "factor": 2}})", "dynamic"},
       {R"({"rope_parameters": {"rope_type": "yarn"}})", "yarn"},
       {R"({"rope_parameters": {"mrope_section": [1, 1]}})", "mrope_section"},
       {R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor"},

@@ -46,20 +46,53 @@ class Family:
 LLAMA = {"intermediate_size": 40, "num_key_value_heads": 2, "max_position_embeddings": 131072}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 128}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+ODD_YARN = YARN | {"beta_fast": 2.0, "beta_slow": 0.25, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
+ODD_YARN |= {"original_max_position_embeddings": 16}
+GRANITE = LLAMA | {"embedding_multiplier": 3.0, "attention_multiplier": 0.3, "residual_multiplier": 0.6}
+GRANITE |= {"logits_scaling": 0.7}
+MIXED = {"head_dim": 16, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.5], "long_factor": [2.0, 7.0, 30.0]}
+PHI4 = LLAMA | {"partial_rotary_factor": 0.75, "rope_scaling": LONGROPE, "original_max_position_embeddings": 2048}
+PHI4 |= {"sliding_window": 262144, "tie_word_embeddings": True}
+GEMMA3 = LLAMA | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 5, "rope_local_base_freq": 100.0}
+GEMMA3 |= {"num_hidden_layers": 3, "sliding_window_pattern": 2}
+GEMMA3_SCALED = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 500.0}
+GEMMA3_SCALED |= {"final_logit_softcapping": 3.0, "tie_word_embeddings": False}
+GEMMA3_ODD = {"query_pre_attn_scalar": 7, "attention_bias": True, "num_key_value_heads": 1}
+GEMMA3_ODD |= {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}
 GPT2 = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 
 # A family has an entry under its model_type, and may have more for the switches of its config.
 FAMILIES = {
+    "gemma3_text": Family("gemma3_text", GEMMA3),
+    "gemma3_text-scaled": Family("gemma3_text", GEMMA3 | GEMMA3_SCALED),
+    "gemma3_text-odd": Family("gemma3_text", GEMMA3 | GEMMA3_ODD, gguf=False),
     "gpt2": Family("gpt2", GPT2),
     "gpt2-untied": Family("gpt2", GPT2 | {"tie_word_embeddings": False}),
+    "granite": Family("granite", GRANITE | {"tie_word_embeddings": True}),
+    "granite-biased": Family("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "llama": Family("llama", LLAMA | {"tie_word_embeddings": True, "rope_theta": 500.0}),
     "llama-biased": Family("llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "llama-relu2": Family("llama", LLAMA | {"hidden_act": "relu2"}, gguf=False),
     "llama3": Family("llama", LLAMA | {"rope_theta": 50000.0, "rope_scaling": LLAMA3}),
+    "llama-linear": Family("llama", LLAMA | {"rope_scaling": LINEAR}),
+    "llama-yarn": Family("llama", LLAMA | {"rope_theta": 100.0, "rope_scaling": ODD_YARN}, gguf=False),
+    "ministral": Family("ministral", LLAMA | MIXED, gguf=False),
+    "ministral-wide": Family("ministral", LLAMA | MIXED | {"sliding_window": 131072}),
+    "mistral": Family("mistral", LLAMA | {"sliding_window": 7}, gguf=False),
+    "mistral-full": Family("mistral", LLAMA | {"sliding_window": None, "head_dim": 16}),
     "olmo2": Family("olmo2", LLAMA),
     "olmo2-biased": Family("olmo2", LLAMA | {"attention_bias": True, "head_dim": 16}, gguf=False),
+    "phi3": Family("phi3", LLAMA | {"sliding_window": 7, "num_key_value_heads": 4}, gguf=False),
+    "phi4-mini": Family("phi3", PHI4),
     "qwen2": Family("qwen2", LLAMA),
+    "qwen2-yarn": Family("qwen2", LLAMA | {"rope_scaling": YARN | {"attention_factor": 1.5}}),
     "qwen3": Family("qwen3", LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
+    "qwen3-yarn": Family("qwen3", LLAMA | {"head_dim": 16, "rope_scaling": YARN}),
+    "smollm3": Family("smollm3", LLAMA | {"num_hidden_layers": 4, "rope_theta": 500.0}),
+    "smollm3-listed": Family("smollm3", LLAMA | {"no_rope_layers": [0, 1], "rope_scaling": YARN}, gguf=False),
 }
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from downloading import downloaded
-from families import FAMILIES
+from families import FAMILIES, LONGROPE
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -163,6 +163,13 @@ TOKENIZERS = {
     "llama3": (lambda: split_by(LLAMA3, ignore_merges=True), True),
     "qwen2": (lambda: split_by(LLAMA3.replace("{1,3}", "")), False),
 }
+FACTORS = {"short_factor": [1 + pair / 2 for pair in range(9)], "long_factor": [8.0] * 9}
+CHANGES = {
+    # With a tied head, a large embedding only repeats its token.
+    "granite": {"embedding_multiplier": 0.5},
+    # LongRoPE has a factor for each pair of a head, and its attention factor comes from the longer context.
+    "phi4-mini": {"rope_scaling": LONGROPE | FACTORS, "original_max_position_embeddings": 128},
+}
 
 
 @torch.no_grad()
@@ -181,7 +188,8 @@ def save_random(kind, folder):
 
     size = tokenizer.get_vocab_size()
     torch.manual_seed(0)
-    config = FAMILIES[kind].config(vocab_size=size + 5, hidden_size=96, max_position_embeddings=256, **roles)
+    sizes = {"vocab_size": size + 5, "hidden_size": 96, "max_position_embeddings": 256}
+    config = FAMILIES[kind].config(**sizes | roles | CHANGES.get(kind, {}))
     model = AutoModelForCausalLM.from_config(config).eval()
     for name, weight in model.named_parameters():
         weight.normal_(mean=float(weight.dim() == 1 and name.endswith("weight")), std=0.15)

@@ -24,12 +24,22 @@ struct PublishedShape {
   int layers, heads, kv_heads;
   int64_t head_size, hidden_size, intermediate_size;
   bool tied;
+  /// The other keys of its config.json that bear on the work.
+  std::string_view more = "{}";
 
   [[nodiscard]] nlohmann::json config() const {
-    return {{"model_type", model_type},    {"vocab_size", vocabulary},     {"max_position_embeddings", context},
-            {"num_hidden_layers", layers}, {"num_attention_heads", heads}, {"num_key_value_heads", kv_heads},
-            {"head_dim", head_size},       {"hidden_size", hidden_size},   {"intermediate_size", intermediate_size},
-            {"tie_word_embeddings", tied}};
+    nlohmann::json keys = nlohmann::json::parse(more);
+    keys.update({{"model_type", model_type},
+                 {"vocab_size", vocabulary},
+                 {"max_position_embeddings", context},
+                 {"num_hidden_layers", layers},
+                 {"num_attention_heads", heads},
+                 {"num_key_value_heads", kv_heads},
+                 {"head_dim", head_size},
+                 {"hidden_size", hidden_size},
+                 {"intermediate_size", intermediate_size},
+                 {"tie_word_embeddings", tied}});
+    return keys;
   }
 };
 
@@ -39,6 +49,16 @@ constexpr auto kShapes = std::to_array<PublishedShape>({
     {"llama3.2-1b", "llama", 128256, 131072, 16, 32, 8, 64, 2048, 8192, true},
     {"qwen3-4b", "qwen3", 151936, 40960, 36, 32, 8, 128, 2560, 9728, true},
     {"qwen3-8b", "qwen3", 151936, 40960, 36, 32, 8, 128, 4096, 12288, false},
+    {"gemma3-270m", "gemma3_text", 262144, 32768, 18, 4, 1, 256, 640, 2048, true, R"({"sliding_window": 512})"},
+    {"gemma3-1b", "gemma3_text", 262144, 32768, 26, 4, 1, 256, 1152, 6912, true, R"({"sliding_window": 512})"},
+    {"granite3.3-2b", "granite", 49159, 131072, 40, 32, 8, 64, 2048, 8192, true,
+     R"({"embedding_multiplier": 12, "attention_multiplier": 0.015625, "residual_multiplier": 0.22,
+         "logits_scaling": 8})"},
+    {"smollm3-3b", "smollm3", 128256, 65536, 36, 16, 4, 128, 2048, 11008, true},
+    {"phi3-mini", "phi3", 32064, 4096, 32, 32, 32, 96, 3072, 8192, false, R"({"sliding_window": 2047})"},
+    {"phi4-mini", "phi3", 200064, 4096, 32, 24, 8, 128, 3072, 8192, true, R"({"partial_rotary_factor": 0.75})"},
+    {"mistral-7b", "mistral", 32768, 32768, 32, 32, 8, 128, 4096, 14336, false, R"({"sliding_window": null})"},
+    {"ministral-8b", "ministral", 131072, 32768, 36, 32, 8, 128, 4096, 12288, false, R"({"sliding_window": 32768})"},
 });
 
 }  // namespace

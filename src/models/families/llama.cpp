@@ -6,11 +6,8 @@ namespace whelp::family {
 namespace {
 
 GgufLayout gguf(const TransformerConfig& config) {
-  GgufLayout layout = transformer_gguf("llama", config, {.rope_scaling = true, .biases = true, .any_head_size = true});
-  for (const char* module : {"model.layers.{}.self_attn.q_proj", "model.layers.{}.self_attn.k_proj"}) {
-    layout.modules.at(module).interleaved_head = config.head_size;
-  }
-  return layout;
+  return transformer_gguf("llama", config,
+                          {.rope_scaling = true, .biases = true, .any_head_size = true, .interleaved = true});
 }
 
 ModelSpec read(ConfigReader& file) {

@@ -1,32 +1,78 @@
 #pragma once
 
-#include <optional>
+#include <variant>
 #include <vector>
 
 #include "models/config_reader.h"
+#include "models/gguf_layout.h"
 
 namespace whelp {
 
-/// Rotary position embeddings (RoPE).
+/// Rotary position embeddings (RoPE). A scaling reaches a longer context by turning some pairs more slowly.
 struct Rope {
-  /// Llama 3.1 reaches a longer context by rotating its slow pairs `factor` times slower still.
-  struct Llama3Scaling {
+  /// Every pair turns `factor` times slower.
+  struct Linear {
+    double factor = 1;
+  };
+  /// Llama 3.1's. Pairs that make fewer turns than `low_frequency_factor` in the original context are slowed, and those
+  /// above `high_frequency_factor` are not.
+  struct Llama3 {
     double factor = 8;
-    /// Pairs that make fewer turns than the first in the original context are slowed, and those above the second are
-    /// not.
     double low_frequency_factor = 1;
     double high_frequency_factor = 4;
     int64_t original_context = 8192;
   };
+  /// Peng et al., 2023. Like Llama3, between `beta_slow` and `beta_fast` turns, but it blends by the pair's index.
+  struct Yarn {
+    double factor = 1;
+    int64_t original_context = 0;
+    double beta_fast = 32;
+    double beta_slow = 1;
+    /// The blend begins and ends at whole pairs.
+    bool truncate = true;
+  };
+  /// LongRoPE within the original context, where each pair is slowed by its short factor.
+  struct Long {
+    std::vector<double> short_factors, long_factors;
+    int64_t original_context = 0;
+  };
 
-  /// Radians for each position, for each pair of a head.
+  /// How many of a head's first columns rotate.
+  [[nodiscard]] int64_t rotated_size(int64_t head_size) const;
+  /// Radians for each position, for each pair of those columns.
   [[nodiscard]] std::vector<double> frequencies(int64_t head_size) const;
 
   double theta = 10000;
-  std::optional<Llama3Scaling> scaling;
+  std::variant<std::monostate, Linear, Llama3, Yarn, Long> scaling;
+  /// Multiplies the rotated columns of both queries and keys.
+  double attention_factor = 1;
+  /// partial_rotary_factor
+  double rotated_share = 1;
 };
 
+/// Phi-3's default for both its context and its original one.
+constexpr int64_t kPhiContext = 4096;
+
+/// What a family's class in transformers takes for an absent key, and what it can do.
+struct RopeDefaults {
+  double theta = 10000;
+  /// It follows partial_rotary_factor, and its only scaling is LongRoPE.
+  bool as_in_phi = false;
+};
 /// Refuses a kind of scaling that whelp lacks.
-Rope read_rope(ConfigReader& file, int64_t context, double default_theta);
+Rope read_rope(ConfigReader& file, int64_t context, const RopeDefaults& defaults);
+/// Refuses settings that do not fit a head of this size. It must come before Rope::frequencies.
+void check_rope(const Rope& rope, int64_t head_size);
+
+/// Of a family whose rope_parameters has an entry for each type of layer.
+struct LayerRopes {
+  Rope full, sliding;
+};
+/// Also reads the older form: rope_theta and rope_scaling for full attention, and rope_local_base_freq.
+LayerRopes read_layer_ropes(ConfigReader& file, int64_t context, double full_theta, double sliding_theta);
+
+/// Adds its keys and tensors, or refuses. `takes_divisors` says that llama.cpp's code for the architecture can divide
+/// each pair's frequency by a number from the file.
+void add_gguf_rope(GgufLayout& layout, const Rope& rope, int64_t head_size, bool takes_divisors);
 
 }  // namespace whelp

@@ -39,6 +39,7 @@ void check_config(const TransformerConfig& config) {
   if (config.head_size % 2 != 0) {
     refuse("a head's size must be even, since RoPE rotates pairs, but it is {}", config.head_size);
   }
+  check_rope(config.rope, config.head_size);
   check_epsilon(config.norm_epsilon);
 }
 
@@ -58,32 +59,55 @@ void refuse_the_unread(const ConfigReader& file, int64_t context) {
   }
 }
 
+nn::Value times(const nn::Value& x, double factor) { return factor == 1 ? x : x * factor; }
+
 nn::Logits transformer_logits(const nn::Scope& root, const TransformerConfig& config, const TransformerBlock& block) {
   const nn::Scope scope = root / "model";
   const nn::Table tokens = nn::table(scope / "embed_tokens", config.vocabulary, config.width);
-  nn::Value x = transformer_layers(scope, nn::token_embedding(tokens), config, block);
-  x = nn::rms_norm(scope / "norm", x, config.norm_epsilon);
-  return nn::output_head(x, config.tied ? tokens : nn::table(root / "lm_head", config.vocabulary, config.width));
+  nn::Value x = transformer_layers(scope, times(nn::token_embedding(tokens), config.embedding_scale), config, block);
+  x = times(config_norm(scope / "norm", x, config), config.logit_scale);
+  const nn::Table head = config.tied ? tokens : nn::table(root / "lm_head", config.vocabulary, config.width);
+  return nn::output_head(x, head, config.soft_cap);
+}
+
+/// Side by side, from a matrix each or from one that is named `fused`.
+nn::Value projections(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config, const char* fused,
+                      const std::vector<nn::Projection>& parts, bool bias) {
+  if (!config.fused_projections) return nn::stacked_linear(scope, x, parts, {.bias = bias});
+  int64_t outputs = 0;
+  for (const nn::Projection& part : parts) outputs += part.outputs;
+  return projection(scope / fused, x, outputs, bias);
+}
+
+nn::AttentionOptions options_with(const TransformerConfig& config, const Rope* rope, int window) {
+  nn::AttentionOptions options{.heads = config.heads,
+                               .key_heads = config.kv_heads,
+                               .dropout = config.dropout,
+                               .window = window,
+                               .qk_norm = config.qk_norm,
+                               .qk_norm_epsilon = config.norm_epsilon,
+                               .qk_norm_offset = config.norm_offset,
+                               .scale = config.attention_scale};
+  if (rope != nullptr) {
+    options.rotary_frequencies = rope->frequencies(config.head_size);
+    options.rotary_size = rope->rotated_size(config.head_size);
+    options.rotary_scale = rope->attention_factor;
+  }
+  return options;
 }
 
 void check_gguf_features(std::string_view architecture, const TransformerConfig& config, const GgufFeatures& features) {
-  if (config.rope.scaling && !features.rope_scaling) refuse_gguf(architecture, "Llama 3's RoPE scaling");
+  const auto matters = [&](int window) { return window != 0 && window < config.context; };
+  if (std::ranges::any_of(config.windows, matters) && !features.windows) refuse_gguf(architecture, "a sliding window");
   if ((config.output_bias || config.mlp_bias) && !features.biases) {
     refuse_gguf(architecture, "biases in o_proj or the MLP");
   }
   if (config.heads * config.head_size != config.width && !features.any_head_size) {
     refuse_gguf(architecture, "a head_dim other than hidden_size / num_attention_heads");
   }
-  if (find_activation(config.activation) != find_activation("silu")) {
+  if (find_activation(config.activation) != find_activation(features.activation)) {
     refuse_gguf(architecture, "the activation " + config.activation);
   }
-}
-
-/// llama.cpp divides each pair's plain frequency by these.
-std::vector<double> frequency_divisors(const TransformerConfig& config) {
-  std::vector<double> divisors = Rope{config.rope.theta}.frequencies(config.head_size);
-  std::ranges::transform(divisors, config.rope.frequencies(config.head_size), divisors.begin(), std::divides{});
-  return divisors;
 }
 
 void derive_settings(SettingValues& run) {
@@ -121,30 +145,76 @@ TransformerConfig read_transformer(ConfigReader& file, const TransformerDefaults
   config.activation = file.activation(usual.activation_key, usual.activation);
   config.norm_epsilon = file.fraction("rms_norm_eps", usual.norm_epsilon);
   config.tied = file.flag("tie_word_embeddings", usual.tied);
-  config.rope = read_rope(file, config.context, usual.rope_theta);
+  if (usual.sliding_rope_theta == 0) {
+    config.rope = read_rope(file, config.context, {usual.rope_theta, usual.rope_as_in_phi});
+  } else {
+    const LayerRopes ropes = read_layer_ropes(file, config.context, usual.rope_theta, usual.sliding_rope_theta);
+    config.rope = ropes.full;
+    config.sliding_rope = ropes.sliding;
+  }
   check_config(config);
   return config;
+}
+
+int read_window(ConfigReader& file, int otherwise) {
+  constexpr const char* kKey = "sliding_window";
+  if (file.file().contains(kKey) ? file.file()[kKey].is_null() : otherwise == 0) {
+    file.write(kKey, nullptr);
+    return 0;
+  }
+  const int window = file.size(kKey, otherwise);
+  if (window == 0) refuse("{} must be above 0 or null", kKey);
+  return window;
+}
+
+std::vector<int> read_windows(ConfigReader& file, int layers, int window,
+                              const std::function<bool(int layer)>& slides) {
+  json types = member(file.file(), "layer_types");
+  if (types.is_null()) {
+    for (int layer = 0; layer < layers; ++layer)
+      types.push_back(slides(layer) ? "sliding_attention" : "full_attention");
+  }
+  if (!types.is_array() || std::ssize(types) != layers) {
+    refuse("layer_types must have an entry for each of the {} layers, and cannot be {}", layers, excerpt(types));
+  }
+  std::vector<int> windows;
+  for (const json& type : types) {
+    const bool is_sliding = type == "sliding_attention";
+    if (!is_sliding && type != "full_attention") {
+      refuse(R"(layer_types has {}, but whelp computes only with "full_attention" and "sliding_attention")",
+             excerpt(type));
+    }
+    if (is_sliding && window == 0) refuse(R"(layer_types has "sliding_attention", but there is no sliding_window)");
+    windows.push_back(is_sliding ? window : 0);
+  }
+  file.write("layer_types", std::move(types));
+  return windows;
 }
 
 nn::Value projection(const nn::Scope& scope, const nn::Value& x, int64_t outputs, bool bias) {
   return nn::linear(scope, x, outputs, {.bias = bias, .transposed = true});
 }
 
+nn::Value config_norm(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config) {
+  return nn::rms_norm(scope, x, config.norm_epsilon, config.norm_offset);
+}
+
 nn::AttentionOptions attention_options(const TransformerConfig& config) {
-  return {.heads = config.heads,
-          .key_heads = config.kv_heads,
-          .dropout = config.dropout,
-          .rotary_frequencies = config.rope.frequencies(config.head_size),
-          .qk_norm = config.qk_norm,
-          .qk_norm_epsilon = config.norm_epsilon};
+  return options_with(config, &config.rope, 0);
+}
+
+nn::AttentionOptions attention_options(const TransformerConfig& config, int layer) {
+  const int window = config.windows.empty() ? 0 : config.windows.at(layer);
+  if (!config.without_rope.empty() && config.without_rope.at(layer)) return options_with(config, nullptr, window);
+  return options_with(config, window != 0 && config.sliding_rope ? &*config.sliding_rope : &config.rope, window);
 }
 
 nn::Value self_attention(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config,
                          const nn::AttentionOptions& options) {
   const int64_t kv_size = config.kv_heads * config.head_size;
-  const nn::Value qkv = nn::stacked_linear(
-      scope, x, {{"q_proj", config.heads * config.head_size}, {"k_proj", kv_size}, {"v_proj", kv_size}},
-      {.bias = config.qkv_bias});
+  const nn::Value qkv = projections(
+      scope, x, config, "qkv_proj",
+      {{"q_proj", config.heads * config.head_size}, {"k_proj", kv_size}, {"v_proj", kv_size}}, config.qkv_bias);
   const nn::Value mixed = nn::causal_attention(scope, qkv, options);
   return nn::named(scope, projection(scope / "o_proj", mixed, config.width, config.output_bias));
 }
@@ -152,15 +222,17 @@ nn::Value self_attention(const nn::Scope& scope, const nn::Value& x, const Trans
 nn::Value gated_mlp(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config) {
   const int64_t size = config.intermediate_size;
   const nn::Value gate_up =
-      nn::stacked_linear(scope, x, {{"gate_proj", size}, {"up_proj", size}}, {.bias = config.mlp_bias});
+      projections(scope, x, config, "gate_up_proj", {{"gate_proj", size}, {"up_proj", size}}, config.mlp_bias);
   const nn::Value gated = nn::gated_activation(config.activation, gate_up);
   return nn::named(scope, projection(scope / "down_proj", gated, config.width, config.mlp_bias));
 }
 
-nn::Value pre_norm_block(const nn::Scope& scope, nn::Value x, const TransformerConfig& config, int /*layer*/) {
-  const auto norm = [&](std::string_view name) { return nn::rms_norm(scope / name, x, config.norm_epsilon); };
-  x = x + self_attention(scope / "self_attn", norm("input_layernorm"), config, attention_options(config));
-  return x + gated_mlp(scope / "mlp", norm("post_attention_layernorm"), config);
+nn::Value pre_norm_block(const nn::Scope& scope, nn::Value x, const TransformerConfig& config, int layer) {
+  const auto norm = [&](std::string_view name) { return config_norm(scope / name, x, config); };
+  const nn::Value attended =
+      self_attention(scope / "self_attn", norm("input_layernorm"), config, attention_options(config, layer));
+  x = x + times(attended, config.residual_scale);
+  return x + times(gated_mlp(scope / "mlp", norm("post_attention_layernorm"), config), config.residual_scale);
 }
 
 nn::Value transformer_layers(const nn::Scope& scope, nn::Value x, const TransformerConfig& config,
@@ -181,24 +253,29 @@ GgufLayout transformer_gguf(std::string_view architecture, const TransformerConf
                                                  {"attention.head_count_kv", config.kv_heads},
                                                  {"attention.key_length", config.head_size},
                                                  {"attention.value_length", config.head_size},
-                                                 {"attention.layer_norm_rms_epsilon", config.norm_epsilon},
-                                                 {"rope.dimension_count", config.head_size},
-                                                 {"rope.freq_base", static_cast<float>(config.rope.theta)}});
+                                                 {"attention.layer_norm_rms_epsilon", config.norm_epsilon}});
+  add_gguf_rope(layout, config.rope, config.head_size, features.rope_scaling);
   layout.modules = {{"model.embed_tokens", {"token_embd"}},
                     {"model.layers.{}.input_layernorm", {"blk.{}.attn_norm"}},
                     {"model.layers.{}.self_attn.q_proj", {"blk.{}.attn_q"}},
                     {"model.layers.{}.self_attn.k_proj", {"blk.{}.attn_k"}},
                     {"model.layers.{}.self_attn.v_proj", {"blk.{}.attn_v"}},
+                    {"model.layers.{}.self_attn.qkv_proj", {"blk.{}.attn_qkv"}},
                     {"model.layers.{}.self_attn.q_norm", {"blk.{}.attn_q_norm"}},
                     {"model.layers.{}.self_attn.k_norm", {"blk.{}.attn_k_norm"}},
                     {"model.layers.{}.self_attn.o_proj", {"blk.{}.attn_output"}},
                     {"model.layers.{}.post_attention_layernorm", {"blk.{}.ffn_norm"}},
                     {"model.layers.{}.mlp.gate_proj", {"blk.{}.ffn_gate"}},
                     {"model.layers.{}.mlp.up_proj", {"blk.{}.ffn_up"}},
+                    {"model.layers.{}.mlp.gate_up_proj", {"blk.{}.ffn_up"}},
                     {"model.layers.{}.mlp.down_proj", {"blk.{}.ffn_down"}},
                     {"model.norm", {"output_norm"}},
                     {"lm_head", {"output"}}};
-  if (config.rope.scaling) layout.constants["rope_freqs.weight"] = frequency_divisors(config);
+  if (features.interleaved) {
+    for (const char* module : {"model.layers.{}.self_attn.q_proj", "model.layers.{}.self_attn.k_proj"}) {
+      layout.modules.at(module).interleaved_head = config.head_size;
+    }
+  }
   return layout;
 }
 

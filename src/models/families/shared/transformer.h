@@ -1,8 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "models/families/shared/rope.h"
 #include "models/family.h"
@@ -30,6 +32,10 @@ struct TransformerDefaults {
   bool tied = false;
   const char* activation = "silu";
   const char* activation_key = "hidden_act";
+  /// See RopeDefaults.
+  bool rope_as_in_phi = false;
+  /// If not 0, each type of layer has its own RoPE, and this is the theta of those with a sliding window.
+  double sliding_rope_theta = 0;
 };
 
 /// Its width is the hidden size, and its dropout that of attention.
@@ -42,6 +48,8 @@ struct TransformerConfig : nn::Sizes {
   /// The output head is the embedding.
   bool tied = false;
   Rope rope;
+  /// If present, for the layers that have a window.
+  std::optional<Rope> sliding_rope;
 
   // read_transformer leaves these to the family.
   bool qkv_bias = false;
@@ -49,17 +57,41 @@ struct TransformerConfig : nn::Sizes {
   bool mlp_bias = false;
   /// Each head's queries and keys get an RMSNorm.
   bool qk_norm = false;
+  /// Every RMSNorm scales by this plus its weight.
+  float norm_offset = 0;
+  /// The files hold one qkv_proj and one gate_up_proj.
+  bool fused_projections = false;
+  /// Each layer's sliding window, or 0. It may be empty.
+  std::vector<int> windows;
+  /// The layers that rotate nothing. It may be empty.
+  std::vector<bool> without_rope;
+  /// Of the scores. 0 means 1 / sqrt(head_size).
+  double attention_scale = 0;
+  double embedding_scale = 1;
+  /// Of both branches of pre_norm_block.
+  double residual_scale = 1;
+  double logit_scale = 1;
+  /// Of the logits; 0 for none.
+  float soft_cap = 0;
 };
 
 /// Reads and checks the keys that all of them have.
 TransformerConfig read_transformer(ConfigReader& file, const TransformerDefaults& defaults);
+/// sliding_window, or 0 for null.
+int read_window(ConfigReader& file, int otherwise);
+/// From layer_types or, without that key, from `slides`. `window` is the file's sliding_window, or 0 if it has none.
+std::vector<int> read_windows(ConfigReader& file, int layers, int window, const std::function<bool(int layer)>& slides);
 
 // Layers.
 
 /// torch.nn.Linear
 nn::Value projection(const nn::Scope& scope, const nn::Value& x, int64_t outputs, bool bias);
-/// A block may change them for its layer, as for a sliding window.
+/// With the config's epsilon and offset.
+nn::Value config_norm(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config);
+/// Of full attention with RoPE.
 nn::AttentionOptions attention_options(const TransformerConfig& config);
+/// With the layer's own window and RoPE.
+nn::AttentionOptions attention_options(const TransformerConfig& config, int layer);
 /// q_proj, k_proj and v_proj, attention, and o_proj.
 nn::Value self_attention(const nn::Scope& scope, const nn::Value& x, const TransformerConfig& config,
                          const nn::AttentionOptions& options);
@@ -81,13 +113,20 @@ nn::Value transformer_layers(const nn::Scope& scope, nn::Value x, const Transfor
 
 /// What llama.cpp's code for an architecture can do. A model that needs more is refused.
 struct GgufFeatures {
+  /// It reads a divisor for each pair's frequency.
   bool rope_scaling = false;
   /// In o_proj and the MLP.
   bool biases = false;
   /// Other than hidden_size / heads.
   bool any_head_size = false;
+  /// Sliding windows that are shorter than the context.
+  bool windows = false;
+  const char* activation = "silu";
+  /// Its RoPE type is not NEOX, so the rows of q and k are reordered. See GgufLayout::Module.
+  bool interleaved = false;
 };
-/// The usual keys, and the names of pre_norm_block's modules and of q_norm and k_norm. No rows are reordered.
+/// The usual keys, and the names of pre_norm_block's modules and of q_norm and k_norm. The keys for
+/// windows, scales and the soft cap are left to the family.
 GgufLayout transformer_gguf(std::string_view architecture, const TransformerConfig& config,
                             const GgufFeatures& features = {});
 

@@ -1,0 +1,34 @@
+"""Each entry of families.py trains on packed rows as on the rows alone, and as with peft.
+
+test_packed_rows.py does so for two families on every back end, at sizes that the fused kernels take.
+"""
+
+import pytest
+import transformers
+import tuning
+from conftest import Run
+from families import FAMILIES, new_model
+
+STEPS, LR = 20, 0.002
+SETTINGS = {"context": 128, "val": 0, "warmup": 0, "schedule": "constant", "weight_decay": 0, "precision": "f32"}
+SETTINGS |= {"steps": STEPS, "eval_every": STEPS, "lr": LR, "lora": 4}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_twenty_steps_of_lora_follow_peft_with_rows_packed_or_alone(whelp, tmp_path, kind):
+    new_model(kind, tmp_path / "base")
+    chats = tuning.write_chats(tmp_path / "chats.jsonl")
+    settings = tuning.UNSET | SETTINGS | {"model": tmp_path / "base"}
+    untrained, packed, alone = (Run(chats, tmp_path / name, settings) for name in ("untrained", "packed", "alone"))
+    whelp(*untrained.args(steps=1, lr=1e-30))
+    whelp(*packed.args(batch_size=2))
+    whelp(*alone.args(batch_size=len(tuning.ANSWERS)), "--pack=false")
+
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "base")
+    losses, norms = tuning.train_with_adamw(tuning.load(untrained.out, trainable=True), tokenizer, STEPS, LR)
+    assert losses[-1] < losses[0] - 0.1
+    for run in (packed, alone):
+        assert tuning.figures(run) == pytest.approx(losses, rel=1e-3)
+        assert tuning.figures(run, "grad_norm") == pytest.approx(norms, rel=5e-3)
+    for key in ("loss", "grad_norm"):
+        assert tuning.figures(packed, key)[0] == pytest.approx(tuning.figures(alone, key)[0], rel=1e-4)
