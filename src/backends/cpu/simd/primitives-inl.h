@@ -7,9 +7,11 @@
 #define WHELP_CPU_SIMD_PRIMITIVES_INL_H
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/contrib/math/math-inl.h>
 
 #include <cmath>
+#include <utility>
 
 #include "backends/cpu/simd/elementwise-inl.h"
 
@@ -42,45 +44,114 @@ HWY_INLINE Vector error_function(Vector x) {
   return hn::CopySign(hn::NegMulAdd(hn::Mul(series, t), exp_bounded(hn::Neg(hn::Mul(x, x))), splat(1)), x);
 }
 
-HWY_FLATTEN inline void apply(Scalar function, const float* a, const float* b, const float* c, float* y,
-                              int64_t count) {
-  const auto unary = [&](auto f)
-                         HWY_ATTR { for_each_vector(count, [&](auto at) HWY_ATTR { store(f(load(a, at)), y, at); }); };
-  const auto binary = [&](auto f) HWY_ATTR {
-    for_each_vector(count, [&](auto at) HWY_ATTR { store(f(load(a, at), load(b, at)), y, at); });
-  };
-  // These are rare, and the vector forms have too small a range.
-  const auto one_by_one = [&](auto f) HWY_ATTR {
-    for (int64_t i = 0; i < count; ++i) y[i] = f(i);
-  };
-  switch (function) {
-    case Scalar::identity:
-    case Scalar::stop_gradient: return unary([](Vector x) HWY_ATTR { return x; });
-    case Scalar::add: return binary([](Vector u, Vector v) HWY_ATTR { return hn::Add(u, v); });
-    case Scalar::subtract: return binary([](Vector u, Vector v) HWY_ATTR { return hn::Sub(u, v); });
-    case Scalar::multiply: return binary([](Vector u, Vector v) HWY_ATTR { return hn::Mul(u, v); });
-    case Scalar::divide: return binary([](Vector u, Vector v) HWY_ATTR { return hn::Div(u, v); });
-    case Scalar::pow: return one_by_one([&](int64_t i) { return std::pow(a[i], b[i]); });
-    case Scalar::maximum:
-      return binary([](Vector u, Vector v) HWY_ATTR { return nan_where_given(u, hn::IfThenElse(hn::Gt(u, v), u, v)); });
-    case Scalar::minimum:
-      return binary([](Vector u, Vector v) HWY_ATTR { return nan_where_given(u, hn::IfThenElse(hn::Lt(u, v), u, v)); });
-    case Scalar::greater:
-      return binary([](Vector u, Vector v) HWY_ATTR { return hn::IfThenElseZero(hn::Gt(u, v), splat(1)); });
-    case Scalar::where:
-      return for_each_vector(count, [&](auto at) HWY_ATTR {
-        store(hn::IfThenElse(hn::Eq(load(a, at), splat(0)), load(c, at), load(b, at)), y, at);
-      });
-    case Scalar::abs: return unary([](Vector x) HWY_ATTR { return hn::Abs(x); });
-    case Scalar::exp: return unary([](Vector x) HWY_ATTR { return exponential(x); });
-    case Scalar::log: return unary([](Vector x) HWY_ATTR { return logarithm(x); });
-    case Scalar::sqrt: return unary([](Vector x) HWY_ATTR { return hn::Sqrt(x); });
-    case Scalar::rsqrt: return unary([](Vector x) HWY_ATTR { return hn::Div(splat(1), hn::Sqrt(x)); });
-    case Scalar::tanh: return unary([](Vector x) HWY_ATTR { return hyperbolic_tangent(x); });
-    case Scalar::sigmoid: return unary([](Vector x) HWY_ATTR { return sigmoid(x).value; });
-    case Scalar::erf: return unary([](Vector x) HWY_ATTR { return error_function(x); });
-    case Scalar::sin: return one_by_one([&](int64_t i) { return std::sin(a[i]); });
-    case Scalar::cos: return one_by_one([&](int64_t i) { return std::cos(a[i]); });
+/// For the functions that are rare, and whose vector forms have too small a range.
+HWY_NOINLINE inline Vector lane_by_lane(Scalar function, Vector a, Vector b) {
+  std::array<float, kLanes> x;
+  std::array<float, kLanes> y;
+  store(a, x.data(), Whole{0});
+  store(b, y.data(), Whole{0});
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const float own = x[lane];
+    y[lane] = function == Scalar::pow   ? std::pow(own, y[lane])
+              : function == Scalar::sin ? std::sin(own)
+                                        : std::cos(own);
+  }
+  return load(y.data(), Whole{0});
+}
+
+/// Some vectors on their way through a formula. The latest result stays in registers, which spares most stores.
+class FormulaBlock {
+ public:
+  static constexpr int kVectors = 8;
+  static_assert(kFormulaBlock % (kVectors * kLanes) == 0);
+
+  HWY_INLINE FormulaBlock(float* const* places, int64_t first) : places_(places), first_(first) {
+    for_each([&](int i) HWY_ATTR { latest_[i] = splat(0); });
+  }
+
+  HWY_INLINE void run(const FormulaStep& step) {
+    compute(step);
+    if (step.result == FormulaStep::kInRegisters) return;
+    float* target = places_[step.result] + first_;
+    for_each([&](int i) HWY_ATTR { store(latest_[i], target, Whole{i * kLanes}); });
+  }
+
+ private:
+  template <typename Visitor>
+  HWY_INLINE static void for_each(Visitor visit) {
+    [&]<int... kIndices>(std::integer_sequence<int, kIndices...>)
+        HWY_ATTR { (visit(kIndices), ...); }(std::make_integer_sequence<int, kVectors>());
+  }
+
+  HWY_INLINE void fetch(int place) {
+    if (place != FormulaStep::kInRegisters) with(place, [](Vector, Vector x) HWY_ATTR { return x; });
+  }
+  /// latest = f(latest, what is at the place)
+  template <typename Function>
+  HWY_INLINE void with(int place, Function f) {
+    const float* other = places_[place] + first_;
+    for_each([&](int i) HWY_ATTR {
+      hwy::Prefetch(other + 2 * kFormulaBlock + i * kLanes);  // or memory would idle while a block computes
+      latest_[i] = f(latest_[i], load(other, Whole{i * kLanes}));
+    });
+  }
+
+  /// At most one argument is in registers.
+  HWY_INLINE void compute(const FormulaStep& step) {
+    const auto [a, b, c] = step.arguments;
+    const auto unary = [&](auto f) HWY_ATTR {
+      fetch(a);
+      for_each([&](int i) HWY_ATTR { latest_[i] = f(latest_[i]); });
+    };
+    const auto binary = [&](auto f) HWY_ATTR {
+      if (b == FormulaStep::kInRegisters) return with(a, [&](Vector v, Vector u) HWY_ATTR { return f(u, v); });
+      fetch(a);
+      with(b, f);
+    };
+    switch (step.function) {
+      case Scalar::identity:
+      case Scalar::stop_gradient: return fetch(a);
+      case Scalar::add: return binary([](Vector u, Vector v) HWY_ATTR { return hn::Add(u, v); });
+      case Scalar::subtract: return binary([](Vector u, Vector v) HWY_ATTR { return hn::Sub(u, v); });
+      case Scalar::multiply: return binary([](Vector u, Vector v) HWY_ATTR { return hn::Mul(u, v); });
+      case Scalar::divide: return binary([](Vector u, Vector v) HWY_ATTR { return hn::Div(u, v); });
+      case Scalar::pow: return binary([](Vector u, Vector v) HWY_ATTR { return lane_by_lane(Scalar::pow, u, v); });
+      case Scalar::maximum:
+        return binary([](Vector u, Vector v)
+                          HWY_ATTR { return nan_where_given(u, hn::IfThenElse(hn::Gt(u, v), u, v)); });
+      case Scalar::minimum:
+        return binary([](Vector u, Vector v)
+                          HWY_ATTR { return nan_where_given(u, hn::IfThenElse(hn::Lt(u, v), u, v)); });
+      case Scalar::greater:
+        return binary([](Vector u, Vector v) HWY_ATTR { return hn::IfThenElseZero(hn::Gt(u, v), splat(1)); });
+      case Scalar::where:
+        fetch(a);
+        return for_each([&](int i) HWY_ATTR {
+          const Whole at{first_ + i * kLanes};
+          latest_[i] = hn::IfThenElse(hn::Eq(latest_[i], splat(0)), load(places_[c], at), load(places_[b], at));
+        });
+      case Scalar::abs: return unary([](Vector x) HWY_ATTR { return hn::Abs(x); });
+      case Scalar::exp: return unary([](Vector x) HWY_ATTR { return exponential(x); });
+      case Scalar::log: return unary([](Vector x) HWY_ATTR { return logarithm(x); });
+      case Scalar::sqrt: return unary([](Vector x) HWY_ATTR { return hn::Sqrt(x); });
+      case Scalar::rsqrt: return unary([](Vector x) HWY_ATTR { return hn::Div(splat(1), hn::Sqrt(x)); });
+      case Scalar::tanh: return unary([](Vector x) HWY_ATTR { return hyperbolic_tangent(x); });
+      case Scalar::sigmoid: return unary([](Vector x) HWY_ATTR { return sigmoid(x).value; });
+      case Scalar::erf: return unary([](Vector x) HWY_ATTR { return error_function(x); });
+      case Scalar::sin:
+      case Scalar::cos: return unary([&](Vector x) HWY_ATTR { return lane_by_lane(step.function, x, x); });
+    }
+  }
+
+  float* const* places_;
+  int64_t first_;
+  Vector latest_[kVectors];
+};
+
+HWY_FLATTEN inline void evaluate(std::span<const FormulaStep> steps, float* const* places, int64_t count) {
+  for (int64_t first = 0; first < count; first += FormulaBlock::kVectors * kLanes) {
+    FormulaBlock block(places, first);
+    for (const FormulaStep& step : steps) block.run(step);
   }
 }
 

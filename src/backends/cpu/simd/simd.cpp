@@ -45,7 +45,7 @@ const Routines* routines() {
       .target = hwy::TargetName(HWY_TARGET),
       .f32 = kRowRoutines<float>,
       .bf16 = kRowRoutines<hwy::bfloat16_t>,
-      .apply = apply,
+      .evaluate = evaluate,
       .multiply = multiply<FloatTerms>,
       .softmax = softmax,
       .softmax_grad = softmax_grad,

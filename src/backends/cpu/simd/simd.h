@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "backends/cpu/simd/chip.h"
 #include "core/dropout_mask.h"
@@ -165,13 +166,26 @@ struct SmallGemm {
   float factor = 1;
 };
 
+/// A formula takes up to this many elements at a time through all its steps.
+constexpr int64_t kFormulaBlock = 128;
+
+/// Its arguments and its result are indices of places.
+struct FormulaStep {
+  /// An argument that is the result of the step before, or a result that only the next step takes.
+  static constexpr int kInRegisters = -1;
+
+  Scalar function;
+  std::array<int, 3> arguments;
+  int result;
+};
+
 struct Routines {
   const char* target;
   RowRoutines f32;
   RowRoutines bf16;
 
-  /// One step of a Formula. The arguments that the function does not take are not read.
-  void (*apply)(Scalar function, const float* a, const float* b, const float* c, float* y, int64_t count);
+  /// The steps of a formula, for a multiple of kFormulaBlock elements.
+  void (*evaluate)(std::span<const FormulaStep> steps, float* const* places, int64_t count);
   void (*multiply)(SmallGemm gemm);
   /// Turns scores into exp(score − the query's top score), after dropout. The sums are from before dropout.
   void (*softmax)(const QueryBlock& block, float* scores, PerQuery<float>& tops, PerQuery<float>& sums);
