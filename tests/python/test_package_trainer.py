@@ -168,6 +168,7 @@ def test_dropping_a_trainer_saves_it_and_frees_its_folder(open_trainer):
 def test_a_signal_in_the_callers_loop_saves_the_run(verse, number):
     program = f"""
 import signal, sys, whelp
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 with whelp.Trainer(sys.argv[1], **{SETTINGS | {"steps": 10**6}!r}) as trainer:
     for step in trainer:
         print(step.step, flush=True)

@@ -218,7 +218,7 @@ def test_a_short_run_that_ends_diverged_fails(whelp, new_run):
         ({"model": "gpt2-tinny"}, "gpt2-124m, gpt2-char, gpt2-tiny, llama-char, llama-tiny, smollm2-135m"),
         ({"model": "./missing"}, "is not a preset or a folder"),
         ({"lora": 4}, "a preset starts from random weights"),
-        ({"lora": 4, "model": "bdh-tiny"}, "lora is not for a BDH"),
+        ({"lora": 4, "model": "bdh-tiny"}, "a BDH, which takes no lora"),
         ({"tokenizer": "bpe:100"}, "bpe:N with N from 257"),
         ({"format": "xml"}, "format must be auto or text"),
         ({"val": 1}, "val must be a fraction"),
