@@ -61,6 +61,11 @@ std::vector<std::string_view> activation_names() {
   return names;
 }
 
+Value gelu_tanh_formula(Value x) {
+  constexpr double kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return x * sigmoid(x * (kLinear + kLinear * 0.044715 * pow(x, 2)));
+}
+
 Value soft_capped(Value x, float cap) { return cap == 0 ? x : cap * tanh(x / cap); }
 
 }  // namespace whelp

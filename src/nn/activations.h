@@ -33,6 +33,10 @@ const Activation* find_activation(std::string_view name);
 /// Their own, and the others that Hugging Face's hidden_act has for them.
 std::vector<std::string_view> activation_names();
 
+/// The row gelu_tanh is an operation, which a matmul takes into its epilogue. This is the same in primitives, to fuse
+/// with what follows it.
+Value gelu_tanh_formula(Value x);
+
 /// cap · tanh(x / cap), or x itself if the cap is 0.
 Value soft_capped(Value x, float cap);
 

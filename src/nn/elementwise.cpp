@@ -153,7 +153,7 @@ Value gated_activation(std::string_view name, const Value& gate_up) {
   const auto build = [&activation, width](const Site& site) {
     if (activation.name == "silu" && site.pass().stacked && site.columns(0).is_whole()) return swiglu(site[0]);
     const std::vector<whelp::Value> halves = site.columns(0).split({width, width});
-    return activation(halves[0]) * halves[1];
+    return (activation.name == "gelu_tanh" ? gelu_tanh_formula(halves[0]) : activation(halves[0])) * halves[1];
   };
   return call.gives({call.rows().count, width}, build, std::string(activation.name));
 }

@@ -139,3 +139,13 @@ def test_gguf_refuses_what_llama_cpp_has_no_key_for(whelp, tmp_path, change):
     new_model("gemma3_text", tmp_path)
     edit(tmp_path / "config.json", **change)
     assert next(iter(change)) in whelp.refusal("export", tmp_path, "--format", "gguf", "--out", tmp_path / "a.gguf")
+
+
+def test_the_gate_is_one_kernel_each_way(whelp, tmp_path):
+    new_model("gemma3_text", tmp_path)
+    sizes = ["--context", 16, "--row-length", 16, "--batch-size", 1]
+    profile = whelp.json("bench", "finetune", "--model", tmp_path, "--device", "cpu", "--profile", *sizes)["profile"]
+    config = json.loads((tmp_path / "config.json").read_text())
+    gates = [row for row in profile if row["operation"].endswith(f"[16, {config['intermediate_size']}]")]
+    calls = sum(row["calls"] for row in gates if not row["operation"].startswith("matmul"))
+    assert calls == 2 * config["num_hidden_layers"]
