@@ -28,12 +28,14 @@ SHAPES = {
     "llama3.2-1b": ("llama", 128256, 16, 2048, 8192, 32, 8, 64, True),
     "qwen3-4b": ("qwen3", 151936, 36, 2560, 9728, 32, 8, 128, True),
     "qwen3-8b": ("qwen3", 151936, 36, 4096, 12288, 32, 8, 128, False),
+    "gemma3-1b": ("gemma3_text", 262144, 26, 1152, 6912, 4, 1, 256, True),
 }
+MORE_KEYS = {"gemma3-1b": {"sliding_window": 512}}
 
 
 def config_of(shape: str) -> dict[str, Any]:
     if shape in SHAPES:
-        return dict(zip(CONFIG_KEYS, SHAPES[shape], strict=True))
+        return dict(zip(CONFIG_KEYS, SHAPES[shape], strict=True)) | MORE_KEYS.get(shape, {})
     path = Path(shape)
     return dict(json.loads((path / "config.json" if path.is_dir() else path).read_bytes()))
 
