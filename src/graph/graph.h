@@ -68,10 +68,14 @@ enum class HiddenLayout : uint8_t { none, inputs_by_outputs, outputs_by_inputs }
 
 /// How a matrix, and what it is multiplied by, are rounded in its matmuls; see quant/low_bit_matmuls.h.
 struct Quantization {
+  /// What a model's folder holds. Beside codes is a factor or a divisor for them, and such a matrix is never trained.
+  enum class Stored : uint8_t { floats, codes_and_factor, codes_and_divisor };
+
   WeightFormat weights = WeightFormat::floats;
   CodeRange inputs;
   /// The input's gradient uses the float weights, and not their codes.
   bool master_gradient = false;
+  Stored stored = Stored::floats;
 };
 
 /// A learned tensor.
@@ -79,6 +83,21 @@ struct Parameter {
   struct Init {
     float mean = 0;
     float deviation = 0;
+  };
+  /// What a norm scales by: factor · (offset + weight).
+  struct Gain {
+    float offset = 0;
+    float factor = 1;
+    ValueId value = kAbsent;
+  };
+  /// A mixture has a matrix for each of its experts, and they lie one below the other.
+  struct Experts {
+    /// 0 for any other parameter.
+    int64_t count = 0;
+    /// Those that a token uses.
+    int64_t chosen = 0;
+    /// A model's files cut each matrix into these, with as many rows each; see weights/expert_tensors.h.
+    std::vector<std::string> parts;
   };
 
   std::string name;
@@ -99,8 +118,21 @@ struct Parameter {
   bool is_head = false;
   /// What the model computes with: the weight itself, or its working copy in a narrower type.
   ValueId value = kAbsent;
+  Experts experts;
+  /// It chooses among experts. Rounding would change its choices, so it is never quantized.
+  bool is_router = false;
+  /// A model's files hold it, but it is never `trainable`, as a buffer in PyTorch.
+  bool is_buffer = false;
+  /// Tokens look up their rows in it too, and nothing else reads it. It may be larger than all the rest.
+  bool is_extra_embedding = false;
+  /// Of a norm's weight that is not its gain. Inference computes that once, as it loads the weight.
+  std::optional<Gain> gain;
 
-  [[nodiscard]] int64_t matrices() const { return transposed_as.size() == 3 ? transposed_as[0] : 1; }
+  [[nodiscard]] bool is_of_experts() const { return experts.count > 0; }
+  [[nodiscard]] int64_t matrices() const {
+    if (is_of_experts()) return experts.count;
+    return transposed_as.size() == 3 ? transposed_as[0] : 1;
+  }
 };
 
 class Value;
