@@ -142,7 +142,9 @@ class CudaDevice final : public Device {
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] std::set<Fusion> fusions() const override {
-    return context_.is_hopper ? all_fusions() : common_fusions();
+    std::set<Fusion> taken = context_.is_hopper ? all_fusions() : common_fusions();
+    taken.insert(Fusion::expert_matmul);
+    return taken;
   }
 
   [[nodiscard]] int64_t available_bytes() const override {

@@ -14,10 +14,13 @@ using namespace fusion;  // NOLINT(google-build-using-namespace)
 
 using Rule = std::optional<Rewrite> (*)(const Matcher&, int);
 
-constexpr std::array<std::pair<Fusion, Rule>, 22> kRules{{
+constexpr std::array<std::pair<Fusion, Rule>, 25> kRules{{
     {Fusion::gemv, gemv},
     {Fusion::lora_swiglu, lora_swiglu_grad},
     {Fusion::lora_swiglu, lora_swiglu},
+    {Fusion::expert_matmul, expert_matmul_with_lora},
+    {Fusion::expert_matmul, expert_matmul_swiglu},
+    {Fusion::expert_matmul, expert_matmul_swiglu_grad},
     {Fusion::residual_norm, residual_norm},
     {Fusion::matmul_gelu, matmul_gelu},
     {Fusion::loss_with_grad, loss_with_grad},
@@ -89,8 +92,8 @@ std::set<Fusion> all_fusions() {
 
 std::set<Fusion> common_fusions() {
   std::set<Fusion> common = all_fusions();
-  for (const Fusion rule : {Fusion::fp8_matmul_to_fp8, Fusion::attention_grad_sums, Fusion::projections,
-                            Fusion::dequantized_matmul, Fusion::matmul_swiglu})
+  for (const Fusion rule : {Fusion::expert_matmul, Fusion::fp8_matmul_to_fp8, Fusion::attention_grad_sums,
+                            Fusion::projections, Fusion::dequantized_matmul, Fusion::matmul_swiglu})
     common.erase(rule);
   return common;
 }

@@ -10,6 +10,7 @@ namespace whelp {
 enum class Fusion : uint8_t {
   gemv,                // [layer_norm →] gemv [→ gelu, add or silu_gate]
   lora_swiglu,         // lora_up → add → swiglu → LoRA's next thin matmul, and the gradients of all four
+  expert_matmul,       // expert_matmul [→ add LoRA's term] [→ expert_swiglu or its gradient]
   residual_norm,       // [dropout →] add → layer_norm
   matmul_gelu,         // matmul → gelu
   loss_with_grad,      // cross_entropy and its gradient
@@ -28,7 +29,8 @@ enum class Fusion : uint8_t {
 };
 
 std::set<Fusion> all_fusions();
-/// All but the five from fp8_matmul_to_fp8 on, which pay only where an epilogue runs beside the next matmul.
+/// All but expert_matmul, and the five from fp8_matmul_to_fp8 on, which pay only where an epilogue runs beside the next
+/// matmul.
 std::set<Fusion> common_fusions();
 
 void fuse(Graph& graph, const std::set<Fusion>& rules);

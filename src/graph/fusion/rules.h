@@ -113,6 +113,10 @@ std::optional<Rewrite> matmul_onto_lora(const Matcher& graph, int add);
 std::optional<Rewrite> matmul_swiglu(const Matcher& graph, int matmul);
 std::optional<Rewrite> matmul_swiglu_grad(const Matcher& graph, int matmul);
 
+std::optional<Rewrite> expert_matmul_with_lora(const Matcher& graph, int add);
+std::optional<Rewrite> expert_matmul_swiglu(const Matcher& graph, int swiglu);
+std::optional<Rewrite> expert_matmul_swiglu_grad(const Matcher& graph, int grad);
+
 std::optional<Rewrite> projected_rotate(const Matcher& graph, int rotate);
 std::optional<Rewrite> projected_gate(const Matcher& graph, int gate);
 std::optional<Rewrite> projected_gate_grad(const Matcher& graph, int grad);

@@ -76,6 +76,14 @@ struct Barrier {
   __device__ void arrive_expecting(uint32_t bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  /// Without arriving.
+  __device__ void expect(uint32_t bytes) const {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  /// Arrives when all of this thread's cp.async copies so far have landed.
+  __device__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
   /// For the end of a phase of this parity. A new barrier counts as having ended an odd one.
   __device__ void wait(uint32_t parity) const {
     asm volatile(

@@ -81,6 +81,18 @@ __device__ void multiply(float (&sums)[64], Descriptor a, Descriptor b, bool add
                : WHELP_64("+f") : "l"(a.bits), "l"(b.bits), "r"(int{add}), "n"(int{kTransposeB}));
 }
 
+/// In bf16, for n of 256.
+template <bool kTransposeA, bool kTransposeB>
+__device__ void multiply(float (&sums)[128], Descriptor a, Descriptor b, bool add) {
+  asm volatile(WHELP_WGMMA("%130", "m64n256k16.f32.bf16.bf16 {" WHELP_FIRST_64 ", %64, %65, %66, %67, %68, %69, %70, "
+                           "%71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, "
+                           "%89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, "
+                           "%105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, "
+                           "%119, %120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, add, 1, 1, %131, %132")
+               : WHELP_64("+f"), WHELP_32("+f", 64), WHELP_32("+f", 96)
+               : "l"(a.bits), "l"(b.bits), "r"(int{add}), "n"(int{kTransposeA}), "n"(int{kTransposeB}));
+}
+
 /// In bf16 or f16, for n of 64.
 template <typename T>
 __device__ void multiply(float (&sums)[32], Descriptor a, Descriptor b, bool add) {

@@ -50,6 +50,11 @@ Launch compile(Context& context, const op::Attention& attention, const Instructi
 Launch compile(Context& context, const op::AttentionGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call);
 Launch compile(Context& context, const op::CachedAttention& attention, const Instruction& call);
+Launch compile(Context& context, const op::Convolution& convolution, const Instruction& call);
+Launch compile(Context& context, const op::ConvolutionGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::CachedConvolution& cached, const Instruction& call);
+Launch compile(Context& context, const op::GatedNorm& norm, const Instruction& call);
+Launch compile(Context& context, const op::GatedNormGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::CrossEntropy& loss, const Instruction& call);
 Launch compile(Context& context, const op::CrossEntropyGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::CrossEntropyWithGrad& fused, const Instruction& call);
@@ -83,6 +88,13 @@ Launch compile(Context& context, const op::LoraSwiGlu& fused, const Instruction&
 Launch compile(Context& context, const op::LoraSwiGluGrad& fused, const Instruction& call);
 Launch compile(Context& context, const op::MatmulSwiGlu&, const Instruction& call);
 Launch compile(Context& context, const op::MatmulSwiGluGrad&, const Instruction& call);
+Launch compile(Context& context, const op::Route& route, const Instruction& call);
+Launch compile(Context& context, const op::RouteGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::ExpertMatmul& matmul, const Instruction& call);
+Launch compile(Context& context, const op::FusedExpertMatmul& fused, const Instruction& call);
+Launch compile(Context& context, const op::ExpertMatricesGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::ExpertSwiGlu&, const Instruction& call);
+Launch compile(Context& context, const op::ExpertSwiGluGrad&, const Instruction& call);
 Launch compile(Context& context, const op::Cast&, const Instruction& call);
 Launch compile(Context& context, const op::Rearrange& rearrange, const Instruction& call);
 Launch compile(Context& context, const op::HeadMatmul& matmul, const Instruction& call);
@@ -120,6 +132,8 @@ int64_t scratch_bytes(Context& context, const op::ResidualNormGrad&, const Instr
 int64_t scratch_bytes(Context& context, const op::Attention& attention, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::AttentionGrad& grad, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ConvolutionGrad& grad, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::GatedNormGrad&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::GradientClip&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::Update& update, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::BatchedMatmul&, const Instruction& call);
@@ -134,6 +148,8 @@ int64_t scratch_bytes(Context& context, const op::LoraSwiGlu&, const Instruction
 int64_t scratch_bytes(Context& context, const op::LoraSwiGluGrad& fused, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::MatmulSwiGlu&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::MatmulSwiGluGrad&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::ExpertMatmul& matmul, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::FusedExpertMatmul& fused, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::ProjectedRotate& fused, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::ProjectedAttentionGrad& fused, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::HeadMatmul&, const Instruction& call);
