@@ -135,6 +135,7 @@ Case odd_logits_case() {
 Cases cached_attention_cases() {
   return {cached_attention_case({3}, 1, 64), cached_attention_case({2}, 6, 7), cached_attention_case({2}, 70, 32),
           cached_attention_case({1}, 2, 256), cached_attention_case({6, 3}, 1, 64), cached_attention_case({4, 2}, 9, 7),
+          cached_attention_case({2, 2}, 1, 512), cached_attention_case({1}, 5, 260),
           // Windows: of the token alone, within a block, over several, and far along the tables of a long and of the
           // longest context.
           cached_attention_case({2, 1, 1}, 1, 8), cached_attention_case({2, 2, 6}, 41, 16),

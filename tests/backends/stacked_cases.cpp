@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backends/cases.h"
+#include "backends/rope_inputs.h"
 
 // The operations of graph/ops/stacked.h, alone and among the matmuls that a Llama has around them.
 
@@ -63,21 +64,23 @@ Cases swiglu_cases() {
 
 Cases qk_rotary_cases() {
   Cases cases;
-  for (const auto [tokens, heads, kv_heads, size] : {std::array<int, 4>{2, 1, 1, 4},
-                                                     {5, 4, 2, 6},
-                                                     {131, 6, 2, 64},
-                                                     {37, 3, 3, 96},
-                                                     {70, 16, 8, 128},
-                                                     {33, 2, 1, 256},
-                                                     {50, 5, 1, 80},
-                                                     {2100, 2, 1, 16}}) {
+  for (const auto [tokens, heads, kv_heads, size, pairs] : {std::array<int, 5>{2, 1, 1, 4, 2},
+                                                            {5, 4, 2, 6, 3},
+                                                            {131, 6, 2, 64, 32},
+                                                            {37, 3, 3, 96, 48},
+                                                            {70, 16, 8, 128, 64},
+                                                            {33, 2, 1, 256, 128},
+                                                            {50, 5, 1, 80, 40},
+                                                            {2100, 2, 1, 16, 8},
+                                                            {9, 2, 1, 32, 5},
+                                                            {21, 3, 1, 256, 32},
+                                                            {6, 2, 1, 512, 256},
+                                                            {4, 2, 2, 16, 0}}) {
     for (const std::string norm : {"no", "frozen", "trained"}) {
       cases.push_back(
-          {fmt::format("qk_rotary_{}_{}+{}x{}_{}_norm", tokens, heads, kv_heads, size, norm), [=](Trial& t) {
-             op::QkRotary rotary{std::vector<double>(size / 2), heads, kv_heads, 0.01F};
-             for (int j = 0; j < size / 2; ++j) rotary.frequencies[j] = std::pow(1e6, -2.0 * j / size);
-             std::vector<double> positions = t.random_integers(tokens, -1, 40000);
-             positions.back() = 1'000'003;
+          {fmt::format("qk_rotary_{}_{}+{}x{}_{}_pairs_{}_norm", tokens, heads, kv_heads, size, pairs, norm),
+           [=](Trial& t) {
+             const auto [rope, positions, lengths] = rope_inputs(t, tokens, size, pairs);
              const auto weight = [&] {
                if (norm == "trained") return t.f32_weight({size}, {1, 0.3});
                return norm == "frozen" ? t.frozen_weight({full_precision(t.dtype()), {size}}, {1, 0.3}) : Value{};
@@ -86,7 +89,7 @@ Cases qk_rotary_cases() {
              const Value query_weight = weight();
              const Value key_weight = weight();
              // Scaled, so that the gradient too may work in place.
-             return qk_rotary(rotary, qkv, t.integers(positions), query_weight, key_weight) * 0.5F;
+             return qk_rotary({rope, heads, kv_heads, 0.01F}, qkv, positions, query_weight, key_weight, lengths) * 0.5F;
            }});
     }
   }

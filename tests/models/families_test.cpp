@@ -72,7 +72,9 @@ TEST(EveryFamily, GivesEachParameterItsOwnNameInGguf) {
     if (!model.has_gguf()) continue;
     std::set<std::string> names;
     for (const Parameter& parameter : parameters_of(model)) {
-      EXPECT_TRUE(names.insert(model.gguf().tensor_for(parameter.name).name).second) << parameter.name;
+      for (const GgufLayout::Module& tensor : model.gguf().tensors_for(parameter.name)) {
+        EXPECT_TRUE(names.insert(tensor.name).second) << parameter.name;
+      }
     }
   }
 }
@@ -81,7 +83,7 @@ TEST(Families, HaveOneDefault) { EXPECT_EQ(std::ranges::count(families(), true, 
 
 TEST(Gpt2Config, RefusesSizesThatMakeNoModel) {
   EXPECT_TRUE(refuses([] { Gpt2({.heads = 5}); }, {"768", "multiple", "5"}));
-  EXPECT_TRUE(refuses([] { Gpt2({.heads = 2}); }, {"at most 256", "384"}));
+  EXPECT_TRUE(refuses([] { Gpt2({.heads = 1}); }, {"at most 512", "768"}));
   EXPECT_TRUE(refuses([] { Gpt2({.context = 0}); }, {"context", "from 1 to"}));
   EXPECT_TRUE(refuses([] { Gpt2({.dropout = 1}); }, {"dropout"}));
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/tensor_type.h"
+#include "graph/ops/rotary.h"
 #include "graph/ops/traits.h"
 
 // What follows a matmul with a stack of weights (see Graph::stack), whose result has several layers' outputs side by
@@ -22,13 +23,13 @@ struct SwiGluGrad {
   enum Input : uint8_t { kDy, kGateUp };
 };
 
-/// qkv as Attention takes it, positions i32 [tokens], query_weight? and key_weight? f32 [head size] → qkv
+/// qkv as Attention takes it, positions i32 [tokens], query_weight? and key_weight? f32 [head size], lengths? → qkv
 ///
 /// With the weights, each head of queries and of keys first gets an RMSNorm. Then it gets RoPE, as in Rotary.
 struct QkRotary {
   static constexpr Traits kTraits{.name = "qk_rotary", .reuses_input = 0};
-  enum Input : uint8_t { kQkv, kPositions, kQueryWeight, kKeyWeight };
-  std::vector<double> frequencies;
+  enum Input : uint8_t { kQkv, kPositions, kQueryWeight, kKeyWeight, kLengths };
+  Rotary rope;
   int heads = 1;
   int kv_heads = 1;
   float epsilon = 1e-5F;
@@ -38,7 +39,7 @@ struct QkRotary {
 /// f32
 struct QkRotaryGrad {
   static constexpr Traits kTraits{.name = "qk_rotary_grad", .reuses_input = 0, .addable_outputs = 0b110};
-  enum Input : uint8_t { kDy, kPositions, kQueryWeight, kKeyWeight, kQkv };
+  enum Input : uint8_t { kDy, kPositions, kQueryWeight, kKeyWeight, kLengths, kQkv };
   enum Output : uint8_t { kDqkv, kDqueryWeight, kDkeyWeight };
   QkRotary rotary;
 };

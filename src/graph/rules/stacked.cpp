@@ -12,34 +12,6 @@ void gradient_rule(const op::SwiGlu&, Backward& node) {
   node.give(0, emit(op::SwiGluGrad{}, {node.dy(), node.input(0)}, node.input(0).type()));
 }
 
-Value qk_rotary(const op::QkRotary& rotary, Value qkv, Value positions, Value query_weight, Value key_weight) {
-  constexpr op::Traits kTraits = op::QkRotary::kTraits;
-  const int64_t head_size = 2 * std::ssize(rotary.frequencies);
-  require(is_float_matrix(qkv) && head_size <= op::Attention::kMaxHeadSize &&
-              qkv.columns() == (rotary.heads + 2 * rotary.kv_heads) * head_size &&
-              positions.type() == TensorType{DType::i32, {qkv.rows()}},
-          kTraits, "whole heads of queries, keys and values, and an i32 position for each token", {qkv, positions});
-  const TensorType weight{full_precision(qkv.dtype()), {head_size}};
-  require(!query_weight == !key_weight && absent_or(query_weight, weight) && absent_or(key_weight, weight), kTraits,
-          "two f32 weights as long as a head, or none", {qkv, query_weight, key_weight});
-  return emit(rotary, {qkv, positions, query_weight, key_weight}, qkv.type());
-}
-
-void gradient_rule(const op::QkRotary& rotary, Backward& node) {
-  using enum op::QkRotary::Input;
-  Graph& graph = node.dy().graph();
-  const Value dqkv = graph.declare(node.dy().type());
-  const Value dquery_weight = node.declare_if_wanted(kQueryWeight);
-  const Value dkey_weight = node.declare_if_wanted(kKeyWeight);
-  graph.append(op::QkRotaryGrad{rotary},
-               {node.dy(), node.input(kPositions), node.input(kQueryWeight), node.input(kKeyWeight),
-                node.input(kQueryWeight) ? node.input(kQkv) : Value{}},
-               {dqkv, dquery_weight, dkey_weight});
-  node.give(kQkv, dqkv);
-  node.give(kQueryWeight, dquery_weight);
-  node.give(kKeyWeight, dkey_weight);
-}
-
 Value lora_up(const op::LoraUp& up, Value low_rank, Value b, int64_t columns) {
   int64_t rows_of_b = 0;
   int64_t end = 0;

@@ -88,7 +88,8 @@ Launch compile(Context& context, const op::AttentionGrad& grad, const Instructio
   const Path path = path_for(context, grad.attention, call);
   if (path == Path::hopper) return hopper::attention_grad(context, grad.attention, call);
   if (path == Path::cudnn) return through_cudnn(context, grad.attention, call);
-  return path == Path::mma ? mma::attention_backward(grad.attention, call) : tiled_attention_grad(grad.attention, call);
+  return path == Path::mma ? mma::attention_backward(grad.attention, call)
+                           : tiled_attention_grad(context, grad.attention, call);
 }
 
 int64_t scratch_bytes(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call) {

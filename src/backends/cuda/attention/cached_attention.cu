@@ -11,14 +11,15 @@ namespace whelp::cuda {
 namespace {
 
 constexpr int kMostWarps = 16;
-/// What a lane has of a head.
-constexpr int kPerLane = op::Attention::kMaxHeadSize / kWarp;
+/// What a lane has of a head, or twice as much if a warp would not hold it.
+constexpr int kUsualPerLane = 8;
+static_assert(op::Attention::kMaxHeadSize <= 2 * kUsualPerLane * kWarp);
 constexpr unsigned kBlockTokens = op::CachedAttention::kBlockTokens;
 /// Of a team, in one round.
-constexpr int kKeys = 4;
+constexpr int kMostKeys = 4;
 /// A block table waits in shared memory, and the last round may look this far past its end. That of
-/// the longest context takes 64 KiB, which every chip has beside the 16 for merging.
-constexpr int kSpareEntries = kKeys * kMostWarps * (kWarp / 8) / kBlockTokens;
+/// the longest context takes 64 KiB, which every chip has beside the 32 for merging.
+constexpr int kSpareEntries = kMostKeys * kMostWarps * (kWarp / 8) / kBlockTokens;
 
 template <typename T>
 struct Arguments {
@@ -61,8 +62,9 @@ __global__ void append_kernel(const Arguments<T> p) {
 
 /// kLanes lanes share a key, and each moves N elements at a time. With the registers of two thread blocks to count on,
 /// the compiler starts most loads of a round before it uses the first.
-template <typename T, int N, int kLanes>
-__global__ __launch_bounds__(kMostWarps* kWarp, 2) void attend_kernel(const Arguments<T> p) {
+template <typename T, int N, int kLanes, int kPerLane = kUsualPerLane>
+__global__ __launch_bounds__(kMostWarps* kWarp, 2 * kUsualPerLane / kPerLane) void attend_kernel(const Arguments<T> p) {
+  constexpr int kKeys = kMostKeys * kUsualPerLane / kPerLane;
   const int token = blockIdx.x;
   const int group = p.width / p.kv_width;
   const int kv_column = blockIdx.y / group * p.head_size;
@@ -190,9 +192,12 @@ __global__ __launch_bounds__(kMostWarps* kWarp, 2) void attend_kernel(const Argu
 
 template <typename T>
 auto attend_kernel_for(int head_size) {
-  if (vector_length(head_size) == 1) return attend_kernel<T, 1, kWarp>;
-  if (head_size <= 8 * kPerLane) return attend_kernel<T, kPerLane, 8>;
-  return head_size <= 16 * kPerLane ? attend_kernel<T, kPerLane, 16> : attend_kernel<T, kPerLane, kWarp>;
+  constexpr int N = kUsualPerLane;
+  const bool is_odd = vector_length(head_size) == 1;
+  if (head_size > N * kWarp) return is_odd ? attend_kernel<T, 1, kWarp, 2 * N> : attend_kernel<T, N, kWarp, 2 * N>;
+  if (is_odd) return attend_kernel<T, 1, kWarp>;
+  if (head_size <= 8 * N) return attend_kernel<T, N, 8>;
+  return head_size <= 16 * N ? attend_kernel<T, N, 16> : attend_kernel<T, N, kWarp>;
 }
 
 }  // namespace

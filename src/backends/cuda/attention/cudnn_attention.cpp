@@ -138,7 +138,7 @@ std::optional<int64_t> CudnnAttention::workspace_bytes(const op::Attention& atte
   const Problem problem(attention, call);
   // Below 64 tokens, compiling a kernel does not pay.
   if (size_of(problem.dtype) != 2 || call.inputs[op::Attention::kPositions] || attention.has_window() ||
-      problem.head_size % 8 != 0 || problem.length < 64) {
+      problem.head_size % 8 != 0 || problem.head_size > 256 || problem.length < 64) {
     return std::nullopt;
   }
   Problem opposite = problem;

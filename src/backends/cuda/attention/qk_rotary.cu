@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <numeric>
 
+#include "backends/cuda/attention/token_rope.cuh"
 #include "backends/cuda/elementwise/column_sums.h"
 #include "backends/cuda/runtime/global_stores.cuh"
 #include "backends/cuda/runtime/spans.cuh"
-#include "core/rotation.h"
 
 // QK-norm and RoPE. Bound by memory. A warp takes the queries, the keys or the values of a few tokens. Neighbouring
 // lanes share a head, and each has the same pairs of every head that it meets, so their weights and a token's angles
@@ -26,20 +27,20 @@ enum Part : uint8_t { kQueries, kKeys, kValues };
 template <typename T>
 struct Arguments {
   const T* source;
-  T* target;  // it may be `source`
-  const int32_t* positions;
+  T* target;                  // it may be `source`
   const float* query_weight;  // both null without the norm
   const float* key_weight;
   const T* qkv;         // for the norm's gradient
   float* partial_sums;  // [2, blocks, head size], or null
   int64_t tokens;
-  int heads, kv_heads, half;
+  int heads, kv_heads;
+  RopeArguments rope;
   int lanes_per_head;  // a power of two
   float epsilon;
-  float sign;  // 0 where no pair rotates
+  float sign;
 };
 
-/// A lane's elements of the two halves of a head.
+/// The first and the second elements of a lane's pairs.
 template <typename T>
 struct Pairs {
   Vector<T, kPairs> halves[2];
@@ -57,21 +58,24 @@ __device__ void for_each_of_pairs(Visitor visit) {
   for (int i = 0; i < 2 * kPairs; ++i) visit(i / kPairs, i % kPairs);
 }
 
-/// A lane's place in a head. With kWhole, halves are whole vectors. What lies past a half's end reads as 0.
+/// A lane's place in a head. With kWhole, each side of its pairs is a whole vector. Pairs past the head's last read as
+/// 0.
 template <bool kWhole>
 struct HeadLane {
-  __device__ HeadLane(int half_size, int lanes_per_head)
-      : half(half_size), lanes(lanes_per_head), first(static_cast<int>(threadIdx.x) % lanes * kPairs) {}
+  __device__ HeadLane(op::HeadPairs of_head, int lanes_per_head)
+      : head_pairs(of_head), lanes(lanes_per_head), first(static_cast<int>(threadIdx.x) % lanes * kPairs) {}
+
+  __device__ int column(int side, int i = 0) const { return head_pairs.column(first + i, side); }
 
   template <typename T>
   __device__ Pairs<T> read(const T* head, bool exists = true) const {
     Pairs<T> pairs{};
-    if (!exists || first >= half) return pairs;
+    if (!exists || first >= head_pairs.all) return pairs;
     if constexpr (kWhole) {
-      pairs = {fetch<kPairs>(head + first), fetch<kPairs>(head + half + first)};
+      pairs = {fetch<kPairs>(head + column(0)), fetch<kPairs>(head + column(1))};
     } else {
       for_each_of_pairs([&](int side, int i) {
-        if (first + i < half) pairs.halves[side][i] = head[side * half + first + i];
+        if (first + i < head_pairs.all) pairs.halves[side][i] = head[column(side, i)];
       });
     }
     return pairs;
@@ -79,13 +83,13 @@ struct HeadLane {
 
   template <typename T, typename From>
   __device__ void write(T* head, const Pairs<From>& pairs, bool exists = true) const {
-    if (!exists || first >= half) return;
+    if (!exists || first >= head_pairs.all) return;
     if constexpr (kWhole) {
-      store_global(head + first, pairs.halves[0]);
-      store_global(head + half + first, pairs.halves[1]);
+      store_global(head + column(0), pairs.halves[0]);
+      store_global(head + column(1), pairs.halves[1]);
     } else {
       for_each_of_pairs([&](int side, int i) {
-        if (first + i < half) head[side * half + first + i] = static_cast<T>(pairs.halves[side][i]);
+        if (first + i < head_pairs.all) head[column(side, i)] = static_cast<T>(pairs.halves[side][i]);
       });
     }
   }
@@ -95,10 +99,11 @@ struct HeadLane {
     float sum = 0;
     for_each_of_pairs([&](int side, int i) { sum += a.halves[side][i] * b.halves[side][i]; });
     for (int step = lanes / 2; step > 0; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-    return sum * __fdividef(0.5F, static_cast<float>(half));
+    return sum * __fdividef(0.5F, static_cast<float>(head_pairs.all));
   }
 
-  int half, lanes, first;
+  op::HeadPairs head_pairs;
+  int lanes, first;
 };
 
 struct Angles {
@@ -125,23 +130,23 @@ __device__ void change_heads(const uint64_t* turns_per_position, const Arguments
   const int heads_at_once = kWarp / lane.lanes;
   const int own_head = static_cast<int>(threadIdx.x % kWarp) / lane.lanes;
   const int64_t first_token = (int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarp) * kTokensPerWarp;
-  const bool rotates = p.sign != 0 && blockIdx.y != kValues;
-  const int32_t positions = p.positions[min(first_token + threadIdx.x % kTokensPerWarp, p.tokens - 1)];
+  const int32_t positions = p.rope.positions[min(first_token + threadIdx.x % kTokensPerWarp, p.tokens - 1)];
 
 #pragma unroll 1
   for (int t = 0; t < kTokensPerWarp && first_token + t < p.tokens; ++t) {
-    const int64_t start = ((first_token + t) * (p.heads + 2 * p.kv_heads) + first_head) * 2 * p.half;
-    const int32_t position = max(__shfl_sync(kAllLanes, positions, t), 0);
+    const int64_t start = ((first_token + t) * (p.heads + 2 * p.kv_heads) + first_head) * 2 * p.rope.pairs.all;
+    const TokenRope rope =
+        p.rope.at(turns_per_position, first_token + t, __shfl_sync(kAllLanes, positions, t), blockIdx.y == kQueries);
     Angles angles;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      angles.of_pairs[i] =
-          rotates ? cosine_and_sine(turns_per_position[lane.first + i], position, p.sign) : float2{1, 0};
+      const bool rotates = blockIdx.y != kValues && lane.first + (kWhole ? 0 : i) < p.rope.pairs.rotated;
+      angles.of_pairs[i] = rotates ? rope.cosine_and_sine_of(lane.first + i, p.sign) : float2{1, 0};
     }
 #pragma unroll 1
     for (int done = 0; done < heads; done += kHeadsInFlight * heads_at_once) {
       const auto head = [&](int h) { return done + h * heads_at_once + own_head; };
-      const auto place = [&](int h) { return start + head(h) * 2 * p.half; };
+      const auto place = [&](int h) { return start + head(h) * 2 * p.rope.pairs.all; };
       Pairs<T> source[kHeadsInFlight];
       Pairs<T> qkv[kHeadsInFlight];
 #pragma unroll
@@ -162,7 +167,7 @@ __device__ void change_heads(const uint64_t* turns_per_position, const Arguments
 /// Without the norm, and with a sign of −1, it is its own gradient.
 template <typename T, bool kWhole>
 __global__ __launch_bounds__(kWarps* kWarp) void rope_kernel(const uint64_t* turns_per_position, const Arguments<T> p) {
-  const HeadLane<kWhole> lane(p.half, p.lanes_per_head);
+  const HeadLane<kWhole> lane(p.rope.pairs, p.lanes_per_head);
   const bool has_norm = p.query_weight != nullptr;
   const Pairs<float> weight = lane.read(blockIdx.y == kQueries ? p.query_weight : p.key_weight, has_norm);
   change_heads<false>(turns_per_position, p, lane, [&](const Angles& angles, Pairs<float> x, const Pairs<float>&) {
@@ -192,7 +197,7 @@ __device__ void store_block_sum(Pairs<float> sum, const HeadLane<kWhole>& lane, 
 template <typename T, bool kWhole>
 __global__ __launch_bounds__(kWarps* kWarp) void norm_grad_kernel(const uint64_t* turns_per_position,
                                                                   const Arguments<T> p) {
-  const HeadLane<kWhole> lane(p.half, p.lanes_per_head);
+  const HeadLane<kWhole> lane(p.rope.pairs, p.lanes_per_head);
   const Pairs<float> weight = lane.read(blockIdx.y == kQueries ? p.query_weight : p.key_weight);
   Pairs<float> dweight{};
   change_heads<true>(turns_per_position, p, lane, [&](const Angles& angles, Pairs<float> gradient, Pairs<float> x) {
@@ -212,7 +217,8 @@ __global__ __launch_bounds__(kWarps* kWarp) void norm_grad_kernel(const uint64_t
     return gradient;
   });
   if (p.partial_sums == nullptr || blockIdx.y == kValues) return;
-  store_block_sum(dweight, lane, p.partial_sums + (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * 2 * p.half);
+  store_block_sum(dweight, lane,
+                  p.partial_sums + (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * 2 * p.rope.pairs.all);
 }
 
 int token_blocks(const Instruction& call) {
@@ -225,16 +231,15 @@ Launch rotate(const Context& context, const op::QkRotary& rotary, const Instruct
   using Op = op::QkRotary;
   const Operand& source = call.inputs[0];
   const Operand& target = call.outputs[0];
-  const auto half = static_cast<int>(rotary.frequencies.size());
-  const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(half, kPairs))));
-  std::vector<uint64_t> turns = turns_per_position(rotary.frequencies);
-  turns.resize(lanes * kPairs);
+  const op::HeadPairs pairs(rotary.rope);
+  const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(pairs.all, kPairs))));
+  const RopeArguments rope(rotary.rope, lanes * kPairs, call.inputs[Op::kPositions], call.inputs[Op::kLengths]);
+  const std::vector<uint64_t> turns = rope_turns(rotary.rope, rope.entries);
   const unsigned parts = pointer(source) == pointer(target) ? kValues : kValues + 1;
   const Geometry geometry{dim3(token_blocks(call), parts), kWarps * kWarp};
-  return with_vectors(source.dtype, half, [&]<typename T, int N>() {
+  return with_vectors(source.dtype, std::gcd(pairs.all, pairs.rotated), [&]<typename T, int N>() {
     const Arguments<T> arguments{pointer<T>(source),
                                  pointer<T>(target),
-                                 pointer<int32_t>(call.inputs[Op::kPositions]),
                                  pointer<float>(call.inputs[Op::kQueryWeight]),
                                  pointer<float>(call.inputs[Op::kKeyWeight]),
                                  pointer<T>(qkv ? qkv : source),
@@ -242,10 +247,10 @@ Launch rotate(const Context& context, const op::QkRotary& rotary, const Instruct
                                  source.rows(),
                                  rotary.heads,
                                  rotary.kv_heads,
-                                 half,
+                                 rope,
                                  lanes,
                                  rotary.epsilon,
-                                 std::ranges::max(rotary.frequencies) > 0 ? sign : 0};
+                                 sign};
     return with_table(context, qkv ? norm_grad_kernel<T, N == kPairs> : rope_kernel<T, N == kPairs>, geometry, turns,
                       arguments);
   });

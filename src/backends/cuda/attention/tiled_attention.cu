@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cfloat>
 
 #include "backends/cuda/attention/tiled_attention.h"
@@ -50,7 +51,7 @@ struct Query {
 /// columns every 16th score, or every 16th run of sums.
 template <typename T, int kDim>
 struct Head {
-  static constexpr int kTile = 4096 / kDim;
+  static constexpr int kTile = std::max(4096 / kDim, int{kSide});
   static constexpr int kRows = kTile / kSide;
   using Tile = float[kTile][kDim + kRun];
   using Scores = float[kRows][kRows];
@@ -108,18 +109,22 @@ struct Head {
 
   /// All of a thread's loads are under way before it waits for the first.
   __device__ void load_tile(Tile& tile, const T* source, int first, Part part) const {
-    constexpr int kStep = kThreads / kDim;
-    const int r = static_cast<int>(threadIdx.x / kDim);
-    const int d = static_cast<int>(threadIdx.x % kDim);
-    const int64_t at = start(first + r, part) + d;
-    const int rows_left = d < p.head_size ? p.length - first - r : 0;
-    T elements[kTile / kStep];
+    constexpr int kAcross = std::min(kDim, int{kThreads});
+    constexpr int kStep = kThreads / kAcross;
+    const int r = static_cast<int>(threadIdx.x / kAcross);
 #pragma unroll
-    for (int i = 0; i < kTile; i += kStep) {
-      elements[i / kStep] = i < rows_left ? source[at + int64_t{i} * stride(part)] : T{};
+    for (int along = 0; along < kDim; along += kAcross) {
+      const int d = along + static_cast<int>(threadIdx.x % kAcross);
+      const int64_t at = start(first + r, part) + d;
+      const int rows_left = d < p.head_size ? p.length - first - r : 0;
+      T elements[kTile / kStep];
+#pragma unroll
+      for (int i = 0; i < kTile; i += kStep) {
+        elements[i / kStep] = i < rows_left ? source[at + int64_t{i} * stride(part)] : T{};
+      }
+#pragma unroll
+      for (int i = 0; i < kTile; i += kStep) tile[r + i][d] = static_cast<float>(elements[i / kStep]);
     }
-#pragma unroll
-    for (int i = 0; i < kTile; i += kStep) tile[r + i][d] = static_cast<float>(elements[i / kStep]);
   }
 
   __device__ void store_sums(const Sums& sums, T* target, Part part) const {
@@ -381,8 +386,9 @@ Launch launch_either(const op::Attention& attention, const Instruction& call, co
                          attention.window};
     const int64_t sequences = qkv.rows() / attention.length;
     if (head_size <= 64) return launch_kernels<T, 64>(p, sequences);
-    return head_size <= 128 ? launch_kernels<T, 128>(p, sequences)
-                            : launch_kernels<T, op::Attention::kMaxHeadSize>(p, sequences);
+    if (head_size <= 128) return launch_kernels<T, 128>(p, sequences);
+    if (head_size <= 256) return launch_kernels<T, 256>(p, sequences);
+    return launch_kernels<T, op::Attention::kMaxHeadSize>(p, sequences);
   });
 }
 
@@ -399,8 +405,14 @@ Launch tiled_attention(const op::Attention& attention, const Instruction& call) 
   return launch_either(attention, call, {call.outputs[op::Attention::kY], call.outputs[op::Attention::kLogSums]});
 }
 
-Launch tiled_attention_grad(const op::Attention& attention, const Instruction& call) {
+Launch tiled_attention_grad(const Context& context, const op::Attention& attention, const Instruction& call) {
   using Op = op::AttentionGrad;
+  constexpr int kWidestBytes = sizeof(Head<float, op::Attention::kMaxHeadSize>::Shared);
+  if (HeadSizes(attention, call).head_size > 256 && context.shared_bytes_per_multiprocessor < kWidestBytes) {
+    throw InputError(
+        "this GPU has too little shared memory to train heads of more than 256 without tensor cores, which take bf16 "
+        "or f16, and a head size that is a multiple of 8");
+  }
   return launch_either(attention, call,
                        {call.inputs[Op::kY], call.inputs[Op::kLogSums], call.inputs[Op::kDy], call.outputs[0]});
 }

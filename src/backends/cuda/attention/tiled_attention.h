@@ -12,6 +12,6 @@ int checked_head_size(const HeadSizes& sizes);
 Launch tiled_attention(const op::Attention& attention, const Instruction& call);
 
 /// The scratch is as large as the log_sums.
-Launch tiled_attention_grad(const op::Attention& attention, const Instruction& call);
+Launch tiled_attention_grad(const Context& context, const op::Attention& attention, const Instruction& call);
 
 }  // namespace whelp::cuda

@@ -2,9 +2,9 @@
 
 #include "backends/cuda/runtime/kernels.h"
 
-// Flash attention on Hopper's tensor cores, for heads of any multiple of 8 in bf16 or f16: any length, GQA, sliding
-// windows and packed documents. Dropout is for heads of up to 64 in bf16. Every sum has one owner and a fixed order, so
-// results are the same on every run.
+// Flash attention on Hopper's tensor cores, for heads of any multiple of 8 up to 256 in bf16 or f16: any length, GQA,
+// sliding windows and packed documents. Dropout is for heads of up to 64 in bf16. Every sum has one owner and a fixed
+// order, so results are the same on every run.
 
 namespace whelp::cuda::hopper {
 

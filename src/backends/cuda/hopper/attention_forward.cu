@@ -122,7 +122,7 @@ struct Forward : QueryPass<F> {
 bool takes_attention(const Context& context, const op::Attention& attention, const Instruction& call) {
   const DType dtype = call.inputs[op::Attention::kQkv].dtype;
   const int64_t head_size = HeadSizes(attention, call).head_size;
-  return context.is_hopper && size_of(dtype) == 2 && head_size % 8 == 0 && head_size <= op::Attention::kMaxHeadSize &&
+  return context.is_hopper && size_of(dtype) == 2 && head_size % 8 == 0 && head_size <= 4 * kBoxColumns &&
          (!attention.dropout.active() || (dtype == DType::bf16 && head_size <= kBoxColumns));
 }
 

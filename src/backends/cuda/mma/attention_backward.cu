@@ -11,14 +11,16 @@ constexpr Tiling query_tiling(int dim) {
   if (dim == 64) return {.dim = dim, .strips = 2, .step = 64, .held = 0, .blocks = 2};
   if (dim == 96) return {.dim = dim, .strips = 2, .step = 32, .held = 1, .blocks = 2};
   if (dim == 128) return {.dim = dim, .strips = 2, .step = 32, .held = 0, .blocks = 2};
-  return {.dim = dim, .strips = 1, .step = 32, .held = 2, .blocks = 2};
+  if (dim == 256) return {.dim = dim, .strips = 1, .step = 32, .held = 2, .blocks = 2};
+  return {.dim = dim, .strips = 1, .step = 16, .held = 4, .blocks = 2, .parts = 2};
 }
 
 constexpr Tiling key_tiling(int dim) {
   if (dim == 64) return {.dim = dim, .strips = 2, .step = 64, .held = 0, .blocks = 3};
   if (dim == 96) return {.dim = dim, .strips = 2, .step = 64, .held = 3, .blocks = 2};
   if (dim == 128) return {.dim = dim, .strips = 2, .step = 32, .held = 4, .blocks = 2};
-  return {.dim = dim, .strips = 1, .step = 32, .held = 8, .blocks = 2};
+  if (dim == 256) return {.dim = dim, .strips = 1, .step = 32, .held = 8, .blocks = 2};
+  return {.dim = dim, .strips = 1, .step = 16, .held = 12, .blocks = 2, .parts = 2};
 }
 
 template <Tiling kTiling>
@@ -59,6 +61,7 @@ __device__ void take_notes(const Problem& p, const QueryBlock<kTiling>& block, Q
                 .mean_dp = dot<T, kTiling.dim>(y, dy, t),
                 .first_key = block.first_keys[r]};
   }
+  if (block.part > 0) return;
 #pragma unroll
   for (int r = 0; r < 2 * kTiling.strips; ++r) {
     if (first_column() == 0 && block.query(r) < p.length) p.notes[head_start + block.query(r)] = notes[r];
@@ -91,7 +94,7 @@ __global__ __launch_bounds__(kThreads,
   await_tiles();
 
   const OwnVectors<T, kTiling, Block::kRows> queries(tiles.queries, block.own_strip), dy(tiles.dy, block.own_strip);
-  Accumulators<kTiling.strips, kTiling.dim> dq = {};
+  typename Block::Sums dq = {};
   const auto differentiate_weights = [&](int key) {
     Scores dp = dy.dots(tiles.values);
     block.for_dropout_mask(dp, key, [&](float& element, int, bool kept) { element *= kept ? p.kept_scale : 0; });
@@ -103,13 +106,13 @@ __global__ __launch_bounds__(kThreads,
     scores.for_each([&](float& score, int r, int c) {
       score = power_of_two(fmaf(score, p.exponent_scale, -notes[r].log2_sum)) * (dp(r, c) - notes[r].mean_dp);
     });
-    mix<T>(dq, scores, tiles.keys);
+    mix<T>(dq, scores, tiles.keys, block.part);
   };
   block.walk(tiles.values, values, differentiate_weights, tiles.keys, keys, mix_keys);
 
   dq.for_each([&](float& sum, int, int) { sum *= p.scale; });
-  tiles.queries.template write_through<T>(block.own_strip, dq, p.queries(p.dqkv, block.sequence, block.head),
-                                          block.own_first);
+  tiles.queries.template write_through<T>(block.own_strip, block.part, dq,
+                                          p.queries(p.dqkv, block.sequence, block.head), block.own_first);
 }
 
 /// A block's tile of keys of one head, as one of its warps sees it. Its scores have a row for each key.
@@ -120,7 +123,7 @@ template <typename T, Tiling kTiling>
 struct KeyBlock {
   static constexpr int kPairs = kWarps / 2;
   static constexpr int kWarpRows = kTiling.strips * kSide;
-  static constexpr int kRows = kPairs * kWarpRows;
+  static constexpr int kRows = kPairs / kTiling.parts * kWarpRows;
   static constexpr int kSlices = kTiling.step / kSide;
   using Scores = Accumulators<kTiling.strips, kTiling.step>;
 
@@ -153,7 +156,8 @@ struct KeyBlock {
   int first = place.tile * kRows;
   int pair = warp() % kPairs;
   bool sums_dv = warp() < kPairs;
-  int own_strip = pair * kTiling.strips;
+  int part = pair % kTiling.parts;
+  int own_strip = pair / kTiling.parts * kTiling.strips;
   int own_first = first + own_strip * kSide;
 
   __device__ explicit KeyBlock(const Problem& p) : p(p) {}
@@ -191,7 +195,7 @@ struct KeyBlock {
     bool any, all;
   };
   __device__ Sight sight(const Stage& stage, Step step) const {
-    int lowest = stage.notes[lane()].first_key;
+    int lowest = stage.notes[lane() % kTiling.step].first_key;
     int highest = lowest;
 #pragma unroll
     for (int column = kWarp; column < kTiling.step; column += kWarp) {
@@ -212,9 +216,10 @@ struct KeyBlock {
 
   __device__ void negate_dropped(Scores& probabilities, Step step) const {
     // Each lane computes the masks of a few queries for all.
-    DropoutRow masks[kTiling.step / kWarp];
+    constexpr int kMasks = std::max(kTiling.step / kWarp, 1);
+    DropoutRow masks[kMasks];
 #pragma unroll
-    for (int i = 0; i < kTiling.step / kWarp; ++i) {
+    for (int i = 0; i < kMasks; ++i) {
       masks[i] = p.dropout_row(sequence, head(step), step.first + i * kWarp + lane());
     }
 #pragma unroll
@@ -294,7 +299,7 @@ __global__ __launch_bounds__(kThreads,
 
   auto& own_tile = block.sums_dv ? shared.keys : shared.values;
   const OwnVectors<T, kTiling, Block::kRows> own(own_tile, block.own_strip);
-  Accumulators<kTiling.strips, kTiling.dim> sums = {};
+  Accumulators<kTiling.strips, kTiling.part_columns()> sums = {};
   for (int turn = 0; step.first < end; turn ^= 1, step = block.after(step)) {
     if (block.after(step).first < end) block.start_copy(shared.stages[turn ^ 1], block.after(step));
     const auto& stage = shared.stages[turn];
@@ -310,7 +315,7 @@ __global__ __launch_bounds__(kThreads,
     __syncthreads();
     if (sight.any) {
       block.weigh(scores, stage);
-      mix<T>(sums, scores, block.sums_dv ? stage.dy : stage.queries);
+      mix<T>(sums, scores, block.sums_dv ? stage.dy : stage.queries, block.part);
     }
     await_tiles();
   }
@@ -319,7 +324,7 @@ __global__ __launch_bounds__(kThreads,
   sums.for_each([&](float& sum, int, int) { sum *= factor; });
   const Head target =
       block.sums_dv ? p.values(p.dqkv, block.sequence, block.kv_head) : p.keys(p.dqkv, block.sequence, block.kv_head);
-  own_tile.template write_through<T>(block.own_strip, sums, target, block.own_first);
+  own_tile.template write_through<T>(block.own_strip, block.part, sums, target, block.own_first);
 }
 
 /// The scratch holds the notes, and then the lowest keys.

@@ -11,7 +11,8 @@ constexpr Tiling forward_tiling(int dim) {
   if (dim == 64) return {.dim = dim, .strips = 2, .step = 64, .held = 3, .blocks = 2};
   if (dim == 96) return {.dim = dim, .strips = 2, .step = 64, .held = 1, .blocks = 2};
   if (dim == 128) return {.dim = dim, .strips = 2, .step = 64, .held = 0, .blocks = 2};
-  return {.dim = dim, .strips = 1, .step = 32, .held = 8, .blocks = 2};
+  if (dim == 256) return {.dim = dim, .strips = 1, .step = 32, .held = 8, .blocks = 2};
+  return {.dim = dim, .strips = 1, .step = 32, .held = 8, .blocks = 2, .parts = 2};
 }
 
 template <Tiling kTiling>
@@ -71,7 +72,7 @@ __global__ __launch_bounds__(kThreads,
 
   const OwnVectors<T, kTiling, Block::kRows> queries(tiles.queries, block.own_strip);
   OnlineSoftmax<Block::kLaneRows> softmax{p.exponent_scale};
-  Accumulators<kTiling.strips, kTiling.dim> y = {};
+  typename Block::Sums y = {};
   const auto score_keys = [&](int key) {
     Scores scores = queries.dots(tiles.keys);
     block.mask_scores(scores, key);
@@ -88,7 +89,7 @@ __global__ __launch_bounds__(kThreads,
       score = softmax.weight(score, r);
       softmax.total[r] += score;
     });
-    mix<T>(y, scores, tiles.values);
+    mix<T>(y, scores, tiles.values, block.part);
   };
   block.walk(tiles.keys, keys, score_keys, tiles.values, values, mix_values);
 
@@ -97,12 +98,12 @@ __global__ __launch_bounds__(kThreads,
   for (int r = 0; r < Block::kLaneRows; ++r) {
     const float total = lanes_sum<4>(softmax.total[r]);
     factors[r] = __fdividef(p.kept_scale, total);
-    if (first_column() > 0 || block.query(r) >= p.length) continue;
+    if (block.part > 0 || first_column() > 0 || block.query(r) >= p.length) continue;
     p.log_sums[p.query_index(block.sequence, block.head, block.query(r))] =
         (softmax.top[r] + __log2f(total)) * std::numbers::ln2_v<float>;
   }
   y.for_each([&](float& sum, int r, int) { sum *= factors[r]; });
-  tiles.queries.template write_through<T>(block.own_strip, y, p.results(p.y, block.sequence, block.head),
+  tiles.queries.template write_through<T>(block.own_strip, block.part, y, p.results(p.y, block.sequence, block.head),
                                           block.own_first);
 }
 

@@ -117,6 +117,7 @@ Launch with_heads(const Problem& p, DType dtype, Make make) {
   if (head_size <= 64) return padded_to.template operator()<64>();
   if (head_size <= 96) return padded_to.template operator()<96>();
   if (head_size <= 128) return padded_to.template operator()<128>();
+  if (head_size <= 256) return padded_to.template operator()<256>();
   return padded_to.template operator()<op::Attention::kMaxHeadSize>();
 }
 

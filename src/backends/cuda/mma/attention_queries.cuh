@@ -10,11 +10,12 @@ namespace whelp::cuda::mma {
 template <Tiling kTiling>
 struct QueryBlock {
   static constexpr int kWarpRows = kTiling.strips * kSide;
-  static constexpr int kRows = kWarps * kWarpRows;
+  static constexpr int kRows = kWarps / kTiling.parts * kWarpRows;
   static constexpr int kLaneRows = 2 * kTiling.strips;
   using OwnTile = Tile<kRows, kTiling.dim>;
   using StepTile = Tile<kTiling.step, kTiling.dim>;
   using Scores = Accumulators<kTiling.strips, kTiling.step>;
+  using Sums = Accumulators<kTiling.strips, kTiling.part_columns()>;
 
   const Problem& p;
   Place place{p, p.attention.heads};
@@ -22,8 +23,9 @@ struct QueryBlock {
   /// The block's first query. The last tile comes first.
   int first = ((p.length - 1) / kRows - place.tile) * kRows;
   /// The warp's, in the tile and in the sequence.
-  int own_strip = warp() * kTiling.strips;
+  int own_strip = warp() / kTiling.parts * kTiling.strips;
   int own_first = first + own_strip * kSide;
+  int part = warp() % kTiling.parts;
   /// The walk goes back from the diagonal, so its first copy need not wait for the positions.
   int start = (min(first + kRows, p.length) - 1) / kTiling.step * kTiling.step;
 

@@ -35,6 +35,11 @@ struct Tiling {
   int held;
   /// That share a multiprocessor's registers.
   int blocks;
+  /// Where a head's sums outgrow a warp's registers, so many warps own the same tokens. Each works out the same scores,
+  /// and sums its part of the columns.
+  int parts = 1;
+
+  [[nodiscard]] constexpr int part_columns() const { return dim / parts; }
 };
 
 template <typename Shared>
@@ -124,20 +129,24 @@ class alignas(kBankBytes) Tile {
     return load_matrices(address(strip, slice, lane() / 16 * 8 + lane() % 8, lane() / 8 % 2));
   }
   /// Two B operands, for the weighted sums of the slice's first and last columns.
-  __device__ Fragment right_by_columns(int strip, int slice) const {
-    return load_transposed(address(strip, slice, lane() % 16, lane() / 16));
+  __device__ Fragment right_by_columns(int strip, int slice, int first_chunk) const {
+    return load_transposed(address(strip, slice, lane() % 16, first_chunk + lane() / 16));
   }
 
-  /// A warp writes its sums to the tokens from `first` on. They pass through strips that no other warp uses, so that
-  /// they leave in whole chunks.
-  template <typename T, int kStrips>
-  __device__ void write_through(int first_strip, Accumulators<kStrips, kDim>& sums, const Head& head, int first) {
-    Chunk* staged = chunks_ + first_strip * kSide * kChunks;
+  /// A warp writes its sums to one part of the columns of the tokens from `first` on. They pass through a place that no
+  /// other warp uses, so that they leave in whole chunks.
+  template <typename T, int kStrips, int kWidth>
+  __device__ void write_through(int first_strip, int part, Accumulators<kStrips, kWidth>& sums, const Head& head,
+                                int first) {
+    constexpr int kOwnChunks = kWidth / kChunkElements;
+    const int first_chunk = part * kOwnChunks;
+    Chunk* staged = chunks_ + first_strip * kSide * kChunks + first_chunk;
+    if constexpr (kWidth < kDim) __syncthreads();  // the other parts' warps read the same strips
     __syncwarp();
 #pragma unroll
     for (int r = 0; r < 2 * kStrips; ++r) {
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
+      for (int chunk = 0; chunk < kOwnChunks; ++chunk) {
         auto* pairs = reinterpret_cast<uint32_t*>(staged + row_offset(r) * kChunks + index(first_row(), chunk));
         pairs[lane() % 4] = pack<T>(sums(r, 2 * chunk), sums(r, 2 * chunk + 1));
       }
@@ -146,10 +155,11 @@ class alignas(kBankBytes) Tile {
 #pragma unroll
     for (int down = 0; down < kStrips * kSide; down += kWarp / kRun) {
 #pragma unroll
-      for (int along = 0; along < kChunks; along += kRun) {
+      for (int along = 0; along < kOwnChunks; along += kRun) {
         const int row = down + lane() / kRun;
         const int chunk = along + lane() % kRun;
-        if (first + row < head.length && chunk < head.chunks) head[first + row][chunk] = staged[index(row, chunk)];
+        if (first + row >= head.length || first_chunk + chunk >= head.chunks) continue;
+        head[first + row][first_chunk + chunk] = staged[index(row, chunk)];
       }
     }
   }
@@ -219,18 +229,18 @@ class OwnVectors {
   Fragment held_[std::max(kTiling.held, 1)][kTiling.strips];
 };
 
-/// sums += weights · vectors
-template <typename T, int kStrips, int kStep, int kDim>
-__device__ void mix(Accumulators<kStrips, kDim>& sums, const Accumulators<kStrips, kStep>& weights,
-                    const Tile<kStep, kDim>& vectors) {
+/// sums += weights · one part of the vectors' columns
+template <typename T, int kStrips, int kWidth, int kStep, int kDim>
+__device__ void mix(Accumulators<kStrips, kWidth>& sums, const Accumulators<kStrips, kStep>& weights,
+                    const Tile<kStep, kDim>& vectors, int part) {
 #pragma unroll
   for (int k = 0; k < kStep / kSide; ++k) {
     Fragment left[kStrips];
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) left[strip] = weights.template rounded<T>(strip, k);
 #pragma unroll
-    for (int slice = 0; slice < kDim / kSide; ++slice) {
-      mma_slice<T>(sums, slice, left, vectors.right_by_columns(k, slice));
+    for (int slice = 0; slice < kWidth / kSide; ++slice) {
+      mma_slice<T>(sums, slice, left, vectors.right_by_columns(k, slice, part * kWidth / kChunkElements));
     }
   }
 }

@@ -1,13 +1,11 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "backends/webgpu/runtime/lowering.h"
 #include "backends/webgpu/runtime/program.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/mentions.h"
-#include "graph/passes/pieces.h"
 
 namespace whelp::webgpu {
 namespace {
@@ -26,22 +24,11 @@ int64_t flops_per_token(const op::Attention& attention, const Instruction& call)
   return 4 * attention.length * HeadSizes(attention, call).width();
 }
 
-/// Runs of whole sequences.
+/// Each is short enough for one submission.
 std::vector<Run> sequence_runs(const op::Attention& attention, const Instruction& call,
                                std::initializer_list<const Operand*> operands) {
-  const Operand& qkv = call.inputs[op::Attention::kQkv];
-  const int64_t unit = std::lcm(attention.length, kPieceRows);
-  const int64_t most_tokens = static_cast<int64_t>(kFlopsPerSubmission) / flops_per_token(attention, call);
-  std::vector<Run> result = runs(qkv.rows(), operands, std::max(most_tokens / unit * unit, unit));
-  if (std::ranges::any_of(result, [&](const Run& tokens) { return tokens.count % attention.length != 0; })) {
-    if (attention.length * qkv.columns() * size_of(qkv.dtype) > qkv.piece_bytes) {
-      refuse("a sequence of {} tokens is too long for this GPU's bindings: lower {}", attention.length,
-             option("context"));
-    }
-    refuse("this GPU's bindings would cut a sequence of {} tokens: lower {}, or make {} a multiple of {}",
-           attention.length, option("batch_size"), option("context"), kPieceRows);
-  }
-  return result;
+  return webgpu::sequence_runs(attention.length, operands,
+                               static_cast<int64_t>(kFlopsPerSubmission) / flops_per_token(attention, call));
 }
 
 /// A workgroup owns a tile of one head, among `heads` of queries or of keys.
@@ -104,6 +91,8 @@ void lower(Lowering& out, const op::CachedAttention& attention, const Instructio
   const Operand& pool = call.inputs[Op::kPool];
   const int64_t head_size = head_size_of({attention, call});
   const int64_t lanes = lanes_for(head_size);
+  // The shader has a thread for each vector of a head.
+  if (head_size / lanes > 256) refuse("on WebGPU, a head's size above 256 must be a multiple of 4, not {}", head_size);
   const int64_t length = qkv.rows() / tables.rows();
   const int64_t workgroups = qkv.rows() * attention.heads;
   const std::vector<Run> pieces = runs(pool.rows(), {&pool});

@@ -1,17 +1,17 @@
 #include "backends/webgpu/runtime/lowering.h"
 #include "core/arithmetic.h"
-#include "core/rotation.h"
 
 namespace whelp::webgpu {
 namespace {
 
 /// `parts` begin with the queries, the keys and the values. On the way `back` they are written, and qkv is read.
 void rotate(Lowering& out, const op::Rotary& rotary, bool back, std::span<const Operand> parts, const Operand& qkv,
-            const Operand& positions) {
+            const Operand& positions, const Operand& lengths) {
   const Operand& queries = parts[op::Rotary::kQueries];
   const Operand& keys = parts[op::Rotary::kKeys];
   const Operand& values = parts[op::Rotary::kValues];
-  const std::vector<uint32_t> table = rope_table(turns_per_position(rotary.frequencies));
+  const op::HeadPairs pairs(rotary);
+  const std::vector<uint32_t> table = rope_table(rope_turns(rotary, pairs.all));
   for (const Run& tokens : runs(qkv.rows(), {&queries, &keys, &values, &qkv, &positions})) {
     const int64_t count = tokens.count * qkv.columns() / 2;
     out.kernels.push_back({.shader = "rotary",
@@ -20,11 +20,16 @@ void rotate(Lowering& out, const op::Rotary& rotary, bool back, std::span<const 
                                        {"keys", tokens.of(keys)},
                                        {"values", tokens.of(values)},
                                        {"qkv", tokens.of(qkv)},
-                                       {"positions", tokens.of(positions)}},
+                                       {"positions", tokens.of(positions)},
+                                       {"lengths", tokens.of(lengths)}},
                            .parameters = {{"count", count},
                                           {"width", queries.columns()},
                                           {"kv_width", keys.columns()},
-                                          {"head_pairs", rotary.frequencies.size()}},
+                                          {"head_pairs", pairs.all},
+                                          {"rotated_pairs", pairs.rotated},
+                                          {"scale", rotary.scale},
+                                          {"original_context", rotary.original_context},
+                                          {"query_growth", rotary.query_growth}},
                            .workgroups = ceil_div(count, 256),
                            .table = table});
   }
@@ -33,11 +38,14 @@ void rotate(Lowering& out, const op::Rotary& rotary, bool back, std::span<const 
 }  // namespace
 
 void lower(Lowering& out, const op::Rotary& rotary, const Instruction& call) {
-  rotate(out, rotary, false, call.inputs, call.outputs[0], call.inputs[op::Rotary::kPositions]);
+  rotate(out, rotary, false, call.inputs, call.outputs[0], call.inputs[op::Rotary::kPositions],
+         call.inputs[op::Rotary::kLengths]);
 }
 
 void lower(Lowering& out, const op::RotaryGrad& grad, const Instruction& call) {
-  rotate(out, grad.rotary, true, call.outputs, call.inputs[0], call.inputs[1]);
+  using Op = op::RotaryGrad;
+  rotate(out, grad.rotary, true, call.outputs, call.inputs[Op::kDqkv], call.inputs[Op::kPositions],
+         call.inputs[Op::kLengths]);
 }
 
 }  // namespace whelp::webgpu
