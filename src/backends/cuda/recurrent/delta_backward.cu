@@ -87,23 +87,19 @@ __device__ void differentiate_values(const Run& run, int first, Shared& shared) 
   for (int slice = 0; slice < kSlices; ++slice) {
     const Block block =
         rows_times(widened<T>(shared.z.left(strip, 0, slice)), strip, [&](int t) { return gates.beta[t]; });
-    write_block<T>(dv, first + strip * kSide, slice, rounded<T>(block));
+    write_block(dv, first, strip, slice, rounded<T>(block));
   }
-  for_diagonal(dots<T>(shared.z, strip, shared.errors, strip), strip, [&](float dbeta, int t) {
+  for_row_dots<T>(shared.z, shared.errors, strip, [&](float dbeta, int t) {
     if (first + t < run.tokens) run.p.dbeta[run.gate(first + t)] = dbeta;
   });
 
-  const auto of_key = [&](int t) { return scales.key[t] * gates.beta[t]; };
-  fill_strip<T>(
-      shared.triangles,
-      [&](int slice) {
-        return decayed_dots<T, Reader::key>(shared.z, shared.errors, slice, gates,
-                                            [&](int i, int j) { return -of_key(i) * of_key(j); });
-      },
-      [&](int slice) {
-        return decayed_dots<T, Reader::query>(shared.dy, shared.errors, slice, gates,
-                                              [&](int i, int j) { return scales.query[i] * of_key(j); });
-      });
+  const Scaled negated_dv{shared.z, [&](int t) { return -scales.key[t] * gates.beta[t]; }};
+  const Scaled dy{shared.dy, [&](int t) { return scales.query[t]; }};
+  const Scaled updates{shared.errors, [&](int t) { return scales.key[t] * gates.beta[t]; }};
+#pragma unroll 1
+  for (int earlier = 0; earlier <= strip; ++earlier) {
+    shared.triangles.write<T>(strip, earlier, decayed_dots<T>(negated_dv, dy, strip, updates, earlier, gates));
+  }
 }
 
 /// A warp's columns of a strip's dQ and dK, with the scales taken as constants.
@@ -159,8 +155,20 @@ class StripGradient {
     share_dots(kKeyWrite, shared_.keys, dk_write_);
   }
 
-  /// After all warps' dots are there. The norm takes away the part of a gradient that lies along its vector.
-  __device__ void write(const Run& run, int first, bool adds) {
+  /// Adds to what earlier value heads have written. The norm takes away the part of a gradient that lies along its
+  /// vector, so this waits for all warps' dots.
+  __device__ void write(const Run& run, int first, bool has_earlier) {
+    const Head dqueries = queries_of(run, run.p.dqkv);
+    const Head dkeys = keys_of(run, run.p.dqkv);
+    if (has_earlier) {
+#pragma unroll
+      for (int s = 0; s < kOwnSlices; ++s) {
+        add_to(dq_[s], widened<T>(read_block(dqueries, first, strip_, first_slice_ + s)));
+        add_to(dk_read_[s], widened<T>(read_block(dkeys, first, strip_, first_slice_ + s)));
+      }
+    }
+    __syncthreads();
+
     Floats<2> along_query;
     Floats<2> along_key;
 #pragma unroll
@@ -177,8 +185,8 @@ class StripGradient {
       Block dk = own(shared_.keys, s);
       dq.for_each([&](float& x, int r, int c) { x = dq_[s](r, c) - along_query[r] * x; });
       dk.for_each([&](float& x, int r, int c) { x = dk_read_[s](r, c) + dk_write_[s](r, c) - along_key[r] * x; });
-      write_block<T>(queries_of(run, run.p.dqkv), first + strip_ * kSide, first_slice_ + s, rounded<T>(dq), adds);
-      write_block<T>(keys_of(run, run.p.dqkv), first + strip_ * kSide, first_slice_ + s, rounded<T>(dk), adds);
+      write_block(dqueries, first, strip_, first_slice_ + s, rounded<T>(dq));
+      write_block(dkeys, first, strip_, first_slice_ + s, rounded<T>(dk));
     }
   }
 
@@ -277,7 +285,6 @@ __global__ __launch_bounds__(kThreads, 2) void backward_kernel(const __grid_cons
       StripGradient<T> gradient(shared, strip);
       gradient.start_from_states(state, dstate);
       gradient.add_from_tokens();
-      __syncthreads();
       gradient.write(run, first, member > 0);
     }
     if (warp() == 0) differentiate_decays(run, first, shared);

@@ -52,6 +52,10 @@ __device__ Block widened(const Fragment& fragment) {
   return block;
 }
 
+__device__ inline void add_to(Block& sums, Block terms) {
+  sums.for_each([&](float& sum, int r, int c) { sum += terms(r, c); });
+}
+
 /// Each row, or each column, times `factor(its index)`.
 template <typename Factor>
 __device__ Block rows_times(Block block, int strip, Factor factor) {
@@ -64,18 +68,6 @@ __device__ Block columns_times(Block block, int slice, Factor factor) {
   return block;
 }
 
-/// The dot products of a strip of one tile's rows with a strip of another's.
-template <typename T, int kRows, int kDim>
-__device__ Block dots(const mma::Tile<kRows, kDim>& left, int left_strip, const mma::Tile<kRows, kDim>& right,
-                      int right_strip) {
-  Block sums = {};
-#pragma unroll
-  for (int slice = 0; slice < kDim / kSide; ++slice) {
-    add_product<T>(sums, left.left(left_strip, 0, slice), right.right_by_rows(right_strip, slice));
-  }
-  return sums;
-}
-
 /// Calls `visit(element, its row)` in the lanes that have the diagonal.
 template <typename Visitor>
 __device__ void for_diagonal(Block block, int strip, Visitor visit) {
@@ -84,24 +76,46 @@ __device__ void for_diagonal(Block block, int strip, Visitor visit) {
   for (int r = 0; r < 2; ++r) visit(first_row() % 2 == 0 ? block(r, 2 * r) : block(r, 2 * r + 1), row_in(strip, r));
 }
 
-/// Writes an A operand to a slice of the tokens from `first` on, or adds it. Neighbouring lanes trade halves, so that
+/// Calls `visit(dot, row)` once for each row of a strip, with its dot product in two tiles.
+template <typename T, int kRows, int kDim, typename Visitor>
+__device__ void for_row_dots(const mma::Tile<kRows, kDim>& a, const mma::Tile<kRows, kDim>& b, int strip,
+                             Visitor visit) {
+  Block dots = {};
+#pragma unroll
+  for (int slice = 0; slice < kDim / kSide; ++slice) {
+    const Fragment left = a.left(strip, 0, slice);
+    add_product<T>(dots, left, &a == &b ? reordered(left) : b.right_by_rows(strip, slice));
+  }
+  for_diagonal(dots, strip, visit);
+}
+
+/// Writes an A operand to a strip and a slice of the tokens from `first` on. Neighbouring lanes trade halves, so that
 /// each store fills whole sectors.
-template <typename T>
-__device__ void write_block(const Head& head, int first, int slice, const Fragment& block, bool adds = false) {
+__device__ inline void write_block(const Head& head, int first, int strip, int slice, const Fragment& block) {
   const int half = lane() % 2;
+  const int t = first + first_row();
+  uint2* in_first_row = reinterpret_cast<uint2*>(head[t] + 2 * slice + half) + lane() / 2 % 2;
+  const int rows = 2 * slice + half < head.chunks ? head.length - t : 0;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const uint32_t traded = __shfl_xor_sync(kAllLanes, half == 0 ? block[2 + r] : block[r], 1);
-    uint2 pairs = half == 0 ? uint2{block[r], traded} : uint2{traded, block[2 + r]};
-    const int t = first + row_in(0, r);
-    if (t >= head.length || 2 * slice + half >= head.chunks) continue;
-    uint2& target = reinterpret_cast<uint2*>(head[t] + 2 * slice + half)[lane() / 2 % 2];
-    const auto sum = [](uint32_t a, uint32_t b) {
-      return mma::pack<T>(mma::unpack<T>(a).x + mma::unpack<T>(b).x, mma::unpack<T>(a).y + mma::unpack<T>(b).y);
-    };
-    if (adds) pairs = {sum(pairs.x, target.x), sum(pairs.y, target.y)};
-    target = pairs;
+    const uint2 pairs = half == 0 ? uint2{block[r], traded} : uint2{traded, block[2 + r]};
+    const int down = strip * kSide + mma::row_offset(r);
+    if (down < rows) in_first_row[2 * down * head.stride] = pairs;
   }
+}
+
+/// What the head lacks is 0.
+__device__ inline Fragment read_block(const Head& head, int first, int strip, int slice) {
+  Fragment block = {};
+#pragma unroll
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    const int t = first + row_in(strip, matrix % 2);
+    const int word = 2 * slice + matrix / 2;
+    const auto* pair = reinterpret_cast<const uint32_t*>(head[t] + word) + lane() % 4;
+    if (t < head.length && word < head.chunks) block[matrix] = *pair;
+  }
+  return block;
 }
 
 /// All threads start to copy an object to shared memory.

@@ -7,12 +7,14 @@
 // the decay from token j to token i, γ[i] that from S to token i, and λ[j] that from token j to the chunk's end. No
 // decay reaches across the start of a document. With β, γ and λ as diagonal matrices:
 //
-//     A = D ∘ K Kᵀ below the diagonal     N = A (I + β A)⁻¹     P = D ∘ Q Kᵀ on and below it
-//     E = (I - N β) (V - γ K S)           each token's error, v - Sᵀ k
-//     Y = γ Q S + P β E                   S' = γ[63] S + Kᵀ λ β E
+//     A = -D ∘ K Kᵀ below the diagonal      N = A (I - β A)⁻¹
+//     B = D ∘ Q Kᵀ on and below it          P = B (I - β A)⁻¹
+//     R = V - γ K S                         E = R + N β R, each token's error v - Sᵀ k
+//     Y = γ Q S + P β R                     S' = γ[63] S + Kᵀ λ β E
 //
-// Only E, Y and S' depend on S. So one kernel makes N and P of all chunks at once, and a second scans along the chunks.
-// Q and K stay as they came: the factors beside them carry their norms. No decay is above 1 and none is divided by.
+// One kernel makes N and P of all chunks at once, and a second scans along the chunks for what depends on S. P β R is
+// B β E, but where keys are alike the terms of that mostly cancel, and their rounding does not. Q and K stay as they
+// came: the factors beside them carry their norms. No decay is above 1 and none is divided by.
 
 namespace whelp::cuda::delta {
 
@@ -37,7 +39,8 @@ struct alignas(sizeof(uint4)) Gates {
   float query_read[kChunk], key_read[kChunk], key_write[kChunk];
 
   __device__ float decay(int later, int earlier) const {
-    return earlier >= start[later] ? mma::power_of_two(exponent[later] - exponent[earlier]) : 0;
+    const float unbroken = mma::power_of_two(exponent[later] - exponent[earlier]);
+    return earlier >= start[later] ? unbroken : 0;
   }
   /// γ
   __device__ float state_decay(int t) const { return start[t] < 0 ? mma::power_of_two(exponent[t]) : 0; }
@@ -55,14 +58,26 @@ constexpr bool sees(Reader reader, int later, int earlier) {
   return reader == Reader::key ? earlier < later : earlier <= later;
 }
 
-/// A triangular matrix [later token, earlier token] for each Reader, in one square: the queries' lies transposed above
-/// the keys'.
+/// The same block [later tokens, earlier tokens] of a triangular matrix for each Reader.
+struct BlockPair {
+  Block of_keys, of_queries;
+};
+
+/// Two such matrices in one square: the queries' lies transposed above the keys'.
 class alignas(mma::kBankBytes) Triangles {
  public:
-  /// To the warp's strip of the square.
-  __device__ void write(int slice, const Fragment& block) {
-#pragma unroll
-    for (int matrix = 0; matrix < 4; ++matrix) blocks_[warp()][slice][matrix][lane()] = block[matrix];
+  __device__ void write_of_keys(int later, int earlier, const Fragment& block) { write_at(later, earlier, block); }
+
+  /// The blocks are 0 outside their triangles.
+  template <typename T>
+  __device__ void write(int later, int earlier, BlockPair blocks) {
+    const Fragment above = reordered(transposed_matrices(rounded<T>(blocks.of_queries)));
+    if (later == earlier) {
+      add_to(blocks.of_keys, widened<T>(above));
+    } else {
+      write_at(earlier, later, above);
+    }
+    write_at(later, earlier, rounded<T>(blocks.of_keys));
   }
 
   /// A block of a triangle in shared memory, or its transpose, as an A operand.
@@ -84,40 +99,40 @@ class alignas(mma::kBankBytes) Triangles {
   }
 
  private:
+  __device__ void write_at(int strip, int slice, const Fragment& block) {
+#pragma unroll
+    for (int matrix = 0; matrix < 4; ++matrix) blocks_[strip][slice][matrix][lane()] = block[matrix];
+  }
+
   uint32_t blocks_[kStrips][kStrips][4][kWarp];
 };
 
-/// A block of the warp's strip of a Triangles: the dot products of the readers' and the writers' vectors, times their
-/// decay and `factor(later, earlier)`.
-template <typename T, Reader kReader, typename Factor>
-__device__ Block decayed_dots(const Vectors& readers, const Vectors& writers, int slice, const Gates& gates,
-                              Factor factor) {
-  constexpr bool kIsAbove = kReader == Reader::query;
-  const int strip = warp();
-  Block block = kIsAbove ? dots<T>(writers, strip, readers, slice) : dots<T>(readers, strip, writers, slice);
-  block.for_each([&](float& dot, int r, int c) {
-    const int later = kIsAbove ? column_in(slice, c) : row_in(strip, r);
-    const int earlier = kIsAbove ? row_in(strip, r) : column_in(slice, c);
-    const float weighted = dot * factor(later, earlier) * gates.decay(later, earlier);
-    dot = sees(kReader, later, earlier) ? weighted : 0;
-  });
-  return block;
-}
+/// A vector for each token, and `factor(token)` to scale it by.
+template <typename Factor>
+struct Scaled {
+  const Vectors& vectors;
+  Factor factor;
+};
 
-/// Fills the warp's strip with `of_keys(slice)` and `of_queries(slice)`, which are 0 outside their triangles.
-template <typename T, typename OfKeys, typename OfQueries>
-__device__ void fill_strip(Triangles& triangles, OfKeys of_keys, OfQueries of_queries) {
-  const int strip = warp();
+/// The dot products of each kind of readers with the writers, times the decay between them.
+template <typename T>
+__device__ BlockPair decayed_dots(const auto& key_readers, const auto& query_readers, int later, const auto& writers,
+                                  int earlier, const Gates& gates) {
+  BlockPair dots = {};
 #pragma unroll
-  for (int slice = 0; slice < kStrips; ++slice) {
-    Block block = {};
-    if (slice >= strip) block = of_queries(slice);
-    if (slice <= strip) {
-      Block below = of_keys(slice);
-      block.for_each([&](float& x, int r, int c) { x += below(r, c); });
-    }
-    triangles.write(slice, rounded<T>(block));
+  for (int slice = 0; slice < kSlices; ++slice) {
+    const Fragment right = writers.vectors.right_by_rows(earlier, slice);
+    add_product<T>(dots.of_keys, key_readers.vectors.left(later, 0, slice), right);
+    add_product<T>(dots.of_queries, query_readers.vectors.left(later, 0, slice), right);
   }
+  dots.of_keys.for_each([&](float& of_keys, int r, int c) {
+    const int i = row_in(later, r);
+    const int j = column_in(earlier, c);
+    const float weight = writers.factor(j) * gates.decay(i, j);
+    of_keys *= key_readers.factor(i) * (sees(Reader::key, i, j) ? weight : 0);
+    dots.of_queries(r, c) *= query_readers.factor(i) * (sees(Reader::query, i, j) ? weight : 0);
+  });
+  return dots;
 }
 
 /// All of a chunk that does not depend on the state.

@@ -7,12 +7,37 @@
 namespace whelp::cuda::delta {
 namespace {
 
+/// Where keys are alike, the solution is a small difference of large sums. So its operands are in two parts: in f16,
+/// which they fit as none is much above 1, and what that leaves out.
+template <typename Part>
+struct Split {
+  Part high, low;
+};
+
+__device__ Split<Fragment> split(Block block) {
+  const Fragment high = rounded<f16>(block);
+  widened<f16>(high).for_each([&](float x, int r, int c) { block(r, c) -= x; });
+  return {high, rounded<f16>(block)};
+}
+
+__device__ void add_split_product(Block& sums, const Split<Fragment>& left, const Split<Fragment>& right) {
+  add_product<f16>(sums, left.high, right.high);
+  add_product<f16>(sums, left.low, right.high);
+  add_product<f16>(sums, left.high, right.low);
+}
+
 struct Shared {
   Vectors queries, keys;
-  /// A, but with N's blocks on the diagonal. No element of either is much above 1, so they can have f16's precision.
-  Triangles couplings;
+  /// A, but with N's blocks on the diagonal.
+  Split<Triangles> couplings;
   Gates gates;
   Scales scales;
+
+  /// As B operands, to multiply by.
+  __device__ Split<Fragment> coupling(int later, int earlier) const {
+    return {couplings.high.right(Reader::key, later, earlier, true),
+            couplings.low.right(Reader::key, later, earlier, true)};
+  }
 };
 
 /// By one warp: beta, start and exponent.
@@ -46,7 +71,7 @@ __device__ void read_gates(const Run& run, int first, Gates& gates) {
   }
 }
 
-/// N = A - N β A within a block on the diagonal, by substitution from the last column back.
+/// N = A + N β A within a block on the diagonal, by substitution from the last column back.
 __device__ Block solved(Block a, const float* beta) {
   constexpr int kRowLanes = 4;
   Block n = a;
@@ -61,71 +86,86 @@ __device__ Block solved(Block a, const float* beta) {
     for (int c = 0; c < 2 + m / 8 * 2; ++c) {
       const float in_row = __shfl_sync(kAllLanes, a(m / 8, c), m % 8 * kRowLanes + lane() % kRowLanes);
 #pragma unroll
-      for (int r = m / 8; r < 2; ++r) n(r, c) -= column[r] * in_row;
+      for (int r = m / 8; r < 2; ++r) n(r, c) += column[r] * in_row;
     }
   }
   return n;
 }
 
-/// The same from block to block, for the warp's strip. Its last block is solved already, and the others hold A.
-__device__ void solve_strip(Block (&blocks)[kStrips], const Shared& shared) {
-  const int strip = warp();
+/// The same from block to block, for a strip from the diagonal back: A becomes N and B becomes P. N's first block is
+/// solved already.
+__device__ void solve_strip(BlockPair (&blocks)[kStrips], int strip, const Shared& shared) {
 #pragma unroll
-  for (int m = kStrips - 1; m >= 0; --m) {
-    if (m > strip) continue;
-    const auto weighted = [&] {
-      return rounded<f16>(columns_times(blocks[m], m, [&](int t) { return -shared.gates.beta[t]; }));
+  for (int back = 0; back < kStrips; ++back) {
+    if (back > strip) break;
+    const int m = strip - back;
+    const auto weights = [&](const Block& block) {
+      return split(columns_times(block, m, [&](int t) { return shared.gates.beta[t]; }));
     };
-    if (m < strip) add_product<f16>(blocks[m], weighted(), shared.couplings.right(Reader::key, m, m, true));
-    const Fragment left = weighted();
+    auto& [n, p] = blocks[back];
+    const Split<Fragment> diagonal = shared.coupling(m, m);
+    if (back > 0) add_split_product(n, weights(n), diagonal);
+    add_split_product(p, weights(p), diagonal);
+    const Split<Fragment> of_n = weights(n);
+    const Split<Fragment> of_p = weights(p);
 #pragma unroll
-    for (int c = 0; c < m; ++c) add_product<f16>(blocks[c], left, shared.couplings.right(Reader::key, m, c, true));
+    for (int further = back + 1; further < kStrips; ++further) {
+      if (further > strip) break;
+      const Split<Fragment> coupling = shared.coupling(m, strip - further);
+      add_split_product(blocks[further].of_keys, of_n, coupling);
+      add_split_product(blocks[further].of_queries, of_p, coupling);
+    }
   }
 }
 
 template <typename T>
-__global__ __launch_bounds__(kThreads, 5) void prepare_kernel(const __grid_constant__ Chunked p) {
+__global__ __launch_bounds__(kThreads, 4) void prepare_kernel(const __grid_constant__ Chunked p) {
   auto& shared = mma::shared_memory<Shared>();
   Gates& gates = shared.gates;
   Scales& scales = shared.scales;
   const Run run(p, blockIdx.x % p.runs());
   const auto chunk = static_cast<int>(blockIdx.x / p.runs());
-  const int strip = warp();
+  // The later a strip, the more work it is. Turning them spreads that over a multiprocessor's schedulers.
+  const auto strip = static_cast<int>((warp() + blockIdx.x) % kStrips);
   shared.queries.start_copy(queries_of(run, p.qkv), chunk * kChunk);
   shared.keys.start_copy(keys_of(run, p.qkv), chunk * kChunk);
   if (strip == 0) read_gates(run, chunk * kChunk, gates);
   mma::await_tiles();
 
-  for_diagonal(dots<T>(shared.queries, strip, shared.queries, strip), strip, [&](float squares, int t) {
+  for_row_dots<T>(shared.queries, shared.queries, strip, [&](float squares, int t) {
     scales.query[t] = query_scale(squares, p.rule.key_size);
     gates.query_read[t] = scales.query[t] * gates.state_decay(t);
   });
-  for_diagonal(dots<T>(shared.keys, strip, shared.keys, strip), strip, [&](float squares, int t) {
+  for_row_dots<T>(shared.keys, shared.keys, strip, [&](float squares, int t) {
     scales.key[t] = key_scale(squares);
     gates.key_read[t] = scales.key[t] * gates.state_decay(t);
     gates.key_write[t] = scales.key[t] * gates.decay(kChunk - 1, t);
   });
   __syncthreads();
 
-  Block n[kStrips];
+  const Scaled negated_keys{shared.keys, [&](int t) { return -scales.key[t]; }};
+  const Scaled queries{shared.queries, [&](int t) { return scales.query[t]; }};
+  const Scaled keys{shared.keys, [&](int t) { return scales.key[t]; }};
+  BlockPair blocks[kStrips];
 #pragma unroll
-  for (int slice = 0; slice < kStrips; ++slice) {
-    if (slice > strip) continue;
-    n[slice] = decayed_dots<T, Reader::key>(shared.keys, shared.keys, slice, gates,
-                                            [&](int i, int j) { return scales.key[i] * scales.key[j]; });
-    if (slice == strip) n[slice] = solved(n[slice], gates.beta + slice * kSide);
-    shared.couplings.write(slice, rounded<f16>(n[slice]));
+  for (int back = 0; back < kStrips; ++back) {
+    if (back > strip) break;
+    const int earlier = strip - back;
+    blocks[back] = decayed_dots<T>(negated_keys, queries, strip, keys, earlier, gates);
+    Block& a = blocks[back].of_keys;
+    if (back == 0) a = solved(a, gates.beta + strip * kSide);
+    const Split<Fragment> parts = split(a);
+    shared.couplings.high.write_of_keys(strip, earlier, parts.high);
+    shared.couplings.low.write_of_keys(strip, earlier, parts.low);
   }
   __syncthreads();
-  solve_strip(n, shared);
+  solve_strip(blocks, strip, shared);
 
   Prepared& prepared = p.prepared(run, chunk);
-  fill_strip<T>(
-      prepared.triangles, [&](int slice) { return n[slice]; },
-      [&](int slice) {
-        return decayed_dots<T, Reader::query>(shared.queries, shared.keys, slice, gates,
-                                              [&](int i, int j) { return scales.query[i] * scales.key[j]; });
-      });
+#pragma unroll
+  for (int back = 0; back < kStrips; ++back) {
+    if (back <= strip) prepared.triangles.write<T>(strip, strip - back, blocks[back]);
+  }
   constexpr int kGateWords = sizeof(Gates) / sizeof(uint4);
   static_assert(sizeof(Gates) + sizeof(Scales) == kThreads * sizeof(uint4));
   if (const auto word = static_cast<int>(threadIdx.x); word < kGateWords) {

@@ -6,7 +6,7 @@
 //
 // The gradient goes the other way. With Z as the gradient of β E:
 //
-//     Z = (I - Nᵀ β) (Pᵀ dY + λ K dS')     dS = γ[63] dS' + Qᵀ γ dY - Kᵀ γ β Z
+//     Z = Pᵀ dY + (I + Nᵀ β) λ K dS'     dS = γ[63] dS' + Qᵀ γ dY - Kᵀ γ β Z
 
 namespace whelp::cuda::delta {
 namespace {
@@ -91,22 +91,20 @@ class Scanner {
     for (int j = kStrips - 1; j >= 0; --j) {
       Block values = widened<T>(stage.own_values(j));
       errors[j].for_each([&](float& x, int r, int c) { x = values(r, c) - gates.key_read[column_in(j, c)] * x; });
-      const Fragment left = rounded<T>(columns_times(errors[j], j, [&](int t) { return -gates.beta[t]; }));
+      y[j] = columns_times(y[j], j, [&](int t) { return gates.query_read[t]; });
+      const Fragment left = rounded<T>(columns_times(errors[j], j, [&](int t) { return gates.beta[t]; }));
 #pragma unroll
-      for (int i = j; i < kStrips; ++i) add_product<T>(errors[i], left, stage.triangles.right(Reader::key, i, j));
+      for (int i = j; i < kStrips; ++i) {
+        add_product<T>(errors[i], left, stage.triangles.right(Reader::key, i, j));
+        if (kScan == Scan::forward) add_product<T>(y[i], left, stage.triangles.right(Reader::query, i, j));
+      }
     }
 
     decay_state(gates);
 #pragma unroll
-    for (int j = kStrips - 1; j >= 0; --j) {
-      const Block updates = columns_times(errors[j], j, [&](int t) { return gates.beta[t]; });
-      add_to_state(columns_times(updates, j, [&](int t) { return gates.key_write[t]; }), stage.keys, j);
-      if constexpr (kScan == Scan::forward) {
-        y[j] = columns_times(y[j], j, [&](int t) { return gates.query_read[t]; });
-        const Fragment left = rounded<T>(updates);
-#pragma unroll
-        for (int i = j; i < kStrips; ++i) add_product<T>(y[i], left, stage.triangles.right(Reader::query, i, j));
-      }
+    for (int j = 0; j < kStrips; ++j) {
+      add_to_state(columns_times(errors[j], j, [&](int t) { return gates.key_write[t] * gates.beta[t]; }), stage.keys,
+                   j);
     }
     if constexpr (kScan == Scan::forward) {
       write(results_of(run_, p_.y), chunk, y);
@@ -126,16 +124,14 @@ class Scanner {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
       z[i] = columns_times(z[i], i, [&](int t) { return gates.key_write[t]; });
+      const Fragment left = rounded<T>(columns_times(z[i], i, [&](int t) { return gates.beta[t]; }));
       const Fragment dy = stage.own_values(i);
 #pragma unroll
-      for (int j = 0; j <= i; ++j) add_product<T>(z[j], dy, stage.triangles.right(Reader::query, i, j, true));
+      for (int j = 0; j <= i; ++j) {
+        add_product<T>(z[j], left, stage.triangles.right(Reader::key, i, j, true));
+        add_product<T>(z[j], dy, stage.triangles.right(Reader::query, i, j, true));
+      }
       add_to_state(columns_times(widened<T>(dy), i, [&](int t) { return gates.query_read[t]; }), stage.queries, i);
-    }
-#pragma unroll
-    for (int i = 0; i < kStrips; ++i) {
-      const Fragment left = rounded<T>(columns_times(z[i], i, [&](int t) { return -gates.beta[t]; }));
-#pragma unroll
-      for (int j = 0; j <= i; ++j) add_product<T>(z[j], left, stage.triangles.right(Reader::key, i, j, true));
     }
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
@@ -175,8 +171,7 @@ class Scanner {
   __device__ void write(const Head& head, int chunk, const Tokens& blocks) const {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      write_block<T>(head, chunk * kChunk + strip * kSide, own_slice(),
-                     reordered(transposed_matrices(rounded<T>(blocks[strip]))));
+      write_block(head, chunk * kChunk, strip, own_slice(), reordered(transposed_matrices(rounded<T>(blocks[strip]))));
     }
   }
 
