@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/random.h"
+#include "device/expert_sizes.h"
 #include "device/runtime.h"
 #include "graph/functions.h"
 
@@ -74,6 +75,27 @@ double flops(const op::MatmulSwiGluGrad&, const Instruction& call) {
   return matrix_flops(call, op::MatmulSwiGluGrad::kB);
 }
 
+/// Each element of a state is read twice and written once for each token, and the gradient takes twice that.
+double flops(const op::DeltaRule& rule, const Instruction& call) {
+  return 6 * static_cast<double>(call.inputs[0].rows()) * static_cast<double>(rule.state_width());
+}
+double flops(const op::DeltaRuleGrad& grad, const Instruction& call) { return 2 * flops(grad.rule, call); }
+double flops(const op::CachedDeltaRule& cached, const Instruction& call) { return flops(cached.rule, call); }
+
+/// Each slot meets one expert's matrix.
+double expert_flops(const Instruction& call, const Operand& matrices) {
+  const ExpertSizes sizes(call);
+  const int64_t each = matrices ? matrices.elements() / sizes.experts : 0;
+  return 2 * static_cast<double>(sizes.slots) * static_cast<double>(each);
+}
+double flops(const op::ExpertMatmul&, const Instruction& call) {
+  return expert_flops(call, call.inputs[op::ExpertMatmul::kMatrices]);
+}
+double flops(const op::ExpertMatricesGrad&, const Instruction& call) { return expert_flops(call, call.outputs[0]); }
+double flops(const op::FusedExpertMatmul& fused, const Instruction& call) {
+  return flops(fused.matmul, call) + expert_flops(call, call.inputs[op::FusedExpertMatmul::kThinMatrices]);
+}
+
 using Positions = std::span<const int32_t>;
 
 double mean_visible_keys(const op::Attention& attention, Positions positions) {
@@ -108,6 +130,25 @@ int64_t byte_correction(const op::Embedding&, const Instruction& call) {
 /// How much of the cache it reads depends on the positions, so none of it counts.
 int64_t byte_correction(const op::CachedAttention&, const Instruction& call) {
   return -call.inputs[op::CachedAttention::kPool].bytes();
+}
+/// Of a pool of states, a row is read or written for each of the slots.
+int64_t unused_slot_bytes(const Operand& slots, const Operand& pool) {
+  return pool.bytes() / pool.rows() * (pool.rows() - slots.elements());
+}
+int64_t byte_correction(const op::CachedConvolution&, const Instruction& call) {
+  return -unused_slot_bytes(call.inputs[op::CachedConvolution::kSlots], call.inputs[op::CachedConvolution::kPool]);
+}
+int64_t byte_correction(const op::CachedDeltaRule&, const Instruction& call) {
+  return -unused_slot_bytes(call.inputs[op::CachedDeltaRule::kSlots], call.inputs[op::CachedDeltaRule::kPool]);
+}
+/// A few slots leave most experts unread.
+int64_t byte_correction(const op::ExpertMatmul&, const Instruction& call) {
+  const ExpertSizes sizes(call);
+  const int64_t each = call.inputs[op::ExpertMatmul::kMatrices].bytes() / sizes.experts;
+  return std::min<int64_t>(sizes.slots - sizes.experts, 0) * each;
+}
+int64_t byte_correction(const op::FusedExpertMatmul& fused, const Instruction& call) {
+  return byte_correction(fused.matmul, call);
 }
 /// It only names the values that are being copied.
 int64_t byte_correction(const op::AwaitCopies&, const Instruction& call) {

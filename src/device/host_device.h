@@ -33,4 +33,13 @@ class HostDevice : public Device {
 /// Where an address of a HostDevice is; null for that of an absent operand.
 std::byte* host_pointer(Address address);
 
+/// Of a sequence in one of the cached forms of graph/ops/recurrent.h.
+template <typename Cached>
+op::SlotUse slot_use(const Instruction& call, int64_t sequence, int64_t length) {
+  const auto integers = [&](int input) {
+    return reinterpret_cast<const int32_t*>(host_pointer(call.inputs[input].address()));
+  };
+  return {integers(Cached::kPositions), integers(Cached::kSlots), sequence, length, call.inputs[Cached::kPool].rows()};
+}
+
 }  // namespace whelp

@@ -44,11 +44,12 @@ Value embedding(Value table, Value ids);
 Value layer_norm(Value x, Value weight, Value bias, float epsilon = 1e-5F);
 Value rms_norm(Value x, Value weight, float epsilon = 1e-5F);
 
-Value rotary(Value queries, Value keys, Value values, Value positions, std::vector<double> frequencies);
+Value rotary(const op::Rotary& rope, Value queries, Value keys, Value values, Value positions, Value lengths = {});
 
 /// These three are in graph/ops/stacked.h.
 Value swiglu(Value gate_up);
-Value qk_rotary(const op::QkRotary& rotary, Value qkv, Value positions, Value query_weight = {}, Value key_weight = {});
+Value qk_rotary(const op::QkRotary& rotary, Value qkv, Value positions, Value query_weight = {}, Value key_weight = {},
+                Value lengths = {});
 Value lora_up(const op::LoraUp& up, Value low_rank, Value b, int64_t columns);
 
 struct AttentionOptions {
@@ -62,6 +63,17 @@ struct AttentionOptions {
 };
 Value attention(Value qkv, const AttentionOptions& options);
 Value cached_attention(const op::CachedAttention& attention, Value qkv, Value positions, Value tables, Value pool);
+
+/// These are in graph/ops/recurrent.h. With a pool they are the cached forms, which need positions.
+struct StateSlots {
+  Value slots;
+  Value pool;
+};
+Value convolution(const op::Convolution& convolution, Value x, Value weight, Value bias, Value positions,
+                  const StateSlots& cache = {});
+Value delta_rule(const op::DeltaRule& rule, Value qkv, Value log_decay, Value beta, Value positions,
+                 const StateSlots& cache = {});
+Value gated_norm(Value x, Value gate, Value weight, float epsilon);
 
 struct Loss {
   Value total;

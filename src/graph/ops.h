@@ -10,21 +10,24 @@
 #include "core/dropout_mask.h"
 #include "core/one_of.h"
 #include "graph/ops/decoding.h"
+#include "graph/ops/experts.h"
 #include "graph/ops/fp8.h"
 #include "graph/ops/low_bit.h"
 #include "graph/ops/neurons.h"
 #include "graph/ops/optimizer.h"
 #include "graph/ops/primitives.h"
 #include "graph/ops/projected.h"
+#include "graph/ops/recurrent.h"
 #include "graph/ops/reduction.h"
+#include "graph/ops/rotary.h"
 #include "graph/ops/schedule.h"
 #include "graph/ops/stacked.h"
 #include "graph/ops/traits.h"
 
 // Every operation, as plain data: its attributes, and the order of its inputs and outputs. A `?` marks those that may
 // be absent. Activations are matrices with a row for each token. In a graph of f64, what is f32 here is f64.
-// graph/ops/ has the primitives, and the operations of optimizers, fp8, BDH, low bits, decoding, stacked matmuls,
-// reductions and the schedule. Shape rules and gradient rules are in graph/rules/.
+// graph/ops/ has the primitives, and the operations of optimizers, fp8, BDH, recurrent layers, experts, low bits,
+// decoding, stacked matmuls, reductions and the schedule. Shape rules and gradient rules are in graph/rules/.
 
 namespace whelp::op {
 
@@ -122,23 +125,6 @@ struct LayerNormGrad {
   bool centered = true;
 };
 
-/// queries [tokens, width], keys and values [tokens, key width], positions i32 [tokens] → qkv, as Attention takes it
-///
-/// In each head of queries and of keys, element j of the first half and element j of the second turn as a pair by
-/// max(position, 0) · frequencies[j] radians. Values pass as they are.
-struct Rotary {
-  static constexpr Traits kTraits{.name = "rotary"};
-  enum Input : uint8_t { kQueries, kKeys, kValues, kPositions };
-  /// Half as many as a head has elements. None is negative.
-  std::vector<double> frequencies;
-};
-
-/// dqkv, positions → dqueries, dkeys, dvalues
-struct RotaryGrad {
-  static constexpr Traits kTraits{.name = "rotary_grad"};
-  Rotary rotary;
-};
-
 /// qkv [sequences · length, width + 2 · key width], positions? i32 [tokens], key? → y [tokens, width], log_sums f32
 /// [sequences, heads, length]: the log of each softmax's denominator.
 ///
@@ -149,7 +135,7 @@ struct RotaryGrad {
 struct Attention {
   static constexpr Traits kTraits{.name = "attention"};
   /// What every back end must take.
-  static constexpr int kMaxHeadSize = 256;
+  static constexpr int kMaxHeadSize = 512;
   enum Input : uint8_t { kQkv, kPositions, kKey };
   enum Output : uint8_t { kY, kLogSums };
   int heads = 1;
@@ -311,6 +297,11 @@ using Operation = OneOf<
 
     op::SwiGlu, op::SwiGluGrad, op::QkRotary, op::QkRotaryGrad, op::LoraUp, op::LoraUpGrad,
 
+    op::Convolution, op::ConvolutionGrad, op::CachedConvolution, op::DeltaRule, op::DeltaRuleGrad, op::CachedDeltaRule,
+    op::GatedNorm, op::GatedNormGrad,
+
+    op::Route, op::RouteGrad, op::ExpertMatmul, op::ExpertMatricesGrad, op::ExpertSwiGlu, op::ExpertSwiGluGrad,
+
     op::GradientClip, op::ScaleInPlace, op::UpdateLossScale, op::AdamW, op::Sgd, op::Adagrad, op::Lamb,
     op::MuonDirections, op::MuonStep,
 
@@ -332,7 +323,7 @@ using Operation = OneOf<
     op::Fp8MatmulToFp8, op::AttentionGradWithSums, op::ProjectedRotate, op::ProjectedGate, op::ProjectedGateGrad,
     op::ProjectedAttentionGrad, op::DequantizedMatmul,
 
-    op::LoraSwiGlu, op::LoraSwiGluGrad, op::MatmulSwiGlu, op::MatmulSwiGluGrad>;
+    op::LoraSwiGlu, op::LoraSwiGluGrad, op::MatmulSwiGlu, op::MatmulSwiGluGrad, op::FusedExpertMatmul>;
 // clang-format on
 
 const op::Traits& traits(const Operation& operation);

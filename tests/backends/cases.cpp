@@ -6,6 +6,8 @@
 #include <array>
 #include <cmath>
 
+#include "backends/rope_inputs.h"
+
 namespace whelp::testing {
 namespace {
 
@@ -210,6 +212,8 @@ Cases document_attention_cases() {
            {"packed", 2, 391, 2, 2, 128, uneven},
            {"packed", 1, 512, 2, 2, 256, uneven},
            {"packed", 2, 150, 2, 1, 256, uneven},
+           {"packed", 2, 150, 2, 2, 512, uneven},
+           {"dropout_window_40", 1, 99, 2, 1, 328, none, 40, 0.2F},
            {"packed", 2, 333, 2, 2, 80, uneven},
            {"tiny_documents", 3, 128, 4, 2, 128, {1, 1, 16, 3, 16, 16}},
            {"tiny_sequences", 9, 16, 4, 2, 128, {16, 5, 11}},
@@ -301,16 +305,20 @@ Cases attention_cases() {
                               {heads, length, 0, packed ? t.integers(packed_positions(t, tokens)) : Value{}, group});
            }});
     }
-    cases.push_back({fmt::format("rotary_{}_{}of{}x{}", length, group, heads, size), [=](Trial& t) {
-                       std::vector<double> frequencies(size / 2);
-                       for (size_t j = 0; j < frequencies.size(); ++j) frequencies[j] = std::pow(0.7, j);
-                       std::vector<double> positions = t.random_integers(length, -1, 4000);
-                       positions.back() = 1'000'003;
+  }
+  for (const auto [length, heads, group, size, pairs] : {std::array<int, 5>{5, 4, 2, 6, 3},
+                                                         {131, 6, 3, 64, 32},
+                                                         {128, 2, 2, 64, 32},
+                                                         {7, 2, 1, 10, 2},
+                                                         {40, 4, 2, 64, 8},
+                                                         {3, 2, 2, 8, 0}}) {
+    cases.push_back({fmt::format("rotary_{}_{}of{}x{}_{}_pairs", length, group, heads, size, pairs), [=](Trial& t) {
+                       const auto [rope, positions, lengths] = rope_inputs(t, length, size, pairs);
                        const Shape keys{length, int64_t{heads / group} * size};
                        const Value q = t.activation({length, int64_t{heads} * size});
                        const Value k = t.activation(keys);
                        const Value v = t.activation(keys);
-                       return rotary(q, k, v, t.integers(positions), frequencies);
+                       return rotary(rope, q, k, v, positions, lengths);
                      }});
   }
   return cases;
@@ -354,12 +362,13 @@ Cases loss_cases() {
 
 Cases all_cases() {
   Cases cases;
-  for (const auto family :
-       {row_cases,        primitive_cases, activation_cases,       conversion_cases, matmul_cases,
-        embedding_cases,  attention_cases, cached_attention_cases, loss_cases,       clip_cases,
-        optimizer_cases,  neuron_cases,    projection_cases,       code_cases,       scaled_code_cases,
-        gemv_cases,       sample_cases,    swiglu_cases,           qk_rotary_cases,  lora_cases,
-        stacked_mlp_cases}) {
+  for (const auto family : {row_cases,         primitive_cases,   activation_cases,    conversion_cases,
+                            matmul_cases,      embedding_cases,   attention_cases,     cached_attention_cases,
+                            loss_cases,        clip_cases,        optimizer_cases,     neuron_cases,
+                            projection_cases,  code_cases,        scaled_code_cases,   gemv_cases,
+                            sample_cases,      swiglu_cases,      qk_rotary_cases,     lora_cases,
+                            stacked_mlp_cases, convolution_cases, delta_rule_cases,    cached_delta_rule_cases,
+                            gated_norm_cases,  route_cases,       expert_matmul_cases, expert_layer_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }
   return cases;

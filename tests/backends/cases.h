@@ -15,6 +15,9 @@ Cases matmul_cases();
 Cases embedding_cases();
 Cases attention_cases();
 Cases cached_attention_cases();
+Cases convolution_cases();
+Cases delta_rule_cases();
+Cases cached_delta_rule_cases();
 Cases loss_cases();
 Cases clip_cases();
 Cases optimizer_cases();
@@ -25,10 +28,14 @@ Cases code_cases();
 Cases scaled_code_cases();
 Cases gemv_cases();
 Cases sample_cases();
+Cases route_cases();
+Cases expert_matmul_cases();
+Cases expert_layer_cases();
 /// For a device that stacks matmuls.
 Cases swiglu_cases();
 Cases qk_rotary_cases();
 Cases lora_cases();
+Cases gated_norm_cases();
 /// The MLPs that the rules of graph/fusion/stacked.cpp look for.
 Cases stacked_mlp_cases();
 /// All of those above.
@@ -36,11 +43,16 @@ Cases all_cases();
 
 /// The heads of today's models, over documents of very uneven lengths. The reference takes up to a second for each.
 Cases document_attention_cases();
+Cases large_delta_rule_cases();
 
 /// With more tiles than a GPU has multiprocessors, which is too much for the reference.
 Cases large_attention_cases();
 Cases large_projection_cases();
 Cases large_stacked_cases();
+Cases large_expert_cases();
+
+/// Pieces of 64 rows, or of a few hundred, end within their experts, their slots and their tokens.
+Cases cut_expert_cases();
 
 /// Lone matmuls, whose casts see the very same numbers on every device.
 Cases fp8_matmul_cases();

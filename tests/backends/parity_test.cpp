@@ -94,6 +94,10 @@ TEST_P(Parity, Embedding) { check(embedding_cases()); }
 TEST_P(Parity, Attention) { check(attention_cases()); }
 TEST_P(Parity, DocumentAttention) { check_briefly(document_attention_cases()); }
 TEST_P(Parity, CachedAttention) { check(cached_attention_cases()); }
+TEST_P(Parity, Convolution) { check(convolution_cases()); }
+TEST_P(Parity, DeltaRule) { check(delta_rule_cases()); }
+TEST_P(Parity, CachedDeltaRule) { check(cached_delta_rule_cases()); }
+TEST_P(Parity, LargeDeltaRule) { check_briefly(large_delta_rule_cases()); }
 TEST_P(Parity, Loss) { check(loss_cases()); }
 TEST_P(Parity, Clip) { check(clip_cases()); }
 TEST_P(Parity, Optimizer) { check(optimizer_cases()); }
@@ -103,9 +107,13 @@ TEST_P(Parity, Codes) { check(code_cases()); }
 TEST_P(Parity, ScaledCodes) { check(scaled_code_cases()); }
 TEST_P(Parity, Gemv) { check(gemv_cases()); }
 TEST_P(Parity, Sample) { check(sample_cases()); }
+TEST_P(Parity, Routes) { check(route_cases()); }
+TEST_P(Parity, ExpertMatmuls) { check(expert_matmul_cases()); }
+TEST_P(Parity, ExpertLayers) { check(expert_layer_cases()); }
 TEST_P(Parity, StackedSwiGlu) { check_stacked(swiglu_cases()); }
 TEST_P(Parity, StackedQkRotary) { check_stacked(qk_rotary_cases()); }
 TEST_P(Parity, StackedLora) { check_stacked(lora_cases()); }
+TEST_P(Parity, GatedNorm) { check_stacked(gated_norm_cases()); }
 TEST_P(Parity, StackedMlps) { check_stacked(stacked_mlp_cases()); }
 
 TEST_P(Parity, FrozenFp8) {

@@ -4,7 +4,7 @@
 #include <bit>
 #include <limits>
 
-#include "backends/trial.h"
+#include "backends/cases.h"
 #include "device/runtime.h"
 #include "graph/neuron_functions.h"
 #include "support/devices.h"
@@ -199,6 +199,35 @@ TEST(WebGpu, NeuronOperationsTakePiecesThatAreCutAnywhere) {
          return Value{};
        }}};
   for (const Case& test : cases) expect_like_the_reference(test, 23 << 10, 2e-5);
+}
+
+TEST(WebGpu, RecurrentOperationsTakePiecesOfWholeSequences) {
+  const auto build = [](Trial& t) {
+    constexpr int64_t kTokens = 160;
+    const op::DeltaRule rule{2, 4, 8, 8, 32};
+    const Value x = t.activation({kTokens, rule.qkv_width()});
+    const Value weight = t.f32_weight({x.columns(), 4});
+    const Value qkv = convolution({4, rule.length, true}, x, weight, t.f32_weight({x.columns()}), {});
+    const Value log_decay = t.activation({kTokens, rule.value_heads}, {-0.1, 0.02});
+    return delta_rule(rule, qkv, log_decay, t.activation(log_decay.type().shape, {0.6, 0.1}), {});
+  };
+  expect_like_the_reference({"", build}, 23 << 10, 2e-5);
+}
+
+/// Its records do not fit one binding, so the heads take turns.
+TEST(WebGpu, TheDeltaRuleTakesMoreHeadsThanItsScratchHolds) {
+  const auto build = [](Trial& t) {
+    constexpr int64_t kTokens = 4400;
+    const op::DeltaRule rule{4, 8, 128, 1, 40};
+    const Value qkv = t.activation({kTokens, rule.qkv_width()});
+    const Value log_decay = t.activation({kTokens, rule.value_heads}, {-0.1, 0.02});
+    return delta_rule(rule, qkv, log_decay, t.activation(log_decay.type().shape, {0.6, 0.1}), {});
+  };
+  expect_like_the_reference({"", build}, 128 << 20, 2e-5);
+}
+
+TEST(WebGpu, ExpertsTakePiecesThatAreCutAnywhere) {
+  for (const Case& test : cut_expert_cases()) expect_like_the_reference(test, 23 << 10, 2e-5);
 }
 
 TEST(WebGpu, CanBeOpenedAgainAndAgain) {

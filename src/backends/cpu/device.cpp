@@ -2,6 +2,7 @@
 #include "backends/cpu/simd/decoding.h"
 #include "backends/cpu/simd/integers.h"
 #include "backends/cpu/simd/pairs.h"
+#include "backends/cpu/simd/recurrent.h"
 #include "core/error.h"
 #include "core/system.h"
 
@@ -17,6 +18,7 @@ Machine choose_machine(const DeviceOptions& options) {
           .neurons = &choose_neuron_routines(vectors),
           .integers = &choose_integer_routines(vectors),
           .decoding = &choose_decoding_routines(vectors),
+          .recurrent = &choose_recurrent_routines(vectors),
           .threads = options.threads > 0 ? options.threads : usable_cores(),
           .native_bf16 = native_bf16};
 }

@@ -14,6 +14,8 @@ int64_t sequence_rows(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (const auto* attention = node.op.as<op::Attention>()) rows = std::lcm(rows, attention->length);
     if (const auto* linear = node.op.as<op::LinearAttention>()) rows = std::lcm(rows, linear->length);
+    if (const auto* convolution = node.op.as<op::Convolution>()) rows = std::lcm(rows, convolution->length);
+    if (const auto* rule = node.op.as<op::DeltaRule>()) rows = std::lcm(rows, rule->length);
     if (const auto* sums = node.op.as<op::KeyValueSums>()) rows = std::lcm(rows, sums->length);
   }
   return rows;

@@ -9,6 +9,7 @@ struct PairRoutines;
 struct NeuronRoutines;
 struct IntegerRoutines;
 struct DecodingRoutines;
+struct RecurrentRoutines;
 
 /// What a device's kernels run on.
 struct Machine {
@@ -19,6 +20,7 @@ struct Machine {
   const NeuronRoutines* neurons;
   const IntegerRoutines* integers;
   const DecodingRoutines* decoding;
+  const RecurrentRoutines* recurrent;
   int threads;
   /// Matmuls in bf16 go to oneDNN as they are, instead of being widened.
   bool native_bf16;
@@ -50,6 +52,12 @@ Kernel prepare(const op::ResidualNormGrad& fused, const Instruction& plan, Machi
 Kernel prepare(const op::Attention& attention, const Instruction& plan, Machine machine);
 Kernel prepare(const op::AttentionGrad& grad, const Instruction& plan, Machine machine);
 Kernel prepare(const op::CachedAttention& attention, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Convolution& convolution, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ConvolutionGrad& grad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::CachedConvolution& cached, const Instruction& plan, Machine machine);
+Kernel prepare(const op::DeltaRule& rule, const Instruction& plan, Machine machine);
+Kernel prepare(const op::DeltaRuleGrad& grad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::CachedDeltaRule& cached, const Instruction& plan, Machine machine);
 Kernel prepare(const op::CrossEntropy& loss, const Instruction& plan, Machine machine);
 Kernel prepare(const op::CrossEntropyGrad& grad, const Instruction& plan, Machine machine);
 Kernel prepare(const op::CrossEntropyWithGrad& fused, const Instruction& plan, Machine machine);
@@ -78,6 +86,12 @@ Kernel prepare(const op::UnpackState& unpack, const Instruction& plan, Machine m
 Kernel prepare(const op::RecurrentStep& step, const Instruction& plan, Machine machine);
 Kernel prepare(const op::NeuronDots& dots, const Instruction& plan, Machine machine);
 Kernel prepare(const op::NeuronSum& sum, const Instruction& plan, Machine machine);
+Kernel prepare(const op::Route& route, const Instruction& plan, Machine machine);
+Kernel prepare(const op::RouteGrad& grad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ExpertMatmul& matmul, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ExpertMatricesGrad& grad, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ExpertSwiGlu&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::ExpertSwiGluGrad&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Quantize& quantize, const Instruction& plan, Machine machine);
 Kernel prepare(const op::QuantizeWeights& quantize, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Dequantize& dequantize, const Instruction& plan, Machine machine);

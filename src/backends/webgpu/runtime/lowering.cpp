@@ -1,11 +1,13 @@
 #include "backends/webgpu/runtime/lowering.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/mentions.h"
+#include "graph/passes/pieces.h"
 
 namespace whelp::webgpu {
 
@@ -41,6 +43,18 @@ std::vector<Run> runs(int64_t total, const std::vector<const Operand*>& operands
     result.push_back({first, count, total});
   }
   return result;
+}
+
+std::vector<Run> sequence_runs(int64_t length, const std::vector<const Operand*>& operands, int64_t longest) {
+  const Operand& widest = *operands.front();
+  const int64_t unit = std::lcm(length, kPieceRows);
+  std::vector<Run> result = runs(widest.rows(), operands, std::max(longest / unit * unit, unit));
+  if (std::ranges::all_of(result, [&](const Run& tokens) { return tokens.count % length == 0; })) return result;
+  if (length * widest.columns() * size_of(widest.dtype) > widest.piece_bytes) {
+    refuse("a sequence of {} tokens is too long for this GPU's bindings: lower {}", length, option("context"));
+  }
+  refuse("this GPU's bindings would cut a sequence of {} tokens: lower {}, or make {} a multiple of {}", length,
+         option("batch_size"), option("context"), kPieceRows);
 }
 
 Slice whole(const Operand& operand) { return Run{0, 1, 1}.of(operand); }

@@ -40,6 +40,10 @@ struct Run {
 std::vector<Run> runs(int64_t total, const std::vector<const Operand*>& operands,
                       int64_t longest = std::numeric_limits<int64_t>::max());
 
+/// Runs of tokens that are whole sequences of this length. The first operand has the longest rows.
+std::vector<Run> sequence_runs(int64_t length, const std::vector<const Operand*>& operands,
+                               int64_t longest = std::numeric_limits<int64_t>::max());
+
 /// An operand that must be in one piece.
 Slice whole(const Operand& operand);
 
@@ -89,6 +93,12 @@ void lower(Lowering& out, const op::ResidualNorm& fused, const Instruction& call
 void lower(Lowering& out, const op::Attention& attention, const Instruction& call);
 void lower(Lowering& out, const op::AttentionGrad& grad, const Instruction& call);
 void lower(Lowering& out, const op::CachedAttention& attention, const Instruction& call);
+void lower(Lowering& out, const op::Convolution& convolution, const Instruction& call);
+void lower(Lowering& out, const op::ConvolutionGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::CachedConvolution& cached, const Instruction& call);
+void lower(Lowering& out, const op::DeltaRule& rule, const Instruction& call);
+void lower(Lowering& out, const op::DeltaRuleGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::CachedDeltaRule& cached, const Instruction& call);
 void lower(Lowering& out, const op::CrossEntropy& loss, const Instruction& call);
 void lower(Lowering& out, const op::CrossEntropyGrad& grad, const Instruction& call);
 void lower(Lowering& out, const op::CrossEntropyWithGrad& fused, const Instruction& call);
@@ -117,6 +127,12 @@ void lower(Lowering& out, const op::UnpackState& unpack, const Instruction& call
 void lower(Lowering& out, const op::RecurrentStep& step, const Instruction& call);
 void lower(Lowering& out, const op::NeuronDots& matmul, const Instruction& call);
 void lower(Lowering& out, const op::NeuronSum& sum, const Instruction& call);
+void lower(Lowering& out, const op::Route& route, const Instruction& call);
+void lower(Lowering& out, const op::RouteGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::ExpertMatmul& matmul, const Instruction& call);
+void lower(Lowering& out, const op::ExpertMatricesGrad& grad, const Instruction& call);
+void lower(Lowering& out, const op::ExpertSwiGlu&, const Instruction& call);
+void lower(Lowering& out, const op::ExpertSwiGluGrad&, const Instruction& call);
 void lower(Lowering& out, const op::Quantize& quantize, const Instruction& call);
 void lower(Lowering& out, const op::QuantizeWeights& quantize, const Instruction& call);
 void lower(Lowering& out, const op::Dequantize& dequantize, const Instruction& call);
