@@ -1,5 +1,5 @@
-// What the delta rule's shaders hand each other. A record is one token of one value head. It has a row of SIZE floats in
-// each field, with zeros past the head's size, and the fields lie one after another. The names are those of
+// What the delta rule's shaders hand each other. A record is one token of one value head. It has a row of SIZE floats
+// in each field, with zeros past the head's size, and the fields lie one after another. The names are those of
 // op::DeltaRuleGrad.
 
 #include vector
