@@ -160,6 +160,11 @@ void GgufMetadata::add_text(std::string_view key, std::string_view value) {
   append_text(bytes_, value);
 }
 
+void GgufMetadata::add_flags(std::string_view key, const std::vector<bool>& values) {
+  begin_array(key, Kind::flag, values.size());
+  for (const bool value : values) append(bytes_, static_cast<uint8_t>(value));
+}
+
 void GgufMetadata::add_integers(std::string_view key, std::span<const int32_t> values) {
   begin_array(key, Kind::i32, values.size());
   for (const int32_t value : values) append(bytes_, value);

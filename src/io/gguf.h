@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/host_tensor.h"
 
@@ -26,6 +27,7 @@ class GgufMetadata {
   void add_count(std::string_view key, int64_t value);
   void add_float(std::string_view key, float value);
   void add_text(std::string_view key, std::string_view value);
+  void add_flags(std::string_view key, const std::vector<bool>& values);
   void add_integers(std::string_view key, std::span<const int32_t> values);
   void add_floats(std::string_view key, std::span<const float> values);
   void add_texts(std::string_view key, std::span<const std::string> values);

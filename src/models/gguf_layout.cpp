@@ -2,12 +2,30 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "core/error.h"
 #include "core/mentions.h"
 #include "io/messages.h"
 
 namespace whelp {
+namespace {
+
+/// A parameter's name with {} in the place of its first index, which is that of its layer.
+struct NamePattern {
+  explicit NamePattern(std::string_view name) {
+    for (const auto letters : std::views::split(name, '.')) {
+      const std::string part(letters.begin(), letters.end());
+      const bool is_index = layer.empty() && part.find_first_not_of("0123456789") == std::string::npos;
+      if (is_index) layer = part;
+      text += (text.empty() ? "" : ".") + (is_index ? "{}" : part);
+    }
+  }
+
+  std::string text, layer;
+};
+
+}  // namespace
 
 GgufLayout::GgufLayout(std::string_view name, const nn::Sizes& sizes, int64_t intermediate_size)
     : architecture(name),
@@ -17,21 +35,26 @@ GgufLayout::GgufLayout(std::string_view name, const nn::Sizes& sizes, int64_t in
                {"block_count", sizes.layers},
                {"attention.head_count", sizes.heads}} {}
 
-GgufLayout::Module GgufLayout::tensor_for(std::string_view parameter) const {
-  const size_t last_dot = std::min(parameter.rfind('.'), parameter.size());
-  std::string module;
-  std::string layer;
-  for (const auto letters : std::views::split(parameter.substr(0, last_dot), '.')) {
-    const std::string part(letters.begin(), letters.end());
-    const bool is_index = layer.empty() && part.find_first_not_of("0123456789") == std::string::npos;
-    if (is_index) layer = part;
-    module += (module.empty() ? "" : ".") + (is_index ? "{}" : part);
+void GgufLayout::set(const std::string& key, Setting value) {
+  std::erase_if(metadata, [&](const auto& entry) { return entry.first == key; });
+  metadata.emplace_back(key, std::move(value));
+}
+
+std::vector<GgufLayout::Module> GgufLayout::tensors_for(std::string_view parameter) const {
+  const NamePattern pattern(parameter);
+  auto own = parameters.find(std::string(parameter));
+  if (own == parameters.end()) own = parameters.find(pattern.text);
+  std::vector<Module> tensors;
+  if (own != parameters.end()) {
+    tensors = own->second;
+  } else {
+    const size_t last_dot = std::min(pattern.text.rfind('.'), pattern.text.size());
+    const auto module = modules.find(pattern.text.substr(0, last_dot));
+    if (module == modules.end()) fail("the GGUF layout of {} lacks {}", architecture, quote(pattern.text));
+    tensors.emplace_back(module->second).name += pattern.text.substr(last_dot);
   }
-  const auto found = modules.find(module);
-  if (found == modules.end()) fail("the GGUF layout of {} lacks the module {}", architecture, quote(module));
-  Module tensor = found->second;
-  tensor.name = fmt::format(fmt::runtime(tensor.name), layer) + std::string(parameter.substr(last_dot));
-  return tensor;
+  for (Module& tensor : tensors) tensor.name = fmt::format(fmt::runtime(tensor.name), pattern.layer);
+  return tensors;
 }
 
 void refuse_gguf(std::string_view architecture, std::string_view feature) {

@@ -1,6 +1,7 @@
 #include "weights/gguf_model.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 #include <variant>
 
@@ -27,6 +28,12 @@ GgufMetadata metadata_of(const GgufLayout& layout) {
       metadata.add_count(key, *count);
     } else if (const auto* text = std::get_if<std::string>(&value)) {
       metadata.add_text(key, *text);
+    } else if (const auto* flag = std::get_if<bool>(&value)) {
+      metadata.add_flag(key, *flag);
+    } else if (const auto* flags = std::get_if<std::vector<bool>>(&value)) {
+      metadata.add_flags(key, *flags);
+    } else if (const auto* integers = std::get_if<std::vector<int32_t>>(&value)) {
+      metadata.add_integers(key, *integers);
     } else {
       metadata.add_float(key, std::get<float>(value));
     }
@@ -34,45 +41,68 @@ GgufMetadata metadata_of(const GgufLayout& layout) {
   return metadata;
 }
 
-/// See GgufLayout::Module.
-HostTensor interleaved(const HostTensor& tensor, int64_t head_size) {
-  const int64_t outputs = tensor.type.shape[0];
-  const int64_t row_bytes = tensor.type.bytes() / outputs;
-  HostTensor result = HostTensor::zeros(tensor.type);
-  for (int64_t row = 0; row < outputs; ++row) {
-    const int64_t place = row % head_size;
-    const int64_t source = row - place + place / 2 + (place % 2) * (head_size / 2);
-    std::copy_n(tensor.bytes.data() + source * row_bytes, row_bytes, result.bytes.data() + row * row_bytes);
+std::vector<int64_t> indices(int64_t count) {
+  std::vector<int64_t> all(count);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+/// The rows that a tensor takes of so many. See GgufLayout::Module.
+std::vector<int64_t> rows_taken(const GgufLayout::Module& form, int64_t count) {
+  std::vector<int64_t> rows = form.rows.empty() ? indices(count) : form.rows;
+  if (const int64_t head = form.interleaved_head; head != 0) {
+    for (int64_t& row : rows) row += (row % head) / 2 + (row % 2) * (head / 2) - row % head;
   }
+  return rows;
+}
+
+int64_t row_length(const Shape& shape) { return shape.size() == 1 ? 1 : shape.back(); }
+
+/// The weight may be of any float type, and the result is f32.
+HostTensor in_form(const HostTensor& weight, const GgufLayout::Module& form, const Shape& shape) {
+  const int64_t length = row_length(weight.type.shape);
+  HostTensor result = HostTensor::zeros({DType::f32, shape});
+  auto next = result.as<float>().begin();
+  for (const int64_t index : rows_taken(form, weight.type.elements() / length)) {
+    const HostTensor floats = TensorView(weight).elements(index * length, length).to(DType::f32);
+    const std::span row = floats.as<float>();
+    if (form.columns.empty()) next = std::ranges::copy(row, next).out;
+    for (const int64_t column : form.columns) *next++ = row[column];
+  }
+  if (form.offset != 0) std::ranges::for_each(result.as<float>(), [&](float& value) { value += form.offset; });
+  if (form.function) std::ranges::transform(result.as<float>(), result.as<float>().begin(), form.function);
   return result;
 }
 
-GgufTensor converted(const Parameter& parameter, const WeightReader& weight_of, const GgufLayout::Module& form) {
-  GgufTensor tensor{form.name, parameter.shape};
-  const bool transposes = parameter.hidden == HiddenLayout::inputs_by_outputs;
-  if (transposes) std::ranges::reverse(tensor.shape);
-  tensor.values = [=, &weight_of] {
-    HostTensor weight = converted(weight_of(parameter), DType::f32);
-    if (transposes) weight = transposed(weight);
-    if (form.interleaved_head != 0) weight = interleaved(weight, form.interleaved_head);
-    if (form.offset != 0) std::ranges::for_each(weight.as<float>(), [&](float& value) { value += form.offset; });
-    return weight;
-  };
-  return tensor;
+Shape shape_in_form(const Parameter& parameter, const GgufLayout::Module& form) {
+  Shape shape = parameter.shape;
+  if (parameter.hidden == HiddenLayout::inputs_by_outputs) std::ranges::reverse(shape);
+  if (!form.rows.empty())
+    shape = shape.size() == 1 ? Shape{std::ssize(form.rows)} : Shape{std::ssize(form.rows), shape.back()};
+  if (!form.columns.empty()) shape.back() = std::ssize(form.columns);
+  if (form.shape.empty()) return shape;
+  const TensorType taken{DType::f32, shape};
+  const TensorType wanted{DType::f32, form.shape};
+  if (taken.elements() != wanted.elements()) fail("{} is {}, which cannot become {}", form.name, taken, wanted);
+  return form.shape;
 }
 
 /// Vectors and positions are small and are added, not multiplied, so they stay in f32.
-void choose_types(std::span<GgufTensor> tensors, GgufType matrices, const NoticeCallback& on_notice) {
-  int64_t kept_in_f16 = 0;
-  for (GgufTensor& tensor : tensors) {
-    if (tensor.shape.size() == 1 || tensor.name == "position_embd.weight") continue;
-    tensor.type = tensor.shape.back() % kGgufBlock == 0 ? matrices : GgufType::f16;
-    if (tensor.type != matrices) ++kept_in_f16;
-  }
-  if (kept_in_f16 > 0) {
-    notify(on_notice, "q8_0 needs rows that are a multiple of {} long, which leaves {} in f16", kGgufBlock,
-           counted(kept_in_f16, "tensor"));
-  }
+GgufType type_for(const GgufTensor& tensor, const GgufLayout::Module& form, GgufType matrices) {
+  if (form.stays_f32 || tensor.shape.size() == 1 || tensor.name == "position_embd.weight") return GgufType::f32;
+  return tensor.shape.back() % kGgufBlock == 0 ? matrices : GgufType::f16;
+}
+
+GgufTensor converted(const Parameter& parameter, const WeightReader& weight_of, const GgufLayout::Module& form,
+                     GgufType matrices) {
+  GgufTensor tensor{form.name, shape_in_form(parameter, form)};
+  tensor.type = type_for(tensor, form, matrices);
+  tensor.values = [parameter, form, shape = tensor.shape, &weight_of] {
+    const HostTensor weight = weight_of(parameter);
+    if (parameter.hidden == HiddenLayout::inputs_by_outputs) return in_form(transposed(weight), form, shape);
+    return in_form(weight, form, shape);
+  };
+  return tensor;
 }
 
 void add_sampling(GgufMetadata& metadata, const SamplingDefaults& sampling, int64_t context) {
@@ -120,9 +150,15 @@ void write_gguf_model(const std::filesystem::path& path, const Architecture& mod
         {constant.first, type.shape, GgufType::f32, [=] { return HostTensor::from(type, constant.second); }});
   }
   for (const Parameter& parameter : parameters_of(model)) {
-    tensors.push_back(converted(parameter, weight_of, layout.tensor_for(parameter.name)));
+    for (const GgufLayout::Module& form : layout.tensors_for(parameter.name)) {
+      tensors.push_back(converted(parameter, weight_of, form, matrices));
+    }
   }
-  choose_types(tensors, matrices, on_notice);
+  if (const auto in_f16 = std::ranges::count(tensors, GgufType::f16, &GgufTensor::type);
+      in_f16 > 0 && matrices != GgufType::f16) {
+    notify(on_notice, "q8_0 needs rows that are a multiple of {} long, which leaves {} in f16", kGgufBlock,
+           counted(in_f16, "tensor"));
+  }
   write_gguf(path, metadata, tensors);
 }
 
