@@ -66,7 +66,7 @@ Cases code_cases() {
   Cases cases;
   for (const auto [rows, columns] : {std::array<int64_t, 2>{1, 1}, {6, 7}, {66, 256}, {4, 9001}, {2, 32768}}) {
     const auto size = fmt::format("{}x{}", rows, columns);
-    for (const CodeRange range : {CodeRange{127}, {7}, {255, true}, {15, true}}) {
+    for (const CodeRange range : {CodeRange{127}, {7}, {255, true}, {15, true}, {100, false, true}}) {
       add(cases, fmt::format("quantize_{}_{}", range.qmax, size), [=](Trial& t) {
         std::vector<double> values = t.random_normal(rows * columns, {0, 3});
         if (rows > 1) std::fill_n(values.begin(), columns, 0);
@@ -81,8 +81,9 @@ Cases code_cases() {
         t.observe(quantize(x, range, t.input({DType::f32, {1}}, {0.5})).codes);
       });
     }
-    for (const WeightFormat format : {WeightFormat::int8, WeightFormat::ternary, WeightFormat::binary}) {
-      add(cases, fmt::format("quantize_weights_{}_{}", bits_of(format), size), [=](Trial& t) {
+    for (const WeightFormat format :
+         {WeightFormat::int8, WeightFormat::ternary, WeightFormat::binary, WeightFormat::bitnet}) {
+      add(cases, fmt::format("quantize_weights_{}_{}", static_cast<int>(format), size), [=](Trial& t) {
         std::vector<double> values = t.random_normal(3 * rows * columns, {0, 0.02});
         std::fill_n(values.begin(), rows * columns, 0);
         observe(t, quantize_weights(t.variable({full_precision(t.dtype()), {3 * rows, columns}}, values), format, 3));

@@ -11,7 +11,7 @@
 
 namespace whelp::op {
 
-/// x [rows, columns], scales? → codes, and unless scales were given, scales [rows] = max(max|x| / qmax, 1e-8)
+/// x [rows, columns], scales? → codes, and unless scales were given, scales [rows] = range.scale_for(max|x|)
 ///
 /// The arithmetic is that of code_of() in core/low_bit.h.
 struct Quantize {

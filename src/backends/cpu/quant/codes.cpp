@@ -114,8 +114,7 @@ Kernel prepare(const op::QuantizeWeights& quantize, const Instruction& plan, Mac
         std::transform(row, row + piece.columns.size(), codes,
                        [](float weight) { return static_cast<int8_t>(weight_code(WeightFormat::binary, weight, 1)); });
       } else {
-        const CodeRange range{format == WeightFormat::int8 ? 127 : 1};
-        machine.neurons->f32.quantize(row, scales[piece.row], range, codes, piece.columns.size());
+        machine.neurons->f32.quantize(row, scales[piece.row], range_of(format), codes, piece.columns.size());
       }
     });
   };

@@ -72,7 +72,8 @@ HWY_FLATTEN void quantize(const void* x, float scale, CodeRange range, int8_t* c
   for_each_vector(count, [&](auto at) HWY_ATTR {
     const Vector steps = hn::Clamp(without_nan(hn::Div(load<T>(x, at), splat(scale))), lowest, highest);
     // Adding the float just below a half, and cutting off, rounds halves away from zero and all else to the nearest.
-    const auto code = hn::ConvertInRangeTo(kI32, hn::Add(steps, hn::CopySignToAbs(splat(0x1.fffffep-2F), steps)));
+    const Vector away = hn::Add(steps, hn::CopySignToAbs(splat(0x1.fffffep-2F), steps));
+    const auto code = hn::ConvertInRangeTo(kI32, range.as_in_bitnet ? hn::Round(steps) : away);
     store_codes(hn::Sub(code, hn::Set(kI32, range.offset())), codes, at);
   });
 }

@@ -42,7 +42,8 @@ class Coder {
     float steps = x * inverse_;
     if (fabsf(steps) < 1024) steps = fmaf(fmaf(-steps, scale_, x), inverse_, steps);
     // With the float just below a half, what is just below a half does not round up.
-    return min(max(__float2int_rz(steps + copysignf(0.49999997F, steps)), range_.lowest()), range_.qmax);
+    const int code = __float2int_rz(range_.as_in_bitnet ? rintf(steps) : steps + copysignf(0.49999997F, steps));
+    return min(max(code, range_.lowest()), range_.qmax);
   }
 
  private:

@@ -116,7 +116,7 @@ __global__ __launch_bounds__(1024) void weight_codes_kernel(const float* __restr
                                                             Rows rows) {
   const int64_t row = own_row();
   if (row >= rows.count) return;
-  const Coder coder(scales[row], {format == WeightFormat::int8 ? 127 : 1});
+  const Coder coder(scales[row], range_of(format));
 #pragma unroll 4
   for (int column = threadIdx.x; column < rows.length; column += blockDim.x) {
     int code = 0;

@@ -60,10 +60,12 @@ void for_blocks(Lowering& out, Kernel kernel, const Coded& x, int64_t block, int
 }
 
 Kernel encoder(CodeRange range, bool signs_only = false) {
-  return {
-      .shader = "encode",
-      .parameters = {
-          {"lowest", range.lowest()}, {"highest", range.qmax}, {"offset", range.offset()}, {"signs_only", signs_only}}};
+  return {.shader = "encode",
+          .parameters = {{"lowest", range.lowest()},
+                         {"highest", range.qmax},
+                         {"offset", range.offset()},
+                         {"to_even", range.as_in_bitnet},
+                         {"signs_only", signs_only}}};
 }
 
 Kernel decoder(int offset) { return {.shader = "decode", .parameters = {{"offset", offset}}}; }
@@ -79,6 +81,7 @@ void lower(Lowering& out, const op::Quantize& quantize, const Instruction& call)
       Kernel& kernel = out.kernels.emplace_back(row_kernel("row_scales", rows, x.columns()));
       kernel.buffers = {{"values", rows.of(x)}, {"scales", rows.of(scales)}};
       kernel.parameters["qmax"] = quantize.range.qmax;
+      kernel.parameters["least_scale"] = quantize.range.least_scale();
     }
   }
   for_rows(out, encoder(quantize.range),
@@ -91,7 +94,7 @@ void lower(Lowering& out, const op::QuantizeWeights& quantize, const Instruction
   const Operand& scales = call.outputs[Op::kScales];
   const int64_t size = weights.elements() / scales.elements();
   if (size > std::numeric_limits<int32_t>::max()) fail("device webgpu cannot quantize {}", format_as(weights));
-  const bool is_int8 = quantize.format == WeightFormat::int8;
+  const CodeRange range = range_of(quantize.format);
   const Slice tallies = out.scratch(weights.rows() * kTallyWords);
   for (const Run& rows : runs(weights.rows(), {&weights})) {
     out.kernels.push_back({.shader = "weight_scales",
@@ -99,13 +102,14 @@ void lower(Lowering& out, const op::QuantizeWeights& quantize, const Instruction
                            .parameters = {{"count", weights.columns()}, {"first_row", rows.first}},
                            .workgroups = rows.count});
   }
-  out.kernels.push_back(
-      {.shader = "weight_scales",
-       .buffers = {{"tallies", tallies}, {"scales", whole(scales)}},
-       .parameters = {{"count", weights.rows() / scales.elements()}, {"size", size}, {"from_largest", is_int8}},
-       .workgroups = scales.elements()});
-  for_rows(out, encoder({is_int8 ? 127 : 1}, quantize.format == WeightFormat::binary),
-           {weights, call.outputs[Op::kCodes], scales});
+  out.kernels.push_back({.shader = "weight_scales",
+                         .buffers = {{"tallies", tallies}, {"scales", whole(scales)}},
+                         .parameters = {{"count", weights.rows() / scales.elements()},
+                                        {"size", size},
+                                        {"from_largest", quantize.format == WeightFormat::int8},
+                                        {"least_scale", range.least_scale()}},
+                         .workgroups = scales.elements()});
+  for_rows(out, encoder(range, quantize.format == WeightFormat::binary), {weights, call.outputs[Op::kCodes], scales});
 }
 
 void lower(Lowering& out, const op::Dequantize& dequantize, const Instruction& call) {

@@ -19,5 +19,5 @@ fn run(group: u32, thread: u32) {
   for (var at = block * p.columns_per_scale; at < min((block + 1u) * p.columns_per_scale, p.columns); at++) {
     peak = max(peak, magnitude_bits(values[p.values_start + at]));
   }
-  scales[p.scales_start + block] = scale_for(peak, 127u);
+  scales[p.scales_start + block] = scale_for(peak, 127u, 1e-8f);
 }

@@ -40,12 +40,12 @@ fn divide(a: u32, b: u32) -> u32 {
 // For coding: that of a NaN is 0.
 fn magnitude_of(bits: u32) -> u32 { return select(magnitude_bits(bits), 0u, magnitude_bits(bits) > INFINITY_BITS); }
 
-fn scale_for(magnitude: u32, qmax: u32) -> u32 {
-  return max(divide(magnitude, bitcast<u32>(f32(qmax))), bitcast<u32>(1e-8f));
+fn scale_for(magnitude: u32, qmax: u32, least: f32) -> u32 {
+  return max(divide(magnitude, bitcast<u32>(f32(qmax))), bitcast<u32>(least));
 }
 
-// |x| / scale with halves rounded up, or some number above every code.
-fn steps_of(magnitude: u32, scale: u32) -> i32 {
+// |x| / scale with halves rounded up or to even, or some number above every code.
+fn steps_of(magnitude: u32, scale: u32, to_even: bool) -> i32 {
   if scale == 0u || scale >= INFINITY_BITS {
     return 0;
   }
@@ -53,5 +53,5 @@ fn steps_of(magnitude: u32, scale: u32) -> i32 {
   if abs(fract(steps) - 0.5) < 0x1p-12f {
     steps = bitcast<f32>(divide(magnitude, scale));
   }
-  return i32(steps) + i32(fract(steps) >= 0.5);
+  return select(i32(steps) + i32(fract(steps) >= 0.5), i32(round(steps)), to_even);
 }

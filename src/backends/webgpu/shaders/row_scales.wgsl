@@ -6,6 +6,7 @@
 #write scales: u32
 #parameter vectors: u32
 #parameter qmax: u32
+#parameter least_scale: f32
 
 var<workgroup> of_row: atomic<u32>;
 
@@ -25,6 +26,6 @@ fn run(row: u32, thread: u32) {
   atomicMax(&of_row, own);
   workgroupBarrier();
   if thread == 0u {
-    scales[row] = scale_for(atomicLoad(&of_row), p.qmax);
+    scales[row] = scale_for(atomicLoad(&of_row), p.qmax, p.least_scale);
   }
 }

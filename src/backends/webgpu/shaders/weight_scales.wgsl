@@ -11,6 +11,7 @@
 #else
 #parameter size: u32
 #parameter from_largest: u32
+#parameter least_scale: f32
 #end
 
 // The sum is sum · 2^exponent, low half first. The largest term fills the low half.
@@ -65,6 +66,7 @@ fn run(group: u32, thread: u32) {
   tallies[p.first_row + group] = tally;
 #else
   let mean = select(rounded_ratio(tally.sum, tally.exponent, p.size), INFINITY_BITS, tally.exponent == NOT_FINITE);
-  scales[group] = select(scale_for(mean, 1u), scale_for(tally.peak, 127u), p.from_largest != 0u || !is_finite(tally.peak));
+  let from_peak = p.from_largest != 0u || !is_finite(tally.peak);
+  scales[group] = scale_for(select(mean, tally.peak, from_peak), select(1u, 127u, from_peak), p.least_scale);
 #end
 }
