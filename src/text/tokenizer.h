@@ -84,8 +84,8 @@ struct Vocabulary {
   enum class Style : uint8_t { kCharacters, kByteLevel, kSentencePiece };
 
   Style style = Style::kCharacters;
-  /// GGUF's name for the pre-tokenizer: "gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", or "default" for
-  /// SentencePiece. Empty if none of them splits as this one does.
+  /// GGUF's name for the pre-tokenizer, such as "gpt-2", or "default" for SentencePiece. Empty if llama.cpp has none
+  /// that splits as this one does.
   std::string family;
   /// A space is put in front of a text.
   bool prefix_space = false;
@@ -94,6 +94,8 @@ struct Vocabulary {
   std::vector<TokenKind> kinds;
   /// The ids of each merge's two sides; earlier merges apply first.
   std::vector<std::pair<int32_t, int32_t>> merges;
+  /// The added tokens that take the white space after them.
+  std::vector<int32_t> right_stripping;
 };
 
 /// Threads may share one.

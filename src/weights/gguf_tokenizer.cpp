@@ -113,6 +113,20 @@ void add_sentence_piece(GgufMetadata& metadata, const Vocabulary& vocabulary) {
   metadata.add_flag("tokenizer.ggml.add_space_prefix", vocabulary.prefix_space);
 }
 
+/// llama.cpp has no key for rstrip. In a model that is named after Phi-3, it gives it to all added tokens but three.
+bool strips_as_phi3(const Vocabulary& vocabulary) {
+  constexpr std::array<std::string_view, 3> kPlain{"<unk>", "<s>", "<|endoftext|>"};
+  size_t plain = 0;
+  for (int32_t id = 0; id < std::ssize(vocabulary.tokens); ++id) {
+    const TokenKind kind = vocabulary.kinds[id];
+    if (kind != TokenKind::kSpecial && kind != TokenKind::kAdded && kind != TokenKind::kUnknown) continue;
+    const bool is_plain = std::ranges::count(kPlain, vocabulary.tokens[id]) > 0;
+    if (is_plain == (std::ranges::count(vocabulary.right_stripping, id) > 0)) return false;
+    plain += is_plain ? 1 : 0;
+  }
+  return plain == kPlain.size() && std::ranges::count(vocabulary.tokens, "</s>") > 0;
+}
+
 /// Given no EOS token, llama.cpp's BPEs stop at an id of their own choosing. No UTF-8 text holds the byte 0xFF.
 std::vector<int32_t> stand_in_ends(const Vocabulary& vocabulary) {
   if (vocabulary.style == Style::kCharacters) return {};
@@ -169,7 +183,7 @@ void add_gguf_tokenizer(GgufMetadata& metadata, Vocabulary vocabulary, const Tok
     metadata.add_text("tokenizer.ggml.model", "rwkv");
     for (std::string& token : vocabulary.tokens) token = escaped(token);
   } else if (vocabulary.family.empty()) {
-    refuse("this tokenizer splits text unlike GPT-2, SmolLM, Llama and Qwen, so llama.cpp would give other tokens; {}",
+    refuse("this tokenizer splits or merges text unlike any that llama.cpp has, which would give other tokens; {}",
            advice());
   } else if (vocabulary.style == Style::kByteLevel) {
     add_byte_level(metadata, vocabulary);
@@ -177,6 +191,8 @@ void add_gguf_tokenizer(GgufMetadata& metadata, Vocabulary vocabulary, const Tok
     unmark_added_spaces(vocabulary);
     add_sentence_piece(metadata, vocabulary);
   }
+
+  if (strips_as_phi3(vocabulary)) metadata.add_text("general.name", "phi3");
 
   std::vector<int32_t> types(rows);
   std::ranges::transform(vocabulary.kinds, types.begin(), type_code);

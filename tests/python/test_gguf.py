@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 from downloading import downloaded
-from families import FAMILIES, LONGROPE
+from families import FAMILIES, LONGROPE, with_layer_scalars
+from split_patterns import GPT4O, LLAMA3, QWEN2, QWEN35, TEKKEN
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -26,10 +27,6 @@ NEAR_TIE = {"f16": 0.05, "q8_0": 0.3}
 PROMPT = "the wolf runs under a moon and the café sleeps over a river and a whelp"
 WORDS = [*PROMPT.split(), "I'M", "it's", "7", "12345", "猫", "...", "\\n", ",", "\n", "\n\n", "\t"]
 CHAT = "{% for m in messages %}<s>{{ m.role }} says {{ m.content }}</s>{% endfor %}<s>"
-LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(VISIBLE)))
@@ -100,6 +97,7 @@ class Exported:
         path.write_bytes(text.encode())
         ids = llama_cpp("llama-tokenize", "-m", self.file(), "-f", path, "--ids", "--no-escape", "--log-disable")
         assert json.loads(ids) == self.whelp.json("tokenize", self.folder, path)["ids"]
+        return json.loads(ids)
 
     def check_text(self, quant, prompt=PROMPT):
         """Returns what llama.cpp wrote."""
@@ -161,12 +159,14 @@ TOKENIZERS = {
     "llama": (lambda: byte_level(pre.Digits(individual_digits=True)), False),
     "llama-biased": (sentence_piece, True),
     "llama3": (lambda: split_by(LLAMA3, ignore_merges=True), True),
-    "qwen2": (lambda: split_by(LLAMA3.replace("{1,3}", "")), False),
+    "qwen2": (lambda: split_by(QWEN2), False),
 }
 FACTORS = {"short_factor": [1 + pair / 2 for pair in range(9)], "long_factor": [8.0] * 9}
 CHANGES = {
     # With a tied head, a large embedding only repeats its token.
     "granite": {"embedding_multiplier": 0.5},
+    # q8_0 takes rows in blocks of 32.
+    "qwen3_moe": {"moe_intermediate_size": 32},
     # LongRoPE has a factor for each pair of a head, and its attention factor comes from the longer context.
     "phi4-mini": {"rope_scaling": LONGROPE | FACTORS, "original_max_position_embeddings": 128},
 }
@@ -190,7 +190,7 @@ def save_random(kind, folder):
     torch.manual_seed(0)
     sizes = {"vocab_size": size + 5, "hidden_size": 96, "max_position_embeddings": 256}
     config = FAMILIES[kind].config(**sizes | roles | CHANGES.get(kind, {}))
-    model = AutoModelForCausalLM.from_config(config).eval()
+    model = with_layer_scalars(AutoModelForCausalLM.from_config(config)).eval()
     for name, weight in model.named_parameters():
         weight.normal_(mean=float(weight.dim() == 1 and name.endswith("weight")), std=0.15)
     # So that the greedy token is never one of these.
@@ -212,6 +212,59 @@ def test_random_models(whelp, tmp_path, kind):
 def test_a_model_that_llama_cpp_would_run_differently_is_refused(whelp, tmp_path, kind):
     save_random(kind, tmp_path)
     assert "llama.cpp cannot run" in whelp.refusal("export", tmp_path, "--format", "gguf", "--out", tmp_path / "a.gguf")
+
+
+def with_every_piece(text, pattern, **options):
+    """Any stretch of the text is a token, so each word becomes one, and the ids show where words end."""
+    level = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    [(spelled, _)] = level.pre_tokenize_str(text)
+    pieces = sorted(
+        {spelled[i : i + n] for n in range(2, 10) for i in range(len(spelled) - n + 1)}, key=lambda t: (len(t), t)
+    )
+    merges = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece))]
+    tokens = [*sorted(pre.ByteLevel.alphabet()), *pieces]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges, **options))
+    tokenizer.pre_tokenizer = pre.Sequence([pre.Split(Regex(pattern), "isolated"), level])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def save_with(tokenizer, folder):
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>").save_pretrained(folder)
+    AutoModelForCausalLM.from_config(FAMILIES["llama"].config(vocab_size=tokenizer.get_vocab_size())).save_pretrained(
+        folder
+    )
+
+
+def test_each_pattern_is_the_files_own_in_whelp_and_in_llama_cpp(whelp, tmp_path):
+    text, splits = "iPhone pH isn't 12345 a/b.\n/ किताब", set()
+    for index, pattern in enumerate([LLAMA3, QWEN2, QWEN35, GPT4O, TEKKEN]):
+        folder = tmp_path / str(index)
+        # llama.cpp's forms of the last two know no marks. ignore_merges changes nothing in these vocabularies.
+        own_text = text.removesuffix(" किताब") if pattern in (GPT4O, TEKKEN) else text
+        save_with(with_every_piece(own_text, pattern, ignore_merges=pattern == GPT4O), folder)
+        exported = Exported(whelp, folder, folder)
+        expected = exported.tokenizer.encode(own_text)
+        assert exported.check_tokens(own_text) == expected.ids
+        splits.add(tuple(expected.tokens))
+    assert len(splits) == 5
+
+
+@pytest.mark.parametrize("pattern", [QWEN2.replace(r"\p{N}|", r"\p{N}{1,2}|"), GPT4O], ids=["unknown", "whole words"])
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(whelp, tmp_path, pattern):
+    model = json.loads(with_every_piece("a wolf", pattern, ignore_merges=pattern == GPT4O).to_str())
+    model["model"]["vocab"]["moon"] = len(model["model"]["vocab"])  # which no merge gives
+    save_with(Tokenizer.from_str(json.dumps(model)), tmp_path)
+    assert "other tokens" in whelp.refusal("export", tmp_path, "--format", "gguf", "--out", tmp_path / "a.gguf")
+
+
+def test_the_tokens_of_phi_3_take_the_white_space_after_them(whelp, tmp_path):
+    tokenizer = sentence_piece()
+    tokenizer.add_special_tokens(["<unk>", "<s>", "<|endoftext|>"])
+    tokenizer.add_special_tokens([AddedToken(text, rstrip=True) for text in ("</s>", "<|user|>", "<|end|>")])
+    save_with(tokenizer, tmp_path)
+    Exported(whelp, tmp_path, tmp_path).check_tokens("<|user|>\nthe wolf<|end|>\n<|user|>  a moon<|endoftext|>\nand")
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama3"])

@@ -7,21 +7,10 @@ from pathlib import Path
 
 import pytest
 from downloading import TOKENIZER, downloaded
+from split_patterns import GPT4O, LLAMA3, QWEN2, QWEN35, TEKKEN
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-QWEN2 = LLAMA3.replace("{1,3}", "")
-GPT4O = "|".join(
-    [
-        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    ]
-)
 DEEPSEEK = [
     r"\p{N}{1,3}",
     "[一-龥぀-ゟ゠-ヿ]+",
@@ -90,6 +79,8 @@ FAMILIES = {
     "qwen2": byte_level(split(QWEN2), regex=False, normalizer=normalizers.NFC()),
     "olmo2": byte_level(split(LLAMA3, "removed", invert=True), regex=False),
     "gpt-4o": byte_level(split(GPT4O), regex=False, ignore_merges=True),
+    "qwen3.5": byte_level(split(QWEN35), regex=False, normalizer=normalizers.NFC()),
+    "tekken": byte_level(split(TEKKEN), regex=False, ignore_merges=True),
     "deepseek": byte_level(*map(split, DEEPSEEK), regex=False, normalizer=normalizers.NFC()),
     "words that span spaces": byte_level(split(r"\S+(?: \S+){,3}|\s"), pre.Digits(individual_digits=True)),
     "gemma": sentence_piece(

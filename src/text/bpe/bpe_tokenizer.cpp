@@ -5,6 +5,7 @@
 
 #include "core/tasks.h"
 #include "text/bpe/byte_level.h"
+#include "text/bpe/gguf_names.h"
 #include "text/unicode/utf8.h"
 
 namespace whelp::bpe {
@@ -23,18 +24,6 @@ std::string decoded(const std::string& spelling, const Spec& spec) {
     at += space ? kMetaspace.size() : 1;
   }
   return text;
-}
-
-std::string family_of(const Spec& spec) {
-  const PreTokenizerSpec& pre = spec.pre_tokenizer;
-  const bool whole_words = spec.model.ignore_merges;
-  if (!spec.splitters.empty() || (pre.digits != Digits::kKept && pre.pattern != Pattern::kGpt2)) return "";
-  if (!pre.byte_level) return spec.marks_spaces() && pre.pattern == Pattern::kNone && !whole_words ? "default" : "";
-  if (pre.prefix != Prefix::kNever || pre.digits == Digits::kRuns) return "";
-  if (pre.pattern == Pattern::kLlama3) return whole_words ? "llama-bpe" : "dbrx";
-  if (whole_words || pre.pattern == Pattern::kNone) return "";
-  if (pre.pattern == Pattern::kQwen2) return "qwen2";
-  return pre.digits == Digits::kEach ? "smollm" : "gpt-2";
 }
 
 }  // namespace
@@ -103,12 +92,15 @@ Vocabulary BpeTokenizer::vocabulary() const {
   using enum Vocabulary::Style;
   Vocabulary result{
       .style = spec_.pre_tokenizer.byte_level ? kByteLevel : (spec_.marks_spaces() ? kSentencePiece : kCharacters),
-      .family = family_of(spec_),
+      .family = gguf_pre_tokenizer(spec_, spellings_),
       .prefix_space = spec_.normalizer.prepends || spec_.pre_tokenizer.prefix != Prefix::kNever,
       .tokens = spellings_,
       .kinds = kinds_};
   if (spec_.model.unknown) result.kinds[*spec_.model.unknown] = TokenKind::kUnknown;
   for (const ModelSpec::Merge& merge : spec_.model.merges) result.merges.emplace_back(merge.left, merge.right);
+  for (const AddedToken& token : spec_.added) {
+    if (token.right_strip) result.right_stripping.push_back(token.id);
+  }
   return result;
 }
 

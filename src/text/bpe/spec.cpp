@@ -240,6 +240,7 @@ class SpecReader {
       spec_.pre_tokenizer.pattern = is(regex, kLlama3Pattern) ? Pattern::kLlama3 : Pattern::kQwen2;
       return;
     }
+    if (ends_words && keeps_matches && regex.is_string()) spec_.word_pattern = regex.get<std::string>();
     // Gemma splits at spaces when its normalizer has left none.
     if (is(text, " ") && spec_.normalizer.marks_spaces && !inverted) return;
     try {

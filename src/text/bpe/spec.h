@@ -77,6 +77,8 @@ struct Spec {
   PreTokenizerSpec pre_tokenizer;
   /// Any other patterns. They apply in order, after the pre-tokenizer's `digits` and before its `pattern`.
   std::vector<Splitter> splitters;
+  /// The pattern of the last of those, if its matches are the words that ByteLevel then takes whole.
+  std::string word_pattern;
   ModelSpec model;
   std::vector<AddedToken> added;
   /// The post-processor's.
