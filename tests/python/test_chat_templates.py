@@ -98,7 +98,16 @@ CLOSED = """{% for turn in messages %}{% set who = 'model' if turn.role == 'assi
 {% if add_generation_prompt %}{{'<turn>model\n'}}{% else %}{{ eos_token }}{% endif %}"""
 OPEN_THOUGHT = """{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}\
 {{ eos_token if turn.role == 'assistant' }}{% endfor %}{{ '<assistant><think>' if add_generation_prompt }}"""
-LAYOUTS = [BRACKETS, HEADERS, LINES, REASONING, LATE_SYSTEM, CLOSED, OPEN_THOUGHT]
+# A result stands in the turn of its call, after an EOS token and the call's name. The prompt opens a marker that begins
+# as a call's does.
+ONE_TURN = """{% for turn in messages %}
+  {%- if turn.role == 'tool' %}{{ messages[loop.index0 - 1].tool_calls[0].function.name }}={{ turn.content }};
+  {%- else %}{{ '<' ~ turn.role ~ '>' if loop.first or loop.previtem.role != 'tool' }}{{ turn.content }}
+    {%- for call in turn.tool_calls %}<tool>{{ call.function.name }}({{ call.function.arguments.port }}){% endfor %}
+    {{- '</s>result ' if turn.tool_calls else '<done>' }}
+  {%- endif %}
+{%- endfor %}{{ '<assistant><think>' if add_generation_prompt and messages[-1].role != 'tool' }}"""
+LAYOUTS = [BRACKETS, HEADERS, LINES, REASONING, LATE_SYSTEM, CLOSED, OPEN_THOUGHT, ONE_TURN]
 
 EXPRESSIONS = r"""
 1 + 2 * 3 - -4, 7 // 2, -7 // 2, -7 % 3, 7 / 2, 2 ** 10, 2 ** -1, 1.5 * 2, -7.5 // 2, 7.5 % -2, 1e16, 1e-5, 1_000
@@ -253,6 +262,7 @@ def test_what_transformers_refuses_is_refused(render, expression):
         (LATE_SYSTEM, chat("a", "b", "c", "d", system="s"), ["b</s>", "d</s>"]),
         (CLOSED, chat("a", "b", "c", "d"), ["b<done>", "d<done>"]),
         (OPEN_THOUGHT, chat("a", "b", "c", "d"), ["b</s>", "d</s>"]),
+        (ONE_TURN, WITH_TOOL, ["<tool>tide(Brest é)</s>", "Noon.<done>"]),
         (None, chat("a", "b", "c", "d", system="s"), ["b</s>", "d</s>"]),
     ],
     ids=lambda value: "",

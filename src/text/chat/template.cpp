@@ -51,11 +51,13 @@ void remove_masked(std::vector<ByteRange>& answers, std::span<const ChatMessage>
   });
 }
 
-/// In whole characters.
+/// In whole characters and whole markers: "<think>" and "<tool_call>" have nothing in common.
 size_t common_prefix(std::string_view a, std::string_view b) {
   size_t length = std::ranges::mismatch(a, b).in1 - a.begin();
   while (length > 0 && length < a.size() && continues_character(a[length])) --length;
-  return length;
+  const size_t open = a.substr(0, length).find_last_of("<>[] \n");
+  const bool cuts_marker = length < b.size() && open != kNowhere && (a[open] == '<' || a[open] == '[');
+  return cuts_marker ? open : length;
 }
 
 /// Merges it with the last if they touch.
@@ -167,6 +169,16 @@ class ChatTemplate::Renderer {
     return std::nullopt;
   }
 
+  /// Likewise, in the last stretch between two of the range's marks that has one.
+  [[nodiscard]] std::optional<size_t> find_last_end(std::string_view text, std::span<const Mark> marks,
+                                                    ByteRange range) const {
+    auto mark = std::ranges::lower_bound(marks, range.end, {}, &Mark::end);
+    for (; mark != marks.end() && mark != marks.begin() && std::prev(mark)->begin >= range.begin; --mark) {
+      if (const std::optional<size_t> end = find_end(text, {std::prev(mark)->end, mark->begin})) return end;
+    }
+    return std::nullopt;
+  }
+
   /// Some templates close the tag before the EOS token, and some after the newline that follows it.
   [[nodiscard]] std::vector<ByteRange> tagged_answers(const Conversation& conversation,
                                                       const jinja::Output& output) const {
@@ -222,7 +234,10 @@ class ChatTemplate::Renderer {
                                     text.substr(gap.begin, gap.end - gap.begin), known);
         const size_t begin = std::max(gap.begin + lead, done);
         const size_t last = std::max(begin, shown[i] ? shown[i]->end : 0);
-        done = find_end(text, gap_from(last)).value_or(last);
+        std::optional<size_t> end = find_end(text, gap_from(last));
+        // Between a call's EOS token and its result, a template may repeat the call's name.
+        if (!end && messages[i].calls_tools()) end = find_last_end(text, marks, {begin, last});
+        done = end.value_or(last);
         if (begin < done && messages[i].is_labelled()) answers.push_back({begin, done});
       }
       if (shown[i]) anchor = i;
