@@ -43,6 +43,10 @@ TEST_F(Hopper, StackedMlps) {
   for (const Case& test : large_stacked_cases()) compare(test, 1e-2, {.portable = true});
 }
 
+TEST_F(Hopper, Experts) {
+  for (const Case& test : large_expert_cases()) compare(test, 1e-2, {.portable = true});
+}
+
 Case mlp(bool in_fp8, bool flipped) {
   return {fmt::format("mlp{}{}", in_fp8 ? "_fp8" : "", flipped ? "_flipped" : ""), [=](Trial& t) {
             const auto linear = [&](Value x, int64_t outputs) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "graph/expert_functions.h"
 #include "graph/functions.h"
 #include "graph/fusion/fusion.h"
 #include "graph/neuron_functions.h"
@@ -48,6 +49,17 @@ class GraphTest : public ::testing::Test {
  private:
   Graph graph_;
 };
+
+TEST_F(GraphTest, AMixtureRefusesWhatPassesItsLimitsOrDoesNotFit) {
+  EXPECT_EQ(error_of([&] { route(input({3, 513}), {2}); }), "a layer can have 512 experts at most, not 513");
+  EXPECT_EQ(error_of([&] { route(square(), {5}); }), "a token can choose from 1 to 4 of 4 experts, not 5");
+  EXPECT_EQ(error_of([&] { route(input({3, 64}), {33}); }), "a token can choose from 1 to 32 of 64 experts, not 33");
+  const Routing routing = route(input({3, 4}), {2});
+  EXPECT_EQ(expert_matmul(routing, input({6, 5}), input({8, 5})).type(), (TensorType{DType::f32, {6, 2}}));
+  EXPECT_THROW(expert_matmul(routing, input({3, 5}), input({8, 5})), Error);
+  EXPECT_THROW(expert_matmul(routing, input({6, 5}), input({9, 5})), Error);
+  EXPECT_THROW(expert_swiglu(routing, input({6, 5})), Error);
+}
 
 TEST_F(GraphTest, ShapeErrorsNameTheOperationAndTheTypes) {
   const Value a = input({2, 3});

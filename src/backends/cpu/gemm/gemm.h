@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "backends/cpu/runtime/kernels.h"
+#include "backends/cpu/gemm/local_gemm.h"
 
 // The ways to multiply, among which matmul.cpp chooses.
 
@@ -24,5 +24,9 @@ std::optional<Kernel> onednn_gemm(const Gemm& gemm, const Instruction& plan, int
 /// c = a · b, or c += a · b, on this thread. False if oneDNN had no memory to pack the operands in.
 [[nodiscard]] bool sgemm(const op::Matmul& layout, Floats a, Floats b, Floats c, int64_t m, int64_t n, int64_t k,
                          bool accumulate);
+
+/// On this thread, in the operands' own types. oneDNN compiles code for each size, and keeps about a thousand of those.
+/// False if it cannot, or only with its reference code.
+[[nodiscard]] bool onednn_local_gemm(const ViewGemm& gemm);
 
 }  // namespace whelp::cpu

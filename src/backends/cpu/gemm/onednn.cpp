@@ -8,13 +8,34 @@
 namespace whelp::cpu {
 namespace {
 
+dnnl::memory::data_type type_of(DType dtype) {
+  return dtype == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
+}
+
 /// Empty if it is too large for oneDNN.
 dnnl::memory::desc describe(const Operand& operand, int64_t rows, int64_t columns, bool transposed = false) {
-  using Memory = dnnl::memory;
-  return {{rows, columns},
-          operand.dtype == DType::bf16 ? Memory::data_type::bf16 : Memory::data_type::f32,
-          transposed ? Memory::format_tag::ba : Memory::format_tag::ab,
-          /*allow_empty=*/true};
+  using Tag = dnnl::memory::format_tag;
+  return {{rows, columns}, type_of(operand.dtype), transposed ? Tag::ba : Tag::ab, /*allow_empty=*/true};
+}
+
+dnnl::memory::desc describe(const View& view, int64_t rows, int64_t columns) {
+  using Strides = dnnl::memory::dims;
+  return {{rows, columns}, type_of(view.dtype), view.is_transposed ? Strides{1, view.stride} : Strides{view.stride, 1}};
+}
+
+dnnl::primitive_attr attributes_for(bool accumulate) {
+  dnnl::primitive_attr attributes;
+  attributes.set_deterministic(true);
+  if (accumulate) {
+    dnnl::post_ops after;
+    after.append_sum();
+    attributes.set_post_ops(after);
+  }
+  return attributes;
+}
+
+bool is_fast(const dnnl::matmul::primitive_desc& choice) {
+  return choice && !std::string_view(choice.impl_info_str()).starts_with("ref");
 }
 
 /// A primitive, and handles that are pointed at an instruction's operands before each run.
@@ -69,27 +90,38 @@ bool sgemm(const op::Matmul& layout, Floats a, Floats b, Floats c, int64_t m, in
                     b.data, b.stride, accumulate ? 1 : 0, c.data, c.stride) == dnnl_success;
 }
 
+bool onednn_local_gemm(const ViewGemm& gemm) try {
+  const LibraryThreads alone(1);
+  const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
+  const dnnl::memory a(describe(gemm.a, gemm.m, gemm.k), engine, gemm.a.data);
+  const dnnl::memory b(describe(gemm.b, gemm.k, gemm.n), engine, gemm.b.data);
+  const dnnl::memory c(describe(gemm.c, gemm.m, gemm.n), engine, gemm.c.data);
+  const dnnl::matmul::primitive_desc choice(engine, a.get_desc(), b.get_desc(), c.get_desc(),
+                                            attributes_for(gemm.accumulate), /*allow_empty=*/true);
+  if (!is_fast(choice)) return false;
+  dnnl::stream stream(engine);
+  dnnl::matmul(choice).execute(stream, {{DNNL_ARG_SRC, a}, {DNNL_ARG_WEIGHTS, b}, {DNNL_ARG_DST, c}});
+  stream.wait();
+  return true;
+} catch (const dnnl::error&) {
+  return false;
+}
+
 std::optional<Kernel> onednn_gemm(const Gemm& gemm, const Instruction& plan, int threads) try {
   // A primitive is cut for the number of threads that it is made under.
   const LibraryThreads team(threads);
   const auto [m, n, k] = static_cast<const MatmulSizes&>(gemm);
   const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
 
-  dnnl::primitive_attr attributes;
+  dnnl::primitive_attr attributes = attributes_for(plan.outputs[gemm.result].accumulate);
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
-  attributes.set_deterministic(true);
-  if (plan.outputs[gemm.result].accumulate) {
-    dnnl::post_ops after;
-    after.append_sum();
-    attributes.set_post_ops(after);
-  }
   const dnnl::memory::desc a = describe(plan.inputs[op::Matmul::kA], m, k, gemm.transpose_a);
   const dnnl::memory::desc b = describe(plan.inputs[op::Matmul::kB], k, n, gemm.transpose_b);
   const dnnl::memory::desc c = describe(plan.outputs[gemm.result], m, n);
   if (!a || !b || !c) return std::nullopt;
   const auto bias = gemm.biased ? describe(plan.inputs[op::Matmul::kBias], 1, n) : dnnl::memory::desc();
   const dnnl::matmul::primitive_desc choice(engine, a, b, bias, c, attributes, /*allow_empty=*/true);
-  if (!choice || std::string_view(choice.impl_info_str()).starts_with("ref")) return std::nullopt;
+  if (!is_fast(choice)) return std::nullopt;
   return Kernel{OneDnnGemm(engine, choice, gemm.biased, gemm.result, threads),
                 static_cast<int64_t>(choice.scratchpad_desc().get_size())};
 } catch (const dnnl::error& error) {

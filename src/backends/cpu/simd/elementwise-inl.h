@@ -122,6 +122,32 @@ HWY_FLATTEN void silu_gate(const void* gate, const void* up, void* y, int64_t co
 }
 
 template <typename T>
+HWY_FLATTEN void swiglu(const void* gate_up, float weight, void* y, int64_t count) {
+  for_each_vector(count, [&](auto at) HWY_ATTR {
+    const Vector x = load<T>(gate_up, at);
+    const Vector up = load<T>(static_cast<const T*>(gate_up) + count, at);
+    store<T>(hn::Mul(hn::Mul(x, sigmoid(x).value), hn::Mul(up, splat(weight))), y, at);
+  });
+}
+
+template <typename T>
+HWY_FLATTEN float swiglu_grad(const void* dy, const void* gate_up, float weight, void* dgate_up, int64_t count) {
+  Vector dweight = splat(0);
+  for_each_vector(count, [&](auto at) HWY_ATTR {
+    const Vector x = load<T>(gate_up, at);
+    const Vector up = load<T>(static_cast<const T*>(gate_up) + count, at);
+    const Gate gate = sigmoid(x);
+    const Vector gradient = load<T>(dy, at);
+    const Vector dup = hn::Mul(gradient, hn::Mul(x, gate.value));
+    const Vector dx = hn::Mul(hn::Mul(gradient, up), hn::MulAdd(x, gate.slope, gate.value));
+    dweight = hn::MulAdd(dup, up, dweight);
+    store<T>(hn::Mul(dx, splat(weight)), dgate_up, at);
+    store<T>(hn::Mul(dup, splat(weight)), static_cast<T*>(dgate_up) + count, at);
+  });
+  return hn::ReduceSum(kF32, dweight);
+}
+
+template <typename T>
 HWY_FLATTEN void rotate_halves(const void* x, const float* cosines, const float* sines, void* y, int64_t pairs) {
   for_each_vector(pairs, [&](auto at) HWY_ATTR {
     const Vector first = load<T>(x, at);

@@ -28,6 +28,8 @@ constexpr RowRoutines kRowRoutines{
     .gelu = gelu<T>,
     .gelu_grad = gelu_grad<T>,
     .silu_gate = silu_gate<T>,
+    .swiglu = swiglu<T>,
+    .swiglu_grad = swiglu_grad<T>,
     .rotate_halves = rotate_halves<T>,
     .normalize = normalize<T>,
     .normalize_grad = normalize_grad<T>,

@@ -111,6 +111,9 @@ struct RowRoutines {
   void (*gelu)(const void* x, void* y, int64_t count);
   void (*gelu_grad)(const void* dy, const void* x, void* dx, int64_t count);
   void (*silu_gate)(const void* gate, const void* up, void* y, int64_t count);
+  /// y = weight · silu_gate(the first `count` of gate_up, the next `count`). The gradient returns the weight's.
+  void (*swiglu)(const void* gate_up, float weight, void* y, int64_t count);
+  float (*swiglu_grad)(const void* dy, const void* gate_up, float weight, void* dgate_up, int64_t count);
   /// Rotates element j of a head's first half, and of its second, as pair j.
   void (*rotate_halves)(const void* x, const float* cosines, const float* sines, void* y, int64_t pairs);
   /// The weight and the bias may be null.

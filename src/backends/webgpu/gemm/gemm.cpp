@@ -58,13 +58,7 @@ int64_t splits_for(const Gemm& gemm, const Box& box) {
 void cut_into_tiles(Kernel& kernel, const Lowering& out, int64_t m, int64_t n, int64_t batches) {
   const bool is_large = std::min(m, n) > kSmallTile.rows && m * n * batches >= kOutputsForLargeTiles;
   const Tile tile = is_large ? out.tile() : kSmallTile;
-  const int threads = tile.rows / tile.own_rows * tile.columns / tile.own_columns;
-  kernel.constants.insert({{"TILE_M", tile.rows},
-                           {"TILE_N", tile.columns},
-                           {"BLOCKS_M", tile.own_rows / 4},
-                           {"BLOCKS_N", tile.own_columns / 4},
-                           {"THREADS", threads},
-                           {"FETCHES", ceil_div(tile.rows + tile.columns, threads)}});
+  use_tile(kernel, tile);
   kernel.workgroups = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * batches;
 }
 
@@ -113,6 +107,16 @@ void lower_box(Lowering& out, const Gemm& gemm, const Operands& operands, const 
 }
 
 }  // namespace
+
+void use_tile(Kernel& kernel, Tile tile) {
+  const int threads = tile.rows / tile.own_rows * tile.columns / tile.own_columns;
+  kernel.constants.insert({{"TILE_M", tile.rows},
+                           {"TILE_N", tile.columns},
+                           {"BLOCKS_M", tile.own_rows / 4},
+                           {"BLOCKS_N", tile.own_columns / 4},
+                           {"THREADS", threads},
+                           {"FETCHES", ceil_div(tile.rows + tile.columns, threads)}});
+}
 
 void multiply(Lowering& out, const Gemm& gemm) {
   const Operands operands(gemm);

@@ -44,4 +44,7 @@ struct Gemm {
 
 void multiply(Lowering& out, const Gemm& gemm);
 
+/// Gives shaders/matmul_tile.wgsl its constants.
+void use_tile(Kernel& kernel, Tile tile);
+
 }  // namespace whelp::webgpu

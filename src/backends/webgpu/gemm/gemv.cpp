@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backends/webgpu/gemm/teams.h"
 #include "backends/webgpu/runtime/lowering.h"
 #include "core/arithmetic.h"
 
@@ -7,19 +8,7 @@ namespace whelp::webgpu {
 namespace {
 
 /// As in shaders/gemv.wgsl.
-constexpr int64_t kThreads = 256;
 constexpr int64_t kRowsPerTeam = 4;
-/// With fewer, a team's reads would not fill the lines of a cache.
-constexpr int64_t kSmallestTeam = 16;
-/// About as many as a large GPU runs at once.
-constexpr int64_t kThreadsToFill = int64_t{1} << 18;
-
-/// Large teams wait for memory fewer times in a row, and small ones have less to add up.
-int64_t team_size(int64_t teams, int64_t vectors) {
-  int64_t size = kThreads;
-  while (size > kSmallestTeam && (size >= 2 * vectors || size * teams > kThreadsToFill)) size /= 4;
-  return size;
-}
 
 }  // namespace
 
@@ -55,7 +44,7 @@ void lower(Lowering& out, const op::FusedGemv& fused, const Instruction& call) {
                                             {"centered", fused.norm && fused.norm->centered},
                                             {"epsilon", fused.norm ? fused.norm->epsilon : 0},
                                             {"finish", static_cast<int>(fused.finish)}},
-                             .workgroups = row_groups * ceil_div(columns.count / lanes * team, kThreads),
+                             .workgroups = row_groups * ceil_div(columns.count / lanes * team, kGemvThreads),
                              .flops = 2 * static_cast<double>(rows.count * columns.count * x.columns())});
     }
   }

@@ -1,15 +1,10 @@
 // finish(norm(x) · matrixᵀ) for a few rows. Bound by the latency of reading the matrix, so that starts early. A
 // team of threads shares the sums for one Vector of the result's columns in up to four rows.
 
-#include vector
+#include gemv_teams
 #include gelu
 #include sigmoid
 #read x: Vector
-#if scales
-#read matrix: u32
-#else
-#read matrix: Vector
-#end
 #read scales: Vector
 #read bias: Vector
 #read norm_weight: Vector
@@ -17,59 +12,19 @@
 #read other: Vector
 #write result: Vector
 #parameter rows: u32
-// These four count Vectors: of a row of x, and of the result's columns, some of which this piece of the matrix gives.
-#parameter vectors: u32
+// These three count Vectors of the result's columns, some of which this piece of the matrix gives.
 #parameter stride: u32
 #parameter first_column: u32
 #parameter columns: u32
-// A power of 4.
-#parameter team: u32
 #parameter normalizes: u32
 #parameter centered: u32
 #parameter epsilon: f32
 #parameter finish: u32
 
-const THREADS = 256u;
 const ROWS = 4u;
 // Of op::FusedGemv::Finish.
 const FINISH_GELU = 1u;
 const FINISH_SILU_GATE = 3u;
-
-var<workgroup> shares: array<vec4f, THREADS>;
-
-// Over each `team` neighbouring threads, all of which get it.
-fn team_sum(own: vec4f, thread: u32, team: u32) -> vec4f {
-  let member = thread & (team - 1u);
-  workgroupBarrier();
-  shares[thread] = own;
-  for (var step = team / 4u; step > 0u; step /= 4u) {
-    workgroupBarrier();
-    if member < step {
-      shares[thread] += shares[thread + step] + (shares[thread + 2u * step] + shares[thread + 3u * step]);
-    }
-  }
-  workgroupBarrier();
-  return shares[thread - member];
-}
-
-// The nth Vector of a row of the matrix.
-fn weights_at(row: u32, n: u32) -> Vector {
-#if scales
-  let word = matrix[row * ceil_div(p.vectors * LANES, 4u) + n * LANES / 4u];
-  return narrow(vec4f(bitcast<vec4i>(vec4u(word) << (24u - columns_of(n) % 4u * 8u)) >> vec4u(24u)));
-#else
-  return load_matrix(row * p.vectors + n);
-#end
-}
-
-// The same of each row that a Vector of the result's columns needs.
-fn weights_for(column: u32, n: u32) -> array<Vector, LANES> {
-  return array<Vector, LANES>(
-#for c COLUMNS
-    weights_at(column * LANES + {c}u, min(n, p.vectors - 1u)),
-#end
-  );
-}
 
 // For each row, the mean of x − centre or of its square.
 fn row_means(first_row: u32, rows: u32, centres: vec4f, squared: bool, thread: u32) -> vec4f {
