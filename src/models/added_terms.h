@@ -9,8 +9,10 @@
 
 namespace whelp {
 
-/// Its name without ".weight".
-inline std::string module_of(const Parameter& matrix) { return matrix.name.substr(0, matrix.name.rfind('.')); }
+/// Its name without ".weight", which experts' matrices do not have.
+inline std::string module_of(const Parameter& matrix) {
+  return matrix.experts.parts.empty() ? matrix.name.substr(0, matrix.name.rfind('.')) : matrix.name;
+}
 
 /// Adds a term to the result of each node for which `term_of` builds one.
 template <typename TermOf>

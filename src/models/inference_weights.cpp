@@ -19,7 +19,7 @@ Codes rows_of(Graph& graph, const Parameter& parameter, const op::Matmul& matmul
   const Value matrix = graph[parameter.value];
   const int64_t outputs = matmul.transpose_b ? matrix.rows() : matrix.columns();
   const int64_t inputs = matmul.transpose_b ? matrix.columns() : matrix.rows();
-  if (form == WeightForm::int8) {
+  if (form == WeightForm::int8 && !parameter.is_router) {
     return {graph.variable(rows_name(parameter), {DType::i8, {outputs, round_up(inputs, 4)}}),
             graph.variable(row_scales_name(parameter), {DType::f32, {outputs}})};
   }
@@ -41,12 +41,26 @@ void append_matmul(Graph& graph, const Node& node, const Codes& rows) {
   graph.nodes.back().outputs = node.outputs;
 }
 
+/// An expert's matrix has a row for each output already.
+void use_expert_codes(Graph& graph, const Parameter& matrices, Node& node) {
+  const Codes rows = rows_of(graph, matrices, {.transpose_b = true}, WeightForm::int8);
+  node.inputs[op::ExpertMatmul::kMatrices] = rows.codes.id();
+  node.inputs[op::ExpertMatmul::kScales] = rows.scales.id();
+}
+
 void use_rows(Graph& graph, WeightForm form) {
   std::map<ValueId, const Parameter*> parameters;
   for (const Parameter& parameter : graph.parameters) parameters[parameter.value] = &parameter;
   std::set<ValueId> replaced;
   // The builders append to the graph, so it is emptied and filled again.
   for (Node& node : std::exchange(graph.nodes, {})) {
+    if (form == WeightForm::int8 && node.op.is<op::ExpertMatmul>()) {
+      const auto found = parameters.find(node.inputs[op::ExpertMatmul::kMatrices]);
+      if (found != parameters.end() && found->second->hidden != HiddenLayout::none) {
+        replaced.insert(found->first);
+        use_expert_codes(graph, *found->second, node);
+      }
+    }
     const auto* multiplication = node.op.as<op::Matmul>();
     const bool qualifies =
         multiplication && !multiplication->transpose_a && parameters.contains(node.inputs[op::Matmul::kB]);
@@ -65,8 +79,22 @@ void use_rows(Graph& graph, WeightForm form) {
   std::erase_if(graph.variables, [&](const auto& variable) { return replaced.contains(variable.second); });
 }
 
+/// Each would otherwise take a kernel of its own in every step.
+void use_stored_gains(Graph& graph) {
+  std::map<ValueId, ValueId> stored;
+  for (const Parameter& weight : graph.parameters) {
+    if (weight.gain) stored[weight.gain->value] = graph.variable(gain_name(weight), graph[weight.value].type()).id();
+  }
+  for (Node& node : graph.nodes) {
+    for (ValueId& id : node.inputs) {
+      if (stored.contains(id)) id = stored.at(id);
+    }
+  }
+}
+
 }  // namespace
 
+VariableName gain_name(const Parameter& weight) { return {Role::working_copy, weight.name + ".gain"}; }
 VariableName rows_name(const Parameter& matrix) { return {Role::working_copy, matrix.name + ".rows"}; }
 VariableName row_scales_name(const Parameter& matrix) { return {Role::working_copy, matrix.name + ".row_scales"}; }
 
@@ -78,6 +106,7 @@ void use_inference_weights(Graph& graph, WeightForm form) {
       if (parameter.hidden != HiddenLayout::none && format == WeightFormat::floats) format = WeightFormat::int8;
     }
   }
+  if (form != WeightForm::trained) use_stored_gains(graph);
   keep_frozen_weights_narrow(graph);
   use_low_bit_matmuls(graph, CodeSource::variables);
   // Sparse matmuls read a row for each neuron, be it an input or an output.

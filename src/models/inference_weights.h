@@ -17,6 +17,8 @@ enum class WeightForm : uint8_t {
 /// The variables that take a parameter's place in those forms.
 VariableName rows_name(const Parameter& matrix);
 VariableName row_scales_name(const Parameter& matrix);
+/// The variable for Parameter::gain.
+VariableName gain_name(const Parameter& weight);
 
 /// Rewrites a forward pass to read its matrices in a form. Where that allows, a matmul of a few rows becomes a Gemv.
 void use_inference_weights(Graph& graph, WeightForm form);

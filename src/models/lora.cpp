@@ -2,9 +2,11 @@
 
 #include <cmath>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
+#include "graph/expert_functions.h"
 #include "graph/functions.h"
 #include "io/messages.h"
 
@@ -13,19 +15,21 @@ namespace {
 
 constexpr int64_t kMaxRank = 4096;
 
-/// One adapted layer, among those of a matmul.
+/// A module's A and B in the graph.
 struct Factors {
-  Factors(const Scope& root, const std::string& module, int64_t inputs, op::LoraUp::Band outputs, int64_t rank)
-      : band(outputs) {
-    // As much as PEFT's uniform distribution has.
-    const auto deviation = static_cast<float>(1 / std::sqrt(3 * static_cast<double>(inputs)));
-    a = (root / (module + std::string(kLoraA))).parameter({.shape = {rank, inputs}, .init = {.deviation = deviation}});
-    b = (root / (module + std::string(kLoraB))).parameter({.shape = {band.columns, rank}});
+  Factors(const Scope& root, const Parameter& matrix, const LoraConfig& config) {
+    const auto [first, second] = factors_of(matrix, config);
+    a = (root / first.name).parameter(first);
+    b = (root / second.name).parameter(second);
   }
 
   Value a, b;
+  /// Its columns, among those of the layers of one matmul.
   op::LoraUp::Band band;
 };
+
+/// By their values.
+using Matrices = std::map<ValueId, Parameter>;
 
 /// Of several layers at once, with one pass over x and one over the result. It is absent if their sizes allow none.
 Value stacked_term(Value x, std::span<const Factors> layers, int64_t outputs, float scale) {
@@ -55,7 +59,70 @@ Value low_rank_term(const Pass& pass, Value x, std::span<const Factors> layers, 
   return sum;
 }
 
+void adapt_linear_layers(const Scope& root, const Matrices& adapted, const LoraConfig& config) {
+  Graph& graph = root.graph();
+  add_terms(graph, [&](const Node& node) -> Value {
+    const auto* gemm = node.op.as<op::Matmul>();
+    if (gemm == nullptr) return {};
+    std::vector<Factors> layers;
+    int64_t first_column = 0;
+    for (const ValueId weight : graph.parts_of(node.inputs[op::Matmul::kB])) {
+      const op::LoraUp::Band band{first_column, gemm->transpose_b ? graph[weight].rows() : graph[weight].columns()};
+      if (adapted.contains(weight)) layers.emplace_back(root, adapted.at(weight), config).band = band;
+      first_column += band.columns;
+    }
+    if (layers.empty()) return {};
+    const Value x = graph[node.inputs[op::Matmul::kA]];
+    return low_rank_term(root.pass(), x, layers, graph[node.outputs[0]].columns(), config.scale);
+  });
+}
+
+/// In this order, a device can fuse the term into the experts' own matmul.
+void adapt_experts(const Scope& root, const Matrices& adapted, const LoraConfig& config) {
+  using Op = op::ExpertMatmul;
+  Graph& graph = root.graph();
+  for (const Node& node : std::exchange(graph.nodes, {})) {
+    const Op* own = node.op.as<Op>();
+    if (own == nullptr || !adapted.contains(node.inputs[Op::kMatrices])) {
+      graph.nodes.push_back(node);
+      continue;
+    }
+    const auto input = [&](int index) { return graph[node.inputs[index]]; };
+    const auto if_own = [&](op::TokenSide side) { return own->tokens == side ? side : op::TokenSide::none; };
+    const Routing routing{.offsets = input(op::Routes::kOffsets),
+                          .choices = input(op::Routes::kChoices),
+                          .slots = input(op::Routes::kSlots)};
+    const Factors factors(root, adapted.at(node.inputs[Op::kMatrices]), config);
+    const Value low_rank = expert_matmul(routing, input(Op::kX), factors.a,
+                                         {.tokens = if_own(op::TokenSide::input), .factor = config.scale});
+    const Value plain = expert_matmul(routing, input(Op::kX), input(Op::kMatrices), *own);
+    const Value term = expert_matmul(routing, low_rank, factors.b, {.tokens = if_own(op::TokenSide::output)});
+    graph.append(op::Add{}, {plain, term}, {graph[node.outputs[0]]});
+  }
+}
+
+void check_rank(int64_t rank) {
+  if (rank < 1 || rank > kMaxRank) refuse("LoRA's rank must be from 1 to {}, not {}", kMaxRank, rank);
+}
+
 }  // namespace
+
+std::array<Parameter, 2> factors_of(const Parameter& matrix, const LoraConfig& config) {
+  const std::string module = module_of(matrix);
+  const int64_t rank = config.rank_of(module);
+  const bool is_flipped = matrix.hidden == HiddenLayout::inputs_by_outputs;
+  const int64_t inputs = matrix.shape[is_flipped ? 0 : 1];
+  // As much as PEFT's uniform distribution has.
+  const auto deviation = static_cast<float>(1 / std::sqrt(3 * static_cast<double>(inputs)));
+  const Parameter::Experts experts{matrix.experts.count, matrix.experts.chosen};
+  return {
+      Parameter{.name = module + std::string(kLoraA),
+                .shape = {matrix.matrices() * rank, inputs},
+                .init = {.deviation = deviation},
+                .experts = experts},
+      Parameter{
+          .name = module + std::string(kLoraB), .shape = {matrix.shape[is_flipped ? 1 : 0], rank}, .experts = experts}};
+}
 
 bool is_listed(std::string_view module, const std::set<std::string>& list) {
   while (!list.contains(std::string(module))) {
@@ -67,16 +134,17 @@ bool is_listed(std::string_view module, const std::set<std::string>& list) {
 }
 
 LoraConfig checked_lora(LoraConfig config, std::span<const Parameter> parameters) {
-  if (config.rank < 1 || config.rank > kMaxRank) {
-    refuse("LoRA's rank must be from 1 to {}, not {}", kMaxRank, config.rank);
-  }
+  check_rank(config.rank);
+  for (const auto& [module, rank] : config.other_ranks) check_rank(rank);
   if (!std::isfinite(config.scale)) refuse("LoRA's scale must be finite, not {}", config.scale);
+  const bool takes_all = config.modules.empty();
   std::set<std::string> linear;
   for (const Parameter& parameter : parameters) {
-    if (parameter.hidden != HiddenLayout::none) linear.insert(module_of(parameter));
+    if (!is_adaptable(parameter)) continue;
+    linear.insert(module_of(parameter));
+    if (takes_all && !parameter.is_router) config.modules.insert(module_of(parameter));
   }
   if (linear.empty()) refuse("LoRA adapts linear layers, and the model has none");
-  if (config.modules.empty()) config.modules = linear;
   for (const std::string& module : config.modules) {
     if (!linear.contains(module)) refuse("LoRA cannot adapt {}: the model has no such linear layer", quote(module));
   }
@@ -84,34 +152,14 @@ LoraConfig checked_lora(LoraConfig config, std::span<const Parameter> parameters
 }
 
 void add_lora(const Scope& root, const LoraConfig& config) {
-  Graph& graph = root.graph();
-  std::map<ValueId, std::string> adapted;
-  for (Parameter& parameter : graph.parameters) {
+  Matrices adapted;
+  for (Parameter& parameter : root.graph().parameters) {
     parameter.trainable = false;
-    if (parameter.hidden == HiddenLayout::none) continue;
-    parameter.kept_as = config.frozen_dtype;
-    if (config.modules.contains(module_of(parameter))) adapted[parameter.value] = module_of(parameter);
+    if (parameter.hidden != HiddenLayout::none) parameter.kept_as = config.frozen_dtype;
+    if (is_adaptable(parameter) && config.modules.contains(module_of(parameter))) adapted[parameter.value] = parameter;
   }
-  const auto factors_of = [&](const Node& node) {
-    std::vector<Factors> layers;
-    const auto* gemm = node.op.as<op::Matmul>();
-    if (gemm == nullptr) return layers;
-    int64_t first_column = 0;
-    for (const ValueId weight : graph.parts_of(node.inputs[op::Matmul::kB])) {
-      const op::LoraUp::Band band{first_column, gemm->transpose_b ? graph[weight].rows() : graph[weight].columns()};
-      if (const auto module = adapted.find(weight); module != adapted.end()) {
-        layers.emplace_back(root, module->second, graph[node.inputs[op::Matmul::kA]].columns(), band, config.rank);
-      }
-      first_column += band.columns;
-    }
-    return layers;
-  };
-  add_terms(graph, [&](const Node& node) -> Value {
-    const std::vector<Factors> layers = factors_of(node);
-    if (layers.empty()) return {};
-    const Value x = graph[node.inputs[op::Matmul::kA]];
-    return low_rank_term(root.pass(), x, layers, graph[node.outputs[0]].columns(), config.scale);
-  });
+  adapt_linear_layers(root, adapted, config);
+  adapt_experts(root, adapted, config);
 }
 
 }  // namespace whelp

@@ -6,7 +6,6 @@
 #include <bit>
 
 #include "core/arithmetic.h"
-#include "graph/passes/autodiff.h"
 
 namespace whelp {
 namespace {
@@ -78,10 +77,11 @@ void add_loss(const OutputHead& head, const LossShape& shape) {
 }
 
 std::vector<Value> add_loss_and_gradients(const OutputHead& head, const LossShape& shape, Value seed,
-                                          std::span<const Value> sources, std::span<const Value> sums_so_far) {
+                                          std::span<const Value> sources, std::span<const Value> sums_so_far,
+                                          const Seeded& auxiliary) {
   if (shape.chunk_tokens == 0) {
     const Loss loss = add_whole_loss(head.raw_logits(head.hidden), shape.classes, head.soft_cap);
-    return differentiate(loss.total, seed, sources, sums_so_far);
+    return differentiate({{loss.total, seed}, auxiliary}, sources, sums_so_far);
   }
 
   Graph& graph = head.hidden.graph();
@@ -101,7 +101,7 @@ std::vector<Value> add_loss_and_gradients(const OutputHead& head, const LossShap
     for (size_t i = 0; i < terms.size(); ++i) totals[i] = accumulate_into(totals[i], terms[i]);
   });
   for (size_t i = 0; i < trained.size(); ++i) sums[trained[i]] = totals[i + 1];
-  return differentiate(head.hidden, totals.front(), sources, sums);
+  return differentiate({{head.hidden, totals.front()}, auxiliary}, sources, sums);
 }
 
 std::vector<PendingTensor> run_with_targets(Executable& executable, std::span<const int32_t> targets,

@@ -5,6 +5,7 @@
 
 #include "device/runtime.h"
 #include "graph/functions.h"
+#include "graph/passes/autodiff.h"
 #include "models/output_head.h"
 
 // The cross-entropy at a model's end. Its logits would be a step's largest tensor by far, and in a chat a third of them
@@ -44,9 +45,10 @@ Loss add_whole_loss(Value logits, int64_t classes, float soft_cap = 0);
 /// Applies the head too.
 void add_loss(const OutputHead& head, const LossShape& shape);
 
-/// Also appends the backward pass, as `differentiate` does.
+/// Also appends the backward pass, as `differentiate` does: of this loss, and of any `auxiliary` one of the blocks.
 std::vector<Value> add_loss_and_gradients(const OutputHead& head, const LossShape& shape, Value seed,
-                                          std::span<const Value> sources, std::span<const Value> sums_so_far);
+                                          std::span<const Value> sources, std::span<const Value> sums_so_far,
+                                          const Seeded& auxiliary = {});
 
 /// Queues a plan that has one of these losses, and whose other inputs are written. A negative target is no label.
 /// Gives the parts of the loss's sum. If not null, `stages` gets each stage that was run.

@@ -65,7 +65,10 @@ class Rewriter {
     std::map<ValueId, std::string> matrices;
     for (const Parameter& parameter : graph_.parameters) {
       if (parameter.hidden == HiddenLayout::none || parameter.shape.size() != 2) continue;
-      if (parameter.shape[0] % op::kFp8Alignment != 0 || parameter.shape[1] % op::kFp8Alignment != 0) {
+      // Experts' matmuls stay in 16 bits, even where their matrices are kept in fp8.
+      const bool is_aligned =
+          parameter.shape[0] % op::kFp8Alignment == 0 && parameter.shape[1] % op::kFp8Alignment == 0;
+      if (!is_aligned && !parameter.is_of_experts()) {
         refuse("fp8 needs matrices whose sides are multiples of {}, and {} is {} x {}", op::kFp8Alignment,
                parameter.name, parameter.shape[0], parameter.shape[1]);
       }

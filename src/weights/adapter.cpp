@@ -5,12 +5,15 @@
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "core/error.h"
+#include "core/tasks.h"
 #include "io/json.h"
 #include "io/messages.h"
 #include "models/config_values.h"
 #include "models/trainable_tokens.h"
+#include "weights/expert_factors.h"
 #include "weights/folder_source.h"
 #include "weights/token_rows.h"
 
@@ -22,6 +25,8 @@ using nlohmann::json;
 using Modules = std::set<std::string>;
 
 constexpr const char* kTokensSetting = "trainable_token_indices";
+/// When PEFT fuses gate_proj and up_proj, it doubles their rank and alpha under this pattern.
+constexpr const char* kFusedPattern = R"(.*\.gate_up_proj)";
 
 /// Those that are read, those that choose modules, and those that matter only to PEFT's own training. Each variant of
 /// LoRA has a setting of its own, so any other must be off.
@@ -35,6 +40,7 @@ constexpr auto kKnownSettings = std::to_array<std::string_view>({"peft_type",
                                                                  "bias",
                                                                  "init_lora_weights",
                                                                  "target_modules",
+                                                                 "target_parameters",
                                                                  "exclude_modules",
                                                                  "layers_to_transform",
                                                                  "layers_pattern",
@@ -59,6 +65,8 @@ void refuse_variants(const json& file) {
   // The others, such as PiSSA, change the base model's weights as well.
   expect_setting(file, "init_lora_weights", {true, false, "gaussian", "eva", "orthogonal"});
   for (const auto& item : file.items()) {
+    const bool is_pattern = item.key() == "rank_pattern" || item.key() == "alpha_pattern";
+    if (is_pattern && item.value().size() == 1 && item.value().contains(kFusedPattern)) continue;
     const bool is_off = item.value().empty() || item.value() == false;
     if (is_off || std::ranges::find(kKnownSettings, item.key()) != kKnownSettings.end()) continue;
     refuse("{} is {}, but whelp computes only plain LoRA; merge the adapter with PEFT's merge_and_unload()",
@@ -117,28 +125,95 @@ std::vector<int32_t> tokens_of(const std::string& module, const json& setting) {
 
 std::string rows_key(const Parameter& table) { return kAdapterPrefix + module_of(table) + std::string(kTokenRows); }
 
-void check_targets(const json& targets, const Modules& modules) {
-  if (!targets.is_array()) return;
+Modules list_in(const json& file, const char* setting) {
   Modules list;
-  for (const json& target : targets) {
-    if (!target.is_string()) refuse("target_modules cannot hold {}", excerpt(target));
+  for (const json& target : member(file, setting)) {
+    if (!target.is_string()) refuse("{} cannot hold {}", setting, excerpt(target));
     list.insert(target.get<std::string>());
   }
-  for (const std::string& module : modules) {
-    if (!is_listed(module, list))
+  return list;
+}
+
+/// whelp's names for the modules that have tensors. Refuses one that the settings do not choose.
+Modules adapted_modules(const json& file, const Modules& stored) {
+  const Modules parameters = list_in(file, "target_parameters");
+  const bool lists_modules = member(file, "target_modules").is_array();
+  const Modules targets = lists_modules ? list_in(file, "target_modules") : Modules{};
+  Modules modules;
+  for (const std::string& module : stored) {
+    const std::optional<std::string> experts = wrapped_by(module, parameters);
+    if (!experts && !is_listed(module + ".weight", parameters) && lists_modules && !is_listed(module, targets)) {
       refuse("target_modules leaves out {}, which {} has", quote(module), kAdapterWeightsFile);
+    }
+    modules.insert(experts.value_or(module));
+  }
+  return modules;
+}
+
+float scale_of(const json& file, double alpha, int64_t rank) {
+  if (std::abs(alpha) > std::numeric_limits<float>::max()) refuse("lora_alpha cannot be {}", alpha);
+  const auto divisor = static_cast<double>(rank);
+  return static_cast<float>(alpha / (read_flag(file, "use_rslora", false) ? std::sqrt(divisor) : divisor));
+}
+
+/// See kFusedPattern.
+void read_fused_rank(const json& file, double alpha, LoraConfig& config) {
+  const int64_t rank = read_size(member(file, "rank_pattern"), kFusedPattern, config.rank);
+  const float scale = scale_of(file, read_number(member(file, "alpha_pattern"), kFusedPattern, alpha), rank);
+  for (const std::string& module : config.modules) {
+    if (!module.ends_with(".gate_up_proj")) continue;
+    if (scale != config.scale) {
+      refuse("rank_pattern and alpha_pattern give gate_up_proj a scale of its own, and whelp has one for all modules");
+    }
+    config.other_ranks[module] = rank;
   }
 }
 
-/// Short names, as in "q_proj", if they choose the same modules.
-Modules targets_of(const Architecture& model, std::span<const Parameter> base_parameters) {
-  const Modules& modules = model.lora()->modules;
-  Modules short_names;
-  for (const std::string& module : modules) short_names.insert(module.substr(module.rfind('.') + 1));
+std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
+
+/// Short names, as in "q_proj", if they choose the same modules. PEFT would take the name of a part of the experts'
+/// matrices for theirs too.
+Modules short_targets(const Modules& modules, std::span<const Parameter> base_parameters) {
+  Modules names;
+  for (const std::string& module : modules) names.insert(last_part(module));
   const bool same = std::ranges::all_of(base_parameters, [&](const Parameter& parameter) {
-    return is_listed(module_of(parameter), short_names) == modules.contains(module_of(parameter));
+    return is_listed(module_of(parameter), names) == modules.contains(module_of(parameter)) &&
+           std::ranges::none_of(parameter.experts.parts, [&](const std::string& part) { return names.contains(part); });
   });
-  return same ? short_names : modules;
+  return same ? names : modules;
+}
+
+/// To PEFT, experts and routers are no linear modules, but parameters.
+void describe_targets(json& config, const LoraConfig& lora, std::span<const Parameter> base_parameters) {
+  Modules modules = lora.modules;
+  for (const Parameter& parameter : base_parameters) {
+    if ((parameter.is_of_experts() || parameter.is_router) && modules.erase(module_of(parameter)) > 0) {
+      config["target_parameters"].push_back(parameter.name);
+      config["peft_version"] = lora.swaps_expert_factors ? "0.18.0" : "0.19.0";
+    }
+  }
+  config["target_modules"] = short_targets(modules, base_parameters);
+}
+
+/// Adds scale · left · right to an f32 matrix, or to each of several that lie one below the other.
+void add_products(HostTensor& weight, const HostTensor& left, const HostTensor& right, float scale, int64_t matrices) {
+  const int64_t rows = weight.type.rows() / matrices;
+  const int64_t columns = weight.type.columns();
+  const int64_t rank = left.type.columns();
+  run_tasks(matrices, 0, [&](size_t index) {
+    const auto matrix = static_cast<int64_t>(index);
+    std::vector<float> term(columns);
+    for (int64_t row = matrix * rows; row < (matrix + 1) * rows; ++row) {
+      std::ranges::fill(term, 0.0F);
+      for (int64_t k = 0; k < rank; ++k) {
+        const float share = left.as<float>()[row * rank + k];
+        const std::span direction = right.as<float>().subspan((matrix * rank + k) * columns, columns);
+        for (int64_t c = 0; c < columns; ++c) term[c] += share * direction[c];
+      }
+      const std::span target = weight.as<float>().subspan(row * columns, columns);
+      for (int64_t c = 0; c < columns; ++c) target[c] += scale * term[c];
+    }
+  });
 }
 
 /// PEFT counts a path from the working folder, so it gets that form if both models lie below it. Any other counts from
@@ -179,13 +254,19 @@ json adapter_config_json(const Architecture& model, const std::string& base, con
               {"r", model.lora()->rank},
               {"lora_alpha", alpha == std::round(alpha) ? json(std::llround(alpha)) : json(alpha)},
               {"lora_dropout", 0.0},
-              {"target_modules", targets_of(model, parameters)},
               {"fan_in_fan_out", fan_in_fan_out},
               {"bias", "none"},
               {"inference_mode", true}};
+  describe_targets(config, *model.lora(), parameters);
+  if (model.multimodal() != nullptr) {
+    // Short names would choose the towers' modules too.
+    json& targets = config["target_modules"] = json::array();
+    for (const std::string& module : model.lora()->modules) targets.push_back(model.name_in_class(module));
+  }
   if (const auto& tokens = model.trainable_tokens(); !tokens.empty()) {
     for (const Parameter& table : parameters) {
-      if (is_token_table(table)) config[kTokensSetting][module_of(table)] = std::vector(tokens.begin(), tokens.end());
+      if (!is_token_table(table)) continue;
+      config[kTokensSetting][model.name_in_class(module_of(table))] = std::vector(tokens.begin(), tokens.end());
     }
   }
   return config;
@@ -220,13 +301,14 @@ void Adapter::read_settings(const json& file) {
   constexpr int kPeftDefault = 8;
   config_.rank = read_size(file, "r", kPeftDefault);
   check_range("r", config_.rank, std::numeric_limits<int>::max());
-  const auto rank = static_cast<double>(config_.rank);
   const double alpha = read_number(file, "lora_alpha", kPeftDefault);
-  if (std::abs(alpha) > std::numeric_limits<float>::max()) refuse("lora_alpha cannot be {}", alpha);
-  config_.scale = static_cast<float>(alpha / (read_flag(file, "use_rslora", false) ? std::sqrt(rank) : rank));
-  config_.modules = modules_in(file_, {kLoraA, kLoraB});
+  config_.scale = scale_of(file, alpha, config_.rank);
+  config_.modules = adapted_modules(file, modules_in(file_, {kLoraA, kLoraB}));
   if (config_.modules.empty()) refuse("{} has no tensors of LoRA", quote_path(file_.path()));
-  check_targets(member(file, "target_modules"), config_.modules);
+  read_fused_rank(file, alpha, config_);
+  // PEFT has named its version since 0.18.
+  const json& version = member(file, "peft_version");
+  config_.swaps_expert_factors = !version.is_string() || version.get<std::string>().starts_with("0.18.");
 
   const json& tokens = member(file, kTokensSetting);
   for (const std::string& module : modules_in(file_, {kTokenRows})) tokens_[module] = tokens_of(module, tokens);
@@ -235,7 +317,47 @@ void Adapter::read_settings(const json& file) {
   }
 }
 
+void Adapter::keep_to_text_model(const Multimodal& base, const NoticeCallback& on_notice) {
+  const std::string folder = quote_path(file_.path().parent_path());
+  Modules of_towers;
+  for (const std::string& module : std::exchange(config_.modules, {})) {
+    base.is_of_tower(module) ? of_towers.insert(module) : config_.modules.insert(text_model_name(module));
+  }
+  if (config_.modules.empty()) {
+    refuse("the adapter in {} changes only towers, such as {}, and whelp runs the text model alone", folder,
+           quote(*of_towers.begin()));
+  }
+  if (!of_towers.empty()) {
+    notify(on_notice, "the adapter in {} also changes {} of the towers, such as {}: whelp leaves that out", folder,
+           counted(std::ssize(of_towers), "module"), quote(*of_towers.begin()));
+  }
+  for (auto& [module, tokens] : std::exchange(tokens_, {})) tokens_[text_model_name(module)] = std::move(tokens);
+  file_.rename([&](const std::string& key) {
+    const std::string name = key.substr(std::string_view(kAdapterPrefix).size());
+    return base.is_of_tower(name) ? "" : kAdapterPrefix + text_model_name(name);
+  });
+}
+
+void Adapter::read_expert_layout(std::span<const Parameter> base_parameters) {
+  for (const Parameter& matrices : base_parameters) {
+    if (!matrices.is_of_experts()) continue;
+    const std::string experts = matrices.name.substr(0, matrices.name.rfind('.') + 1);
+    for (const std::string& module : config_.modules) {
+      if (!module.starts_with(experts) || module.find('.', experts.size()) == std::string::npos) continue;
+      refuse("it adapts single experts, such as {}; load and save it with PEFT 0.19 or later, which joins them",
+             quote(module));
+    }
+    if (!config_.modules.contains(matrices.name)) continue;
+    const StoredFactor a(factors_of(matrices, config_).front(), config_);
+    const auto found = file_.entries().find(kAdapterPrefix + a.name());
+    if (found == file_.entries().end() || found->second.shape == a.shape()) continue;
+    config_.swaps_expert_factors = !config_.swaps_expert_factors;
+    return;
+  }
+}
+
 Architecture Adapter::lay_over(const Architecture& model, const TensorSource& base) try {
+  read_expert_layout(parameters_of(model));
   Architecture adapted = model.with_lora(config_);
   check(parameters_of(adapted));
   base_ = &base;
@@ -251,6 +373,10 @@ const std::vector<int32_t>* Adapter::tokens_in(const Parameter& table) const {
 }
 
 std::vector<TensorSource::Entry> Adapter::entries_for(const Parameter& parameter) const {
+  if (parameter.trainable && parameter.is_of_experts()) {
+    const StoredFactor factor(parameter, config_);
+    return {{kAdapterPrefix + factor.name(), {DType::f32, factor.shape()}}};
+  }
   if (parameter.trainable) return {{kAdapterPrefix + parameter.name, {DType::f32, parameter.shape}}};
   const std::vector<int32_t>* tokens = tokens_in(parameter);
   if (tokens == nullptr) return {};
@@ -267,8 +393,15 @@ void Adapter::check_contents(std::span<const Parameter> parameters) const {
   }
 }
 
+StoredWeight Adapter::read_factor(const Parameter& factor) const {
+  if (!factor.is_of_experts()) return file_.view(kAdapterPrefix + factor.name);
+  const StoredFactor stored(factor, config_);
+  return to_stored_layout(factor, stored.from_peft(file_.view(kAdapterPrefix + stored.name())));
+}
+
 StoredWeight Adapter::read(const Parameter& parameter) const {
-  if (const std::string key = kAdapterPrefix + parameter.name; file_.entries().contains(key)) return file_.view(key);
+  const bool is_expert_factor = parameter.is_of_experts() && !is_adaptable(parameter);
+  if (is_expert_factor || file_.entries().contains(kAdapterPrefix + parameter.name)) return read_factor(parameter);
   const std::vector<int32_t>* tokens = tokens_in(parameter);
   if (tokens == nullptr) return base_->read(parameter);
   HostTensor table = converted(floats_of(parameter, base_->read(parameter)), DType::f32);
@@ -277,26 +410,14 @@ StoredWeight Adapter::read(const Parameter& parameter) const {
 }
 
 void Adapter::merge_into(const Parameter& parameter, HostTensor& weight) const {
-  const std::string module = module_of(parameter);
-  if (parameter.hidden == HiddenLayout::none || !config_.modules.contains(module)) return;
-  const auto factor = [&](std::string_view suffix) {
-    return file_.read(kAdapterPrefix + module + std::string(suffix)).to(DType::f32);
-  };
-  // The term is left · right: B · A, or for a matrix of inputs by outputs Aᵀ · Bᵀ.
-  const bool flipped = parameter.hidden == HiddenLayout::inputs_by_outputs;
-  const HostTensor left = flipped ? transposed(factor(kLoraA)) : factor(kLoraB);
-  const HostTensor right = flipped ? transposed(factor(kLoraB)) : factor(kLoraA);
-  const int64_t columns = weight.type.columns();
-  std::vector<float> term(columns);
-  for (int64_t row = 0; row < weight.type.rows(); ++row) {
-    std::ranges::fill(term, 0.0F);
-    for (int64_t k = 0; k < config_.rank; ++k) {
-      const float share = left.as<float>()[row * config_.rank + k];
-      const std::span direction = right.as<float>().subspan(k * columns, columns);
-      for (int64_t c = 0; c < columns; ++c) term[c] += share * direction[c];
-    }
-    const std::span target = weight.as<float>().subspan(row * columns, columns);
-    for (int64_t c = 0; c < columns; ++c) target[c] += config_.scale * term[c];
+  if (!is_adaptable(parameter) || !config_.modules.contains(module_of(parameter))) return;
+  const std::array factors = factors_of(parameter, config_);
+  const HostTensor a = read_factor(factors[0]).to(DType::f32);
+  const HostTensor b = read_factor(factors[1]).to(DType::f32);
+  if (parameter.hidden == HiddenLayout::inputs_by_outputs) {
+    add_products(weight, transposed(a), transposed(b), config_.scale, 1);
+  } else {
+    add_products(weight, b, a, config_.scale, parameter.matrices());
   }
 }
 

@@ -40,6 +40,8 @@ class Adapter final : public TensorSource {
   [[nodiscard]] const std::string& base_name() const { return base_name_; }
   [[nodiscard]] const Metadata& metadata() const override { return file_.metadata(); }
 
+  /// For a base that may have towers. What adapts those changes no text, and is left out with a notice.
+  void keep_to_text_model(const Multimodal& base, const NoticeCallback& on_notice);
   /// Gives the model with LoRA, and refuses one that the tensors do not fit. `base` has its weights, and outlives this.
   [[nodiscard]] Architecture lay_over(const Architecture& model, const TensorSource& base);
 
@@ -57,6 +59,10 @@ class Adapter final : public TensorSource {
   void check_contents(std::span<const Parameter> parameters) const override;
 
   void read_settings(const nlohmann::json& file);
+  /// Settles the layout of the experts' factors, which the file's shapes tell better than its version.
+  void read_expert_layout(std::span<const Parameter> base_parameters);
+  /// An A or a B.
+  [[nodiscard]] StoredWeight read_factor(const Parameter& factor) const;
   /// Those whose rows of this parameter it replaces, or null.
   [[nodiscard]] const std::vector<int32_t>* tokens_in(const Parameter& table) const;
 

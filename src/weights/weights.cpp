@@ -78,6 +78,12 @@ PackedMatrix pack_rows(const TensorView& matrix) {
   return packed;
 }
 
+HostTensor gain_of(const TensorView& weight, const Parameter::Gain& gain) {
+  HostTensor result = weight.to(DType::f32);
+  for (float& element : result.as<float>()) element = (element + gain.offset) * gain.factor;
+  return result;
+}
+
 void write_rows(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
   HostTensor flipped;
   if (parameter.hidden == HiddenLayout::inputs_by_outputs) flipped = transposed(tensor);
@@ -141,6 +147,10 @@ void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView
     write_rows(runtime, parameter, tensor);
     found = true;
   }
+  if (parameter.gain && runtime.variables().contains(gain_name(parameter))) {
+    runtime.write(gain_name(parameter), gain_of(tensor, *parameter.gain));
+    found = true;
+  }
   for (const Role role : {Role::weight, Role::working_copy}) {
     const VariableName name{role, parameter.name};
     if (!runtime.variables().contains(name)) continue;
@@ -155,11 +165,17 @@ void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const
   std::vector<StoredWeight> waiting;
   std::map<VariableName, TensorView> in_fp8;
   for (const Parameter& parameter : parameters) {
-    const StoredWeight stored = read(parameter);
+    StoredWeight stored = read(parameter);
+    if (parameter.is_of_experts()) stored.type.shape = parameter.shape;
     if (stored.scales) {
       write_codes(runtime, parameter, stored, *stored.scales);
     } else if (runtime.variables().contains(frozen_scale_name(parameter.name))) {
-      in_fp8[{Role::working_copy, parameter.name}] = waiting.emplace_back(stored);
+      const VariableName name{Role::working_copy, parameter.name};
+      if (runtime.stacked_with(name).size() > 1) {
+        in_fp8[name] = waiting.emplace_back(stored);
+      } else {
+        write_in_fp8(runtime, {{name, stored}});
+      }
     } else if (parameter.transposed_as.empty()) {
       write_weight(runtime, parameter, stored);
     } else {
@@ -179,20 +195,25 @@ void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters) {
   }
 }
 
-HostTensor transposed(const TensorView& matrix) {
-  return transpose(matrix, 1, {matrix.type.columns(), matrix.type.rows()});
+HostTensor transposed(const TensorView& matrix, int64_t matrices) {
+  return transpose(matrix, matrices, {matrices * matrix.type.columns(), matrix.type.rows() / matrices});
 }
 
 Shape stored_shape(const Parameter& parameter) {
+  if (parameter.is_of_experts()) {
+    return {parameter.experts.count, parameter.shape[0] / parameter.experts.count, parameter.shape[1]};
+  }
   return parameter.transposed_as.empty() ? parameter.shape : parameter.transposed_as;
 }
 
 HostTensor to_stored_layout(const Parameter& parameter, HostTensor tensor) {
+  if (parameter.is_of_experts()) tensor.type.shape = stored_shape(parameter);
   if (parameter.transposed_as.empty()) return tensor;
   return transpose(tensor, parameter.matrices(), parameter.transposed_as);
 }
 
 HostTensor from_stored_layout(const Parameter& parameter, HostTensor tensor) {
+  if (parameter.is_of_experts()) tensor.type.shape = parameter.shape;
   if (parameter.transposed_as.empty()) return tensor;
   return transpose(tensor, parameter.matrices(), parameter.shape);
 }
@@ -208,7 +229,9 @@ void initialize_weights(Runtime& runtime, std::span<const Parameter> parameters,
 
 int64_t count_elements(std::span<const Parameter> parameters) {
   int64_t count = 0;
-  for (const Parameter& parameter : parameters) count += TensorType{.shape = parameter.shape}.elements();
+  for (const Parameter& parameter : parameters) {
+    if (!parameter.is_buffer) count += TensorType{.shape = parameter.shape}.elements();
+  }
   return count;
 }
 

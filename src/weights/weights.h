@@ -17,6 +17,14 @@ inline bool is_low_bit(const Parameter& parameter) { return parameter.quantizati
 /// Gives a parameter's floats, in its own shape.
 using WeightReader = std::function<HostTensor(const Parameter&)>;
 
+/// A low-bit matrix as core/low_bit.h defines it.
+struct PackedMatrix {
+  /// i8 [rows, packed_row_bytes]
+  HostTensor codes;
+  /// f32 [matrices]. A matrix with a weight that is not finite has such a scale.
+  HostTensor scales;
+};
+
 /// A parameter as a model's files hold it: floats in its stored_shape, or else the codes of a PackedMatrix.
 struct StoredWeight : TensorView {
   /// Its bytes are mapped.
@@ -25,11 +33,16 @@ struct StoredWeight : TensorView {
   StoredWeight(HostTensor computed)  // NOLINT(google-explicit-constructor)
       : TensorView(computed), owner_(std::make_shared<HostTensor>(std::move(computed))) {}
 
+  explicit StoredWeight(PackedMatrix computed) : StoredWeight(std::move(computed.codes)) {
+    scales_owner_ = std::make_shared<HostTensor>(std::move(computed.scales));
+    scales = *scales_owner_;
+  }
+
   /// Set if it is quantized.
   std::optional<TensorView> scales;
 
  private:
-  std::shared_ptr<const HostTensor> owner_;
+  std::shared_ptr<const HostTensor> owner_, scales_owner_;
 };
 
 /// In the parameter's own shape. Codes become f32, and floats keep their type unless they have to be transposed.
@@ -37,14 +50,6 @@ HostTensor floats_of(const Parameter& parameter, const StoredWeight& stored);
 
 /// It copies nothing that has the type already and is moved in.
 HostTensor converted(HostTensor tensor, DType dtype);
-
-/// A low-bit matrix as core/low_bit.h defines it.
-struct PackedMatrix {
-  /// i8 [rows, packed_row_bytes]
-  HostTensor codes;
-  /// f32 [matrices]. A matrix with a weight that is not finite has such a scale.
-  HostTensor scales;
-};
 
 /// A matrix without a low-bit format gets int8.
 PackedMatrix pack_matrix(const Parameter& parameter, const TensorView& weights);
@@ -62,10 +67,11 @@ void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters);
 /// The master weight, without padding.
 HostTensor read_weight(const Runtime& runtime, const Parameter& parameter);
 
-/// Of a matrix, in f32.
-HostTensor transposed(const TensorView& matrix);
+/// In f32. Of a matrix, or of each of several that lie one below the other.
+HostTensor transposed(const TensorView& matrix, int64_t matrices = 1);
 
 /// A model's files hold some matrices transposed: see Parameter::transposed_as. The last two give f32 for those.
+/// Experts have a dimension of their own there.
 Shape stored_shape(const Parameter& parameter);
 HostTensor to_stored_layout(const Parameter& parameter, HostTensor tensor);
 HostTensor from_stored_layout(const Parameter& parameter, HostTensor tensor);

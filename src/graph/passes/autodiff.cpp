@@ -43,14 +43,22 @@ void apply_rule(const Operation& operation, Backward& node) {
 
 std::vector<Value> differentiate(Value output, Value seed, std::span<const Value> sources,
                                  std::span<const Value> sums_so_far, size_t first_node) {
-  if (seed.type() != output.type()) fail("a seed of {} cannot be the gradient of {}", seed.type(), output.type());
-  Graph& graph = output.graph();
+  return differentiate({Seeded{output, seed}}, sources, sums_so_far, first_node);
+}
+
+std::vector<Value> differentiate(std::initializer_list<Seeded> outputs, std::span<const Value> sources,
+                                 std::span<const Value> sums_so_far, size_t first_node) {
+  Graph& graph = outputs.begin()->output.graph();
   const std::vector<bool> wanted = downstream_of(graph, sources);
   const std::vector<Node> forward(graph.nodes.begin() + first_node, graph.nodes.end());
 
   std::vector<Value> gradients(graph.values.size());
   for (size_t i = 0; i < sums_so_far.size(); ++i) gradients[sources[i].id()] = sums_so_far[i];
-  if (wanted[output.id()]) gradients[output.id()] = seed;
+  for (const auto& [output, seed] : outputs) {
+    if (!output) continue;
+    if (seed.type() != output.type()) fail("a seed of {} cannot be the gradient of {}", seed.type(), output.type());
+    if (wanted[output.id()]) gradients[output.id()] = seed;
+  }
 
   const auto has_gradient = [&](ValueId id) { return id != kAbsent && static_cast<bool>(gradients[id]); };
   for (const Node& node : std::views::reverse(forward)) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "core/error.h"
 #include "core/mentions.h"
@@ -27,9 +28,13 @@ std::vector<std::string> names_in(std::string list) {
 
 void check_lora(const Settings& settings) {
   if (settings.lora == 0) {
-    if (settings.lora_alpha == 0 && settings.lora_modules.empty()) return;
-    refuse("{} does nothing without {}: add that, or leave it out",
-           settings.lora_alpha > 0 ? "lora_alpha" : "lora_modules", option("lora", Placeholder{"RANK"}));
+    for (const auto& [name, is_set] : {std::pair{"lora_alpha", settings.lora_alpha > 0},
+                                       {"lora_modules", !settings.lora_modules.empty()},
+                                       {"lora_layout", !settings.lora_layout.empty()}}) {
+      if (!is_set) continue;
+      refuse("{} does nothing without {}: add that, or leave it out", name, option("lora", Placeholder{"RANK"}));
+    }
+    return;
   }
   if (const Family family = family_of(settings); !family.takes_lora) {
     refuse("the model is a {}, which takes no lora: leave it out", family.title);
@@ -52,13 +57,14 @@ std::optional<DType> frozen_dtype(DType stored, Precision precision, const Devic
 LoraConfig lora_config(const Settings& settings, const Architecture& model, std::optional<DType> frozen_dtype) {
   LoraConfig config{.rank = settings.lora,
                     .scale = static_cast<float>(settings.lora_alpha / static_cast<double>(settings.lora)),
-                    .frozen_dtype = frozen_dtype};
+                    .frozen_dtype = frozen_dtype,
+                    .swaps_expert_factors = settings.lora_layout == "peft-0.18"};
   if (settings.lora_modules == "all-linear") return config;
 
   std::vector<std::string> modules;
   std::set<std::string> short_names;
   for (const Parameter& parameter : parameters_of(model)) {
-    if (parameter.hidden == HiddenLayout::none) continue;
+    if (!is_adaptable(parameter)) continue;
     const std::string& module = modules.emplace_back(module_of(parameter));
     short_names.insert(module.substr(module.rfind('.') + 1));
   }

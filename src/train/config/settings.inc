@@ -31,6 +31,12 @@ WHELP_SETTING(int64_t, chunk, 0, "Tokens in a chunk; by default the most, up to 
               .range = {1, 1 << 20})
 WHELP_SETTING(std::string, state, "f32", "Format of the state between chunks", .choices = {"f32", "int8"})
 
+WHELP_GROUP("Mixtures of experts")
+WHELP_SETTING(double, router_aux_loss_coef, -1, "Coefficient of the load-balancing loss; from scratch 0.001 by default",
+              .range = {0, 1000},
+              .details = "For a trained model the default is 0 or, if its config has `output_router_logits`, the "
+                         "config's own, as in transformers.")
+
 WHELP_GROUP("LoRA")
 WHELP_SETTING(int64_t, lora, 0, "LoRA rank: freeze the model and train an adapter; 0 trains all the weights",
               .range = {0, 4096})
@@ -39,6 +45,9 @@ WHELP_SETTING(double, lora_alpha, 0, "The adapter is scaled by this over its ran
               .derived = [](const Settings& s) -> SettingValue { return 2 * static_cast<double>(s.lora); })
 WHELP_SETTING(std::string, lora_modules, "", "Target modules, as in q_proj,v_proj; by default all in the layers",
               .range = {1, 65536})
+WHELP_SETTING(std::string, lora_layout, "", "How the experts' adapter is saved; by default for peft 0.19 and later",
+              .choices = {"peft-0.19", "peft-0.18"}, .on_resume = free,
+              .details = "No layout loads in both. whelp reads either.")
 
 WHELP_GROUP("Data")
 WHELP_SETTING(std::string, tokenizer, "char", "char, byte, or bpe:N to learn N tokens; by default the model's",

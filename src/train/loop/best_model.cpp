@@ -35,6 +35,7 @@ void save_model(const std::filesystem::path& folder, const PlannedRun& run, cons
     options.base = run.base->address();
   } else if (run.base != nullptr) {
     options.dtype = saved_dtype(run.base->dtype(), run.plans.config().precision().dtype);
+    options.carried = run.base->carried();
   }
   save_model_folder(folder, *run.model, run.data.tokenizer(), runtime, options);
 }

@@ -19,11 +19,11 @@ Runtime runtime_with_weights(const PlannedRun& run) {
   runtime.reserve(run.plans.all());
   if (run.base != nullptr) run.base->load_constants(runtime, *run.model);
   if (run.checkpoint) {
-    run.checkpoint->restore(runtime, run.trained);
+    run.checkpoint->restore(runtime, run.checkpointed);
   } else if (run.base != nullptr) {
     run.base->load_start(runtime, *run.model, run.settings.seed);
   } else {
-    initialize_weights(runtime, run.trained, run.settings.seed);
+    initialize_weights(runtime, run.checkpointed, run.settings.seed);
   }
   return runtime;
 }

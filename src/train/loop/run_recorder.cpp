@@ -41,7 +41,7 @@ void RunRecorder::write_checkpoint() {
   metrics_.sync();
   RunState state = state_;
   state.picks = run_.device.tuning().picks;
-  whelp::write_checkpoint(folder_.checkpoint_path(state.step), state, runtime_, run_.trained, &writing_);
+  whelp::write_checkpoint(folder_.checkpoint_path(state.step), state, runtime_, run_.checkpointed, &writing_);
 }
 
 void RunRecorder::prune_checkpoints() {

@@ -38,6 +38,7 @@ Batch to_batch(const TrainBatch& given, const Settings& settings, int64_t vocabu
   for (int64_t row = 0; row < batch.sequences(); ++row) {
     const std::vector<int32_t>& ids = given.ids[row];
     const std::vector<int32_t>& labels = given.labels.empty() ? ids : given.labels[row];
+    batch.set_length(row, std::ssize(ids) - 1);
     for (int64_t i = 0; i < std::ssize(ids); ++i) {
       if (!is_token(ids[i])) refuse("ids[{}][{}] is {}, but ids run from 0 to {}", row, i, ids[i], vocabulary - 1);
       if (!is_token(labels[i]) && labels[i] != kMaskedLabel) {

@@ -40,17 +40,6 @@ std::function<Batch(int64_t)> batch_maker(const PlannedRun& run) {
   };
 }
 
-/// Each sequence's, up to its last label.
-int64_t count_tokens(const Batch& batch) {
-  int64_t tokens = 0;
-  for (int64_t sequence = 0; sequence < batch.sequences(); ++sequence) {
-    const std::span targets = std::span(batch.targets).subspan(sequence * batch.length, batch.length);
-    tokens +=
-        targets.rend() - std::find_if(targets.rbegin(), targets.rend(), [](int32_t id) { return id != kIgnored; });
-  }
-  return tokens;
-}
-
 /// A long prompt is shown by its end.
 std::string shown_part(std::string_view prompt) {
   constexpr size_t kMostBytes = 1000;
@@ -145,7 +134,7 @@ TrainingLoop::QueuedStep TrainingLoop::queue(StepInput input) {
   if (input.batch) batch = std::move(*input.batch);
   const float lr = input.lr.value_or(static_cast<float>(learning_rate(settings_, step)));
   const Random dropout = Random(settings_.seed).fork("dropout").fork(step);
-  return {model_.step().run(batch, lr, dropout), lr, count_tokens(batch), is_custom};
+  return {model_.step().run(batch, lr, dropout), lr, batch.text_tokens(), is_custom};
 }
 
 void TrainingLoop::collect(QueuedStep step) {

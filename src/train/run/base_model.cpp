@@ -24,6 +24,7 @@
 #include "train/run/fine_tuning.h"
 #include "train/run/unlearned_tokens.h"
 #include "weights/model_saving.h"
+#include "weights/packed_ternary.h"
 #include "weights/token_rows.h"
 #include "weights/weights.h"
 
@@ -31,6 +32,9 @@ namespace whelp {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// In a run's folder: what every model that it saves has beside the weights of its checkpoints.
+constexpr const char* kCarriedFile = "checkpoints/carried.safetensors";
 
 /// Another program may have fetched only some of a snapshot, and nothing else would miss these.
 bool is_whole(const fs::path& snapshot) {
@@ -76,7 +80,8 @@ std::string kind_of(const Tokenizer& tokenizer) {
 DType dtype_of_matrices(const ModelStore& folder) {
   std::set<DType> types;
   for (const Parameter& parameter : folder.parameters()) {
-    if (parameter.shape.size() > 1) types.insert(folder.stored_weight(parameter).type.dtype);
+    if (parameter.shape.size() == 1 || is_stored_as_codes(parameter)) continue;
+    for (const StoredWeight& part : folder.stored_parts(parameter)) types.insert(part.type.dtype);
   }
   return types.size() == 1 && size_of(*types.begin()) == 2 ? *types.begin() : DType::f32;
 }
@@ -118,7 +123,7 @@ BaseModel BaseModel::open(const std::string& model, const fs::path& out, const H
            option("resume", true), option("steps"));
   }
   const ModelStore& folder = base.folder_.emplace(path, callbacks, definition);
-  if (folder.is_packed()) {
+  if (!folder.architecture().family().takes_lora && folder.is_packed()) {
     refuse("{} is packed, and lacks the float weights that training needs: use the folder that it was exported from",
            base.name_);
   }
@@ -135,11 +140,32 @@ BaseModel BaseModel::kept_in(const fs::path& out, const std::shared_ptr<const De
   base.architecture_ = read_architecture(config, quote_path(out / kConfigFile), {}, definition);
   base.dtype_ = described_dtype(config);
   base.kept_tokenizer_ = load_tokenizer(out);
+  if (std::error_code ignored; fs::exists(out / kCarriedFile, ignored)) {
+    base.kept_carried_.emplace(out / kCarriedFile);
+  } else if (base.architecture_->multimodal() != nullptr) {
+    refuse("{} is missing, which holds the model's towers; a copy of the run's {} will do in its place",
+           quote_path(out / kCarriedFile), kWeightsFile);
+  }
   return base;
 }
 
 void BaseModel::keep(const fs::path& out, const Architecture& trained) const {
-  if (folder_) describe_model(out, trained, tokenizer(), {.base = address_, .dtype = dtype_});
+  if (!folder_) return;
+  describe_model(out, trained, tokenizer(), {.base = address_, .dtype = dtype_});
+  if (trained.lora()) return;
+  if (const std::vector<TensorToWrite> tensors = carried(); !tensors.empty() || trained.multimodal() != nullptr) {
+    write_safetensors(out / kCarriedFile, tensors);
+  }
+}
+
+std::vector<TensorToWrite> BaseModel::carried() const {
+  if (folder_) return folder_->carried();
+  if (!kept_carried_) return {};
+  std::vector<TensorToWrite> tensors;
+  for (const auto& [key, entry] : kept_carried_->entries()) {
+    if (architecture_->carries(key)) tensors.push_back(unchanged(*kept_carried_, key));
+  }
+  return tensors;
 }
 
 std::string BaseModel::fingerprint() const { return folder().base_fingerprint(); }
@@ -219,9 +245,14 @@ std::vector<int32_t> BaseModel::tokens_to_train(const Settings& settings, const 
 std::shared_ptr<const Architecture> BaseModel::architecture_for(const Settings& settings,
                                                                 std::optional<DType> frozen_dtype,
                                                                 const std::vector<int32_t>& tokens) const {
+  if (settings.lora == 0 && std::ranges::any_of(parameters_of(*architecture_), is_stored_as_codes)) {
+    refuse("{} is packed, and lacks the float weights that training all of it needs: add {}, or use its master weights",
+           name_, option("lora", 16));
+  }
   SettingValues changes = model_settings(settings);
   if (!architecture_->family().carries_state) changes["context"] = std::max(positions(), settings.context);
-  const Architecture model = architecture_->with(changes).with_trainable_tokens(tokens);
+  Architecture model = architecture_->with(changes).with_trainable_tokens(tokens);
+  if (settings.lora == 0) model = model.with_narrow_embeddings(false);
   for (const int32_t token : tokens) {
     if (token < 0 || token >= model.vocabulary()) refuse("the run trains token {}, which {} lacks", token, name_);
   }
@@ -234,7 +265,7 @@ void BaseModel::load_constants(Runtime& runtime, const Architecture& model) cons
   if (!tokens.empty()) write_token_selector(runtime, model.vocabulary(), tokens);
   std::vector<Parameter> streamed;
   for (const Parameter& parameter : parameters_of(model)) {
-    if (parameter.trainable) continue;
+    if (is_in_checkpoints(parameter, model)) continue;
     if (tokens.empty() || !is_token_table(parameter)) {
       streamed.push_back(parameter);
       continue;
@@ -250,7 +281,8 @@ void BaseModel::load_start(Runtime& runtime, const Architecture& model, uint64_t
   std::vector<Parameter> own;
   std::vector<Parameter> added;
   for (const Parameter& parameter : parameters_of(model)) {
-    if (parameter.trainable) (model.lora() || is_token_rows(parameter) ? added : own).push_back(parameter);
+    if (is_in_checkpoints(parameter, model))
+      (model.lora() || is_token_rows(parameter) ? added : own).push_back(parameter);
   }
   load_weights(runtime, own);
   initialize_weights(runtime, added, seed);

@@ -12,6 +12,11 @@
 
 namespace whelp {
 
+/// Those that train, and without LoRA the buffers too, since such a run goes on without its base.
+inline bool is_in_checkpoints(const Parameter& parameter, const Architecture& model) {
+  return parameter.trainable || (parameter.is_buffer && !model.lora());
+}
+
 /// The trained model that a run starts from, where the setting `model` names no preset.
 class BaseModel {
  public:
@@ -22,14 +27,16 @@ class BaseModel {
   /// What keep() left in a run's folder. It has no weights: those are in the run's checkpoints.
   static BaseModel kept_in(const std::filesystem::path& out, const std::shared_ptr<const Definition>& definition = {});
 
-  /// Writes all but the weights to a run's folder, so that its checkpoints are enough to go on from, unless they lack
-  /// frozen weights.
+  /// Writes all but the weights that it computes with to a run's folder, so that its checkpoints are enough to go on
+  /// from, unless they lack frozen weights.
   void keep(const std::filesystem::path& out, const Architecture& trained) const;
 
   /// What leads to the same model from anywhere, at any time: an absolute path, or a hub name with its commit.
   [[nodiscard]] const std::string& address() const { return address_; }
   /// bf16 or f16 if its files hold every matrix so, and else f32.
   [[nodiscard]] DType dtype() const { return dtype_; }
+  /// See ModelStore::carried.
+  [[nodiscard]] std::vector<TensorToWrite> carried() const;
   /// Differs if any weight does.
   [[nodiscard]] std::string fingerprint() const;
 
@@ -72,6 +79,7 @@ class BaseModel {
   std::optional<Architecture> architecture_;
   std::optional<ModelStore> folder_;
   std::unique_ptr<Tokenizer> kept_tokenizer_;
+  std::optional<SafetensorsFile> kept_carried_;
 };
 
 }  // namespace whelp

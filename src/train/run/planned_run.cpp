@@ -18,6 +18,12 @@
 namespace whelp {
 namespace {
 
+std::vector<Parameter> checkpointed_parameters(const Architecture& model) {
+  std::vector<Parameter> parameters = parameters_of(model);
+  std::erase_if(parameters, [&](const Parameter& parameter) { return !is_in_checkpoints(parameter, model); });
+  return parameters;
+}
+
 bool is_gpu(const Device& device) {
   return !device.info().id.starts_with("cpu") && !device.info().id.starts_with("reference");
 }
@@ -119,6 +125,19 @@ void tell_of_loss_scale(const PlannedRun& run, const RunRequest& request, const 
   }
 }
 
+void check_experts(const PlannedRun& run, const NoticeCallback& on_notice) {
+  const auto has_experts = [](const auto& parameters) {
+    return std::ranges::any_of(parameters, &Parameter::is_of_experts);
+  };
+  if (run.settings.router_aux_loss_coef > 0 && !has_experts(run.trained) && !has_experts(run.frozen)) {
+    refuse("router_aux_loss_coef is for a mixture of experts, and the model has none: leave it out");
+  }
+  if (run.model->lora() && has_experts(run.trained) && run.settings.lora_layout.empty()) {
+    notify(on_notice, "the experts' adapter is for peft 0.19 and later; for an earlier one, use {}",
+           option("lora_layout", "peft-0.18"));
+  }
+}
+
 void tell_of_ranks(const PlannedRun& run, const NoticeCallback& on_notice) {
   const auto& [group, data_parallel, available_bytes, host_bytes, obstacle] = run.rank;
   if (data_parallel.all_reduce == DataParallel::AllReduce::on_device) {
@@ -154,10 +173,12 @@ PlannedRun::PlannedRun(const RunRequest& request, TrainingData text, Device& tar
                             : request.architecture_for(settings, data.tokenizer().size())),
       trained(parameters_if(*model, true)),
       frozen(parameters_if(*model, false)),
+      checkpointed(checkpointed_parameters(*model)),
       sample(sample_options(settings, data, *examples.validation)),
       budget(memory_budget(rank.available_bytes, settings)),
       plans(fit_to_memory(device, *model, settings, wanted_step(*this, precision),
                           {budget, rank.host_bytes, checkpoint.has_value()}, on_notice)) {
+  check_experts(*this, on_notice);
   tell_of_ranks(*this, on_notice);
   if (checkpoint) check_checkpoint(*this, *checkpoint, on_notice);
   tell_of_loss_scale(*this, request, on_notice);

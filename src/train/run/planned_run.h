@@ -32,9 +32,11 @@ struct PlannedRun : RunSpec {
   std::optional<Checkpoint> checkpoint;
   std::vector<int32_t> trainable_tokens;
   std::shared_ptr<const Architecture> model;
-  /// The model's parameters. Only LoRA freezes any.
+  /// The model's parameters. Only LoRA freezes any but buffers.
   std::vector<Parameter> trained;
   std::vector<Parameter> frozen;
+  /// See is_in_checkpoints.
+  std::vector<Parameter> checkpointed;
   GenerateOptions sample;
   int64_t budget;
   RunPlans plans;

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "graph/passes/reductions.h"
+#include "models/balancing_loss.h"
 #include "models/loss.h"
 #include "models/trainable_tokens.h"
 #include "optim/loss_scaling.h"
@@ -24,6 +25,10 @@ constexpr const char* kDropoutKey = "dropout_key";
 constexpr const char* kTokenWeight = "token_weight";
 constexpr const char* kLearningRate = "lr";
 constexpr const char* kNorm = "norm";
+
+/// transformers' name for the balancing loss, and its default coefficient.
+constexpr const char* kBalancingMeasure = "aux_loss";
+constexpr double kUsualBalancing = 0.001;
 
 /// With no history a gradient's codes are all 0, so each pass finds the scales of one more link of a block's chain of
 /// matmuls.
@@ -72,19 +77,28 @@ struct Sources {
   std::vector<Value> weights, variables;
 };
 
+/// The balancing loss, unless there is none or it is only reported. `scale` is the loss scale.
+Seeded add_balancing(Graph& graph, double coefficient, Value scale) {
+  const Value loss = add_balancing_loss(graph);
+  if (!loss || coefficient == 0) return {};
+  return {loss, scale ? broadcast(scale * coefficient, loss.type()) : constant(graph, loss.type(), coefficient)};
+}
+
 /// Appends forward and backward, which leave the gradients in their variables, and returns those.
 std::vector<Gradient> add_gradients(Graph& graph, const Architecture& model, const StepConfig& config, int64_t pass) {
   const bool accumulate = pass > 0;
   graph.enable_dropout(kDropoutKey);
   Value seed = graph.input(kTokenWeight, {DType::f32, {1}});
-  if (const Value scale = loss_scale(graph, config)) seed = seed * scale;
+  const Value scale = loss_scale(graph, config);
+  if (scale) seed = seed * scale;
   const OutputHead head = add_forward(graph, model, config.micro_batch, true);
+  const Seeded balancing = add_balancing(graph, config.balancing_coefficient, scale);
 
   std::vector<Gradient> gradients = gradient_variables(graph);
   const auto [weights, variables] = Sources(graph, gradients);
   const std::vector<Value> values =
       add_loss_and_gradients(head, {model.vocabulary(), config.micro_batch.loss_chunk}, seed, weights,
-                             accumulate ? variables : std::span<const Value>{});
+                             accumulate ? variables : std::span<const Value>{}, balancing);
   for (size_t i = 0; i < values.size(); ++i) {
     graph.store(variables[i], values[i]);
     const auto own = std::ranges::find(gradients, variables[i].id(), [](const Gradient& g) { return g.value.id(); });
@@ -145,6 +159,20 @@ std::vector<std::string> measure_names(const Graph& graph) {
   return names;
 }
 
+/// For `count` tokens of each sequence, from its token `first` on: 1, or 0 for padding.
+std::vector<float> text_mask(const Batch& batch, int64_t first, int64_t count) {
+  std::vector<float> mask(batch.sequences() * count);
+  for (int64_t sequence = 0; sequence < batch.sequences(); ++sequence) {
+    std::fill_n(&mask[sequence * count], std::clamp<int64_t>(batch.text_length(sequence) - first, 0, count), 1.0F);
+  }
+  return mask;
+}
+
+double balancing_coefficient(const Settings& settings) {
+  if (settings.router_aux_loss_coef >= 0) return settings.router_aux_loss_coef;
+  return settings.has_base() ? 0 : kUsualBalancing;
+}
+
 }  // namespace
 
 StepConfig make_step_config(const Settings& settings, Precision precision) {
@@ -159,7 +187,8 @@ StepConfig make_step_config(const Settings& settings, Precision precision) {
           .checkpointing = {settings.recompute ? GradientCheckpointing::kAllBlocks : 0},
           .fp8 = precision.fp8,
           .rule = update_rule(settings),
-          .settings = settings};
+          .settings = settings,
+          .balancing_coefficient = balancing_coefficient(settings)};
 }
 
 std::vector<Plan> plan_step(Device& device, const Architecture& model, StepConfig config) {
@@ -203,13 +232,21 @@ StepFigures PendingStep::wait() && {
   }
   figures.loss /= static_cast<double>(label_count);
   for (Measure& measure : figures.measures) measure.mean /= static_cast<double>(label_count);
+  if (passes.front().balancing_loss) {
+    Measure& balancing = figures.measures.emplace_back(Measure{kBalancingMeasure});
+    for (PendingPass& pass : passes) balancing.mean += number(*pass.balancing_loss);
+  }
   figures.gradient_norm = number(norm);
   figures.skipped = std::isinf(figures.gradient_norm);
   return figures;
 }
 
 TrainingStep::TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config, ProcessGroup* group)
-    : runtime_(&runtime), group_(group), config_(config), measure_names_(measure_names(plans.front().graph)) {
+    : runtime_(&runtime),
+      group_(group),
+      config_(config),
+      measure_names_(measure_names(plans.front().graph)),
+      has_experts_(plans.front().graph.outputs.contains(port::kBalancingLoss)) {
   runtime.reserve(plans);
   // The update comes first, before any rank has settled on kernels of its own.
   Executable update =
@@ -255,6 +292,7 @@ size_t TrainingStep::plan_for(int64_t pass) const {
 std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t label_count, uint64_t key) {
   const int64_t sequences = config_.micro_batch.sequences;
   const int64_t length = config_.micro_batch.length;
+  const int64_t text_tokens = batch.text_tokens();
   std::vector<PendingPass> passes;
   last_stages_.assign(executables_.size(), {});
   const int64_t begin = config_.data_parallel.begin(batch.sequences());
@@ -270,15 +308,16 @@ std::vector<PendingPass> TrainingStep::run_passes(const Batch& batch, int64_t la
       const size_t plan = plan_for(std::ssize(passes));
       Executable& executable = executables_[plan];
       const Batch part = whole.chunk(start, length);
-      executable.write<int32_t>(port::kTokens, part.tokens);
-      executable.write<int32_t>(port::kPositions, part.positions);
+      write_text(executable, part.tokens, part.positions, part.lengths);
       executable.write_one(kTokenWeight, 1 / static_cast<float>(label_count));
       // Dropout numbers the tokens of every sequence's first chunk, then those of the second, and so on.
       const auto first_token = static_cast<uint32_t>(start * batch.sequences() + first * length);
       executable.write_one(kDropoutKey,
                            DropoutKey{static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32), first_token});
+      if (has_experts_) write_balancing_inputs(executable, text_mask(whole, start, length), text_tokens);
 
       PendingPass pass{run_with_targets(executable, part.targets, &last_stages_[plan])};
+      if (has_experts_) pass.balancing_loss.emplace(executable.read(port::kBalancingLoss));
       for (const std::string& name : measure_names_) {
         pass.measures.push_back(executable.read(std::string(kMeasurePrefix) + name));
       }

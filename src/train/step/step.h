@@ -32,6 +32,8 @@ struct StepConfig {
   DataParallel data_parallel;
   /// With it, the rows of trainable tokens leave `rule` for AdamW at this multiple of the learning rate.
   std::optional<float> token_lr_factor;
+  /// What the balancing loss of a mixture of experts is multiplied by. With 0 it is only reported.
+  double balancing_coefficient = 0;
 
   [[nodiscard]] Precision precision() const { return {micro_batch.precision, fp8}; }
   [[nodiscard]] int64_t context() const { return chunks * micro_batch.length; }
@@ -77,6 +79,8 @@ struct PendingPass {
   std::vector<PendingTensor> measures;
   /// If there are measures: they count the labelled tokens alone, and so never padding.
   std::vector<int32_t> targets;
+  /// Its part of the step's, if the model has experts.
+  std::optional<PendingTensor> balancing_loss;
 };
 
 /// A step that the device may still be working on.
@@ -97,8 +101,8 @@ class TrainingStep {
   TrainingStep(Runtime& runtime, std::span<const Plan> plans, const StepConfig& config, ProcessGroup* group = nullptr);
 
   /// Queues one step. The batch is that of all ranks, with at most micro_batches · micro_batch.sequences sequences for
-  /// each, of the config's context; how they are shared out changes nothing but rounding. `dropout` is a stream of this
-  /// step's own.
+  /// each, of the config's context; how they are shared out changes nothing but rounding, and a balancing loss.
+  /// `dropout` is a stream of this step's own.
   PendingStep run(const Batch& batch, float lr, Random dropout);
 
   /// Runs a plan again on its last inputs, and gives the seconds that each of its nodes took.
@@ -116,6 +120,7 @@ class TrainingStep {
   std::vector<Executable> executables_;
   std::vector<std::vector<size_t>> last_stages_;
   std::vector<std::string> measure_names_;
+  bool has_experts_;
   bool lacks_fp8_scales_ = false;
 };
 
