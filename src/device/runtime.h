@@ -41,6 +41,7 @@ class Executable {
     write(input, std::span(&value, 1));
   }
 
+  [[nodiscard]] bool has_input(const std::string& input) const { return inputs_.contains(input); }
   [[nodiscard]] const TensorType& input_type(const std::string& input) const;
 
   /// Each stage once.

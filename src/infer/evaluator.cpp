@@ -17,7 +17,7 @@ Batch chunk_of(const Batch& windows, int64_t first, int64_t length) {
   Batch chunk = Batch::blank(windows.sequences(), length);
   const int64_t count = std::min(length, windows.length - first);
   for (int64_t sequence = 0; sequence < windows.sequences(); ++sequence) {
-    for (const auto field : {&Batch::tokens, &Batch::positions, &Batch::targets}) {
+    for (const auto field : Batch::kFields) {
       std::copy_n(&(windows.*field)[sequence * windows.length + first], count, &(chunk.*field)[sequence * length]);
     }
   }
@@ -80,8 +80,7 @@ std::optional<Score> Evaluator::evaluate(const Examples& examples, const std::fu
     for (int64_t first = 0, end = labelled_length(windows); first < end; first += shape_.length) {
       if (cancelled && cancelled()) return std::nullopt;
       const Batch chunk = chunk_of(windows, first, shape_.length);
-      executable_.write<int32_t>(port::kTokens, chunk.tokens);
-      executable_.write<int32_t>(port::kPositions, chunk.positions);
+      write_text(executable_, chunk.tokens, chunk.positions, chunk.lengths);
       std::ranges::move(run_with_targets(executable_, chunk.targets), std::back_inserter(losses));
       collect_until(kLossesInFlight);
     }

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/mentions.h"
 #include "nn/activations.h"
+#include "nn/text_lengths.h"
 #include "quant/frozen_weights.h"
 
 namespace whelp {
@@ -49,6 +50,13 @@ Graph evaluation_graph(const Architecture& model, const PassShape& shape, std::o
     use_low_bit_matmuls(graph, CodeSource::weights);
   }
   return graph;
+}
+
+void write_text(Executable& executable, std::span<const int32_t> tokens, std::span<const int32_t> positions,
+                std::span<const int32_t> lengths) {
+  executable.write(port::kTokens, tokens);
+  executable.write(port::kPositions, positions);
+  if (executable.has_input(kTextLengthsInput)) executable.write(kTextLengthsInput, lengths);
 }
 
 }  // namespace whelp

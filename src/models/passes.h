@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "graph/functions.h"
 #include "models/architecture.h"
@@ -55,5 +56,10 @@ Value add_logits(Graph& graph, const Architecture& model, const PassShape& shape
 /// The logits and their loss, for run_with_targets. Without a form of the weights, each run quantizes the low-bit
 /// matrices, as in training.
 Graph evaluation_graph(const Architecture& model, const PassShape& shape, std::optional<WeightForm> weights = {});
+
+/// Writes the inputs that say what the text is: tokens, positions and, if the model asks, the lengths of their
+/// documents.
+void write_text(Executable& executable, std::span<const int32_t> tokens, std::span<const int32_t> positions,
+                std::span<const int32_t> lengths);
 
 }  // namespace whelp

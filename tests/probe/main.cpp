@@ -45,8 +45,7 @@ HostTensor logits_of(Device& device, const ModelStore& store, const HostTensor& 
   store.load_weights(runtime);
   Executable executable = runtime.load(plan);
   const Batch batch = batch_at(ids, 0);
-  executable.write<int32_t>(port::kTokens, batch.tokens);
-  executable.write<int32_t>(port::kPositions, batch.positions);
+  write_text(executable, batch.tokens, batch.positions, batch.lengths);
   executable.run();
   return executable.read(port::kLogits).wait();
 }

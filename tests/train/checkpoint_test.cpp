@@ -21,7 +21,7 @@ struct Student {
   }
 
   double step() {
-    const Batch batch{3, {1, 2, 3}, {0, 1, 2}, {2, 3, 4}};
+    const Batch batch{3, {1, 2, 3}, {0, 1, 2}, {2, 3, 4}, {3, 3, 3}};
     return TrainingStep(runtime, plans, config).run(batch, 0.1F, Random(0)).wait().loss;
   }
   void save(const std::filesystem::path& path, const RunState& state = {}) const {

@@ -126,6 +126,7 @@ class PackedRows : public Examples {
       while (passed < bounds.size() && bounds[passed] <= piece.start + i + 1) ++passed;
       batch.tokens[at + i] = ids[i];
       batch.positions[at + i] = i;
+      batch.lengths[at + i] = piece.length;
       if (passed % 2 == 1) batch.targets[at + i] = ids[i + 1];
     }
   }

@@ -41,6 +41,7 @@ class Windows : public Examples {
   void fill(Batch& batch, int64_t slot, int64_t first) const {
     const int64_t count = std::min(length_, label_count() - first);
     if (count <= 0) return;
+    batch.set_length(slot, count);
     tokens_.copy(first, std::span(batch.tokens).subspan(slot * length_, count));
     tokens_.copy(first + 1, std::span(batch.targets).subspan(slot * length_, count));
   }

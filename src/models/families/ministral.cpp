@@ -1,24 +1,12 @@
 // Ministral: a Mistral whose layer_types say which layers have the sliding window.
 
-#include "models/families/shared/transformer.h"
+#include "models/families/shared/mistral.h"
 
 namespace whelp::family {
-namespace {
 
-GgufLayout gguf(const TransformerConfig& config) {
-  return transformer_gguf("llama", config, {.rope_scaling = true, .any_head_size = true, .interleaved = true});
+Family ministral() {
+  return transformer_family("ministral", "Ministral", "MinistralForCausalLM",
+                            [](ConfigReader& file) { return read_mistral(file, true); });
 }
-
-ModelSpec read(ConfigReader& file) {
-  TransformerConfig config =
-      read_transformer(file, {.vocabulary = 32000, .context = 131072, .kv_heads = 8, .intermediate_size = 14336});
-  const int window = read_window(file, 4096);
-  config.windows = read_windows(file, config.layers, window, [&](int /*layer*/) { return window != 0; });
-  return transformer_model(config, pre_norm_block, gguf);
-}
-
-}  // namespace
-
-Family ministral() { return transformer_family("ministral", "Ministral", "MinistralForCausalLM", read); }
 
 }  // namespace whelp::family

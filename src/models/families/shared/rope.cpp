@@ -59,6 +59,12 @@ void slow_down(std::vector<double>& radians, const Rope::Long& long_rope, double
   std::ranges::transform(radians, long_rope.short_factors, radians.begin(), std::divides{});
 }
 
+void slow_down(std::vector<double>& radians, const Rope::Proportional& proportional, double theta) {
+  slow_down(radians, Rope::Linear{proportional.factor}, theta);
+  const auto turning = static_cast<int64_t>(proportional.share * static_cast<double>(radians.size()));
+  std::fill(radians.begin() + turning, radians.end(), 0);
+}
+
 double yarn_attention_factor(double factor, double weight = 1) { return 1 + 0.1 * weight * std::log(factor); }
 
 // Reading.
@@ -71,7 +77,8 @@ double at_least_one(std::string_view name, double value) {
 /// One object of RoPE's settings, which a refusal calls `name`.
 class Parameters {
  public:
-  Parameters(std::string name, json values) : name_(std::move(name)), values_(std::move(values)) {
+  Parameters(std::string name, json values, std::vector<const char*> family_keys = {})
+      : name_(std::move(name)), values_(std::move(values)), family_keys_(std::move(family_keys)) {
     if (!values_.is_null() && !values_.is_object()) refuse("{} cannot be {}", name_, excerpt(values_));
   }
 
@@ -98,7 +105,7 @@ class Parameters {
   }
 
   /// Those of the keys that it has.
-  [[nodiscard]] json picked(std::initializer_list<const char*> keys) const {
+  [[nodiscard]] json picked(const std::vector<const char*>& keys) const {
     json some = json::object();
     for (const char* key : keys) {
       if (has(key)) some[key] = values_[key];
@@ -112,6 +119,7 @@ class Parameters {
                                                         "factor",    kOriginalContext, kRotatedShare};
     for (const auto& item : values_.items()) {
       if (std::ranges::count(usual, item.key()) + std::ranges::count(own, item.key()) > 0) continue;
+      if (std::ranges::count(family_keys_, item.key()) > 0) continue;
       refuse("{} has the setting {}, which whelp does not know", name_, quote(item.key()));
     }
   }
@@ -123,13 +131,16 @@ class Parameters {
  private:
   std::string name_;
   json values_;
+  std::vector<const char*> family_keys_;
 };
 
 // transformers 4 has rope_theta and rope_scaling, and 5 has both in rope_parameters. whelp writes the older form, which
 // every version reads.
-Parameters parameters_in(const ConfigReader& file) {
+Parameters parameters_in(const ConfigReader& file, const RopeDefaults& defaults) {
   const char* key = member(file.file(), "rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
-  Parameters parameters(key, member(file.file(), key));
+  const json& given = member(file.file(), key);
+  const bool takes_default = given.is_null() && defaults.parameters != nullptr;
+  Parameters parameters(key, takes_default ? json::parse(defaults.parameters) : given, defaults.own_keys);
   if (const json& newer = member(file.file(), "rope_parameters"); !newer.empty() && newer != parameters.values()) {
     refuse("rope_scaling and rope_parameters differ; keep one of them");
   }
@@ -192,6 +203,14 @@ void expect_whole_heads(const ConfigReader& file, const Parameters& parameters) 
   for (const json* place : {&file.file(), &parameters.values()}) expect_setting(*place, kRotatedShare, {1, nullptr});
 }
 
+double read_rotated_share(ConfigReader& file, const Parameters& parameters, double otherwise) {
+  const double share = parameters.positive(kRotatedShare, read_number(file.file(), kRotatedShare, otherwise));
+  if (share > 1) refuse("{} must be at most 1, not {}", kRotatedShare, share);
+  file.expect(kRotatedShare, {share});
+  file.write(kRotatedShare, share);
+  return share;
+}
+
 Rope read_scaled(ConfigReader& file, const Parameters& parameters, int64_t context, double default_theta) {
   Rope rope = read_unscaled(file, parameters, "rope_theta", default_theta);
   if (parameters.type() == "linear") {
@@ -205,7 +224,6 @@ Rope read_scaled(ConfigReader& file, const Parameters& parameters, int64_t conte
   } else if (parameters.is_scaled()) {
     parameters.refuse_type(R"("default", "linear", "llama3" and "yarn")");
   }
-  expect_whole_heads(file, parameters);
   return rope;
 }
 
@@ -222,6 +240,7 @@ void read_long(ConfigReader& file, const Parameters& parameters, Rope& rope) {
   parameters.allow({"short_factor", "long_factor", "attention_factor"});
   // The one beside the parameters counts, even if it is only the default.
   const int64_t original = file.size(kOriginalContext, kPhiContext);
+  check_range(kOriginalContext, original, kMaxContext);
   if (original < 2) refuse("{} must be at least 2, not {}", kOriginalContext, original);
   expect_setting(parameters.values(), kOriginalContext, {original});
   rope.scaling =
@@ -232,21 +251,47 @@ void read_long(ConfigReader& file, const Parameters& parameters, Rope& rope) {
   rope.attention_factor = parameters.positive("attention_factor", std::sqrt(1 + std::log(factor) / std::log(original)));
   json written = parameters.picked({"short_factor", "long_factor", "factor", "attention_factor"});
   written["type"] = "longrope";
+  // A run that lengthens the context must not change what follows from it.
+  if (member(file.written(), "max_position_embeddings") != longest) written["factor"] = factor;
   file.write("rope_scaling", written);
 }
 
 Rope read_as_in_phi(ConfigReader& file, const Parameters& parameters, double default_theta) {
   Rope rope = read_unscaled(file, parameters, "rope_theta", default_theta);
-  rope.rotated_share = parameters.positive(kRotatedShare, read_number(file.file(), kRotatedShare, 1));
-  if (rope.rotated_share > 1) refuse("{} must be at most 1, not {}", kRotatedShare, rope.rotated_share);
-  file.expect(kRotatedShare, {rope.rotated_share});
-  file.write(kRotatedShare, rope.rotated_share);
+  rope.rotated_share = read_rotated_share(file, parameters, 1);
   // The first checkpoints have the other two names for it.
   if (parameters.type() == "longrope" || parameters.type() == "su" || parameters.type() == "yarn") {
     read_long(file, parameters, rope);
   } else if (parameters.is_scaled()) {
     parameters.refuse_type(R"("default" and "longrope")");
   }
+  return rope;
+}
+
+/// Those for full attention, and those for sliding windows.
+std::pair<Parameters, Parameters> by_layer_type(const json& values) {
+  const Parameters both("rope_parameters", values);
+  for (const auto& item : both.values().items()) {
+    if (item.key() == "full_attention" || item.key() == "sliding_attention") continue;
+    refuse("rope_parameters has the setting {}, which is no type of layer that whelp knows", quote(item.key()));
+  }
+  const auto of_type = [&](const char* type) {
+    return Parameters(fmt::format("rope_parameters.{}", type), member(both.values(), type));
+  };
+  return {of_type("full_attention"), of_type("sliding_attention")};
+}
+
+Rope read_proportional(const Parameters& parameters, double default_theta) {
+  parameters.allow({});
+  Rope rope{parameters.theta(default_theta)};
+  if (!parameters.is_scaled()) {
+    expect_setting(parameters.values(), kRotatedShare, {1, nullptr});
+    return rope;
+  }
+  if (parameters.type() != "proportional") parameters.refuse_type(R"("default" and "proportional")");
+  const double share = parameters.positive(kRotatedShare, 1);
+  if (share > 1) refuse("{} must be at most 1, not {}", kRotatedShare, share);
+  rope.scaling = Rope::Proportional{parameters.has("factor") ? parameters.factor() : 1, share};
   return rope;
 }
 
@@ -285,9 +330,33 @@ std::vector<double> Rope::frequencies(int64_t head_size) const {
 }
 
 Rope read_rope(ConfigReader& file, int64_t context, const RopeDefaults& defaults) {
-  const Parameters parameters = parameters_in(file);
-  return defaults.as_in_phi ? read_as_in_phi(file, parameters, defaults.theta)
-                            : read_scaled(file, parameters, context, defaults.theta);
+  const Parameters parameters = parameters_in(file, defaults);
+  if (defaults.as_in_phi) return read_as_in_phi(file, parameters, defaults.theta);
+  Rope rope = read_scaled(file, parameters, context, defaults.theta);
+  if (defaults.rotated_share == 0) {
+    expect_whole_heads(file, parameters);
+  } else {
+    rope.rotated_share = read_rotated_share(file, parameters, defaults.rotated_share);
+  }
+  if (json kept = parameters.picked(defaults.own_keys); !kept.empty()) {
+    kept.update(file.written().value("rope_scaling", json{{"rope_type", "default"}}));
+    file.write("rope_scaling", kept);
+  }
+  return rope;
+}
+
+void set_rope(nn::AttentionOptions& options, const Rope& rope, int64_t head_size) {
+  options.rotary_frequencies = rope.frequencies(head_size);
+  options.rotary_size = rope.rotated_size(head_size);
+  options.rotary_scale = rope.attention_factor;
+  options.query_growth = rope.query_growth.factor;
+  options.original_context = rope.query_growth.original_context;
+  if (const auto* scaling = std::get_if<Rope::Long>(&rope.scaling)) {
+    options.original_context = scaling->original_context;
+    options.long_frequencies = geometric_frequencies(options.rotary_size / 2, rope.theta);
+    std::ranges::transform(options.long_frequencies, scaling->long_factors, options.long_frequencies.begin(),
+                           std::divides{});
+  }
 }
 
 void check_rope(const Rope& rope, int64_t head_size) {
@@ -304,26 +373,40 @@ void check_rope(const Rope& rope, int64_t head_size) {
 }
 
 LayerRopes read_layer_ropes(ConfigReader& file, int64_t context, double full_theta, double sliding_theta) {
-  const Parameters both("rope_parameters", member(file.file(), "rope_parameters"));
-  for (const auto& item : both.values().items()) {
-    if (item.key() == "full_attention" || item.key() == "sliding_attention") continue;
-    refuse("rope_parameters has the setting {}, which is no type of layer that whelp knows", quote(item.key()));
-  }
-  const auto of_type = [&](const char* type) {
-    return Parameters(fmt::format("rope_parameters.{}", type), member(both.values(), type));
-  };
+  const json& both = member(file.file(), "rope_parameters");
+  const auto [newer, sliding] = by_layer_type(both);
   const Parameters older("rope_scaling", member(file.file(), "rope_scaling"));
-  if (!older.values().empty() && !both.values().empty()) refuse("keep only one of rope_scaling and rope_parameters");
-  const Parameters full = older.values().empty() ? of_type("full_attention") : older;
+  if (!older.values().empty() && !both.empty()) refuse("keep only one of rope_scaling and rope_parameters");
+  const Parameters full = older.values().empty() ? newer : older;
   // In these families transformers overlooks both `truncate` and `type`.
   expect_setting(full.values(), "truncate", {true});
   if (full.is_scaled() && !full.has("rope_type")) refuse("the RoPE scaling must name its type as rope_type");
 
-  const Parameters sliding = of_type("sliding_attention");
   if (sliding.is_scaled()) sliding.refuse_type(R"("default")");
+  expect_whole_heads(file, full);
   expect_whole_heads(file, sliding);
   return {read_scaled(file, full, context, full_theta),
           read_unscaled(file, sliding, "rope_local_base_freq", sliding_theta)};
+}
+
+LayerRopes read_proportional_ropes(ConfigReader& file, double full_theta, double sliding_theta) {
+  json both = member(file.file(), "rope_parameters");
+  if (both.is_null()) {
+    both = {{"full_attention", {{"rope_type", "proportional"}, {kRotatedShare, 0.25}, {"rope_theta", full_theta}}},
+            {"sliding_attention", {{"rope_type", "default"}, {"rope_theta", sliding_theta}}}};
+  }
+  for (const char* key : {"rope_scaling", kRotatedShare}) file.expect(key, {nullptr});
+  const auto [full, sliding] = by_layer_type(both);
+  if (sliding.is_scaled()) sliding.refuse_type(R"("default")");
+  file.write("rope_parameters", both);
+  return {read_proportional(full, full_theta), read_proportional(sliding, sliding_theta)};
+}
+
+void add_gguf_divisors(GgufLayout& layout, const Rope& rope, int64_t head_size) {
+  constexpr double kNeverTurns = 1e30;
+  std::vector<double>& divisors = layout.constants["rope_freqs.weight"] = Rope{rope.theta}.frequencies(head_size);
+  std::ranges::transform(divisors, rope.frequencies(head_size), divisors.begin(),
+                         [](double plain, double scaled) { return scaled == 0 ? kNeverTurns : plain / scaled; });
 }
 
 void add_gguf_rope(GgufLayout& layout, const Rope& rope, int64_t head_size, bool takes_divisors) {
@@ -340,8 +423,7 @@ void add_gguf_rope(GgufLayout& layout, const Rope& rope, int64_t head_size, bool
     layout.constants["rope_factors_long.weight"] = long_rope->short_factors;
   } else if (std::holds_alternative<Rope::Llama3>(rope.scaling)) {
     if (!takes_divisors) refuse_gguf(layout.architecture, "Llama 3's RoPE scaling");
-    std::vector<double>& divisors = layout.constants["rope_freqs.weight"] = Rope{rope.theta}.frequencies(head_size);
-    std::ranges::transform(divisors, rope.frequencies(head_size), divisors.begin(), std::divides{});
+    add_gguf_divisors(layout, rope, head_size);
   }
 }
 

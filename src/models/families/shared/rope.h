@@ -31,10 +31,16 @@ struct Rope {
     /// The blend begins and ends at whole pairs.
     bool truncate = true;
   };
-  /// LongRoPE within the original context, where each pair is slowed by its short factor.
+  /// LongRoPE. Each pair is slowed by its short factor, or by its long one in a text that outgrows the original
+  /// context.
   struct Long {
     std::vector<double> short_factors, long_factors;
     int64_t original_context = 0;
+  };
+  /// Like Linear, but only a `share` of the pairs turn at all: the fastest.
+  struct Proportional {
+    double factor = 1;
+    double share = 1;
   };
 
   /// How many of a head's first columns rotate.
@@ -43,12 +49,20 @@ struct Rope {
   [[nodiscard]] std::vector<double> frequencies(int64_t head_size) const;
 
   double theta = 10000;
-  std::variant<std::monostate, Linear, Llama3, Yarn, Long> scaling;
+  std::variant<std::monostate, Linear, Llama3, Yarn, Long, Proportional> scaling;
   /// Multiplies the rotated columns of both queries and keys.
   double attention_factor = 1;
   /// partial_rotary_factor
   double rotated_share = 1;
+  /// Llama 4's: queries grow with the logarithm of how many times the original context has passed.
+  struct QueryGrowth {
+    double factor = 0;
+    int64_t original_context = 0;
+  } query_growth;
 };
+
+/// Sets the options that are about rotating.
+void set_rope(nn::AttentionOptions& options, const Rope& rope, int64_t head_size);
 
 /// Phi-3's default for both its context and its original one.
 constexpr int64_t kPhiContext = 4096;
@@ -58,6 +72,12 @@ struct RopeDefaults {
   double theta = 10000;
   /// It follows partial_rotary_factor, and its only scaling is LongRoPE.
   bool as_in_phi = false;
+  /// If not 0, it follows partial_rotary_factor, and this is its default.
+  double rotated_share = 0;
+  /// Further keys of rope_parameters. They are written to rope_scaling as they are, where the family may read them.
+  std::vector<const char*> own_keys;
+  /// If not null, the JSON that stands in for absent rope_parameters.
+  const char* parameters = nullptr;
 };
 /// Refuses a kind of scaling that whelp lacks.
 Rope read_rope(ConfigReader& file, int64_t context, const RopeDefaults& defaults);
@@ -70,9 +90,14 @@ struct LayerRopes {
 };
 /// Also reads the older form: rope_theta and rope_scaling for full attention, and rope_local_base_freq.
 LayerRopes read_layer_ropes(ConfigReader& file, int64_t context, double full_theta, double sliding_theta);
+/// Of a family that has no older form, and whose only scaling is Rope::Proportional in full attention. Without
+/// rope_parameters, a quarter of the pairs turn there.
+LayerRopes read_proportional_ropes(ConfigReader& file, double full_theta, double sliding_theta);
 
 /// Adds its keys and tensors, or refuses. `takes_divisors` says that llama.cpp's code for the architecture can divide
 /// each pair's frequency by a number from the file.
 void add_gguf_rope(GgufLayout& layout, const Rope& rope, int64_t head_size, bool takes_divisors);
+/// Those numbers alone, for an architecture that always reads them.
+void add_gguf_divisors(GgufLayout& layout, const Rope& rope, int64_t head_size);
 
 }  // namespace whelp
