@@ -6,6 +6,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "core/arithmetic.h"
@@ -33,12 +34,14 @@ struct NamedType {
   std::string_view name;
   DType dtype;
 };
-constexpr std::array<NamedType, 6> kTypes{{{"F64", DType::f64},
+/// U8 is read as bytes, and never written.
+constexpr std::array<NamedType, 7> kTypes{{{"F64", DType::f64},
                                            {"F32", DType::f32},
                                            {"F16", DType::f16},
                                            {"BF16", DType::bf16},
                                            {"I32", DType::i32},
-                                           {"I8", DType::i8}}};
+                                           {"I8", DType::i8},
+                                           {"U8", DType::i8}}};
 
 std::optional<DType> dtype_named(std::string_view name) {
   const auto* found = std::ranges::find(kTypes, name, &NamedType::name);
@@ -205,6 +208,15 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : path_(path
     }
   }
   check_tiling(entries_, data, source);
+}
+
+void SafetensorsFile::rename(const std::function<std::string(const std::string&)>& name_of) {
+  for (const auto& [old_name, entry] : std::exchange(entries_, {})) {
+    const std::string name = name_of(old_name);
+    if (!name.empty() && !entries_.emplace(name, entry).second) {
+      refuse("{} has the tensor {} under another name too", quote_path(path_), quote(old_name));
+    }
+  }
 }
 
 bool SafetensorsFile::matches_checksum() const {

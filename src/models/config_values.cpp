@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "io/json.h"
+#include "io/messages.h"
 
 namespace whelp {
 
@@ -67,6 +68,19 @@ bool read_flag(const json& file, const char* key, bool otherwise) {
 void expect_setting(const json& file, const char* key, const std::vector<json>& understood) {
   if (!file.contains(key) || std::ranges::find(understood, file[key]) != understood.end()) return;
   refuse("{} is {}, but whelp computes only with {}", key, excerpt(file[key]), excerpt(understood.front()));
+}
+
+void check_keys(const json& object, std::string_view what, std::initializer_list<std::string_view> required,
+                std::initializer_list<std::string_view> optional) {
+  if (!object.is_object()) refuse("{} cannot be {}", what, excerpt(object));
+  for (const auto& item : object.items()) {
+    if (std::ranges::count(required, item.key()) + std::ranges::count(optional, item.key()) > 0) continue;
+    refuse("{} has the setting {}, which whelp does not know; remove it, unless the model needs it", what,
+           quote(item.key()));
+  }
+  for (const std::string_view key : required) {
+    if (!object.contains(key)) refuse("{} lacks the setting {}", what, key);
+  }
 }
 
 double shortest(float value) { return json::parse(fmt::format("{}", value)).get<double>(); }

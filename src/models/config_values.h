@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
@@ -29,6 +30,10 @@ bool read_flag(const nlohmann::json& file, const char* key, bool otherwise);
 
 /// Refuses any other value. A setting that is absent has transformers' default, which is what whelp computes.
 void expect_setting(const nlohmann::json& file, const char* key, const std::vector<nlohmann::json>& understood);
+
+/// Of an object within a config, which a refusal calls `what`.
+void check_keys(const nlohmann::json& object, std::string_view what, std::initializer_list<std::string_view> required,
+                std::initializer_list<std::string_view> optional);
 
 /// 0.2, and not 0.20000000298023224.
 double shortest(float value);

@@ -23,8 +23,15 @@ class Matrix {
       : graph_(&graph), parameter_(std::move(parameter)), source_(source) {}
 
   [[nodiscard]] const Quantization& quantization() const { return parameter_.quantization; }
+  [[nodiscard]] bool is_trained() const { return parameter_.trainable; }
   [[nodiscard]] int heads() const { return static_cast<int>(parameter_.matrices()); }
   [[nodiscard]] int bits() const { return source_ == CodeSource::variables ? bits_of(quantization().weights) : 8; }
+
+  /// For a few tokens, reading the packed codes once is faster than unpacking them.
+  [[nodiscard]] bool suits_dots(const Codes& x) const {
+    return quantization().weights == WeightFormat::bitnet && source_ == CodeSource::variables &&
+           x.codes.rows() <= op::Gemv::kMostRows && x.codes.columns() <= op::IntegerMatmul::kExactTerms;
+  }
 
   Codes packed() {
     if (packed_.codes) return packed_;
@@ -54,7 +61,10 @@ class Matrix {
   /// For the gradient of the other side.
   Value floats() {
     if (quantization().master_gradient) return (*graph_)[parameter_.value];
-    if (!floats_) floats_ = dequantize(codes(), 0, dtype(), columns());
+    if (floats_) return floats_;
+    // Unpacking a frozen matrix again costs less than keeping its codes from the forward pass.
+    if (!is_trained()) codes_ = {};
+    floats_ = dequantize(codes(), 0, dtype(), columns());
     return floats_;
   }
 
@@ -75,8 +85,9 @@ class Rewriter {
   Rewriter(Graph& graph, CodeSource source) : graph_(graph) {
     for (const Parameter& parameter : graph.parameters) {
       if (parameter.quantization.weights == WeightFormat::floats) continue;
-      matrices_.try_emplace(parameter.value, graph, parameter, source);
-      if (source == CodeSource::weights) continue;
+      const CodeSource own = parameter.trainable ? source : CodeSource::variables;
+      matrices_.try_emplace(parameter.value, graph, parameter, own);
+      if (own == CodeSource::weights) continue;
       std::erase_if(graph.variables, [&](const auto& variable) { return variable.second == parameter.value; });
     }
   }
@@ -100,15 +111,25 @@ class Rewriter {
  private:
   struct Rounded {
     Codes codes;
-    int offset;
+    CodeRange range;
+    /// The gradient of a low-bit matrix reads it. That of a LoRA beside a frozen one reads the floats.
+    bool is_read_back;
   };
+
+  /// Matrices that share an input share its codes too.
+  Codes codes_of(ValueId input, const Matrix& matrix) {
+    const CodeRange range = matrix.quantization().inputs;
+    const auto known = inputs_.find(input);
+    if (known != inputs_.end() && known->second.range == range) return known->second.codes;
+    const Rounded rounded{quantize(graph_[input], range), range, matrix.is_trained()};
+    return inputs_.insert_or_assign(input, rounded).first->second.codes;
+  }
 
   void append_integer_matmul(const Node& node) {
     Matrix& matrix = matrices_.at(node.inputs[1]);
     const CodeRange range = matrix.quantization().inputs;
     const Value result = graph_[node.outputs[0]];
-    const Codes x = quantize(graph_[node.inputs[0]], range);
-    inputs_.insert_or_assign(node.inputs[0], Rounded{x, range.offset()});
+    const Codes x = codes_of(node.inputs[0], matrix);
 
     if (const auto* dots = node.op.as<op::NeuronDots>()) {
       neuron_dots(x, matrix.packed(), {dots->heads, matrix.bits()}, result.dtype(),
@@ -120,8 +141,12 @@ class Rewriter {
           (!plain->transpose_b && matrix.heads() > 1)) {
         fail("a low-bit matmul takes no bias and no transposed input, and cannot sum over matrices");
       }
-      integer_matmul(x, plain->transpose_b ? matrix.codes() : matrix.transposed(), {matrix.heads(), range.offset()},
-                     result.dtype());
+      if (plain->transpose_b && matrix.suits_dots(x)) {
+        neuron_dots(x, matrix.packed(), {1, matrix.bits()}, result.dtype(), {});
+      } else {
+        integer_matmul(x, plain->transpose_b ? matrix.codes() : matrix.transposed(), {matrix.heads(), range.offset()},
+                       result.dtype());
+      }
     } else {
       integer_matmul(x, matrix.codes(), {node.op.as<op::HeadMatmul>()->heads, range.offset()}, result.dtype(), true);
     }
@@ -131,8 +156,9 @@ class Rewriter {
     for (ValueId& id : node.inputs) {
       if (const auto matrix = matrices_.find(id); matrix != matrices_.end()) {
         id = matrix->second.floats().id();
-      } else if (const auto input = inputs_.find(id); input != inputs_.end()) {
-        id = dequantize(input->second.codes, input->second.offset, graph_[id].dtype(), graph_[id].columns()).id();
+      } else if (const auto input = inputs_.find(id); input != inputs_.end() && input->second.is_read_back) {
+        id = dequantize(input->second.codes, input->second.range.offset(), graph_[id].dtype(), graph_[id].columns())
+                 .id();
       }
     }
   }

@@ -6,7 +6,7 @@ namespace whelp {
 
 /// Where a graph gets the codes of its low-bit matrices.
 enum class CodeSource : uint8_t {
-  /// It quantizes the master weights in each run.
+  /// It quantizes the master weights in each run, but for those of frozen matrices.
   weights,
   /// The variables below hold them packed, and the float matrices leave the graph.
   variables,

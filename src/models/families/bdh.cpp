@@ -101,19 +101,6 @@ bool has_low_bits(const SettingValues& run) {
   return std::ranges::any_of(kMatrices, [&](const auto& matrix) { return format_of(matrix.name, run) != "float"; });
 }
 
-void check_keys(const json& object, std::string_view what, std::initializer_list<std::string_view> required,
-                std::initializer_list<std::string_view> optional) {
-  if (!object.is_object()) refuse("{} cannot be {}", what, excerpt(object));
-  for (const auto& item : object.items()) {
-    if (std::ranges::count(required, item.key()) + std::ranges::count(optional, item.key()) > 0) continue;
-    refuse("{} has the setting {}, which whelp does not know; remove it, unless the model needs it", what,
-           quote(item.key()));
-  }
-  for (const std::string_view key : required) {
-    if (!object.contains(key)) refuse("{} lacks the setting {}", what, key);
-  }
-}
-
 Quantization stored_quantization(const json& formats, std::string_view matrix) {
   if (!formats.contains(matrix)) return {};
   const json& entry = formats[matrix];
