@@ -66,7 +66,7 @@ class Scope : Handle {
   explicit Scope(const Handle& handle) : Handle(handle) {}
 };
 
-/// A row of numbers for each token. Only attention lets a token see another.
+/// A row of numbers for each token. Only attention, the convolution and the delta rule let a token see another.
 class [[nodiscard]] Value : Handle {
  public:
   [[nodiscard]] int64_t width() const;
@@ -130,12 +130,28 @@ struct StackedLinearOptions {
 Value stacked_linear(const Scope& scope, const Value& x, const std::vector<Projection>& projections,
                      const StackedLinearOptions& options = {});
 
+struct ExpertOptions {
+  int experts = 8;
+  /// The experts that each token uses.
+  int top_k = 2;
+  /// Of one expert.
+  int64_t intermediate_size = 0;
+  /// A token's weights are divided by their sum.
+  bool normalize = true;
+  float deviation = 0.02F;
+};
+/// Sparse SwiGLU MLPs. The router `scope / "gate"` gives each token a softmax over the experts, and the result is the
+/// sum of the likeliest ones' results, weighted by it. No token is dropped. Training reports the load-balancing loss.
+Value mixture_of_experts(const Scope& scope, const Value& x, const ExpertOptions& options);
+
 Value layer_norm(const Scope& scope, const Value& x, float epsilon = 1e-5F, bool bias = true);
 /// It scales by offset + weight, which starts at 1. Gemma's offset is 1.
 Value rms_norm(const Scope& scope, const Value& x, float epsilon = 1e-5F, float offset = 0);
 /// These two have no parameters.
 Value layer_norm(const Value& x, float epsilon = 1e-5F);
 Value rms_norm(const Value& x, float epsilon = 1e-5F);
+/// silu(gate) · the rms_norm of each head of x. The heads share its weight.
+Value gated_rms_norm(const Scope& scope, const Value& x, const Value& gate, int heads, float epsilon = 1e-5F);
 
 struct AttentionOptions {
   int heads = 1;
@@ -159,12 +175,42 @@ struct AttentionOptions {
   int64_t rotary_size = 0;
   /// Multiplies the rotated columns of both queries and keys, as YaRN and LongRoPE do.
   double rotary_scale = 1;
+  /// The context that the next two count from.
+  int64_t original_context = 0;
+  /// LongRoPE: the frequencies for every token of a text that is longer than that.
+  std::vector<double> long_frequencies;
+  /// As in Llama 4: the rotated columns of queries are multiplied by 1 + this · ln(1 + ⌊position / original_context⌋).
+  double query_growth = 0;
 };
 /// Each token attends to itself and to those before it in its document. The result is as wide as the queries.
 Value causal_attention(const Scope& scope, const Value& queries, const Value& keys, const Value& values,
                        const AttentionOptions& options);
 /// Likewise, with the three side by side in one value, which is faster.
 Value causal_attention(const Scope& scope, const Value& qkv, const AttentionOptions& options);
+
+struct ConvolutionOptions {
+  /// The tokens that one sees, itself among them: from 2 to 4.
+  int taps = 4;
+  bool bias = false;
+  /// The result goes through SiLU.
+  bool silu = false;
+};
+/// A depthwise convolution over each token and those before it in its document. The weight is [width, 1, taps], as in
+/// torch.nn.Conv1d.
+Value causal_convolution(const Scope& scope, const Value& x, const ConvolutionOptions& options = {});
+
+struct DeltaRuleOptions {
+  /// The heads of queries and keys, which must divide those of values; 0 means as many.
+  int key_heads = 0;
+  /// Of such a head; 0 means as large as a head of values. Neither may be above 128.
+  int64_t key_size = 0;
+};
+/// Gated DeltaNet's linear attention (Yang et al., 2024), over queries, keys and values that lie side by side. `a` and
+/// `b` have a column for each head of values. At each token a head's state is multiplied by
+/// exp(−exp(A_log) · softplus(a + dt_bias)), and then what it holds for the key moves towards the value by sigmoid(b).
+/// A_log and dt_bias are the layer's parameters. Queries and keys are normalized. The result is as wide as the values.
+Value gated_delta_rule(const Scope& scope, const Value& qkv, const Value& a, const Value& b,
+                       const DeltaRuleOptions& options = {});
 
 /// Only training drops anything.
 Value dropout(const Value& x, float rate);

@@ -104,17 +104,20 @@ void bind_attention(nb::module_& module, const char* description, const auto&...
       [](const Scope& scope, const Inputs&... inputs, int heads, std::optional<int> kv_heads, float dropout,
          std::optional<double> base, const std::optional<std::vector<double>>& frequencies, std::optional<int> window,
          bool qk_norm, float eps, float offset, std::optional<double> scale, std::optional<int64_t> rotary_size,
-         double rotary_scale) {
+         double rotary_scale, std::optional<int64_t> original_context,
+         const std::optional<std::vector<double>>& long_frequencies, double query_growth) {
         if (scale == 0) throw nb::value_error("scale must be above 0, or None for 1 / sqrt(a head's size)");
         return nn::causal_attention(
             scope, inputs...,
             {heads, kv_heads.value_or(0), dropout, base.value_or(0), frequencies.value_or(std::vector<double>{}),
-             window.value_or(0), qk_norm, eps, offset, scale.value_or(0), rotary_size.value_or(0), rotary_scale});
+             window.value_or(0), qk_norm, eps, offset, scale.value_or(0), rotary_size.value_or(0), rotary_scale,
+             original_context.value_or(0), long_frequencies.value_or(std::vector<double>{}), query_growth});
       },
       "scope"_a, names..., nb::kw_only(), "heads"_a, "kv_heads"_a = nb::none(), "dropout"_a = 0.0,
       "rotary_base"_a = nb::none(), "rotary_frequencies"_a = nb::none(), "window"_a = nb::none(), "qk_norm"_a = false,
       "qk_norm_eps"_a = kEps, "qk_norm_offset"_a = 0.0, "scale"_a = nb::none(), "rotary_size"_a = nb::none(),
-      "rotary_scale"_a = 1.0, description);
+      "rotary_scale"_a = 1.0, "original_context"_a = nb::none(), "long_frequencies"_a = nb::none(),
+      "query_growth"_a = 0.0, description);
 }
 
 void bind_layers(nb::module_& module) {
@@ -156,6 +159,13 @@ void bind_layers(nb::module_& module) {
       },
       "scope"_a, "x"_a, "outputs"_a, nb::kw_only(), "bias"_a = true, "std"_a = kStd,
       R"(Transposed linear layers side by side, as with {"gate_proj": n, "up_proj": n}; one matmul where that is faster.)");
+  module.def(
+      "mixture_of_experts",
+      [](const Scope& scope, const Value& x, int experts, int top_k, int64_t size, bool normalize, float deviation) {
+        return nn::mixture_of_experts(scope, x, {experts, top_k, size, normalize, deviation});
+      },
+      "scope"_a, "x"_a, nb::kw_only(), "experts"_a, "top_k"_a, "intermediate_size"_a, "normalize"_a = true,
+      "std"_a = kStd, "SwiGLU MLPs, of which a router chooses and weights top_k for each token.");
 
   module.def("layer_norm", nb::overload_cast<const Scope&, const Value&, float, bool>(nn::layer_norm), "scope"_a, "x"_a,
              nb::kw_only(), "eps"_a = kEps, "bias"_a = true);
@@ -165,6 +175,8 @@ void bind_layers(nb::module_& module) {
              nb::kw_only(), "eps"_a = kEps, "offset"_a = 0.0, "It scales by offset + weight, which starts at 1.");
   module.def("rms_norm", nb::overload_cast<const Value&, float>(nn::rms_norm), "x"_a, nb::kw_only(), "eps"_a = kEps,
              "Without a scope it has no parameters.");
+  module.def("gated_rms_norm", nn::gated_rms_norm, "scope"_a, "x"_a, "gate"_a, nb::kw_only(), "heads"_a, "eps"_a = kEps,
+             "silu(gate) * the rms_norm of each head of x.");
 
   bind_attention<Value>(module, "With queries, keys and values side by side, which is faster.", "qkv"_a);
   bind_attention<Value, Value, Value>(module, "Each token attends to itself and to those before it.", "queries"_a,
@@ -172,6 +184,25 @@ void bind_layers(nb::module_& module) {
   module.def("dropout", nn::dropout, "x"_a, "p"_a, "Only training drops anything.");
   module.def("checkpoint", nn::checkpoint, "x"_a, "Marks a block's result, which gradient checkpointing keeps.");
   module.def("named", nn::named, "scope"_a, "x"_a, "Marks a value that Model.activations can give out.");
+}
+
+void bind_recurrent_layers(nb::module_& module) {
+  module.def(
+      "causal_convolution",
+      [](const Scope& scope, const Value& x, int taps, bool bias, bool silu) {
+        return nn::causal_convolution(scope, x, {taps, bias, silu});
+      },
+      "scope"_a, "x"_a, nb::kw_only(), "taps"_a = nn::ConvolutionOptions{}.taps, "bias"_a = false, "silu"_a = false,
+      "A depthwise convolution over each token and the few before it.");
+  module.def(
+      "gated_delta_rule",
+      [](const Scope& scope, const Value& qkv, const Value& a, const Value& b, std::optional<int> key_heads,
+         std::optional<int64_t> key_size) {
+        return nn::gated_delta_rule(scope, qkv, a, b, {key_heads.value_or(0), key_size.value_or(0)});
+      },
+      "scope"_a, "qkv"_a, "a"_a, "b"_a, nb::kw_only(), "key_heads"_a = nb::none(), "key_size"_a = nb::none(),
+      "Gated DeltaNet's linear attention. For each head of values, a sets how much it forgets and b how much it "
+      "writes.");
 }
 
 void bind_functions(nb::module_& module) {
@@ -199,6 +230,7 @@ void bind_functions(nb::module_& module) {
 void bind_nn(nb::module_& module) {
   bind_handles(module);
   bind_layers(module);
+  bind_recurrent_layers(module);
   bind_functions(module);
 }
 

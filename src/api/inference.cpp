@@ -220,7 +220,8 @@ std::vector<float> Inference::logits(std::span<const int32_t> tokens, const Stop
     for (int64_t first = 0; first < std::ssize(tokens) && !stopped(); first += decoder.scored_tokens()) {
       const int64_t count = std::min(decoder.scored_tokens(), std::ssize(tokens) - first);
       decoder.make_room({0, first, first + count}, std::ssize(tokens));
-      const HostTensor padded = decoder.score(0, static_cast<int32_t>(first), tokens.subspan(first, count));
+      const HostTensor padded =
+          decoder.score(0, static_cast<int32_t>(first), tokens.subspan(first, count), std::ssize(tokens));
       for (int64_t row = 0; row < count; ++row) {
         const std::span own = padded.as<float>().subspan(row * padded.type.columns(), form_.classes);
         logits.insert(logits.end(), own.begin(), own.end());

@@ -18,6 +18,7 @@ namespace {
 using Kind = Decoding::Kind;
 
 constexpr int32_t kPaddingPosition = -1;
+constexpr int32_t kPaddingRow = -1;
 
 int64_t power_of_two_from(int64_t count) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))); }
 
@@ -37,8 +38,20 @@ Graph graph_in_form(const Architecture& model, const ModelMemory& memory, const 
                          .weights = form.weights,
                          .classes = form.classes,
                          .cache = cache,
+                         .state_rows = memory.has_pooled_state() ? StateRows(form.slots).size() : 0,
                          .slot = slot,
                          .sparse = steps && memory.has_state() && !form.dense});
+}
+
+/// A kernel may read and write any row of a pool of states, so that cannot be cut into pieces.
+void check_state_pools(const Graph& pass, const DeviceInfo& device) {
+  for (const Node& node : pass.nodes) {
+    if (!node.op.is<op::CachedDeltaRule>()) continue;
+    const int64_t bytes = pass.values[node.inputs[op::CachedDeltaRule::kPool]].type.bytes();
+    if (bytes <= device.max_tensor_bytes) continue;
+    refuse("a layer's recurrent states need {} MiB, but a tensor on {} holds {} MiB at most; use a smaller {}",
+           bytes >> 20, device.id, device.max_tensor_bytes >> 20, option("batch_size"));
+  }
 }
 
 }  // namespace
@@ -49,8 +62,10 @@ std::vector<Plan> largest_decoding_plans(Device& device, const Architecture& mod
   const auto graph = [&](Kind kind, int64_t size, int slot) {
     return graph_in_form(model, memory, form, blocks.size(), kind, size, slot);
   };
+  Graph prefill = graph(Kind::prefill, std::min(form.longest_chunk, model.context()), 0);
+  check_state_pools(prefill, device.info());
   std::vector<Plan> plans;
-  plans.emplace_back(device, graph(Kind::prefill, std::min(form.longest_chunk, model.context()), 0));
+  plans.emplace_back(device, std::move(prefill));
   for (int slot = 0; slot < (memory.has_state() ? form.slots : 1); ++slot) {
     const Graph step = graph(Kind::step, memory.has_state() ? 1 : form.slots, slot);
     plans.emplace_back(device, step);
@@ -85,6 +100,7 @@ Decoder::Decoder(Runtime& runtime, const Architecture& model, const DecodingForm
       form_(form),
       memory_(memory_of(model)),
       blocks_(memory_.windows(), limits_of(model, form), form.first_cache_tokens),
+      states_(form.slots),
       recent_(form.slots) {}
 
 int64_t Decoder::capacity() const {
@@ -93,9 +109,10 @@ int64_t Decoder::capacity() const {
 
 std::chrono::steady_clock::time_point Decoder::now() const { return std::chrono::steady_clock::now() - compiling_; }
 
-bool Decoder::can_resume(int slot, int64_t held, int64_t position) const {
-  const bool state_fits = !memory_.has_state() || position == held || position == 0;
-  return state_fits && blocks_.can_resume(slot, position);
+int64_t Decoder::resumable(int slot, int64_t held, int64_t wanted) const {
+  const bool is_recurrent = memory_.has_state() || memory_.has_pooled_state();
+  const int64_t position = is_recurrent && wanted != held ? states_.snapshot(slot) : wanted;
+  return position <= wanted && blocks_.can_resume(slot, position) ? position : 0;
 }
 
 void Decoder::make_room(const SlotTokens& pass, int64_t expected_tokens) {
@@ -166,7 +183,16 @@ void Decoder::write_tables(Executable& target, int64_t rows, std::span<const Slo
   }
 }
 
-Executable& Decoder::feed(const Key& key, int slot, int32_t position, std::span<const int32_t> tokens) {
+void Decoder::write_state_slots(Executable& target, int64_t rows, std::span<const SlotTokens> passes) const {
+  if (!memory_.has_pooled_state()) return;
+  std::vector<int32_t> slots(2 * rows, kPaddingRow);
+  auto row = slots.begin();
+  for (const SlotTokens& pass : passes) row = std::ranges::copy(states_.rows_for(pass), row).out;
+  target.write<int32_t>(port::kStateSlots, slots);
+}
+
+Executable& Decoder::feed(const Key& key, int slot, int32_t position, std::span<const int32_t> tokens,
+                          int64_t text_length) {
   if (tokens.empty() || std::ssize(tokens) > std::min(key.size, capacity() - position)) {
     fail("a chunk of {} cannot take {} tokens at position {}", key.size, tokens.size(), position);
   }
@@ -174,6 +200,7 @@ Executable& Decoder::feed(const Key& key, int slot, int32_t position, std::span<
   make_room(pass);
   // Even a new sequence needs this: only a fold clears the recent tokens.
   fold_recent_tokens(slot);
+  if (position == 0) states_.drop_snapshot(slot);
   std::vector<int32_t> padded(tokens.begin(), tokens.end());
   std::vector<int32_t> positions(tokens.size());
   std::iota(positions.begin(), positions.end(), position);
@@ -181,9 +208,9 @@ Executable& Decoder::feed(const Key& key, int slot, int32_t position, std::span<
   positions.resize(key.size, kPaddingPosition);
 
   Executable& chunk = executable(key);
-  chunk.write<int32_t>(port::kTokens, padded);
-  chunk.write<int32_t>(port::kPositions, positions);
+  write_text(chunk, padded, positions, std::vector(key.size, static_cast<int32_t>(std::max(text_length, pass.end))));
   write_tables(chunk, 1, {&pass, 1});
+  write_state_slots(chunk, 1, {&pass, 1});
   return chunk;
 }
 
@@ -216,11 +243,12 @@ void Decoder::write_cursors(const Key& key, int64_t rows, std::span<const Cursor
   runtime_->write(variables.seen, seen);
 }
 
-PendingTokens Decoder::prefill(const Cursor& cursor, std::span<const int32_t> tokens, bool with_logits) {
+PendingTokens Decoder::prefill(const Cursor& cursor, std::span<const int32_t> tokens, bool with_logits,
+                               int64_t text_length) {
   batch_.clear();
   const auto last = static_cast<int32_t>(tokens.size()) - 1;
   const Key key = key_for(Kind::prefill, std::ssize(tokens), cursor.slot);
-  Executable& chunk = feed(key, cursor.slot, cursor.position - last, tokens);
+  Executable& chunk = feed(key, cursor.slot, cursor.position - last, tokens, text_length);
   chunk.write_one(port::kPredicted, last);
   chunk.write_one(port::kSampling, cursor.sampling);
   write_cursors(key, 1, {&cursor, 1});
@@ -230,8 +258,8 @@ PendingTokens Decoder::prefill(const Cursor& cursor, std::span<const int32_t> to
   return sampled;
 }
 
-HostTensor Decoder::score(int slot, int32_t position, std::span<const int32_t> tokens) {
-  Executable& chunk = feed(key_for(Kind::scores, std::ssize(tokens), slot), slot, position, tokens);
+HostTensor Decoder::score(int slot, int32_t position, std::span<const int32_t> tokens, int64_t text_length) {
+  Executable& chunk = feed(key_for(Kind::scores, std::ssize(tokens), slot), slot, position, tokens, text_length);
   run_chunk(chunk, slot, position + std::ssize(tokens));
   return chunk.read(port::kLogits).wait();
 }
@@ -262,6 +290,7 @@ void Decoder::prepare_step() {
     Executable& step = executable(group.key);
     step.write<Sampling>(port::kSampling, group.settings);
     write_tables(step, group.key.size, group.next);
+    write_state_slots(step, group.key.size, group.next);
     group.written_version = blocks_.version();
   }
 }
@@ -278,7 +307,11 @@ PendingTokens Decoder::step(bool with_logits) {
     }
     step.run();
     sampled.add(step, group.next.size(), with_logits);
-    for (SlotTokens& pass : group.next) pass.begin = pass.end++;
+    for (SlotTokens& pass : group.next) {
+      // It has read the snapshot, and the next step must read what it wrote.
+      if (pass.begin == states_.snapshot(pass.slot)) group.written_version.reset();
+      pass.begin = pass.end++;
+    }
   }
   return sampled;
 }

@@ -11,6 +11,7 @@
 #include "core/sampling.h"
 #include "device/runtime.h"
 #include "infer/decoding_graph.h"
+#include "infer/state_rows.h"
 
 namespace whelp {
 
@@ -79,7 +80,7 @@ class CacheFull : public InputError {
   using InputError::InputError;
 };
 
-/// Runs a model over sequences that each have a slot: a block table for the KV cache, a state, or both, as the layers
+/// Runs a model over sequences that each have a slot: a block table for the KV cache, states, or both, as the layers
 /// declare. What a slot holds is for the caller to know: tokens go on from the position that they are given, and
 /// position 0 starts afresh. Whatever takes tokens takes blocks for them, grows the cache if it must, and may throw
 /// CacheFull. Plans come in sizes that are powers of two, and each is compiled when it is first needed.
@@ -98,8 +99,12 @@ class Decoder {
   /// A clock that stands still while plans are compiled.
   [[nodiscard]] std::chrono::steady_clock::time_point now() const;
 
-  /// Whether a slot that holds so many tokens can go on from one of its positions.
-  [[nodiscard]] bool can_resume(int slot, int64_t held, int64_t position) const;
+  /// The last position up to `wanted` from which a slot that holds so many tokens can go on. It may be 0.
+  [[nodiscard]] int64_t resumable(int slot, int64_t held, int64_t wanted) const;
+  /// Whether a snapshot lets a slot go back to where it otherwise could not.
+  [[nodiscard]] bool needs_snapshots() const { return memory_.has_pooled_state() && !memory_.has_state(); }
+  /// Of the slot's states, right after the chunk that ends at this position. It replaces the one before.
+  void take_snapshot(int slot, int64_t position) { states_.take_snapshot(slot, position); }
   /// Takes the blocks for a pass now. A cache that is too short for the `expected_tokens` grows for all at once.
   void make_room(const SlotTokens& pass, int64_t expected_tokens = 0);
   /// Forgets a slot's KV cache, and says whether that freed any block.
@@ -108,9 +113,11 @@ class Decoder {
   /// How many of a prompt's next `count` tokens one pass should take.
   [[nodiscard]] int64_t chunk_for(int64_t count) const;
   /// Takes as many tokens as chunk_for gives, of which the cursor's is the last. It ends the batch.
-  PendingTokens prefill(const Cursor& cursor, std::span<const int32_t> tokens, bool with_logits);
+  /// `text_length` counts the tokens that other chunks will add too; see ModelMemory::valid_until.
+  PendingTokens prefill(const Cursor& cursor, std::span<const int32_t> tokens, bool with_logits,
+                        int64_t text_length = 0);
   /// Takes up to scored_tokens(), and gives f32 logits for each of them, with rows and columns of padding.
-  HostTensor score(int slot, int32_t position, std::span<const int32_t> tokens);
+  HostTensor score(int slot, int32_t position, std::span<const int32_t> tokens, int64_t text_length = 0);
   [[nodiscard]] int64_t scored_tokens() const { return std::min(kChunkTokens, model_->context()); }
 
   /// The cursors have slots of their own, and none is at position 0.
@@ -141,7 +148,7 @@ class Decoder {
     /// What the next step takes.
     std::vector<SlotTokens> next;
     std::vector<Sampling> settings;
-    /// Of the block tables, when the step's inputs were last written.
+    /// Of the block tables, when the step's inputs were last written. It is absent if they must be written again.
     std::optional<int64_t> written_version;
   };
   /// Of a slot with a packed state.
@@ -154,7 +161,8 @@ class Decoder {
   [[nodiscard]] Graph graph_for(const Key& key, const CacheSize& cache) const;
   Executable& executable(const Key& key);
   void write_tables(Executable& target, int64_t rows, std::span<const SlotTokens> passes) const;
-  Executable& feed(const Key& key, int slot, int32_t position, std::span<const int32_t> tokens);
+  void write_state_slots(Executable& target, int64_t rows, std::span<const SlotTokens> passes) const;
+  Executable& feed(const Key& key, int slot, int32_t position, std::span<const int32_t> tokens, int64_t text_length);
   void run_chunk(Executable& chunk, int slot, int64_t end);
   void write_cursors(const Key& key, int64_t rows, std::span<const Cursor> cursors);
   void prepare_step();
@@ -165,6 +173,7 @@ class Decoder {
   DecodingForm form_;
   ModelMemory memory_;
   BlockManager blocks_;
+  StateRows states_;
   std::map<Key, Executable> executables_;
   std::vector<Group> batch_;
   std::vector<Recent> recent_;

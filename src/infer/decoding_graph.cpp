@@ -35,6 +35,10 @@ Graph decoding_graph(const Architecture& model, const PassShape& shape, const De
     const TensorType tables{DType::i32, {shape.sequences, decoding.cache.table_blocks}};
     pass.cache->pools[window] = {blocks, graph.input(port::block_tables(window), tables)};
   }
+  if (decoding.state_rows > 0) {
+    pass.cache->state_rows = decoding.state_rows;
+    pass.cache->state_slots = graph.input(port::kStateSlots, {DType::i32, {shape.sequences, 2}});
+  }
   if (pass.recurrence && decoding.sparse) {
     pass.recurrence->sparse = true;
     if (pass.recurrence->packed) pass.recurrence->recent_count = graph.input(port::kRecentCount, per_sequence);

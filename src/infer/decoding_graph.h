@@ -17,9 +17,11 @@ constexpr const char* kSampling = "sampling";
 constexpr const char* kSampled = "sampled";
 /// [sequences, CacheSize::table_blocks], for the layers with a window.
 std::string block_tables(int32_t window);
+/// [sequences, 2]: see Pass::Cache.
+constexpr const char* kStateSlots = "state_slots";
 }  // namespace port
 
-/// A pass that goes on from what the layers remember: a KV cache, a recurrent state if its shape has one, or both.
+/// A pass that goes on from what the layers remember: a KV cache, pooled states, and a state if its shape has one.
 struct Decoding {
   enum class Kind : uint8_t {
     /// kTokens, kPositions → the kLogits of every token
@@ -37,6 +39,8 @@ struct Decoding {
 
   /// The pass takes block_tables for each of its pools.
   CacheSize cache;
+  /// Of each pool of states. If not 0, the pass takes kStateSlots.
+  int64_t state_rows = 0;
   /// Of a state. A sparse step with a packed one takes kRecentCount too.
   int slot = 0;
   bool sparse = false;

@@ -1,11 +1,12 @@
 #include "infer/inspector.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
 #include <tuple>
 
+#include "core/error.h"
 #include "data/batches/batch.h"
 #include "infer/evaluator.h"
 #include "infer/reservation.h"
@@ -20,8 +21,7 @@ constexpr size_t kShortestPass = 32;
 constexpr int64_t kMostLogitBytes = int64_t{256} << 20;
 
 void write_tokens(Executable& executable, const Batch& batch) {
-  executable.write<int32_t>(port::kTokens, batch.tokens);
-  executable.write<int32_t>(port::kPositions, batch.positions);
+  write_text(executable, batch.tokens, batch.positions, batch.lengths);
 }
 
 /// Of each token that has a label, in order, and then of padding.
@@ -33,6 +33,18 @@ std::vector<float> token_losses(Executable& executable, const Batch& batch) {
     std::ranges::copy(part.as<float>(), std::back_inserter(losses));
   }
   return losses;
+}
+
+/// In a hybrid model only some layers have attention, and their scopes say which.
+const Tap& tap_of_layer(const Architecture& model, std::span<const Tap> taps, int layer) {
+  if (layer < std::ssize(taps) && !memory_of(model).has_pooled_state()) return taps[layer];
+  std::vector<std::string_view> scopes;
+  for (const Tap& tap : taps) {
+    if (('.' + tap.scope + '.').find(fmt::format(".{}.", layer)) != std::string::npos) return tap;
+    scopes.push_back(tap.scope);
+  }
+  if (scopes.empty()) refuse("the model has no attention to trace");
+  refuse("layer {} has no attention to trace; these have: {}", layer, fmt::join(scopes, ", "));
 }
 
 }  // namespace
@@ -88,6 +100,7 @@ std::vector<std::vector<float>> Inspector::logprobs(std::span<const std::vector<
         const std::vector<int32_t>& ids = sequences[taken[row]];
         std::copy(ids.begin(), ids.end() - 1, &batch.tokens[row * length]);
         std::copy(ids.begin() + 1, ids.end(), &batch.targets[row * length]);
+        batch.set_length(row, std::ssize(ids) - 1);
       }
       const std::vector<float> losses = token_losses(scorer.executable, batch);
       auto loss = losses.begin();
@@ -120,6 +133,7 @@ Inspector::Outputs Inspector::probe(Graph graph, std::span<const int32_t> tokens
   // No token sees a later one, so what pads the text changes nothing in it.
   Batch batch = Batch::blank(1, length);
   std::ranges::copy(tokens, batch.tokens.begin());
+  batch.set_length(0, std::ssize(tokens));
   write_tokens(probe_->executable, batch);
   probe_->executable.run();
 
@@ -150,7 +164,7 @@ Inspector::Tapped Inspector::tap(std::span<const int32_t> tokens, int layer) {
   pass.taps = &taps;
   std::ignore = model_->logits(Scope(pass), graph[graph.inputs.at(port::kTokens)]);
 
-  const Tap& found = taps.at(layer);
+  const Tap& found = tap_of_layer(*model_, taps, layer);
   const auto name = [&](const char* part) { return fmt::format("{} of layer {}", part, layer); };
   for (const auto& [part, value] :
        {std::pair{"qkv", found.qkv}, {"excitation", found.excitation}, {"keys", found.keys}}) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 #include <span>
 #include <tuple>
 #include <vector>
@@ -23,11 +24,12 @@ struct Pool {
 /// By window, in the order of the layers. The pools of one window have as many rows, and grow together.
 std::map<int32_t, std::vector<Pool>> pools_of(const Graph& pass) {
   std::map<int32_t, std::vector<Pool>> pools;
+  std::set<ValueId> seen;  // layers may share one
   for (const Node& node : pass.nodes) {
     const auto* attention = node.op.as<op::CachedAttention>();
     if (attention == nullptr) continue;
     const ValueId pool = node.inputs[op::CachedAttention::kPool];
-    pools[attention->window].push_back({pass.name_of(pool), pass.values[pool].type});
+    if (seen.insert(pool).second) pools[attention->window].push_back({pass.name_of(pool), pass.values[pool].type});
   }
   return pools;
 }

@@ -10,6 +10,11 @@
 namespace whelp {
 namespace {
 
+/// How far before a prompt's end its states get a snapshot. A chat template may spell the start of an answer otherwise
+/// once the answer is history, so the next turn's prompt can part from this one in its last few tokens. So many make
+/// the smallest chunk.
+constexpr int64_t kTokensAfterSnapshot = op::Gemv::kMostRows;
+
 /// What is left of a full context.
 ///
 /// A KV cache cannot be shifted, because its keys depend on their positions. It starts from three quarters of
@@ -68,14 +73,16 @@ int64_t Scheduler::reusable(const Slot& slot, const Sequence& sequence) const {
   const std::span tokens = sequence.tokens();
   if (slot.salt != sequence.options().cache_salt) return 0;
   if (sequence.unscored() || std::ssize(tokens) > limit_of(sequence)) return 0;
+  if (slot.valid_until != decoder_->memory().valid_until(std::ssize(tokens))) return 0;
   // The last token is prefilled in any case, for its logits.
   const int64_t shared = std::ranges::mismatch(slot.held, tokens.first(tokens.size() - 1)).in1 - slot.held.begin();
-  return decoder_->can_resume(slot.index, std::ssize(slot.held), shared) ? shared : 0;
+  return decoder_->resumable(slot.index, std::ssize(slot.held), shared);
 }
 
 int64_t Scheduler::steps_left(const Slot& slot) const {
   const Sequence& sequence = *slot.sequence;
-  return sequence.is_over() ? 0 : std::min(sequence.tokens_left(), limit_of(sequence) - std::ssize(slot.held));
+  const int64_t room = std::min(limit_of(sequence), slot.valid_until) - std::ssize(slot.held);
+  return sequence.is_over() ? 0 : std::min(sequence.tokens_left(), room);
 }
 
 bool Scheduler::is_ready(const Slot& slot) const {
@@ -198,6 +205,15 @@ void Scheduler::slide(Slot& slot, int64_t end) {
   slot.held.clear();
 }
 
+/// Forgets what the slot's text can no longer use, and gives that text's length. `end` is as for slide.
+int64_t Scheduler::begin_chunk(Slot& slot, int64_t end) {
+  slide(slot, end);
+  const int64_t length = std::min(std::ssize(slot.sequence->tokens()) - slot.dropped, limit_of(*slot.sequence));
+  const int64_t valid_until = decoder_->memory().valid_until(length);
+  if (std::exchange(slot.valid_until, valid_until) != valid_until) slot.held.clear();
+  return length;
+}
+
 /// For the next chunk. If the whole prompt needs a larger cache, that grows only once, or is found full right away.
 void Scheduler::make_room(const Slot& slot, int64_t tokens) {
   const int64_t held = std::ssize(slot.held);
@@ -205,7 +221,7 @@ void Scheduler::make_room(const Slot& slot, int64_t tokens) {
 }
 
 void Scheduler::score_chunk(Slot& slot, int64_t unscored) {
-  slide(slot, unscored);
+  const int64_t text_length = begin_chunk(slot, unscored);
   Sequence& sequence = *slot.sequence;
   const int64_t first = slot.next();
   const std::span tokens = slot.unread().first(
@@ -213,7 +229,7 @@ void Scheduler::score_chunk(Slot& slot, int64_t unscored) {
   make_room(slot, std::ssize(tokens));
   ending_on_error(sequence, [&] {
     std::vector<int32_t> held = std::exchange(slot.held, {});  // unknown, if the pass fails
-    const HostTensor logits = decoder_->score(slot.index, static_cast<int32_t>(held.size()), tokens);
+    const HostTensor logits = decoder_->score(slot.index, static_cast<int32_t>(held.size()), tokens, text_length);
     held.insert(held.end(), tokens.begin(), tokens.end());
     slot.held = std::move(held);
     for (int64_t row = unscored - 1 - first; row < std::ssize(tokens); ++row) {
@@ -224,13 +240,16 @@ void Scheduler::score_chunk(Slot& slot, int64_t unscored) {
 }
 
 void Scheduler::prefill_chunk(Slot& slot) {
-  slide(slot, std::ssize(slot.sequence->tokens()));
-  const std::span tokens = slot.unread().first(decoder_->chunk_for(std::ssize(slot.unread())));
+  const int64_t text_length = begin_chunk(slot, std::ssize(slot.sequence->tokens()));
+  const int64_t unread = std::ssize(slot.unread());
+  const int64_t to_snapshot = decoder_->needs_snapshots() ? unread - kTokensAfterSnapshot : 0;
+  const std::span tokens = slot.unread().first(decoder_->chunk_for(to_snapshot > 0 ? to_snapshot : unread));
   const bool is_last = tokens.size() == slot.unread().size();
   make_room(slot, std::ssize(tokens));
   PendingTokens pending = decoder_->prefill(cursor_at(slot, slot.next() + std::ssize(tokens) - 1), tokens,
-                                            is_last && slot.sequence->options().alternatives);
+                                            is_last && slot.sequence->options().alternatives, text_length);
   slot.held.insert(slot.held.end(), tokens.begin(), tokens.end());
+  if (std::ssize(tokens) == to_snapshot) decoder_->take_snapshot(slot.index, std::ssize(slot.held));
   const SampledToken sampled = std::move(pending).wait().front();
   if (is_last) deliver(slot, sampled);
 }

@@ -11,7 +11,8 @@ namespace whelp {
 
 /// Gives sequences the slots of a decoder as they come free, and runs all that have one as a batch. It remembers what
 /// each slot holds, so a prompt that begins as an earlier text of its cache_salt did is prefilled only from where they
-/// differ. A finished text keeps its blocks until its slot is taken, or the device has no memory for others.
+/// differ, or from the snapshot of its states before that. A finished text keeps its blocks until its slot is taken, or
+/// the device has no memory for others.
 class Scheduler {
  public:
   /// A sequence sees `context` tokens at most. The decoder outlives this, and its weights do not change meanwhile.
@@ -34,6 +35,8 @@ class Scheduler {
     std::vector<int32_t> held;
     /// The cache_salt of the sequence that they came from.
     std::string salt;
+    /// Of the text that they were prefilled for; see ModelMemory::valid_until.
+    int64_t valid_until = 0;
     std::shared_ptr<Sequence> sequence;
     /// The sequence's tokens that lie before those that are held.
     int64_t dropped = 0;
@@ -57,6 +60,7 @@ class Scheduler {
   void free_blocks(const CacheFull& full);
   void admit(std::shared_ptr<Sequence> sequence);
   void slide(Slot& slot, int64_t end);
+  int64_t begin_chunk(Slot& slot, int64_t end);
   void make_room(const Slot& slot, int64_t tokens);
   void score_chunk(Slot& slot, int64_t unscored);
   void prefill_chunk(Slot& slot);

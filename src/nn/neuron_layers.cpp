@@ -112,7 +112,9 @@ Value recall(const Scope& scope, Value excitation, Value x, int heads) {
   const Pass& pass = scope.pass();
   const auto [keys, fired] = relu_rotate(cast(excitation, dtype), pass.positions, {heads}, pass.training);
   if (fired) scope.measure("fired", fired);
-  if (pass.taps != nullptr) pass.taps->push_back({.heads = heads, .excitation = excitation, .keys = keys});
+  if (pass.taps != nullptr) {
+    pass.taps->push_back({.heads = heads, .excitation = excitation, .keys = keys, .scope = scope.name()});
+  }
   return attend(scope, keys, cast(x, dtype), heads);
 }
 

@@ -21,11 +21,13 @@ struct Tap {
   /// Linear attention instead: the neuron tensors before the ReLU and after the rotation.
   Value excitation;
   Value keys;
+  /// The name of the layer.
+  std::string scope;
 };
 
 /// What differs between training, evaluation and decoding. Layers read it, so that models need not.
 struct Pass {
-  /// The blocks of a paged KV cache; see op::CachedAttention.
+  /// The blocks of a paged KV cache, as in op::CachedAttention, and the pooled states.
   struct Cache {
     struct Pool {
       int64_t blocks = 1;
@@ -34,6 +36,10 @@ struct Pass {
     };
     /// By window. Each layer has a pool of that size to itself.
     std::map<int32_t, Pool> pools;
+    /// Of each layer's pool of states.
+    int64_t state_rows = 0;
+    /// i32 [sequences, 2]: the row that each reads, and the row that it writes.
+    Value state_slots;
   };
 
   /// A recurrent model's state carries over from one run to the next, for each sequence that does not start at 0.

@@ -59,6 +59,17 @@ TEST(DefinitionMistakes, Primitives) {
                       "'b' has", "stack a:16 b:16");
 }
 
+TEST(DefinitionMistakes, RecurrentLayers) {
+  EXPECT_BODY_REFUSED(causal_convolution(root / "c", x, {.taps = 5}), "causal_convolution 'c'", "from 2 to 4, not 5");
+  EXPECT_BODY_REFUSED(causal_convolution(root / "c", reshape(x, 8)), "one row for each token");
+  EXPECT_BODY_REFUSED(gated_delta_rule(root / "d", x, slice(x, 0, 2), slice(x, 0, 3)), "a and b", "2 and 3");
+  EXPECT_BODY_REFUSED(gated_delta_rule(root / "d", x, slice(x, 0, 2), slice(x, 0, 2)), "32 does not divide");
+  EXPECT_BODY_REFUSED(gated_delta_rule(root / "d", x, slice(x, 0, 3), slice(x, 0, 3), {2}), "key_heads (2)");
+  EXPECT_BODY_REFUSED(gated_delta_rule(root / "d", x, row_sum(x), row_sum(x), {.key_size = 129}), "from 1 to 128");
+  EXPECT_BODY_REFUSED(gated_rms_norm(root / "n", x, slice(x, 0, 8), 2), "the gate has a width of 8");
+  EXPECT_BODY_REFUSED(gated_rms_norm(root / "n", x, x, 5), "among 5 heads");
+}
+
 TEST(DefinitionMistakes, Attention) {
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {.heads = 2, .rotary_frequencies = {1}}), "need 8", "not 1");
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {.window = -1}), "window must be 0 or more");

@@ -23,27 +23,17 @@ using Model = std::shared_ptr<const Architecture>;
 
 constexpr std::string_view kAlphabet = "\nabcdefghijklmnopqrst";
 constexpr int64_t kVocabulary = kAlphabet.size();
-
-std::vector<Model> all_models(int64_t context) {
-  return {std::make_shared<Gpt2>(
-              Gpt2Config{.vocabulary = kVocabulary, .context = context, .layers = 2, .heads = 2, .width = 16}),
-          std::make_shared<Llama>(LlamaConfig{.vocabulary = kVocabulary,
-                                              .context = context,
-                                              .layers = 2,
-                                              .heads = 4,
-                                              .key_heads = 2,
-                                              .head_size = 8,
-                                              .width = 16,
-                                              .hidden = 24,
-                                              .tied = false}),
-          std::make_shared<Bdh>(BdhConfig{
-              .vocabulary = kVocabulary, .context = context, .layers = 2, .heads = 2, .width = 16, .neurons = 24})};
-}
+constexpr LayerMemory kPooledState{LayerMemory::Kind::pooled_state};
 
 nn::Value mixer(const nn::Scope& scope, const nn::Value& x, const LayerMemory& memory) {
   if (memory.kind == LayerMemory::Kind::state) {
     const nn::NeuronMatrix encoder = nn::encoder_matrix(scope / "encoder", {1, 24, x.width()}, 0.1F, {});
     return nn::recall(scope, nn::excite(x, encoder), x, 1);
+  }
+  if (memory.kind == LayerMemory::Kind::pooled_state) {
+    const nn::Value qkv = nn::linear(scope / "qkv", x, 3 * x.width());
+    return nn::gated_delta_rule(scope, nn::causal_convolution(scope / "conv", qkv, {.silu = true}),
+                                nn::linear(scope / "a", x, 2), nn::linear(scope / "b", x, 2));
   }
   const int window = memory.window == kNoWindow ? 0 : memory.window;
   return nn::causal_attention(scope, nn::linear(scope / "qkv", x, 3 * x.width()), {.heads = 2, .window = window});
@@ -58,6 +48,23 @@ Model model_with(int64_t context, const std::vector<LayerMemory>& layers) {
     for (int index = 0; const LayerMemory& layer : layers) x = x + mixer(root / index++, nn::layer_norm(x), layer);
     return nn::output_head(nn::layer_norm(x), table);
   }));
+}
+
+std::vector<Model> all_models(int64_t context) {
+  return {std::make_shared<Gpt2>(
+              Gpt2Config{.vocabulary = kVocabulary, .context = context, .layers = 2, .heads = 2, .width = 16}),
+          std::make_shared<Llama>(LlamaConfig{.vocabulary = kVocabulary,
+                                              .context = context,
+                                              .layers = 2,
+                                              .heads = 4,
+                                              .key_heads = 2,
+                                              .head_size = 8,
+                                              .width = 16,
+                                              .hidden = 24,
+                                              .tied = false}),
+          std::make_shared<Bdh>(BdhConfig{
+              .vocabulary = kVocabulary, .context = context, .layers = 2, .heads = 2, .width = 16, .neurons = 24}),
+          model_with(context, {kPooledState, {}})};
 }
 
 Ids random_ids(int64_t count, uint64_t seed) {
@@ -265,7 +272,8 @@ TEST_P(Scheduling, ALaterTurnReusesWhatItsSlotHolds) {
     }
     text.resize(35);
     const Generation earlier = rig.generate({.prompt_ids = text, .max_tokens = 6, .temperature = 0});
-    EXPECT_EQ(earlier.reused_tokens, rig.decoder.memory().has_state() ? 0 : 34);
+    const ModelMemory& memory = rig.decoder.memory();
+    EXPECT_EQ(earlier.reused_tokens, memory.has_state() || memory.has_pooled_state() ? 0 : 34);
     rig.expect_greedy(rig.requests.back());
   }
 }
@@ -383,7 +391,7 @@ TEST_P(Scheduling, ACacheThatHoldsOnlyTheWindowGivesTrainingsLogits) {
 }
 
 TEST_P(Scheduling, AHybridModelKeepsEachKindOfMemory) {
-  Rig rig(device(), model_with(160, {{.window = 9}, {LayerMemory::Kind::state}, {}}), 2);
+  Rig rig(device(), model_with(160, {{.window = 9}, {LayerMemory::Kind::state}, kPooledState, {}}), 2);
   const Request& first = rig.add(scored(random_ids(120, 1), 12));
   rig.add(scored(random_ids(60, 2), 12));
   rig.finish();
@@ -391,6 +399,51 @@ TEST_P(Scheduling, AHybridModelKeepsEachKindOfMemory) {
   EXPECT_EQ(rig.generate(scored(joined(text, {1, 2}), 3)).reused_tokens, 131);
   EXPECT_EQ(rig.generate(scored(text, 3)).reused_tokens, 0);
   for (const Request& request : rig.requests) rig.expect_scores(request);
+}
+
+TEST_P(Scheduling, PooledStatesGoBackToTheirSnapshotAndNoFurther) {
+  for (const Model& model : {model_with(128, {kPooledState, {}}), model_with(128, {kPooledState})}) {
+    Rig rig(device(), model, 1);
+    const Ids prompt = random_ids(40, 1);
+    const auto edited = [&](int64_t kept, int64_t added) {
+      return joined({prompt.begin(), prompt.begin() + kept}, Ids(added, (prompt[kept] + 1) % kVocabulary));
+    };
+    const std::vector<std::pair<Ids, int64_t>> prompts_and_reused{
+        {prompt, 0},          {prompt, 24},
+        {edited(37, 3), 24},  {edited(24, 1), 24},   // a step goes on from the snapshot, with no chunk before it
+        {edited(24, 1), 24},  {edited(30, 60), 24},  // which moves the snapshot
+        {edited(30, 50), 74}, {prompt, 0},
+        {edited(23, 5), 0},   {edited(9, 2), 0},  // which leaves none
+        {edited(23, 5), 0}};
+    for (const auto& [ids, reused] : prompts_and_reused) {
+      EXPECT_EQ(rig.generate(scored(ids, 4)).reused_tokens, reused) << "request " << rig.requests.size();
+      rig.expect_scores(rig.requests.back());
+    }
+  }
+}
+
+TEST_P(Scheduling, PooledStatesOutliveStepsThatWereQueuedPastAStop) {
+  Rig rig(device(), model_with(128, {kPooledState, {}}), 1);
+  const Ids prompt = random_ids(30, 1);
+  const Ids answer = rig.generate(scored(prompt, 8)).ids;
+  GenerateOptions stopping = scored(prompt, 50);
+  stopping.stop = {std::string(1, kAlphabet[answer.back()])};
+  const Generation stopped = rig.generate(stopping);
+  ASSERT_LE(stopped.ids.size(), answer.size());
+  EXPECT_GE(rig.generate(scored(joined(prompt, stopped.ids), 4)).reused_tokens, 14);
+  rig.expect_scores(rig.requests.back());
+}
+
+TEST_P(Scheduling, PooledStatesStepInOneBatchWhileTheCacheGrows) {
+  Rig rig(device(), model_with(200, {kPooledState, {}, kPooledState}), 4);
+  for (const auto [prompt, tokens] : {std::pair{60, 40}, {150, 12}, {17, 30}}) {
+    rig.add(scored(random_ids(prompt, prompt), tokens));
+  }
+  rig.finish();
+  EXPECT_GT(rig.decoder.cache_size().pool_blocks.at(kNoWindow), 4);
+  for (const Request& request : rig.requests) rig.expect_scores(request);
+  const Graph step = rig.decoder.step_plan(4).graph;
+  EXPECT_EQ(step.values[step.outputs.at(port::kSampled)].type.elements(), 4);
 }
 
 WHELP_RUN_ON_EVERY_TARGET(Scheduling);
@@ -425,18 +478,20 @@ TEST(Scheduler, ReusesAPrefixOnlyIfItsWindowIsStillHeld) {
 
 TEST(Scheduler, OnAFullDeviceFinishedTextsGoFirstAndThenTheLongest) {
   const auto device = open_device("cpu");
-  WatchedDevice watched(*device);
-  Rig rig(watched, all_models(300)[0], 3);
-  watched.is_full = true;
-  rig.generate(scored(random_ids(10, 1), 2));
-  const Request& doomed = rig.add(scored(random_ids(100, 2), 100));
-  const Request& spared = rig.add(scored(random_ids(50, 3), 100));
-  rig.finish();
-  EXPECT_GE(doomed.result.ids.size(), 10);
-  EXPECT_TRUE(refuses([&] { std::rethrow_exception(doomed.error); }, {"KV cache is full", "context"}));
-  rig.expect_scores(spared);
-  EXPECT_EQ(rig.generate(scored(random_ids(10, 1), 2)).reused_tokens, 0);
-  rig.expect_scores(rig.requests.back());
+  for (const Model& model : {all_models(300).front(), all_models(300).back()}) {
+    WatchedDevice watched(*device);
+    Rig rig(watched, model, 3);
+    watched.is_full = true;
+    rig.generate(scored(random_ids(20, 1), 2));
+    const Request& doomed = rig.add(scored(random_ids(100, 2), 100));
+    const Request& spared = rig.add(scored(random_ids(50, 3), 100));
+    rig.finish();
+    EXPECT_GE(doomed.result.ids.size(), 10);
+    EXPECT_TRUE(refuses([&] { std::rethrow_exception(doomed.error); }, {"KV cache is full", "context"}));
+    rig.expect_scores(spared);
+    EXPECT_EQ(rig.generate(scored(random_ids(20, 1), 2)).reused_tokens, 0);
+    rig.expect_scores(rig.requests.back());
+  }
 }
 
 TEST(Scheduler, APromptThatTheDeviceCannotHoldIsRefusedBeforeItsFirstChunk) {
