@@ -33,6 +33,11 @@ MODELS = {
 JOBS = [("qwen3", 16), ("qwen3", None), ("llama", 8), ("llama", None)]
 
 if DEVICE.startswith("cuda"):
+    # Elsewhere, a hybrid's kernels are the same at the sizes of test_family_tuning.py.
+    MODELS["qwen3_5_text"] = MODELS["qwen3"] | {"head_dim": 256, "full_attention_interval": 2}
+    MODELS["qwen3_5_text"] |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    MODELS["lfm2"] = MODELS["llama"] | {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False}
+    JOBS += [("qwen3_5_text", 16), ("qwen3_5_text", None), ("lfm2", 16)]
     PATHS = [(DEVICE, precision, portable) for portable in (False, True) for precision in ("f32", "bf16")]
 else:
     PATHS = [(device, "f32", False) for device in dict.fromkeys(["reference", "cpu", "webgpu", DEVICE])]
