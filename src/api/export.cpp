@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/mentions.h"
 #include "io/messages.h"
+#include "text/files/tokenizer_settings.h"
 #include "weights/gguf_model.h"
 #include "weights/model_saving.h"
 #include "weights/model_store.h"
@@ -23,7 +24,7 @@ bool is_model_file(std::string_view name) {
       {kConfigFile, kWeightsFile, kShardIndexFile, kAdapterConfigFile, kAdapterWeightsFile, "generation_config.json",
        "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
        "merges.txt", "tokenizer.model", "chat_template.jinja"});
-  return std::ranges::find(kNames, name) != kNames.end() ||
+  return std::ranges::find(kNames, name) != kNames.end() || std::ranges::count(kProcessorFiles, name) > 0 ||
          (name.starts_with("model-") && name.ends_with(".safetensors"));
 }
 
@@ -119,7 +120,10 @@ class StagedFolder {
 };
 
 WeightReader merged_weights(const ModelStore& source) {
-  return [&source](const Parameter& parameter) { return source.merged_weight(parameter); };
+  return [&source](const Parameter& parameter) {
+    // No adapter changes one, and a copy in f32 may take many gigabytes.
+    return parameter.is_extra_embedding ? source.weight(parameter) : source.merged_weight(parameter);
+  };
 }
 
 int64_t export_folder(const ModelStore& source, const ExportOptions& options, const NoticeCallback& /*on_notice*/) {
@@ -128,7 +132,8 @@ int64_t export_folder(const ModelStore& source, const ExportOptions& options, co
   create_folder(options.out);
   try {
     StagedFolder folder(options.out);
-    save_model_folder(folder.path(), source.architecture().base(), source.tokenizer(), merged_weights(source));
+    save_model_folder(folder.path(), source.architecture().base(), source.tokenizer(), merged_weights(source),
+                      {.carried = source.carried()});
     return folder.commit();
   } catch (const fs::filesystem_error& error) {
     fail("cannot write {}: {}", quote_path(error.path1()), error.code().message());
@@ -207,6 +212,11 @@ const Format& format_named(std::string_view name) {
 Exported export_model(const fs::path& model, const ExportOptions& options, const NoticeCallback& on_notice) {
   const Format& format = format_named(options.format);
   const ModelStore source(model, hub_notices(on_notice, options.should_stop), options.definition);
+  if (source.architecture().lora() && std::ranges::any_of(source.parameters(), is_low_bit)) {
+    refuse(
+        "the adapter in {} cannot be merged, since rounding the sum to low-bit weights would undo it; run it as it is",
+        quote_path(model));
+  }
   if (source.is_packed()) refuse("{} is packed already; export the folder that it came from", quote_path(model));
   return {options.out, format.write(source, options, on_notice)};
 }

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/mentions.h"
 #include "hub/client.h"
+#include "io/files.h"
 #include "io/json.h"
 #include "io/messages.h"
 
@@ -20,6 +21,8 @@ constexpr std::string_view kIndex = "model.safetensors.index.json";
 /// A repository of any use has one of these.
 constexpr std::array kProbedFiles = {"config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json"};
 constexpr std::array kPickles = {"pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"};
+constexpr std::array kProcessorFiles = {"chat_template.json", "processor_config.json", "preprocessor_config.json",
+                                        "video_preprocessor_config.json"};
 
 /// Brings a file into the snapshot if it can, and tells whether it is there.
 using Obtain = std::function<bool(std::string_view file)>;
@@ -39,12 +42,19 @@ std::set<std::string> shards_in(const fs::path& index_path) {
   return shards;
 }
 
+bool is_multimodal(const fs::path& snapshot) {
+  return read_file(snapshot / "config.json", kMaxJsonBytes).find("\"text_config\"") != std::string::npos;
+}
+
 /// Obtains what is wanted, with the large files last. Gives the name of a file that is needed and missing, if any.
 std::string gather(ModelFiles wanted, const fs::path& snapshot, const Obtain& obtain) {
   const bool has_config = obtain("config.json");
   for (const char* file : {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
                            "added_tokens.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}) {
     obtain(file);
+  }
+  if (has_config && is_multimodal(snapshot)) {
+    for (const char* file : kProcessorFiles) obtain(file);
   }
   const bool has_tokenizer = obtain("tokenizer.json") || (obtain("vocab.json") && obtain("merges.txt"));
   if (wanted == ModelFiles::tokenizer) return has_tokenizer ? "" : "tokenizer.json";

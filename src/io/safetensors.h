@@ -47,6 +47,9 @@ class SafetensorsFile {
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
   [[nodiscard]] const std::map<std::string, Entry>& entries() const { return entries_; }
 
+  /// From here on its tensors go by these names. One that gets an empty name is left out.
+  void rename(const std::function<std::string(const std::string&)>& name_of);
+
   /// Reads all of the file. False if it has no checksum.
   [[nodiscard]] bool matches_checksum() const;
 

@@ -1,10 +1,12 @@
 #include "models/architecture.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <tuple>
 #include <utility>
 
 #include "core/error.h"
+#include "io/json.h"
 #include "io/messages.h"
 #include "models/config_reader.h"
 #include "models/config_values.h"
@@ -22,39 +24,56 @@ constexpr const char* kChecksumKey = "definition_checksum";
 struct Architecture::Base {
   Family family;
   json config;
+  /// The whole config.json, if `config` is of its text model. Else null.
+  json multimodal_config;
   SettingValues tied_settings;
   std::shared_ptr<const LayerGraph> layers;
   ModelSpec spec;
 };
 
-Architecture::Architecture(const Family& family, ModelSpec spec, const ConfigReader& file) {
+Architecture::Architecture(const Family& family, ModelSpec spec, const ConfigReader& file, json multimodal_config) {
   auto layers = LayerGraph::record(spec.sizes, spec.logits);
-  base_ =
-      std::make_shared<Base>(Base{family, file.written(), file.tied_settings(), std::move(layers), std::move(spec)});
+  base_ = std::make_shared<Base>(Base{family, file.written(), std::move(multimodal_config), file.tied_settings(),
+                                      std::move(layers), std::move(spec)});
 }
 
 Architecture Architecture::read(const Family& family, const json& config, std::string_view source,
                                 const NoticeCallback& on_notice) {
   ConfigReader file(config, {}, on_notice);
+  json whole;
   ModelSpec spec;
   try {
+    if (family.multimodal && member(config, "model_type") == json(family.multimodal->model_type)) {
+      whole = family.multimodal->completed(config);
+      file = ConfigReader(family.multimodal->text_config(whole), {}, on_notice);
+    }
     spec = family.read(file);
   } catch (const InputError& error) {
     refuse("{}: {}", source, error);
   }
-  return {family, std::move(spec), file};
+  if (!whole.is_null()) {
+    notify(on_notice, "this {} is multimodal: whelp takes only its text model, and keeps the towers as they are",
+           family.title);
+  }
+  return {family, std::move(spec), file, std::move(whole)};
 }
 
 Architecture Architecture::from_scratch(const Family& family, int64_t vocabulary, SettingValues settings) {
   settings["vocabulary"] = vocabulary;
   ConfigReader file(nullptr, std::move(settings));
-  return {family, family.read(file), file};
+  return {family, family.read(file), file, nullptr};
 }
 
 Architecture Architecture::with(const SettingValues& settings) const {
-  ConfigReader file(config_json(), settings);
+  json whole = base_->multimodal_config;
+  ConfigReader file(whole.is_null() ? config_json() : multimodal()->text_config(whole), settings);
+  ModelSpec spec = family().read(file);
+  for (const auto& item : file.written().items()) {
+    const bool is_changed = item.value().is_number() && item.value() != member(base_->config, item.key());
+    if (is_changed && !whole.is_null()) whole[kTextConfigKey][item.key()] = item.value();
+  }
   Architecture changed = *this;
-  changed.base_ = Architecture(family(), family().read(file), file).base_;
+  changed.base_ = Architecture(family(), std::move(spec), file, std::move(whole)).base_;
   return changed;
 }
 
@@ -71,6 +90,12 @@ Architecture Architecture::with_trainable_tokens(std::vector<int32_t> tokens) co
   return changed;
 }
 
+Architecture Architecture::with_narrow_embeddings(bool narrow) const {
+  Architecture changed = *this;
+  changed.narrow_embeddings_ = narrow;
+  return changed;
+}
+
 Architecture Architecture::base() const {
   Architecture plain = with_trainable_tokens({});
   plain.lora_.reset();
@@ -81,9 +106,28 @@ const Family& Architecture::family() const { return base_->family; }
 const nn::Sizes& Architecture::sizes() const { return base_->spec.sizes; }
 const LayerGraph& Architecture::layers() const { return *base_->layers; }
 
+const Multimodal* Architecture::multimodal() const {
+  const std::optional<Multimodal>& form = family().multimodal;
+  return form && !base_->multimodal_config.is_null() ? &*form : nullptr;
+}
+
+std::string Architecture::name_in_class(const std::string& name) const {
+  return multimodal() != nullptr ? multimodal_name(name) : name;
+}
+
+bool Architecture::carries(std::string_view key) const {
+  const std::optional<Multimodal>& form = family().multimodal;
+  const std::string name = text_model_name(key);
+  return (form && form->is_of_tower(key)) ||
+         std::ranges::any_of(base_->spec.carried, [&](const std::string& start) { return name.starts_with(start); });
+}
+
 OutputHead Architecture::head(const Scope& root, Value tokens) const {
   OutputHead head{layers().build(root, tokens), std::nullopt, root.pass().upcast_logits};
   if (lora_) add_lora(root, *lora_);
+  for (Parameter& parameter : root.graph().parameters) {
+    if (narrow_embeddings_ && parameter.is_extra_embedding) parameter.kept_as = DType::bf16;
+  }
   if (!trainable_tokens_.empty()) {
     head.token_rows = add_token_rows(root.graph(), std::ssize(trainable_tokens_)).at(head.table.id());
   }
@@ -97,6 +141,7 @@ Value Architecture::logits(const Scope& root, Value tokens) const {
 }
 
 json Architecture::config_json() const {
+  if (multimodal() != nullptr) return base_->multimodal_config;
   json config = base_->config;
   config["model_type"] = family().model_type;
   if (family().is_defined) config[kChecksumKey] = checksum();

@@ -31,10 +31,18 @@ class Architecture {
   [[nodiscard]] Architecture with_lora(LoraConfig config) const;
   /// See models/trainable_tokens.h.
   [[nodiscard]] Architecture with_trainable_tokens(std::vector<int32_t> tokens) const;
+  /// Its extra embeddings stay in bf16 whatever a pass computes in, so they cannot be trained.
+  [[nodiscard]] Architecture with_narrow_embeddings(bool narrow) const;
   /// Without LoRA and trainable tokens.
   [[nodiscard]] Architecture base() const;
 
   [[nodiscard]] const Family& family() const;
+  /// Null unless it is the text model of such a checkpoint.
+  [[nodiscard]] const Multimodal* multimodal() const;
+  /// Of one of its modules or parameters, in transformers' class for its checkpoint.
+  [[nodiscard]] std::string name_in_class(const std::string& name) const;
+  /// Whether a tensor in its files is a tower's, or one of ModelSpec::carried.
+  [[nodiscard]] bool carries(std::string_view key) const;
   [[nodiscard]] const nn::Sizes& sizes() const;
   [[nodiscard]] int64_t vocabulary() const { return sizes().vocabulary; }
   /// The most tokens that it can see at once.
@@ -49,7 +57,7 @@ class Architecture {
   /// And the head too: [the tokens that the pass predicts, at least vocabulary].
   [[nodiscard]] Value logits(const Scope& root, Value tokens) const;
 
-  /// Hugging Face's config.json, of the base.
+  /// Hugging Face's config.json, of the base. That of a multimodal checkpoint keeps all its keys.
   [[nodiscard]] nlohmann::json config_json() const;
   [[nodiscard]] bool has_gguf() const;
   [[nodiscard]] GgufLayout gguf() const;
@@ -66,11 +74,12 @@ class Architecture {
  private:
   struct Base;
 
-  Architecture(const Family& family, ModelSpec spec, const ConfigReader& file);
+  Architecture(const Family& family, ModelSpec spec, const ConfigReader& file, nlohmann::json multimodal_config);
 
   std::shared_ptr<const Base> base_;
   std::optional<LoraConfig> lora_;
   std::vector<int32_t> trainable_tokens_;
+  bool narrow_embeddings_ = false;
 };
 
 /// In the order that the model declares them.

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <limits>
 #include <utility>
 
 #include "core/error.h"
@@ -23,6 +24,8 @@ T ConfigReader::tie(const char* setting, T own) {
   return std::get<T>(tied_[setting] = given != settings_.end() ? given->second : SettingValue(own));
 }
 
+int64_t ConfigReader::tied_size(const char* setting, int64_t own) { return tie(setting, own); }
+
 int ConfigReader::size(const char* key, int64_t otherwise, const char* setting) {
   const auto value = tie<int64_t>(setting, read_size(file_, key, otherwise));
   write(key, value);
@@ -32,6 +35,12 @@ int ConfigReader::size(const char* key, int64_t otherwise, const char* setting) 
 int ConfigReader::optional_size(const char* key, int64_t otherwise, const char* setting) {
   if (file_.contains(key) && file_[key].is_null()) file_.erase(key);
   return size(key, otherwise, setting);
+}
+
+int ConfigReader::positive_size(const char* key, int64_t otherwise) {
+  const int value = size(key, otherwise);
+  check_range(key, value, std::numeric_limits<int>::max());
+  return value;
 }
 
 float ConfigReader::fraction(const char* key, float otherwise, const char* setting) {

@@ -25,12 +25,16 @@ class ConfigReader {
   int size(const char* key, int64_t otherwise, const char* setting = "");
   /// Likewise, but null counts as absent.
   int optional_size(const char* key, int64_t otherwise, const char* setting = "");
+  /// Like size, but it refuses 0.
+  int positive_size(const char* key, int64_t otherwise);
   /// From 0 to 1.
   float fraction(const char* key, float otherwise, const char* setting = "");
   double number(const char* key, double otherwise);
   bool flag(const char* key, bool otherwise);
   /// The name of one of nn's activations.
   std::string activation(const char* key, const char* otherwise);
+  /// A size that is computed from several keys, and is tied to a setting.
+  int64_t tied_size(const char* setting, int64_t own);
 
   /// Refuses any other value of a key that is present.
   void expect(const char* key, const std::vector<nlohmann::json>& understood) const;

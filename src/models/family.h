@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "models/gguf_layout.h"
+#include "models/multimodal.h"
 #include "whelp/nn.h"
 #include "whelp/settings.h"
 
@@ -27,6 +29,8 @@ struct ModelSpec {
   std::function<GgufLayout()> gguf;
   /// May be empty. What a run that starts from the model inherits, beside its sizes and dropout.
   std::function<SettingValues(const SettingValues& given)> inherited_settings;
+  /// How the names begin of tensors that its files may have and nothing computes with. A saved model carries them on.
+  std::vector<std::string> carried;
 };
 
 /// A setting of runs that only some families have. Those that share one declare it alike.
@@ -65,6 +69,8 @@ struct Family {
   std::string_view tokenizer_class;
   /// Refuses a key with which transformers would compute something else, and sizes that make no model.
   std::function<ModelSpec(ConfigReader& file)> read;
+  /// If it is also published with towers.
+  std::optional<Multimodal> multimodal;
 
   /// A run may lengthen a trained model's context, since no parameter depends on it.
   bool context_may_grow = false;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/error.h"
 #include "io/json.h"
@@ -17,6 +18,35 @@ namespace family {
 #include "families.inc"
 #undef WHELP_LISTED
 }  // namespace family
+
+namespace {
+
+/// Those of multimodal checkpoints too.
+std::set<std::string_view> model_types() {
+  std::set<std::string_view> types;
+  for (const Family& one : families()) {
+    types.insert(one.model_type);
+    if (one.multimodal) types.insert(one.multimodal->model_type);
+  }
+  return types;
+}
+
+/// That of a multimodal checkpoint's text model, or null if whelp knows no such checkpoint.
+const Family* find_text_family(const nlohmann::json& config, std::string_view source) {
+  const nlohmann::json& type = member(member(config, kTextConfigKey), "model_type");
+  std::vector<std::string_view> possible;
+  for (const Family& one : families()) {
+    if (!one.multimodal || member(config, "model_type") != nlohmann::json(one.multimodal->model_type)) continue;
+    if (type == one.model_type) return &one;
+    possible.emplace_back(one.model_type);
+  }
+  if (possible.empty()) return nullptr;
+  if (type.is_null() && possible.size() == 1) return find_family(possible.front());
+  refuse(R"({}: the model_type in {} is {}, but whelp runs only "{}" there)", source, kTextConfigKey, excerpt(type),
+         fmt::join(possible, R"(", ")"));
+}
+
+}  // namespace
 
 std::span<const Family> families() {
   static const std::vector<Family> all{
@@ -56,10 +86,10 @@ Architecture read_architecture(const nlohmann::json& config, std::string_view so
   if (definition) return Architecture::read(defined_family(definition), config, source);
   if (is_defined_config(config)) refuse("{}: model_type is {}, {}", source, excerpt(type), kNeedsDefinition);
   const Family* known = type.is_string() ? find_family(type.get<std::string>()) : nullptr;
+  if (known == nullptr) known = find_text_family(config, source);
   if (known == nullptr) {
-    const char* kind = member(config, "vision_config").is_object() ? ", which has a vision tower" : "";
-    refuse(R"({}: model_type is {}{}, but whelp runs only the text models "{}")", source, excerpt(type), kind,
-           fmt::join(architecture_names(), R"(", ")"));
+    refuse(R"({}: model_type is {}, but whelp runs only "{}")", source, excerpt(type),
+           fmt::join(model_types(), R"(", ")"));
   }
   return Architecture::read(*known, config, source, on_notice);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
 #include "core/error.h"
@@ -10,6 +11,8 @@
 #include "io/json.h"
 #include "io/messages.h"
 #include "models/registry.h"
+#include "weights/expert_tensors.h"
+#include "weights/packed_ternary.h"
 
 namespace whelp {
 namespace {
@@ -54,22 +57,30 @@ class FolderSource final : public ModelSource {
   [[nodiscard]] std::string config_origin() const override { return quote_path(folder_ / kConfigFile); }
   [[nodiscard]] std::unique_ptr<Tokenizer> tokenizer() const override { return load_model_tokenizer(folder_); }
   [[nodiscard]] const Metadata& metadata() const override { return files_.front().metadata(); }
-  [[nodiscard]] StoredWeight read(const Parameter& parameter) const override { return view(key_of(parameter)); }
+  [[nodiscard]] StoredWeight read(const Parameter& parameter) const override;
+  [[nodiscard]] std::vector<StoredWeight> read_parts(const Parameter& parameter) const override;
+  void expect(const Architecture& model) override;
+  [[nodiscard]] std::vector<TensorToWrite> carried() const override;
 
  private:
   [[nodiscard]] Names names() const override { return {listing_, kConfigFile}; }
   [[nodiscard]] std::vector<std::string> keys() const override { return keys_of(places_); }
   [[nodiscard]] TensorType type(const std::string& key) const override { return view(key).type; }
-  [[nodiscard]] std::vector<Entry> entries_for(const Parameter& parameter) const override {
-    return {{key_of(parameter), {DType::f32, stored_shape(parameter)}}};
-  }
+  [[nodiscard]] std::vector<Entry> entries_for(const Parameter& parameter) const override;
   [[nodiscard]] bool is_spare(const std::string& key, std::span<const Parameter> parameters) const override {
-    return is_buffer(key) || (key == kHeadKey && std::ranges::any_of(parameters, &Parameter::is_embedding));
+    return is_buffer(key) || carried_.contains(key) ||
+           (key == key_for(kHeadKey) && std::ranges::any_of(parameters, &Parameter::is_embedding));
   }
   void check_contents(std::span<const Parameter> parameters) const override;
 
   void open_shards();
+  /// Of a tensor, by its name in the text model.
+  [[nodiscard]] std::string key_for(const std::string& name) const;
   [[nodiscard]] std::string key_of(const Parameter& parameter) const;
+  /// Each expert has tensors of its own.
+  [[nodiscard]] bool is_split(const Parameter& parameter) const {
+    return parameter.is_of_experts() && !places_.contains(key_of(parameter));
+  }
   [[nodiscard]] TensorView view(const std::string& key) const { return files_[places_.at(key)].view(key); }
 
   fs::path folder_;
@@ -78,6 +89,9 @@ class FolderSource final : public ModelSource {
   std::vector<SafetensorsFile> files_;
   /// Each key's index in files_.
   std::map<std::string, size_t> places_;
+  /// The keys of a multimodal checkpoint, by their names in its text model.
+  std::map<std::string, std::string> text_keys_;
+  std::set<std::string> carried_;
 };
 
 FolderSource::FolderSource(fs::path folder) : folder_(std::move(folder)) {
@@ -116,28 +130,72 @@ void FolderSource::open_shards() {
   }
 }
 
-std::string FolderSource::key_of(const Parameter& parameter) const {
-  const std::string& name = parameter.name;
-  if (places_.contains(name)) return name;
+void FolderSource::expect(const Architecture& model) {
+  for (const auto& [key, place] : places_) {
+    if (model.carries(key)) carried_.insert(key);
+    if (model.family().multimodal) text_keys_.emplace(text_model_name(key), key);
+  }
+}
+
+std::vector<TensorToWrite> FolderSource::carried() const {
+  std::vector<TensorToWrite> tensors;
+  tensors.reserve(carried_.size());
+  for (const std::string& key : carried_) tensors.push_back(unchanged(files_[places_.at(key)], key));
+  return tensors;
+}
+
+std::string FolderSource::key_for(const std::string& name) const {
+  if (const auto found = text_keys_.find(name); found != text_keys_.end()) return found->second;
   // A model that was saved without its head lacks the first part of each name.
-  for (const std::string_view prefix : {"transformer.", "model."}) {
+  for (const std::string_view prefix : {"", "transformer.", "model."}) {
     if (name.starts_with(prefix) && places_.contains(name.substr(prefix.size()))) return name.substr(prefix.size());
   }
-  return parameter.is_embedding && places_.contains(kHeadKey) ? kHeadKey : name;
+  return name;
+}
+
+std::string FolderSource::key_of(const Parameter& parameter) const {
+  const std::string key = key_for(parameter.name);
+  const std::string head = key_for(kHeadKey);
+  return parameter.is_embedding && !places_.contains(key) && places_.contains(head) ? head : key;
+}
+
+std::vector<TensorSource::Entry> FolderSource::entries_for(const Parameter& parameter) const {
+  if (is_stored_as_codes(parameter)) return packed_ternary_entries(parameter, key_of(parameter));
+  if (!is_split(parameter)) return {{key_of(parameter), {DType::f32, stored_shape(parameter)}}};
+  std::vector<Entry> entries;
+  for (const std::string& name : expert_keys(parameter, parameter.name)) {
+    entries.push_back({key_for(name), {DType::f32, expert_part_shape(parameter)}});
+  }
+  return entries;
+}
+
+StoredWeight FolderSource::read(const Parameter& parameter) const {
+  if (is_split(parameter)) return joined_experts(parameter, read_parts(parameter));
+  const std::string key = key_of(parameter);
+  if (is_stored_as_codes(parameter)) return read_packed_ternary(parameter, view(key), view(ternary_scale_key(key)));
+  return view(key);
+}
+
+std::vector<StoredWeight> FolderSource::read_parts(const Parameter& parameter) const {
+  if (!is_split(parameter)) return {read(parameter)};
+  std::vector<StoredWeight> parts;
+  for (const Entry& entry : entries_for(parameter)) parts.emplace_back(view(entry.key));
+  return parts;
 }
 
 /// A tied table may be saved as the embedding, as the head, or as both.
 void FolderSource::check_contents(std::span<const Parameter> parameters) const {
   const auto embedding = std::ranges::find_if(parameters, &Parameter::is_embedding);
-  if (embedding == parameters.end() || !places_.contains(kHeadKey)) return;
+  const std::string head = key_for(kHeadKey);
+  if (embedding == parameters.end() || !places_.contains(head)) return;
   const bool is_tied = std::ranges::count(parameters, kHeadKey, &Parameter::name) == 0;
-  if (!is_tied && embedding->name != kHeadKey && key_of(*embedding) == kHeadKey) {
+  if (!is_tied && embedding->name != kHeadKey && key_of(*embedding) == head) {
     refuse("{} has a head but no embedding, and {} does not tie them", listing_, kConfigFile);
   }
   const auto bytes = [&](const std::string& key) { return files_[places_.at(key)].entries().at(key).bytes; };
-  if (is_tied && key_of(*embedding) != kHeadKey && bytes(kHeadKey) != bytes(key_of(*embedding))) {
+  if (is_tied && key_of(*embedding) != head && bytes(head) != bytes(key_of(*embedding))) {
     refuse("{}: {} differs from the embedding, but {} ties the two; set tie_word_embeddings to false to use both",
-           listing_, kHeadKey, kConfigFile);
+           listing_, head, kConfigFile);
   }
 }
 

@@ -1,5 +1,7 @@
 #include "weights/model_saving.h"
 
+#include <algorithm>
+#include <iterator>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -7,6 +9,8 @@
 #include "io/json.h"
 #include "models/trainable_tokens.h"
 #include "weights/adapter.h"
+#include "weights/expert_factors.h"
+#include "weights/expert_tensors.h"
 #include "weights/folder_source.h"
 #include "weights/token_rows.h"
 
@@ -37,6 +41,35 @@ json generation_config(const Tokenizer& tokenizer, const json& ids) {
   return config;
 }
 
+void describe_dtype(json& config, DType dtype) {
+  // A multimodal checkpoint's config has kept those of the files that it came from.
+  if (config.contains(kTextConfigKey)) {
+    for (const char* key : {kDtypeKey, "torch_dtype"}) {
+      config.erase(key);
+      config[kTextConfigKey].erase(key);
+    }
+    config[kDtypeKey] = "float32";
+  }
+  if (dtype != DType::f32) config[kDtypeKey] = dtype == DType::f16 ? "float16" : "bfloat16";
+}
+
+std::string key_in_files(const Architecture& model, const std::string& name) {
+  if (model.lora()) return kAdapterPrefix + model.name_in_class(name);
+  return model.multimodal() != nullptr ? model.multimodal()->key_of(name) : name;
+}
+
+std::vector<TensorToWrite> tensors_of(const Architecture& model, const Parameter& parameter,
+                                      const WeightReader& weight_of, DType dtype) {
+  if (model.lora() && parameter.is_of_experts()) {
+    const StoredFactor factor(parameter, *model.lora());
+    const auto fetch = [=, &weight_of] { return converted(factor.to_peft(weight_of(parameter)), dtype); };
+    return {{key_in_files(model, factor.name()), {dtype, factor.shape()}, fetch}};
+  }
+  const auto fetch = [=, &weight_of] { return converted(to_stored_layout(parameter, weight_of(parameter)), dtype); };
+  const TensorToWrite whole{key_in_files(model, parameter.name), {dtype, stored_shape(parameter)}, fetch};
+  return parameter.is_of_experts() ? split_experts(parameter, whole) : std::vector{whole};
+}
+
 }  // namespace
 
 const char* weights_file_of(const Architecture& model) { return model.lora() ? kAdapterWeightsFile : kWeightsFile; }
@@ -51,7 +84,7 @@ void describe_model(const fs::path& folder, const Architecture& model, const Tok
   } else {
     json config = model.config_json();
     config.update(ids);
-    if (options.dtype != DType::f32) config[kDtypeKey] = options.dtype == DType::f16 ? "float16" : "bfloat16";
+    describe_dtype(config, options.dtype);
     write_json(folder / kConfigFile, config);
   }
   save_tokenizer(folder, tokenizer);
@@ -67,14 +100,10 @@ void save_model_folder(const fs::path& folder, const Architecture& model, const 
                        const WeightReader& weight_of, const SaveOptions& options) {
   describe_model(folder, model, tokenizer, options);
   const bool is_adapter = model.lora().has_value();
-  std::vector<TensorToWrite> tensors;
+  std::vector<TensorToWrite> tensors = options.carried;
   for (const Parameter& parameter : parameters_of(model)) {
     if (is_adapter && !parameter.trainable) continue;
-    const auto fetch = [&weight_of, parameter, dtype = options.dtype] {
-      return converted(to_stored_layout(parameter, weight_of(parameter)), dtype);
-    };
-    tensors.push_back(
-        {(is_adapter ? kAdapterPrefix : "") + parameter.name, {options.dtype, stored_shape(parameter)}, fetch});
+    std::ranges::move(tensors_of(model, parameter, weight_of, options.dtype), std::back_inserter(tensors));
   }
   Metadata metadata = options.metadata;
   metadata["format"] = "pt";

@@ -22,6 +22,8 @@ struct SaveOptions {
   DType dtype = DType::f32;
   /// See write_safetensors.
   WorkQueue* queue = nullptr;
+  /// Those of the model that it came from: ModelStore::carried. An adapter has none.
+  std::vector<TensorToWrite> carried;
 };
 
 /// Writes all of a folder but its weights.

@@ -8,9 +8,12 @@
 #include "core/error.h"
 #include "core/mentions.h"
 #include "io/checksum.h"
+#include "io/files.h"
+#include "io/json.h"
 #include "io/messages.h"
 #include "models/registry.h"
 #include "nn/limits.h"
+#include "text/files/tokenizer_settings.h"
 #include "weights/folder_source.h"
 #include "weights/generation_config.h"
 #include "weights/packed_model.h"
@@ -48,6 +51,23 @@ Architecture with_trained_context(const Architecture& base, const Metadata& meta
   return context > base.context() && context <= kMaxContext ? base.with({{"context", context}}) : base;
 }
 
+/// For an adapter's own tokenizer, which is often saved without the rest of the processor.
+void inherit_processor(Tokenizer& tokenizer, const fs::path& base) {
+  TokenizerInfo info = tokenizer.info();
+  for (const char* name : kProcessorFiles) {
+    if (info.files.contains(name) || !exists_here(base / name)) continue;
+    parse_json_object(info.files[name] = read_file(base / name, kMaxJsonBytes), quote_path(base / name));
+  }
+  tokenizer.set_info(std::move(info));
+}
+
+/// Every device can look up rows of bf16 that fill whole words.
+bool has_narrow_embeddings(const TensorSource& source, std::span<const Parameter> parameters) {
+  return std::ranges::all_of(parameters, [&](const Parameter& table) {
+    return !table.is_extra_embedding || (source.read(table).type.dtype == DType::bf16 && table.shape[1] % 2 == 0);
+  });
+}
+
 }  // namespace
 
 HubCallbacks hub_notices(const NoticeCallback& on_notice, const std::function<bool()>& cancelled) {
@@ -83,11 +103,13 @@ void ModelStore::open_base(const std::shared_ptr<const Definition>& definition, 
   source_ = open_source(base_path_);
   const nlohmann::json config = source_->config();
   architecture_ = read_architecture(config, source_->config_origin(), on_notice, definition);
+  source_->expect(architecture());
   parameters_ = parameters_of(architecture());
 
   if (base_path_ != path_ && (exists_here(path_ / "tokenizer.json") || exists_here(path_ / "vocab.json"))) {
     tokenizer_ = load_model_tokenizer(path_);
     inherit_generation_config(*tokenizer_, base_path_);
+    inherit_processor(*tokenizer_, base_path_);
   } else {
     tokenizer_ = source_->tokenizer();
   }
@@ -99,6 +121,7 @@ void ModelStore::open_base(const std::shared_ptr<const Definition>& definition, 
     refuse("the definition gives other parameters than the model has; use the code that trained it ({})", error);
   }
   architecture().check_same_computation(config, source_->config_origin());
+  architecture_ = architecture().with_narrow_embeddings(has_narrow_embeddings(*source_, parameters_));
 }
 
 void ModelStore::open_adapter(const std::shared_ptr<const Definition>& definition, const HubCallbacks& callbacks) {
@@ -120,6 +143,9 @@ void ModelStore::open_adapter(const std::shared_ptr<const Definition>& definitio
            "the adapter in {} is left out: the weights beside it are not its base, so they count as merged",
            quote_path(path_));
     return;
+  }
+  if (const auto& multimodal = architecture().family().multimodal) {
+    adapter->keep_to_text_model(*multimodal, callbacks.on_notice);
   }
   architecture_ = adapter->lay_over(with_trained_context(architecture(), adapter->metadata()), *source_);
   parameters_ = parameters_of(architecture());
@@ -152,16 +178,18 @@ std::string ModelStore::base_fingerprint() const {
   std::vector<StoredWeight> weights;
   std::vector<std::span<const std::byte>> parts;
   for (const Parameter& parameter : parameters_of(architecture().base())) {
-    StoredWeight& weight = weights.emplace_back(source_->read(parameter));
-    if (!parameter.transposed_as.empty()) weight = floats_of(parameter, weight);
-    parts.push_back(weight.bytes);
+    for (const StoredWeight& part : source_->read_parts(parameter)) {
+      parts.push_back(weights.emplace_back(parameter.transposed_as.empty() ? part : floats_of(parameter, part)).bytes);
+      if (part.scales) parts.push_back(part.scales->bytes);
+    }
   }
   return fmt::format("{:08x}", crc32_of_all(parts));
 }
 
 bool ModelStore::is_packed() const {
-  return std::ranges::any_of(parameters_of(architecture().base()),
-                             [&](const Parameter& parameter) { return source_->read(parameter).scales.has_value(); });
+  return std::ranges::any_of(parameters_of(architecture().base()), [&](const Parameter& parameter) {
+    return source_->read_parts(parameter).front().scales.has_value();
+  });
 }
 
 HostTensor ModelStore::merged_weight(const Parameter& parameter) const {

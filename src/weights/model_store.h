@@ -48,12 +48,18 @@ class ModelStore {
   /// The runtime has reserved a plan of architecture().
   void load_weights(Runtime& runtime) const;
   [[nodiscard]] StoredWeight stored_weight(const Parameter& parameter) const { return tensors().read(parameter); }
+  /// See TensorSource::read_parts.
+  [[nodiscard]] std::vector<StoredWeight> stored_parts(const Parameter& parameter) const {
+    return tensors().read_parts(parameter);
+  }
   /// See floats_of.
   [[nodiscard]] HostTensor weight(const Parameter& parameter) const {
     return floats_of(parameter, stored_weight(parameter));
   }
   /// Of a parameter of the base, in f32, with the adapter merged in.
   [[nodiscard]] HostTensor merged_weight(const Parameter& parameter) const;
+  /// See ModelSource::carried.
+  [[nodiscard]] std::vector<TensorToWrite> carried() const { return source_->carried(); }
 
  private:
   [[nodiscard]] const TensorSource& tensors() const;

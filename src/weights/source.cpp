@@ -34,4 +34,9 @@ void TensorSource::check(std::span<const Parameter> parameters) const {
   check_contents(parameters);
 }
 
+TensorToWrite unchanged(const SafetensorsFile& file, const std::string& key) {
+  const TensorView view = file.view(key);
+  return {key, view.type, [view] { return HostTensor{view.type, {view.bytes.begin(), view.bytes.end()}}; }};
+}
+
 }  // namespace whelp

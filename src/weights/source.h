@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "io/safetensors.h"
+#include "models/architecture.h"
 #include "text/tokenizer.h"
 #include "weights/weights.h"
 
@@ -44,6 +45,10 @@ class TensorSource {
 
   /// One of the parameters that were checked.
   [[nodiscard]] virtual StoredWeight read(const Parameter& parameter) const = 0;
+  /// The same elements in order, as the tensors that it has. That spares the copy which joins those of experts.
+  [[nodiscard]] virtual std::vector<StoredWeight> read_parts(const Parameter& parameter) const {
+    return {read(parameter)};
+  }
   [[nodiscard]] virtual const Metadata& metadata() const = 0;
 
  private:
@@ -70,7 +75,15 @@ class ModelSource : public TensorSource {
   /// Where that is from, for a refusal.
   [[nodiscard]] virtual std::string config_origin() const = 0;
   [[nodiscard]] virtual std::unique_ptr<Tokenizer> tokenizer() const = 0;
+
+  /// Before the check, a format learns here which model its config describes.
+  virtual void expect(const Architecture& /*model*/) {}
+  /// See Architecture::carries. They can be fetched as long as this lasts.
+  [[nodiscard]] virtual std::vector<TensorToWrite> carried() const { return {}; }
 };
+
+/// A tensor of a file that outlasts it, to be written as it is.
+TensorToWrite unchanged(const SafetensorsFile& file, const std::string& key);
 
 /// Those of a map, such as SafetensorsFile::entries.
 std::vector<std::string> keys_of(const auto& tensors) {

@@ -116,6 +116,11 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def test_a_multimodal_model_comes_with_its_processor(hub, locate):
+    hub.files |= {"config.json": b'{"text_config": {}}', "chat_template.json": b"{ }", "processor_config.json": b"{  }"}
+    assert contents(locate()) == hub.files
+
+
 def test_huggingface_hub_reuses_whelps_downloads(hub, locate, cache):
     hub.files |= {"pytorch_model.bin": b"pickle", "README.md": b"hello"}
     folder = locate()

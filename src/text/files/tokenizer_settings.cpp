@@ -1,6 +1,7 @@
 #include "text/files/tokenizer_settings.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <set>
 #include <unordered_map>
@@ -55,6 +56,14 @@ std::optional<std::string> template_in(const json& config, std::string_view sour
   const std::optional<std::string> usual = template_named(value, "default");
   const std::optional<std::string> tool_use = template_named(value, "tool_use");
   return usual && tool_use ? with_tool_use(*usual, *tool_use) : usual;
+}
+
+bool came_with_template(const TokenizerInfo& info) {
+  return std::ranges::any_of(std::array{kConfigFile, kProcessorTemplateFile}, [&](const char* name) {
+    const auto file = info.files.find(name);
+    return info.chat_template && file != info.files.end() &&
+           template_in(json::parse(file->second), name) == info.chat_template;
+  });
 }
 
 /// Of a number or a list. Ids outside the vocabulary are left out: configs often keep a larger model's defaults.
@@ -131,7 +140,10 @@ TokenizerSettings::TokenizerSettings(const fs::path& folder) : source_(quote_pat
     added_ = added;
   }
   if (is_there(folder / "config.json")) model_ = read_json_object(folder / "config.json");
+  for (const char* name : kProcessorFiles) carry(name);
   chat_template_ = template_in(config_, source_);
+  if (!chat_template_)
+    chat_template_ = template_in(carry(kProcessorTemplateFile), quote_path(folder / kProcessorTemplateFile));
   if (is_there(folder / kTemplateFile)) chat_template_ = read_file(folder / kTemplateFile, kMaxJsonBytes);
   if (chat_template_ && is_there(folder / kToolTemplateFile)) {
     chat_template_ = with_tool_use(*chat_template_, read_file(folder / kToolTemplateFile, kMaxJsonBytes));
@@ -186,7 +198,9 @@ void TokenizerSettings::add_tokens(json& file) const {
 TokenizerInfo TokenizerSettings::info(const Tokenizer& tokenizer) const {
   const auto configured = [&](const std::string& key) {
     std::vector<int32_t> ids = ids_in(member(generation_, key + "_id"), tokenizer.size());
-    for (const int32_t id : ids_in(member(model_, key + "_id"), tokenizer.size())) ids.push_back(id);
+    const json& outer = member(model_, key + "_id");
+    const json& own = outer.is_null() ? member(member(model_, "text_config"), key + "_id") : outer;
+    for (const int32_t id : ids_in(own, tokenizer.size())) ids.push_back(id);
     return ids;
   };
   const auto role = [&](const std::string& key) -> std::optional<int32_t> {
@@ -214,7 +228,10 @@ TokenizerInfo TokenizerSettings::info(const Tokenizer& tokenizer) const {
 void save_settings(const fs::path& folder, const Tokenizer& tokenizer) {
   const auto& [roles, chat_template, files] = tokenizer.info();
   for (const auto& [name, contents] : files) {
-    if (name != kConfigFile && name != kGenerationFile) write_file(folder / name, contents);
+    if (name == kConfigFile || name == kGenerationFile) continue;
+    // A processor would prefer its own template to one that a run has put in its place.
+    if (name == kProcessorTemplateFile && !came_with_template(tokenizer.info())) continue;
+    write_file(folder / name, contents);
   }
 
   // Without a class of its own, AutoTokenizer would go by config.json and rebuild GPT-2's around the vocabulary.

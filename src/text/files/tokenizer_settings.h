@@ -1,11 +1,17 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "text/tokenizer.h"
 
 namespace whelp {
+
+/// Of a multimodal model. They travel with its tokenizer, and only the template is read, where there is no other.
+constexpr const char* kProcessorTemplateFile = "chat_template.json";
+constexpr std::array kProcessorFiles{kProcessorTemplateFile, "processor_config.json", "preprocessor_config.json",
+                                     "video_preprocessor_config.json"};
 
 /// What the files beside tokenizer.json say: tokenizer_config.json, special_tokens_map.json, added_tokens.json,
 /// chat_template.jinja, generation_config.json and config.json. Any of them may be missing.

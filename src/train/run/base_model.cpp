@@ -15,6 +15,7 @@
 #include "io/messages.h"
 #include "models/registry.h"
 #include "models/trainable_tokens.h"
+#include "text/files/tokenizer_settings.h"
 #include "train/config/architecture_settings.h"
 #include "train/config/lora_settings.h"
 #include "train/config/presets.h"
@@ -40,11 +41,12 @@ constexpr const char* kCarriedFile = "checkpoints/carried.safetensors";
 bool is_whole(const fs::path& snapshot) {
   const fs::path known_absent = snapshot.parent_path().parent_path() / ".no_exist" / snapshot.filename();
   std::error_code ignored;
-  return std::ranges::all_of(
-      std::array{"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"},
-      [&](const char* file) {
-        return fs::exists(snapshot / file, ignored) || fs::exists(known_absent / file, ignored);
-      });
+  const auto is_known = [&](const char* file) {
+    return fs::exists(snapshot / file, ignored) || fs::exists(known_absent / file, ignored);
+  };
+  const std::array usual{"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"};
+  const bool is_multimodal = read_json_object(snapshot / kConfigFile).contains(kTextConfigKey);
+  return std::ranges::all_of(usual, is_known) && (!is_multimodal || std::ranges::all_of(kProcessorFiles, is_known));
 }
 
 /// A commit never changes, so the hub is asked for one only if the cache lacks it.
