@@ -15,7 +15,7 @@ struct SelfAttention {
 };
 
 /// Attends within the sequence or, when the pass has a cache, to all that came before. The layer has declared a KV
-/// cache with this window. The scope names its pool, so no two layers may share one.
+/// cache with this window. The scope names its pool, which only layers with the same keys and values may share.
 Value self_attention(const Scope& scope, Value qkv, const SelfAttention& options);
 
 }  // namespace whelp

@@ -72,6 +72,11 @@ void Call::claim(const std::string& layer, const Init& init, std::string_view pa
   }
 }
 
+std::string Call::cache_for(const std::string& contents) {
+  // Blocks that share a scope for their weights must still have a KV cache each.
+  return layers_->caches_.try_emplace(contents, fmt::format("{}.{}", step.scope, layers_->steps_.size())).first->second;
+}
+
 Value Call::hands_on(Build build) {
   step.is_identity = true;
   return gives(rows(), std::move(build));

@@ -61,6 +61,9 @@ class Call {
   /// how they start.
   void claim(const std::string& layer, const Init& init = {}, std::string_view part = {});
 
+  /// The name of the step's KV cache. Steps share one if they describe its `contents` alike.
+  std::string cache_for(const std::string& contents);
+
   /// The result is an activation with this name.
   void label(std::string name) { label_ = std::move(name); }
 

@@ -63,6 +63,8 @@ class LayerGraph {
   std::vector<nn::Step> steps_;
   /// For each scope that has parameters: the layer that they belong to.
   std::map<std::string, std::string> owners_;
+  /// The name of each KV cache, by what it holds.
+  std::map<std::string, std::string> caches_;
   float soft_cap_ = 0;
   bool is_finished_ = false;
 };

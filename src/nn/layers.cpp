@@ -7,6 +7,7 @@
 #include "graph/functions.h"
 #include "graph/memory_planner.h"
 #include "nn/call.h"
+#include "nn/family_layers.h"
 #include "nn/limits.h"
 #include "nn/parameters.h"
 
@@ -109,6 +110,17 @@ Value token_embedding(const Table& table) {
   });
 }
 
+Value extra_embedding(const Scope& scope, int64_t width) {
+  Call call("extra_embedding", scope);
+  call.require_size("the width", width, kMaxWidth);
+  call.claim(fmt::format("an extra embedding of {}", width));
+  call.label(call.step.scope);
+  return call.gives({1, width}, [shape = Shape{call.sizes().vocabulary, width}](const Site& site) {
+    const Parameter table{.shape = shape, .init = {.deviation = 0.02F}, .is_extra_embedding = true};
+    return embedding((site.scope / "weight").parameter(table), site.tokens);
+  });
+}
+
 Value position_embedding(const Table& table) {
   Call call("position_embedding", table);
   call.require(call.rows().count >= call.sizes().context,
@@ -135,6 +147,18 @@ Value parameter(const Scope& scope, int64_t width, const Init& init) {
   call.step.is_uniform = call.step.is_operand = true;
   return call.gives({1, width}, [=](const Site& site) {
     return learned_vector(site.scope / "weight", width, {init.mean, init.deviation});
+  });
+}
+
+Value scalar_buffer(const Scope& scope, float initial) {
+  Call call("scalar_buffer", scope);
+  call.claim("a buffer", {initial});
+  call.step.is_uniform = call.step.is_operand = true;
+  return call.gives({1, 1}, [=](const Site& site) {
+    const TensorType type{full_precision(site.pass().precision), {1}};
+    return site.scope.graph().parameter(
+        {.name = site.scope.name(), .shape = type.shape, .init = {initial}, .trainable = false, .is_buffer = true},
+        type);
   });
 }
 

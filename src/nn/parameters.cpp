@@ -13,7 +13,8 @@ Value learned_vector(const Scope& scope, int64_t width, Parameter::Init init) {
 }
 
 Value norm_gain(const Scope& scope, Value x, int64_t width, float offset, double factor) {
-  Value gain = learned_vector(scope / "weight", width, {1 - offset});
+  const Value weight = learned_vector(scope / "weight", width, {1 - offset});
+  Value gain = weight;
   if (offset == 0 && factor == 1) return gain;
   std::vector<Node>& nodes = scope.graph().nodes;
   const auto gives_x = [&](const Node& node) { return std::ranges::count(node.outputs, x.id()) > 0; };
@@ -23,6 +24,8 @@ Value norm_gain(const Scope& scope, Value x, int64_t width, float offset, double
   if (factor != 1) gain = gain * factor;
   // A norm that is fused with the sum before it runs in that sum's place, so the gain must be ready by then.
   std::rotate(nodes.begin() + place, nodes.begin() + end, nodes.end());
+  std::ranges::find(scope.graph().parameters, weight.id(), &Parameter::value)->gain =
+      Parameter::Gain{offset, static_cast<float>(factor), gain.id()};
   return gain;
 }
 

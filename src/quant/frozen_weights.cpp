@@ -3,6 +3,8 @@
 #include <map>
 #include <utility>
 
+#include "graph/functions.h"
+
 namespace whelp {
 namespace {
 
@@ -28,6 +30,7 @@ void keep_frozen_weights_narrow(Graph& graph) {
   std::map<ValueId, Kept> kept;
   for (const Parameter& parameter : graph.parameters) {
     const TensorType type = graph.values[parameter.value].type;
+    if (parameter.quantization.weights != WeightFormat::floats) continue;  // it is kept as codes
     if (!parameter.kept_as || size_of(*parameter.kept_as) >= size_of(type.dtype)) continue;
     const bool is_scaled = is_fp8(*parameter.kept_as);
     kept[parameter.value] = {
@@ -42,6 +45,11 @@ void keep_frozen_weights_narrow(Graph& graph) {
   }
 
   for (Node& node : std::exchange(graph.nodes, {})) {
+    if (node.op.is<op::Embedding>() && kept.contains(node.inputs[0])) {
+      const Value rows = embedding(graph[node.inputs[0]], graph[node.inputs[1]]);
+      graph.append(op::Cast{}, {rows}, {graph[node.outputs[0]]});
+      continue;
+    }
     for (ValueId& id : node.inputs) {
       const auto found = kept.find(id);
       if (found == kept.end()) continue;

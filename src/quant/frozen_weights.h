@@ -8,7 +8,8 @@ namespace whelp {
 VariableName frozen_scale_name(const std::string& matrix);
 
 /// Rewrites a graph so that its variables hold each matrix as Parameter::kept_as says. Every node that reads one gets
-/// an upcast copy of its own, which is gone again when that node has run.
+/// an upcast copy of its own, which is gone again when that node has run. Of a table, only the rows that are looked up
+/// are upcast.
 void keep_frozen_weights_narrow(Graph& graph);
 
 }  // namespace whelp

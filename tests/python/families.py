@@ -40,7 +40,10 @@ class Family:
     gguf: bool = True
 
     def config(self, **changes):
-        return transformers.AutoConfig.for_model(self.model_type, **copy.deepcopy(COMMON | self.settings | changes))
+        settings = copy.deepcopy(COMMON | self.settings | changes)
+        if "hidden_size_per_layer_input" in settings:
+            settings["vocab_size_per_layer_input"] = settings["vocab_size"]
+        return transformers.AutoConfig.for_model(self.model_type, **settings)
 
 
 LLAMA = {"intermediate_size": 40, "num_key_value_heads": 2, "max_position_embeddings": 131072}
@@ -62,17 +65,47 @@ GEMMA3_SCALED = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_t
 GEMMA3_SCALED |= {"final_logit_softcapping": 3.0, "tie_word_embeddings": False}
 GEMMA3_ODD = {"query_pre_attn_scalar": 7, "attention_bias": True, "num_key_value_heads": 1}
 GEMMA3_ODD |= {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}
+GEMMA4 = LLAMA | {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 3.0}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.7, "rope_theta": 50.0, "factor": 2.0}
+GEMMA4_ROPES = {"full_attention": PROPORTIONAL, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
+GEMMA4_LARGE = {"num_hidden_layers": 2, "layer_types": None, "rope_parameters": GEMMA4_ROPES}
+GEMMA4_LARGE |= {"tie_word_embeddings": False}
+GEMMA4_LARGE |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "final_logit_softcapping": None}
+GEMMA4_LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+LFM2 = LLAMA | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 16, "block_ffn_dim_multiplier": 1.5}
+LFM2_ODD = {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False, "tie_word_embeddings": False}
+LFM2_ODD |= {"layer_types": ["full_attention", "conv", "conv"], "norm_eps": 0.01, "head_dim": 16}
+MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+QWEN3_5 = LLAMA | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "rope_parameters": MROPE}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
+QWEN3_5 |= {"linear_value_head_dim": 16, "tie_word_embeddings": True}
+QWEN3_5_ODD = {"linear_num_value_heads": 2, "linear_key_head_dim": 6, "linear_conv_kernel_dim": 2}
+QWEN3_5_ODD |= {"attention_bias": True, "tie_word_embeddings": False, "rope_parameters": MROPE | YARN}
+QWEN3_5_ODD |= {"layer_types": ["full_attention", "linear_attention"]}
+MINISTRAL3 = YARN | {"rope_theta": 100.0, "original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.4}
+MINISTRAL3 |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+MOE = LLAMA | {"head_dim": 16, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+MOE_ODD = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1], "num_experts_per_tok": 3}
+MOE_ODD |= {"use_sliding_window": True, "sliding_window": 5, "attention_bias": True, "tie_word_embeddings": True}
 GPT2 = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 
 # A family has an entry under its model_type, and may have more for the switches of its config.
 FAMILIES = {
+    # With nothing rounded. test_bitnet.py has the forms that are.
+    "bitnet": Family("bitnet", LLAMA | {"tie_word_embeddings": True}, gguf=False),
     "gemma3_text": Family("gemma3_text", GEMMA3),
     "gemma3_text-scaled": Family("gemma3_text", GEMMA3 | GEMMA3_SCALED),
     "gemma3_text-odd": Family("gemma3_text", GEMMA3 | GEMMA3_ODD, gguf=False),
+    "gemma4_text": Family("gemma4_text", GEMMA4),
+    "gemma4_text-large": Family("gemma4_text", GEMMA4 | GEMMA4_LARGE),
     "gpt2": Family("gpt2", GPT2),
     "gpt2-untied": Family("gpt2", GPT2 | {"tie_word_embeddings": False}),
     "granite": Family("granite", GRANITE | {"tie_word_embeddings": True}),
     "granite-biased": Family("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "lfm2": Family("lfm2", LFM2),
+    "lfm2-odd": Family("lfm2", LFM2 | LFM2_ODD, gguf=False),
     "llama": Family("llama", LLAMA | {"tie_word_embeddings": True, "rope_theta": 500.0}),
     "llama-biased": Family("llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "llama-relu2": Family("llama", LLAMA | {"hidden_act": "relu2"}, gguf=False),
@@ -81,6 +114,7 @@ FAMILIES = {
     "llama-yarn": Family("llama", LLAMA | {"rope_theta": 100.0, "rope_scaling": ODD_YARN}, gguf=False),
     "ministral": Family("ministral", LLAMA | MIXED, gguf=False),
     "ministral-wide": Family("ministral", LLAMA | MIXED | {"sliding_window": 131072}),
+    "ministral3": Family("ministral3", LLAMA | {"head_dim": 16, "rope_parameters": MINISTRAL3}),
     "mistral": Family("mistral", LLAMA | {"sliding_window": 7}, gguf=False),
     "mistral-full": Family("mistral", LLAMA | {"sliding_window": None, "head_dim": 16}),
     "olmo2": Family("olmo2", LLAMA),
@@ -91,6 +125,10 @@ FAMILIES = {
     "qwen2-yarn": Family("qwen2", LLAMA | {"rope_scaling": YARN | {"attention_factor": 1.5}}),
     "qwen3": Family("qwen3", LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
     "qwen3-yarn": Family("qwen3", LLAMA | {"head_dim": 16, "rope_scaling": YARN}),
+    "qwen3_5_text": Family("qwen3_5_text", QWEN3_5),
+    "qwen3_5_text-odd": Family("qwen3_5_text", QWEN3_5 | QWEN3_5_ODD, gguf=False),
+    "qwen3_moe": Family("qwen3_moe", MOE | {"norm_topk_prob": True}),
+    "qwen3_moe-odd": Family("qwen3_moe", MOE | MOE_ODD, gguf=False),
     "smollm3": Family("smollm3", LLAMA | {"num_hidden_layers": 4, "rope_theta": 500.0}),
     "smollm3-listed": Family("smollm3", LLAMA | {"no_rope_layers": [0, 1], "rope_scaling": YARN}, gguf=False),
 }
@@ -118,10 +156,19 @@ def randomized(model):
     return model.eval()
 
 
+def with_layer_scalars(model):
+    """Gemma 4's are buffers, which start at 1."""
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
+    return model
+
+
 def new_model(kind, folder, dtype=torch.float32, **saving):
     torch.manual_seed(0)
     config = FAMILIES[kind].config()
-    randomized(transformers.AutoModelForCausalLM.from_config(config)).to(dtype).save_pretrained(folder, **saving)
+    model = with_layer_scalars(randomized(transformers.AutoModelForCausalLM.from_config(config)))
+    model.to(dtype).save_pretrained(folder, **saving)
     save_tokenizer(folder)
     return load(folder)
 

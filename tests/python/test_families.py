@@ -48,7 +48,7 @@ def test_an_unknown_family_is_refused_with_the_known_ones(whelp, tmp_path):
     new_model("llama", tmp_path)
     edit(tmp_path / "config.json", model_type="wolf")
     message = whelp.refusal("generate", tmp_path)
-    assert [name for name in ["wolf", *BUILT_IN] if json.dumps(name) not in message] == []
+    assert [name for name in ["wolf", "gemma4", *BUILT_IN] if json.dumps(name) not in message] == []
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -83,7 +83,7 @@ def test_an_adapter_from_peft_has_its_gradients_and_merges(whelp, tmp_path, kind
 @pytest.mark.parametrize("kind", MODEL_TYPES)
 def test_a_fine_tuned_model_is_the_same_in_transformers_and_peft(whelp, tmp_path, kind, lora):
     base = new_model(kind, tmp_path / "base")
-    folder = tuned(whelp, tmp_path / "base", lora=lora)
+    folder = tuned(whelp, tmp_path / "base", lora=lora, lora_layout=lora and tuning.LORA_LAYOUT)
     model = tuning.load(folder).eval() if lora else load(folder)
     assert_same_logits(whelp, folder, model)
     assert (logits_of(model, some_ids()) - logits_of(base, some_ids())).abs().max() > 0.1
@@ -97,9 +97,9 @@ def test_a_qwen_is_tuned_and_resumed_under_the_architecture_llama(whelp, tmp_pat
     assert load(folder).config.model_type == "qwen3"
 
 
-@pytest.mark.parametrize("kind", MODEL_TYPES)
+@pytest.mark.parametrize("kind", [kind for kind in MODEL_TYPES if kind != "bitnet"])  # see test_bitnet.py
 def test_a_model_from_scratch_is_the_same_in_transformers(whelp, new_run, kind):
-    run = new_run(architecture=kind, tokenizer="byte", steps=2, precision="f32")
+    run = new_run(architecture=kind, layers=2, tokenizer="byte", steps=2, precision="f32")
     whelp(*run.args())
     model = load(run.out)
     assert model.config.model_type == kind

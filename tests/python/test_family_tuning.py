@@ -11,7 +11,7 @@ from families import FAMILIES, new_model
 
 STEPS, LR = 20, 0.002
 SETTINGS = {"context": 128, "val": 0, "warmup": 0, "schedule": "constant", "weight_decay": 0, "precision": "f32"}
-SETTINGS |= {"steps": STEPS, "eval_every": STEPS, "lr": LR, "lora": 4}
+SETTINGS |= {"steps": STEPS, "eval_every": STEPS, "lr": LR, "lora": 4, "lora_layout": tuning.LORA_LAYOUT}
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

@@ -9,8 +9,20 @@ import transformers
 import tuning
 from chat_formats import GEMMA
 from conftest import Run
-from families import F32, FAMILIES, assert_same_logits, edit, load, new_model, randomized, some_ids
-from safetensors.torch import load_file
+from families import (
+    DEVICES,
+    END,
+    F32,
+    FAMILIES,
+    assert_same_logits,
+    edit,
+    load,
+    new_model,
+    randomized,
+    save_tokenizer,
+    some_ids,
+)
+from safetensors.torch import load_file, save_file
 from test_gguf import Exported, learned, llama_cpp, text_of
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -110,6 +122,34 @@ def test_f16_is_refused(whelp, verse, tmp_path, command):
     assert not out.exists()
 
 
+def change_weights(folder, names, change):
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: change(w) if names in name else w for name, w in weights.items()}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_residual_stream_beyond_the_range_of_f16_is_right_by_default(whelp, tmp_path, device):
+    new_model("gemma3_text", tmp_path)
+    change_weights(tmp_path, "post_feedforward_layernorm", lambda weight: 1e5 * (1 + weight))
+    model, ids = load(tmp_path), torch.tensor([save_tokenizer(tmp_path).encode("Once").ids])
+    expected = model(ids, output_hidden_states=True)
+    assert expected.hidden_states[1].abs().max() > 1e5
+    flags = ["--prompt", "Once", "--max-tokens", 1, "--temperature", 0, "--device", device]
+    (token,) = whelp.json("generate", tmp_path, *flags)["ids"]
+    logits = expected.logits[0, -1, : END + 1]
+    assert logits[token] > logits.max() - 0.1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_logits_that_are_not_numbers_are_an_error_and_never_a_token(whelp, tmp_path, device):
+    new_model("gemma3_text-scaled", tmp_path)
+    change_weights(tmp_path, "model.norm", lambda weight: weight * torch.nan)
+    for temperature in (0, 1):
+        done = whelp("generate", tmp_path, "--temperature", temperature, "--device", device, status=1)
+        assert "logits" in done.stderr
+        assert done.stdout.strip() == ""
+
+
 def test_what_would_be_computed_otherwise_is_refused_by_name(whelp, tmp_path):
     new_model("gemma3_text", tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -126,8 +166,6 @@ def test_what_would_be_computed_otherwise_is_refused_by_name(whelp, tmp_path):
     for key, value in cases:
         (tmp_path / "config.json").write_text(json.dumps(config | {key: value}))
         assert key in whelp.refusal("generate", tmp_path)
-    transformers.Gemma3Config().save_pretrained(tmp_path)
-    assert '"gemma3", which has a vision tower' in whelp.refusal("generate", tmp_path)
 
 
 @pytest.mark.parametrize(

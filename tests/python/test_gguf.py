@@ -165,6 +165,7 @@ FACTORS = {"short_factor": [1 + pair / 2 for pair in range(9)], "long_factor": [
 CHANGES = {
     # With a tied head, a large embedding only repeats its token.
     "granite": {"embedding_multiplier": 0.5},
+    "gemma4_text": {"tie_word_embeddings": False},
     # q8_0 takes rows in blocks of 32.
     "qwen3_moe": {"moe_intermediate_size": 32},
     # LongRoPE has a factor for each pair of a head, and its attention factor comes from the longer context.

@@ -35,6 +35,27 @@ Model qwen(bool tied = true, int layers = kLayers) {
                                              .tied = tied});
 }
 
+/// Its last layers take the keys and values of the first two, and each has an embedding of its own.
+Model gemma4(int layers) {
+  nlohmann::json config{{"model_type", "gemma4_text"},
+                        {"vocab_size", kVocabulary},
+                        {"vocab_size_per_layer_input", kVocabulary},
+                        {"num_hidden_layers", layers},
+                        {"num_kv_shared_layers", layers - 2},
+                        {"num_attention_heads", 2},
+                        {"num_key_value_heads", 1},
+                        {"head_dim", 64},
+                        {"global_head_dim", 64},
+                        {"hidden_size", 32},
+                        {"hidden_size_per_layer_input", 16},
+                        {"intermediate_size", 64},
+                        {"sliding_window", 20}};
+  for (int layer = 0; layer < layers; ++layer) {
+    config["layer_types"].push_back(layer % 2 == 0 ? "sliding_attention" : "full_attention");
+  }
+  return std::make_shared<Architecture>(read_architecture(config, "Gemma 4"));
+}
+
 Model with_lora(const Model& base, std::optional<DType> frozen_dtype = {}, std::set<std::string> modules = {}) {
   return std::make_shared<Architecture>(base->with_lora({8, 0.5F, std::move(modules), frozen_dtype}));
 }
@@ -203,6 +224,21 @@ TEST_P(ChatStep, OffloadingKeepsEveryBit) {
       for (const int64_t blocks : {3, 4}) expect_the_same_bits(*model, config_in(precision), {blocks, true});
     }
   }
+}
+
+TEST_P(ChatStep, SharedKeysAndValuesKeepEveryBitAndLetEveryBlockBeOffloaded) {
+  const StepConfig config = config_in(DType::f32);
+  const bool offloads = device().info().rates.offload_bytes_per_second > 0;
+  expect_the_same_bits(*with_lora(gemma4(4)), config, {4, offloads});
+  if (!offloads) return;
+
+  const auto offloaded_bytes = [&](const Model& model) {
+    StepConfig offloading = config;
+    offloading.checkpointing = {4, true};
+    return MemoryNeed(plan_step(device(), *model, offloading)).variable_bytes[Role::offloaded];
+  };
+  EXPECT_GT(offloaded_bytes(gemma4(4)), 0);
+  EXPECT_EQ(offloaded_bytes(gemma4(4)), offloaded_bytes(qwen(true, 4)));
 }
 
 TEST_P(ChatStep, FrozenMatricesInBf16ChangeNothingInF32) {

@@ -108,6 +108,7 @@ class WebGpuDevice final : public Device {
         if (size_of(operand.dtype) == kFloatBytes || operand.dtype == DType::i8) continue;
         if (operand.dtype == DType::f16 && gpu_.limits().f16) continue;
         if (operand.dtype == DType::bf16 && call.op.is<op::Cast>() && operands == &call.inputs) continue;
+        if (operand.dtype == DType::bf16 && call.op.is<op::Embedding>()) continue;
         fail("device webgpu has no {} in {}", traits(call.op).name, operand.dtype);
       }
     }

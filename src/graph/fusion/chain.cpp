@@ -108,6 +108,11 @@ ValueId spent_input(const Graph& graph, const Uses& uses, const Chain& chain, in
   return kAbsent;
 }
 
+bool is_looked_up(const Graph& graph, ValueId id) {
+  return std::ranges::any_of(graph.nodes,
+                             [&](const Node& node) { return node.op.is<op::Embedding>() && node.outputs[0] == id; });
+}
+
 }  // namespace
 
 std::optional<op::Primitive> as_primitive(const Graph& graph, const Node& node) {
@@ -116,6 +121,8 @@ std::optional<op::Primitive> as_primitive(const Graph& graph, const Node& node) 
   // A sum may replace the variable that it reads, and a weight may be kept in a type that its device can only cast.
   const ValueInfo& x = graph.values[node.inputs[0]];
   if (x.origin == Origin::variable || x.type.shape != graph.values[node.outputs[0]].type.shape) return std::nullopt;
+  // So may a table, and the rows that come from it.
+  if (node.op.is<op::Cast>() && x.type.dtype == DType::bf16 && is_looked_up(graph, node.inputs[0])) return std::nullopt;
   return op::Primitive{node.op.is<op::Add>() ? Scalar::add : Scalar::identity};
 }
 

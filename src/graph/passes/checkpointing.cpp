@@ -1,6 +1,7 @@
 #include "graph/passes/checkpointing.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "graph/functions.h"
@@ -20,7 +21,9 @@ class Recomputer {
         uses_(graph),
         end_(uses_.definition[last_checkpoint]),
         negligible_bytes_(graph.values[last_checkpoint].type.bytes() / kNegligible),
-        twins_(graph.values.size(), kAbsent) {}
+        twins_(graph.values.size(), kAbsent) {
+    for (const ValueId id : checkpoints_of(graph)) borders_.insert(uses_.definition[id]);
+  }
 
   std::vector<Node> run() && {
     for (const Node& node : graph_.nodes) {
@@ -34,12 +37,21 @@ class Recomputer {
  private:
   [[nodiscard]] bool is_checkpoint(ValueId id) const { return id != kAbsent && graph_.values[id].is_checkpoint; }
 
+  /// As shared keys and values do. To compute such a value again, its own block's checkpoint would be needed long
+  /// before its turn, and could not be offloaded.
+  [[nodiscard]] bool reaches_later_block(ValueId id) const {
+    const auto border = borders_.upper_bound(uses_.definition[id]);
+    return border != borders_.end() && std::ranges::any_of(uses_.readers[id], [&](int reader) {
+             return reader > *border && !graph_.nodes[reader].backward;
+           });
+  }
+
   /// The node that computes a value again, unless the value is kept.
   // NOLINTNEXTLINE(misc-no-recursion): as deep as a chain of sums in place
   [[nodiscard]] std::optional<Node> repetition_of(ValueId id) const {
     const int index = uses_.definition[id];
     if (index == Uses::kBeforeStart || index >= end_ || is_checkpoint(id)) return std::nullopt;
-    if (graph_.values[id].type.bytes() <= negligible_bytes_) return std::nullopt;
+    if (graph_.values[id].type.bytes() <= negligible_bytes_ || reaches_later_block(id)) return std::nullopt;
     const Node& node = graph_.nodes[index];
     if (std::ranges::any_of(node.outputs, [&](ValueId output) { return is_checkpoint(output); })) {
       return norm_of_checkpoint(node);
@@ -87,6 +99,7 @@ class Recomputer {
   Uses uses_;
   int end_;
   int64_t negligible_bytes_;
+  std::set<int> borders_;       // the nodes that compute checkpoints
   std::vector<ValueId> twins_;  // each forward value's recomputed counterpart
   std::vector<Node> nodes_;
 };

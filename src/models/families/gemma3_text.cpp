@@ -3,10 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/error.h"
-#include "models/config_values.h"
 #include "models/families/shared/transformer.h"
 
 namespace whelp::family {
@@ -62,22 +60,6 @@ GgufLayout gguf(const TransformerConfig& config) {
   return layout;
 }
 
-int positive_size(ConfigReader& file, const char* key, int64_t otherwise) {
-  const int size = file.size(key, otherwise);
-  check_range(key, size, std::numeric_limits<int>::max());
-  return size;
-}
-
-float read_soft_cap(ConfigReader& file) {
-  constexpr const char* kKey = "final_logit_softcapping";
-  if (file.take(kKey).is_null()) return 0;
-  const double cap = file.number(kKey, 0);
-  if (cap < std::numeric_limits<float>::min() || cap > std::numeric_limits<float>::max()) {
-    refuse("{} must be above 0 or null, and cannot be {}", kKey, cap);
-  }
-  return static_cast<float>(cap);
-}
-
 ModelSpec read(ConfigReader& file) {
   TransformerConfig config = read_transformer(file, {.vocabulary = 262208,
                                                      .context = 131072,
@@ -97,10 +79,10 @@ ModelSpec read(ConfigReader& file) {
   config.norm_offset = 1;
   config.embedding_scale = std::sqrt(static_cast<double>(config.width));
   config.attention_scale =
-      scale_for(positive_size(file, "query_pre_attn_scalar", file.from_scratch() ? config.head_size : 256));
+      scale_for(file.positive_size("query_pre_attn_scalar", file.from_scratch() ? config.head_size : 256));
   config.soft_cap = read_soft_cap(file);
-  const int period = positive_size(file, "sliding_window_pattern", 6);
-  config.windows = read_windows(file, config.layers, positive_size(file, "sliding_window", 4096),
+  const int period = file.positive_size("sliding_window_pattern", 6);
+  config.windows = read_windows(file, config.layers, file.positive_size("sliding_window", 4096),
                                 [&](int layer) { return slides(layer, period); });
   file.expect("attn_logit_softcapping", {nullptr});
   file.expect("use_bidirectional_attention", {false, nullptr});
@@ -113,6 +95,10 @@ ModelSpec read(ConfigReader& file) {
 
 Family gemma3_text() {
   Family family = transformer_family("gemma3_text", "Gemma 3", "Gemma3ForCausalLM", read);
+  family.multimodal = Multimodal{.model_type = "gemma3",
+                                 .towers = {"vision_tower", "multi_modal_projector"},
+                                 .nests_head = true,
+                                 .ignored_keys = {"final_logit_softcapping"}};
   family.overflows_f16 = true;
   return family;
 }

@@ -2,9 +2,15 @@
 // Bound by memory.
 
 #include vector
-#read entries: Vector
 #read ids: u32
+#if WORDS
+// WGSL has no bf16, so pairs of those move as words.
+#read entries: u32
+#write y: u32
+#else
+#read entries: Vector
 #write y: Vector
+#end
 #parameter first_id: u32
 #parameter entries: u32
 #parameter tokens: u32
@@ -18,9 +24,14 @@ fn run(group: u32, thread: u32) {
     return;
   }
   let entry = ids[at / p.vectors] - p.first_id;
-  if entry < p.entries {
-    store_y(at, load_entries(entry * p.vectors + at % p.vectors));
-  } else if p.first_id == 0u {
-    store_y(at, Vector());
+  let found = entry < p.entries;
+  if !found && p.first_id != 0u {
+    return;
   }
+  let place = select(0u, entry, found) * p.vectors + at % p.vectors;
+#if WORDS
+  y[at] = select(0u, entries[place], found);
+#else
+  store_y(at, select(Vector(), load_entries(place), found));
+#end
 }

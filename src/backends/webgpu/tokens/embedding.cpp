@@ -2,6 +2,7 @@
 
 #include "backends/webgpu/elementwise/column_sums.h"
 #include "core/arithmetic.h"
+#include "core/error.h"
 #include "graph/passes/pieces.h"
 
 namespace whelp::webgpu {
@@ -26,11 +27,16 @@ void lower(Lowering& out, const op::Embedding&, const Instruction& call) {
   const Operand& table = call.inputs[0];
   const Operand& ids = call.inputs[1];
   const Operand& y = call.outputs[0];
+  const bool moves_words = y.dtype == DType::bf16;
+  if (moves_words && y.columns() % 2 != 0) fail("WebGPU looks up only rows of bf16 that have an even length");
+  const int64_t vectors = y.columns() / (moves_words ? 2 : lanes_for(y.columns()));
   for (const Run& entries : runs(table.rows(), {&table})) {
     for (const Run& tokens : runs(y.rows(), {&ids, &y})) {
       Kernel& kernel = out.kernels.emplace_back(table_kernel("embedding", entries, tokens, y.columns()));
       kernel.buffers = {{"entries", entries.of(table)}, {"ids", tokens.of(ids)}, {"y", tokens.of(y)}};
-      kernel.workgroups = ceil_div(tokens.count * y.columns() / lanes_for(y.columns()), 256);
+      kernel.constants["WORDS"] = moves_words;
+      kernel.parameters["vectors"] = vectors;
+      kernel.workgroups = ceil_div(tokens.count * vectors, 256);
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "models/families/shared/transformer.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "core/arithmetic.h"
@@ -8,6 +9,7 @@
 #include "graph/ops.h"
 #include "io/json.h"
 #include "models/config_values.h"
+#include "models/families/shared/layer_types.h"
 #include "nn/activations.h"
 
 namespace whelp {
@@ -64,10 +66,9 @@ nn::Value times(const nn::Value& x, double factor) { return factor == 1 ? x : x 
 nn::Logits transformer_logits(const nn::Scope& root, const TransformerConfig& config, const TransformerBlock& block) {
   const nn::Scope scope = root / "model";
   const nn::Table tokens = nn::table(scope / "embed_tokens", config.vocabulary, config.width);
-  nn::Value x = transformer_layers(scope, times(nn::token_embedding(tokens), config.embedding_scale), config, block);
-  x = times(config_norm(scope / "norm", x, config), config.logit_scale);
-  const nn::Table head = config.tied ? tokens : nn::table(root / "lm_head", config.vocabulary, config.width);
-  return nn::output_head(x, head, config.soft_cap);
+  const nn::Value x =
+      transformer_layers(scope, times(nn::token_embedding(tokens), config.embedding_scale), config, block);
+  return transformer_head(root, x, tokens, config);
 }
 
 /// Side by side, from a matrix each or from one that is named `fused`.
@@ -88,11 +89,7 @@ nn::AttentionOptions options_with(const TransformerConfig& config, const Rope* r
                                .qk_norm_epsilon = config.norm_epsilon,
                                .qk_norm_offset = config.norm_offset,
                                .scale = config.attention_scale};
-  if (rope != nullptr) {
-    options.rotary_frequencies = rope->frequencies(config.head_size);
-    options.rotary_size = rope->rotated_size(config.head_size);
-    options.rotary_scale = rope->attention_factor;
-  }
+  if (rope != nullptr) set_rope(options, *rope, config.head_size);
   return options;
 }
 
@@ -143,17 +140,31 @@ TransformerConfig read_transformer(ConfigReader& file, const TransformerDefaults
   config.head_size = file.optional_size("head_dim", usual.head_size != 0 ? usual.head_size : even_share);
   config.intermediate_size = file.size("intermediate_size", usual.intermediate_size, "hidden");
   config.activation = file.activation(usual.activation_key, usual.activation);
-  config.norm_epsilon = file.fraction("rms_norm_eps", usual.norm_epsilon);
+  config.norm_epsilon = file.fraction(usual.norm_epsilon_key, usual.norm_epsilon);
   config.tied = file.flag("tie_word_embeddings", usual.tied);
   if (usual.sliding_rope_theta == 0) {
-    config.rope = read_rope(file, config.context, {usual.rope_theta, usual.rope_as_in_phi});
+    config.rope = read_rope(
+        file, config.context,
+        {usual.rope_theta, usual.rope_as_in_phi, usual.rotated_share, usual.rope_keys, usual.rope_parameters});
   } else {
-    const LayerRopes ropes = read_layer_ropes(file, config.context, usual.rope_theta, usual.sliding_rope_theta);
+    const LayerRopes ropes = usual.proportional_rope
+                                 ? read_proportional_ropes(file, usual.rope_theta, usual.sliding_rope_theta)
+                                 : read_layer_ropes(file, config.context, usual.rope_theta, usual.sliding_rope_theta);
     config.rope = ropes.full;
     config.sliding_rope = ropes.sliding;
   }
   check_config(config);
   return config;
+}
+
+float read_soft_cap(ConfigReader& file) {
+  constexpr const char* kKey = "final_logit_softcapping";
+  if (file.take(kKey).is_null()) return 0;
+  const double cap = file.number(kKey, 0);
+  if (cap < std::numeric_limits<float>::min() || cap > std::numeric_limits<float>::max()) {
+    refuse("{} must be above 0 or null, and cannot be {}", kKey, cap);
+  }
+  return static_cast<float>(cap);
 }
 
 int read_window(ConfigReader& file, int otherwise) {
@@ -169,25 +180,11 @@ int read_window(ConfigReader& file, int otherwise) {
 
 std::vector<int> read_windows(ConfigReader& file, int layers, int window,
                               const std::function<bool(int layer)>& slides) {
-  json types = member(file.file(), "layer_types");
-  if (types.is_null()) {
-    for (int layer = 0; layer < layers; ++layer)
-      types.push_back(slides(layer) ? "sliding_attention" : "full_attention");
-  }
-  if (!types.is_array() || std::ssize(types) != layers) {
-    refuse("layer_types must have an entry for each of the {} layers, and cannot be {}", layers, excerpt(types));
-  }
   std::vector<int> windows;
-  for (const json& type : types) {
-    const bool is_sliding = type == "sliding_attention";
-    if (!is_sliding && type != "full_attention") {
-      refuse(R"(layer_types has {}, but whelp computes only with "full_attention" and "sliding_attention")",
-             excerpt(type));
-    }
+  for (const bool is_sliding : read_layer_types(file, layers, "sliding_attention", slides)) {
     if (is_sliding && window == 0) refuse(R"(layer_types has "sliding_attention", but there is no sliding_window)");
     windows.push_back(is_sliding ? window : 0);
   }
-  file.write("layer_types", std::move(types));
   return windows;
 }
 
@@ -243,6 +240,13 @@ nn::Value transformer_layers(const nn::Scope& scope, nn::Value x, const Transfor
     x = nn::checkpoint(nn::named(own, block(own, x, config, layer)));
   }
   return x;
+}
+
+nn::Logits transformer_head(const nn::Scope& root, const nn::Value& x, const nn::Table& tokens,
+                            const TransformerConfig& config) {
+  const nn::Value normed = times(config_norm(root / "model" / "norm", x, config), config.logit_scale);
+  const nn::Table head = config.tied ? tokens : nn::table(root / "lm_head", config.vocabulary, config.width);
+  return nn::output_head(normed, head, config.soft_cap);
 }
 
 GgufLayout transformer_gguf(std::string_view architecture, const TransformerConfig& config,

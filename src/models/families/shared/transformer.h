@@ -28,6 +28,7 @@ struct TransformerDefaults {
   /// 0 means hidden_size / heads.
   int64_t head_size = 0;
   float norm_epsilon = 1e-6F;
+  const char* norm_epsilon_key = "rms_norm_eps";
   double rope_theta = 10000;
   bool tied = false;
   const char* activation = "silu";
@@ -36,6 +37,12 @@ struct TransformerDefaults {
   bool rope_as_in_phi = false;
   /// If not 0, each type of layer has its own RoPE, and this is the theta of those with a sliding window.
   double sliding_rope_theta = 0;
+  /// With that: see read_proportional_ropes.
+  bool proportional_rope = false;
+  /// See RopeDefaults for these three.
+  double rotated_share = 0;
+  std::vector<const char*> rope_keys;
+  const char* rope_parameters = nullptr;
 };
 
 /// Its width is the hidden size, and its dropout that of attention.
@@ -77,6 +84,8 @@ struct TransformerConfig : nn::Sizes {
 
 /// Reads and checks the keys that all of them have.
 TransformerConfig read_transformer(ConfigReader& file, const TransformerDefaults& defaults);
+/// final_logit_softcapping, or 0 for null.
+float read_soft_cap(ConfigReader& file);
 /// sliding_window, or 0 for null.
 int read_window(ConfigReader& file, int otherwise);
 /// From layer_types or, without that key, from `slides`. `window` is the file's sliding_window, or 0 if it has none.
@@ -108,6 +117,9 @@ nn::Value pre_norm_block(const nn::Scope& scope, nn::Value x, const TransformerC
 /// transformer_model. The scope is "model".
 nn::Value transformer_layers(const nn::Scope& scope, nn::Value x, const TransformerConfig& config,
                              const TransformerBlock& block);
+/// What follows them: model.norm, and lm_head or the embedding's table.
+nn::Logits transformer_head(const nn::Scope& root, const nn::Value& x, const nn::Table& tokens,
+                            const TransformerConfig& config);
 
 // GGUF.
 
