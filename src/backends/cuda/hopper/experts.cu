@@ -11,7 +11,6 @@ namespace {
 constexpr int kGate = 0;
 constexpr int kUp = 1;
 constexpr int kPieces = Consumer::kPiecesOfABox;
-using Outboxes = SlotBoxes<kStripRows>;
 
 constexpr int slices_of(int length) { return (length + kBox - 1) / kBox; }
 
@@ -99,8 +98,9 @@ struct Grouped {
     return {of(0), of(1)};
   }
 
-  __device__ static Corner place(const Tile& tile, const Consumer& consumer, int box, int part = 0) {
-    return Outboxes::at(tile.first + consumer.top(), tile.end, tile.column + box * kBox, part);
+  __device__ static void store(const Tile& tile, Consumer& consumer, const SlotResult& result, int box, int part,
+                               const Fragments (&pieces)[kPieces]) {
+    consumer.store(result, {tile.column + box * kBox, tile.first + consumer.top(), part, 0}, tile.end, pieces);
   }
 
   Product first, lora;
@@ -122,11 +122,11 @@ struct Plain : Grouped<kTransposed> {
       Fragments pieces[kPieces];
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) pieces[i] = Consumer::rounded(sums, box * kPieces + i);
-      consumer.store(y.map, this->place(tile, consumer, box), pieces);
+      this->store(tile, consumer, y, box, 0, pieces);
     }
   }
 
-  Outboxes y;
+  SlotResult y;
 };
 
 struct SwiGlu : Grouped<false, 2> {
@@ -143,9 +143,9 @@ struct SwiGlu : Grouped<false, 2> {
         gates[i] = Consumer::rounded(sums, box * kPieces + i);
         ups[i] = Consumer::rounded(sums, (kBBoxes / 2 + box) * kPieces + i);
       }
-      if (keeps_gate_up) {
-        consumer.store(gate_up.map, place(tile, consumer, box, kGate), gates);
-        consumer.store(gate_up.map, place(tile, consumer, box, kUp), ups);
+      if (gate_up.start != nullptr) {
+        store(tile, consumer, gate_up, box, kGate, gates);
+        store(tile, consumer, gate_up, box, kUp, ups);
       }
 #pragma unroll
       for (int i = 0; i < 4 * kPieces; ++i) {
@@ -153,13 +153,12 @@ struct SwiGlu : Grouped<false, 2> {
         const float2 up = unpacked(ups[i / 4][i % 4]);
         results[i / 4][i % 4] = packed(own[i % 2] * silu_gate(gate.x, up.x), own[i % 2] * silu_gate(gate.y, up.y));
       }
-      consumer.store(y.map, place(tile, consumer, box), results);
+      store(tile, consumer, y, box, 0, results);
     }
   }
 
-  Outboxes y, gate_up;
+  SlotResult y, gate_up;
   const float* weights;
-  bool keeps_gate_up;
 };
 
 /// The gate and up come through the stages too, behind the operands, 64 columns of each at a time.
@@ -170,8 +169,7 @@ struct SwiGluGrad : Grouped<true> {
       producer.fill([&] {
 #pragma unroll
         for (int box = 0; box < 2 * kABoxes; ++box) {
-          producer.load(box, gate_up.map,
-                        gate_up.at(tile.first + box % kABoxes * kBox, tile.end, column, box / kABoxes));
+          producer.load(box, gate_up, {column, tile.first + box % kABoxes * kBox, box / kABoxes, 0});
         }
       });
     }
@@ -203,8 +201,8 @@ struct SwiGluGrad : Grouped<true> {
         gates[i / 4][i % 4] = packed(own[i % 2] * left.dgate, own[i % 2] * right.dgate);
         ups[i / 4][i % 4] = packed(own[i % 2] * left.dup, own[i % 2] * right.dup);
       }
-      consumer.store(dgate_up.map, place(tile, consumer, box, kGate), gates);
-      consumer.store(dgate_up.map, place(tile, consumer, box, kUp), ups);
+      store(tile, consumer, dgate_up, box, kGate, gates);
+      store(tile, consumer, dgate_up, box, kUp, ups);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -215,8 +213,8 @@ struct SwiGluGrad : Grouped<true> {
     }
   }
 
-  SlotBoxes<kBox> gate_up;
-  Outboxes dgate_up;
+  CUtensorMap gate_up;
+  SlotResult dgate_up;
   const float* weights;
   float* dweights;
 };
@@ -286,7 +284,7 @@ struct OuterProducts {
 }  // namespace wide
 
 Launch grouped_matmul(const Context& context, const GroupedMatmul& problem) {
-  const wide::Outboxes y(problem.y, problem.routes, problem.n);
+  const wide::SlotResult y(problem.y, problem.routes, problem.n);
   return problem.transposed ? wide::over_tiles(context, wide::Plain<true>{wide::Grouped<true>(problem), y})
                             : wide::over_tiles(context, wide::Plain<false>{wide::Grouped<false>(problem), y});
 }
@@ -295,14 +293,13 @@ Launch grouped_swiglu(const Context& context, const GroupedMatmul& problem, cons
   return wide::over_tiles(context, wide::SwiGlu{wide::Grouped<false, 2>(problem),
                                                 {activation, problem.routes, problem.n / 2},
                                                 {problem.y, problem.routes, problem.n / 2, 2},
-                                                weights,
-                                                problem.y != nullptr});
+                                                weights});
 }
 
 Launch grouped_swiglu_grad(const Context& context, const GroupedMatmul& problem, const float* weights, void* gate_up,
                            float* dweights) {
   return wide::over_tiles(context, wide::SwiGluGrad{wide::Grouped<true>(problem),
-                                                    {gate_up, problem.routes, problem.n, 2},
+                                                    wide::slot_map(gate_up, problem.routes, problem.n, 2, wide::kBox),
                                                     {problem.y, problem.routes, problem.n, 2},
                                                     weights,
                                                     dweights});

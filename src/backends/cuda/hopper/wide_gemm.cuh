@@ -5,8 +5,8 @@
 #include "backends/cuda/mma/fragments.cuh"
 
 // The frame of the experts' GEMMs: persistent and warp-specialized, with tiles of 128 x 256. Two consumer warpgroups
-// have 64 rows each of the same tile. TMA cannot gather, so a whole warpgroup produces: it copies the rows of tokens
-// with cp.async, and one of its threads asks TMA for the rest.
+// have 64 rows each of the same tile. TMA can neither gather nor stop at an expert's last slot, so a whole warpgroup
+// produces: it copies such rows with cp.async, and asks TMA for the rest.
 //
 // A job is a struct with a `locate(index, Tile&)` that is false past the last tile, a `load(tile, Producer&)` that
 // fills the tile's stages in order, and a `finish(tile, Consumer&)` that uses them in the same order.
@@ -41,53 +41,50 @@ struct SharedLayout {
   __device__ static Barrier emptied(uint32_t stage) { return filled(kStages + stage); }
 };
 
-/// Boxes of a bf16 matrix [slots, parts · columns] that stop at any slot, so that they never touch the next expert's.
-/// TMA knows only the ends of axes. So the slots are two axes with the same stride: one of kRows, of which a box takes
-/// the last rows, and one that says where those end.
-template <int kRows>
-struct SlotBoxes {
-  SlotBoxes(void* start, const Routes& routes, int64_t columns, int64_t parts = 1) {
-    if (start == nullptr) return;
-    const int64_t stride = parts * columns;
-    const MatrixGrid::Axis ends{routes.slot_count + 1, stride};
-    map = tensor_map(
-        {static_cast<bf16*>(start) - kRows * stride, DType::bf16, columns, {kRows, stride}, {parts, columns}, ends},
-        kRows);
-  }
+/// Of a bf16 matrix [slots, parts · columns], whose parts are heads to TMA. None if there is no matrix.
+inline CUtensorMap slot_map(void* start, const Routes& routes, int64_t columns, int64_t parts, int box_rows) {
+  if (start == nullptr) return {};
+  return tensor_map({start, DType::bf16, columns, {routes.slot_count, parts * columns}, {parts, columns}}, box_rows);
+}
 
-  [[nodiscard]] __device__ static Corner at(int first, int end, int column, int part = 0) {
-    const int count = min(max(end - first, 0), kRows);
-    return {column, kRows - count, part, first + count};
-  }
-
-  CUtensorMap map{};
-};
-
-/// An operand with a row for each slot.
 struct SlotOperand {
   SlotOperand(const SlotRows& of_slots, const Routes& routes)
-      : boxes(of_slots.are_gathered() ? nullptr : of_slots.start, routes, of_slots.columns), rows(of_slots) {}
+      : map(slot_map(of_slots.are_gathered() ? nullptr : of_slots.start, routes, of_slots.columns, 1, kBox)),
+        rows(of_slots) {}
 
-  SlotBoxes<kBox> boxes;
+  CUtensorMap map;
   SlotRows rows;
+};
+
+struct SlotResult {
+  SlotResult(void* matrix, const Routes& routes, int part_columns, int part_count = 1)
+      : map(slot_map(matrix, routes, part_columns, part_count, kStripRows)),
+        start(static_cast<bf16*>(matrix)),
+        columns(part_columns),
+        parts(part_count) {}
+
+  CUtensorMap map;
+  bf16* start;
+  int columns, parts;
 };
 
 class Producer {
  public:
-  /// Up to kBox slots of an operand. Where those are gathered, a thread copies a chunk of every sixteenth.
+  /// Up to kBox slots of an operand, and then zeros. Without TMA, a thread copies a chunk of every sixteenth.
   class Slots {
    public:
-    __device__ Slots(const SlotOperand& operand, int first, int end) : operand_(operand), first_(first), end_(end) {
+    __device__ Slots(const SlotOperand& operand, int first, int end)
+        : operand_(operand), first_(first), by_tma_(!operand.rows.are_gathered() && first + kBox <= end) {
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         const int slot = first + top() + i * kStep;
-        tokens_[i] = operand.rows.are_gathered() && slot < end ? operand.rows.number(slot) : -1;
+        numbers_[i] = slot < end ? operand.rows.number(slot) : -1;
       }
     }
 
     __device__ void load(const Producer& producer, int box, int first_column) const {
-      if (!operand_.rows.are_gathered()) {
-        producer.load(box, operand_.boxes.map, operand_.boxes.at(first_, end_, first_column));
+      if (by_tma_) {
+        producer.load(box, operand_.map, {first_column, first_, 0, 0});
         return;
       }
       const int chunk = threadIdx.x % kChunks;
@@ -95,8 +92,8 @@ class Producer {
       const uint32_t target = SharedLayout::box(producer.pipeline_.stage, box) + swizzled(top(), chunk * 16);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
-        mma::copy_async(target + i * kStep * kRowBytes, operand_.rows.numbered<bf16>(tokens_[i]) + column,
-                        tokens_[i] >= 0 && column < operand_.rows.columns);
+        mma::copy_async(target + i * kStep * kRowBytes, operand_.rows.numbered<bf16>(numbers_[i]) + column,
+                        numbers_[i] >= 0 && column < operand_.rows.columns);
       }
     }
 
@@ -108,8 +105,9 @@ class Producer {
     __device__ static int top() { return threadIdx.x % kWarpgroup / kChunks; }
 
     const SlotOperand& operand_;
-    int first_, end_;
-    int tokens_[kOwn];
+    int first_;
+    bool by_tma_;
+    int numbers_[kOwn];
   };
 
   __device__ explicit Producer(int warp) : warp_(warp) {}
@@ -208,7 +206,8 @@ class Consumer {
     return result;
   }
 
-  __device__ void store(const CUtensorMap& map, Corner at, const Fragments (&pieces)[kPiecesOfABox]) {
+  /// The slots from `end` on are another expert's.
+  __device__ void store(const SlotResult& result, Corner at, int end, const Fragments (&pieces)[kPiecesOfABox]) {
     const uint32_t outbox = SharedLayout::outbox(2 * warp_ + next_outbox_);
     next_outbox_ ^= 1;
     if (is_elected()) wait_for_store_sources<1>();
@@ -217,8 +216,10 @@ class Consumer {
     for (int index = 0; index < kPiecesOfABox; ++index) store_fragments(outbox + place_of(index), pieces[index]);
     publish_shared();
     __syncwarp();
+    const bool is_whole = at.row + kStripRows <= end;
+    if (!is_whole) store_rows(result, at, end - at.row, outbox);
     if (is_elected()) {
-      stream_box_out(map, at, outbox);
+      if (is_whole) stream_box_out(result.map, at, outbox);
       commit_stores();
     }
   }
@@ -231,6 +232,16 @@ class Consumer {
   }
 
   __device__ static uint32_t place_of(int piece) { return swizzled(lane() % 16, piece * 32 + lane() / 16 * 16); }
+
+  __device__ static void store_rows(const SlotResult& result, Corner at, int rows, uint32_t outbox) {
+    const int column = at.column + lane() % 8 * 8;
+#pragma unroll 1
+    for (int row = lane() / 8; row < rows && column < result.columns; row += kWarp / 8) {
+      copy_words<bf16, 8>(result.start + (int64_t{at.row + row} * result.parts + at.head) * result.columns + column,
+                          __cvta_shared_to_generic(outbox + swizzled(row, lane() % 8 * 16)));
+    }
+    __syncwarp();
+  }
 
   __device__ void await() const { SharedLayout::filled(pipeline_.stage).wait(pipeline_.parity); }
 
