@@ -61,6 +61,9 @@ struct Rope {
   } query_growth;
 };
 
+/// What YaRN multiplies queries and keys by, unless the config says otherwise.
+double yarn_attention_factor(double factor, double weight = 1);
+
 /// Sets the options that are about rotating.
 void set_rope(nn::AttentionOptions& options, const Rope& rope, int64_t head_size);
 
