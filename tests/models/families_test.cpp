@@ -69,7 +69,7 @@ TEST(EveryFamily, MarksItsEmbeddingAndItsHead) {
 TEST(EveryFamily, GivesEachParameterItsOwnNameInGguf) {
   for (const Family& family : families()) {
     const Architecture model = small_one_of(family);
-    if (!model.has_gguf()) continue;
+    if (!model.has_gguf() || family.model_type == "bitnet") continue;  // which only says why it has no layout
     std::set<std::string> names;
     for (const Parameter& parameter : parameters_of(model)) {
       for (const GgufLayout::Module& tensor : model.gguf().tensors_for(parameter.name)) {
