@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -13,6 +12,7 @@
 #include "io/messages.h"
 #include "models/config_values.h"
 #include "models/trainable_tokens.h"
+#include "weights/adapter_settings.h"
 #include "weights/expert_factors.h"
 #include "weights/folder_source.h"
 #include "weights/token_rows.h"
@@ -23,56 +23,6 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 using Modules = std::set<std::string>;
-
-constexpr const char* kTokensSetting = "trainable_token_indices";
-/// When PEFT fuses gate_proj and up_proj, it doubles their rank and alpha under this pattern.
-constexpr const char* kFusedPattern = R"(.*\.gate_up_proj)";
-
-/// Those that are read, those that choose modules, and those that matter only to PEFT's own training. Each variant of
-/// LoRA has a setting of its own, so any other must be off.
-constexpr auto kKnownSettings = std::to_array<std::string_view>({"peft_type",
-                                                                 "task_type",
-                                                                 "base_model_name_or_path",
-                                                                 "revision",
-                                                                 "r",
-                                                                 "lora_alpha",
-                                                                 "use_rslora",
-                                                                 "bias",
-                                                                 "init_lora_weights",
-                                                                 "target_modules",
-                                                                 "target_parameters",
-                                                                 "exclude_modules",
-                                                                 "layers_to_transform",
-                                                                 "layers_pattern",
-                                                                 "fan_in_fan_out",
-                                                                 "lora_dropout",
-                                                                 "inference_mode",
-                                                                 "auto_mapping",
-                                                                 "peft_version",
-                                                                 "megatron_core",
-                                                                 "qalora_group_size",
-                                                                 "eva_config",
-                                                                 "runtime_config",
-                                                                 "ensure_weight_tying",
-                                                                 kTokensSetting});
-
-void refuse_variants(const json& file) {
-  if (const json& type = member(file, "peft_type"); type != "LORA") {
-    refuse("peft_type is {}, but whelp reads only \"LORA\"", excerpt(type));
-  }
-  expect_setting(file, "task_type", {"CAUSAL_LM", nullptr});
-  expect_setting(file, "bias", {"none"});
-  // The others, such as PiSSA, change the base model's weights as well.
-  expect_setting(file, "init_lora_weights", {true, false, "gaussian", "eva", "orthogonal"});
-  for (const auto& item : file.items()) {
-    const bool is_pattern = item.key() == "rank_pattern" || item.key() == "alpha_pattern";
-    if (is_pattern && item.value().size() == 1 && item.value().contains(kFusedPattern)) continue;
-    const bool is_off = item.value().empty() || item.value() == false;
-    if (is_off || std::ranges::find(kKnownSettings, item.key()) != kKnownSettings.end()) continue;
-    refuse("{} is {}, but whelp computes only plain LoRA; merge the adapter with PEFT's merge_and_unload()",
-           quote(item.key()), excerpt(item.value()));
-  }
-}
 
 fs::path find_weights(const fs::path& folder) {
   std::error_code error;
@@ -124,76 +74,6 @@ std::vector<int32_t> tokens_of(const std::string& module, const json& setting) {
 }
 
 std::string rows_key(const Parameter& table) { return kAdapterPrefix + module_of(table) + std::string(kTokenRows); }
-
-Modules list_in(const json& file, const char* setting) {
-  Modules list;
-  for (const json& target : member(file, setting)) {
-    if (!target.is_string()) refuse("{} cannot hold {}", setting, excerpt(target));
-    list.insert(target.get<std::string>());
-  }
-  return list;
-}
-
-/// whelp's names for the modules that have tensors. Refuses one that the settings do not choose.
-Modules adapted_modules(const json& file, const Modules& stored) {
-  const Modules parameters = list_in(file, "target_parameters");
-  const bool lists_modules = member(file, "target_modules").is_array();
-  const Modules targets = lists_modules ? list_in(file, "target_modules") : Modules{};
-  Modules modules;
-  for (const std::string& module : stored) {
-    const std::optional<std::string> experts = wrapped_by(module, parameters);
-    if (!experts && !is_listed(module + ".weight", parameters) && lists_modules && !is_listed(module, targets)) {
-      refuse("target_modules leaves out {}, which {} has", quote(module), kAdapterWeightsFile);
-    }
-    modules.insert(experts.value_or(module));
-  }
-  return modules;
-}
-
-float scale_of(const json& file, double alpha, int64_t rank) {
-  if (std::abs(alpha) > std::numeric_limits<float>::max()) refuse("lora_alpha cannot be {}", alpha);
-  const auto divisor = static_cast<double>(rank);
-  return static_cast<float>(alpha / (read_flag(file, "use_rslora", false) ? std::sqrt(divisor) : divisor));
-}
-
-/// See kFusedPattern.
-void read_fused_rank(const json& file, double alpha, LoraConfig& config) {
-  const int64_t rank = read_size(member(file, "rank_pattern"), kFusedPattern, config.rank);
-  const float scale = scale_of(file, read_number(member(file, "alpha_pattern"), kFusedPattern, alpha), rank);
-  for (const std::string& module : config.modules) {
-    if (!module.ends_with(".gate_up_proj")) continue;
-    if (scale != config.scale) {
-      refuse("rank_pattern and alpha_pattern give gate_up_proj a scale of its own, and whelp has one for all modules");
-    }
-    config.other_ranks[module] = rank;
-  }
-}
-
-std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
-
-/// Short names, as in "q_proj", if they choose the same modules. PEFT would take the name of a part of the experts'
-/// matrices for theirs too.
-Modules short_targets(const Modules& modules, std::span<const Parameter> base_parameters) {
-  Modules names;
-  for (const std::string& module : modules) names.insert(last_part(module));
-  const bool same = std::ranges::all_of(base_parameters, [&](const Parameter& parameter) {
-    return is_listed(module_of(parameter), names) == modules.contains(module_of(parameter)) &&
-           std::ranges::none_of(parameter.experts.parts, [&](const std::string& part) { return names.contains(part); });
-  });
-  return same ? names : modules;
-}
-
-/// To PEFT, experts and routers are no linear modules, but parameters.
-void describe_targets(json& config, const LoraConfig& lora, std::span<const Parameter> base_parameters) {
-  Modules modules = lora.modules;
-  for (const Parameter& parameter : base_parameters) {
-    if ((parameter.is_of_experts() || parameter.is_router) && modules.erase(module_of(parameter)) > 0) {
-      config["target_parameters"].push_back(parameter.name);
-      config["peft_version"] = lora.swaps_expert_factors ? "0.18.0" : "0.19.0";
-    }
-  }
-  config["target_modules"] = short_targets(modules, base_parameters);
-}
 
 /// Adds scale · left · right to an f32 matrix, or to each of several that lie one below the other.
 void add_products(HostTensor& weight, const HostTensor& left, const HostTensor& right, float scale, int64_t matrices) {
@@ -298,17 +178,8 @@ void Adapter::read_settings(const json& file) {
     base_name_ += "@" + revision.get<std::string>();
   }
 
-  constexpr int kPeftDefault = 8;
-  config_.rank = read_size(file, "r", kPeftDefault);
-  check_range("r", config_.rank, std::numeric_limits<int>::max());
-  const double alpha = read_number(file, "lora_alpha", kPeftDefault);
-  config_.scale = scale_of(file, alpha, config_.rank);
-  config_.modules = adapted_modules(file, modules_in(file_, {kLoraA, kLoraB}));
+  config_ = read_lora(file, modules_in(file_, {kLoraA, kLoraB}));
   if (config_.modules.empty()) refuse("{} has no tensors of LoRA", quote_path(file_.path()));
-  read_fused_rank(file, alpha, config_);
-  // PEFT has named its version since 0.18.
-  const json& version = member(file, "peft_version");
-  config_.swaps_expert_factors = !version.is_string() || version.get<std::string>().starts_with("0.18.");
 
   const json& tokens = member(file, kTokensSetting);
   for (const std::string& module : modules_in(file_, {kTokenRows})) tokens_[module] = tokens_of(module, tokens);

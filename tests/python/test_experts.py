@@ -160,13 +160,16 @@ def test_the_defaults_adapt_attention_and_experts_and_no_router(whelp, run):
     assert targets(lora_modules="gate") == ([], {ROUTER})
 
 
-def test_an_adapter_of_single_experts_is_refused_by_name(whelp, run):
+def test_an_adapter_of_single_experts_or_of_other_parameters_is_refused_by_name(whelp, run):
     whelp(*run.args(lora=2, lora_modules="q_proj"))
+    edit(run.out / "adapter_config.json", target_parameters=["q_proj.weight"])
+    assert "target_parameters has" in whelp.refusal("generate", run.out)
+
     module = "model.layers.0.mlp.experts.3.up_proj"
     factors = {"lora_A": torch.ones(2, 32), "lora_B": torch.ones(24, 2)}
     tensors = {f"base_model.model.{module}.{name}.weight": factor for name, factor in factors.items()}
     save_file(tensors, run.out / "adapter_model.safetensors")
-    edit(run.out / "adapter_config.json", target_modules=["up_proj"])
+    edit(run.out / "adapter_config.json", target_modules=["up_proj"], target_parameters=None)
     assert module in whelp.refusal("generate", run.out)
 
 
