@@ -29,7 +29,7 @@ class Lowering {
     }
     if (fused.thin_factor != 1) scaled_low_rank_ = reserve(call.inputs[Op::kLowRank]);
     if (has_epilogue() && fused.finish == Op::Finish::swiglu_grad) {
-      partial_sums_ = reserve({DType::f32, {ceil_div(problem_.n, hopper::kWideColumns), slots}});
+      partial_sums_ = reserve({DType::f32, {hopper::tiles_across(problem_), slots}});
     }
     if (fused.finish == Op::Finish::swiglu) product_ = call.outputs[Op::kSecond];
     if (is_final()) product_ = call.outputs[Op::kY];

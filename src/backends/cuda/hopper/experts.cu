@@ -1,4 +1,5 @@
 #include "backends/cuda/elementwise/swiglu.cuh"
+#include "backends/cuda/hopper/experts.h"
 #include "backends/cuda/hopper/wide_gemm.cuh"
 
 // Bound by the tensor cores. The tokens' rows are gathered on the way in, LoRA's term is one more slice along k, and
@@ -61,7 +62,7 @@ struct Grouped {
         lora(p.lora, p),
         routes(p.routes),
         tiles(p.tiles),
-        across(static_cast<int>(ceil_div(p.n, kWideColumns))),
+        across(static_cast<int>(tiles_across(p))),
         most_tiles(p.most_tiles()),
         length(static_cast<int>(p.has_lora() ? round_up(p.first.x.columns, kBox) + p.lora.x.columns
                                              : p.first.x.columns)) {}
@@ -296,6 +297,8 @@ Launch grouped_swiglu(const Context& context, const GroupedMatmul& problem, cons
                                                 weights});
 }
 
+int64_t tiles_across(const GroupedMatmul& problem) { return ceil_div(problem.n, wide::kWideColumns); }
+
 Launch grouped_swiglu_grad(const Context& context, const GroupedMatmul& problem, const float* weights, void* gate_up,
                            float* dweights) {
   return wide::over_tiles(context, wide::SwiGluGrad{wide::Grouped<true>(problem),
@@ -311,7 +314,7 @@ Launch outer_products(const Context& context, const GroupedOuterProducts& proble
                                    {problem.x, problem.routes},
                                    problem,
                                    static_cast<int>(ceil_div(problem.dy.columns, wide::kABoxes * wide::kBox)),
-                                   static_cast<int>(ceil_div(problem.x.columns, kWideColumns))});
+                                   static_cast<int>(ceil_div(problem.x.columns, wide::kWideColumns))});
 }
 
 }  // namespace whelp::cuda::hopper

@@ -6,16 +6,15 @@
 
 namespace whelp::cuda::hopper {
 
-/// Of a tile. A result that is much narrower wastes the tensor cores.
-constexpr int kWideColumns = 256;
-
 /// With a factor of 1, and not added to.
 Launch grouped_matmul(const Context& context, const GroupedMatmul& problem);
 
 /// Not transposed. The problem's y is the product, and may be null.
 Launch grouped_swiglu(const Context& context, const GroupedMatmul& problem, const float* weights, void* activation);
 
-/// Transposed. The problem's y is dgate_up. `dweights` is f32 [⌈n / kWideColumns⌉, slots], for sum_for_choices.
+int64_t tiles_across(const GroupedMatmul& problem);
+
+/// Transposed. The problem's y is dgate_up. `dweights` is f32 [tiles across, slots], for sum_for_choices.
 Launch grouped_swiglu_grad(const Context& context, const GroupedMatmul& problem, const float* weights, void* gate_up,
                            float* dweights);
 

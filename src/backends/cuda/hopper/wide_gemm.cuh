@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/hopper/experts.h"
+#include "backends/cuda/experts/problem.h"
 #include "backends/cuda/hopper/wgmma.cuh"
 #include "backends/cuda/mma/fragments.cuh"
 
@@ -13,6 +13,7 @@
 
 namespace whelp::cuda::hopper::wide {
 
+constexpr int kWideColumns = 256;
 /// A box has this many rows and columns. A stage is two boxes of a and then four of b.
 constexpr int kBox = 64;
 constexpr int kBoxBytes = kBox * kRowBytes;
