@@ -241,6 +241,25 @@ TEST(LlamaInPieces, WebGpuTrainsAsTheCpuDoes) {
   }
 }
 
+/// As Gemma 4's per-layer embeddings always are.
+TEST(LlamaInPieces, WebGpuLooksUpATableThatStaysInBf16) {
+  const nlohmann::json config{{"model_type", "gemma4_text"},
+                              {"vocab_size", 300},
+                              {"vocab_size_per_layer_input", 300},
+                              {"num_hidden_layers", 1},
+                              {"num_attention_heads", 4},
+                              {"global_head_dim", 8},
+                              {"hidden_size", 32},
+                              {"hidden_size_per_layer_input", 330},
+                              {"intermediate_size", 32}};
+  const Architecture model = read_architecture(config, "Gemma 4").with_narrow_embeddings(true).with_lora({.rank = 3});
+  const auto cpu = open_device("cpu");
+  const auto gpu = open_device("webgpu", {.deterministic = true});
+  ForwardingDevice device(*gpu);
+  device.claimed.max_tensor_bytes = 96 << 10;
+  expect_steps_like(*cpu, device, model, {.micro_batch = {2, 64}});
+}
+
 TEST(LlamaInPieces, SmolLm2CanBePlannedAtWebGpusDefaultLimits) {
   const auto gpu = open_device("webgpu", {.portable = true});
   const Model base = std::make_shared<Llama>(LlamaConfig{});
