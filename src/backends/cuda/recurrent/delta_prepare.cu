@@ -2,7 +2,7 @@
 
 #include "backends/cuda/recurrent/delta_chunks.cuh"
 
-// A block for each chunk of each run. Bound by memory.
+// A block for each chunk of each run. Bound by the latency of its loads, and of the last strip's solution.
 
 namespace whelp::cuda::delta {
 namespace {
@@ -44,19 +44,33 @@ struct Shared {
 __device__ void read_gates(const Run& run, int first, Gates& gates) {
   // A decay below this is 0 anyway, and would cost the sums their precision.
   constexpr float kLowestExponent = -128;
+  constexpr int kEach = kChunk / kWarp;
+  // All loads come first, so that they are waited for together.
+  Floats<kEach> log_decays;
+  Floats<kEach> betas;
+  bool are_starts[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int t = first + i * kWarp + lane();
+    log_decays[i] = t < run.tokens ? run.p.log_decay[run.gate(t)] : 0;
+    betas[i] = t < run.tokens ? run.p.beta[run.gate(t)] : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int t = first + i * kWarp + lane();
+    are_starts[i] = t < run.tokens && run.starts_document(t);
+  }
+
   int start_before = -1;
   float exponent_before = 0;
 #pragma unroll
-  for (int base = 0; base < kChunk; base += kWarp) {
-    const int t = first + base + lane();
-    const bool is_token = t < run.tokens;
-    const float log_decay = is_token ? run.p.log_decay[run.gate(t)] : 0;
-    gates.beta[base + lane()] = is_token ? run.p.beta[run.gate(t)] : 0;
-    const bool starts = is_token && run.starts_document(t);
+  for (int i = 0; i < kEach; ++i) {
+    const int base = i * kWarp;
+    const bool starts = are_starts[i];
     const unsigned starts_so_far = __ballot_sync(kAllLanes, starts) & kAllLanes >> (kWarp - 1 - lane());
     const int starting_lane = kWarp - 1 - __clz(static_cast<int>(starts_so_far));
 
-    float exponent = starts ? 0 : fmaxf(log_decay * std::numbers::log2e_v<float>, kLowestExponent);
+    float exponent = starts ? 0 : fmaxf(log_decays[i] * std::numbers::log2e_v<float>, kLowestExponent);
 #pragma unroll
     for (int step = 1; step < kWarp; step *= 2) {
       const float earlier = __shfl_up_sync(kAllLanes, exponent, step);
@@ -64,6 +78,7 @@ __device__ void read_gates(const Run& run, int first, Gates& gates) {
     }
     if (starting_lane < 0) exponent += exponent_before;
     const int start = starting_lane < 0 ? start_before : base + starting_lane;
+    gates.beta[base + lane()] = betas[i];
     gates.exponent[base + lane()] = exponent;
     gates.start[base + lane()] = start;
     exponent_before = __shfl_sync(kAllLanes, exponent, kWarp - 1);
