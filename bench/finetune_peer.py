@@ -4,11 +4,13 @@ A step is forward, backward, clipping and fused AdamW on f32 weights. The rows a
 nothing for padding or packing. The first 30% of a row has no labels.
 
 `compiled` compiles each block and the loss, and runs the output head on the answers alone. `liger` and `unsloth` need
-those packages, and `unsloth` needs a model's whole folder. The others make random weights.
+those packages, and `unsloth` needs a model's whole folder. The others make random weights. transformers runs
+Qwen3.5 on flash-linear-attention if that is installed, and experts on PyTorch's grouped matmul.
 """
 
 import argparse
 import importlib
+import importlib.util
 import json
 import statistics
 import time
@@ -18,6 +20,7 @@ from typing import Any
 
 ROW_LENGTH, PROMPT_LENGTH = 512, 153
 MATRICES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 CONFIG_KEYS = (
     *("model_type", "vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings"),
@@ -29,8 +32,14 @@ SHAPES = {
     "qwen3-4b": ("qwen3", 151936, 36, 2560, 9728, 32, 8, 128, True),
     "qwen3-8b": ("qwen3", 151936, 36, 4096, 12288, 32, 8, 128, False),
     "gemma3-1b": ("gemma3_text", 262144, 26, 1152, 6912, 4, 1, 256, True),
+    "qwen3.5-0.8b": ("qwen3_5_text", 248320, 24, 1024, 3584, 8, 2, 256, True),
+    "qwen3-moe-7b": ("qwen3_moe", 151936, 11, 2048, 6144, 32, 4, 128, False),
 }
-MORE_KEYS = {"gemma3-1b": {"sliding_window": 512}}
+MORE_KEYS: dict[str, dict[str, Any]] = {
+    "gemma3-1b": {"sliding_window": 512},
+    "qwen3.5-0.8b": {"linear_num_value_heads": 16},
+    "qwen3-moe-7b": {"norm_topk_prob": True},
+}
 
 
 def config_of(shape: str) -> dict[str, Any]:
@@ -40,12 +49,29 @@ def config_of(shape: str) -> dict[str, Any]:
     return dict(json.loads((path / "config.json" if path.is_dir() else path).read_bytes()))
 
 
+def lora_targets(model: Any, args: argparse.Namespace) -> dict[str, Any]:
+    if args.lora_modules:
+        return {"target_modules": args.lora_modules.split(",")}
+    if getattr(model.config, "num_experts", None):
+        return {"target_modules": MATRICES[:4], "target_parameters": EXPERTS}
+    return {"target_modules": "all-linear"}
+
+
+def shifted_convolution(x: Any, weight: Any, *_: Any, **__: Any) -> Any:
+    """Qwen3.5's convolution and SiLU as a sum of shifted rows. That compiles to one pass, and conv1d to several."""
+    functional = importlib.import_module("torch").nn.functional
+    taps, length = weight.shape[-1], x.shape[-1]
+    rows = functional.pad(x.transpose(1, 2), (0, 0, taps - 1, 0))
+    return functional.silu(sum(rows[:, tap : tap + length] * weight[:, tap] for tap in range(taps))).transpose(1, 2)
+
+
 def unsloth_model(args: argparse.Namespace) -> Any:
     loader = importlib.import_module("unsloth").FastLanguageModel  # It patches the others, so it comes first.
     options = {"use_gradient_checkpointing": "unsloth" if args.recompute else False}
     dtype = importlib.import_module("torch").bfloat16
     model, _ = loader.from_pretrained(args.shape, max_seq_length=ROW_LENGTH, dtype=dtype, load_in_4bit=False, **options)
-    return loader.get_peft_model(model, r=args.lora, lora_alpha=2 * args.lora, target_modules=MATRICES, **options)
+    targets = args.lora_modules.split(",") if args.lora_modules else MATRICES
+    return loader.get_peft_model(model, r=args.lora, lora_alpha=2 * args.lora, target_modules=targets, **options)
 
 
 def random_model(args: argparse.Namespace) -> Any:
@@ -56,13 +82,14 @@ def random_model(args: argparse.Namespace) -> Any:
     dtype = torch.bfloat16 if args.lora and args.precision == "bf16" else torch.float32
     with torch.device(args.device):
         model = loader.from_config(transformers.AutoConfig.for_model(**config_of(args.shape)), dtype=dtype)
+        if getattr(model.config, "num_experts", None):  # As in whelp, so that tokens spread evenly over the experts.
+            torch.nn.init.normal_(model.get_input_embeddings().weight, std=8)
         if args.recompute:
             model.gradient_checkpointing_enable()
         if not args.lora:
             return model
-        return peft.get_peft_model(
-            model, peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules=MATRICES)
-        )
+        config = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, **lora_targets(model, args))
+        return peft.get_peft_model(model, config)
 
 
 def make_loss(model: Any, args: argparse.Namespace) -> Callable[[Any], Any]:
@@ -72,6 +99,9 @@ def make_loss(model: Any, args: argparse.Namespace) -> Callable[[Any], Any]:
         return lambda ids: model(input_ids=ids, labels=ids.masked_fill(is_prompt, -100), use_cache=False).loss
 
     base = model.get_base_model() if args.lora else model
+    modeling: Any = importlib.import_module(type(base).__module__)
+    if base.config.model_type == "qwen3_5_text" and not importlib.util.find_spec("causal_conv1d"):
+        modeling.causal_conv1d_fn = shifted_convolution
     for layer in base.model.layers:
         layer.compile()
 
@@ -131,6 +161,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--precision", choices=("bf16", "f32"), default="bf16")
     parser.add_argument("--lora", type=int, default=0)
+    parser.add_argument("--lora-modules", help="as in q_proj,v_proj; by default all the matrices of the layers")
     parser.add_argument("--tokens", type=int, default=16384, help="in a step")
     parser.add_argument("--grad-accum", type=int, default=1, help="the micro-batches that share those tokens")
     parser.add_argument("--recompute", action="store_true")

@@ -26,12 +26,13 @@ struct BenchOptions {
   std::string optimizer;
   /// For BDH: "int8", "ternary" or "binary"; empty means floats. For "decode": as in ModelOptions.
   std::string quant;
-  /// For "finetune": one of finetune_shapes(), or the config.json of a model of the Llama family, or its folder; empty
+  /// For "finetune": one of finetune_shapes(), or the config.json of a model, or its folder; empty
   /// means qwen3-0.6b. For "decode": a preset; empty means gpt2-124m.
   std::string model;
 
-  // For "finetune" alone. The first three are as train() takes them.
+  // For "finetune" alone. The first four are as train() takes them.
   int64_t lora = 0;
+  std::string lora_modules;
   double max_memory = 0;
   /// 0 means 2,048, or the length of the rows if that is more.
   int64_t context = 0;

@@ -22,6 +22,7 @@ BenchOptions bench_options(const nb::dict& given) {
   read_option(given, "quant", options.quant);
   read_option(given, "model", options.model);
   read_option(given, "lora", options.lora);
+  read_option(given, "lora_modules", options.lora_modules);
   read_option(given, "max_memory", options.max_memory);
   read_option(given, "context", options.context);
   read_option(given, "row_length", options.row_length);

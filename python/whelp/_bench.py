@@ -52,6 +52,7 @@ def bench(
     model: PathLike | None = None,
     definition: DefinitionLike | None = None,
     lora: int = 0,
+    lora_modules: str | None = None,
     context: int | None = None,
     row_length: int | None = None,
     max_memory: float | None = None,
@@ -71,7 +72,8 @@ def bench(
     With a preset, `definition` is timed at its sizes.
     """
     options = given(workload=workload, model=os.fspath(model) if isinstance(model, os.PathLike) else model)
-    options |= given(lora=lora, context=context, row_length=row_length, max_memory=max_memory, batch_size=batch_size)
+    options |= given(lora=lora, lora_modules=lora_modules)
+    options |= given(context=context, row_length=row_length, max_memory=max_memory, batch_size=batch_size)
     options |= given(optimizer=optimizer, quant=quant, recompute=recompute, profile=profile)
     options |= given(device=device, precision=precision, threads=threads)
     options |= given(deterministic=deterministic, portable=portable)

@@ -73,9 +73,10 @@ BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) 
     refuse("a definition is timed at a preset's sizes: name a preset, not {}", quote(options.workload));
   }
   if (options.workload == "finetune") return bench_finetune(options, on_notice);
-  if (options.lora != 0 || options.max_memory != 0 || options.context != 0 || options.row_length != 0) {
-    refuse("{}, {}, {} and {} are for the workload finetune: leave them out", option("lora"), option("max_memory"),
-           option("context"), option("row_length"));
+  if (options.lora != 0 || !options.lora_modules.empty() || options.max_memory != 0 || options.context != 0 ||
+      options.row_length != 0) {
+    refuse("{}, {}, {}, {} and {} are for the workload finetune: leave them out", option("lora"),
+           option("lora_modules"), option("max_memory"), option("context"), option("row_length"));
   }
   if (options.workload == "decode") return bench_decode(options, on_notice);
   if (!options.model.empty()) {

@@ -45,8 +45,17 @@ Batch random_epoch(const Settings& settings, int64_t vocabulary, int64_t row_len
 
 }  // namespace
 
+double RandomChats::Counts::keys(int64_t window) const {
+  double sum = 0;
+  int64_t position = 0;
+  for (const double count : tokens_by_position) sum += count * static_cast<double>(std::min(++position, window));
+  return sum;
+}
+
 RandomChats::RandomChats(const Settings& settings, int64_t vocabulary, int64_t row_length)
-    : sequences_per_step_(settings.sequences_per_step()), epoch_(random_epoch(settings, vocabulary, row_length)) {}
+    : sequences_per_step_(settings.sequences_per_step()),
+      epoch_(random_epoch(settings, vocabulary, row_length)),
+      sums_{.tokens_by_position = std::vector<double>(settings.context)} {}
 
 Batch RandomChats::next_batch() {
   const int64_t step = steps_++ % (epoch_.sequences() / sequences_per_step_);
@@ -57,7 +66,9 @@ Batch RandomChats::next_batch() {
 
 RandomChats::Counts RandomChats::mean_counts() const {
   const auto steps = static_cast<double>(steps_);
-  return {sums_.tokens / steps, sums_.labels / steps, sums_.keys / steps};
+  Counts mean{sums_.tokens / steps, sums_.labels / steps, sums_.tokens_by_position};
+  for (double& count : mean.tokens_by_position) count /= steps;
+  return mean;
 }
 
 void RandomChats::count(const Batch& batch) {
@@ -66,7 +77,8 @@ void RandomChats::count(const Batch& batch) {
     int64_t length = batch.length;
     while (length > 0 && batch.targets[first + length - 1] == kIgnored) --length;
     sums_.tokens += static_cast<double>(length);
-    for (const int32_t position : std::span(batch.positions).subspan(first, length)) sums_.keys += position + 1;
+    for (const int32_t position : std::span(batch.positions).subspan(first, length))
+      ++sums_.tokens_by_position[position];
   }
 }
 

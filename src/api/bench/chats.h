@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "data/batches/batch.h"
 #include "train/config/settings.h"
@@ -14,8 +15,10 @@ class RandomChats {
   struct Counts {
     double tokens = 0;
     double labels = 0;
+    std::vector<double> tokens_by_position;
+
     /// What all its tokens see in attention.
-    double keys = 0;
+    [[nodiscard]] double keys(int64_t window) const;
   };
 
   /// With a `row_length` of 0 the lengths are log-normal, with a mean of 512 tokens if the context cuts none.

@@ -40,6 +40,7 @@ Settings finetune_settings(const BenchOptions& options, const nn::Sizes& shape) 
                       {"recompute", options.recompute}};
   given["batch_size"] =
       options.batch_size != 0 ? options.batch_size : std::max<int64_t>(kUsualTokensPerStep / context, 1);
+  if (!options.lora_modules.empty()) given["lora_modules"] = options.lora_modules;
   if (!options.optimizer.empty()) given["optimizer"] = options.optimizer;
   Settings settings = tuning_settings(check_settings(given));
   if (context > shape.context) refuse("context is {}, but the model has positions for only {}", context, shape.context);
@@ -62,22 +63,34 @@ RunPlans plan_run(Device& device, Precision precision, const Architecture& model
                        {memory_budget(rank.available_bytes, settings), rank.host_bytes}, on_notice);
 }
 
-/// Stands in for a model's files. Sampling billions of numbers would take longer than the benchmark, so each matrix is
-/// a stretch of one short series that repeats.
-void load_random_weights(Runtime& runtime, std::span<const Parameter> parameters, uint64_t seed) {
-  constexpr int64_t kPeriod = 1'000'003;  // a prime, so that a matrix's rows differ
-  const auto elements = [](const Parameter& parameter) { return count_elements({&parameter, 1}); };
-  const Parameter& largest = *std::ranges::max_element(parameters, {}, elements);
-  Random random(seed);
+/// A prime, so that a matrix's rows differ.
+constexpr int64_t kPeriod = 1'000'003;
+/// Random attention makes a row's tokens ever more alike, until all choose the same few experts. With embeddings so
+/// large they stay apart, and spread about evenly, as in a trained model.
+constexpr float kRoutedEmbeddingDeviation = 8;
+
+/// Random numbers that repeat, with room for the parameter from any place in their first period.
+HostTensor series_for(const Parameter& parameter, float deviation, const Random& random) {
   HostTensor period = HostTensor::zeros({DType::f32, {kPeriod}});
-  random.fill_normal(period.as<float>(), 0, largest.init.deviation);
+  random.fill_normal(period.as<float>(), 0, deviation);
   period = period.to(kStoredType);
 
-  const int64_t periods = elements(largest) / kPeriod + 2;
+  const int64_t periods = count_elements({&parameter, 1}) / kPeriod + 2;
   HostTensor series{{kStoredType, {periods * kPeriod}}};
   series.bytes.reserve(series.type.bytes());
   for (int64_t i = 0; i < periods; ++i)
     series.bytes.insert(series.bytes.end(), period.bytes.begin(), period.bytes.end());
+  return series;
+}
+
+/// Stands in for a model's files. Sampling billions of numbers would take longer than the benchmark, so each matrix is
+/// a stretch of one short series that repeats.
+void load_random_weights(Runtime& runtime, std::span<const Parameter> parameters, uint64_t seed) {
+  const auto elements = [](const Parameter& parameter) { return count_elements({&parameter, 1}); };
+  const Parameter& largest = *std::ranges::max_element(parameters, {}, elements);
+  Random random(seed);
+  const HostTensor series = series_for(largest, largest.init.deviation, random);
+  const bool has_router = std::ranges::any_of(parameters, &Parameter::is_router);
 
   std::list<HostTensor> constants;
   load_weights(runtime, parameters, [&](const Parameter& parameter) -> TensorView {
@@ -85,25 +98,35 @@ void load_random_weights(Runtime& runtime, std::span<const Parameter> parameters
     if (parameter.init.deviation == 0) {
       return constants.emplace_back(HostTensor::from(type, std::vector<double>(type.elements(), parameter.init.mean)));
     }
+    if (has_router && parameter.is_embedding) {
+      constants.push_back(series_for(parameter, kRoutedEmbeddingDeviation, random.fork("embedding")));
+      return {type, TensorView(constants.back()).elements(0, type.elements()).bytes};
+    }
     return {type, TensorView(series).elements(random.below(kPeriod), type.elements()).bytes};
   });
 }
 
 /// A weight costs two operations for a token forward, two for its input's gradient and, if it trains, two for its own.
-/// Only tokens with a label reach the output head. Attention has two matmuls forward and four backward.
+/// Only tokens with a label reach the output head, and only its own tokens an expert. Attention has two matmuls forward
+/// and twice as many backward. So has the delta rule, whose three with the state count as in its recurrent form.
 double model_flops(const Architecture& model, const RandomChats::Counts& step) {
   const Graph graph = evaluation_graph(model, {});
   double flops = 0;
   for (const Parameter& parameter : graph.parameters) {
     const bool is_adapter = model.lora() && parameter.trainable;
-    const double uses = parameter.is_head                                      ? step.labels
-                        : is_adapter || parameter.hidden != HiddenLayout::none ? step.tokens
-                                                                               : 0;
+    const bool is_in_a_block = is_adapter || parameter.is_router || parameter.hidden != HiddenLayout::none;
+    double uses = parameter.is_head ? step.labels : is_in_a_block ? step.tokens : 0;
+    if (parameter.is_of_experts()) {
+      uses *= static_cast<double>(parameter.experts.chosen) / static_cast<double>(parameter.experts.count);
+    }
     flops += uses * (parameter.trainable ? 6 : 4) * static_cast<double>(count_elements({&parameter, 1}));
   }
   for (const Node& node : graph.nodes) {
-    if (!node.op.is<op::Attention>()) continue;
-    flops += step.keys * 12 * static_cast<double>(graph.values[node.outputs[0]].type.columns());
+    if (const auto* attention = node.op.as<op::Attention>()) {
+      flops += step.keys(attention->window) * 12 * static_cast<double>(graph.values[node.outputs[0]].type.columns());
+    } else if (const auto* rule = node.op.as<op::DeltaRule>()) {
+      flops += step.tokens * 18 * static_cast<double>(rule->state_width());
+    }
   }
   return flops;
 }

@@ -26,6 +26,8 @@ struct PublishedShape {
   bool tied;
   /// The other keys of its config.json that bear on the work.
   std::string_view more = "{}";
+  /// If not 0, layer_types has a sliding window in all but the last of so many layers.
+  int window_period = 0;
 
   [[nodiscard]] nlohmann::json config() const {
     nlohmann::json keys = nlohmann::json::parse(more);
@@ -39,6 +41,9 @@ struct PublishedShape {
                  {"hidden_size", hidden_size},
                  {"intermediate_size", intermediate_size},
                  {"tie_word_embeddings", tied}});
+    for (int layer = 1; window_period != 0 && layer <= layers; ++layer) {
+      keys["layer_types"].push_back(layer % window_period == 0 ? "full_attention" : "sliding_attention");
+    }
     return keys;
   }
 };
@@ -59,6 +64,26 @@ constexpr auto kShapes = std::to_array<PublishedShape>({
     {"phi4-mini", "phi3", 200064, 4096, 32, 24, 8, 128, 3072, 8192, true, R"({"partial_rotary_factor": 0.75})"},
     {"mistral-7b", "mistral", 32768, 32768, 32, 32, 8, 128, 4096, 14336, false, R"({"sliding_window": null})"},
     {"ministral-8b", "ministral", 131072, 32768, 36, 32, 8, 128, 4096, 12288, false, R"({"sliding_window": 32768})"},
+    {"gemma4-e2b", "gemma4_text", 262144, 131072, 35, 8, 1, 256, 1536, 6144, true,
+     R"({"num_kv_shared_layers": 20, "use_double_wide_mlp": true, "final_logit_softcapping": 30})", 5},
+    {"gemma4-e4b", "gemma4_text", 262144, 131072, 42, 8, 2, 256, 2560, 10240, true,
+     R"({"num_kv_shared_layers": 18, "final_logit_softcapping": 30})"},
+    {"qwen3.5-0.8b", "qwen3_5_text", 248320, 262144, 24, 8, 2, 256, 1024, 3584, true,
+     R"({"linear_num_value_heads": 16})"},
+    {"qwen3.5-2b", "qwen3_5_text", 248320, 262144, 24, 8, 2, 256, 2048, 6144, true,
+     R"({"linear_num_value_heads": 16})"},
+    {"qwen3.5-4b", "qwen3_5_text", 248320, 262144, 32, 16, 4, 256, 2560, 9216, true},
+    {"lfm2-350m", "lfm2", 65536, 128000, 16, 16, 8, 64, 1024, 6656, true,
+     R"({"full_attn_idxs": [2, 5, 8, 10, 12, 14]})"},
+    {"lfm2-1.2b", "lfm2", 65536, 128000, 16, 32, 8, 64, 2048, 12288, true,
+     R"({"full_attn_idxs": [2, 5, 8, 10, 12, 14]})"},
+    {"bitnet-2b", "bitnet", 128256, 4096, 30, 20, 5, 128, 2560, 6912, true,
+     R"({"quantization_config": {"quant_method": "bitnet", "linear_class": "autobitlinear",
+         "quantization_mode": "online"}})"},
+    {"ministral3-3b", "ministral3", 131072, 262144, 26, 32, 8, 128, 3072, 9216, true},
+    {"qwen3-30b-a3b", "qwen3_moe", 151936, 40960, 48, 32, 4, 128, 2048, 6144, false, R"({"norm_topk_prob": true})"},
+    // None so small is published: it is the one above with fewer layers.
+    {"qwen3-moe-7b", "qwen3_moe", 151936, 40960, 11, 32, 4, 128, 2048, 6144, false, R"({"norm_topk_prob": true})"},
 });
 
 }  // namespace
