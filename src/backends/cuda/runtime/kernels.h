@@ -53,6 +53,9 @@ Launch compile(Context& context, const op::CachedAttention& attention, const Ins
 Launch compile(Context& context, const op::Convolution& convolution, const Instruction& call);
 Launch compile(Context& context, const op::ConvolutionGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::CachedConvolution& cached, const Instruction& call);
+Launch compile(Context& context, const op::DeltaRule& rule, const Instruction& call);
+Launch compile(Context& context, const op::DeltaRuleGrad& grad, const Instruction& call);
+Launch compile(Context& context, const op::CachedDeltaRule& cached, const Instruction& call);
 Launch compile(Context& context, const op::GatedNorm& norm, const Instruction& call);
 Launch compile(Context& context, const op::GatedNormGrad& grad, const Instruction& call);
 Launch compile(Context& context, const op::CrossEntropy& loss, const Instruction& call);
@@ -133,6 +136,9 @@ int64_t scratch_bytes(Context& context, const op::Attention& attention, const In
 int64_t scratch_bytes(Context& context, const op::AttentionGrad& grad, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::AttentionGradWithSums& fused, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::ConvolutionGrad& grad, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::DeltaRule& rule, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::DeltaRuleGrad& grad, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::CachedDeltaRule& cached, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::GatedNormGrad&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::GradientClip&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::Update& update, const Instruction& call);
