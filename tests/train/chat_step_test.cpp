@@ -226,19 +226,23 @@ TEST_P(ChatStep, OffloadingKeepsEveryBit) {
   }
 }
 
-TEST_P(ChatStep, SharedKeysAndValuesKeepEveryBitAndLetEveryBlockBeOffloaded) {
-  const StepConfig config = config_in(DType::f32);
+TEST_P(ChatStep, SharedKeysAndValuesKeepEveryBitUnderCheckpointingAndOffloading) {
   const bool offloads = device().info().rates.offload_bytes_per_second > 0;
-  expect_the_same_bits(*with_lora(gemma4(4)), config, {4, offloads});
-  if (!offloads) return;
+  expect_the_same_bits(*with_lora(gemma4(4)), config_in(DType::f32), {4, offloads});
+}
 
+TEST(ChatStepOnPaper, SharedKeysAndValuesLetEveryBlockBeOffloaded) {
+  PaperDevice device;
+  StepConfig config = config_in(DType::f32);
+  constexpr int kMany = 36;
+  config.checkpointing = {kMany, true};
   const auto offloaded_bytes = [&](const Model& model) {
-    StepConfig offloading = config;
-    offloading.checkpointing = {4, true};
-    return MemoryNeed(plan_step(device(), *model, offloading)).variable_bytes[Role::offloaded];
+    return MemoryNeed(plan_step(device, *model, config)).variable_bytes[Role::offloaded];
   };
-  EXPECT_GT(offloaded_bytes(gemma4(4)), 0);
-  EXPECT_EQ(offloaded_bytes(gemma4(4)), offloaded_bytes(qwen(true, 4)));
+  const int64_t all = offloaded_bytes(qwen(true, kMany));
+  EXPECT_GT(all, 0);
+  EXPECT_EQ(offloaded_bytes(gemma4(kMany)), all);
+  EXPECT_EQ(offloaded_bytes(with_lora(gemma4(kMany))), all);
 }
 
 TEST_P(ChatStep, FrozenMatricesInBf16ChangeNothingInF32) {

@@ -46,12 +46,23 @@ class Recomputer {
            });
   }
 
+  /// A later block's backward pass may compute what it got from a formula again, from that formula's inputs.
+  [[nodiscard]] bool serves_later_block(ValueId id) const {
+    const auto is_handed_on = [&](ValueId result) {
+      return result != kAbsent && !is_checkpoint(result) && reaches_later_block(result);
+    };
+    return reaches_later_block(id) || std::ranges::any_of(uses_.readers[id], [&](int reader) {
+             const Node& node = graph_.nodes[reader];
+             return node.op.is<op::Elementwise>() && std::ranges::any_of(node.outputs, is_handed_on);
+           });
+  }
+
   /// The node that computes a value again, unless the value is kept.
   // NOLINTNEXTLINE(misc-no-recursion): as deep as a chain of sums in place
   [[nodiscard]] std::optional<Node> repetition_of(ValueId id) const {
     const int index = uses_.definition[id];
     if (index == Uses::kBeforeStart || index >= end_ || is_checkpoint(id)) return std::nullopt;
-    if (graph_.values[id].type.bytes() <= negligible_bytes_ || reaches_later_block(id)) return std::nullopt;
+    if (graph_.values[id].type.bytes() <= negligible_bytes_ || serves_later_block(id)) return std::nullopt;
     const Node& node = graph_.nodes[index];
     if (std::ranges::any_of(node.outputs, [&](ValueId output) { return is_checkpoint(output); })) {
       return norm_of_checkpoint(node);
