@@ -151,9 +151,12 @@ Value gated_activation(std::string_view name, const Value& gate_up) {
   const Activation& activation = activation_named(name);
   const int64_t width = gate_up.width() / 2;
   const auto build = [&activation, width](const Site& site) {
-    if (activation.name == "silu" && site.pass().stacked && site.columns(0).is_whole()) return swiglu(site[0]);
+    const bool is_gelu = activation.name == "gelu_tanh";
+    if ((is_gelu || activation.name == "silu") && site.pass().stacked && site.columns(0).is_whole()) {
+      return swiglu(site[0], {is_gelu});
+    }
     const std::vector<whelp::Value> halves = site.columns(0).split({width, width});
-    return (activation.name == "gelu_tanh" ? gelu_tanh_formula(halves[0]) : activation(halves[0])) * halves[1];
+    return (is_gelu ? gelu_tanh_formula(halves[0]) : activation(halves[0])) * halves[1];
   };
   return call.gives({call.rows().count, width}, build, std::string(activation.name));
 }

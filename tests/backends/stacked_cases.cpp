@@ -33,18 +33,19 @@ Value adapted_linear(Trial& t, Value x, const Bands& bands, int64_t columns, int
   return frozen + up_from(t, low_rank, bands, columns);
 }
 
-Case lora_mlp(int64_t tokens, int64_t width, int64_t hidden, int64_t rank) {
-  return {fmt::format("lora_mlp_{}x{}x{}_rank_{}", tokens, width, hidden, rank), [=](Trial& t) {
+Case lora_mlp(int64_t tokens, int64_t width, int64_t hidden, int64_t rank, op::SwiGlu glu = {}) {
+  return {fmt::format("lora_mlp_{}x{}x{}_rank_{}{}", tokens, width, hidden, rank, glu.gelu ? "_gelu" : ""),
+          [=](Trial& t) {
             const Value x = t.activation({tokens, width});
             const Value gate_up = adapted_linear(t, x, {{0, hidden}, {hidden, hidden}}, 2 * hidden, rank);
-            return adapted_linear(t, swiglu(gate_up), {{0, width}}, width, rank);
+            return adapted_linear(t, swiglu(gate_up, glu), {{0, width}}, width, rank);
           }};
 }
 
-Case trained_mlp(int64_t tokens, int64_t width, int64_t hidden) {
-  return {fmt::format("swiglu_mlp_{}x{}x{}", tokens, width, hidden), [=](Trial& t) {
+Case trained_mlp(int64_t tokens, int64_t width, int64_t hidden, op::SwiGlu glu = {}) {
+  return {fmt::format("{}_mlp_{}x{}x{}", glu.gelu ? "geglu" : "swiglu", tokens, width, hidden), [=](Trial& t) {
             const Value x = t.activation({tokens, width});
-            const Value y = swiglu(times_transposed(x, t.weight({2 * hidden, width}, for_terms(width))));
+            const Value y = swiglu(times_transposed(x, t.weight({2 * hidden, width}, for_terms(width))), glu);
             return times_transposed(y, t.weight({width, hidden}, for_terms(hidden)));
           }};
 }
@@ -57,8 +58,12 @@ Cases swiglu_cases() {
        {std::array<int64_t, 2>{1, 1}, {3, 7}, {37, 131}, {64, 384}, {1201, 72}, {5, 4104}}) {
     cases.push_back({fmt::format("swiglu_{}x{}", rows, columns),
                      [=](Trial& t) { return swiglu(t.computed({rows, 2 * columns}, {0, 2})); }});
+    cases.push_back({fmt::format("geglu_{}x{}", rows, columns),
+                     [=](Trial& t) { return swiglu(t.computed({rows, 2 * columns}, {0, 2}), {.gelu = true}); }});
   }
   cases.push_back({"swiglu_of_large_values", [](Trial& t) { return swiglu(t.activation({9, 80}, {0, 50})); }});
+  cases.push_back(
+      {"geglu_of_large_values", [](Trial& t) { return swiglu(t.activation({9, 80}, {0, 50}), {.gelu = true}); }});
   return cases;
 }
 
@@ -140,10 +145,21 @@ Cases lora_cases() {
 }
 
 Cases stacked_mlp_cases() {
-  return {lora_mlp(1, 16, 32, 8),     lora_mlp(37, 24, 96, 16),   lora_mlp(128, 64, 256, 16),
-          lora_mlp(301, 40, 352, 16), lora_mlp(203, 32, 1056, 8), lora_mlp(1100, 16, 64, 16),
-          lora_mlp(50, 24, 72, 32),   trained_mlp(1, 8, 64),      trained_mlp(37, 72, 192),
-          trained_mlp(256, 64, 128),  trained_mlp(301, 136, 320), trained_mlp(19, 21, 35)};
+  return {lora_mlp(1, 16, 32, 8),
+          lora_mlp(37, 24, 96, 16),
+          lora_mlp(128, 64, 256, 16),
+          lora_mlp(301, 40, 352, 16),
+          lora_mlp(203, 32, 1056, 8),
+          lora_mlp(1100, 16, 64, 16),
+          lora_mlp(50, 24, 72, 32),
+          trained_mlp(1, 8, 64),
+          trained_mlp(37, 72, 192),
+          trained_mlp(256, 64, 128),
+          trained_mlp(301, 136, 320),
+          trained_mlp(19, 21, 35),
+          lora_mlp(301, 40, 352, 16, {.gelu = true}),
+          lora_mlp(37, 24, 96, 8, {.gelu = true}),
+          trained_mlp(37, 72, 192, {.gelu = true})};
 }
 
 Cases large_stacked_cases() { return {lora_mlp(4203, 1024, 1600, 16), trained_mlp(4203, 1024, 1600)}; }

@@ -15,16 +15,16 @@ bool is_bare_matmul(const Matcher& graph, int index, op::Matmul layout) {
 
 /// A SwiGLU with LoRA on both sides, at sizes that LoraSwiGlu takes.
 struct Adapted {
-  /// LoraSwiGlu's.
   std::vector<ValueId> inputs;
-  float scale;
+  op::LoraSwiGlu fused;
   /// The node that gives next_low_rank.
   int next;
 };
 
 std::optional<Adapted> adapted_swiglu(const Matcher& graph, int swiglu) {
   using Op = op::LoraSwiGlu;
-  if (graph.as<op::SwiGlu>(swiglu) == nullptr) return std::nullopt;
+  const auto* glu = graph.as<op::SwiGlu>(swiglu);
+  if (glu == nullptr) return std::nullopt;
   const int sum = graph.uses.definition[graph[swiglu].inputs[0]];
   if (graph.as<op::Add>(sum) == nullptr) return std::nullopt;
   const int term = graph.uses.definition[graph[sum].inputs[1]];
@@ -41,7 +41,7 @@ std::optional<Adapted> adapted_swiglu(const Matcher& graph, int swiglu) {
         graph[next].inputs[op::Matmul::kA] == y && graph.type(graph[next].inputs[op::Matmul::kB]) == a) {
       return Adapted{
           {graph[sum].inputs[0], graph[term].inputs[op::LoraUp::kLowRank], b, graph[next].inputs[op::Matmul::kB]},
-          up->scale,
+          {up->scale, *glu},
           next};
     }
   }
@@ -73,8 +73,7 @@ std::optional<Rewrite> lora_swiglu(const Matcher& graph, int swiglu) {
   const std::optional<Adapted> adapted = adapted_swiglu(graph, swiglu);
   if (!adapted) return std::nullopt;
   return Rewrite{swiglu,
-                 fused(op::LoraSwiGlu{adapted->scale}, adapted->inputs,
-                       {graph[swiglu].outputs[0], graph[adapted->next].outputs[0]}),
+                 fused(adapted->fused, adapted->inputs, {graph[swiglu].outputs[0], graph[adapted->next].outputs[0]}),
                  {adapted->next}};
 }
 
@@ -104,7 +103,7 @@ std::optional<Rewrite> lora_swiglu_grad(const Matcher& graph, int grad) {
   }
 
   Rewrite rewrite{grad,
-                  fused(Op{adapted->scale}, adapted->inputs,
+                  fused(Op{adapted->fused}, adapted->inputs,
                         {dgate_up, graph[*up_grad].outputs[op::LoraUpGrad::kDlowRank],
                          graph[*up_grad].outputs[op::LoraUpGrad::kDb], kAbsent}),
                   {*da, *up_grad}};
@@ -133,7 +132,8 @@ std::optional<Rewrite> matmul_swiglu(const Matcher& graph, int matmul) {
   if (!is_bare_matmul(graph, matmul, {.transpose_b = true})) return std::nullopt;
   const Node& node = graph[matmul];
   const auto swiglu = graph.reader<op::SwiGlu>(node.outputs[0]);
-  if (!swiglu || !suits_epilogue(graph, matmul, node.outputs[0])) return std::nullopt;
+  if (!swiglu || graph.as<op::SwiGlu>(*swiglu)->gelu || !suits_epilogue(graph, matmul, node.outputs[0]))
+    return std::nullopt;
   return Rewrite{
       matmul,
       fused(op::MatmulSwiGlu{}, {node.inputs[0], node.inputs[1]}, {graph[*swiglu].outputs[0], node.outputs[0]}),
@@ -144,7 +144,7 @@ std::optional<Rewrite> matmul_swiglu_grad(const Matcher& graph, int matmul) {
   if (!is_bare_matmul(graph, matmul, {})) return std::nullopt;
   const Node& node = graph[matmul];
   const auto grad = graph.reader<op::SwiGluGrad>(node.outputs[0]);
-  if (!grad || !graph.is_private(node.outputs[0])) return std::nullopt;
+  if (!grad || graph.as<op::SwiGluGrad>(*grad)->glu.gelu || !graph.is_private(node.outputs[0])) return std::nullopt;
   const ValueId gate_up = graph[*grad].inputs[op::SwiGluGrad::kGateUp];
   if (!suits_epilogue(graph, matmul, gate_up)) return std::nullopt;
   return Rewrite{

@@ -15,12 +15,15 @@ namespace whelp::op {
 /// gate_up [tokens, 2 n] → silu_gate(its first n columns, its last n)
 struct SwiGlu {
   static constexpr Traits kTraits{.name = "swiglu"};
+  /// Gelu takes the place of SiLU, which makes it GeGLU.
+  bool gelu = false;
 };
 
 /// dy, gate_up → dgate_up
 struct SwiGluGrad {
   static constexpr Traits kTraits{.name = "swiglu_grad", .reuses_input = 1};
   enum Input : uint8_t { kDy, kGateUp };
+  SwiGlu glu;
 };
 
 /// qkv as Attention takes it, positions i32 [tokens], query_weight? and key_weight? f32 [head size], lengths? → qkv
@@ -78,6 +81,7 @@ struct LoraSwiGlu {
   enum Input : uint8_t { kGateUp, kLowRank, kB, kA };
   enum Output : uint8_t { kY, kNextLowRank };
   float scale = 1;
+  SwiGlu glu;
 
   /// A warp keeps the weights of 32 columns in its registers.
   [[nodiscard]] static bool takes(const TensorType& a) {
@@ -90,10 +94,10 @@ struct LoraSwiGluGrad {
   static constexpr Traits kTraits{.name = "lora_swiglu_grad", .reuses_input = 0, .addable_outputs = 0b1100};
   enum Input : uint8_t { kGateUp, kLowRank, kB, kA, kDy, kDnextLowRank };
   enum Output : uint8_t { kDgateUp, kDlowRank, kDb, kDa };
-  float scale = 1;
+  LoraSwiGlu forward;
 };
 
-/// a [tokens, k], b [2 n, k] → swiglu(a · bᵀ), a · bᵀ
+/// a [tokens, k], b [2 n, k] → swiglu(a · bᵀ), a · bᵀ. It and its gradient have only SiLU.
 struct MatmulSwiGlu {
   static constexpr Traits kTraits{.name = "matmul_swiglu"};
   enum Output : uint8_t { kY, kGateUp };

@@ -2,14 +2,14 @@
 
 namespace whelp {
 
-Value swiglu(Value gate_up) {
+Value swiglu(Value gate_up, op::SwiGlu glu) {
   require(is_float_matrix(gate_up) && gate_up.columns() % 2 == 0, op::SwiGlu::kTraits, "a float matrix of two halves",
           {gate_up});
-  return emit(op::SwiGlu{}, {gate_up}, {gate_up.dtype(), {gate_up.rows(), gate_up.columns() / 2}});
+  return emit(glu, {gate_up}, {gate_up.dtype(), {gate_up.rows(), gate_up.columns() / 2}});
 }
 
-void gradient_rule(const op::SwiGlu&, Backward& node) {
-  node.give(0, emit(op::SwiGluGrad{}, {node.dy(), node.input(0)}, node.input(0).type()));
+void gradient_rule(const op::SwiGlu& glu, Backward& node) {
+  node.give(0, emit(op::SwiGluGrad{glu}, {node.dy(), node.input(0)}, node.input(0).type()));
 }
 
 Value lora_up(const op::LoraUp& up, Value low_rank, Value b, int64_t columns) {

@@ -17,7 +17,7 @@ struct GateAndUp {
   int64_t half;
 };
 
-template <typename T, int N>
+template <typename T, int N, bool kGelu>
 __global__ void forward_kernel(const GateAndUp<T> x, T* y, int64_t count) {
   const int64_t at = thread_in_grid() * N;
   if (at >= count) return;
@@ -25,11 +25,11 @@ __global__ void forward_kernel(const GateAndUp<T> x, T* y, int64_t count) {
   Floats<N> values = load<N>(x.gate + place);
   const Floats<N> up = load<N>(x.up + place);
 #pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = silu_gate(values[i], up[i]);
+  for (int i = 0; i < N; ++i) values[i] = Glu<kGelu>::value(values[i], up[i]);
   store(y + at, values);
 }
 
-template <typename T, int N>
+template <typename T, int N, bool kGelu>
 __global__ void backward_kernel(const T* dy, const GateAndUp<T> x, const GateAndUp<T> dx, int64_t count) {
   const int64_t at = thread_in_grid() * N;
   if (at >= count) return;
@@ -39,7 +39,7 @@ __global__ void backward_kernel(const T* dy, const GateAndUp<T> x, const GateAnd
   Floats<N> second = load<N>(x.up + place);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const auto [dgate, dup] = silu_gate_gradients(gradient[i], first[i], second[i]);
+    const auto [dgate, dup] = Glu<kGelu>::gradients(gradient[i], first[i], second[i]);
     first[i] = dgate;
     second[i] = dup;
   }
@@ -49,20 +49,21 @@ __global__ void backward_kernel(const T* dy, const GateAndUp<T> x, const GateAnd
 
 }  // namespace
 
-Launch compile(Context&, const op::SwiGlu&, const Instruction& call) {
+Launch compile(Context&, const op::SwiGlu& glu, const Instruction& call) {
   const Operand& y = call.outputs[0];
   return with_vectors(y.dtype, y.columns(), [&]<typename T, int N>() {
-    return launcher(forward_kernel<T, N>, threads_for(y.elements() / N), GateAndUp<T>(call.inputs[0]), pointer<T>(y),
-                    y.elements());
+    return launcher(glu.gelu ? forward_kernel<T, N, true> : forward_kernel<T, N, false>, threads_for(y.elements() / N),
+                    GateAndUp<T>(call.inputs[0]), pointer<T>(y), y.elements());
   });
 }
 
-Launch compile(Context&, const op::SwiGluGrad&, const Instruction& call) {
+Launch compile(Context&, const op::SwiGluGrad& grad, const Instruction& call) {
   using Op = op::SwiGluGrad;
   const Operand& dy = call.inputs[Op::kDy];
   return with_vectors(dy.dtype, dy.columns(), [&]<typename T, int N>() {
-    return launcher(backward_kernel<T, N>, threads_for(dy.elements() / N), pointer<T>(dy),
-                    GateAndUp<T>(call.inputs[Op::kGateUp]), GateAndUp<T>(call.outputs[0]), dy.elements());
+    return launcher(grad.glu.gelu ? backward_kernel<T, N, true> : backward_kernel<T, N, false>,
+                    threads_for(dy.elements() / N), pointer<T>(dy), GateAndUp<T>(call.inputs[Op::kGateUp]),
+                    GateAndUp<T>(call.outputs[0]), dy.elements());
   });
 }
 

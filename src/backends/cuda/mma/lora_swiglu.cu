@@ -71,7 +71,7 @@ struct ForwardStage {
 template <typename T, int kRank>
 using ForwardWalk = StripWalk<ForwardStage<T, kRank>, 3, StripSums<kRank, 1>>;
 
-template <typename T, int kRank>
+template <typename T, int kRank, bool kGelu>
 __global__ __launch_bounds__(kStripThreads,
                              kForwardBlocksPerMultiprocessor) void forward_kernel(const Inputs<T> p, T* result,
                                                                                   float* next_low_rank_partial_sums) {
@@ -90,7 +90,7 @@ __global__ __launch_bounds__(kStripThreads,
       Floats<4> values = plus_low_rank(frozen[kGate], j, p.scale, low_rank[kGate], b[kGate]);
       const Floats<4> up = plus_low_rank(frozen[kUp], j, p.scale, low_rank[kUp], b[kUp]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) values[i] = silu_gate(values[i], up[i]);
+      for (int i = 0; i < 4; ++i) values[i] = Glu<kGelu>::value(values[i], up[i]);
       y.set(j, values);
     }
     y.write(result + token * p.columns + warp_column(), p.columns, p.own_tokens(token));
@@ -120,7 +120,7 @@ struct BackwardStage : ForwardStage<T, kRank> {
 template <typename T, int kRank>
 using BackwardWalk = StripWalk<BackwardStage<T, kRank>, 3, StripSums<kRank, kBands>>;
 
-template <typename T, int kRank>
+template <typename T, int kRank, bool kGelu>
 __global__ __launch_bounds__(kStripThreads,
                              kBackwardBlocksPerMultiprocessor) void backward_kernel(const Inputs<T> p,
                                                                                     const Gradients<T> g) {
@@ -153,8 +153,8 @@ __global__ __launch_bounds__(kStripThreads,
       Floats<4> values;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        values[i] = silu_gate(gate[i], up[i]);
-        const auto [dgate, dup] = silu_gate_gradients(dy[i], gate[i], up[i]);
+        values[i] = Glu<kGelu>::value(gate[i], up[i]);
+        const auto [dgate, dup] = Glu<kGelu>::gradients(dy[i], gate[i], up[i]);
         gate[i] = dgate;
         up[i] = dup;
       }
@@ -204,20 +204,20 @@ LoraSums backward_sums(const Context& context, float scale, const Instruction& c
           .scratch = call.scratch};
 }
 
-Launch lora_swiglu(const Context& context, float scale, const Instruction& call) {
+Launch lora_swiglu(const Context& context, const op::LoraSwiGlu& fused, const Instruction& call) {
   using Op = op::LoraSwiGlu;
   const LoraSums sums = forward_sums(context, call);
   const Launch pass = with_rank<8, 16>(call.inputs[Op::kB], [&]<typename T, int kRank>() {
-    return launcher(forward_kernel<T, kRank>,
+    return launcher(fused.glu.gelu ? forward_kernel<T, kRank, true> : forward_kernel<T, kRank, false>,
                     {dim3(strips_of(call), sums.groups), kStripThreads, sizeof(ForwardWalk<T, kRank>)},
-                    Inputs<T>(call, scale), pointer<T>(call.outputs[Op::kY]), sums.low_rank_partial_sums());
+                    Inputs<T>(call, fused.scale), pointer<T>(call.outputs[Op::kY]), sums.low_rank_partial_sums());
   });
   return in_order({pass, sums.finish()});
 }
 
-Launch lora_swiglu_grad(const Context& context, float scale, const Instruction& call) {
+Launch lora_swiglu_grad(const Context& context, const op::LoraSwiGlu& fused, const Instruction& call) {
   using Op = op::LoraSwiGluGrad;
-  const LoraSums sums = backward_sums(context, scale, call);
+  const LoraSums sums = backward_sums(context, fused.scale, call);
   const Launch pass = with_rank<8, 16>(call.inputs[Op::kB], [&]<typename T, int kRank>() {
     const Gradients<T> gradients{pointer<T>(call.inputs[Op::kDy]),
                                  pointer<T>(call.inputs[Op::kDnextLowRank]),
@@ -225,9 +225,9 @@ Launch lora_swiglu_grad(const Context& context, float scale, const Instruction& 
                                  sums.low_rank_partial_sums(),
                                  sums.weight_partial_sums(0),
                                  sums.weight_partial_sums(1)};
-    return launcher(backward_kernel<T, kRank>,
+    return launcher(fused.glu.gelu ? backward_kernel<T, kRank, true> : backward_kernel<T, kRank, false>,
                     {dim3(strips_of(call), sums.groups), kStripThreads, sizeof(BackwardWalk<T, kRank>)},
-                    Inputs<T>(call, scale), gradients);
+                    Inputs<T>(call, fused.scale), gradients);
   });
   return in_order({pass, sums.finish()});
 }
@@ -242,15 +242,15 @@ int64_t scratch_bytes(Context& context, const op::LoraSwiGlu&, const Instruction
 }
 
 Launch compile(Context& context, const op::LoraSwiGlu& fused, const Instruction& call) {
-  return mma::lora_swiglu(context, fused.scale, call);
+  return mma::lora_swiglu(context, fused, call);
 }
 
 int64_t scratch_bytes(Context& context, const op::LoraSwiGluGrad& fused, const Instruction& call) {
-  return mma::backward_sums(context, fused.scale, call).scratch_bytes();
+  return mma::backward_sums(context, fused.forward.scale, call).scratch_bytes();
 }
 
 Launch compile(Context& context, const op::LoraSwiGluGrad& fused, const Instruction& call) {
-  return mma::lora_swiglu_grad(context, fused.scale, call);
+  return mma::lora_swiglu_grad(context, fused.forward, call);
 }
 
 }  // namespace whelp::cuda
