@@ -1,5 +1,3 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(dnnl REQUIRED)
-find_package(hwy REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX) find_package(dnnl REQUIRED)
 
-whelp_backend(cpu DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
+    whelp_backend(cpu DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)

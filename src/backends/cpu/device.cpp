@@ -1,4 +1,5 @@
 #include "backends/cpu/runtime/kernels.h"
+#include "backends/cpu/simd/blocks.h"
 #include "backends/cpu/simd/decoding.h"
 #include "backends/cpu/simd/integers.h"
 #include "backends/cpu/simd/pairs.h"
@@ -17,6 +18,7 @@ Machine choose_machine(const DeviceOptions& options) {
           .pairs = native_bf16 ? choose_pair_routines(vectors) : nullptr,
           .neurons = &choose_neuron_routines(vectors),
           .integers = &choose_integer_routines(vectors),
+          .blocks = &choose_block_routines(vectors),
           .decoding = &choose_decoding_routines(vectors),
           .recurrent = &choose_recurrent_routines(vectors),
           .threads = options.threads > 0 ? options.threads : usable_cores(),
@@ -38,14 +40,16 @@ DeviceInfo describe(const Machine& machine) {
   return info;
 }
 
-/// Clipping takes any float. A cast's two sides and an optimizer's copies may be f16. All else is in f32 or bf16.
+/// Clipping takes any float. A cast's two sides, an optimizer's copies and the parts of a stack of blocks may be
+/// f16. All else is in f32 or bf16.
 void check_types(const Instruction& instruction) {
   instruction.op.visit([&]<typename Kind>(const Kind&) {
     if (std::is_same_v<Kind, op::GradientClip> || std::is_same_v<Kind, op::ScaleInPlace>) return;
     constexpr bool kTakesF16 = std::is_same_v<Kind, op::Cast> || std::is_base_of_v<op::Update, Kind>;
     for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
       for (const Operand& operand : *operands) {
-        if (operand.dtype != DType::f64 && (operand.dtype != DType::f16 || kTakesF16)) continue;
+        const bool is_part = std::is_same_v<Kind, op::DequantizeBlocks> && operands == &instruction.inputs;
+        if (operand.dtype != DType::f64 && (operand.dtype != DType::f16 || kTakesF16 || is_part)) continue;
         fail("device cpu has no operation {} in {}", Kind::kTraits.name, operand.dtype);
       }
     }

@@ -1,3 +1,6 @@
+#include <optional>
+
+#include "backends/cpu/gemm/block_gemm.h"
 #include "backends/cpu/gemm/gemm.h"
 #include "backends/cpu/simd/decoding.h"
 #include "backends/cpu/simd/panels.h"
@@ -134,12 +137,19 @@ class ExpertGemm {
         n_(plan.outputs[0].columns()),
         k_(plan.inputs[Op::kX].columns()),
         repays_onednn_(repays_onednn(plan.inputs[Op::kMatrices].dtype, n_, k_, machine)),
+        rounds_(matmul.may_round && is_blocks(plan.inputs[Op::kMatrices].dtype)),
         out_(&machine.simd->rows(plan.outputs[0].dtype)),
         grid_(fastest_grid(sizes_, rows_, n_, k_, machine.threads)),
         gather_(scratch_, grid_.parts(), plan, Op::kX, matmul.tokens == TokenSide::input, k_, machine),
         gemm_(scratch_, grid_.parts(), machine),
         sums_(scratch_.reserve(grid_.parts(), most_block_rows(sizes_) * padded(kBlockColumns))),
-        totals_(scratch_.reserve(1, to_tokens() ? rows_ * n_ : 0)) {}
+        totals_(scratch_.reserve(1, to_tokens() ? rows_ * n_ : 0)) {
+    if (rounds_) {
+      rounded_ = scratch_.reserve<std::byte>(grid_.parts(), most_block_rows(sizes_) * RoundedRows::row_bytes(k_));
+    } else if (is_blocks(plan.inputs[Op::kMatrices].dtype)) {
+      dequantizing_.emplace(scratch_, grid_.parts(), machine);
+    }
+  }
 
   [[nodiscard]] Kernel kernel() const { return {*this, scratch_.bytes()}; }
 
@@ -155,7 +165,8 @@ class ExpertGemm {
       for (int64_t expert = 0; expert < sizes_.experts; ++expert) {
         routes.slots_of(expert, rows, to_tokens()).for_each_piece(kBlockRows, [&](Range slots) {
           const View x = gather_(call, part, slots, {0, k_}, uses_onednn(slots.size()));
-          columns.for_each_piece(kBlockColumns, [&](Range block) {
+          if (rounds_) round(call, part, x.floats(), slots.size());
+          columns.for_each_piece(dequantizing_ ? DequantizingGemm::kMostColumns : kBlockColumns, [&](Range block) {
             finish(call, slots, block, multiply(call, part, expert, x, slots.size(), block));
           });
         });
@@ -170,11 +181,26 @@ class ExpertGemm {
   [[nodiscard]] bool to_tokens() const { return matmul_.tokens == TokenSide::output; }
   [[nodiscard]] bool uses_onednn(int64_t m) const { return repays_onednn_ && m > kGemvRowsInBf16; }
 
+  [[nodiscard]] RoundedRows rounded(const Instruction& call, int part) const {
+    return {rounded_.of<std::byte>(call, part), k_};
+  }
+
+  void round(const Instruction& call, int part, Floats x, int64_t m) const {
+    const DType blocks = call.inputs[Op::kMatrices].dtype;
+    for (int64_t r = 0; r < m; ++r) machine_.blocks->round(x[r], k_, blocks, rounded(call, part).from(r));
+  }
+
   [[nodiscard]] Floats multiply(const Instruction& call, int part, int64_t expert, View x, int64_t m,
                                 Range columns) const {
     const Floats sums{sums_.of(call, part), padded(kBlockColumns)};
-    const View matrices(call.inputs[Op::kMatrices]);
     const int64_t first_row = expert * n_ + columns.begin;
+    if (is_blocks(call.inputs[Op::kMatrices].dtype)) {
+      const BlockView blocks = blocks_of(call.inputs[Op::kMatrices]).from(first_row);
+      if (rounds_) machine_.blocks->multiply({rounded(call, part), blocks, sums, m, columns.size(), k_});
+      if (dequantizing_) (*dequantizing_)(call, part, {x, blocks, sums, m, columns.size(), k_});
+      return sums;
+    }
+    const View matrices(call.inputs[Op::kMatrices]);
     const View b =
         matmul_.transposed ? matrices.from(expert * k_, columns.begin) : matrices.from(first_row).transposed();
     const float* scales = data<float>(call.inputs[Op::kScales]);
@@ -212,13 +238,14 @@ class ExpertGemm {
   Machine machine_;
   ExpertSizes sizes_;
   int64_t rows_, n_, k_;
-  bool repays_onednn_;
+  bool repays_onednn_, rounds_;
   const RowRoutines* out_;
   Grid grid_;
   Scratch scratch_;
   Gatherer gather_;
   LocalGemm gemm_;
-  Scratch::Arrays sums_, totals_;
+  std::optional<DequantizingGemm> dequantizing_;
+  Scratch::Arrays sums_, totals_, rounded_;
 };
 
 }  // namespace

@@ -1,3 +1,4 @@
+#include "backends/cpu/gemm/block_gemm.h"
 #include "backends/cpu/gemm/gemm.h"
 #include "backends/cpu/simd/decoding.h"
 
@@ -26,24 +27,34 @@ class GemvKernel {
         m_(plan.inputs[op::Gemv::kX].rows()),
         k_(plan.inputs[op::Gemv::kX].columns()),
         multiply_(machine.decoding->of(plan.inputs[op::Gemv::kMatrix].dtype).gemv),
+        blocks_(is_blocks(plan.inputs[op::Gemv::kMatrix].dtype) ? machine.blocks : nullptr),
         in_(&machine.simd->rows(plan.inputs[op::Gemv::kX].dtype)),
         f32_(&machine.simd->f32),
         out_(&machine.simd->rows(plan.outputs[places.result].dtype)),
         split_(machine.threads, plan.inputs[op::Gemv::kMatrix].rows(), k_, 2 * kLineFloats),
         x_(scratch_.reserve(split_.parts(), m_ * x_stride())),
+        rounded_(scratch_.reserve<std::byte>(split_.parts(), blocks_ == nullptr ? 0 : m_ * RoundedRows::row_bytes(k_))),
         sums_(scratch_.reserve(split_.parts(), m_ * kSumsStride)),
         gate_(scratch_.reserve(split_.parts(), kPieceColumns)) {}
 
   [[nodiscard]] Kernel kernel() const { return {*this, scratch_.bytes()}; }
 
   void operator()(const Instruction& call) const {
-    const Matrix matrix(call.inputs[op::Gemv::kMatrix]);
+    const Operand& matrix = call.inputs[op::Gemv::kMatrix];
     split_.run([&](int part, Range own) {
       const Floats x{x_.of(call, part), x_stride()};
       const Floats sums{sums_.of(call, part), kSumsStride};
-      for (int64_t r = 0; r < m_; ++r) read(call, r, x[r]);
+      const RoundedRows rounded(rounded_.of<std::byte>(call, part), k_);
+      for (int64_t r = 0; r < m_; ++r) {
+        read(call, r, x[r]);
+        if (blocks_ != nullptr) blocks_->round(x[r], k_, matrix.dtype, rounded.from(r));
+      }
       own.for_each_piece(kPieceColumns, [&](Range columns) {
-        multiply_({x, matrix.at(columns.begin), matrix.columns(), sums, m_, columns.size(), k_});
+        if (blocks_ != nullptr) {
+          blocks_->multiply({rounded, blocks_of(matrix).from(columns.begin), sums, m_, columns.size(), k_});
+        } else {
+          multiply_({x, Matrix(matrix).at(columns.begin), matrix.columns(), sums, m_, columns.size(), k_});
+        }
         for (int64_t r = 0; r < m_; ++r) finish(call, part, r, columns, sums[r]);
       });
     });
@@ -89,10 +100,12 @@ class GemvKernel {
   Places places_;
   int64_t m_, k_;
   void (*multiply_)(SkinnyGemm);
+  /// Null unless the matrix is blocks.
+  const BlockRoutines* blocks_;
   const RowRoutines *in_, *f32_, *out_;
   Split split_;
   Scratch scratch_;
-  Scratch::Arrays x_, sums_, gate_;
+  Scratch::Arrays x_, rounded_, sums_, gate_;
 };
 
 }  // namespace

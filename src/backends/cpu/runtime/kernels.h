@@ -8,6 +8,7 @@ struct PanelRoutines;
 struct PairRoutines;
 struct NeuronRoutines;
 struct IntegerRoutines;
+struct BlockRoutines;
 struct DecodingRoutines;
 struct RecurrentRoutines;
 
@@ -19,6 +20,7 @@ struct Machine {
   const PairRoutines* pairs;
   const NeuronRoutines* neurons;
   const IntegerRoutines* integers;
+  const BlockRoutines* blocks;
   const DecodingRoutines* decoding;
   const RecurrentRoutines* recurrent;
   int threads;
@@ -97,6 +99,8 @@ Kernel prepare(const op::QuantizeWeights& quantize, const Instruction& plan, Mac
 Kernel prepare(const op::Dequantize& dequantize, const Instruction& plan, Machine machine);
 Kernel prepare(const op::UnpackCodes& unpack, const Instruction& plan, Machine machine);
 Kernel prepare(const op::IntegerMatmul& matmul, const Instruction& plan, Machine machine);
+Kernel prepare(const op::DequantizeBlocks&, const Instruction& plan, Machine machine);
+Kernel prepare(const op::QuantizedMatmul& matmul, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Gemv&, const Instruction& plan, Machine machine);
 Kernel prepare(const op::FusedGemv& fused, const Instruction& plan, Machine machine);
 Kernel prepare(const op::Sample& sample, const Instruction& plan, Machine machine);

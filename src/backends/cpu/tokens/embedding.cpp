@@ -1,4 +1,4 @@
-#include "backends/cpu/runtime/kernels.h"
+#include "backends/cpu/gemm/block_gemm.h"
 
 // Both are memory-bound: they move one row for each token.
 
@@ -9,14 +9,16 @@ Kernel prepare(const op::Embedding&, const Instruction& plan, Machine machine) {
   const int64_t width = plan.inputs[0].columns();
   const Split split(machine.threads, plan.outputs[0].rows(), width);
   return {[=](const Instruction& call) {
-    const Matrix table(call.inputs[0]);
+    const Operand& table = call.inputs[0];
     const int32_t* ids = data<int32_t>(call.inputs[1]);
     const Matrix y(call.outputs[0]);
     split.for_each([&](int, int64_t token) {
-      if (ids[token] >= 0 && ids[token] < entries) {
-        y.copy(table.at(ids[token]), token, 0, width);
-      } else {
+      if (ids[token] < 0 || ids[token] >= entries) {
         y.zero(token, 0, width);
+      } else if (is_blocks(table.dtype)) {
+        machine.blocks->to(call.outputs[0].dtype)(blocks_of(table).from(ids[token]), y.at(token), width);
+      } else {
+        y.copy(Matrix(table).at(ids[token]), token, 0, width);
       }
     });
   }};

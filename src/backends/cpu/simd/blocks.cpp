@@ -1,0 +1,35 @@
+#include "backends/cpu/simd/blocks.h"
+
+#define WHELP_MORE_TARGETS HWY_AVX3_DL  // for VNNI
+#include "backends/cpu/simd/targets.h"
+
+#define HWY_TARGET_INCLUDE "backends/cpu/simd/blocks.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backends/cpu/simd/rounded-inl.h"
+
+namespace whelp::cpu::HWY_NAMESPACE {
+namespace {
+
+const BlockRoutines* routines() {
+  static constexpr BlockRoutines kRoutines{
+      .to_f32 = dequantize<float>,
+      .to_bf16 = dequantize<hwy::bfloat16_t>,
+      .round = round_row,
+      .multiply = multiply_rounded,
+  };
+  return &kRoutines;
+}
+
+}  // namespace
+}  // namespace whelp::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace whelp::cpu {
+
+HWY_EXPORT(routines);
+
+const BlockRoutines& choose_block_routines(Vectors vectors) { return *WHELP_DISPATCH(vectors, routines); }
+
+}  // namespace whelp::cpu
+#endif
