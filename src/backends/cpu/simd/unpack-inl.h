@@ -165,60 +165,80 @@ HWY_INLINE void unpack_scales(const Block& block, float* scales, [[maybe_unused]
   }
 }
 
-/// The f16 of blocks of one group are collected, to be widened a vector at a time.
-class Halves {
- public:
-  HWY_INLINE F16& operator[](int64_t index) { return values_[index]; }
-
-  HWY_INLINE void widen(int64_t count, float* floats) const {
-    for (Whole at{0}; at.index < count; at.index += kLanes) store(load<hwy::float16_t>(values_.data(), at), floats, at);
-  }
-
- private:
-  std::array<F16, kStretch / kLargestGroup> values_{};
-};
-
-template <typename Block>
-HWY_FLATTEN void unpack(const std::byte* bytes, int64_t count, Stretch& stretch) {
-  constexpr LowBitFormat kFormat = kFormatOf<Block>;
-  constexpr int kGroups = kFormat.block / kGroupOf<Block>;
-  // Rows follow each other in memory, and are mostly read in that order.
+/// Calls visit(b) for each block, and fetches those that follow: the rows of a matrix are mostly read in order.
+template <typename Block, typename Visitor>
+HWY_INLINE void for_each_block(const Block* blocks, int64_t count, Visitor visit) {
   constexpr int kBytesAhead = 1536;
-  const hn::CappedTag<uint8_t, kFormat.block> tag;
-  const auto* blocks = reinterpret_cast<const Block*>(bytes);
-  const int64_t block_count = count / kFormat.block;
-  Halves scales;
-  Halves offsets;
-  for (int64_t b = 0; b < block_count; ++b) {
-    const Block& block = blocks[b];
+  constexpr int kAtOnce = std::max<int>(1, 128 / sizeof(Block));
+  int64_t b = 0;
+  for (; b + kAtOnce <= count; b += kAtOnce) {
     HWY_UNROLL(4)
-    for (int byte = 0; byte < kFormat.block_bytes; byte += 64) {
-      hwy::Prefetch(reinterpret_cast<const char*>(&block) + kBytesAhead + byte);
-    }
-    if constexpr (kGroups == 1) {
-      scales[b] = block.d;
-      if constexpr (kFormat.has_offsets) offsets[b] = block.m;
-    } else {
-      unpack_scales(block, &stretch.scales[b * kGroups], &stretch.offsets[b * kGroups]);
+    for (size_t byte = 0; byte < kAtOnce * sizeof(Block); byte += 64) {
+      hwy::Prefetch(reinterpret_cast<const char*>(blocks + b) + kBytesAhead + byte);
     }
     HWY_UNROLL(8)
-    for (int first = 0; first < kFormat.block; first += static_cast<int>(hn::MaxLanes(tag))) {
-      hn::Store(load_codes(tag, block, first), tag, &stretch.codes[b * kFormat.block + first]);
-    }
+    for (int i = 0; i < kAtOnce; ++i) visit(b + i);
   }
-  if constexpr (kGroups == 1) {
-    scales.widen(block_count, stretch.scales.data());
-    if constexpr (kFormat.has_offsets) offsets.widen(block_count, stretch.offsets.data());
-  } else {
-    store(splat(0), stretch.scales.data(), Whole{block_count * kGroups});
-    if constexpr (kFormat.has_offsets) store(splat(0), stretch.offsets.data(), Whole{block_count * kGroups});
+  for (; b < count; ++b) visit(b);
+}
+
+template <typename Block>
+HWY_INLINE void unpack_codes(const Block& block, uint8_t* codes) {
+  constexpr int kWeights = kFormatOf<Block>.block;
+  const hn::CappedTag<uint8_t, kWeights> tag;
+  HWY_UNROLL(8)
+  for (int first = 0; first < kWeights; first += static_cast<int>(hn::MaxLanes(tag))) {
+    hn::Store(load_codes(tag, block, first), tag, codes + first);
   }
+}
+
+/// For blocks of one group. Their f16 are collected first, so that those stores have ended when vectors load them.
+template <typename Block>
+HWY_FLATTEN void unpack_small_blocks(const std::byte* bytes, int64_t weights, Stretch& stretch) {
+  constexpr bool kHasOffsets = kFormatOf<Block>.has_offsets;
+  const auto* blocks = reinterpret_cast<const Block*>(bytes);
+  const int64_t count = weights / kLargestGroup;
+  std::array<F16, kStretch / kLargestGroup> scales{};
+  std::array<F16, kStretch / kLargestGroup> offsets{};
+  HWY_UNROLL(8)
+  for (int64_t b = 0; b < count; ++b) {
+    scales[b] = blocks[b].d;
+    if constexpr (kHasOffsets) offsets[b] = blocks[b].m;
+  }
+  for_each_block(blocks, count,
+                 [&](int64_t b) HWY_ATTR { unpack_codes(blocks[b], &stretch.codes[b * kLargestGroup]); });
+  for (Whole at{0}; at.index < count; at.index += kLanes) {
+    store(load<hwy::float16_t>(scales.data(), at), stretch.scales.data(), at);
+    if constexpr (kHasOffsets) store(load<hwy::float16_t>(offsets.data(), at), stretch.offsets.data(), at);
+  }
+}
+
+template <typename Block>
+HWY_FLATTEN void unpack_large_blocks(const std::byte* bytes, int64_t weights, Stretch& stretch) {
+  constexpr int kWeights = kFormatOf<Block>.block;
+  constexpr int kGroups = kWeights / kGroupOf<Block>;
+  const auto* blocks = reinterpret_cast<const Block*>(bytes);
+  const int64_t count = weights / kWeights;
+  for_each_block(blocks, count, [&](int64_t b) HWY_ATTR {
+    unpack_scales(blocks[b], &stretch.scales[b * kGroups], &stretch.offsets[b * kGroups]);
+    unpack_codes(blocks[b], &stretch.codes[b * kWeights]);
+  });
+  store(splat(0), stretch.scales.data(), Whole{count * kGroups});
+  if constexpr (kFormatOf<Block>.has_offsets) store(splat(0), stretch.offsets.data(), Whole{count * kGroups});
 }
 
 inline Unpacking unpacking_of(DType dtype) {
   return visit_blocks(dtype, []<typename Block>(const Block&) {
-    return Unpacking{unpack<Block>, kGroupOf<Block>, kZeroOf<Block>, kFormatOf<Block>.has_offsets,
-                     kHasLevels<Block> || Block::kType == DType::q8_0};
+    Unpacking type{.group = kGroupOf<Block>,
+                   .zero = kZeroOf<Block>,
+                   .has_offsets = kFormatOf<Block>.has_offsets,
+                   .has_codes_above_127 = kHasLevels<Block> || Block::kType == DType::q8_0};
+    if constexpr (kFormatOf<Block>.block == kLargestGroup) {
+      type.unpack = unpack_small_blocks<Block>;
+    } else {
+      type.unpack = unpack_large_blocks<Block>;
+    }
+    return type;
   });
 }
 
