@@ -1,9 +1,12 @@
 #include "core/host_tensor.h"
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <type_traits>
 #include <utility>
 
+#include "core/blocks.h"
 #include "core/error.h"
 #include "core/small_floats.h"
 
@@ -21,6 +24,7 @@ void visit_storage(DType dtype, Visitor visitor) {
     case DType::e5m2: return visitor(E5m2{});
     case DType::i32: return visitor(int32_t{});
     case DType::i8: return visitor(int8_t{});
+    default: fail("nothing is converted to {}: blocks are made by rounding", dtype);
   }
 }
 
@@ -37,9 +41,7 @@ To element_cast(From value) {
   }
 }
 
-}  // namespace
-
-void convert(const void* source, DType source_type, void* target, DType target_type, int64_t count) {
+void convert_elements(const void* source, DType source_type, void* target, DType target_type, int64_t count) {
   visit_storage(source_type, [&]<typename From>(From) {
     visit_storage(target_type, [&]<typename To>(To) {
       for (int64_t i = 0; i < count; ++i) {
@@ -49,6 +51,30 @@ void convert(const void* source, DType source_type, void* target, DType target_t
       }
     });
   });
+}
+
+void dequantize_blocks(const std::byte* source, DType source_type, float* target, int64_t count) {
+  visit_blocks(source_type, [&]<typename Block>(Block block) {
+    constexpr int kWeights = kFormatOf<Block>.block;
+    for (int64_t index = 0; index < count / kWeights; ++index) {
+      std::memcpy(&block, source + index * sizeof(Block), sizeof(Block));
+      dequantize_block(block, target + index * kWeights);
+    }
+  });
+}
+
+}  // namespace
+
+void convert(const void* source, DType source_type, void* target, DType target_type, int64_t count) {
+  if (!is_blocks(source_type)) return convert_elements(source, source_type, target, target_type, count);
+  std::array<float, 2048> floats{};
+  for (int64_t first = 0; first < count; first += std::ssize(floats)) {
+    const int64_t length = std::min(std::ssize(floats), count - first);
+    dequantize_blocks(static_cast<const std::byte*>(source) + bytes_of(source_type, first), source_type, floats.data(),
+                      length);
+    convert_elements(floats.data(), DType::f32, static_cast<std::byte*>(target) + bytes_of(target_type, first),
+                     target_type, length);
+  }
 }
 
 HostTensor HostTensor::zeros(TensorType type) {
@@ -64,7 +90,11 @@ HostTensor HostTensor::from(TensorType type, std::span<const double> values) {
 }
 
 TensorView TensorView::elements(int64_t first, int64_t count) const {
-  return {{type.dtype, {count}}, bytes.subspan(first * size_of(type.dtype), count * size_of(type.dtype))};
+  return {{type.dtype, {count}}, bytes.subspan(bytes_of(type.dtype, first), bytes_of(type.dtype, count))};
+}
+
+TensorView TensorView::rows(int64_t first, int64_t count) const {
+  return {{type.dtype, {count, type.columns()}}, bytes.subspan(first * type.row_bytes(), count * type.row_bytes())};
 }
 
 HostTensor TensorView::to(DType dtype) const {

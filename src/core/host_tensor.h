@@ -15,9 +15,11 @@ struct TensorView {
   TensorType type;
   std::span<const std::byte> bytes;
 
-  /// `count` of them as a vector.
+  /// `count` of them as a vector. Both numbers are whole blocks.
   [[nodiscard]] TensorView elements(int64_t first, int64_t count) const;
-  /// A copy.
+  /// `count` of them as a matrix.
+  [[nodiscard]] TensorView rows(int64_t first, int64_t count) const;
+  /// A copy. Blocks are dequantized; nothing is rounded into blocks here.
   [[nodiscard]] HostTensor to(DType dtype) const;
 };
 
@@ -45,7 +47,7 @@ struct HostTensor {
   }
 };
 
-/// Converts `count` elements, rounding to nearest. The target is aligned for its type.
+/// Converts `count` elements, rounding to nearest. The target is aligned for its type. Only the source may be blocks.
 void convert(const void* source, DType source_type, void* target, DType target_type, int64_t count);
 
 }  // namespace whelp

@@ -4,7 +4,9 @@
 #include <cmath>
 #include <cstdint>
 
-// The definition of every integer code. It is in f32, so that all devices round alike.
+#include "core/low_bit_format.h"
+
+// The definition of the codes whose scales lie apart from them. It is in f32, so that all devices round alike.
 
 namespace whelp {
 
@@ -60,7 +62,7 @@ inline int weight_code(WeightFormat format, float weight, float scale) {
 }
 
 /// A packed row is whole 32-bit words, filled up with bits of 0.
-constexpr int64_t packed_row_bytes(int64_t columns, int bits) { return (columns * bits + 31) / 32 * 4; }
+constexpr int64_t packed_row_bytes(int64_t columns, int bits) { return packed_format(bits).row_bytes(columns); }
 
 /// A row's first code is in the lowest bits of its first byte. 8 bits hold the code itself, 2 bits the code + 1, and 1
 /// bit is set for 1 and clear for −1.

@@ -16,11 +16,12 @@ struct TensorType {
   Shape shape;
 
   [[nodiscard]] int64_t elements() const { return rows() * columns(); }
-  [[nodiscard]] int64_t bytes() const { return elements() * size_of(dtype); }
+  [[nodiscard]] int64_t bytes() const { return bytes_of(dtype, elements()); }
 
   /// Any tensor can be seen as a matrix: the last dimension against all the others.
   [[nodiscard]] int64_t columns() const { return shape.empty() ? 1 : shape.back(); }
   [[nodiscard]] int64_t rows() const;
+  [[nodiscard]] int64_t row_bytes() const { return bytes_of(dtype, columns()); }
 
   bool operator==(const TensorType&) const = default;
 };

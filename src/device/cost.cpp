@@ -27,6 +27,7 @@ double flops(const op::Fp8Matmul&, const Instruction& call) { return flops(op::M
 double flops(const op::Fp8MatmulToFp8&, const Instruction& call) { return flops(op::Fp8Matmul{}, call); }
 double flops(const op::IntegerMatmul&, const Instruction& call) { return flops(op::Matmul{false, true}, call) / 2; }
 double flops(const op::FusedGemv&, const Instruction& call) { return flops(op::Matmul{false, true}, call); }
+double flops(const op::QuantizedMatmul&, const Instruction& call) { return flops(op::Matmul{}, call); }
 double flops(const op::HeadMatmul& gemm, const Instruction& call) {
   const Operand& neurons = gemm.result == op::HeadMatmul::Result::neurons ? call.outputs[0] : call.inputs[0];
   return 2 * static_cast<double>(neurons.elements()) * static_cast<double>(call.inputs[1].columns());
@@ -125,7 +126,7 @@ double flops(const op::AttentionGradWithSums& fused, const Instruction& call, Po
 
 /// What differs from touching each operand once.
 int64_t byte_correction(const op::Embedding&, const Instruction& call) {
-  return std::min<int64_t>(call.outputs[0].bytes() - call.inputs[0].bytes(), 0);
+  return std::min<int64_t>(call.outputs[0].rows() - call.inputs[0].rows(), 0) * call.inputs[0].row_bytes();
 }
 /// How much of the cache it reads depends on the positions, so none of it counts.
 int64_t byte_correction(const op::CachedAttention&, const Instruction& call) {

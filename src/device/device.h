@@ -130,6 +130,10 @@ class Device {
   virtual std::unique_ptr<Buffer> allocate(int64_t bytes, std::byte fill) = 0;
   /// For variables of Role::offloaded.
   virtual std::unique_ptr<Buffer> allocate_on_host(int64_t bytes) { return allocate(bytes, std::byte{0}); }
+  /// Zeros, for weights. On the host they take no memory until they are written.
+  virtual std::unique_ptr<Buffer> allocate_lazily(int64_t bytes) { return allocate(bytes, std::byte{0}); }
+  /// Null, unless kernels can read blocks where they lie on the host: at an even address, with nothing readable around.
+  virtual std::unique_ptr<Buffer> map(std::span<const std::byte> /*blocks*/) { return nullptr; }
   /// `bytes` may be reused as soon as this returns.
   virtual void write(Address target, std::span<const std::byte> bytes) = 0;
   virtual std::unique_ptr<Readback> read(Address source, int64_t bytes) = 0;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
+#include <memory>
 #include <new>
 #include <utility>
 
@@ -14,22 +16,21 @@ namespace {
 
 class HostBuffer final : public Buffer {
  public:
-  explicit HostBuffer(int64_t bytes) : data_(static_cast<std::byte*>(operator new(bytes, kAlignment, std::nothrow))) {
-    if (data_ == nullptr) fail("out of memory: {} bytes could not be allocated", bytes);
-  }
-  /// Over another library's memory.
-  explicit HostBuffer(std::byte* foreign) : data_(foreign), is_owner_(false) {}
-  ~HostBuffer() override {
-    if (is_owner_) operator delete(data_, kAlignment);
-  }
+  /// Without an owner, the memory is another's.
+  explicit HostBuffer(void* data, std::shared_ptr<void> owner = {})
+      : data_(static_cast<std::byte*>(data)), owner_(std::move(owner)) {}
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
  private:
-  static constexpr std::align_val_t kAlignment{kTensorAlignment};
   std::byte* data_;
-  bool is_owner_ = true;
+  std::shared_ptr<void> owner_;
 };
+
+std::shared_ptr<void> own(void* memory, int64_t bytes, void (*release)(void*)) {
+  if (memory == nullptr) fail("out of memory: {} bytes could not be allocated", bytes);
+  return {memory, release};
+}
 
 class HostProgram final : public Program {
  public:
@@ -64,10 +65,28 @@ std::byte* host_pointer(Address address) {
 int64_t HostDevice::available_bytes() const { return available_host_memory() / 10 * 9; }
 
 std::unique_ptr<Buffer> HostDevice::allocate(int64_t bytes, std::byte fill) {
-  auto buffer = std::make_unique<HostBuffer>(bytes);
+  static constexpr std::align_val_t kAlignment{kTensorAlignment};
+  const auto memory = own(operator new(bytes, kAlignment, std::nothrow), bytes,
+                          [](void* allocated) { operator delete(allocated, kAlignment); });
+  auto buffer = std::make_unique<HostBuffer>(memory.get(), memory);
   advise({buffer->data(), static_cast<size_t>(bytes)});
   std::fill_n(buffer->data(), bytes, fill);
   return buffer;
+}
+
+std::unique_ptr<Buffer> HostDevice::allocate_lazily(int64_t bytes) {
+  // calloc takes a large buffer straight from the system, whose pages are zeros before anything touches them.
+  size_t room = bytes + kTensorAlignment;
+  void* start = std::calloc(room, 1);  // NOLINT(cppcoreguidelines-no-malloc)
+  const auto memory = own(start, bytes, std::free);
+  auto buffer = std::make_unique<HostBuffer>(std::align(kTensorAlignment, bytes, start, room), memory);
+  advise({buffer->data(), static_cast<size_t>(bytes)});
+  return buffer;
+}
+
+std::unique_ptr<Buffer> HostDevice::map(std::span<const std::byte> blocks) {
+  if (reinterpret_cast<uintptr_t>(blocks.data()) % 2 != 0) return nullptr;
+  return std::make_unique<HostBuffer>(const_cast<std::byte*>(blocks.data()));  // no operation writes blocks
 }
 
 void HostDevice::write(Address target, std::span<const std::byte> bytes) {
@@ -79,9 +98,7 @@ std::unique_ptr<Readback> HostDevice::read(Address source, int64_t bytes) {
   return std::make_unique<FinishedReadback>(std::vector(first, first + bytes));
 }
 
-std::unique_ptr<Buffer> HostDevice::wrap(void* memory, int64_t) {
-  return std::make_unique<HostBuffer>(static_cast<std::byte*>(memory));
-}
+std::unique_ptr<Buffer> HostDevice::wrap(void* memory, int64_t) { return std::make_unique<HostBuffer>(memory); }
 
 void* HostDevice::pointer_to(Address address) { return host_pointer(address); }
 

@@ -16,6 +16,8 @@ class HostDevice : public Device {
 
   [[nodiscard]] int64_t available_bytes() const override;
   std::unique_ptr<Buffer> allocate(int64_t bytes, std::byte fill) override;
+  std::unique_ptr<Buffer> allocate_lazily(int64_t bytes) override;
+  std::unique_ptr<Buffer> map(std::span<const std::byte> blocks) override;
   void write(Address target, std::span<const std::byte> bytes) override;
   std::unique_ptr<Readback> read(Address source, int64_t bytes) override;
   int64_t scratch_bytes(const Instruction& instruction) override;

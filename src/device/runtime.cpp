@@ -100,7 +100,9 @@ void Runtime::adopt(const VariableName& name, DeviceTensor tensor) {
 }
 
 Runtime Runtime::borrow_weights() const {
+  has_lent_addresses_ = true;
   Runtime borrower(*device_);
+  borrower.mapped_ = mapped_;
   for (const auto& [name, tensor] : variables_) {
     if (name.role == Role::weight || name.role == Role::working_copy) borrower.adopt(name, tensor);
   }
@@ -120,9 +122,16 @@ void Runtime::allocate_variables(Role role, std::span<Unit> units, const LayoutL
   // Packing keeps the order and leaves no gap after a part. Only a stack must not be spread over buffers.
   const bool has_stacks = std::ranges::any_of(units, [](const Unit& unit) { return unit.size() > 1; });
   const Layout layout = pack_memory(sizes, has_stacks ? LayoutLimits{} : limits);
+  // The room for blocks is never touched if they are mapped.
+  const bool has_blocks = std::ranges::any_of(units, [](const Unit& unit) { return is_blocks(unit[0].second.dtype); });
   for (const int64_t bytes : layout.buffer_bytes) {
-    variable_buffers_.push_back(role == Role::offloaded ? device_->allocate_on_host(bytes)
-                                                        : allocate(bytes, std::byte{0}));
+    if (has_blocks) {
+      variable_buffers_.push_back(device_->allocate_lazily(bytes));
+      allocated_bytes_ += bytes;
+    } else {
+      variable_buffers_.push_back(role == Role::offloaded ? device_->allocate_on_host(bytes)
+                                                          : allocate(bytes, std::byte{0}));
+    }
   }
   size_t index = 0;
   for (auto& [name, tensor] : units | std::views::join) {
@@ -190,6 +199,7 @@ void Runtime::reserve(std::span<const Plan> plans) {
 void Runtime::release(const VariableName& name) {
   const auto released = variables_.extract(name);
   if (!released) fail("no plan has a variable '{}'", name.name);
+  mapped_.erase(name);
   allocated_bytes_ -= released.mapped().bytes();
   std::set<const Buffer*> used;
   for (const auto& [other, tensor] : variables_) {
@@ -209,6 +219,7 @@ int64_t Runtime::missing_bytes(std::span<const Plan> plans) const {
 
 Executable Runtime::load(const Plan& plan) {
   reserve({&plan, 1});
+  has_lent_addresses_ = true;
   Executable executable(*device_);
   std::vector<std::shared_ptr<Buffer>>& buffers = executable.buffers_;
   for (const int64_t bytes : plan.exchange.buffer_bytes) buffers.push_back(allocate(bytes, kPoison));
@@ -260,6 +271,7 @@ DeviceTensor Runtime::leading_rows(const VariableName& name, const Shape& shape)
 }
 
 void Runtime::write(const VariableName& name, const TensorView& tensor) {
+  if (mapped_.contains(name)) fail("variable '{}' is mapped, and cannot be written", name.name);
   const DeviceTensor target = leading_rows(name, tensor.type.shape);
   if (tensor.type.dtype == target.dtype) return write_pieces(*device_, target, tensor.bytes);
   const int64_t elements = tensor.type.elements();
@@ -267,6 +279,17 @@ void Runtime::write(const VariableName& name, const TensorView& tensor) {
     const TensorView part = tensor.elements(first, std::min(kConvertedAtOnce, elements - first));
     write_pieces(*device_, target, part.to(target.dtype).bytes, first * size_of(target.dtype));
   }
+}
+
+void Runtime::map_or_write(const VariableName& name, const TensorView& tensor, std::shared_ptr<const void> owner) {
+  const auto found = variables_.find(name);
+  const bool fits = found != variables_.end() && found->second.pieces.size() == 1 && is_blocks(tensor.type.dtype) &&
+                    tensor.type == static_cast<const TensorType&>(found->second);
+  std::unique_ptr<Buffer> buffer = fits && owner && !has_lent_addresses_ ? device_->map(tensor.bytes) : nullptr;
+  if (!buffer) return write(name, tensor);
+  found->second.pieces = {{buffer.get(), 0}};
+  variable_buffers_.emplace_back(buffer.release(), [kept = std::move(owner)](Buffer* mapped) { delete mapped; });
+  mapped_.insert(name);
 }
 
 HostTensor Runtime::read(const VariableName& name, const Shape& shape) const {

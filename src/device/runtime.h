@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -96,6 +97,9 @@ class Runtime {
 
   /// Converts to the variable's type. `tensor` may lack the variable's last rows, which are padding.
   void write(const VariableName& name, const TensorView& tensor);
+  /// Likewise. But where the device can, blocks become the variable as they lie: then their `owner` is kept, and they
+  /// cannot be written again.
+  void map_or_write(const VariableName& name, const TensorView& tensor, std::shared_ptr<const void> owner);
   /// Reads as many rows as `shape` has.
   [[nodiscard]] HostTensor read(const VariableName& name, const Shape& shape) const;
 
@@ -120,7 +124,10 @@ class Runtime {
   std::vector<std::vector<VariableName>> stacks_;
   std::map<VariableName, Shape> states_;
   std::vector<Workspace> workspaces_;
+  std::set<VariableName> mapped_;
   int64_t allocated_bytes_ = 0;
+  /// Programs or other runtimes know where the variables are.
+  mutable bool has_lent_addresses_ = false;
 };
 
 }  // namespace whelp

@@ -37,6 +37,12 @@ struct GemvOptions {
 };
 Value gemv(Value x, Value matrix, const GemvOptions& options = {});
 
+/// These three take blocks.
+Value quantized_matmul(Value x, Value matrix, const op::QuantizedMatmul& matmul = {}, Value bias = {},
+                       bool upcast = false);
+Value dequantize_blocks(const std::vector<Value>& matrices, DType dtype);
+Value embedding(Value table, Value ids, DType dtype);
+
 Value batched_matmul(Value a, Value b, const op::BatchedMatmul& gemm = {}, Value addend = {});
 
 Value embedding(Value table, Value ids);
@@ -47,7 +53,7 @@ Value rms_norm(Value x, Value weight, float epsilon = 1e-5F);
 Value rotary(const op::Rotary& rope, Value queries, Value keys, Value values, Value positions, Value lengths = {});
 
 /// These three are in graph/ops/stacked.h.
-Value swiglu(Value gate_up);
+Value swiglu(Value gate_up, op::SwiGlu glu = {});
 Value qk_rotary(const op::QkRotary& rotary, Value qkv, Value positions, Value query_weight = {}, Value key_weight = {},
                 Value lengths = {});
 Value lora_up(const op::LoraUp& up, Value low_rank, Value b, int64_t columns);

@@ -33,6 +33,7 @@ Value Graph::operator[](ValueId id) { return {*this, id}; }
 
 Value Graph::declare(TensorType type) {
   if (std::ranges::any_of(type.shape, [](int64_t size) { return size <= 0; })) fail("{} has no elements", type);
+  if (type.columns() % block_of(type.dtype) != 0) fail("the rows of {} are not whole blocks", type);
   values.push_back({std::move(type)});
   return {*this, static_cast<ValueId>(values.size() - 1)};
 }

@@ -90,6 +90,14 @@ struct Parameter {
     float factor = 1;
     ValueId value = kAbsent;
   };
+  /// An order of a matrix's columns: every `stride`th run of `run` columns, then the one after each of these, and so
+  /// on.
+  struct ColumnOrder {
+    int64_t stride = 1;
+    int64_t run = 1;
+
+    [[nodiscard]] ColumnOrder inverse(int64_t columns) const { return {columns / (stride * run), run}; }
+  };
   /// A mixture has a matrix for each of its experts, and they lie one below the other.
   struct Experts {
     /// 0 for any other parameter.
@@ -110,7 +118,7 @@ struct Parameter {
   Shape transposed_as;
   Quantization quantization;
   bool trainable = true;
-  /// A frozen matrix may be kept in a narrower type than it is used in; see quant/frozen_weights.h.
+  /// A frozen matrix may be kept in a narrower type than it is used in, or as blocks; see quant/frozen_weights.h.
   std::optional<DType> kept_as;
   /// Tokens look up their rows in it.
   bool is_embedding = false;
@@ -127,8 +135,24 @@ struct Parameter {
   bool is_extra_embedding = false;
   /// Of a norm's weight that is not its gain. Inference computes that once, as it loads the weight.
   std::optional<Gain> gain;
+  /// In GGUF files.
+  ColumnOrder file_columns;
 
   [[nodiscard]] bool is_of_experts() const { return experts.count > 0; }
+  [[nodiscard]] bool is_kept_as_blocks() const { return kept_as && is_blocks(*kept_as); }
+  /// Blocks have a row for each output, however the floats lie.
+  [[nodiscard]] Shape shape_of_blocks() const {
+    return hidden == HiddenLayout::inputs_by_outputs ? Shape{shape[1], shape[0]} : shape;
+  }
+  /// Blocks are put in the parameter's own order, unless that would cut them. Then they keep that of their file.
+  [[nodiscard]] ColumnOrder columns_of_blocks(DType type) const {
+    return file_columns.run % block_of(type) == 0 ? ColumnOrder{} : file_columns;
+  }
+  /// Whether it can be kept as blocks, if its rows are whole ones.
+  [[nodiscard]] bool takes_blocks() const {
+    return (hidden != HiddenLayout::none || is_embedding || is_head || is_extra_embedding) && !is_router &&
+           shape.size() == 2 && transposed_as.empty() && quantization.weights == WeightFormat::floats;
+  }
   [[nodiscard]] int64_t matrices() const {
     if (is_of_experts()) return experts.count;
     return transposed_as.size() == 3 ? transposed_as[0] : 1;

@@ -98,6 +98,8 @@ struct BatchedMatmul {
 };
 
 /// table [entries, width], ids i32 [tokens] → [tokens, width]. An id outside the table gives zeros.
+///
+/// A table of blocks gives its weights in any float type, and has no gradient.
 struct Embedding {
   static constexpr Traits kTraits{.name = "embedding"};
 };
@@ -311,7 +313,8 @@ using Operation = OneOf<
     op::LinearAttentionGrad, op::KeyValueSums, op::ForgetState, op::PackState, op::UnpackState, op::RecurrentStep,
     op::NeuronDots, op::NeuronSum,
 
-    op::Quantize, op::QuantizeWeights, op::Dequantize, op::UnpackCodes, op::IntegerMatmul,
+    op::Quantize, op::QuantizeWeights, op::Dequantize, op::UnpackCodes, op::IntegerMatmul, op::DequantizeBlocks,
+    op::QuantizedMatmul,
 
     op::Gemv, op::Sample, op::StartReduction, op::FinishReductions,
 

@@ -55,7 +55,7 @@ Graph decoding_graph(const Architecture& model, const PassShape& shape, const De
     graph.store(graph.variable(sampler.tokens, per_sequence), sampled);
     graph.output(port::kSampled, sampled);
   }
-  use_inference_weights(graph, decoding.weights);
+  use_inference_weights(graph, decoding.weights, BlockUse::decoding);
   return graph;
 }
 

@@ -96,6 +96,20 @@ Architecture Architecture::with_narrow_embeddings(bool narrow) const {
   return changed;
 }
 
+Architecture Architecture::with_blocks(BlockTypes types) const {
+  Architecture changed = *this;
+  changed.blocks_.clear();
+  if (types.empty()) return changed;
+  for (const Parameter& parameter : parameters_of(*this)) {
+    auto type = types.extract(parameter.name);
+    if (type && is_blocks(type.mapped()) && parameter.takes_blocks() &&
+        parameter.shape_of_blocks()[1] % block_of(type.mapped()) == 0) {
+      changed.blocks_.insert(std::move(type));
+    }
+  }
+  return changed;
+}
+
 Architecture Architecture::base() const {
   Architecture plain = with_trainable_tokens({});
   plain.lora_.reset();
@@ -127,6 +141,13 @@ OutputHead Architecture::head(const Scope& root, Value tokens) const {
   if (lora_) add_lora(root, *lora_);
   for (Parameter& parameter : root.graph().parameters) {
     if (narrow_embeddings_ && parameter.is_extra_embedding) parameter.kept_as = DType::bf16;
+    for (const auto& [end, order] : base_->spec.file_columns) {
+      if (parameter.name.ends_with(end)) parameter.file_columns = order;
+    }
+    if (const auto type = blocks_.find(parameter.name); type != blocks_.end()) {
+      parameter.kept_as = type->second;
+      parameter.trainable = false;
+    }
   }
   if (!trainable_tokens_.empty()) {
     head.token_rows = add_token_rows(root.graph(), std::ssize(trainable_tokens_)).at(head.table.id());

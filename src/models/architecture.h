@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
@@ -15,6 +16,9 @@
 #include "whelp/options.h"
 
 namespace whelp {
+
+/// By the names of parameters.
+using BlockTypes = std::map<std::string, DType>;
 
 /// A model without its weights: a family at one config, perhaps with LoRA and trainable tokens. It is cheap to copy.
 class Architecture {
@@ -33,6 +37,9 @@ class Architecture {
   [[nodiscard]] Architecture with_trainable_tokens(std::vector<int32_t> tokens) const;
   /// Its extra embeddings stay in bf16 whatever a pass computes in, so they cannot be trained.
   [[nodiscard]] Architecture with_narrow_embeddings(bool narrow) const;
+  /// These parameters are frozen, and kept as blocks. Any that cannot be, by Parameter::takes_blocks or by the length
+  /// of its rows, stays floats.
+  [[nodiscard]] Architecture with_blocks(BlockTypes types) const;
   /// Without LoRA and trainable tokens.
   [[nodiscard]] Architecture base() const;
 
@@ -50,6 +57,7 @@ class Architecture {
   [[nodiscard]] const LayerGraph& layers() const;
   /// Its modules are spelled out.
   [[nodiscard]] const std::optional<LoraConfig>& lora() const { return lora_; }
+  [[nodiscard]] const BlockTypes& blocks() const { return blocks_; }
   [[nodiscard]] std::span<const int32_t> trainable_tokens() const { return trainable_tokens_; }
 
   /// Appends the forward pass of i32 [tokens], up to the output head.
@@ -79,6 +87,7 @@ class Architecture {
   std::shared_ptr<const Base> base_;
   std::optional<LoraConfig> lora_;
   std::vector<int32_t> trainable_tokens_;
+  BlockTypes blocks_;
   bool narrow_embeddings_ = false;
 };
 

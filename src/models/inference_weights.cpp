@@ -4,7 +4,6 @@
 #include <set>
 #include <utility>
 
-#include "core/arithmetic.h"
 #include "graph/functions.h"
 #include "graph/neuron_functions.h"
 #include "nn/neuron_layers.h"
@@ -20,7 +19,7 @@ Codes rows_of(Graph& graph, const Parameter& parameter, const op::Matmul& matmul
   const int64_t outputs = matmul.transpose_b ? matrix.rows() : matrix.columns();
   const int64_t inputs = matmul.transpose_b ? matrix.columns() : matrix.rows();
   if (form == WeightForm::int8 && !parameter.is_router) {
-    return {graph.variable(rows_name(parameter), {DType::i8, {outputs, round_up(inputs, 4)}}),
+    return {graph.variable(rows_name(parameter), {DType::i8, {outputs, packed_row_bytes(inputs, 8)}}),
             graph.variable(row_scales_name(parameter), {DType::f32, {outputs}})};
   }
   if (matmul.transpose_b) return {matrix};
@@ -56,7 +55,8 @@ void use_rows(Graph& graph, WeightForm form) {
   for (Node& node : std::exchange(graph.nodes, {})) {
     if (form == WeightForm::int8 && node.op.is<op::ExpertMatmul>()) {
       const auto found = parameters.find(node.inputs[op::ExpertMatmul::kMatrices]);
-      if (found != parameters.end() && found->second->hidden != HiddenLayout::none) {
+      if (found != parameters.end() && found->second->hidden != HiddenLayout::none &&
+          !found->second->is_kept_as_blocks()) {
         replaced.insert(found->first);
         use_expert_codes(graph, *found->second, node);
       }
@@ -98,7 +98,7 @@ VariableName gain_name(const Parameter& weight) { return {Role::working_copy, we
 VariableName rows_name(const Parameter& matrix) { return {Role::working_copy, matrix.name + ".rows"}; }
 VariableName row_scales_name(const Parameter& matrix) { return {Role::working_copy, matrix.name + ".row_scales"}; }
 
-void use_inference_weights(Graph& graph, WeightForm form) {
+void use_inference_weights(Graph& graph, WeightForm form, BlockUse use) {
   const bool has_neurons = has_neuron_layers(graph);
   if (has_neurons && form == WeightForm::int8) {
     for (Parameter& parameter : graph.parameters) {
@@ -107,7 +107,7 @@ void use_inference_weights(Graph& graph, WeightForm form) {
     }
   }
   if (form != WeightForm::trained) use_stored_gains(graph);
-  keep_frozen_weights_narrow(graph);
+  keep_frozen_weights_narrow(graph, use);
   use_low_bit_matmuls(graph, CodeSource::variables);
   // Sparse matmuls read a row for each neuron, be it an input or an output.
   use_rows(graph, has_neurons ? WeightForm::trained : form);

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "graph/graph.h"
+#include "quant/block_matmuls.h"
 
 namespace whelp {
 
-/// How a runtime that only runs a model holds its matrices. Low-bit ones are packed in every form.
+/// How a runtime that only runs a model holds its matrices. Low-bit ones are packed, or blocks, in every form.
 enum class WeightForm : uint8_t {
   /// As a trainer does, so that both can share them.
   trained,
@@ -21,6 +21,6 @@ VariableName row_scales_name(const Parameter& matrix);
 VariableName gain_name(const Parameter& weight);
 
 /// Rewrites a forward pass to read its matrices in a form. Where that allows, a matmul of a few rows becomes a Gemv.
-void use_inference_weights(Graph& graph, WeightForm form);
+void use_inference_weights(Graph& graph, WeightForm form, BlockUse use = BlockUse::scoring);
 
 }  // namespace whelp

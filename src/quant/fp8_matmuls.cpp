@@ -65,6 +65,9 @@ class Rewriter {
     std::map<ValueId, std::string> matrices;
     for (const Parameter& parameter : graph_.parameters) {
       if (parameter.hidden == HiddenLayout::none || parameter.shape.size() != 2) continue;
+      if (parameter.is_kept_as_blocks()) {
+        refuse("fp8 would round {} again, which is kept as {}: train in bf16", parameter.name, *parameter.kept_as);
+      }
       // Experts' matmuls stay in 16 bits, even where their matrices are kept in fp8.
       const bool is_aligned =
           parameter.shape[0] % op::kFp8Alignment == 0 && parameter.shape[1] % op::kFp8Alignment == 0;

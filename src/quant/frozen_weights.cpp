@@ -16,21 +16,19 @@ struct Kept {
 };
 
 void retype(Graph& graph, ValueId variable, DType dtype) {
-  auto entry = graph.variables.extract(graph.name_of(variable));
-  entry.key().role = Role::working_copy;
-  graph.variables.insert(std::move(entry));
-  graph.values[variable].type.dtype = dtype;
+  keep_as(graph, variable, {dtype, graph.values[variable].type.shape});
 }
 
 }  // namespace
 
 VariableName frozen_scale_name(const std::string& matrix) { return {Role::working_copy, matrix + ".scale"}; }
 
-void keep_frozen_weights_narrow(Graph& graph) {
+void keep_frozen_weights_narrow(Graph& graph, BlockUse use) {
+  use_blocks(graph, use);
   std::map<ValueId, Kept> kept;
   for (const Parameter& parameter : graph.parameters) {
     const TensorType type = graph.values[parameter.value].type;
-    if (parameter.quantization.weights != WeightFormat::floats) continue;  // it is kept as codes
+    if (parameter.quantization.weights != WeightFormat::floats || parameter.is_kept_as_blocks()) continue;
     if (!parameter.kept_as || size_of(*parameter.kept_as) >= size_of(type.dtype)) continue;
     const bool is_scaled = is_fp8(*parameter.kept_as);
     kept[parameter.value] = {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/graph.h"
+#include "quant/block_matmuls.h"
 
 namespace whelp {
 
@@ -9,7 +9,7 @@ VariableName frozen_scale_name(const std::string& matrix);
 
 /// Rewrites a graph so that its variables hold each matrix as Parameter::kept_as says. Every node that reads one gets
 /// an upcast copy of its own, which is gone again when that node has run. Of a table, only the rows that are looked up
-/// are upcast.
-void keep_frozen_weights_narrow(Graph& graph);
+/// are upcast. For blocks, see use_blocks.
+void keep_frozen_weights_narrow(Graph& graph, BlockUse use = BlockUse::training);
 
 }  // namespace whelp

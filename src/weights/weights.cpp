@@ -4,12 +4,12 @@
 #include <cmath>
 #include <utility>
 
-#include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "models/inference_weights.h"
 #include "quant/frozen_weights.h"
 #include "quant/low_bit_matmuls.h"
+#include "quant/round_to_blocks.h"
 #include "weights/fp8_weights.h"
 
 namespace whelp {
@@ -25,6 +25,8 @@ float scale_of(WeightFormat format, std::span<const float> weights) {
   const auto mean = static_cast<float>(sum / static_cast<double>(weights.size()));
   return std::isfinite(mean) ? weight_scale(format, largest, mean) : mean;
 }
+
+bool is_flipped(const Parameter& matrix) { return matrix.hidden == HiddenLayout::inputs_by_outputs; }
 
 bool has_codes(const Runtime& runtime, const Parameter& parameter) {
   return runtime.variables().contains(codes_name(parameter));
@@ -63,7 +65,7 @@ HostTensor transpose(const TensorView& tensor, int64_t matrices, Shape result_sh
 PackedMatrix pack_rows(const TensorView& matrix) {
   const int64_t rows = matrix.type.rows();
   const int64_t columns = matrix.type.columns();
-  const int64_t length = round_up(columns, 4);
+  const int64_t length = packed_row_bytes(columns, 8);
   PackedMatrix packed{HostTensor::zeros({DType::i8, {rows, length}}), HostTensor::zeros({DType::f32, {rows}})};
   for (int64_t r = 0; r < rows; ++r) {
     const HostTensor floats = matrix.elements(r * columns, columns).to(DType::f32);
@@ -86,12 +88,24 @@ HostTensor gain_of(const TensorView& weight, const Parameter::Gain& gain) {
 
 void write_rows(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
   HostTensor flipped;
-  if (parameter.hidden == HiddenLayout::inputs_by_outputs) flipped = transposed(tensor);
+  if (is_flipped(parameter)) flipped = transposed(tensor);
   const TensorView rows = flipped.bytes.empty() ? tensor : flipped;
   if (!runtime.variables().contains(row_scales_name(parameter))) return runtime.write(rows_name(parameter), rows);
   const PackedMatrix packed = pack_rows(rows);
   runtime.write(rows_name(parameter), packed.codes);
   runtime.write(row_scales_name(parameter), packed.scales);
+}
+
+/// Whether blocks of a type have their weights in the order of the parameter's floats.
+bool lies_as_floats(const Parameter& matrix, DType type) {
+  return !is_flipped(matrix) && matrix.columns_of_blocks(type).stride == 1;
+}
+
+/// The type of the blocks that a runtime holds a parameter in, if any.
+std::optional<DType> kept_blocks(const Runtime& runtime, const Parameter& parameter) {
+  const auto found = runtime.variables().find(kept_name(parameter));
+  if (found == runtime.variables().end() || !is_blocks(found->second.dtype)) return std::nullopt;
+  return found->second.dtype;
 }
 
 }  // namespace
@@ -121,7 +135,19 @@ PackedMatrix pack_matrix(const Parameter& parameter, const TensorView& weights) 
   return packed;
 }
 
+HostTensor blocks_of(const Parameter& matrix, const TensorView& weights, DType type) {
+  if (lies_as_floats(matrix, type)) return round_to_blocks(weights, type, matrix.name);
+  return round_to_blocks(is_flipped(matrix) ? transposed(weights) : reordered(weights, matrix.file_columns), type,
+                         matrix.name);
+}
+
 HostTensor floats_of(const Parameter& parameter, const StoredWeight& stored) {
+  if (is_blocks(stored.type.dtype)) {
+    const TensorView blocks{{stored.type.dtype, parameter.shape_of_blocks()}, stored.bytes};
+    if (lies_as_floats(parameter, blocks.type.dtype)) return blocks.to(DType::f32);
+    if (is_flipped(parameter)) return transposed(blocks);
+    return reordered(blocks, parameter.file_columns.inverse(blocks.type.columns()));
+  }
   if (!stored.scales) return from_stored_layout(parameter, stored.to(stored.type.dtype));
   const HostTensor scales = stored.scales->to(DType::f32);
   const int bits = bits_of(parameter.quantization.weights);
@@ -140,6 +166,9 @@ HostTensor floats_of(const Parameter& parameter, const StoredWeight& stored) {
 void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor) {
   if (tensor.type.shape != parameter.shape) {
     fail("'{}' is {}, but was given {}", parameter.name, TensorType{tensor.type.dtype, parameter.shape}, tensor.type);
+  }
+  if (const std::optional<DType> type = kept_blocks(runtime, parameter)) {
+    return runtime.write(kept_name(parameter), blocks_of(parameter, tensor, *type));
   }
   bool found = has_codes(runtime, parameter);
   if (found) write_as_codes(runtime, parameter, tensor);
@@ -167,10 +196,16 @@ void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const
   for (const Parameter& parameter : parameters) {
     StoredWeight stored = read(parameter);
     if (parameter.is_of_experts()) stored.type.shape = parameter.shape;
+    const DType type = stored.type.dtype;
+    if (type == kept_blocks(runtime, parameter)) {
+      runtime.map_or_write(kept_name(parameter), stored, stored.owner());
+      continue;
+    }
+    if (is_blocks(type) && !lies_as_floats(parameter, type)) stored = floats_of(parameter, stored);
     if (stored.scales) {
       write_codes(runtime, parameter, stored, *stored.scales);
     } else if (runtime.variables().contains(frozen_scale_name(parameter.name))) {
-      const VariableName name{Role::working_copy, parameter.name};
+      const VariableName name = kept_name(parameter);
       if (runtime.stacked_with(name).size() > 1) {
         in_fp8[name] = waiting.emplace_back(stored);
       } else {
@@ -193,6 +228,21 @@ void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters) {
   for (const Parameter& parameter : parameters) {
     if (has_codes(runtime, parameter)) write_as_codes(runtime, parameter, read_weight(runtime, parameter));
   }
+}
+
+HostTensor reordered(const TensorView& matrix, const Parameter::ColumnOrder& order) {
+  const HostTensor source = matrix.to(DType::f32);
+  HostTensor result = HostTensor::zeros(source.type);
+  const int64_t columns = source.type.columns();
+  float* next = result.as<float>().data();
+  for (int64_t row = 0; row < source.type.rows(); ++row) {
+    for (int64_t start = 0; start < order.stride * order.run; start += order.run) {
+      for (int64_t column = start; column < columns; column += order.stride * order.run) {
+        next = std::copy_n(&source.as<float>()[row * columns + column], order.run, next);
+      }
+    }
+  }
+  return result;
 }
 
 HostTensor transposed(const TensorView& matrix, int64_t matrices) {

@@ -25,10 +25,14 @@ struct PackedMatrix {
   HostTensor scales;
 };
 
-/// A parameter as a model's files hold it: floats in its stored_shape, or else the codes of a PackedMatrix.
+/// A parameter as a model's files hold it: floats in its stored_shape, blocks in its shape_of_blocks, or else the codes
+/// of a PackedMatrix.
 struct StoredWeight : TensorView {
   /// Its bytes are mapped.
   StoredWeight(TensorView mapped) : TensorView(std::move(mapped)) {}  // NOLINT(google-explicit-constructor)
+  /// Its bytes are mapped as long as `file` lasts, so that a CPU can use blocks in place.
+  StoredWeight(TensorView mapped, std::shared_ptr<const void> file)
+      : TensorView(std::move(mapped)), owner_(std::move(file)) {}
   /// It had to be computed, and lasts as long as this or a copy.
   StoredWeight(HostTensor computed)  // NOLINT(google-explicit-constructor)
       : TensorView(computed), owner_(std::make_shared<HostTensor>(std::move(computed))) {}
@@ -38,15 +42,23 @@ struct StoredWeight : TensorView {
     scales = *scales_owner_;
   }
 
-  /// Set if it is quantized.
+  /// Null if the bytes last only as long as their source.
+  [[nodiscard]] const std::shared_ptr<const void>& owner() const { return owner_; }
+
+  /// Set beside codes.
   std::optional<TensorView> scales;
 
  private:
-  std::shared_ptr<const HostTensor> owner_, scales_owner_;
+  std::shared_ptr<const void> owner_;
+  std::shared_ptr<const HostTensor> scales_owner_;
 };
 
-/// In the parameter's own shape. Codes become f32, and floats keep their type unless they have to be transposed.
+/// In the parameter's own shape. Codes and blocks become f32, and floats keep their type unless they have to be
+/// transposed.
 HostTensor floats_of(const Parameter& parameter, const StoredWeight& stored);
+
+/// Rounds a matrix that is in the parameter's own shape, as a runtime keeps its blocks.
+HostTensor blocks_of(const Parameter& matrix, const TensorView& weights, DType type);
 
 /// It copies nothing that has the type already and is moved in.
 HostTensor converted(HostTensor tensor, DType dtype);
@@ -54,7 +66,8 @@ HostTensor converted(HostTensor tensor, DType dtype);
 /// A matrix without a low-bit format gets int8.
 PackedMatrix pack_matrix(const Parameter& parameter, const TensorView& weights);
 
-/// Writes the weight, its working copy, its packed codes and its rows for inference, whichever the runtime has.
+/// Writes the weight, its working copy, its packed codes, its rows for inference or its blocks, whichever the
+/// runtime has.
 void write_weight(Runtime& runtime, const Parameter& parameter, const TensorView& tensor);
 
 using StoredWeights = std::function<StoredWeight(const Parameter&)>;
@@ -69,6 +82,8 @@ HostTensor read_weight(const Runtime& runtime, const Parameter& parameter);
 
 /// In f32. Of a matrix, or of each of several that lie one below the other.
 HostTensor transposed(const TensorView& matrix, int64_t matrices = 1);
+/// In f32, with its columns in this order.
+HostTensor reordered(const TensorView& matrix, const Parameter::ColumnOrder& order);
 
 /// A model's files hold some matrices transposed: see Parameter::transposed_as. The last two give f32 for those.
 /// Experts have a dimension of their own there.

@@ -371,6 +371,9 @@ Cases all_cases() {
                             gated_norm_cases,  route_cases,       expert_matmul_cases, expert_layer_cases}) {
     std::ranges::move(family(), std::back_inserter(cases));
   }
+  for (Cases blocks : {block_cases(), block_matmul_cases({{DType::q5_1}})}) {
+    std::ranges::move(blocks, std::back_inserter(cases));
+  }
   return cases;
 }
 

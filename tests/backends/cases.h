@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "backends/trial.h"
 
 namespace whelp::testing {
@@ -38,6 +40,12 @@ Cases lora_cases();
 Cases gated_norm_cases();
 /// The MLPs that the rules of graph/fusion/stacked.cpp look for.
 Cases stacked_mlp_cases();
+/// Of every type: the weights of blocks.
+Cases block_cases();
+/// Where a device may round x, it has nothing to lose.
+Cases block_matmul_cases(std::span<const DType> types);
+/// Here it has.
+Cases fused_block_cases(std::span<const DType> types);
 /// All of those above.
 Cases all_cases();
 
@@ -50,9 +58,12 @@ Cases large_attention_cases();
 Cases large_projection_cases();
 Cases large_stacked_cases();
 Cases large_expert_cases();
+/// Its floats do not fit the scratch. The reference takes seconds.
+Cases large_block_cases();
 
 /// Pieces of 64 rows, or of a few hundred, end within their experts, their slots and their tokens.
 Cases cut_expert_cases();
+Cases cut_block_cases();
 
 /// Lone matmuls, whose casts see the very same numbers on every device.
 Cases fp8_matmul_cases();

@@ -55,6 +55,24 @@ class Parity : public OnEveryTarget {
     }
   }
 
+  /// A GPU in software compiles for seconds, and decodes blocks in one place for all its kernels.
+  std::span<const DType> block_types() {
+    static constexpr std::array kFew{DType::q6_k};
+    return device().info().is_slow ? kFew : std::span<const DType>(kBlockTypes);
+  }
+
+  void check_in(DType dtype, const Cases& cases, double least_tolerance = 0) {
+    for (const Case& test : cases) compare(test, dtype, std::max(tolerance_in(dtype), least_tolerance), false);
+  }
+
+  /// In software, the portable target has f32 and the other takes f16.
+  void check_blocks(const Cases& cases, double least_tolerance = 0) {
+    const DeviceInfo& info = device().info();
+    for (const DType dtype : info.precisions) {
+      if (!info.is_slow || dtype == info.precisions.back()) check_in(dtype, cases, least_tolerance);
+    }
+  }
+
   void compare(const Case& test, DType dtype, double tolerance) {
     for (const bool accumulate : {false, true}) compare(test, dtype, tolerance, accumulate);
   }
@@ -110,11 +128,21 @@ TEST_P(Parity, Sample) { check(sample_cases()); }
 TEST_P(Parity, Routes) { check(route_cases()); }
 TEST_P(Parity, ExpertMatmuls) { check(expert_matmul_cases()); }
 TEST_P(Parity, ExpertLayers) { check(expert_layer_cases()); }
+TEST_P(Parity, Blocks) { check_blocks(block_cases()); }
+TEST_P(Parity, BlockMatmuls) { check_blocks(block_matmul_cases(block_types())); }
+// Rounding to 8 bits moves normal inputs by 0.7%, and the products of a gate by twice that.
+TEST_P(Parity, FusedBlockMatmuls) { check_blocks(fused_block_cases(block_types()), 2e-2); }
 TEST_P(Parity, StackedSwiGlu) { check_stacked(swiglu_cases()); }
 TEST_P(Parity, StackedQkRotary) { check_stacked(qk_rotary_cases()); }
 TEST_P(Parity, StackedLora) { check_stacked(lora_cases()); }
 TEST_P(Parity, GatedNorm) { check_stacked(gated_norm_cases()); }
 TEST_P(Parity, StackedMlps) { check_stacked(stacked_mlp_cases()); }
+
+TEST_P(Parity, LargeBlockMatmul) {
+  if (GetParam().device != "cuda" || GetParam().options.portable)
+    GTEST_SKIP() << "only CUDA dequantizes slabs this large";
+  check_in(DType::bf16, large_block_cases());
+}
 
 TEST_P(Parity, FrozenFp8) {
   if (!device().info().has_fp8) GTEST_SKIP() << "this device has no fp8";

@@ -6,6 +6,7 @@
 #include "device/runtime.h"
 #include "graph/passes/autodiff.h"
 #include "quant/fp8_matmuls.h"
+#include "support/random_blocks.h"
 #include "whelp/error.h"
 
 namespace whelp::testing {
@@ -64,6 +65,11 @@ Value Trial::variable(const TensorType& type, std::vector<double> values) {
   return graph_.variable({Role::weight, name}, type);
 }
 
+Value Trial::blocks(const TensorType& type, double magnitude) {
+  blocks_[next_name()] = random_blocks(type, magnitude, random_.fork(random_.bits()));
+  return variable(type, {});
+}
+
 Value Trial::source(const TensorType& type, Spread spread, bool is_variable) {
   source_names_.push_back(next_name());
   std::vector<double> values = random_normal(type.elements(), spread);
@@ -97,7 +103,7 @@ Results Trial::run(Device& device, bool fuse, const PlanOptions& planning) {
   Runtime runtime(guarded);
   Executable executable = runtime.load(plan);
   const auto host_tensor = [&](const std::string& name, ValueId id) {
-    return HostTensor::from(graph_.values[id].type, data_.at(name));
+    return blocks_.contains(name) ? blocks_.at(name) : HostTensor::from(graph_.values[id].type, data_.at(name));
   };
   for (const auto& [name, id] : graph_.inputs) executable.write<std::byte>(name, host_tensor(name, id).bytes);
 

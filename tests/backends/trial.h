@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/host_tensor.h"
 #include "core/random.h"
 #include "device/plan.h"
 #include "graph/functions.h"
@@ -60,6 +61,8 @@ class Trial {
   Value frozen_weight(const TensorType& type, Spread spread) {
     return variable(type, random_normal(type.elements(), spread));
   }
+  /// A variable of random ones.
+  Value blocks(const TensorType& type, double magnitude);
   Value integers(const std::vector<double>& values) { return input({DType::i32, {std::ssize(values)}}, values); }
   std::vector<double> random_normal(int64_t count, Spread spread);
   std::vector<double> random_integers(int64_t count, int64_t low, int64_t high);
@@ -87,6 +90,7 @@ class Trial {
   Random random_{7};
   Graph graph_;
   Results data_;
+  std::map<std::string, HostTensor> blocks_;
   std::vector<Value> sources_;
   std::vector<std::string> source_names_;
 };

@@ -230,6 +230,14 @@ TEST(WebGpu, ExpertsTakePiecesThatAreCutAnywhere) {
   for (const Case& test : cut_expert_cases()) expect_like_the_reference(test, 23 << 10, 2e-5);
 }
 
+TEST(WebGpu, BlocksTakePiecesThatAreCutAnywhere) {
+  for (const Case& test : cut_block_cases()) expect_like_the_reference(test, 23 << 10, 2e-5);
+}
+
+TEST(WebGpu, BlocksHaveTheBitsOfTheReference) {
+  for (const Case& test : block_cases()) expect_like_the_reference(test, 128 << 20, 0);
+}
+
 TEST(WebGpu, CanBeOpenedAgainAndAgain) {
   for (int i = 0; i < 15; ++i) ASSERT_EQ(open_device("webgpu")->info().id, "webgpu:0");
 }

@@ -133,5 +133,7 @@ void run(const op::QuantizeWeights& quantize, const Instruction& call);
 void run(const op::Dequantize& dequantize, const Instruction& call);
 void run(const op::UnpackCodes& unpack, const Instruction& call);
 void run(const op::IntegerMatmul& matmul, const Instruction& call);
+void run(const op::DequantizeBlocks&, const Instruction& call);
+void run(const op::QuantizedMatmul& matmul, const Instruction& call);
 
 }  // namespace whelp::reference

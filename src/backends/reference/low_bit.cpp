@@ -101,4 +101,15 @@ void run(const op::IntegerMatmul& matmul, const Instruction& call) {
   store(y, call.outputs[0]);
 }
 
+void run(const op::DequantizeBlocks&, const Instruction& call) {
+  Array weights(call.outputs[0]);
+  auto next = weights.values.begin();
+  for (const Operand& matrix : call.inputs) next = std::ranges::copy(load(matrix).values, next).out;
+  store(weights, call.outputs[0]);
+}
+
+void run(const op::QuantizedMatmul& matmul, const Instruction& call) {
+  run(op::Matmul{.transpose_b = !matmul.transposed}, call);
+}
+
 }  // namespace whelp::reference

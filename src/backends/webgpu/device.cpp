@@ -105,7 +105,7 @@ class WebGpuDevice final : public Device {
   [[nodiscard]] Lowering lowered(const Instruction& call, std::function<Tile()> tile) const {
     for (const auto* operands : {&call.inputs, &call.outputs}) {
       for (const Operand& operand : *operands) {
-        if (size_of(operand.dtype) == kFloatBytes || operand.dtype == DType::i8) continue;
+        if (size_of(operand.dtype) == kFloatBytes || operand.dtype == DType::i8 || is_blocks(operand.dtype)) continue;
         if (operand.dtype == DType::f16 && gpu_.limits().f16) continue;
         if (operand.dtype == DType::bf16 && call.op.is<op::Cast>() && operands == &call.inputs) continue;
         if (operand.dtype == DType::bf16 && call.op.is<op::Embedding>()) continue;

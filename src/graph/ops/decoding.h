@@ -12,8 +12,8 @@ namespace whelp::op {
 /// x [rows, k], a matrix that is a variable [n, k], scales?, bias? [n] → x · matrixᵀ + bias, in x's type or f32
 ///
 /// For a few rows, where reading the matrix is all the cost. With scales, f32 [n], the matrix is codes as
-/// graph/ops/low_bit.h lays them out, and each of its rows is multiplied by its scale; x is not rounded. The bias has
-/// x's type.
+/// graph/ops/low_bit.h lays them out, and each of its rows is multiplied by its scale; x is not rounded. The matrix may
+/// also be blocks, and then all may be rounded as in a QuantizedMatmul that may_round. The bias has x's type.
 struct Gemv {
   static constexpr Traits kTraits{.name = "gemv"};
   enum Input : uint8_t { kX, kMatrix, kScales, kBias };

@@ -54,6 +54,7 @@ enum class TokenSide : uint8_t { none, input, output };
 /// A grouped matmul: each slot gets factor · its row of x · (its expert's n rows of the matrices)ᵀ. From tokens, a slot
 /// reads its token's row. To tokens, a token gets the sum over its slots, which may be rounded before they are summed.
 /// With scales, f32 [experts · n], the matrices are codes as in Gemv; then it is not transposed, and has no gradient.
+/// The same holds for matrices of blocks.
 struct ExpertMatmul {
   static constexpr Traits kTraits{.name = "expert_matmul", .addable_outputs = 0b1};
   enum Input : uint8_t { kX = Routes::kInputs, kMatrices, kScales };
@@ -61,6 +62,8 @@ struct ExpertMatmul {
   /// The matrices are [experts · k, n], and each is used as it lies. That gives x's gradient.
   bool transposed = false;
   float factor = 1;
+  /// With blocks; see QuantizedMatmul::may_round.
+  bool may_round = false;
 };
 
 /// Routes, x, dy of an ExpertMatmul that is not transposed → dmatrices f32 [experts · n, k]

@@ -7,7 +7,8 @@
 
 // Integer matmuls. Codes are i8 [rows, columns + zeros up to a multiple of 4], so that a row is whole 32-bit words.
 // Scales are f32, and a vector of them is shared out evenly among the rows: one for all, one for each head, or one
-// each.
+// each. The last two operations take blocks instead (core/blocks.h), which hold their own scales. A tensor of blocks is
+// always a variable, with a row for each output.
 
 namespace whelp::op {
 
@@ -54,6 +55,27 @@ struct IntegerMatmul {
   static constexpr int64_t kExactTerms = 65536;
   int heads = 1;
   int a_offset = 0;
+};
+
+/// matrices [their rows, k] → their weights, one matrix below the other, in any float type
+///
+/// Each has its own type of blocks. There are several only for a stack, whose parts may also be floats.
+struct DequantizeBlocks {
+  static constexpr Traits kTraits{.name = "dequantize_blocks"};
+};
+
+/// x [m, k], a matrix of blocks [n, k], bias? [n] → x · matrixᵀ + bias, in x's type or f32
+///
+/// The weights may be rounded to x's type, and the bias has the result's. The matrix may be an output head, so no more
+/// than kMostScratchBytes of it are dequantized at once.
+struct QuantizedMatmul {
+  static constexpr Traits kTraits{.name = "quantized_matmul"};
+  enum Input : uint8_t { kX, kMatrix, kBias };
+  static constexpr int64_t kMostScratchBytes = int64_t{128} << 20;
+  /// x is [m, n], and the result is x · matrix, with no bias. That gives x's gradient.
+  bool transposed = false;
+  /// x may be rounded to 8 bits, with a scale for every 32 to 256 columns of a row, as in a Gemv with blocks.
+  bool may_round = false;
 };
 
 }  // namespace whelp::op

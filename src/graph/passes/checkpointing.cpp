@@ -57,12 +57,20 @@ class Recomputer {
            });
   }
 
+  /// However small, such floats must not outlive their reader: together they would be the whole model.
+  [[nodiscard]] bool is_dequantized(ValueId id) const {
+    int index = uses_.definition[id];
+    if (graph_.nodes[index].op.is<op::Rearrange>()) index = uses_.definition[graph_.nodes[index].inputs[0]];
+    return index != Uses::kBeforeStart && graph_.nodes[index].op.is<op::DequantizeBlocks>();
+  }
+
   /// The node that computes a value again, unless the value is kept.
   // NOLINTNEXTLINE(misc-no-recursion): as deep as a chain of sums in place
   [[nodiscard]] std::optional<Node> repetition_of(ValueId id) const {
     const int index = uses_.definition[id];
     if (index == Uses::kBeforeStart || index >= end_ || is_checkpoint(id)) return std::nullopt;
-    if (graph_.values[id].type.bytes() <= negligible_bytes_ || serves_later_block(id)) return std::nullopt;
+    const bool is_negligible = graph_.values[id].type.bytes() <= negligible_bytes_ && !is_dequantized(id);
+    if (is_negligible || serves_later_block(id)) return std::nullopt;
     const Node& node = graph_.nodes[index];
     if (std::ranges::any_of(node.outputs, [&](ValueId output) { return is_checkpoint(output); })) {
       return norm_of_checkpoint(node);

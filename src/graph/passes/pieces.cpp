@@ -23,7 +23,7 @@ int64_t sequence_rows(const Graph& graph) {
 
 int64_t piece_bytes_of(const TensorType& type, int64_t preferred_rows, int64_t max_bytes) {
   if (type.bytes() <= max_bytes) return type.bytes();
-  const int64_t row_bytes = size_of(type.dtype) * (type.shape.size() > 1 ? type.columns() : 1);
+  const int64_t row_bytes = type.shape.size() > 1 ? type.row_bytes() : size_of(type.dtype);
   const int64_t fitting_rows = max_bytes / row_bytes;
   if (fitting_rows < kPieceRows) fail("{} has rows too long for a device that binds {} bytes at most", type, max_bytes);
   const int64_t unit = fitting_rows >= preferred_rows ? preferred_rows : kPieceRows;

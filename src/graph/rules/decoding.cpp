@@ -7,10 +7,11 @@ namespace whelp {
 Value gemv(Value x, Value matrix, const GemvOptions& options) {
   constexpr op::Traits kTraits = op::Gemv::kTraits;
   const int64_t n = matrix.rows();
-  const TensorType expected =
-      options.scales ? TensorType{DType::i8, {n, round_up(x.columns(), 4)}} : TensorType{x.dtype(), {n, x.columns()}};
+  const DType kept = is_blocks(matrix.dtype()) ? matrix.dtype() : x.dtype();
+  const TensorType expected = options.scales ? TensorType{DType::i8, {n, packed_row_bytes(x.columns(), 8)}}
+                                             : TensorType{kept, {n, x.columns()}};
   require(is_float_matrix(x) && is_variable(matrix) && matrix.type() == expected, kTraits,
-          "a float matrix, and a variable with rows as long, of that type or of codes", {x, matrix});
+          "a float matrix, and a variable with rows as long, of that type, of codes or of blocks", {x, matrix});
   require(absent_or(options.scales, {DType::f32, {n}}) && absent_or(options.bias, {x.dtype(), {n}}), kTraits,
           "a scale and a bias for each row of the matrix", {matrix, options.scales, options.bias});
   return emit(op::Gemv{}, {x, matrix, options.scales, options.bias},

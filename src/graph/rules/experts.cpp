@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/arithmetic.h"
 #include "core/error.h"
 #include "graph/expert_functions.h"
 #include "graph/rules/rules.h"
@@ -82,11 +81,12 @@ Value expert_matmul(const Routing& routing, Value x, Value matrices, const op::E
 
   const int64_t k = x.columns();
   const int64_t n = matmul.transposed ? matrices.columns() : matrices.rows() / experts;
-  const TensorType expected = scales              ? TensorType{DType::i8, {experts * n, round_up(k, 4)}}
+  const DType kept = is_block_matrix(matrices) ? matrices.dtype() : x.dtype();
+  const TensorType expected = scales              ? TensorType{DType::i8, {experts * n, packed_row_bytes(k, 8)}}
                               : matmul.transposed ? TensorType{x.dtype(), {experts * k, n}}
-                                                  : TensorType{x.dtype(), {experts * n, k}};
-  require(matrices.type() == expected, kTraits, "a matrix for each expert that fits x, of its type or of codes",
-          {x, matrices, routing.offsets});
+                                                  : TensorType{kept, {experts * n, k}};
+  require(matrices.type() == expected, kTraits,
+          "a matrix for each expert that fits x, of its type, of codes or of blocks", {x, matrices, routing.offsets});
   require(absent_or(scales, {DType::f32, {experts * n}}) && !(scales && matmul.transposed), kTraits,
           "a scale for each row of matrices that are not transposed", {matrices, scales});
   return emit(matmul, {routing.offsets, routing.choices, routing.slots, x, matrices, scales},
@@ -95,7 +95,9 @@ Value expert_matmul(const Routing& routing, Value x, Value matrices, const op::E
 
 void gradient_rule(const op::ExpertMatmul& matmul, Backward& node) {
   using enum op::ExpertMatmul::Input;
-  if (node.input(kScales)) fail("{} has no gradient with codes", op::ExpertMatmul::kTraits.name);
+  if (!is_float(node.input(kMatrices).dtype())) {
+    fail("{} has no gradient with codes or blocks", op::ExpertMatmul::kTraits.name);
+  }
   const Routing routing = routing_of(node);
   const Value x = node.input(kX);
   if (node.wants(kMatrices)) {

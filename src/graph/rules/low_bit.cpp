@@ -1,11 +1,10 @@
-#include "core/arithmetic.h"
 #include "graph/neuron_functions.h"
 #include "graph/rules/rules.h"
 
 namespace whelp {
 namespace {
 
-TensorType codes_type(int64_t rows, int64_t columns) { return {DType::i8, {rows, round_up(columns, 4)}}; }
+TensorType codes_type(int64_t rows, int64_t columns) { return {DType::i8, {rows, packed_row_bytes(columns, 8)}}; }
 
 bool are_codes(Value codes) { return codes.type() == codes_type(codes.rows(), codes.columns()); }
 
@@ -46,8 +45,8 @@ Codes quantize_weights(Value weights, WeightFormat format, int64_t matrices) {
 }
 
 Value dequantize(const Codes& x, int offset, DType dtype, int64_t columns) {
-  require(are_scaled_codes(x) && x.codes.columns() == round_up(columns, 4) && is_float(dtype), op::Dequantize::kTraits,
-          "rows of codes, and f32 scales for them", {x.codes, x.scales});
+  require(are_scaled_codes(x) && x.codes.columns() == packed_row_bytes(columns, 8) && is_float(dtype),
+          op::Dequantize::kTraits, "rows of codes, and f32 scales for them", {x.codes, x.scales});
   return emit(op::Dequantize{offset}, {x.codes, x.scales}, {dtype, {x.codes.rows(), columns}});
 }
 
@@ -90,7 +89,7 @@ Value neuron_dots(const Codes& x, const Codes& packed_matrix, const op::NeuronDo
 Value neuron_sum(const Codes& y, const Codes& packed_matrix, const op::NeuronSum& sum, DType dtype, int64_t width) {
   const auto& [matrix, scale] = packed_matrix;
   require(are_scaled_codes(y) && is_packed(matrix, sum.bits, width) && are_scales(scale, 1) &&
-              y.codes.columns() == round_up(matrix.rows(), 4),
+              y.codes.columns() == packed_row_bytes(matrix.rows(), 8),
           op::NeuronSum::kTraits, "a code for each neuron, and a packed neuron matrix", {y.codes, matrix});
   return emit(sum, {y.codes, matrix, y.scales, scale}, {dtype, {y.codes.rows(), width}});
 }

@@ -15,6 +15,8 @@ void require(bool holds, const op::Traits& operation, std::string_view needs, st
 
 bool is_float_matrix(Value value);
 bool is_variable(Value value);
+/// And a variable.
+bool is_block_matrix(Value value);
 /// True also for an absent value.
 bool absent_or(Value value, const TensorType& type);
 
@@ -64,6 +66,7 @@ void gradient_rule(const op::Cast&, Backward& node);
 void gradient_rule(const op::Dropout& dropout, Backward& node);
 void gradient_rule(const op::Gelu&, Backward& node);
 void gradient_rule(const op::Matmul& gemm, Backward& node);
+void gradient_rule(const op::QuantizedMatmul& matmul, Backward& node);
 void gradient_rule(const op::Embedding&, Backward& node);
 void gradient_rule(const op::LayerNorm& norm, Backward& node);
 void gradient_rule(const op::Attention& attention, Backward& node);

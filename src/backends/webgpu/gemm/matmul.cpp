@@ -25,6 +25,11 @@ void lower(Lowering& out, const op::Matmul& layout, const Instruction& call) {
   multiply(out, gemm);
 }
 
+/// A tile decodes the blocks as it fetches them.
+void lower(Lowering& out, const op::QuantizedMatmul& matmul, const Instruction& call) {
+  lower(out, op::Matmul{.transpose_b = !matmul.transposed}, call);
+}
+
 void lower(Lowering& out, const op::BatchedMatmul& matmul, const Instruction& call) {
   using Op = op::BatchedMatmul;
   const Operand& a = call.inputs[Op::kA];

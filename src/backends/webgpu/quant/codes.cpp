@@ -116,6 +116,22 @@ void lower(Lowering& out, const op::Dequantize& dequantize, const Instruction& c
   for_rows(out, decoder(dequantize.offset), {call.outputs[0], call.inputs[0], call.inputs[1]});
 }
 
+void lower(Lowering& out, const op::DequantizeBlocks&, const Instruction& call) {
+  const Operand& result = call.outputs[0];
+  int64_t done = 0;
+  for (const Operand& matrix : call.inputs) {
+    for (int64_t first = 0, count = 0; first < matrix.elements(); first += count, done += count) {
+      count = std::min({matrix.elements() - first, left_in_piece(matrix, first), left_in_piece(result, done)});
+      Kernel& kernel = out.kernels.emplace_back(Kernel{.shader = "dequantize_blocks",
+                                                       .constants = {{"VECTORIZED", true}},
+                                                       .parameters = {{"vectors", count / 4}},
+                                                       .workgroups = ceil_div(count / 4, kThreads)});
+      bind_piece(kernel, "matrix", matrix, first);
+      bind_piece(kernel, "result", result, done);
+    }
+  }
+}
+
 void lower(Lowering& out, const op::PackState& pack, const Instruction& call) {
   using Op = op::PackState;
   const Coded state{call.inputs[0], call.outputs[Op::kCodes], call.outputs[Op::kScales]};

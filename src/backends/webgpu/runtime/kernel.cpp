@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cctype>
+#include <limits>
 #include <set>
 #include <sstream>
 
@@ -97,7 +98,6 @@ class Assembler {
       }
     }
   }
-  // NOLINTEND(misc-no-recursion)
 
   /// The lines up to the matching #end: those before its #else, and those after.
   std::pair<std::string, std::string> read_block(std::istream& lines) const {
@@ -134,6 +134,7 @@ class Assembler {
   void add_array(const Array& array) {
     Array& added = arrays_.emplace_back(array);
     if (array.type != "Vector") return;
+    if (is_blocks(array.slice.dtype)) return add_blocks(added);
     const bool is_half = array.slice.dtype == DType::f16;
     if (is_half) added.type = "StoredVector";
 
@@ -151,6 +152,25 @@ class Assembler {
     body_ += fmt::format("fn store_{}(at: u32, value: Vector) {{ {} = {}; }}\n", array.name, element,
                          is_half ? "to_half(value)" : "value");
   }
+
+  /// Shaders count weights in 32 bits.
+  void add_blocks(Array& array) {
+    const LowBitLayout format = format_of(array.slice.dtype);
+    if (array.slice.elements() * format.block > std::numeric_limits<uint32_t>::max()) {
+      refuse("WebGPU cannot take a matrix of {} that has 2^32 weights or more", format.name);
+    }
+    array.type = "u32";
+    kernel_.constants.insert({{fmt::format("IS_{}", format.name), true},
+                              {"BLOCK_WEIGHTS", format.block},
+                              {"BLOCK_BYTES", format.block_bytes},
+                              {"GROUP_WEIGHTS", format.group}});
+    body_ += fmt::format("fn block_word(at: u32) -> u32 {{ return {}[at]; }}\n", array.name);
+    body_ += fmt::format("fn load_{}(at: u32) -> Vector {{ return block_weights(at); }}\n", array.name);
+    body_ += fmt::format("fn stored_{}(at: u32) -> StoredVector {{ return StoredVector(block_weights(at)); }}\n",
+                         array.name);
+    include("block_weights");
+  }
+  // NOLINTEND(misc-no-recursion)
 
   std::string declare(const Array& array) {
     const bool writable = std::ranges::any_of(arrays_, [&](const Array& other) {

@@ -44,7 +44,7 @@ struct Kernel {
 ///
 /// An array of Vector (see shaders/vector.wgsl) is in f32 or f16, as its slice is. Where it may be either, a shader
 /// uses load_NAME(at) and store_NAME(at, value), which convert, or stored_NAME(at), which does not. The constant HALF
-/// tells whether any slice is in f16.
+/// tells whether any slice is in f16. One such array that is only read may also be blocks, which those two decode.
 ///
 /// WebGPU does not let one dispatch bind a buffer both read-only and writable, nor a writable range twice. So an input
 /// that shares a buffer with an output is declared writable, and names for the same range become one.

@@ -60,16 +60,17 @@ std::vector<Run> sequence_runs(int64_t length, const std::vector<const Operand*>
 Slice whole(const Operand& operand) { return Run{0, 1, 1}.of(operand); }
 
 int64_t left_in_piece(const Operand& operand, int64_t element) {
-  const int64_t per_piece = operand.piece_bytes / size_of(operand.dtype);
+  const int64_t per_piece = operand.piece_bytes / size_of(operand.dtype) * block_of(operand.dtype);
   return per_piece - element % per_piece;
 }
 
 void bind_piece(Kernel& kernel, const std::string& name, const Operand& operand, int64_t element) {
   if (!operand) return;
-  const int64_t per_piece = operand.piece_bytes / size_of(operand.dtype);
-  const int64_t first = element / per_piece * per_piece;
-  kernel.buffers[name] = Run{first, std::min(per_piece, operand.elements() - first), operand.elements()}.of(operand);
-  kernel.parameters[name + "_start"] = element - first;
+  const int64_t per_piece = left_in_piece(operand, 0);
+  const int64_t first = bytes_of(operand.dtype, element / per_piece * per_piece);
+  kernel.buffers[name] =
+      Run{first, std::min(operand.piece_bytes, operand.bytes() - first), operand.bytes()}.of(operand);
+  kernel.parameters[name + "_start"] = element % per_piece;
 }
 
 Kernel row_kernel(std::string shader, const Run& rows, int64_t columns) {

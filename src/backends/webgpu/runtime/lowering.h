@@ -138,5 +138,7 @@ void lower(Lowering& out, const op::QuantizeWeights& quantize, const Instruction
 void lower(Lowering& out, const op::Dequantize& dequantize, const Instruction& call);
 void lower(Lowering& out, const op::UnpackCodes& unpack, const Instruction& call);
 void lower(Lowering& out, const op::IntegerMatmul& matmul, const Instruction& call);
+void lower(Lowering& out, const op::DequantizeBlocks&, const Instruction& call);
+void lower(Lowering& out, const op::QuantizedMatmul& matmul, const Instruction& call);
 
 }  // namespace whelp::webgpu
