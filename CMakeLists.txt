@@ -42,6 +42,7 @@ find_path(OPENSSL_HEADERS_DIR openssl/evp.h REQUIRED)
 find_package(Iconv REQUIRED)
 find_package(PCRE2 10.45 CONFIG REQUIRED COMPONENTS 8BIT)
 find_package(simdjson REQUIRED)
+find_package(hwy REQUIRED)
 find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
 find_path(UTF8PROC_INCLUDE_DIR utf8proc.h REQUIRED)
 
@@ -69,6 +70,10 @@ target_include_directories(whelp_io SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_include_directories(whelp_hub SYSTEM PRIVATE ${CURL_HEADERS_DIR} ${OPENSSL_HEADERS_DIR})
 target_include_directories(whelp_text SYSTEM PRIVATE ${UTF8PROC_INCLUDE_DIR})
 target_link_libraries(whelp_text PRIVATE Iconv::Iconv PCRE2::8BIT)
+target_link_libraries(whelp_quant PRIVATE hwy::hwy)
+# Every chip must round weights to the same blocks, so no product is fused with a sum. The rest lets loops vectorize.
+set_source_files_properties(src/quant/rounding.cpp src/quant/rounding_error.cpp src/quant/round_to_blocks.cpp
+  PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math;-O3")
 whelp_list(whelp_models families src/models/families/*.cpp)
 whelp_embed(whelp_train recipes recipes/*.toml)
 

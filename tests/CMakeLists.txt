@@ -18,7 +18,7 @@ function(whelp_test folder)
   gtest_discover_tests(${folder}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()
 
-foreach(room core io hub text data graph device nn models weights infer train api)
+foreach(room core io hub text data graph device quant nn models weights infer train api)
   whelp_test(${room} whelp_${room})
 endforeach()
 whelp_test(backends whelp_weights whelp_optim)
@@ -38,3 +38,6 @@ target_link_libraries(whelp_optimizer_probe PRIVATE whelp_api)
 
 add_executable(whelp_text_probe probe/text.cpp)
 target_link_libraries(whelp_text_probe PRIVATE whelp_text whelp_hub)
+
+add_executable(whelp_blocks_probe probe/blocks.cpp)
+target_link_libraries(whelp_blocks_probe PRIVATE whelp_core)
