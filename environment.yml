@@ -43,6 +43,7 @@ dependencies:
   - pytorch-cpu >=2.10,<3
   - transformers >=5,<6
   - peft >=0.18,<1
+  - gguf >=0.17,<1
   - openai >=2,<3
   - pyarrow-core
   - pytest

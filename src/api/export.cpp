@@ -4,11 +4,13 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "api/adapter_export.h"
+#include "api/gguf_export.h"
 #include "core/error.h"
 #include "core/mentions.h"
+#include "io/gguf_format.h"
 #include "io/messages.h"
 #include "text/files/tokenizer_settings.h"
-#include "weights/gguf_model.h"
 #include "weights/model_saving.h"
 #include "weights/model_store.h"
 #include "weights/packed_model.h"
@@ -30,6 +32,12 @@ bool is_model_file(std::string_view name) {
 
 bool is_part_of(const ModelStore& source, const fs::path& file) {
   std::error_code error;
+  if (fs::equivalent(file, source.base_path(), error)) return true;
+  if (const auto shard = GgufShard::parse(source.base_path().filename().string())) {
+    for (int number = 1; number <= shard->count; ++number) {
+      if (fs::equivalent(file, source.base_path().parent_path() / shard->name_of(number), error)) return true;
+    }
+  }
   for (const fs::path& folder : {source.path(), source.base_path()}) {
     for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
       const std::string name = entry.path().filename().string();
@@ -126,15 +134,15 @@ WeightReader merged_weights(const ModelStore& source) {
   };
 }
 
-int64_t export_folder(const ModelStore& source, const ExportOptions& options, const NoticeCallback& /*on_notice*/) {
+Exported export_folder(ModelStore& source, const ExportOptions& options, const NoticeCallback& /*on_notice*/) {
   if (!options.quant.empty()) refuse("{} writes f32 weights; leave {} out", option("format", "hf"), option("quant"));
   check_folder(source, options);
   create_folder(options.out);
   try {
     StagedFolder folder(options.out);
-    save_model_folder(folder.path(), source.architecture().base(), source.tokenizer(), merged_weights(source),
-                      {.carried = source.carried()});
-    return folder.commit();
+    save_model_folder(folder.path(), source.architecture().base().with_blocks({}), source.tokenizer(),
+                      merged_weights(source), {.carried = source.carried()});
+    return {options.out, folder.commit()};
   } catch (const fs::filesystem_error& error) {
     fail("cannot write {}: {}", quote_path(error.path1()), error.code().message());
   }
@@ -142,18 +150,33 @@ int64_t export_folder(const ModelStore& source, const ExportOptions& options, co
 
 bool can_be_packed(const Architecture& model) { return model.family().has_setting("quant"); }
 
-int64_t export_gguf(const ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice) {
+void check_has_gguf(const ModelStore& source) {
   if (const Architecture& model = source.architecture(); !model.has_gguf()) {
     refuse("llama.cpp cannot run the {} model in {}; {} writes it for whelp", model.family().title,
            quote_path(source.path()), option("format", can_be_packed(model) ? "packed" : "hf"));
   }
-  if (!options.quant.empty() && options.quant != "f16" && options.quant != "q8_0") {
-    refuse("with {}, {} takes f16 or q8_0, not {}", option("format", "gguf"), option("quant"), quote(options.quant));
+}
+
+Exported export_gguf(ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice) {
+  check_has_gguf(source);
+  const Mix* mix = mix_to_export(options);
+  prepare_file(source, options);
+  return export_gguf_file(source, mix, options, on_notice);
+}
+
+Exported export_adapter(ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice) {
+  check_has_gguf(source);
+  if (!source.architecture().lora()) {
+    refuse("{} is not a LoRA adapter; {} writes a whole model", quote_path(source.path()), option("format", "gguf"));
+  }
+  if (!options.quant.empty() && find_mix(options.quant) == nullptr) {
+    refuse("with {}, {} rounds the base, and takes {}, not {}", option("format", "gguf-lora"), option("quant"),
+           mix_names(), quote(options.quant));
   }
   prepare_file(source, options);
-  write_gguf_model(options.out, source.architecture().base(), source.tokenizer(), merged_weights(source),
-                   options.quant == "q8_0" ? GgufType::q8_0 : GgufType::f16, on_notice);
-  return static_cast<int64_t>(fs::file_size(options.out));
+  const std::optional<fs::path> base = base_to_write(source, options.out);
+  if (base) prepare_file(source, {.format = options.format, .out = *base, .force = options.force});
+  return export_adapter_files(source, base, options, on_notice);
 }
 
 /// With all its low-bit matrices in the format that `quant` names.
@@ -171,7 +194,7 @@ Architecture rounded(const Architecture& model, const std::string& quant, const 
   return result;
 }
 
-int64_t export_packed(const ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice) {
+Exported export_packed(ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice) {
   const Architecture trained = source.architecture().base();
   if (!can_be_packed(trained)) {
     refuse("{} is for models with low-bit matrices, and the {} model in {} has no such form",
@@ -186,16 +209,15 @@ int64_t export_packed(const ModelStore& source, const ExportOptions& options, co
   }
   prepare_file(source, options);
   write_packed_model(options.out, model, source.tokenizer(), merged_weights(source));
-  return static_cast<int64_t>(fs::file_size(options.out));
+  return {options.out, static_cast<int64_t>(fs::file_size(options.out))};
 }
 
 struct Format {
   std::string_view name;
-  /// Gives the bytes that it wrote.
-  int64_t (*write)(const ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice);
+  Exported (*write)(ModelStore& source, const ExportOptions& options, const NoticeCallback& on_notice);
 };
-constexpr auto kFormats =
-    std::to_array<Format>({{"hf", export_folder}, {"gguf", export_gguf}, {"packed", export_packed}});
+constexpr auto kFormats = std::to_array<Format>(
+    {{"hf", export_folder}, {"gguf", export_gguf}, {"gguf-lora", export_adapter}, {"packed", export_packed}});
 
 const Format& format_named(std::string_view name) {
   const auto* found = std::ranges::find(kFormats, name, &Format::name);
@@ -211,14 +233,18 @@ const Format& format_named(std::string_view name) {
 
 Exported export_model(const fs::path& model, const ExportOptions& options, const NoticeCallback& on_notice) {
   const Format& format = format_named(options.format);
-  const ModelStore source(model, hub_notices(on_notice, options.should_stop), options.definition);
+  if (!options.calibrate.empty() && format.name != "gguf") {
+    refuse("{} is for {}; leave it out", option("calibrate"), option("format", "gguf"));
+  }
+  const Mix* of_base = format.name == "gguf-lora" ? find_mix(options.quant) : nullptr;
+  ModelStore source(model, hub_notices(on_notice, options.should_stop), options.definition, of_base);
   if (source.architecture().lora() && std::ranges::any_of(source.parameters(), is_low_bit)) {
     refuse(
         "the adapter in {} cannot be merged, since rounding the sum to low-bit weights would undo it; run it as it is",
         quote_path(model));
   }
   if (source.is_packed()) refuse("{} is packed already; export the folder that it came from", quote_path(model));
-  return {options.out, format.write(source, options, on_notice)};
+  return format.write(source, options, on_notice);
 }
 
 }  // namespace whelp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -8,16 +9,12 @@
 #include <string_view>
 #include <vector>
 
-#include "core/host_tensor.h"
+#include "core/tensor_type.h"
+#include "io/gguf_format.h"
 
 // Writing version 3 of GGUF, the container that llama.cpp reads. What the keys and tensors mean is up to the caller.
 
 namespace whelp {
-
-/// The values are ggml's own. q8_0 cuts each row into blocks, each an f16 scale and kGgufBlock signed bytes.
-enum class GgufType : uint8_t { f32 = 0, f16 = 1, q8_0 = 8 };
-
-constexpr int64_t kGgufBlock = 32;
 
 /// Keys and their values, in the order that they were added. Readers insist on each key's type.
 class GgufMetadata {
@@ -36,25 +33,24 @@ class GgufMetadata {
   [[nodiscard]] const std::string& bytes() const { return bytes_; }
 
  private:
-  enum class Kind : uint8_t;
-
-  void begin(std::string_view key, Kind kind);
-  void begin_array(std::string_view key, Kind element, size_t count);
+  void begin(std::string_view key, GgufKind kind);
+  void begin_array(std::string_view key, GgufKind element, size_t count);
 
   int64_t size_ = 0;
   std::string bytes_;
 };
 
 struct GgufTensor {
+  using Sink = std::function<void(std::span<const std::byte>)>;
+
   std::string name;
-  /// From the outermost dimension, as everywhere in whelp; the file lists them the other way round.
-  Shape shape;
-  GgufType type = GgufType::f32;
-  /// Gives f32 values when their turn comes, so that only one tensor is in memory at a time.
-  std::function<HostTensor()> values;
+  /// Its shape is from the outermost dimension, as everywhere in whelp; the file lists them the other way round.
+  TensorType type;
+  /// Gives its bytes when their turn comes, in any number of parts, so that little is in memory at a time.
+  std::function<void(const Sink&)> write;
 };
 
-/// Writes atomically. Refuses a value that is not finite, or too large for its tensor's type.
+/// Writes atomically.
 void write_gguf(const std::filesystem::path& path, const GgufMetadata& metadata, std::span<const GgufTensor> tensors);
 
 }  // namespace whelp

@@ -1,12 +1,17 @@
 #include "weights/gguf_model.h"
 
 #include <algorithm>
-#include <numeric>
+#include <optional>
+#include <ranges>
 #include <utility>
 #include <variant>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/mentions.h"
+#include "io/gguf.h"
 #include "io/messages.h"
+#include "quant/round_to_blocks.h"
 #include "text/chat/encoding.h"
 #include "weights/generation_config.h"
 #include "weights/gguf_tokenizer.h"
@@ -14,10 +19,11 @@
 namespace whelp {
 namespace {
 
-/// llama.cpp's numbers for "mostly f16" and "mostly q8_0", and for the layout of its blocks.
+/// llama.cpp's numbers for "mostly f16", and for the layout of its blocks.
 constexpr int kMostlyF16 = 1;
-constexpr int kMostlyQ8 = 7;
 constexpr int kQuantizationVersion = 2;
+/// About so many weights are rounded between two writes.
+constexpr int64_t kRunWeights = 1 << 23;
 
 GgufMetadata metadata_of(const GgufLayout& layout) {
   GgufMetadata metadata;
@@ -41,68 +47,93 @@ GgufMetadata metadata_of(const GgufLayout& layout) {
   return metadata;
 }
 
-std::vector<int64_t> indices(int64_t count) {
-  std::vector<int64_t> all(count);
-  std::iota(all.begin(), all.end(), 0);
-  return all;
-}
-
-/// The rows that a tensor takes of so many. See GgufLayout::Module.
-std::vector<int64_t> rows_taken(const GgufLayout::Module& form, int64_t count) {
-  std::vector<int64_t> rows = form.rows.empty() ? indices(count) : form.rows;
-  if (const int64_t head = form.interleaved_head; head != 0) {
-    for (int64_t& row : rows) row += (row % head) / 2 + (row % 2) * (head / 2) - row % head;
+/// These rows of a weight, with the columns that a tensor takes. Blocks move whole.
+HostTensor gathered(const TensorView& weight, std::span<const int64_t> rows, std::span<const int64_t> columns) {
+  const DType dtype = weight.type.dtype;
+  HostTensor result =
+      HostTensor::zeros({dtype, {std::ssize(rows), columns.empty() ? weight.type.columns() : std::ssize(columns)}});
+  std::byte* next = result.bytes.data();
+  for (const int64_t index : rows) {
+    const TensorView row = weight.rows(index, 1);
+    if (columns.empty()) next = std::ranges::copy(row.bytes, next).out;
+    for (size_t i = 0; i < columns.size(); i += block_of(dtype)) {
+      next = std::ranges::copy(row.elements(columns[i], block_of(dtype)).bytes, next).out;
+    }
   }
-  return rows;
-}
-
-int64_t row_length(const Shape& shape) { return shape.size() == 1 ? 1 : shape.back(); }
-
-/// The weight may be of any float type, and the result is f32.
-HostTensor in_form(const HostTensor& weight, const GgufLayout::Module& form, const Shape& shape) {
-  const int64_t length = row_length(weight.type.shape);
-  HostTensor result = HostTensor::zeros({DType::f32, shape});
-  auto next = result.as<float>().begin();
-  for (const int64_t index : rows_taken(form, weight.type.elements() / length)) {
-    const HostTensor floats = TensorView(weight).elements(index * length, length).to(DType::f32);
-    const std::span row = floats.as<float>();
-    if (form.columns.empty()) next = std::ranges::copy(row, next).out;
-    for (const int64_t column : form.columns) *next++ = row[column];
-  }
-  if (form.offset != 0) std::ranges::for_each(result.as<float>(), [&](float& value) { value += form.offset; });
-  if (form.function) std::ranges::transform(result.as<float>(), result.as<float>().begin(), form.function);
   return result;
 }
 
-Shape shape_in_form(const Parameter& parameter, const GgufLayout::Module& form) {
-  Shape shape = parameter.shape;
-  if (parameter.hidden == HiddenLayout::inputs_by_outputs) std::ranges::reverse(shape);
-  if (!form.rows.empty())
-    shape = shape.size() == 1 ? Shape{std::ssize(form.rows)} : Shape{std::ssize(form.rows), shape.back()};
-  if (!form.columns.empty()) shape.back() = std::ssize(form.columns);
-  if (form.shape.empty()) return shape;
-  const TensorType taken{DType::f32, shape};
-  const TensorType wanted{DType::f32, form.shape};
-  if (taken.elements() != wanted.elements()) fail("{} is {}, which cannot become {}", form.name, taken, wanted);
-  return form.shape;
+/// `weight` has a row for each output. It goes in runs of rows, since one table may take gigabytes.
+void write_in_form(TensorView weight, const GgufLayout::Module& form, DType dtype, const GgufTensor::Sink& sink) {
+  if (weight.type.shape.size() == 1) weight.type.shape.push_back(1);
+  const std::vector<int64_t> rows = form.rows_taken(weight.type.rows());
+  const size_t run = ceil_div(kRunWeights, weight.type.columns());
+  for (size_t first = 0; first < rows.size(); first += run) {
+    HostTensor part =
+        gathered(weight, std::span(rows).subspan(first, std::min(run, rows.size() - first)), form.columns);
+    if (form.offset != 0 || form.function) part = part.to(DType::f32);
+    if (form.offset != 0) std::ranges::for_each(part.as<float>(), [&](float& value) { value += form.offset; });
+    if (form.function) std::ranges::transform(part.as<float>(), part.as<float>().begin(), form.function);
+    if (part.type.dtype != dtype || !is_blocks(dtype)) part = round_to_blocks(part, dtype, form.name);
+    sink(part.bytes);
+  }
 }
+
+/// Gives a parameter with a row for each output and its columns in their own order. It reads each once, however many
+/// tensors in a row are made of it.
+class WeightsByOutput {
+ public:
+  explicit WeightsByOutput(const StoredWeights& read) : read_(&read) {}
+
+  const StoredWeight& of(const Parameter& parameter) {
+    if (name_ == parameter.name) return *weight_;
+    weight_.reset();
+    weight_ = (*read_)(parameter);
+    if (const DType dtype = weight_->type.dtype; !is_blocks(dtype)) {
+      if (parameter.hidden == HiddenLayout::inputs_by_outputs) weight_ = transposed(*weight_);
+    } else if (parameter.columns_of_blocks(dtype).stride > 1) {
+      weight_ = floats_of(parameter, *weight_);
+    }
+    name_ = parameter.name;
+    return *weight_;
+  }
+
+ private:
+  const StoredWeights* read_;
+  std::string name_;
+  std::optional<StoredWeight> weight_;
+};
 
 /// Vectors and positions are small and are added, not multiplied, so they stay in f32.
-GgufType type_for(const GgufTensor& tensor, const GgufLayout::Module& form, GgufType matrices) {
-  if (form.stays_f32 || tensor.shape.size() == 1 || tensor.name == "position_embd.weight") return GgufType::f32;
-  return tensor.shape.back() % kGgufBlock == 0 ? matrices : GgufType::f16;
+DType float_type_of(const GgufLayout::Module& form, const Shape& shape) {
+  return form.stays_f32 || shape.size() == 1 || form.name == "position_embd.weight" ? DType::f32 : DType::f16;
 }
 
-GgufTensor converted(const Parameter& parameter, const WeightReader& weight_of, const GgufLayout::Module& form,
-                     GgufType matrices) {
-  GgufTensor tensor{form.name, shape_in_form(parameter, form)};
-  tensor.type = type_for(tensor, form, matrices);
-  tensor.values = [parameter, form, shape = tensor.shape, &weight_of] {
-    const HostTensor weight = weight_of(parameter);
-    if (parameter.hidden == HiddenLayout::inputs_by_outputs) return in_form(transposed(weight), form, shape);
-    return in_form(weight, form, shape);
-  };
-  return tensor;
+void tell_of_fallbacks(std::span<const GgufTensor> tensors, const Mix& mix, const NoticeCallback& on_notice) {
+  const auto is_ragged = [&](const GgufTensor& tensor) { return tensor.type.columns() % block_of(mix.type) != 0; };
+  int64_t in_small_blocks = 0;
+  int64_t in_f16 = 0;
+  for (const GgufTensor& tensor : tensors | std::views::filter(is_ragged)) {
+    in_small_blocks += is_blocks(tensor.type.dtype) ? 1 : 0;
+    in_f16 += tensor.type.dtype == DType::f16 ? 1 : 0;
+  }
+  std::vector<Phrase> left;
+  if (in_small_blocks > 0)
+    left.push_back(phrase("{} in smaller blocks with more bits", counted(in_small_blocks, "tensor")));
+  if (in_f16 > 0) left.push_back(phrase("{} in f16", counted(in_f16, "tensor")));
+  if (left.empty()) return;
+  notify(on_notice, "{} needs rows that are a multiple of {} long, which leaves {}", mix.name, block_of(mix.type),
+         joined(left, " and "));
+}
+
+double bits_per_weight(std::span<const GgufTensor> tensors) {
+  int64_t bytes = 0;
+  int64_t weights = 0;
+  for (const GgufTensor& tensor : tensors) {
+    bytes += tensor.type.bytes();
+    weights += tensor.type.elements();
+  }
+  return 8 * static_cast<double>(bytes) / static_cast<double>(weights);
 }
 
 void add_sampling(GgufMetadata& metadata, const SamplingDefaults& sampling, int64_t context) {
@@ -135,11 +166,13 @@ TokenizerInfo with_end_of_turn(const Tokenizer& tokenizer) {
 
 }  // namespace
 
-void write_gguf_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                      const WeightReader& weight_of, GgufType matrices, const NoticeCallback& on_notice) {
+double write_gguf_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
+                        const StoredWeights& read, const BlockTypes& blocks, const Mix* mix,
+                        const NoticeCallback& on_notice) {
   const GgufLayout layout = model.gguf();
   GgufMetadata metadata = metadata_of(layout);
-  metadata.add_count("general.file_type", matrices == GgufType::q8_0 ? kMostlyQ8 : kMostlyF16);
+  if (mix != nullptr || blocks.empty())
+    metadata.add_count("general.file_type", mix != nullptr ? mix->file_type : kMostlyF16);
   metadata.add_count("general.quantization_version", kQuantizationVersion);
   add_sampling(metadata, sampling_defaults(tokenizer, on_notice), model.context());
   add_gguf_tokenizer(metadata, tokenizer.vocabulary(), with_end_of_turn(tokenizer), model.vocabulary(), on_notice);
@@ -147,19 +180,22 @@ void write_gguf_model(const std::filesystem::path& path, const Architecture& mod
   for (const auto& constant : layout.constants) {
     const TensorType type{DType::f32, {std::ssize(constant.second)}};
     tensors.push_back(
-        {constant.first, type.shape, GgufType::f32, [=] { return HostTensor::from(type, constant.second); }});
+        {constant.first, type, [=](const auto& sink) { sink(HostTensor::from(type, constant.second).bytes); }});
   }
+  WeightsByOutput weights(read);
   for (const Parameter& parameter : parameters_of(model)) {
     for (const GgufLayout::Module& form : layout.tensors_for(parameter.name)) {
-      tensors.push_back(converted(parameter, weight_of, form, matrices));
+      const Shape shape = form.shape_for(parameter);
+      const TensorType type{blocks.contains(parameter.name) ? blocks.at(parameter.name) : float_type_of(form, shape),
+                            shape};
+      tensors.push_back({form.name, type, [=, &weights](const auto& sink) {
+                           write_in_form(weights.of(parameter), form, type.dtype, sink);
+                         }});
     }
   }
-  if (const auto in_f16 = std::ranges::count(tensors, GgufType::f16, &GgufTensor::type);
-      in_f16 > 0 && matrices != GgufType::f16) {
-    notify(on_notice, "q8_0 needs rows that are a multiple of {} long, which leaves {} in f16", kGgufBlock,
-           counted(in_f16, "tensor"));
-  }
+  if (mix != nullptr) tell_of_fallbacks(tensors, *mix, on_notice);
   write_gguf(path, metadata, tensors);
+  return bits_per_weight(tensors);
 }
 
 }  // namespace whelp

@@ -2,9 +2,9 @@
 
 #include <filesystem>
 
-#include "io/gguf.h"
 #include "models/architecture.h"
 #include "text/tokenizer.h"
+#include "weights/gguf_mix.h"
 #include "weights/weights.h"
 #include "whelp/options.h"
 
@@ -12,9 +12,11 @@
 
 namespace whelp {
 
-/// Writes a model that has_gguf() atomically, with its matrices in f16 or q8_0. Refuses one that llama.cpp would run
-/// differently.
-void write_gguf_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
-                      const WeightReader& weight_of, GgufType matrices, const NoticeCallback& on_notice = {});
+/// Writes a model that has_gguf() atomically, with its matrices in `blocks`, or else in f16. `mix` names those, if any
+/// does. Blocks that have their type already are kept. Refuses a model that llama.cpp would run differently. Gives the
+/// bits for each weight.
+double write_gguf_model(const std::filesystem::path& path, const Architecture& model, const Tokenizer& tokenizer,
+                        const StoredWeights& read, const BlockTypes& blocks, const Mix* mix,
+                        const NoticeCallback& on_notice = {});
 
 }  // namespace whelp

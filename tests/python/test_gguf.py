@@ -71,7 +71,7 @@ class Exported:
         path = self.scratch / f"{quant} é.gguf"
         if not path.exists():
             result = self.whelp.json("export", self.folder, "--format", "gguf", "--quant", quant, "--out", path)
-            assert result == {"path": str(path), "bytes": path.stat().st_size}
+            assert (result["path"], result["bytes"]) == (str(path), path.stat().st_size)
         return path
 
     def piece(self, index):
@@ -174,7 +174,7 @@ CHANGES = {
 
 
 @torch.no_grad()
-def save_random(kind, folder):
+def save_random(kind, folder, **changes):
     """Every weight is large enough to change the text, and the embedding has rows beyond the tokenizer's."""
     new_tokenizer, begins = TOKENIZERS.get(kind, (byte_level, False))
     tokenizer = new_tokenizer()
@@ -190,7 +190,7 @@ def save_random(kind, folder):
     size = tokenizer.get_vocab_size()
     torch.manual_seed(0)
     sizes = {"vocab_size": size + 5, "hidden_size": 96, "max_position_embeddings": 256}
-    config = FAMILIES[kind].config(**sizes | roles | CHANGES.get(kind, {}))
+    config = FAMILIES[kind].config(**sizes | roles | CHANGES.get(kind, {}) | changes)
     model = with_layer_scalars(AutoModelForCausalLM.from_config(config)).eval()
     for name, weight in model.named_parameters():
         weight.normal_(mean=float(weight.dim() == 1 and name.endswith("weight")), std=0.15)
@@ -321,7 +321,8 @@ def test_refusals_leave_files_alone(whelp, tmp_path):
     out = tmp_path / "new folder" / "model.gguf"
     flags = ("--format", "gguf", "--out", out)
     assert "BDH" in whelp.refusal("export", STORED / "bdh-v1", *flags)
-    assert "f16 or q8_0" in whelp.refusal("export", STORED / "model-v1", *flags, "--quant", "q4_0")
+    assert "q4_k_m" in whelp.refusal("export", STORED / "model-v1", *flags, "--quant", "q3_k_m")
+    assert "--quant" in whelp.refusal("export", STORED / "model-v1", *flags, "--calibrate", __file__)
     assert not out.parent.exists()
 
     whelp("export", STORED / "model-v1", *flags)

@@ -168,6 +168,7 @@ def test_export_writes_the_same_model(folder, model, tmp_path):
     np.testing.assert_array_equal(whelp.load(copy, device=DEVICE, precision="f32").logits("a"), model.logits("a"))
     gguf = whelp.export(folder, tmp_path / "model.gguf", format="gguf")
     assert gguf.read_bytes().startswith(b"GGUF")
+    assert (gguf, gguf.bytes, gguf.modelfile) == (tmp_path / "model.gguf", gguf.stat().st_size, tmp_path / "Modelfile")
     with pytest.raises(whelp.InputError, match="add force=True"):
         whelp.export(folder, gguf, format="gguf")
 

@@ -51,8 +51,9 @@ Vocabulary pieces() {
 
 class GgufModel : public testing::Test {
  protected:
-  GgufReader exported(const Architecture& model, GgufType type = GgufType::f16) {
-    write_gguf_model(folder_ / "a", model, *byte_tokenizer(), row_numbers, type, on_notice_);
+  GgufReader exported(const Architecture& model, const Mix* mix = nullptr) {
+    write_gguf_model(folder_ / "a", model, *byte_tokenizer(), row_numbers,
+                     mix != nullptr ? block_types(model, *mix) : BlockTypes{}, mix, on_notice_);
     return GgufReader(folder_ / "a");
   }
 
@@ -117,7 +118,7 @@ TEST_F(GgufModel, AddsAModulesOffset) {
 }
 
 TEST_F(GgufModel, LeavesRaggedRowsInF16AndVectorsInF32) {
-  const GgufReader file = exported(Llama(small_llama()), GgufType::q8_0);
+  const GgufReader file = exported(Llama(small_llama()), find_mix("q8_0"));
   EXPECT_EQ(file.tensors.at("blk.0.ffn_up.weight").type, 8);
   EXPECT_EQ(file.tensors.at("blk.0.ffn_down.weight").type, 1);
   EXPECT_EQ(file.tensors.at("blk.0.ffn_norm.weight").type, 0);
