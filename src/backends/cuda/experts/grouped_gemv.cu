@@ -1,4 +1,5 @@
 #include "backends/cuda/experts/operands.cuh"
+#include "backends/cuda/quant/blocks.cuh"
 #include "backends/cuda/runtime/overlap.cuh"
 
 // For decoding, bound by reading the chosen experts' matrices. A warp has one slot and a few rows of its expert.
@@ -43,6 +44,18 @@ __device__ Floats<kRows> dots(const GroupedMatmul::Product& product, int slot, i
 }
 
 template <typename T, typename Weight>
+__device__ Floats<kRows> first_dots(const GroupedMatmul& p, int slot, int64_t first_row) {
+  if constexpr (std::is_same_v<Weight, BlockMatrix>) {
+    const T* const x = p.first.x.of<T>(slot);
+    const std::byte* const rows[kRows] = {p.blocks.row(first_row), p.blocks.row(first_row + 1)};
+    return dots_with_blocks<T>(p.blocks.type, rows, p.first.x.columns,
+                               [=](int column) { return load<16>(x + column); });
+  } else {
+    return dots<T, Weight>(p.first, slot, first_row);
+  }
+}
+
+template <typename T, typename Weight>
 __global__ __launch_bounds__(kWarps* kWarp, 6) void gemv_kernel(const GroupedMatmul p) {
   await_earlier_kernels();
   const int slot = blockIdx.x;
@@ -55,7 +68,7 @@ __global__ __launch_bounds__(kWarps* kWarp, 6) void gemv_kernel(const GroupedMat
   const int64_t first_row = int64_t{__reduce_add_sync(kAllLanes, earlier)} * p.n + column;
 
   const Floats<kRows> scales = p.scales != nullptr ? load<kRows>(p.scales + first_row) : filled<kRows>(1);
-  const Floats<kRows> sums = dots<T, Weight>(p.first, slot, first_row);
+  const Floats<kRows> sums = first_dots<T, Weight>(p, slot, first_row);
   const Floats<kRows> lora = p.has_lora() ? dots<T, T>(p.lora, slot, first_row) : filled<kRows>(0);
   float own = 0;
 #pragma unroll
@@ -71,8 +84,10 @@ __global__ __launch_bounds__(kWarps* kWarp, 6) void gemv_kernel(const GroupedMat
 Launch grouped_gemv(const Context& context, const GroupedMatmul& problem) {
   const dim3 blocks(problem.routes.slot_count, ceil_div(problem.n, kWarps * kRows));
   return with_type(problem.dtype, [&]<typename T>() {
-    return overlapping_launcher(context, problem.scales != nullptr ? gemv_kernel<T, int8_t> : gemv_kernel<T, T>,
-                                {blocks, kWarps * kWarp}, problem);
+    const auto kernel = problem.has_blocks()        ? gemv_kernel<T, BlockMatrix>
+                        : problem.scales != nullptr ? gemv_kernel<T, int8_t>
+                                                    : gemv_kernel<T, T>;
+    return overlapping_launcher(context, kernel, {blocks, kWarps * kWarp}, problem);
   });
 }
 

@@ -1,4 +1,5 @@
 #include "backends/cuda/experts/operands.cuh"
+#include "backends/cuda/quant/blocks.cuh"
 
 // Grouped matmuls for f32 and for odd sizes, bound by shared memory. A block has a tile of 128 × 32, and a thread 4 × 4
 // of it.
@@ -11,6 +12,7 @@ constexpr int kRows = SlotTile::kMostSlots;
 constexpr int kColumns = 32;
 constexpr int kSlice = 32;
 constexpr int kOwn = 4;
+constexpr int kCodesPerWord = packed_format(8).block;
 
 /// Of a tile's rows or columns. `element(i, k)` is 0 outside the matrix.
 template <int kCount>
@@ -24,6 +26,17 @@ struct Side {
       const int k = runs_along_k ? index % kSlice : index / kCount;
       values[k][i] = element(i, first_k + k);
     }
+  }
+
+  /// Likewise, of `rows` rows of blocks, which are whole slices.
+  __device__ void stage(int first_k, const BlockMatrix& blocks, int64_t first_row, int rows) {
+    static_assert(kCount * kSlice <= 8 * kThreads);
+    const int i = threadIdx.x % kCount;
+    const int k = threadIdx.x / kCount * 8;
+    if (k >= kSlice) return;
+    const Floats<8> weights = i < rows ? weights_at(blocks.type, blocks.row(first_row + i), first_k + k) : filled<8>(0);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) values[k + j][i] = weights[j];
   }
 
   alignas(16) float values[kSlice][kCount + kOwn];
@@ -70,25 +83,30 @@ __global__ __launch_bounds__(kThreads) void matmul_kernel(const GroupedMatmul p)
   const int left = blockIdx.y * kColumns;
   const int64_t first_row = int64_t{tile.expert} * p.n + left;
   Sums sums;
-  const auto add = [&](const GroupedMatmul::Product& product, bool are_codes) {
+  const auto add = [&](const GroupedMatmul::Product& product, bool are_codes, bool are_blocks) {
     const int length = product.x.columns;
-    const int64_t row_length = are_codes ? round_up(length, 4) : length;
+    const int64_t row_length = are_codes ? round_up(length, kCodesPerWord) : length;
     for (int first_k = 0; first_k < length; first_k += kSlice) {
       a.stage(first_k, true, [&](int row, int k) {
         return row < rows && k < length ? static_cast<float>(product.x.of<T>(tile.first + row)[k]) : 0;
       });
-      b.stage(first_k, !p.transposed, [&](int column, int k) -> float {
+      const auto weight = [&](int column, int k) -> float {
         if (left + column >= p.n || k >= length) return 0;
         const int64_t place = p.transposed ? (int64_t{tile.expert} * length + k) * p.n + left + column
                                            : (first_row + column) * row_length + k;
         return are_codes ? static_cast<const int8_t*>(product.matrices)[place] * p.scales[first_row + column]
                          : static_cast<float>(static_cast<const T*>(product.matrices)[place]);
-      });
+      };
+      if (are_blocks) {
+        b.stage(first_k, p.blocks, first_row, p.n - left);
+      } else {
+        b.stage(first_k, !p.transposed, weight);
+      }
       sums.add(a, b);
     }
   };
-  add(p.first, p.scales != nullptr);
-  add(p.lora, false);
+  add(p.first, p.scales != nullptr, p.has_blocks());
+  add(p.lora, false, false);
   sums.for_each(rows, p.n - left,
                 [&](int row, int column, float sum) { write_at<T>(p, tile.first + row, left + column, sum); });
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/quant/blocks.h"
 #include "backends/cuda/runtime/kernels.h"
 
 // What the kernels of a mixture of experts are given; graph/ops/experts.h has the words.
@@ -70,6 +71,7 @@ struct GroupedMatmul {
     return routes.slot_count / SlotTile::kMostSlots + std::min(routes.experts, routes.slot_count);
   }
   [[nodiscard]] constexpr bool has_lora() const { return lora.x.columns > 0; }
+  [[nodiscard]] constexpr bool has_blocks() const { return is_blocks(blocks.type); }
   /// Whether all rows are whole vectors of 8 elements.
   [[nodiscard]] constexpr bool is_aligned() const { return n % 8 == 0 && first.x.columns % 8 == 0; }
 
@@ -78,6 +80,8 @@ struct GroupedMatmul {
   Product first, lora;
   /// If not null, the first matrices are codes.
   const float* scales;
+  /// The first matrices again, if they are blocks.
+  BlockMatrix blocks;
   bool transposed;
   float factor;
   int n;

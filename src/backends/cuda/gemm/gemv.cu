@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "backends/cuda/gemm/gemv.cuh"
+#include "backends/cuda/quant/blocks.h"
 
 // A GEMV on the CUDA cores, for f32 and for odd lengths. Each warp normalizes x for itself.
 
@@ -88,6 +89,7 @@ Launch launch_for(const Context& context, const GemvProblem<T, Weight>& p) {
 }  // namespace
 
 Launch compile(Context& context, const op::FusedGemv& fused, const Instruction& call) {
+  if (is_blocks(call.inputs[op::Gemv::kMatrix].dtype)) return gemv_on_blocks(context, fused, call);
   if (Launch with_mma = gemv_on_tensor_cores(context, fused, call)) return with_mma;
   return with_type(call.inputs[op::Gemv::kX].dtype, [&]<typename T>() {
     return call.inputs[op::Gemv::kScales] ? launch_for(context, GemvProblem<T, int8_t>(fused, call))

@@ -3,7 +3,7 @@
 #include "backends/cuda/elementwise/gelu.cuh"
 #include "backends/cuda/runtime/overlap.cuh"
 
-// What the two GEMV kernels share. Both are bound by latency, and for the LM head by reading the
+// What the GEMV kernels share. All are bound by latency, and for the LM head by reading the
 // matrix. So a warp's first loads of it leave before the kernel waits for x, and in most layers those are all.
 
 namespace whelp::cuda {
@@ -40,7 +40,7 @@ struct GemvProblem {
         tokens(static_cast<int>(call.outputs[0].rows())),
         n(static_cast<int>(call.outputs[0].columns())),
         k(static_cast<int>(call.inputs[Op::kX].columns())),
-        row_length(static_cast<int>(call.inputs[Op::kMatrix].columns())),
+        row_length(static_cast<int>(call.inputs[Op::kMatrix].row_bytes() / sizeof(Weight))),
         norm(fused.norm.value_or(op::LayerNorm{})),
         normed(fused.norm.has_value()),
         f32_result(call.outputs[0].dtype == DType::f32),
@@ -57,18 +57,21 @@ struct GemvProblem {
     if (norm_bias != nullptr && threadIdx.x * kWarp < k) prefetch(norm_bias + threadIdx.x * kWarp);
   }
 
-  /// By a whole warp.
-  template <int N>
+  /// By a whole warp, or a whole block.
+  template <int N, bool kByBlock = false>
   __device__ RowNorm norm_of(int token) const {
+    const int threads = kByBlock ? blockDim.x : kWarp;
+    const int thread = kByBlock ? threadIdx.x : threadIdx.x % kWarp;
     const auto mean_of = [&](auto term) {
       float sum = 0;
 #pragma unroll 4
-      for (int c = threadIdx.x % kWarp * N; c < k; c += kWarp * N) {
+      for (int c = thread * N; c < k; c += threads * N) {
         const Floats<N> values = load<N>(x_of(token) + c);
 #pragma unroll
         for (int i = 0; i < N; ++i) sum += term(values[i]);
       }
-      return lanes_sum(sum) / static_cast<float>(k);
+      if (kByBlock) __syncthreads();
+      return (kByBlock ? block_sum(sum) : lanes_sum(sum)) / static_cast<float>(k);
     };
     const float mean = norm.centered ? mean_of([](float value) { return value; }) : 0;
     return {mean, rsqrtf(mean_of([=](float value) { return (value - mean) * (value - mean); }) + norm.epsilon)};

@@ -3,8 +3,7 @@
 #include "backends/cuda/experts/problem.h"
 #include "backends/cuda/hopper/experts.h"
 #include "backends/cuda/mma/experts.h"
-#include "core/arithmetic.h"
-#include "graph/memory_planner.h"
+#include "backends/cuda/runtime/scratch.h"
 
 // Chooses the kernels of a grouped matmul. Only Hopper's have SwiGLU as an epilogue; after the others it is a pass.
 
@@ -25,18 +24,18 @@ class Lowering {
       : context_(context), fused_(fused), call_(call), problem_(problem_of(fused, call)), kernels_(fastest()) {
     const int64_t slots = problem_.routes.slot_count;
     if (kernels_ != Kernels::gemv) {
-      tiles_ = reserve({DType::i32, {problem_.most_tiles(), sizeof(SlotTile) / sizeof(int32_t)}});
+      tiles_ = scratch_.reserve({DType::i32, {problem_.most_tiles(), sizeof(SlotTile) / sizeof(int32_t)}});
     }
-    if (fused.thin_factor != 1) scaled_low_rank_ = reserve(call.inputs[Op::kLowRank]);
+    if (fused.thin_factor != 1) scaled_low_rank_ = scratch_.reserve(call.inputs[Op::kLowRank]);
     if (has_epilogue() && fused.finish == Op::Finish::swiglu_grad) {
-      partial_sums_ = reserve({DType::f32, {hopper::tiles_across(problem_), slots}});
+      partial_sums_ = scratch_.reserve({DType::f32, {hopper::tiles_across(problem_), slots}});
     }
     if (fused.finish == Op::Finish::swiglu) product_ = call.outputs[Op::kSecond];
     if (is_final()) product_ = call.outputs[Op::kY];
-    if (!product_ && !has_epilogue()) product_ = reserve({problem_.dtype, {slots, problem_.n}});
+    if (!product_ && !has_epilogue()) product_ = scratch_.reserve({problem_.dtype, {slots, problem_.n}});
   }
 
-  [[nodiscard]] int64_t scratch_bytes() const { return scratch_bytes_; }
+  [[nodiscard]] int64_t scratch_bytes() const { return scratch_.bytes(); }
 
   [[nodiscard]] Launch launch() const {
     GroupedMatmul problem = problem_;
@@ -64,6 +63,7 @@ class Lowering {
             .first = {{x, routes, fused.matmul.tokens == op::TokenSide::input}, pointer(matrices)},
             .lora = {{call.inputs[Op::kLowRank], routes, false}, pointer(call.inputs[Op::kThinMatrices])},
             .scales = pointer<float>(call.inputs[Matmul::kScales]),
+            .blocks = is_blocks(matrices.dtype) ? BlockMatrix(matrices) : BlockMatrix(),
             .transposed = fused.matmul.transposed,
             .factor = fused.matmul.factor,
             .n = static_cast<int>(fused.matmul.transposed ? matrices.columns() : matrices.rows() / routes.experts)};
@@ -79,8 +79,8 @@ class Lowering {
     if (!p.is_aligned()) return Kernels::cuda_cores;
     if (!p.transposed && p.routes.slot_count <= p.routes.experts) return Kernels::gemv;
     if (size_of(p.dtype) != 2) return Kernels::cuda_cores;
-    const bool is_bare =
-        !call_.inputs[op::ExpertMatmul::kScales] && p.factor == 1 && !(is_final() && call_.outputs[Op::kY].accumulate);
+    const bool is_bare = is_float(call_.inputs[op::ExpertMatmul::kMatrices].dtype) && p.factor == 1 &&
+                         !(is_final() && call_.outputs[Op::kY].accumulate);
     return context_.is_hopper && p.dtype == DType::bf16 && p.n >= kFewestForHopper && is_bare ? Kernels::hopper
                                                                                               : Kernels::mma;
   }
@@ -89,12 +89,6 @@ class Lowering {
     if (kernels_ != Kernels::hopper) return false;
     return problem_.transposed ? fused_.finish == Op::Finish::swiglu_grad
                                : fused_.finish == Op::Finish::swiglu && problem_.n % 16 == 0;
-  }
-
-  Operand reserve(const TensorType& type) {
-    const Address place{call_.scratch.buffer, call_.scratch.offset + scratch_bytes_};
-    scratch_bytes_ += round_up(type.bytes(), kTensorAlignment);
-    return {{type, type.bytes(), {place}}, true, true};
   }
 
   [[nodiscard]] Launch multiply(const GroupedMatmul& problem) const {
@@ -134,7 +128,7 @@ class Lowering {
   const Instruction& call_;
   GroupedMatmul problem_;
   Kernels kernels_;
-  int64_t scratch_bytes_ = 0;
+  Scratch scratch_{call_};
   Operand tiles_, scaled_low_rank_, partial_sums_, product_;
 };
 

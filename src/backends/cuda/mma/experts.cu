@@ -1,6 +1,7 @@
 #include "backends/cuda/experts/operands.cuh"
 #include "backends/cuda/mma/block_gemm.cuh"
 #include "backends/cuda/mma/experts.h"
+#include "backends/cuda/quant/blocks.cuh"
 
 // A block has one tile, and gathers its tokens' rows as it copies them.
 
@@ -40,6 +41,28 @@ __device__ void add_product(BlockGemm<T, Tile, false, kTransposed>& gemm, const 
   });
 }
 
+/// As add_product, where each thread decodes one run of each slice. Rows of blocks are whole slices.
+template <typename T>
+__device__ void add_blocks(BlockGemm<T, WideTile, false, false>& gemm, const GroupedMatmul& p, const SlotTile& tile,
+                           int left) {
+  using Gemm = BlockGemm<T, WideTile, false, false>;
+  constexpr int kRun = 16;
+  static_assert(WideTile::kSlice == 2 * kRun && WideTile::kColumns == kGemmThreads / 2);
+  const int k = p.first.x.columns;
+  const int own_row = threadIdx.x / 2;
+  const int own_k = threadIdx.x % 2 * kRun;
+  const std::byte* const row = p.blocks.row(int64_t{tile.expert} * p.n + min(left + own_row, p.n - 1));
+  const typename Gemm::A::template Sources<T> x(tile.end - tile.first,
+                                                [&](int slot) { return p.first.x.of<T>(tile.first + slot); });
+  gemm.add(k, [&](int first_k, uint32_t a, uint32_t b) {
+    x.copy(a, first_k, k);
+    const Vector<T, kRun> weights = visit_blocks(p.blocks.type, [&]<typename Block>(Block) {
+      return cast<T>(BlockRun<kRun, Block>(row, first_k + own_k).quick_weights());
+    });
+    copy_words<T, kRun>(__cvta_shared_to_generic(b + own_row * Gemm::B::kPitch + own_k * sizeof(T)), &weights);
+  });
+}
+
 template <typename T, typename Weight, typename Tile, bool kTransposed>
 __global__ __launch_bounds__(kGemmThreads, Tile::kResidentBlocks) void matmul_kernel(const GroupedMatmul p) {
   const int across = (p.n + Tile::kColumns - 1) / Tile::kColumns;
@@ -50,7 +73,11 @@ __global__ __launch_bounds__(kGemmThreads, Tile::kResidentBlocks) void matmul_ke
 
   BlockGemm<T, Tile, false, kTransposed> gemm;
   static_assert(decltype(gemm)::kRows == SlotTile::kMostSlots);
-  add_product<T, Weight>(gemm, p.first, tile, left, p.n);
+  if constexpr (std::is_same_v<Weight, BlockMatrix>) {
+    add_blocks<T>(gemm, p, tile, left);
+  } else {
+    add_product<T, Weight>(gemm, p.first, tile, left, p.n);
+  }
   if constexpr (std::is_same_v<Weight, int8_t>) {
     gemm.for_each_pair(rows, p.n - left, [&](int, int column, float& first, float& second) {
       const Floats<2> scales = load<2>(p.scales + int64_t{tile.expert} * p.n + left + column);
@@ -125,6 +152,7 @@ Launch with_tile(DType dtype, int columns, Make make) {
 
 Launch grouped_matmul(const GroupedMatmul& problem) {
   return with_tile(problem.dtype, problem.n, [&]<typename T, typename Tile>() {
+    if (problem.has_blocks()) return launch_matmul<T, BlockMatrix, WideTile, false>(problem);
     if (problem.scales != nullptr) return launch_matmul<T, int8_t, WideTile, false>(problem);
     return problem.transposed ? launch_matmul<T, T, Tile, true>(problem) : launch_matmul<T, T, Tile, false>(problem);
   });

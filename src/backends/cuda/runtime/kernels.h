@@ -124,6 +124,8 @@ Launch compile(Context& context, const op::Dequantize& dequantize, const Instruc
 Launch compile(Context& context, const op::UnpackCodes& unpack, const Instruction& call);
 Launch compile(Context& context, const op::DequantizedMatmul& fused, const Instruction& call);
 Launch compile(Context& context, const op::IntegerMatmul& matmul, const Instruction& call);
+Launch compile(Context& context, const op::DequantizeBlocks&, const Instruction& call);
+Launch compile(Context& context, const op::QuantizedMatmul& matmul, const Instruction& call);
 
 int64_t scratch_bytes(Context& context, const op::SumRows&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::Matmul&, const Instruction& call);
@@ -166,5 +168,7 @@ int64_t scratch_bytes(Context& context, const op::RecurrentStep& step, const Ins
 int64_t scratch_bytes(Context& context, const op::NeuronSum&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::DequantizedMatmul&, const Instruction& call);
 int64_t scratch_bytes(Context& context, const op::QuantizeWeights&, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::QuantizedMatmul& matmul, const Instruction& call);
+int64_t scratch_bytes(Context& context, const op::FusedGemv& fused, const Instruction& call);
 
 }  // namespace whelp::cuda

@@ -8,11 +8,18 @@
 
 namespace whelp::cuda {
 
+/// For a kernel that has long work to do before it waits.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 /// Lets the next kernel start, and waits until all earlier ones are done. Before this, a kernel that was launched to
 /// overlap may read only what no kernel of its program writes, and may write nothing.
 __device__ inline void await_earlier_kernels() {
+  let_next_kernel_start();
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
 
 namespace whelp::cuda {
@@ -26,7 +27,8 @@ Event make_event(unsigned flags) {
 
 DeviceMemory allocate_device(int64_t bytes) {
   void* memory = nullptr;
-  check(cudaMalloc(&memory, bytes), fmt::format("allocating {} bytes", bytes).c_str());
+  // Blocks are read in aligned chunks of 16 bytes, of which the last may be partly theirs.
+  check(cudaMalloc(&memory, round_up(bytes, 16)), fmt::format("allocating {} bytes", bytes).c_str());
   return DeviceMemory(static_cast<std::byte*>(memory));
 }
 

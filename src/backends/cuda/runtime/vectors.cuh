@@ -178,9 +178,13 @@ inline Geometry threads_for(int64_t count) {
   return {static_cast<unsigned>(ceil_div(count, kThreads)), kThreads};
 }
 
+/// It never lowers a kernel's limit, since one CUDA graph may have launches of several sizes.
 template <typename... Parameters>
 void reserve_shared_memory(void (*kernel)(Parameters...), const Geometry& geometry) {
   if (geometry.shared_bytes == 0) return;
+  cudaFuncAttributes compiled{};
+  check(cudaFuncGetAttributes(&compiled, kernel), "describing a kernel");
+  if (geometry.shared_bytes <= compiled.maxDynamicSharedSizeBytes) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, geometry.shared_bytes),
         "reserving shared memory");
 }

@@ -1,6 +1,7 @@
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
+#include "backends/cuda/quant/blocks.h"
 #include "backends/cuda/runtime/vectors.cuh"
 #include "graph/memory_planner.h"
 
@@ -159,6 +160,7 @@ Launch scatter(const ScatterPlan& plan, const Operand& dy, const Operand& dtable
 Launch compile(Context&, const op::Embedding&, const Instruction& call) {
   const Operand& table = call.inputs[0];
   const Operand& y = call.outputs[0];
+  if (is_blocks(table.dtype)) return look_up_blocks(table, call.inputs[1], y);
   return with_vectors(y.dtype, y.columns(), [&]<typename T, int N>() {
     return launcher(gather_kernel<T, N>, threads_for(y.elements() / N), pointer<T>(table),
                     pointer<int32_t>(call.inputs[1]), pointer<T>(y), table.rows(), y.elements(), y.columns());
