@@ -16,12 +16,6 @@ bool is_file(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
-bool is_plain_path(std::string_view path) {
-  return !path.empty() && std::ranges::all_of(std::views::split(path, '/'), [](const auto& part) {
-    return is_plain_name(std::string_view(part.begin(), part.end()));
-  });
-}
-
 std::string folder_name(std::string_view repository, RepositoryKind kind) {
   std::string name = fmt::format("{}--{}", kind == RepositoryKind::kModel ? "models" : "datasets", repository);
   if (const size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
@@ -38,6 +32,12 @@ bool is_plain_name(std::string_view name) {
          std::ranges::all_of(name, is_plain);
 }
 
+bool is_plain_path(std::string_view path) {
+  return !path.empty() && std::ranges::all_of(std::views::split(path, '/'), [](const auto& part) {
+    return is_plain_name(std::string_view(part.begin(), part.end()));
+  });
+}
+
 bool is_hexadecimal(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string::npos;
 }
@@ -45,10 +45,21 @@ bool is_hexadecimal(std::string_view text, size_t digits) {
 std::optional<HubName> HubName::parse(std::string_view text) {
   const size_t at = text.find('@');
   HubName name{std::string(text.substr(0, at)), std::string(at == std::string::npos ? "main" : text.substr(at + 1))};
+  for (std::string* part : {&name.repository, &name.revision}) {
+    const size_t colon = part->find(':');
+    if (colon == std::string::npos || !name.tag.empty()) continue;
+    name.tag = part->substr(colon + 1);
+    part->resize(colon);
+    if (!is_plain_name(name.tag)) return {};
+  }
   // The cache spells the slash as "--".
   if (std::ranges::count(name.repository, '/') > 1 || name.repository.find("--") != std::string::npos) return {};
   if (!is_plain_path(name.repository) || !is_plain_path(name.revision)) return {};
   return name;
+}
+
+std::string HubName::at(std::string_view other_revision) const {
+  return fmt::format("{}{}{}@{}", repository, tag.empty() ? "" : ":", tag, other_revision);
 }
 
 HubCache::HubCache(const fs::path& cache, std::string_view repository, RepositoryKind kind)

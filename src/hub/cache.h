@@ -14,12 +14,19 @@ struct HubName {
   /// Nothing if it cannot be one.
   static std::optional<HubName> parse(std::string_view text);
 
+  /// As in "org/name:Q4_K_M@revision".
+  [[nodiscard]] std::string at(std::string_view other_revision) const;
+
   std::string repository;
   std::string revision;
+  /// Chooses one of its GGUF files; may be empty.
+  std::string tag;
 };
 
 /// Letters, digits, '_', '-' and '.', with no '.' at either end: it cannot lead out of a folder.
 bool is_plain_name(std::string_view name);
+/// Such names with slashes between them.
+bool is_plain_path(std::string_view path);
 bool is_hexadecimal(std::string_view text, size_t digits);
 inline bool is_commit(std::string_view text) { return is_hexadecimal(text, 40); }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <fstream>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "core/error.h"
@@ -160,20 +161,33 @@ auto HubClient::persist(int attempts, const auto& call) {
   }
 }
 
-std::string HubClient::list_data_set(std::string_view revision, int attempts) {
-  return persist(attempts, [&] {
+RemoteListing HubClient::list(std::string_view revision, int attempts) {
+  const bool is_model = kind_ == RepositoryKind::kModel;
+  const std::string text = persist(attempts, [&] {
     std::string json;
-    HttpRequest request{
-        fmt::format("{}/api/datasets/{}/revision/{}", endpoint_, repository_, percent_encoded(revision))};
+    HttpRequest request{fmt::format("{}/api/{}/{}/revision/{}", endpoint_, is_model ? "models" : "datasets",
+                                    repository_, percent_encoded(revision))};
     request.on_body = [&](const HttpResponse& /*response*/, std::string_view piece) {
       json += piece;
       if (std::ssize(json) > kMaxJsonBytes) throw NetworkError("the list of its files is too long", false);
     };
     if (follow(request, [](const HttpResponse&) { return true; }).status / 100 != 2) {
-      throw HubDenial("the hub has no such data set or revision (HTTP 404); check the spelling");
+      throw HubDenial(fmt::format("the hub has no such {} or revision (HTTP 404); check the spelling",
+                                  is_model ? "model" : "data set"));
     }
     return json;
   });
+  const nlohmann::json answer = parse_json_object(text, "the hub's list of " + quote(repository_));
+  const nlohmann::json& commit = member(answer, "sha");
+  if (!commit.is_string() || !is_commit(commit.get<std::string>()) || (is_commit(revision) && commit != revision)) {
+    throw NetworkError(
+        fmt::format("the server gives {} as its commit, so it does not seem to be a hub", excerpt(commit)), false);
+  }
+  RemoteListing listing{commit.get<std::string>()};
+  for (const nlohmann::json& sibling : member(answer, "siblings")) {
+    if (const nlohmann::json& name = member(sibling, "rfilename"); name.is_string()) listing.files.push_back(name);
+  }
+  return listing;
 }
 
 RemoteFile HubClient::describe(std::string_view revision, std::string_view file, int attempts) {

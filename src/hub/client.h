@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "hub/cache.h"
 #include "hub/http.h"
@@ -28,6 +29,13 @@ struct RemoteFile {
   int64_t bytes = -1;
 };
 
+/// What the hub says of a revision.
+struct RemoteListing {
+  std::string commit;
+  /// As the hub spells them, so they may not be safe in a path.
+  std::vector<std::string> files;
+};
+
 /// Asks for one repository's files by their /resolve/ URLs, which is all that some mirrors serve. It throws
 /// NetworkError once it has given up trying.
 class HubClient {
@@ -35,8 +43,8 @@ class HubClient {
   HubClient(const HubSettings& settings, const HubCallbacks& callbacks, std::string repository,
             RepositoryKind kind = RepositoryKind::kModel);
 
-  /// The JSON in which the hub's API gives a data set's commit and files.
-  std::string list_data_set(std::string_view revision, int attempts);
+  /// Asks the hub's API.
+  RemoteListing list(std::string_view revision, int attempts);
   RemoteFile describe(std::string_view revision, std::string_view file, int attempts);
   /// Puts the file among the cache's blobs, unless it is there.
   void download(const RemoteFile& file, const HubCache& cache);

@@ -54,7 +54,8 @@ HubData::Address HubData::Address::parse(std::string_view url) {
     name.replace(at, kSlash.size(), "/");
   }
   const std::optional<HubName> parsed = HubName::parse(name);
-  if (kind != "datasets" || !parsed) refuse("{} is no name of a data set, which is hf://datasets/org/name", quote(url));
+  if (kind != "datasets" || !parsed || !parsed->tag.empty())
+    refuse("{} is no name of a data set, which is hf://datasets/org/name", quote(url));
   return {*parsed, std::string(rest.substr(0, rest.find_last_not_of('/') + 1))};
 }
 
@@ -85,9 +86,9 @@ void HubData::find_commit() {
   const bool has_copy = !commit_.empty() && fs::exists(cache_.listing(commit_), ignored);
   if (has_copy && (settings_.offline || is_commit(revision))) return;
 
-  std::string json;
+  RemoteListing listing;
   try {
-    json = client().list_data_set(revision, has_copy ? 1 : settings_.attempts);
+    listing = client().list(revision, has_copy ? 1 : settings_.attempts);
   } catch (const HubDenial& denial) {
     if (!has_copy) throw;
     return notify(callbacks_.on_notice, "using the cached copy of {}, as {}", quote(url_), denial);
@@ -96,16 +97,12 @@ void HubData::find_commit() {
     return notify(callbacks_.on_notice, "using the cached copy of {}, as the hub cannot be reached ({})", quote(url_),
                   failure);
   }
-  const nlohmann::json listing = parse_json_object(json, "the hub's list of " + quote(url_));
-  const nlohmann::json& commit = member(listing, "sha");
-  if (!commit.is_string() || !is_commit(commit.get<std::string>()) || (is_commit(revision) && commit != revision)) {
-    throw NetworkError(
-        fmt::format("the server gives {} as its commit, so it does not seem to be a hub", excerpt(commit)), false);
-  }
-  if (has_copy && commit == commit_) return;
-  commit_ = commit;
+  if (has_copy && listing.commit == commit_) return;
+  commit_ = listing.commit;
+  nlohmann::json siblings = nlohmann::json::array();
+  for (const std::string& file : listing.files) siblings.push_back({{"rfilename", file}});
   create_folder(cache_.listing(commit_).parent_path());
-  write_json(cache_.listing(commit_), {{"siblings", member(listing, "siblings")}});
+  write_json(cache_.listing(commit_), {{"siblings", siblings}});
   cache_.remember(revision, commit_);
 }
 

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/mentions.h"
 #include "hub/client.h"
+#include "hub/gguf_choice.h"
 #include "io/files.h"
 #include "io/json.h"
 #include "io/messages.h"
@@ -70,6 +71,22 @@ std::string gather(ModelFiles wanted, const fs::path& snapshot, const Obtain& ob
   return has_config ? "model.safetensors" : "config.json";
 }
 
+/// Tells whether the hub has the file.
+bool download(HubClient& client, const HubCache& cache, const std::string& commit, std::string_view file,
+              int attempts) {
+  if (cache.has(commit, file)) return true;
+  if (cache.lacks(commit, file)) return false;
+  const RemoteFile remote = client.describe(commit, file, attempts);
+  if (remote.etag.empty()) {
+    // A mirror's bare 404 may only mean that it does not carry the file.
+    if (!remote.commit.empty()) cache.note_lack(commit, file);
+    return false;
+  }
+  client.download(remote, cache);
+  cache.link(commit, file, remote.etag);
+  return true;
+}
+
 /// Brings the cache up to date, and gives the snapshot. If it `is_brief`, it does not wait for a hub that is away.
 fs::path fetch(const HubName& name, ModelFiles wanted, const HubCache& cache, bool is_brief,
                const HubCallbacks& callbacks, const HubSettings& settings) {
@@ -83,17 +100,7 @@ fs::path fetch(const HubName& name, ModelFiles wanted, const HubCache& cache, bo
   // From here on the commit is named, since a branch may move between two files.
   const std::string& commit = probed.commit;
   const std::string missing = gather(wanted, cache.snapshot(commit), [&](std::string_view file) {
-    if (cache.has(commit, file)) return true;
-    if (cache.lacks(commit, file)) return false;
-    const RemoteFile remote = client.describe(commit, file, settings.attempts);
-    if (remote.etag.empty()) {
-      // A mirror's bare 404 may only mean that it does not carry the file.
-      if (!remote.commit.empty()) cache.note_lack(commit, file);
-      return false;
-    }
-    client.download(remote, cache);
-    cache.link(commit, file, remote.etag);
-    return true;
+    return download(client, cache, commit, file, settings.attempts);
   });
   if (missing.empty()) {
     // Only now, so that an update that breaks off leaves the old copy in use.
@@ -108,11 +115,54 @@ fs::path fetch(const HubName& name, ModelFiles wanted, const HubCache& cache, bo
           quote(name.repository), pickle);
     }
   }
-  refuse("{} on the hub has no {}, which whelp needs", quote(name.repository), quote(missing));
+  refuse("{} on the hub has no {}, which whelp needs{}", quote(name.repository), quote(missing),
+         missing == "config.json" ? "; of GGUF files, choose one as in 'org/name:Q4_K_M'" : "");
+}
+
+/// Likewise for a name with a tag, and gives the first file.
+fs::path fetch_gguf(const HubName& name, const HubCache& cache, bool is_brief, const HubCallbacks& callbacks,
+                    const HubSettings& settings) {
+  HubClient client(settings, callbacks, name.repository);
+  const auto [commit, all] = client.list(name.revision, is_brief ? 1 : settings.attempts);
+  const std::vector<std::string> files = choose_gguf(all, name.tag);
+  if (files.empty()) {
+    refuse("{} on the hub has no GGUF file for {}; it has {}", quote(name.repository), quote(name.tag),
+           describe_ggufs(all));
+  }
+  for (const std::string& file : files) {
+    if (download(client, cache, commit, file, settings.attempts)) continue;
+    refuse("{} on the hub has no {}, which whelp needs", quote(name.repository), quote(file));
+  }
+  cache.remember(name.revision, commit);
+  return cache.snapshot(commit) / files.front();
+}
+
+/// What the cache has of a model.
+struct Copy {
+  fs::path path;
+  /// Empty if it is whole.
+  std::string missing;
+};
+
+Copy find_copy(const HubName& name, ModelFiles wanted, const HubCache& cache, const std::string& commit) {
+  if (commit.empty()) return {.missing = "it"};
+  const fs::path snapshot = cache.snapshot(commit);
+  const auto is_cached = [&](std::string_view file) { return cache.has(commit, file); };
+  if (name.tag.empty()) return {snapshot, gather(wanted, snapshot, is_cached)};
+
+  std::vector<std::string> present;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(snapshot, ignored)) {
+    present.push_back(entry.path().lexically_relative(snapshot).string());
+  }
+  const std::vector<std::string> files = choose_gguf(present, name.tag);
+  if (files.empty()) return {.missing = "it"};
+  const auto missing = std::ranges::find_if_not(files, is_cached);
+  return {snapshot / files.front(), missing == files.end() ? "" : *missing};
 }
 
 bool names_a_file(std::string_view model) {
-  constexpr std::array kEndings = {".safetensors", ".json", ".bin", ".pt", ".toml"};
+  constexpr std::array kEndings = {".safetensors", ".gguf", ".json", ".bin", ".pt", ".toml"};
   return std::ranges::any_of(kEndings, [&](const char* ending) { return model.ends_with(ending); });
 }
 
@@ -125,17 +175,16 @@ fs::path locate_model(std::string_view model, ModelFiles wanted, const HubCallba
   if (error) refuse("cannot read {}: {}", quote_path(model), error.message());
   const std::string no_path = fmt::format("there is no file or folder {}", quote_path(model));
   const std::optional<HubName> name = HubName::parse(model);
-  if (!name || names_a_file(model))
-    refuse("{}; give a model's folder, or its name on the hub as in 'org/name'", no_path);
+  if (!name || (name->tag.empty() && names_a_file(model)))
+    refuse("{}; give a model's folder or GGUF file, or its name on the hub as in 'org/name'", no_path);
   if (settings.cache.empty()) refuse("{}, and no place for downloads; set HF_HOME", no_path);
 
   const HubCache cache(settings.cache, name->repository);
   const std::string known = cache.commit_of(name->revision);
-  const auto is_cached = [&](std::string_view file) { return cache.has(known, file); };
-  const std::string missing = known.empty() ? "it" : gather(wanted, cache.snapshot(known), is_cached);
+  const auto [copy, missing] = find_copy(*name, wanted, cache, known);
   const bool has_copy = missing.empty();
   if (settings.offline) {
-    if (has_copy) return cache.snapshot(known);
+    if (has_copy) return copy;
     refuse("{}, and the cache of hub models {} lacks {}; check the spelling, or unset HF_HUB_OFFLINE to download it",
            no_path, quote_path(settings.cache), missing);
   }
@@ -144,7 +193,9 @@ fs::path locate_model(std::string_view model, ModelFiles wanted, const HubCallba
   const fs::path parent = fs::path(name->repository).parent_path();
   const bool seems_local = known.empty() && fs::is_directory(parent, error);
   try {
-    return fetch(*name, wanted, cache, has_copy || seems_local, callbacks, settings);
+    const bool is_brief = has_copy || seems_local;
+    return name->tag.empty() ? fetch(*name, wanted, cache, is_brief, callbacks, settings)
+                             : fetch_gguf(*name, cache, is_brief, callbacks, settings);
   } catch (const HubDenial& denial) {
     if (!has_copy) refuse("{}, and {}", no_path, denial);
     notify(callbacks.on_notice, "using the cached copy of {}, as {}", quote(model), denial);
@@ -158,7 +209,13 @@ fs::path locate_model(std::string_view model, ModelFiles wanted, const HubCallba
     notify(callbacks.on_notice, "using the cached copy of {}, as the hub cannot be reached ({})", quote(model),
            failure);
   }
-  return cache.snapshot(known);
+  return copy;
+}
+
+std::string pinned_name(const HubName& name, const fs::path& located) {
+  fs::path snapshot = located;
+  while (snapshot.has_relative_path() && !is_commit(snapshot.filename().string())) snapshot = snapshot.parent_path();
+  return name.at(snapshot.filename().string());
 }
 
 }  // namespace whelp

@@ -27,7 +27,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         hub = self.server
-        name = self.path.rsplit("/", 1)[-1]
+        name = "listing" if self.path.startswith("/api/models/") else self.path.rsplit("/", 1)[-1]
         hub.requests.append({"method": self.command, "path": unquote(self.path), "name": name, **self.headers})
         reply = hub.reply(name, self.headers.get("Range"))
         hub.tamper(self.command, name, reply)
@@ -60,10 +60,14 @@ class Hub(ThreadingHTTPServer):
         """Clients hang up on purpose."""
 
     def reply(self, name, wanted):
+        if name == "listing":
+            listing = {"sha": self.commit, "siblings": [{"rfilename": file} for file in self.files]}
+            return {"status": 200, "body": json.dumps(listing).encode()}
+        name = next((file for file in self.files if file.endswith(f"/{name}")), name)
         if name not in self.files:
             return {"status": 404, "body": b"no", "X-Repo-Commit": self.commit, "X-Error-Code": "EntryNotFound"}
         body = self.files[name]
-        digest = (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(body).hexdigest()
+        digest = (hashlib.sha256 if name.endswith((".safetensors", ".gguf")) else hashlib.sha1)(body).hexdigest()
         reply = {"status": 200, "body": body, "X-Repo-Commit": self.commit, "ETag": f'"{digest}"'}
         if wanted:
             start = int(wanted.removeprefix("bytes=").rstrip("-"))
@@ -157,6 +161,49 @@ def test_only_wanted_files_are_fetched(hub, locate):
     assert "has no '2.safetensors'" in locate("fewer", status=2)
     hub.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"a"}
     assert contents(locate("adapter")) == hub.files
+
+
+SHARDS = [f"Q8_0/wolf-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+GGUFS = ["wolf-Q4_K_M.gguf", "wolf-UD-Q4_K_M.gguf", "wolf.f16.gguf", "wolf-BF16.gguf", "mmproj-F16.gguf", *SHARDS]
+
+
+def test_a_tag_chooses_a_gguf_file_or_its_shards(hub, locate, cache):
+    hub.files = {name: name.encode() for name in [*GGUFS, "../up-Q2_K.gguf"]}
+    snapshot = cache / "models--den--wolf" / "snapshots" / COMMIT
+    assert locate(f"{NAME}:q4_k_m") == snapshot / GGUFS[0]
+    assert list(contents(snapshot)) == GGUFS[:1]
+    assert locate(f"{NAME}:UD-Q4_K_M@{COMMIT}") == snapshot / GGUFS[1]
+    assert locate(f"{NAME}@main:F16") == snapshot / GGUFS[2]
+    assert locate(f"{NAME}:Q8_0") == snapshot / SHARDS[0]
+    assert (snapshot / SHARDS[1]).read_text() == SHARDS[1]
+    assert "no GGUF file for 'Q2_K'; it has wolf-BF16.gguf, " in locate(f"{NAME}:Q2_K", status=2)
+    assert "as in 'org/name:Q4_K_M'" in locate(NAME, status=2)
+
+    hub.change(None, "listing", status=503)
+    assert locate(f"{NAME}:Q8_0") == snapshot / SHARDS[0]
+    assert "using the cached copy" in locate.said
+    assert locate(f"{NAME}:Q4_K_M", HF_HUB_OFFLINE="1") == snapshot / GGUFS[0]
+    (snapshot / SHARDS[1]).unlink()
+    assert f"lacks {SHARDS[1]}" in locate(f"{NAME}:Q8_0", status=2, HF_HUB_OFFLINE="1")
+
+
+def test_a_tag_that_fits_two_models_is_refused(hub, locate):
+    hub.files = {"pup-Q4_0.gguf": b"small", "wolf-Q4_0.gguf": b"large"}
+    assert "both 'pup-Q4_0.gguf' and 'wolf-Q4_0.gguf'" in locate(f"{NAME}:Q4_0", status=2)
+    assert locate(f"{NAME}:wolf-Q4_0.gguf").read_bytes() == b"large"
+
+
+def test_a_run_pins_the_commit_of_its_gguf_file(whelp, hub, new_run, tmp_path):
+    base, run = new_run("base", steps=6), new_run(layers=None, heads=None, width=None, steps=6)
+    whelp(*base.args())
+    whelp("export", base.out, "--format", "gguf", "--quant", "q8_0", "--out", tmp_path / "a.gguf")
+    hub.files = {"wolf-Q8_0.gguf": (tmp_path / "a.gguf").read_bytes()}
+    env = {"HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
+    whelp(*run.args(model=f"{NAME}:Q8_0", lora=2, device="cpu"), env=env)
+    config = json.loads((run.out / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == (f"{NAME}:Q8_0", COMMIT)
+    flags = ("--prompt", "the", "--device", "cpu")
+    assert whelp.json("generate", run.out, *flags, env=env | {"HF_HUB_OFFLINE": "1"})["ids"]
 
 
 def test_pickles_are_refused_by_name(hub, locate):

@@ -31,7 +31,7 @@ bool names_moved_files(std::string_view setting, const SettingValue& given, cons
 
 bool names_same_snapshot(const std::string& given, const std::string& stored) {
   const std::optional<HubName> name = is_hub_name(given) ? HubName::parse(given) : std::nullopt;
-  return name && !is_commit(name->revision) && stored.starts_with(name->repository + '@');
+  return name && !is_commit(name->revision) && stored.starts_with(name->at(""));
 }
 
 std::vector<std::filesystem::path> stored_data(const SettingsFile& stored) {
