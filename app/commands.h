@@ -33,7 +33,7 @@ struct Positional {
 
 /// Of the commands that run a model.
 constexpr const char* kModelHelp =
-    "A folder, such as the --out of a run, a name on the Hugging Face hub, or a packed file";
+    "A folder, such as the --out of a run, a GGUF or packed file, or a name on the Hugging Face hub";
 
 constexpr const char* kDataHelp =
     "Files of text, rows or tokens, folders, hf://datasets/org/name, or - for standard input";

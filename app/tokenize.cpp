@@ -36,8 +36,7 @@ ExitStatus run_tokenize(const Arguments& arguments) {
 Command tokenize_command() {
   return {.name = "tokenize",
           .summary = "Turn a text into a model's token ids",
-          .positionals = {{"MODEL",
-                           "A folder with a tokenizer, such as the --out of a run, or a name on the Hugging Face hub"},
+          .positionals = {{"MODEL", "A folder with a tokenizer, a GGUF file, or a name on the Hugging Face hub"},
                           {"FILE", "A text, whose bytes are taken as they are, or - for standard input"}},
           .flags = {{"split-special-tokens", "", "Keep text that spells a special token as text"},
                     {"bare", "", "Leave out the tokens that the tokenizer puts before and after a text"},

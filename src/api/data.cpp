@@ -12,6 +12,7 @@
 #include "data/batches/split.h"
 #include "data/tokens/preview.h"
 #include "data/tokens/row_view.h"
+#include "io/gguf_file.h"
 #include "io/json.h"
 #include "io/messages.h"
 #include "models/registry.h"
@@ -20,7 +21,7 @@
 #include "train/config/settings_table.h"
 #include "train/run/fine_tuning.h"
 #include "train/run/long_rows.h"
-#include "weights/folder_source.h"
+#include "weights/model_store.h"
 
 namespace whelp {
 namespace {
@@ -36,8 +37,9 @@ SettingValues checked_data_settings(const SettingValues& values) {
 }
 
 /// An adapter has no config of its own, and a tokenizer may come alone.
-int64_t positions_in(const fs::path& folder) {
-  const fs::path path = folder / kConfigFile;
+int64_t positions_in(const fs::path& model) {
+  if (is_gguf_file(model)) return ModelStore(model).architecture().context();
+  const fs::path path = model / kConfigFile;
   if (!fs::exists(path)) return kNoLimit;
   const nlohmann::json config = read_json_object(path);
   for (const char* key : {"max_position_embeddings", "n_positions"}) {

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "graph/graph.h"
 #include "models/gguf_layout.h"
 #include "models/multimodal.h"
 #include "whelp/nn.h"
@@ -19,6 +21,7 @@
 namespace whelp {
 
 class ConfigReader;
+class GgufKeys;
 
 /// What a family makes of one config.json.
 struct ModelSpec {
@@ -31,6 +34,8 @@ struct ModelSpec {
   std::function<SettingValues(const SettingValues& given)> inherited_settings;
   /// How the names begin of tensors that its files may have and nothing computes with. A saved model carries them on.
   std::vector<std::string> carried;
+  /// Parameter::file_columns, by how the names of parameters end.
+  std::vector<std::pair<std::string, Parameter::ColumnOrder>> file_columns;
 };
 
 /// A setting of runs that only some families have. Those that share one declare it alike.
@@ -59,6 +64,14 @@ struct Family {
     std::map<std::string_view, std::string_view> namesakes;
   };
 
+  /// How it is read from GGUF. Tensors need nothing here, since their GgufLayout is inverted.
+  struct FromGguf {
+    /// general.architecture. Of the families that write one, only one reads it.
+    std::string_view architecture;
+    /// Gives the config.json that a file stands for, but for its model_type.
+    nlohmann::json (*config)(GgufKeys& keys) = nullptr;
+  };
+
   /// In config.json, and as the setting `architecture`.
   std::string model_type;
   /// For people.
@@ -71,6 +84,7 @@ struct Family {
   std::function<ModelSpec(ConfigReader& file)> read;
   /// If it is also published with towers.
   std::optional<Multimodal> multimodal;
+  FromGguf from_gguf;
 
   /// A run may lengthen a trained model's context, since no parameter depends on it.
   bool context_may_grow = false;

@@ -1,11 +1,13 @@
 #include "models/gguf_layout.h"
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 #include <utility>
 
 #include "core/error.h"
 #include "core/mentions.h"
+#include "graph/graph.h"
 #include "io/messages.h"
 
 namespace whelp {
@@ -26,6 +28,30 @@ struct NamePattern {
 };
 
 }  // namespace
+
+std::vector<int64_t> GgufLayout::Module::rows_taken(int64_t count) const {
+  std::vector<int64_t> taken = rows;
+  if (rows.empty()) {
+    taken.resize(count);
+    std::iota(taken.begin(), taken.end(), 0);
+  }
+  if (const int64_t head = interleaved_head; head != 0) {
+    for (int64_t& row : taken) row += (row % head) / 2 + (row % 2) * (head / 2) - row % head;
+  }
+  return taken;
+}
+
+Shape GgufLayout::Module::shape_for(const Parameter& parameter) const {
+  Shape own = parameter.shape;
+  if (parameter.hidden == HiddenLayout::inputs_by_outputs) std::ranges::reverse(own);
+  if (!rows.empty()) own = own.size() == 1 ? Shape{std::ssize(rows)} : Shape{std::ssize(rows), own.back()};
+  if (!columns.empty()) own.back() = std::ssize(columns);
+  if (shape.empty()) return own;
+  const TensorType taken{DType::f32, own};
+  const TensorType wanted{DType::f32, shape};
+  if (taken.elements() != wanted.elements()) fail("{} is {}, which cannot become {}", name, taken, wanted);
+  return shape;
+}
 
 GgufLayout::GgufLayout(std::string_view name, const nn::Sizes& sizes, int64_t intermediate_size)
     : architecture(name),

@@ -13,7 +13,9 @@
 
 namespace whelp {
 
-/// How llama.cpp wants a model: its metadata, and the name and form of each tensor.
+struct Parameter;
+
+/// How llama.cpp wants a model: its metadata, and the name and form of each tensor. Loading undoes the same forms.
 struct GgufLayout {
   /// What becomes of a module's weight and bias, or of one parameter.
   struct Module {
@@ -28,10 +30,17 @@ struct GgufLayout {
     std::vector<int64_t> rows, columns;
     /// If present, applied to each element, after the offset.
     std::function<float(float)> function;
+    /// What undoes it.
+    std::function<float(float)> inverse;
     /// If not empty, another shape for the same elements, from the outermost dimension.
     Shape shape;
     /// Like every vector, it is written in f32 whatever the matrices are.
     bool stays_f32 = false;
+
+    /// For each of the tensor's rows, which of a parameter's `count` it is.
+    [[nodiscard]] std::vector<int64_t> rows_taken(int64_t count) const;
+    /// The tensor's. A matrix has a row for each output.
+    [[nodiscard]] Shape shape_for(const Parameter& parameter) const;
   };
   /// A count is written as a u32.
   using Setting = std::variant<int64_t, float, bool, std::string, std::vector<int32_t>, std::vector<bool>>;

@@ -8,7 +8,9 @@
 
 #include "core/error.h"
 #include "io/json.h"
+#include "io/messages.h"
 #include "models/defined_model.h"
+#include "models/gguf_keys.h"
 
 namespace whelp {
 
@@ -78,6 +80,20 @@ std::vector<FamilySetting> family_settings() {
     }
   }
   return all;
+}
+
+nlohmann::json config_from_gguf(GgufKeys& keys) {
+  std::vector<std::string_view> known;
+  for (const Family& one : families()) {
+    if (one.from_gguf.config == nullptr) continue;
+    known.push_back(one.from_gguf.architecture);
+    if (known.back() != keys.architecture()) continue;
+    nlohmann::json config = one.from_gguf.config(keys);
+    config["model_type"] = one.model_type;
+    return config;
+  }
+  refuse("general.architecture is {}, but of GGUF files whelp runs only {}", quote(keys.architecture()),
+         fmt::join(known, ", "));
 }
 
 Architecture read_architecture(const nlohmann::json& config, std::string_view source, const NoticeCallback& on_notice,

@@ -23,6 +23,9 @@ std::vector<std::string_view> architecture_names();
 /// Those of all of them, each once.
 std::vector<FamilySetting> family_settings();
 
+/// The config.json that a GGUF file stands for. Refuses an architecture that no family reads.
+nlohmann::json config_from_gguf(GgufKeys& keys);
+
 /// `source` names the config.json in a refusal, and comes quoted. With a definition, it must be of that one.
 Architecture read_architecture(const nlohmann::json& config, std::string_view source,
                                const NoticeCallback& on_notice = {},

@@ -11,6 +11,7 @@
 #include "io/json.h"
 #include "io/messages.h"
 #include "models/registry.h"
+#include "text/files/gguf_vocabulary.h"
 #include "weights/expert_tensors.h"
 #include "weights/packed_ternary.h"
 
@@ -40,6 +41,11 @@ bool has(const fs::path& folder, const char* name) {
   if (has(folder, "pytorch_model.bin") || has(folder, "pytorch_model.bin.index.json")) {
     refuse("{} holds its weights as a pickle, which is never loaded because it can run code; save them as {}", name,
            kWeightsFile);
+  }
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    if (entry.path().extension() != ".gguf") continue;
+    refuse("{} is not a model folder; name one of its GGUF files, such as {}", name, quote_path(entry.path()));
   }
   refuse("{} is not a model folder: it has no {} and no {}", name, kWeightsFile, kShardIndexFile);
 }
@@ -201,10 +207,18 @@ void FolderSource::check_contents(std::span<const Parameter> parameters) const {
 
 }  // namespace
 
-bool has_model_weights(const fs::path& folder) { return has(folder, kWeightsFile) || has(folder, kShardIndexFile); }
+bool has_model_weights(const fs::path& model) {
+  return has(model, kWeightsFile) || has(model, kShardIndexFile) || is_gguf_file(model);
+}
 
-std::unique_ptr<Tokenizer> load_model_tokenizer(const std::filesystem::path& folder) {
-  return load_tokenizer(folder, [](std::string_view model_type) {
+fs::path lasting_path(const fs::path& model) {
+  if (!is_gguf_file(model)) return fs::canonical(model);
+  return fs::canonical(fs::absolute(model).parent_path()) / model.filename();
+}
+
+std::unique_ptr<Tokenizer> load_model_tokenizer(const fs::path& model) {
+  if (is_gguf_file(model)) return read_gguf_tokenizer(GgufFile(model));
+  return load_tokenizer(model, [](std::string_view model_type) {
     const Family* family = find_family(model_type);
     return family == nullptr ? std::string_view() : family->tokenizer_class;
   });

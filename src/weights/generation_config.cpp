@@ -9,13 +9,12 @@
 #include "io/files.h"
 #include "io/json.h"
 #include "io/messages.h"
+#include "text/files/tokenizer_settings.h"
 
 namespace whelp {
 namespace {
 
 using nlohmann::json;
-
-constexpr const char* kFile = "generation_config.json";
 
 /// Settings that would change which token comes next, each with the value that turns it off.
 json unsupported_settings() {
@@ -39,13 +38,13 @@ json unsupported_settings() {
 }  // namespace
 
 SamplingDefaults sampling_defaults(const Tokenizer& tokenizer, const NoticeCallback& on_notice) {
-  const auto file = tokenizer.info().files.find(kFile);
+  const auto file = tokenizer.info().files.find(kGenerationConfigFile);
   if (file == tokenizer.info().files.end()) return {};
-  const json config = parse_json_object(file->second, kFile);
+  const json config = parse_json_object(file->second, kGenerationConfigFile);
 
   const auto leave_out = [&](std::string_view key) {
     if (const json& value = member(config, key); !value.is_null()) {
-      notify(on_notice, "{} sets {} to {}, which whelp cannot follow: it generates without", kFile, key,
+      notify(on_notice, "{} sets {} to {}, which whelp cannot follow: it generates without", kGenerationConfigFile, key,
              excerpt(value));
     }
   };
@@ -75,11 +74,12 @@ SamplingDefaults sampling_defaults(const Tokenizer& tokenizer, const NoticeCallb
 }
 
 void inherit_generation_config(Tokenizer& tokenizer, const std::filesystem::path& base) {
+  const std::filesystem::path path = base / kGenerationConfigFile;
   std::error_code missing;
-  if (tokenizer.info().files.contains(kFile) || !std::filesystem::exists(base / kFile, missing)) return;
+  if (tokenizer.info().files.contains(kGenerationConfigFile) || !std::filesystem::exists(path, missing)) return;
   TokenizerInfo info = tokenizer.info();
-  info.files[kFile] = read_file(base / kFile, kMaxJsonBytes);
-  const json config = parse_json_object(info.files[kFile], quote_path(base / kFile));
+  const json config =
+      parse_json_object(info.files[kGenerationConfigFile] = read_file(path, kMaxJsonBytes), quote_path(path));
   std::vector<int32_t>& ends = info.roles.ends;
   for (const json& id : member(config, "eos_token_id")) {  // a lone number is a range of one
     const bool is_token = id.is_number_unsigned() && std::cmp_less(id.get<uint64_t>(), tokenizer.size());

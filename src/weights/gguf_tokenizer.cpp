@@ -1,7 +1,6 @@
 #include "weights/gguf_tokenizer.h"
 
 #include <algorithm>
-#include <array>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -9,6 +8,7 @@
 #include "core/mentions.h"
 #include "io/messages.h"
 #include "text/bpe/byte_level.h"
+#include "text/files/gguf_vocabulary.h"
 #include "text/unicode/utf8.h"
 
 namespace whelp {
@@ -18,20 +18,8 @@ using Style = Vocabulary::Style;
 
 Phrase advice() { return phrase("{} keeps the tokenizer as it is", option("format", "hf")); }
 
-/// llama.cpp stops at these whatever the file says.
-constexpr std::array<std::string_view, 5> kKnownEnds{"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",
-                                                     "<|eom_id|>"};
-
 int32_t type_code(TokenKind kind) {
-  switch (kind) {
-    case TokenKind::kUnknown: return 2;
-    case TokenKind::kSpecial: return 3;
-    case TokenKind::kAdded: return 4;
-    case TokenKind::kUnused: return 5;
-    case TokenKind::kByte: return 6;
-    case TokenKind::kNormal: break;
-  }
-  return 1;
+  return static_cast<int32_t>(std::ranges::find(kGgufTokenKinds, kind) - kGgufTokenKinds.begin()) + 1;
 }
 
 bool is_single_characters(const Vocabulary& vocabulary) {
@@ -113,18 +101,17 @@ void add_sentence_piece(GgufMetadata& metadata, const Vocabulary& vocabulary) {
   metadata.add_flag("tokenizer.ggml.add_space_prefix", vocabulary.prefix_space);
 }
 
-/// llama.cpp has no key for rstrip. In a model that is named after Phi-3, it gives it to all added tokens but three.
+/// See kPlainInPhi3.
 bool strips_as_phi3(const Vocabulary& vocabulary) {
-  constexpr std::array<std::string_view, 3> kPlain{"<unk>", "<s>", "<|endoftext|>"};
   size_t plain = 0;
   for (int32_t id = 0; id < std::ssize(vocabulary.tokens); ++id) {
     const TokenKind kind = vocabulary.kinds[id];
     if (kind != TokenKind::kSpecial && kind != TokenKind::kAdded && kind != TokenKind::kUnknown) continue;
-    const bool is_plain = std::ranges::count(kPlain, vocabulary.tokens[id]) > 0;
+    const bool is_plain = std::ranges::count(kPlainInPhi3, vocabulary.tokens[id]) > 0;
     if (is_plain == (std::ranges::count(vocabulary.right_stripping, id) > 0)) return false;
     plain += is_plain ? 1 : 0;
   }
-  return plain == kPlain.size() && std::ranges::count(vocabulary.tokens, "</s>") > 0;
+  return plain == kPlainInPhi3.size() && std::ranges::count(vocabulary.tokens, "</s>") > 0;
 }
 
 /// Given no EOS token, llama.cpp's BPEs stop at an id of their own choosing. No UTF-8 text holds the byte 0xFF.
@@ -140,14 +127,12 @@ std::vector<int32_t> stand_in_ends(const Vocabulary& vocabulary) {
 
 void add_ends(GgufMetadata& metadata, const Vocabulary& vocabulary, std::span<const int32_t> ends,
               const NoticeCallback& on_notice) {
-  constexpr std::array kKeys{"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id",
-                             "tokenizer.ggml.eom_token_id"};
   size_t used = 0;
   for (const int32_t id : ends) {
     const std::string_view spelling = vocabulary.tokens.at(id);
-    if (used > 0 && std::ranges::find(kKnownEnds, spelling) != kKnownEnds.end()) continue;
-    if (used < kKeys.size()) {
-      metadata.add_count(kKeys[used++], id);
+    if (used > 0 && std::ranges::find(kGgufKnownEnds, spelling) != kGgufKnownEnds.end()) continue;
+    if (used < kGgufEndKeys.size()) {
+      metadata.add_count(kGgufEndKeys[used++], id);
     } else {
       notify(on_notice, "GGUF has room for {} EOS tokens, so llama.cpp will not stop at {}", used, quote(spelling));
     }

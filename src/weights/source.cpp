@@ -19,7 +19,8 @@ void TensorSource::check(std::span<const Parameter> parameters) const {
                entry.key == kHeadKey ? " unless tie_word_embeddings is true" : "");
       }
       const TensorType found = type(entry.key);
-      if (is_float(entry.type.dtype) && is_float(found.dtype)) entry.type.dtype = found.dtype;
+      if (is_float(entry.type.dtype) && (is_float(found.dtype) || is_blocks(found.dtype)))
+        entry.type.dtype = found.dtype;
       if (found != entry.type) {
         refuse("{}: tensor {} is {}, but {} calls for {}", named.file, quote(entry.key), found, named.config,
                entry.type);

@@ -24,7 +24,7 @@ class TensorSource {
  public:
   struct Entry {
     std::string key;
-    /// A float type stands for any.
+    /// A float type stands for any, and for blocks.
     TensorType type;
   };
   /// As refusals name them.
@@ -78,6 +78,8 @@ class ModelSource : public TensorSource {
 
   /// Before the check, a format learns here which model its config describes.
   virtual void expect(const Architecture& /*model*/) {}
+  /// Those of the checked parameters that it has as blocks.
+  [[nodiscard]] virtual BlockTypes block_types(std::span<const Parameter> /*parameters*/) const { return {}; }
   /// See Architecture::carries. They can be fetched as long as this lasts.
   [[nodiscard]] virtual std::vector<TensorToWrite> carried() const { return {}; }
 };

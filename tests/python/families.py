@@ -191,7 +191,7 @@ def some_ids(sequences=2, length=19):
     return torch.randint(259, (sequences, length + 1), generator=torch.Generator().manual_seed(1))
 
 
-def probe(whelp, folder, ids, device=DEVICE, *mode):
+def probe(whelp, folder, ids, device=DEVICE, *mode, vocabulary=COMMON["vocab_size"]):
     """What tests/probe/main.cpp writes for one batch."""
     with tempfile.TemporaryDirectory() as scratch:
         batches, output = Path(scratch) / "ids", Path(scratch) / "results"
@@ -199,7 +199,7 @@ def probe(whelp, folder, ids, device=DEVICE, *mode):
         command = [whelp.program.with_name("whelp_probe"), folder, batches, output, device, *mode]
         subprocess.run(command, check=True, timeout=600)
         results = {name: tensor.clone() for name, tensor in load_file(output).items() if not name.startswith("weight.")}
-    return results | {"logits": results["logits"][:, : COMMON["vocab_size"]]}
+    return results | {"logits": results["logits"][:, :vocabulary]}
 
 
 def logits_of(model, ids):
@@ -224,7 +224,7 @@ def assert_close(actual, expected):
 def assert_same_logits(whelp, folder, model, ids=None, device=DEVICE):
     ids = some_ids() if ids is None else ids
     expected = logits_of(model, ids)
-    actual = probe(whelp, folder, ids, device, "logits")["logits"][:, : expected.shape[1]]
+    actual = probe(whelp, folder, ids, device, "logits", vocabulary=expected.shape[1])["logits"]
     assert_close({"logits": actual}, {"logits": expected})
 
 

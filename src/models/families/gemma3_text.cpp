@@ -5,12 +5,14 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "models/families/shared/layer_types.h"
 #include "models/families/shared/transformer.h"
 
 namespace whelp::family {
 namespace {
 
 constexpr const char* kActivation = "gelu_pytorch_tanh";
+constexpr int kUsualPeriod = 6;
 
 nn::Value block(const nn::Scope& scope, nn::Value x, const TransformerConfig& config, int layer) {
   const auto norm = [&](std::string_view name, const nn::Value& y) { return config_norm(scope / name, y, config); };
@@ -38,10 +40,14 @@ void add_gguf_windows(GgufLayout& layout, const TransformerConfig& config) {
                                                  {"rope.freq_base_swa", static_cast<float>(rope.theta)}});
 }
 
-GgufLayout gguf(const TransformerConfig& config) {
-  // llama.cpp has no key for the scale, and tells the 27B, which has another, by its layers.
+/// llama.cpp has no key for it, and tells the 27B, which has another, by its layers.
+int64_t gguf_query_scalar(int layers, int64_t width, int heads, int64_t head_size) {
   constexpr int kLayersOf27B = 62;
-  const int64_t query_scalar = config.layers == kLayersOf27B ? config.width / config.heads : config.head_size;
+  return layers == kLayersOf27B ? width / std::max(heads, 1) : head_size;
+}
+
+GgufLayout gguf(const TransformerConfig& config) {
+  const int64_t query_scalar = gguf_query_scalar(config.layers, config.width, config.heads, config.head_size);
   if (config.attention_scale != scale_for(query_scalar)) {
     refuse_gguf("gemma3", fmt::format("a query_pre_attn_scalar other than {}", query_scalar));
   }
@@ -58,6 +64,23 @@ GgufLayout gguf(const TransformerConfig& config) {
     if (name.ends_with("norm")) module.offset = config.norm_offset;
   }
   return layout;
+}
+
+nlohmann::json from_gguf(GgufKeys& keys) {
+  nlohmann::json config = transformer_from_gguf(keys);
+  config["query_pre_attn_scalar"] = gguf_query_scalar(keys.size("block_count"), keys.size("embedding_length"),
+                                                      keys.size("attention.head_count"), config["head_dim"]);
+  config["rope_local_base_freq"] = keys.number(keys.take("rope.freq_base_swa"), 1e4);
+  if (const double cap = keys.number("final_logit_softcapping", 0); cap != 0) config["final_logit_softcapping"] = cap;
+  const char* pattern = keys.take("attention.sliding_window_pattern");
+  const int window = keys.size(keys.take("attention.sliding_window"), 0);
+  config["sliding_window_pattern"] = window == 0 ? 1 : keys.size(pattern, kUsualPeriod);
+  if (window == 0) return config;
+  config["sliding_window"] = window;
+  if (keys.at(pattern).is_array()) {
+    config["layer_types"] = layer_types_where(keys.by_layer(pattern), 1, "sliding_attention");
+  }
+  return config;
 }
 
 ModelSpec read(ConfigReader& file) {
@@ -81,7 +104,7 @@ ModelSpec read(ConfigReader& file) {
   config.attention_scale =
       scale_for(file.positive_size("query_pre_attn_scalar", file.from_scratch() ? config.head_size : 256));
   config.soft_cap = read_soft_cap(file);
-  const int period = file.positive_size("sliding_window_pattern", 6);
+  const int period = file.positive_size("sliding_window_pattern", kUsualPeriod);
   config.windows = read_windows(file, config.layers, file.positive_size("sliding_window", 4096),
                                 [&](int layer) { return slides(layer, period); });
   file.expect("attn_logit_softcapping", {nullptr});
@@ -94,7 +117,7 @@ ModelSpec read(ConfigReader& file) {
 }  // namespace
 
 Family gemma3_text() {
-  Family family = transformer_family("gemma3_text", "Gemma 3", "Gemma3ForCausalLM", read);
+  Family family = transformer_family("gemma3_text", "Gemma 3", "Gemma3ForCausalLM", read, {"gemma3", from_gguf});
   family.multimodal = Multimodal{.model_type = "gemma3",
                                  .towers = {"vision_tower", "multi_modal_projector"},
                                  .nests_head = true,

@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "graph/ops.h"
 #include "models/config_values.h"
+#include "models/families/shared/layer_types.h"
 #include "models/families/shared/transformer.h"
 #include "nn/family_layers.h"
 
@@ -220,6 +221,39 @@ void read_per_layer_embeddings(ConfigReader& file, Config& config) {
   }
 }
 
+nlohmann::json from_gguf(GgufKeys& keys) {
+  nlohmann::json config = transformer_from_gguf(keys);
+  const std::vector<int> slides = keys.by_layer("attention.sliding_window_pattern");
+  const std::vector<int> kv_heads = keys.by_layer("attention.head_count_kv");
+  const std::vector<int> intermediate_sizes = keys.by_layer("feed_forward_length");
+  const auto first = [&](int mark) { return (std::ranges::find(slides, mark) - slides.begin()) % std::ssize(slides); };
+  const int shared = keys.size("attention.shared_kv_layers", 0);
+  const double cap = keys.number("final_logit_softcapping", 0);
+  const nlohmann::json sliding_rope{{"rope_type", "default"}, {"rope_theta", keys.number("rope.freq_base_swa", 1e4)}};
+  config.update({{"enable_moe_block", keys.size("expert_count", 0) > 0},
+                 {"layer_types", layer_types_where(slides, 1, "sliding_attention")},
+                 {"sliding_window", keys.size("attention.sliding_window")},
+                 {"global_head_dim", config["head_dim"]},
+                 {"head_dim", keys.size("attention.key_length_swa")},
+                 {"num_key_value_heads", kv_heads[first(1)]},
+                 {"num_global_key_value_heads", kv_heads.back()},
+                 {"attention_k_eq_v", !keys.has_tensor(fmt::format("blk.{}.attn_v.weight", first(0)))},
+                 {"num_kv_shared_layers", shared},
+                 {"intermediate_size", intermediate_sizes.front()},
+                 {"use_double_wide_mlp", intermediate_sizes.back() != intermediate_sizes.front()},
+                 {"hidden_size_per_layer_input", keys.size("embedding_length_per_layer_input", 0)},
+                 {"vocab_size_per_layer_input", keys.vocabulary()},
+                 {"final_logit_softcapping", cap == 0 ? nlohmann::json() : nlohmann::json(cap)},
+                 {"rope_scaling", nullptr},
+                 {"partial_rotary_factor", nullptr},
+                 {"rope_parameters",
+                  {{"full_attention", proportional_rope_from_gguf(keys)}, {"sliding_attention", sliding_rope}}}});
+  for (int64_t layer = std::max<int64_t>(std::ssize(slides) - shared, 0); layer < std::ssize(slides); ++layer) {
+    for (const char* name : {"k", "v", "k_norm"}) keys.leave_out(fmt::format("blk.{}.attn_{}.", layer, name));
+  }
+  return config;
+}
+
 ModelSpec read(ConfigReader& file) {
   if (file.flag("enable_moe_block", false)) {
     refuse("enable_moe_block is true, but whelp runs only the dense sizes of Gemma 4, not its mixture of experts");
@@ -259,7 +293,7 @@ ModelSpec read(ConfigReader& file) {
 }  // namespace
 
 Family gemma4_text() {
-  Family family = transformer_family("gemma4_text", "Gemma 4", "Gemma4ForCausalLM", read);
+  Family family = transformer_family("gemma4_text", "Gemma 4", "Gemma4ForCausalLM", read, {"gemma4", from_gguf});
   family.multimodal =
       Multimodal{.model_type = "gemma4", .towers = {"vision_tower", "audio_tower", "embed_vision", "embed_audio"}};
   family.overflows_f16 = true;

@@ -8,6 +8,7 @@
 #include "models/config_reader.h"
 #include "models/config_values.h"
 #include "models/family.h"
+#include "models/gguf_keys.h"
 #include "nn/activations.h"
 
 namespace whelp::family {
@@ -70,6 +71,19 @@ GgufLayout gguf(const Config& config) {
                     {"transformer.ln_f", {"output_norm"}},
                     {"lm_head", {"output"}}};
   return layout;
+}
+
+nlohmann::json from_gguf(GgufKeys& keys) {
+  return {{"vocab_size", keys.vocabulary()},
+          {"n_positions", keys.size("context_length")},
+          {"n_layer", keys.size("block_count")},
+          {"n_head", keys.size("attention.head_count")},
+          {"n_embd", keys.size("embedding_length")},
+          {"layer_norm_epsilon", keys.number("attention.layer_norm_epsilon")},
+          {"tie_word_embeddings", !keys.has_tensor("output.weight")},
+          {"resid_pdrop", 0},
+          {"embd_pdrop", 0},
+          {"attn_pdrop", 0}};
 }
 
 void check_config(const Config& config) {
@@ -135,6 +149,7 @@ Family gpt2() {
           .class_name = "GPT2LMHeadModel",
           .tokenizer_class = "GPT2Tokenizer",
           .read = read,
+          .from_gguf = {"gpt2", from_gguf},
           .is_default = true,
           .presets = {"gpt2-tiny", "gpt2-char", {{"gpt2-124m", "openai-community/gpt2"}}},
           .check_settings = check_settings};

@@ -23,6 +23,15 @@ GgufLayout gguf(const TransformerConfig& config) {
   return layout;
 }
 
+nlohmann::json from_gguf(GgufKeys& keys) {
+  nlohmann::json config = transformer_from_gguf(keys);
+  config["embedding_multiplier"] = keys.number("embedding_scale", 1);
+  config["attention_multiplier"] = keys.number("attention.scale", 1 / std::sqrt(config["head_dim"].get<double>()));
+  config["residual_multiplier"] = keys.number("residual_scale", 1);
+  config["logits_scaling"] = keys.number("logit_scale");
+  return config;
+}
+
 ModelSpec read(ConfigReader& file) {
   TransformerConfig config = read_transformer(file, {.vocabulary = 32000, .context = 2048, .intermediate_size = 11008});
   config.qkv_bias = config.output_bias = file.flag("attention_bias", false);
@@ -38,6 +47,8 @@ ModelSpec read(ConfigReader& file) {
 
 }  // namespace
 
-Family granite() { return transformer_family("granite", "Granite", "GraniteForCausalLM", read); }
+Family granite() {
+  return transformer_family("granite", "Granite", "GraniteForCausalLM", read, {"granite", from_gguf});
+}
 
 }  // namespace whelp::family

@@ -121,6 +121,15 @@ std::vector<bool> read_convolving_layers(ConfigReader& file, int layers) {
   });
 }
 
+nlohmann::json from_gguf(GgufKeys& keys) {
+  nlohmann::json config = transformer_from_gguf(keys);
+  config["norm_eps"] = config["rms_norm_eps"];
+  config["block_auto_adjust_ff_dim"] = false;
+  config["layer_types"] = layer_types_where(keys.by_layer("attention.head_count_kv"), 0, "conv");
+  config["conv_L_cache"] = keys.size("shortconv.l_cache");
+  return config;
+}
+
 ModelSpec read(ConfigReader& file) {
   Config config{read_transformer(file, {.vocabulary = 65536,
                                         .context = 128000,
@@ -147,6 +156,6 @@ ModelSpec read(ConfigReader& file) {
 
 }  // namespace
 
-Family lfm2() { return transformer_family("lfm2", "LFM2", "Lfm2ForCausalLM", read); }
+Family lfm2() { return transformer_family("lfm2", "LFM2", "Lfm2ForCausalLM", read, {"lfm2", from_gguf}); }
 
 }  // namespace whelp::family

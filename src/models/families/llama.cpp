@@ -20,7 +20,7 @@ ModelSpec read(ConfigReader& file) {
 }  // namespace
 
 Family llama() {
-  Family family = transformer_family("llama", "Llama", "LlamaForCausalLM", read);
+  Family family = transformer_family("llama", "Llama", "LlamaForCausalLM", read, {"llama", transformer_from_gguf});
   family.presets.namesakes = {{"smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct"}};
   return family;
 }

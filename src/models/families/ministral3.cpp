@@ -33,6 +33,14 @@ GgufLayout gguf(const TransformerConfig& config) {
   return layout;
 }
 
+nlohmann::json from_gguf(GgufKeys& keys) {
+  nlohmann::json config = transformer_from_gguf(keys);
+  nlohmann::json& scaling = config["rope_scaling"];
+  scaling[kGrowth] = keys.number("attention.temperature_scale", 0);
+  scaling.emplace(kOriginalContext, keys.size("rope.scaling.original_context_length", keys.size("context_length")));
+  return config;
+}
+
 ModelSpec read(ConfigReader& file) {
   TransformerConfig config =
       read_transformer(file, {.vocabulary = 131072,
@@ -53,7 +61,8 @@ ModelSpec read(ConfigReader& file) {
 }  // namespace
 
 Family ministral3() {
-  Family family = transformer_family("ministral3", "Ministral 3", "Ministral3ForCausalLM", read);
+  Family family =
+      transformer_family("ministral3", "Ministral 3", "Ministral3ForCausalLM", read, {"mistral3", from_gguf});
   family.multimodal = mistral3();
   return family;
 }

@@ -42,6 +42,8 @@ ModelSpec read(ConfigReader& file) {
 
 }  // namespace
 
-Family olmo2() { return transformer_family("olmo2", "OLMo 2", "Olmo2ForCausalLM", read); }
+Family olmo2() {
+  return transformer_family("olmo2", "OLMo 2", "Olmo2ForCausalLM", read, {"olmo2", transformer_from_gguf});
+}
 
 }  // namespace whelp::family

@@ -15,6 +15,12 @@ GgufLayout gguf(TransformerConfig config) {
   return transformer_gguf("phi3", config);
 }
 
+nlohmann::json from_gguf(GgufKeys& keys) {
+  keys.take("attention.sliding_window");  // which llama.cpp ignores
+  keys.take("context_length");
+  return transformer_from_gguf(keys);
+}
+
 ModelSpec read(ConfigReader& file) {
   TransformerConfig config = read_transformer(file, {.vocabulary = 32064,
                                                      .context = kPhiContext,
@@ -32,6 +38,6 @@ ModelSpec read(ConfigReader& file) {
 
 }  // namespace
 
-Family phi3() { return transformer_family("phi3", "Phi-3", "Phi3ForCausalLM", read); }
+Family phi3() { return transformer_family("phi3", "Phi-3", "Phi3ForCausalLM", read, {"phi3", from_gguf}); }
 
 }  // namespace whelp::family

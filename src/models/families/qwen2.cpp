@@ -18,7 +18,7 @@ ModelSpec read(ConfigReader& file) {
 }  // namespace
 
 Family qwen2() {
-  Family family = transformer_family("qwen2", "Qwen2", "Qwen2ForCausalLM", read);
+  Family family = transformer_family("qwen2", "Qwen2", "Qwen2ForCausalLM", read, {"qwen2", transformer_from_gguf});
   family.tokenizer_class = "Qwen2Tokenizer";
   return family;
 }

@@ -19,7 +19,7 @@ ModelSpec read(ConfigReader& file) {
 }  // namespace
 
 Family qwen3() {
-  Family family = transformer_family("qwen3", "Qwen3", "Qwen3ForCausalLM", read);
+  Family family = transformer_family("qwen3", "Qwen3", "Qwen3ForCausalLM", read, {"qwen3", transformer_from_gguf});
   family.tokenizer_class = "Qwen2Tokenizer";
   return family;
 }

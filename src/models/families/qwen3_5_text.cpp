@@ -118,7 +118,10 @@ GgufLayout gguf(const DeltaNet& net, const TransformerConfig& config) {
   layout.modules[own + "out_proj"] = {.name = "blk.{}.ssm_out", .columns = values};
   layout.parameters[own + "dt_bias"] = {{.name = "blk.{}.ssm_dt.bias", .rows = heads}};
   layout.parameters[own + "A_log"] = {
-      {.name = "blk.{}.ssm_a", .rows = heads, .function = [](float log_rate) { return -std::exp(log_rate); }}};
+      {.name = "blk.{}.ssm_a",
+       .rows = heads,
+       .function = [](float log_rate) { return -std::exp(log_rate); },
+       .inverse = [](float decay) { return static_cast<float>(std::log(-double{decay})); }}};
   return layout;
 }
 
@@ -147,6 +150,27 @@ DeltaNet read_delta_net(ConfigReader& file, const TransformerConfig& config) {
   return net;
 }
 
+nlohmann::json from_gguf(GgufKeys& keys) {
+  nlohmann::json config = transformer_from_gguf(keys);
+  // The last blocks may be those that predict a second token.
+  std::vector<int> recurrent = keys.by_layer(keys.take("attention.recurrent_layers"), 0);
+  const int blocks = keys.size(keys.take("block_count"));
+  const int layers = std::max(blocks - keys.size(keys.take("nextn_predict_layers"), 0), 0);
+  for (int block = layers; block < blocks; ++block) keys.leave_out(fmt::format("blk.{}.", block));
+  recurrent.resize(layers);
+  config["num_hidden_layers"] = layers;
+  config["full_attention_interval"] = keys.size(keys.take("full_attention_interval"), kUsualInterval);
+  if (!keys.at("attention.recurrent_layers").is_null()) {
+    config["layer_types"] = layer_types_where(recurrent, 1, "linear_attention");
+  }
+  keys.take("rope.dimension_sections");  // which are all alike for text
+  config["linear_conv_kernel_dim"] = keys.size("ssm.conv_kernel");
+  config["linear_num_key_heads"] = keys.size("ssm.group_count");
+  config["linear_num_value_heads"] = keys.size("ssm.time_step_rank");
+  config["linear_key_head_dim"] = config["linear_value_head_dim"] = keys.size("ssm.state_size");
+  return config;
+}
+
 ModelSpec read(ConfigReader& file) {
   // A quarter of a small model's head would be too few columns to rotate.
   TransformerConfig config = read_transformer(file, {.vocabulary = 248320,
@@ -167,13 +191,14 @@ ModelSpec read(ConfigReader& file) {
   const DeltaNet net = read_delta_net(file, config);
   ModelSpec spec = transformer_model(config, std::bind_front(block, net), std::bind_front(gguf, net));
   spec.carried = {"mtp."};  // a layer that predicts a second token, for speculative decoding
+  spec.file_columns = {{"linear_attn.out_proj.weight", {net.value_heads / net.key_heads, net.value_size}}};
   return spec;
 }
 
 }  // namespace
 
 Family qwen3_5_text() {
-  Family family = transformer_family("qwen3_5_text", "Qwen3.5", "Qwen3_5ForCausalLM", read);
+  Family family = transformer_family("qwen3_5_text", "Qwen3.5", "Qwen3_5ForCausalLM", read, {kGgufName, from_gguf});
   family.multimodal = Multimodal{.model_type = "qwen3_5", .towers = {"visual"}, .tied = false};
   return family;
 }

@@ -13,6 +13,7 @@
 namespace whelp::family {
 namespace {
 
+constexpr std::string_view kGgufName = "qwen3moe";
 constexpr int64_t kMaxExpertSize = 1 << 14;
 
 struct Mixture {
@@ -66,12 +67,11 @@ nn::Value block(const Mixture& mixture, const nn::Scope& scope, nn::Value x, con
 }
 
 GgufLayout gguf(const Mixture& mixture, const TransformerConfig& config) {
-  constexpr const char* kName = "qwen3moe";
-  if (std::ranges::count(mixture.is_dense, true) > 0) refuse_gguf(kName, "layers that have no experts");
-  if (!mixture.options.normalize) refuse_gguf(kName, "norm_topk_prob false");
+  if (std::ranges::count(mixture.is_dense, true) > 0) refuse_gguf(kGgufName, "layers that have no experts");
+  if (!mixture.options.normalize) refuse_gguf(kGgufName, "norm_topk_prob false");
   const int64_t experts = mixture.options.experts;
   const int64_t size = mixture.options.intermediate_size;
-  GgufLayout layout = transformer_gguf(kName, config, {.any_head_size = true});
+  GgufLayout layout = transformer_gguf(kGgufName, config, {.any_head_size = true});
   layout.set("expert_count", experts);
   layout.set("expert_used_count", int64_t{mixture.options.top_k});
   layout.set("expert_feed_forward_length", size);
@@ -84,6 +84,15 @@ GgufLayout gguf(const Mixture& mixture, const TransformerConfig& config) {
   layout.parameters["model.layers.{}.mlp.experts.down_proj"] = {
       {.name = "blk.{}.ffn_down_exps.weight", .shape = {experts, config.width, size}}};
   return layout;
+}
+
+nlohmann::json from_gguf(GgufKeys& keys) {
+  nlohmann::json config = transformer_from_gguf(keys);
+  config["num_experts"] = keys.size("expert_count");
+  config["num_experts_per_tok"] = keys.size("expert_used_count");
+  config["moe_intermediate_size"] = keys.size("expert_feed_forward_length");
+  config["norm_topk_prob"] = true;
+  return config;
 }
 
 ModelSpec read(ConfigReader& file) {
@@ -126,7 +135,7 @@ void derive_settings(SettingValues& run) {
 }  // namespace
 
 Family qwen3_moe() {
-  Family family = transformer_family("qwen3_moe", "Qwen3-MoE", "Qwen3MoeForCausalLM", read);
+  Family family = transformer_family("qwen3_moe", "Qwen3-MoE", "Qwen3MoeForCausalLM", read, {kGgufName, from_gguf});
   family.tokenizer_class = "Qwen2Tokenizer";
   family.settings.insert(
       family.settings.end(),

@@ -41,6 +41,14 @@ GgufLayout gguf(const TransformerConfig& config) {
   return transformer_gguf("smollm3", config, {.interleaved = true});
 }
 
+nlohmann::json from_gguf(GgufKeys& keys) {
+  nlohmann::json config = transformer_from_gguf(keys);
+  if (constexpr const char* kKey = "attention.rope_pattern"; !keys.at(kKey).is_null()) {
+    config["no_rope_layers"] = keys.by_layer(keys.take(kKey));
+  }
+  return config;
+}
+
 ModelSpec read(ConfigReader& file) {
   TransformerConfig config = read_transformer(file, {.vocabulary = 128256,
                                                      .context = 32768,
@@ -61,6 +69,8 @@ ModelSpec read(ConfigReader& file) {
 
 }  // namespace
 
-Family smollm3() { return transformer_family("smollm3", "SmolLM3", "SmolLM3ForCausalLM", read); }
+Family smollm3() {
+  return transformer_family("smollm3", "SmolLM3", "SmolLM3ForCausalLM", read, {"smollm3", from_gguf});
+}
 
 }  // namespace whelp::family

@@ -104,6 +104,18 @@ Vocabulary BpeTokenizer::vocabulary() const {
   return result;
 }
 
-nlohmann::json BpeTokenizer::tokenizer_json() const { return nlohmann::json::parse(file_); }
+nlohmann::json BpeTokenizer::tokenizer_json() const {
+  nlohmann::json file = nlohmann::json::parse(file_);
+  nlohmann::json& model = file["model"];
+  if (model.contains("vocab")) return file;
+  for (size_t id = 0; id < spellings_.size(); ++id) {
+    if (!spellings_[id].empty()) model["vocab"][spellings_[id]] = id;
+  }
+  nlohmann::json& merges = model["merges"] = nlohmann::json::array();
+  for (const ModelSpec::Merge& merge : spec_.model.merges) {
+    merges.push_back(nlohmann::json::array({spellings_[merge.left], spellings_[merge.right]}));
+  }
+  return file;
+}
 
 }  // namespace whelp::bpe

@@ -10,7 +10,7 @@ namespace whelp::bpe {
 /// Byte-level and SentencePiece-style BPE.
 class BpeTokenizer final : public Tokenizer {
  public:
-  /// `file` is the text of the tokenizer.json that `spec` was read from.
+  /// `file` is the text of the tokenizer.json that `spec` was read from. It may lack "vocab" and "merges".
   BpeTokenizer(Spec spec, std::string file);
 
   [[nodiscard]] int64_t size() const override { return std::ssize(spellings_); }

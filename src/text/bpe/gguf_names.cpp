@@ -21,6 +21,9 @@ struct KnownPattern {
 };
 
 constexpr auto kKnownPatterns = std::to_array<KnownPattern>({
+    {"llama-bpe", true, kLlama3Pattern},
+    {"dbrx", false, kLlama3Pattern},
+    {"qwen2", false, kQwen2Pattern},
     {"qwen35", false,
      R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)"
      R"(|\s*[\r\n]+|\s+(?!\S)|\s+)"},
@@ -32,6 +35,15 @@ constexpr auto kKnownPatterns = std::to_array<KnownPattern>({
      R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
      R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
      R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)"},
+});
+
+/// Other names for those, and for "gpt-2" and "smollm".
+constexpr auto kSynonyms = std::to_array<std::pair<std::string_view, std::string_view>>({
+    // clang-format off
+    {"phi-2", "gpt-2"}, {"olmo", "gpt-2"}, {"refact", "smollm"}, {"starcoder", "smollm"}, {"llama3", "llama-bpe"},
+    {"llama-v3", "llama-bpe"}, {"lfm2", "llama-bpe"}, {"falcon3", "llama-bpe"}, {"smaug-bpe", "dbrx"},
+    {"deepseek-r1-qwen", "qwen2"}, {"pixtral", "tekken"},
+    // clang-format on
 });
 
 /// If so, ignore_merges changes nothing. Added tokens are found before words are.
@@ -71,6 +83,21 @@ std::string gguf_pre_tokenizer(const Spec& spec, std::span<const std::string> to
   if (known.name.empty() || pre.prefix != Prefix::kNever) return "";
   const bool merges_alike = known.ignore_merges == spec.model.ignore_merges || merges_reach_every_token(spec, tokens);
   return merges_alike ? std::string(known.name) : "";
+}
+
+std::optional<GgufSplitting> gguf_splitting(std::string_view name) {
+  for (const auto& [synonym, usual] : kSynonyms) {
+    if (name == synonym) name = usual;
+  }
+  if (name == "gpt-2") return GgufSplitting{byte_level_splitting()};
+  if (name == "smollm") {
+    const nlohmann::json digits{{"type", "Digits"}, {"individual_digits", true}};
+    return GgufSplitting{
+        {{"type", "Sequence"}, {"pretokenizers", nlohmann::json::array({digits, byte_level_splitting()})}}};
+  }
+  const auto* known = std::ranges::find(kKnownPatterns, name, &KnownPattern::name);
+  if (known == kKnownPatterns.end()) return std::nullopt;
+  return GgufSplitting{byte_level_splitting(known->regex), known->ignore_merges};
 }
 
 }  // namespace whelp::bpe

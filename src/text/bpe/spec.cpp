@@ -16,10 +16,6 @@ namespace {
 
 using nlohmann::json;
 
-constexpr const char* kLlama3Pattern =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-constexpr const char* kQwen2Pattern =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 /// How many ids a vocabulary may leave out.
 constexpr size_t kMostGaps = 1 << 16;
 
@@ -37,11 +33,15 @@ class SpecReader {
  public:
   explicit SpecReader(std::string_view source) : source_(source) {}
 
-  Spec read(const json& file) && {
+  Spec read(const json& file, std::optional<ModelSpec> model = {}) && {
     if (const json& version = member(file, "version"); !version.is_null() && !is(version, "1.0")) {
       refuse("{} has version {}, and whelp reads version \"1.0\"", source_, excerpt(version));
     }
-    read_model(member(file, "model"));
+    if (model) {
+      take_model(std::move(*model), member(file, "added_tokens"));
+    } else {
+      read_model(member(file, "model"));
+    }
     read_added_tokens(member(file, "added_tokens"));
     for (const json& step : steps(member(file, "normalizer"), "normalizers")) read_normalizer(step);
     const json pre_tokenizers = steps(member(file, "pre_tokenizer"), "pretokenizers");
@@ -107,6 +107,14 @@ class SpecReader {
     spec_.model.fuse_unknown = flag(model, "fuse_unk");
     spec_.model.byte_fallback = flag(model, "byte_fallback");
     spec_.model.ignore_merges = flag(model, "ignore_merges");
+  }
+
+  void take_model(ModelSpec model, const json& added) {
+    spec_.model = std::move(model);
+    for (const json& token : added) {
+      const int32_t id = token.at("id");
+      ids_.emplace(spec_.model.tokens.at(id), id);
+    }
   }
 
   void read_vocabulary(const json& vocabulary) {
@@ -323,23 +331,28 @@ class SpecReader {
 
 Spec read_spec(const json& file, std::string_view source) { return SpecReader(source).read(file); }
 
+Spec read_spec(const json& file, std::string_view source, ModelSpec model) {
+  return SpecReader(source).read(file, std::move(model));
+}
+
+json byte_level_splitting(std::string_view regex) {
+  json level{{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", regex.empty()}};
+  if (regex.empty()) return level;
+  const json split{{"type", "Split"}, {"pattern", {{"Regex", regex}}}, {"behavior", "Isolated"}, {"invert", false}};
+  return {{"type", "Sequence"}, {"pretokenizers", json::array({split, level})}};
+}
+
 json byte_level_json(json vocabulary, json merges, Pattern pattern) {
   const bool qwen = pattern == Pattern::kQwen2;
-  const json level{{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", !qwen}};
-  json file{{"version", "1.0"},
-            {"added_tokens", json::array()},
-            {"normalizer", nullptr},
-            {"pre_tokenizer", level},
-            {"post_processor", nullptr},
-            {"decoder", level},
-            {"model", {{"type", "BPE"}, {"vocab", std::move(vocabulary)}, {"merges", std::move(merges)}}}};
-  if (qwen) {
-    const json split{
-        {"type", "Split"}, {"pattern", {{"Regex", kQwen2Pattern}}}, {"behavior", "Isolated"}, {"invert", false}};
-    file["normalizer"] = {{"type", "NFC"}};
-    file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", json::array({split, level})}};
-  }
-  return file;
+  json decoder = byte_level_splitting();
+  decoder["use_regex"] = !qwen;
+  return {{"version", "1.0"},
+          {"added_tokens", json::array()},
+          {"normalizer", qwen ? json{{"type", "NFC"}} : json()},
+          {"pre_tokenizer", byte_level_splitting(qwen ? kQwen2Pattern : "")},
+          {"post_processor", nullptr},
+          {"decoder", decoder},
+          {"model", {{"type", "BPE"}, {"vocab", std::move(vocabulary)}, {"merges", std::move(merges)}}}};
 }
 
 }  // namespace whelp::bpe

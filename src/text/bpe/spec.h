@@ -18,6 +18,11 @@ namespace whelp::bpe {
 constexpr std::string_view kMetaspace = "\xe2\x96\x81";
 constexpr size_t kLongestAddedToken = 256;
 
+constexpr const char* kLlama3Pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr const char* kQwen2Pattern =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 /// Where words end, by the patterns that have a scanner of their own. kSpaces is before each "▁".
 enum class Pattern : uint8_t { kNone, kGpt2, kLlama3, kQwen2, kSpaces };
 enum class Digits : uint8_t { kKept, kRuns, kEach };
@@ -92,6 +97,11 @@ struct Spec {
 /// Refuses by name what it does not know. `source` names the file, and comes quoted.
 Spec read_spec(const nlohmann::json& file, std::string_view source);
 
+/// Likewise, of a file whose model has been read already. Its added tokens are in that model, and have their ids.
+Spec read_spec(const nlohmann::json& file, std::string_view source, ModelSpec model);
+
+/// A ByteLevel pre-tokenizer that takes the matches of `regex` for words, or without one splits as GPT-2 does.
+nlohmann::json byte_level_splitting(std::string_view regex = {});
 /// A byte-level tokenizer.json with no added tokens, which splits as kGpt2 or kQwen2.
 nlohmann::json byte_level_json(nlohmann::json vocabulary, nlohmann::json merges, Pattern pattern);
 

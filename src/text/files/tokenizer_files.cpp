@@ -52,16 +52,6 @@ json from_vocabulary_and_merges(const fs::path& folder, TokenizerSettings& setti
   return file;
 }
 
-/// A post-processor that puts one token before a text.
-json starting_with(std::string_view token, int32_t id) {
-  const json first{{"SpecialToken", {{"id", token}, {"type_id", 0}}}};
-  const auto text = [](const char* name) { return json{{"Sequence", {{"id", name}, {"type_id", 0}}}}; };
-  return {{"type", "TemplateProcessing"},
-          {"single", json::array({first, text("A")})},
-          {"pair", json::array({first, text("A"), first, text("B")})},
-          {"special_tokens", {{token, {{"id", token}, {"ids", json::array({id})}, {"tokens", json::array({token})}}}}}};
-}
-
 /// Null unless it has one token for each character or byte, and nothing else.
 std::unique_ptr<Tokenizer> as_simple(const bpe::Spec& spec) {
   const bpe::ModelSpec& model = spec.model;
@@ -92,12 +82,29 @@ void drop_image_token(bpe::Spec& spec) {
   }
 }
 
-std::unique_ptr<Tokenizer> make_tokenizer(const bpe::Spec& spec, const json& file) {
-  if (std::unique_ptr<Tokenizer> simple = as_simple(spec)) return simple;
-  return std::make_unique<bpe::BpeTokenizer>(spec, file.dump());
+}  // namespace
+
+json framing_json(const bpe::AddedToken* first, const bpe::AddedToken* last) {
+  json processor{{"type", "TemplateProcessing"}};
+  const auto add = [&](const char* list, const bpe::AddedToken* token) {
+    if (token == nullptr) return;
+    const std::string& text = token->content;
+    processor[list].push_back({{"SpecialToken", {{"id", text}, {"type_id", 0}}}});
+    processor["special_tokens"][text] = {
+        {"id", text}, {"ids", json::array({static_cast<uint32_t>(token->id)})}, {"tokens", json::array({text})}};
+  };
+  for (const auto& [list, text] : {std::pair{"single", "A"}, {"pair", "A"}, {"pair", "B"}}) {
+    add(list, first);
+    processor[list].push_back({{"Sequence", {{"id", text}, {"type_id", 0}}}});
+    add(list, last);
+  }
+  return processor;
 }
 
-}  // namespace
+std::unique_ptr<Tokenizer> make_tokenizer(bpe::Spec spec, const json& file) {
+  if (std::unique_ptr<Tokenizer> simple = as_simple(spec)) return simple;
+  return std::make_unique<bpe::BpeTokenizer>(std::move(spec), file.dump());
+}
 
 std::unique_ptr<Tokenizer> read_tokenizer(const json& file, const std::string& source) {
   return make_tokenizer(bpe::read_spec(file, source), file);
@@ -130,7 +137,7 @@ std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder, const Tokenize
     file["added_tokens"][i]["id"] = token.id;
     // Beside a tokenizer.json, transformers takes no notice of add_bos_token.
     if (in_two && settings.at("add_bos_token") == true && token.content == settings.token("bos_token")) {
-      file["post_processor"] = starting_with(token.content, token.id);
+      file["post_processor"] = framing_json(&token, nullptr);
       spec.first = {token.id};
     }
   }

@@ -18,7 +18,6 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr const char* kConfigFile = "tokenizer_config.json";
-constexpr const char* kGenerationFile = "generation_config.json";
 constexpr const char* kTemplateFile = "chat_template.jinja";
 constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
 
@@ -29,15 +28,6 @@ bool is_there(const fs::path& path) {
 
 /// A token is named by its text, or by an object that has its flags too.
 json content_of(const json& token) { return token.is_object() ? member(token, "content") : token; }
-
-/// One template that chooses between the two as transformers does, and so goes wherever a model's template goes.
-std::string with_tool_use(std::string_view usual, std::string_view tool_use) {
-  // Jinja drops the line end that closes a template, and the one that follows a tag.
-  const auto body = [](std::string_view jinja) {
-    return jinja.substr(0, jinja.size() - (jinja.ends_with('\n') ? 1 : 0));
-  };
-  return fmt::format("{{% if tools is not none %}}\n{}{{%+ else %}}\n{}{{%+ endif %}}", body(tool_use), body(usual));
-}
 
 std::optional<std::string> template_named(const json& list, std::string_view name) {
   for (const json& named : list) {
@@ -125,13 +115,21 @@ class AddedList {
 
 }  // namespace
 
+std::string with_tool_use(std::string_view usual, std::string_view tool_use) {
+  // Jinja drops the line end that closes a template, and the one that follows a tag.
+  const auto body = [](std::string_view jinja) {
+    return jinja.substr(0, jinja.size() - (jinja.ends_with('\n') ? 1 : 0));
+  };
+  return fmt::format("{{% if tools is not none %}}\n{}{{%+ else %}}\n{}{{%+ endif %}}", body(tool_use), body(usual));
+}
+
 TokenizerSettings::TokenizerSettings(const fs::path& folder) : source_(quote_path(folder / kConfigFile)) {
   const auto carry = [&](const char* name) {
     if (!is_there(folder / name)) return json::object();
     return parse_json_object(files_[name] = read_file(folder / name, kMaxJsonBytes), quote_path(folder / name));
   };
   config_ = carry(kConfigFile);
-  generation_ = carry(kGenerationFile);
+  generation_ = carry(kGenerationConfigFile);
   const json special = carry("special_tokens_map.json");
   const json added = carry("added_tokens.json");
   // These two came before added_tokens_decoder, and transformers reads them only in its absence.
@@ -228,7 +226,7 @@ TokenizerInfo TokenizerSettings::info(const Tokenizer& tokenizer) const {
 void save_settings(const fs::path& folder, const Tokenizer& tokenizer) {
   const auto& [roles, chat_template, files] = tokenizer.info();
   for (const auto& [name, contents] : files) {
-    if (name == kConfigFile || name == kGenerationFile) continue;
+    if (name == kConfigFile || name == kGenerationConfigFile) continue;
     // A processor would prefer its own template to one that a run has put in its place.
     if (name == kProcessorTemplateFile && !came_with_template(tokenizer.info())) continue;
     write_file(folder / name, contents);
@@ -243,7 +241,8 @@ void save_settings(const fs::path& folder, const Tokenizer& tokenizer) {
   for (const char* key : {"name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file"}) {
     config.erase(key);
   }
-  json generation = files.contains(kGenerationFile) ? json::parse(files.at(kGenerationFile)) : json::object();
+  json generation =
+      files.contains(kGenerationConfigFile) ? json::parse(files.at(kGenerationConfigFile)) : json::object();
 
   // What came from config.json is written down here, since the model gets a new one.
   const auto record = [&](const std::string& key, std::optional<int32_t> id) {
@@ -264,7 +263,7 @@ void save_settings(const fs::path& folder, const Tokenizer& tokenizer) {
     }
   }
   write_json(folder / kConfigFile, config);
-  if (!generation.empty()) write_json(folder / kGenerationFile, generation);
+  if (!generation.empty()) write_json(folder / kGenerationConfigFile, generation);
   if (chat_template && (is_there(folder / kTemplateFile) || chat_template != template_in(config, kConfigFile))) {
     write_file(folder / kTemplateFile, *chat_template);
   }

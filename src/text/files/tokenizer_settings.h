@@ -8,6 +8,8 @@
 
 namespace whelp {
 
+constexpr const char* kGenerationConfigFile = "generation_config.json";
+
 /// Of a multimodal model. They travel with its tokenizer, and only the template is read, where there is no other.
 constexpr const char* kProcessorTemplateFile = "chat_template.json";
 constexpr std::array kProcessorFiles{kProcessorTemplateFile, "processor_config.json", "preprocessor_config.json",
@@ -41,6 +43,9 @@ class TokenizerSettings {
   nlohmann::json generation_;
   nlohmann::json model_;
 };
+
+/// One template that chooses between the two as transformers does, and so goes wherever a model's template goes.
+std::string with_tool_use(std::string_view usual, std::string_view tool_use);
 
 /// Writes those files but config.json, so that they give the tokenizer the info that it has.
 void save_settings(const std::filesystem::path& folder, const Tokenizer& tokenizer);

@@ -6,10 +6,14 @@
 #include "io/json.h"
 
 namespace whelp {
+namespace {
+
+constexpr std::string_view kFull = "full_attention";
+
+}  // namespace
 
 std::vector<bool> read_layer_types(ConfigReader& file, int layers, std::string_view other,
                                    const std::function<bool(int layer)>& is_other) {
-  constexpr std::string_view kFull = "full_attention";
   nlohmann::json types = member(file.file(), "layer_types");
   if (types.is_null()) {
     for (int layer = 0; layer < layers; ++layer) types.push_back(is_other(layer) ? other : kFull);
@@ -26,6 +30,12 @@ std::vector<bool> read_layer_types(ConfigReader& file, int layers, std::string_v
   }
   file.write("layer_types", std::move(types));
   return others;
+}
+
+nlohmann::json layer_types_where(std::span<const int> marks, int value, std::string_view other) {
+  nlohmann::json types = nlohmann::json::array();
+  for (const int mark : marks) types.push_back(mark == value ? other : kFull);
+  return types;
 }
 
 }  // namespace whelp

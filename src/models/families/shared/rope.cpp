@@ -105,8 +105,7 @@ void set_rope(nn::AttentionOptions& options, const Rope& rope, int64_t head_size
 }
 
 void add_gguf_divisors(GgufLayout& layout, const Rope& rope, int64_t head_size) {
-  constexpr double kNeverTurns = 1e30;
-  std::vector<double>& divisors = layout.constants["rope_freqs.weight"] = Rope{rope.theta}.frequencies(head_size);
+  std::vector<double>& divisors = layout.constants[kGgufDivisors] = Rope{rope.theta}.frequencies(head_size);
   std::ranges::transform(divisors, rope.frequencies(head_size), divisors.begin(),
                          [](double plain, double scaled) { return scaled == 0 ? kNeverTurns : plain / scaled; });
 }

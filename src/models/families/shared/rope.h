@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "models/config_reader.h"
-#include "models/gguf_layout.h"
+#include "models/gguf_keys.h"
 
 namespace whelp {
 
@@ -102,5 +102,13 @@ LayerRopes read_proportional_ropes(ConfigReader& file, double full_theta, double
 void add_gguf_rope(GgufLayout& layout, const Rope& rope, int64_t head_size, bool takes_divisors);
 /// Those numbers alone, for an architecture that always reads them.
 void add_gguf_divisors(GgufLayout& layout, const Rope& rope, int64_t head_size);
+constexpr const char* kGgufDivisors = "rope_freqs.weight";
+/// The divisor of a pair that does not rotate.
+constexpr double kNeverTurns = 1e30;
+
+/// The way back: rope_theta, rope_scaling and partial_rotary_factor. It takes divisors for Llama 3's scaling.
+nlohmann::json rope_from_gguf(GgufKeys& keys, int head_size);
+/// The entry of rope_parameters whose Rope::Proportional has the file's divisors.
+nlohmann::json proportional_rope_from_gguf(GgufKeys& keys);
 
 }  // namespace whelp

@@ -283,6 +283,26 @@ GgufLayout transformer_gguf(std::string_view architecture, const TransformerConf
   return layout;
 }
 
+json transformer_from_gguf(GgufKeys& keys) {
+  const int width = keys.size("embedding_length");
+  const int heads = keys.size("attention.head_count");
+  const int head_size = keys.size("attention.key_length", width / std::max(heads, 1));
+  json config{{"vocab_size", keys.vocabulary()},
+              {"max_position_embeddings", keys.size("context_length")},
+              {"num_hidden_layers", keys.size("block_count")},
+              {"num_attention_heads", heads},
+              {"num_key_value_heads", keys.size("attention.head_count_kv", heads)},
+              {"head_dim", head_size},
+              {"hidden_size", width},
+              {"intermediate_size", keys.size("feed_forward_length")},
+              {"rms_norm_eps", keys.number("attention.layer_norm_rms_epsilon")},
+              {"tie_word_embeddings", !keys.has_tensor("output.weight")},
+              {"attention_bias", keys.has_in_a_block("attn_output.bias")},
+              {"mlp_bias", keys.has_in_a_block("ffn_down.bias")}};
+  config.update(rope_from_gguf(keys, head_size));
+  return config;
+}
+
 ModelSpec transformer_model(const TransformerConfig& config, TransformerBlock block,
                             std::function<GgufLayout(const TransformerConfig&)> gguf) {
   const nn::Sizes& sizes = config;
@@ -294,7 +314,7 @@ ModelSpec transformer_model(const TransformerConfig& config, TransformerBlock bl
 }
 
 Family transformer_family(std::string model_type, std::string title, std::string_view class_name,
-                          std::function<ModelSpec(ConfigReader&)> read) {
+                          std::function<ModelSpec(ConfigReader&)> read, Family::FromGguf from_gguf) {
   const auto read_all = [read = std::move(read)](ConfigReader& file) {
     ModelSpec spec = read(file);
     refuse_the_unread(file, spec.sizes.context);
@@ -304,6 +324,7 @@ Family transformer_family(std::string model_type, std::string title, std::string
           .title = std::move(title),
           .class_name = class_name,
           .read = read_all,
+          .from_gguf = from_gguf,
           .context_may_grow = true,
           .presets = {"llama-tiny", "llama-tiny"},
           .settings = {{"key_heads", "Llama", int64_t{0}, "KV heads, which must divide heads; by default as many", 1,

@@ -8,6 +8,7 @@
 
 #include "models/families/shared/rope.h"
 #include "models/family.h"
+#include "models/gguf_keys.h"
 
 // What the decoder-only transformers that follow Llama share: the keys of their config.json, RoPE, grouped-query
 // attention, a gated MLP, RMSNorm, and their names in Hugging Face's and llama.cpp's files. A family takes the parts
@@ -141,6 +142,8 @@ struct GgufFeatures {
 /// windows, scales and the soft cap are left to the family.
 GgufLayout transformer_gguf(std::string_view architecture, const TransformerConfig& config,
                             const GgufFeatures& features = {});
+/// The way back: the keys of config.json that read_transformer reads, and those for biases.
+nlohmann::json transformer_from_gguf(GgufKeys& keys);
 
 // The whole.
 
@@ -151,6 +154,6 @@ ModelSpec transformer_model(const TransformerConfig& config, TransformerBlock bl
 /// With the settings key_heads and hidden, and Llama's presets. Keys that change the result in some family, such as
 /// sliding_window and layer_types, are refused unless `read` has read them.
 Family transformer_family(std::string model_type, std::string title, std::string_view class_name,
-                          std::function<ModelSpec(ConfigReader&)> read);
+                          std::function<ModelSpec(ConfigReader&)> read, Family::FromGguf from_gguf = {});
 
 }  // namespace whelp
