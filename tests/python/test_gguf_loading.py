@@ -1,7 +1,6 @@
 """A GGUF file is a model: whelp's own, llama-quantize's, and one with the keys of llama.cpp's converter."""
 
 import json
-import re
 
 import gguf
 import numpy as np
@@ -120,19 +119,31 @@ def wide_model(kind, sizes):
     return model.eval()
 
 
+def score_in_llama_cpp(scratch, *model, context=32, chunks=4):
+    """Its chunks of the text, and the loss on their second halves. What it prints can be lost when it exits."""
+    (scratch / "text.txt").write_bytes(TEXT.encode())
+    flags = ("-f", scratch / "text.txt", "-c", context, "-b", context, "--chunks", chunks, "-t", 1)
+    flags += ("--no-escape", "--no-warmup")
+    llama_cpp("llama-perplexity", *model, *flags, "--kl-divergence-base", scratch / "scores")
+    ids = np.fromfile(scratch / "scores", np.int32, chunks * context, offset=20).reshape(chunks, context)
+    targets = ids[:, context // 2 + 1 :].ravel()
+    # A row has a scale and an offset, and then a code for each log-probability.
+    rows = np.fromfile(scratch / "scores", np.uint16, offset=20 + ids.nbytes).reshape(len(targets), -1)
+    scales, offsets = rows[:, :4].copy().view(np.float32).T
+    return torch.from_numpy(ids).long(), -np.mean(offsets + scales * rows[np.arange(len(targets)), 4 + targets])
+
+
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_a_quantized_model_has_llama_cpps_perplexity(whelp, tmp_path, kind):
     mix, sizes = QUANTIZED[kind]
     save_tokenizer(tmp_path)
     path, context, chunks = tmp_path / "quantized.gguf", 64, 8
     llama_cpp("llama-quantize", as_gguf(whelp, wide_model(kind, sizes), tmp_path), path, mix, 1)
-    ids = torch.tensor(ids_of(whelp, path, TEXT, tmp_path)[: chunks * context]).view(chunks, context)
-    flags = ("-c", context, "-b", context, "--chunks", chunks, "-t", 1, "--no-escape", "--no-warmup")
-    output = llama_cpp("llama-perplexity", "-m", path, "-f", tmp_path / "text.txt", *flags)
-    theirs = float(re.findall(rb"\[\d+\]([\d.]+)", output)[chunks - 1])
+    ids, their_loss = score_in_llama_cpp(tmp_path, "-m", path, context=context, chunks=chunks)
+    assert ids.flatten().tolist() == ids_of(whelp, path, TEXT, tmp_path)[: ids.numel()]
+    theirs = np.exp(their_loss)
 
-    # It begins each chunk anew, and scores the second half.
-    ids[:, 0] = BOS
+    ids[:, 0] = BOS  # as it begins each chunk
     logits = probe(whelp, path, ids, "cpu", "logits")["logits"].view(chunks, context - 1, -1)
     loss = torch.nn.functional.cross_entropy(
         logits[:, context // 2 :].flatten(0, 1), ids[:, context // 2 + 1 :].flatten()
