@@ -6,11 +6,13 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "whelp/array.h"
+#include "whelp/divergence.h"
 #include "whelp/error.h"
 #include "whelp/generation.h"
 #include "whelp/options.h"
@@ -26,7 +28,8 @@ using StopCallback = std::function<bool()>;
 
 /// How a model is held on its device.
 struct ModelOptions {
-  /// "int8" rounds the matrices to 8 bits as they are loaded; empty keeps them in the precision's type.
+  /// "int8", or blocks such as "q4_k_m", rounds the matrices as they are loaded. Empty keeps floats in the precision's
+  /// type, a GGUF file's blocks, and those that an adapter was trained on.
   std::string quant;
   /// The generations that run together, up to kMostSequences. Others wait for a place.
   int64_t batch_size = 1;
@@ -93,6 +96,8 @@ struct EvalOptions {
   std::string columns;
   std::string system;
   std::string chat_template;
+  /// A model with the same vocabulary to compare with, named as for Model. It joins this one on its device.
+  std::filesystem::path against;
 };
 
 struct Evaluation {
@@ -103,6 +108,8 @@ struct Evaluation {
   double bits_per_byte = 0;
   /// Of one sequence's recurrent state; 0 if none was carried.
   int64_t state_bytes = 0;
+  /// From EvalOptions::against.
+  std::optional<Divergence> divergence;
 
   [[nodiscard]] double perplexity() const { return std::exp(loss); }
 };
@@ -118,7 +125,7 @@ struct TokenOptions {
 /// batch. Its calls throw InputError and Error.
 class Model {
  public:
-  /// Opens a Hugging Face folder, a PEFT adapter's folder, a packed model's file, or a name on the hub, which is
+  /// Opens a Hugging Face folder, a PEFT adapter's folder, a GGUF or packed file, or a name on the hub, which is
   /// downloaded if need be. `on_notice` serves later calls too, on their threads.
   explicit Model(const std::filesystem::path& path, const DeviceChoice& device = {}, const ModelOptions& options = {},
                  NoticeCallback on_notice = {});

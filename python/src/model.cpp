@@ -134,6 +134,12 @@ nb::dict activations(Model& model, const std::vector<int32_t>& ids, const nb::di
   return arrays;
 }
 
+nb::dict divergence_record(const Divergence& divergence) {
+  return record(Field{"kl_divergence", divergence.kl}, Field{"kl_stderr", divergence.kl_stderr},
+                Field{"top_agreement", divergence.top_agreement}, Field{"loss", divergence.loss},
+                Field{"reference_loss", divergence.reference_loss}, Field{"tokens", divergence.tokens});
+}
+
 nb::dict evaluate(Model& model, const nb::dict& given, const nb::callable& poll) {
   EvalOptions options;
   read_option(given, "data", options.data);
@@ -147,29 +153,40 @@ nb::dict evaluate(Model& model, const nb::dict& given, const nb::callable& poll)
   read_option(given, "columns", options.columns);
   read_option(given, "system", options.system);
   read_option(given, "chat_template", options.chat_template);
+  read_option(given, "against", options.against);
   read_option(given, "split_special_tokens", options.split_special_tokens);
 
   Watcher watcher(poll);
   options.should_stop = watcher.should_stop();
   Evaluation result;
   watcher.run([&] { result = model.eval(options); });
-  return record(Field{"loss", result.loss}, Field{"perplexity", result.perplexity()}, Field{"tokens", result.tokens},
-                Field{"bits_per_byte", result.bits_per_byte});
+  nb::dict report = record(Field{"loss", result.loss}, Field{"perplexity", result.perplexity()},
+                           Field{"tokens", result.tokens}, Field{"bits_per_byte", result.bits_per_byte});
+  if (result.divergence) report["divergence"] = divergence_record(*result.divergence);
+  return report;
 }
 
-fs::path write_model(const fs::path& model, const nb::dict& given, const Notices& notices, const nb::callable& poll) {
+nb::dict write_model(const fs::path& model, const nb::dict& given, const Notices& notices, const nb::callable& poll) {
   ExportOptions options;
   read_option(given, "format", options.format);
   read_option(given, "out", options.out);
   read_option(given, "quant", options.quant);
   read_option(given, "force", options.force);
+  read_option(given, "calibrate", options.calibrate);
+  options.device = device_choice(given);
   options.definition = to_definition(given.get("definition", nb::none()));
 
   Watcher watcher(poll);
   options.should_stop = watcher.should_stop();
   Exported exported;
   watcher.run([&] { exported = export_model(model, options, notices.callback()); });
-  return exported.path;
+  nb::dict report =
+      record(Field{"path", exported.path}, Field{"bytes", exported.bytes}, Field{"held_out", exported.held_out});
+  if (exported.bits_per_weight) report["bits_per_weight"] = *exported.bits_per_weight;
+  if (exported.base) report["base"] = *exported.base;
+  if (exported.modelfile) report["modelfile"] = *exported.modelfile;
+  if (exported.divergence) report["divergence"] = divergence_record(*exported.divergence);
+  return report;
 }
 
 nb::list devices() {

@@ -12,8 +12,9 @@ from ._bench import BenchResult, OperationTime, bench
 from ._core import Error, InputError, __version__
 from ._data_report import DataReport, Example, data
 from ._events import Download, Event, Notice, Plan, Sample, Step, Validation
+from ._export import Exported, export
 from ._machine import Device, devices, rank
-from ._model import Evaluation, Model, ModelInfo, Stream, Tokenizer, export, load
+from ._model import Divergence, Evaluation, Model, ModelInfo, Stream, Tokenizer, load
 from ._trainer import Trainer
 from ._training import StopTraining, TrainResult, train
 
@@ -21,11 +22,13 @@ __all__ = [
     "BenchResult",
     "DataReport",
     "Device",
+    "Divergence",
     "Download",
     "Error",
     "Evaluation",
     "Event",
     "Example",
+    "Exported",
     "InputError",
     "Model",
     "ModelInfo",

@@ -33,6 +33,20 @@ class ModelInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Divergence:
+    """How far a model's predictions are from those of a reference, over the tokens that have a label."""
+
+    kl_divergence: float
+    """The mean of KL(reference ‖ model), in nats a token."""
+    kl_stderr: float
+    top_agreement: float
+    """The share of the tokens at which both have the same top token."""
+    loss: float
+    reference_loss: float
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Evaluation:
     """How well a model predicts some data."""
 
@@ -42,6 +56,8 @@ class Evaluation:
     tokens: int
     """How many were scored: all of a text but the first, or the answers of rows."""
     bits_per_byte: float
+    divergence: Divergence | None = None
+    """From the model that `against` names."""
 
 
 class _Calls:
@@ -241,15 +257,18 @@ class Model:
         columns: Columns | None = None,
         system: str | None = None,
         chat_template: PathLike | None = None,
+        against: PathLike | None = None,
     ) -> Evaluation:
         """Scores data, given as for `train`, with the options of `whelp eval`."""
-        options = given(context=context, batch_size=batch_size, state=state, chunk=chunk)
+        options = given(context=context, batch_size=batch_size, state=state, chunk=chunk, against=against)
         options |= given(format=format, encoding=encoding, raw=raw, split_special_tokens=split_special_tokens)
         options |= given(columns=as_pairs(columns), system=system, chat_template=chat_template and str(chat_template))
         with tempfile.TemporaryDirectory(prefix="whelp-") as folder:
             options["data"] = Spool(Path(folder), options).files(data, "data")
             with self._calls.call():
-                return Evaluation(**self._model.get().eval(options, self._calls.poll))
+                report = self._model.get().eval(options, self._calls.poll)
+        divergence = report.pop("divergence", None)
+        return Evaluation(**report, divergence=divergence and Divergence(**divergence))
 
     def close(self) -> None:
         """Frees the device's memory, once the calls and streams under way have ended. So does dropping the model."""
@@ -288,7 +307,7 @@ def load(
     portable: bool = False,
     definition: DefinitionLike | None = None,
 ) -> Model:
-    """Opens a model's or an adapter's folder, a packed file, or a name on the hub, which is downloaded if need be.
+    """Opens a model's or an adapter's folder, a GGUF or packed file, or a name on the hub, downloading if need be.
 
     `batch_size` generations run at once, and others wait for a place. A model that was trained with a `definition`
     needs it again. The rest is as for `whelp generate`.
@@ -298,19 +317,3 @@ def load(
     calls = _Calls()
     with calls.call():
         return Model(Handle(_core.load(model, options, calls.notices, calls.poll), "model"), calls)
-
-
-def export(
-    model: PathLike,
-    out: PathLike,
-    *,
-    format: Literal["hf", "gguf", "packed"],
-    quant: str | None = None,
-    force: bool = False,
-    definition: DefinitionLike | None = None,
-) -> Path:
-    """Writes a model, named as for `load`, in another format, whole or not at all, as `whelp export` does."""
-    options = given(out=Path(out), format=format, quant=quant, force=force, definition=definition)
-    calls = _Calls()
-    with calls.call():
-        return _core.export(model, options, calls.notices, calls.poll)

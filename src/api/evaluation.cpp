@@ -3,17 +3,20 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <optional>
 
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/mentions.h"
 #include "data/batches/data_set.h"
 #include "data/tokens/preparation.h"
+#include "infer/comparison.h"
 #include "infer/evaluator.h"
 #include "infer/reservation.h"
 #include "io/files.h"
 #include "io/messages.h"
 #include "models/loss.h"
+#include "weights/model_store.h"
 
 namespace whelp {
 namespace {
@@ -68,11 +71,37 @@ int64_t window_for(const EvalOptions& options, int64_t context, const Prepared& 
   return std::min(window, round_up(std::max<int64_t>(scored, 1), kChunkTokens));
 }
 
+/// Null unless the options name one.
+std::unique_ptr<ModelStore> open_reference(const EvalOptions& options, const Architecture& model,
+                                           const Tokenizer& tokenizer, const NoticeCallback& on_notice) {
+  if (options.against.empty()) return nullptr;
+  if (!options.state.empty()) {
+    refuse("{} compares whole windows; leave {} out", option("against"), option("state"));
+  }
+  auto reference = std::make_unique<ModelStore>(options.against, hub_notices(on_notice, options.should_stop));
+  const std::string name = quote_path(options.against);
+  check_same_vocabulary(model, tokenizer, reference->architecture(), reference->tokenizer(), name);
+  if (const int64_t context = reference->architecture().context(); options.context > context) {
+    refuse("{} must be from 1 to the {} of {}, not {}", option("context"), context, name, options.context);
+  }
+  return reference;
+}
+
+Runtime load_reference(Device& device, const ModelStore& reference, DType precision) {
+  Runtime runtime(device);
+  const Plan plan = plan_evaluation(device, reference.architecture(), {.precision = precision}, WeightForm::rows);
+  reserve_or_refuse(runtime, {&plan, 1}, phrase("a smaller model for {}, ", option("against")));
+  reference.load_weights(runtime);
+  return runtime;
+}
+
 }  // namespace
 
 Evaluation evaluate(Inference& inference, const Architecture& model, const Tokenizer& tokenizer,
                     const EvalOptions& options, const NoticeCallback& on_notice) {
   const StateForm state = checked_state(options, model);
+  const std::unique_ptr reference = open_reference(options, model, tokenizer, on_notice);
+  const int64_t context = std::min(model.context(), (reference ? reference->architecture() : model).context());
   const DataOptions reading{.text = options.text,
                             .format = options.format,
                             .special_tokens = !options.split_special_tokens,
@@ -80,7 +109,7 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
                             .cancelled = options.should_stop};
   const Corpus corpus(options.data, reading, tokenizer.takes_any_bytes(), on_notice, DataUse::kScoring);
   const Prepared data = prepare(corpus, tokenizer, on_notice);
-  const int64_t window = window_for(options, model.context(), data, on_notice);
+  const int64_t window = window_for(options, context, data, on_notice);
   const auto examples = examples_to_score(data, {.context = window, .pack = state == StateForm::none}, on_notice);
   PassShape shape{
       .length = window, .precision = inference.form().precision, .packed = examples->packed(), .state = state};
@@ -90,7 +119,8 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
   const bool sized = options.batch_size > 0;
   const int64_t wanted = std::min(examples->sequences(), sized ? options.batch_size : kUsualBatchTokens / shape.length);
   shape.sequences = std::clamp<int64_t>(wanted, 1, kMaxBatchTokens / shape.length);
-  shape.loss_chunk = usual_chunk_tokens(shape.tokens(), model.vocabulary(), shape.precision, data.has_rows());
+  shape.loss_chunk =
+      usual_chunk_tokens(shape.tokens(), model.vocabulary(), shape.precision, data.has_rows() || reference);
 
   Score score;
   const auto run = [&](Runtime& runtime, const StopCallback& stopped) {
@@ -99,7 +129,20 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
     reserve_or_refuse(runtime, {&plan, 1}, phrase("a shorter {}, ", option("context")));
     score = Evaluator(runtime, plan, shape, window).evaluate(*examples, stopped).value_or(Score{});
   };
-  inference.borrow(run, options.should_stop);
+  std::optional<Divergence> divergence;
+  const auto run_both = [&](Runtime& runtime, const StopCallback& stopped) {
+    Runtime other = load_reference(runtime.device(), *reference, shape.precision);
+    const LoadedModel own{runtime, model, inference.form().weights};
+    const LoadedModel against{other, reference->architecture(), WeightForm::rows};
+    const int64_t room = runtime.device().available_bytes();
+    for (const LoadedModel& each : {own, against}) {
+      plan_largest_evaluation(each.runtime, each.model, each.form, shape,
+                              sized ? room / 2 : std::min(room, kUsualBatchBytes) / 2);
+    }
+    divergence = compare(own, against, *examples, shape, stopped);
+    if (divergence) score = {divergence->loss, divergence->tokens};
+  };
+  inference.borrow(reference ? Inference::Work(run_both) : run, options.should_stop);
   if (sized && shape.sequences < wanted) {
     notify(on_notice, "a batch of {} does not fit the device: scoring {} at a time", options.batch_size,
            shape.sequences);
@@ -110,7 +153,7 @@ Evaluation evaluate(Inference& inference, const Architecture& model, const Token
 
   const double bits = score.loss * static_cast<double>(score.tokens) / std::numbers::ln2;
   const auto bytes = static_cast<double>(label_bytes(*examples, tokenizer));
-  return {score.loss, score.tokens, bits / bytes, state_bytes(model, shape.state)};
+  return {score.loss, score.tokens, bits / bytes, state_bytes(model, shape.state), divergence};
 }
 
 }  // namespace whelp

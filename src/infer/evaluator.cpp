@@ -12,18 +12,6 @@
 namespace whelp {
 namespace {
 
-/// `length` tokens of each sequence, from `first` on. Past their end, the loss is masked.
-Batch chunk_of(const Batch& windows, int64_t first, int64_t length) {
-  Batch chunk = Batch::blank(windows.sequences(), length);
-  const int64_t count = std::min(length, windows.length - first);
-  for (int64_t sequence = 0; sequence < windows.sequences(); ++sequence) {
-    for (const auto field : Batch::kFields) {
-      std::copy_n(&(windows.*field)[sequence * windows.length + first], count, &(chunk.*field)[sequence * length]);
-    }
-  }
-  return chunk;
-}
-
 /// How far into the sequences the last label lies.
 int64_t labelled_length(const Batch& batch) {
   int64_t length = 0;
@@ -79,7 +67,7 @@ std::optional<Score> Evaluator::evaluate(const Examples& examples, const std::fu
     const Batch windows = examples.evaluation_batch(shape_.sequences, index);
     for (int64_t first = 0, end = labelled_length(windows); first < end; first += shape_.length) {
       if (cancelled && cancelled()) return std::nullopt;
-      const Batch chunk = chunk_of(windows, first, shape_.length);
+      const Batch chunk = windows.chunk(first, shape_.length);
       write_text(executable_, chunk.tokens, chunk.positions, chunk.lengths);
       std::ranges::move(run_with_targets(executable_, chunk.targets), std::back_inserter(losses));
       collect_until(kLossesInFlight);

@@ -96,6 +96,22 @@ void write_rows(Runtime& runtime, const Parameter& parameter, const TensorView& 
   runtime.write(row_scales_name(parameter), packed.scales);
 }
 
+/// In f32.
+HostTensor reordered(const TensorView& matrix, const Parameter::ColumnOrder& order) {
+  const HostTensor source = matrix.to(DType::f32);
+  HostTensor result = HostTensor::zeros(source.type);
+  const int64_t columns = source.type.columns();
+  float* next = result.as<float>().data();
+  for (int64_t row = 0; row < source.type.rows(); ++row) {
+    for (int64_t start = 0; start < order.stride * order.run; start += order.run) {
+      for (int64_t column = start; column < columns; column += order.stride * order.run) {
+        next = std::copy_n(&source.as<float>()[row * columns + column], order.run, next);
+      }
+    }
+  }
+  return result;
+}
+
 /// Whether blocks of a type have their weights in the order of the parameter's floats.
 bool lies_as_floats(const Parameter& matrix, DType type) {
   return !is_flipped(matrix) && matrix.columns_of_blocks(type).stride == 1;
@@ -228,21 +244,6 @@ void refresh_codes(Runtime& runtime, std::span<const Parameter> parameters) {
   for (const Parameter& parameter : parameters) {
     if (has_codes(runtime, parameter)) write_as_codes(runtime, parameter, read_weight(runtime, parameter));
   }
-}
-
-HostTensor reordered(const TensorView& matrix, const Parameter::ColumnOrder& order) {
-  const HostTensor source = matrix.to(DType::f32);
-  HostTensor result = HostTensor::zeros(source.type);
-  const int64_t columns = source.type.columns();
-  float* next = result.as<float>().data();
-  for (int64_t row = 0; row < source.type.rows(); ++row) {
-    for (int64_t start = 0; start < order.stride * order.run; start += order.run) {
-      for (int64_t column = start; column < columns; column += order.stride * order.run) {
-        next = std::copy_n(&source.as<float>()[row * columns + column], order.run, next);
-      }
-    }
-  }
-  return result;
 }
 
 HostTensor transposed(const TensorView& matrix, int64_t matrices) {

@@ -82,8 +82,6 @@ HostTensor read_weight(const Runtime& runtime, const Parameter& parameter);
 
 /// In f32. Of a matrix, or of each of several that lie one below the other.
 HostTensor transposed(const TensorView& matrix, int64_t matrices = 1);
-/// In f32, with its columns in this order.
-HostTensor reordered(const TensorView& matrix, const Parameter::ColumnOrder& order);
 
 /// A model's files hold some matrices transposed: see Parameter::transposed_as. The last two give f32 for those.
 /// Experts have a dimension of their own there.

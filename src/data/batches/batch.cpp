@@ -42,9 +42,10 @@ Batch Batch::slice(int64_t first, int64_t count) const {
 
 Batch Batch::chunk(int64_t first, int64_t count) const {
   Batch part = blank(sequences(), count);
+  const int64_t size = std::min(count, length - first);
   for (const auto field : kFields) {
     for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
-      std::copy_n((this->*field).begin() + sequence * length + first, count, (part.*field).begin() + sequence * count);
+      std::copy_n((this->*field).begin() + sequence * length + first, size, (part.*field).begin() + sequence * count);
     }
   }
   return part;

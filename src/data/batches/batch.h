@@ -34,7 +34,7 @@ struct Batch {
   [[nodiscard]] int64_t text_tokens() const;
   /// `count` sequences from `first` on, blank where there are no more.
   [[nodiscard]] Batch slice(int64_t first, int64_t count) const;
-  /// `count` tokens of each sequence, from its token `first` on, at the positions that they had.
+  /// `count` tokens of each sequence, from its token `first` on, at the positions that they had; blank past its end.
   [[nodiscard]] Batch chunk(int64_t first, int64_t count) const;
 };
 
