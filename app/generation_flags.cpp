@@ -6,7 +6,7 @@ namespace whelp::app {
 
 std::vector<Flag> with_model_flags(std::vector<Flag> flags) {
   flags.insert(flags.end(),
-               {{"quant", "FORMAT", "int8: quantize the matrices to 8 bits as they are loaded"},
+               {{"quant", "FORMAT", "Quantize the matrices as they are loaded: int8, or blocks such as q4_k_m"},
                 {"state", "NAME", "f32, or int8 to pack the recurrent state [f32]", kRecurrentGroup},
                 {"dense", "", "Read every neuron, and not only those that fire: slower, as a check", kRecurrentGroup}});
   return flags;

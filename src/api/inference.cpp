@@ -10,6 +10,7 @@
 #include "infer/prompt_length.h"
 #include "infer/reservation.h"
 #include "io/messages.h"
+#include "weights/gguf_mix.h"
 
 namespace whelp {
 namespace {
@@ -19,7 +20,7 @@ constexpr int64_t kLongestChunk = 512;
 
 DecodingForm form_of(const ModelOptions& options, const Architecture& model, DType precision, int64_t classes) {
   return {.precision = precision,
-          .weights = options.quant.empty() ? WeightForm::rows : WeightForm::int8,
+          .weights = options.quant == "int8" ? WeightForm::int8 : WeightForm::rows,
           .classes = classes,
           .slots = static_cast<int>(options.batch_size),
           .longest_chunk = memory_of(model).has_state() ? kChunkTokens : kLongestChunk,
@@ -27,6 +28,13 @@ DecodingForm form_of(const ModelOptions& options, const Architecture& model, DTy
           .most_cache_tokens = options.context > 0 ? options.context : model.context(),
           .packed_state = state_form_named(options.state) == StateForm::int8,
           .dense = options.dense};
+}
+
+/// Remedies for weights that do not fit, each with its comma.
+Phrase fewer_bits(const Architecture& model, WeightForm form) {
+  if (!model.blocks().empty()) return "";
+  const Phrase int8 = form == WeightForm::int8 ? "" : phrase("{}, ", option("quant", "int8"));
+  return model.family().has_setting("quant") ? int8 : phrase("{}{}, ", int8, option("quant", "q4_k_m"));
 }
 
 }  // namespace
@@ -38,8 +46,8 @@ StateForm state_form_named(std::string_view name) {
 }
 
 void check_model_options(const ModelOptions& options, const Architecture& model) {
-  if (!options.quant.empty() && options.quant != "int8") {
-    refuse("to run a model, {} takes int8, not {}", option("quant"), quote(options.quant));
+  if (!options.quant.empty() && options.quant != "int8" && find_mix(options.quant) == nullptr) {
+    refuse("to run a model, {} takes int8, {}, not {}", option("quant"), mix_names(), quote(options.quant));
   }
   if (options.batch_size < 1 || options.batch_size > ModelOptions::kMostSequences) {
     refuse("{} must be from 1 to {}, not {}", option("batch_size"), ModelOptions::kMostSequences, options.batch_size);
@@ -166,8 +174,7 @@ Runtime Inference::borrow_weights() {
   if (!weights_) {
     Runtime runtime(*device_);
     const Plan plan(*device_, evaluation_graph(*model_, {.precision = form_.precision}, form_.weights));
-    reserve_or_refuse(runtime, {&plan, 1},
-                      form_.weights == WeightForm::int8 ? "" : phrase("{}, ", option("quant", "int8")));
+    reserve_or_refuse(runtime, {&plan, 1}, fewer_bits(*model_, form_.weights));
     write_weights_(runtime);
     weights_ = std::move(runtime);
   }

@@ -62,7 +62,7 @@ class Model::Impl {
   Impl(const std::filesystem::path& path, const DeviceChoice& choice, const ModelOptions& options,
        NoticeCallback notices)
       : on_notice(std::move(notices)),
-        store(path, hub_notices(on_notice, options.should_stop), options.definition),
+        store(path, hub_notices(on_notice, options.should_stop), options.definition, find_mix(options.quant)),
         chosen(open_device_for(store.architecture(), choice, options, on_notice)),
         inference(
             chosen, store.architecture(), store.tokenizer(), options,

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/tasks.h"
+#include "io/gguf_file.h"
 #include "io/json.h"
 #include "io/messages.h"
 #include "models/config_values.h"
@@ -101,7 +102,10 @@ void add_products(HostTensor& weight, const HostTensor& left, const HostTensor& 
 std::string relative_name(const fs::path& base, const fs::path& folder) {
   const fs::path here = fs::current_path();
   const auto is_below = [&](const fs::path& path) { return *fs::proximate(path, here).begin() != ".."; };
-  const fs::path path = fs::proximate(base, is_below(base) && is_below(folder) ? here : folder);
+  const fs::path start = is_below(base) && is_below(folder) ? here : folder;
+  const fs::path path = is_gguf_file(base)
+                            ? (fs::proximate(base.parent_path(), start) / base.filename()).lexically_normal()
+                            : fs::proximate(base, start);
   return (*path.begin() == ".." ? path : "." / path).generic_string();
 }
 
@@ -112,7 +116,7 @@ std::string resolve_base(const std::string& name, const fs::path& folder, bool i
   const fs::path first = *fs::path(name).begin();
   if ((first != "." && first != "..") || (!is_whelps && has_model_weights(name))) return name;
   for (fs::path start = fs::canonical(folder, error); !start.empty(); start = start.parent_path()) {
-    if (has_model_weights(start / name)) return fs::canonical(start / name, error).string();
+    if (has_model_weights(start / name)) return lasting_path(start / name).string();
     if (start == start.parent_path()) break;
   }
   return name;
@@ -227,11 +231,16 @@ void Adapter::read_expert_layout(std::span<const Parameter> base_parameters) {
   }
 }
 
-Architecture Adapter::lay_over(const Architecture& model, const TensorSource& base) try {
-  read_expert_layout(parameters_of(model));
-  Architecture adapted = model.with_lora(config_);
+Architecture Adapter::lay_over(const Architecture& model, StoredWeights base) try {
+  const std::vector<Parameter> base_parameters = parameters_of(model);
+  read_expert_layout(base_parameters);
+  BlockTypes blocks = model.blocks();
+  for (const Parameter& table : base_parameters) {
+    if (tokens_in(table) != nullptr) blocks.erase(table.name);
+  }
+  Architecture adapted = model.with_blocks(std::move(blocks)).with_lora(config_);
   check(parameters_of(adapted));
-  base_ = &base;
+  base_ = std::move(base);
   return adapted;
 } catch (const InputError& error) {
   refuse("the adapter in {} does not fit its base {}: {}", quote_path(file_.path().parent_path()), quote(base_name_),
@@ -274,8 +283,8 @@ StoredWeight Adapter::read(const Parameter& parameter) const {
   const bool is_expert_factor = parameter.is_of_experts() && !is_adaptable(parameter);
   if (is_expert_factor || file_.entries().contains(kAdapterPrefix + parameter.name)) return read_factor(parameter);
   const std::vector<int32_t>* tokens = tokens_in(parameter);
-  if (tokens == nullptr) return base_->read(parameter);
-  HostTensor table = converted(floats_of(parameter, base_->read(parameter)), DType::f32);
+  if (tokens == nullptr) return base_(parameter);
+  HostTensor table = converted(floats_of(parameter, base_(parameter)), DType::f32);
   replace_rows(table, *tokens, file_.view(rows_key(parameter)));
   return to_stored_layout(parameter, std::move(table));
 }

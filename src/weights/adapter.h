@@ -42,8 +42,10 @@ class Adapter final : public TensorSource {
 
   /// For a base that may have towers. What adapts those changes no text, and is left out with a notice.
   void keep_to_text_model(const Multimodal& base, const NoticeCallback& on_notice);
-  /// Gives the model with LoRA, and refuses one that the tensors do not fit. `base` has its weights, and outlives this.
-  [[nodiscard]] Architecture lay_over(const Architecture& model, const TensorSource& base);
+  /// Gives the model with LoRA, and refuses one that the tensors do not fit. `base` reads its weights. A table with
+  /// trained rows is no longer blocks, which could not hold them.
+  [[nodiscard]] Architecture lay_over(const Architecture& model, StoredWeights base);
+  [[nodiscard]] bool has_token_rows() const { return !tokens_.empty(); }
 
   /// Its own A or B, or else the base's weight. Trained tokens' rows are written into their table, which is then in
   /// f32.
@@ -68,7 +70,7 @@ class Adapter final : public TensorSource {
 
   SafetensorsFile file_;
   std::string base_name_;
-  const TensorSource* base_ = nullptr;
+  StoredWeights base_;
   LoraConfig config_;
   /// By the module of their table.
   std::map<std::string, std::vector<int32_t>> tokens_;

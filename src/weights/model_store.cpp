@@ -9,6 +9,7 @@
 #include "core/mentions.h"
 #include "io/checksum.h"
 #include "io/files.h"
+#include "io/gguf_file.h"
 #include "io/json.h"
 #include "io/messages.h"
 #include "models/registry.h"
@@ -16,12 +17,17 @@
 #include "text/files/tokenizer_settings.h"
 #include "weights/folder_source.h"
 #include "weights/generation_config.h"
+#include "weights/gguf_source.h"
 #include "weights/packed_model.h"
+#include "weights/rounded_base.h"
 
 namespace whelp {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// Between the parts of a fingerprint.
+constexpr char kPartMark = ':';
 
 bool exists_here(const fs::path& path) {
   std::error_code error;
@@ -32,12 +38,11 @@ fs::path locate(const fs::path& model, const HubCallbacks& callbacks) {
   return model.is_absolute() ? model : locate_model(model.string(), ModelFiles::all, callbacks);
 }
 
-std::string lasting_name(const fs::path& model) {
-  return exists_here(model) ? fs::canonical(model).string() : model.string();
-}
+std::string lasting_name(const fs::path& model) { return (exists_here(model) ? lasting_path(model) : model).string(); }
 
 /// Tells the formats apart.
 std::unique_ptr<ModelSource> open_source(const fs::path& path) {
+  if (is_gguf_file(path)) return open_gguf_model(path);
   std::error_code error;
   return fs::is_regular_file(path, error) ? open_packed_model(path) : open_model_folder(path);
 }
@@ -84,14 +89,15 @@ HubCallbacks hub_notices(const NoticeCallback& on_notice, const std::function<bo
 }
 
 ModelStore::ModelStore(const fs::path& model, const HubCallbacks& callbacks,
-                       const std::shared_ptr<const Definition>& definition)
+                       const std::shared_ptr<const Definition>& definition, const Mix* mix)
     : path_(locate(model, callbacks)), base_path_(path_), base_name_(lasting_name(model)) {
   // A repository's weights are the model, whatever else another program has fetched of it.
   const bool is_whole_repository = !exists_here(model) && has_model_weights(path_);
   if (Adapter::is_in(path_) && !is_whole_repository) {
-    open_adapter(definition, callbacks);
+    open_adapter(definition, mix, callbacks);
   } else {
     open_base(definition, callbacks.on_notice);
+    round_base(mix, callbacks.on_notice);
   }
   if (tokenizer_->size() > architecture().vocabulary()) {
     refuse("{}: the tokenizer has {} tokens, but the model only {}; they do not belong together", quote_path(path_),
@@ -122,18 +128,63 @@ void ModelStore::open_base(const std::shared_ptr<const Definition>& definition, 
   }
   architecture().check_same_computation(config, source_->config_origin());
   architecture_ = architecture().with_narrow_embeddings(has_narrow_embeddings(*source_, parameters_));
+  if (BlockTypes blocks = source_->block_types(parameters_); !blocks.empty()) {
+    architecture_ = architecture().with_blocks(std::move(blocks));
+    parameters_ = parameters_of(architecture());
+  }
 }
 
-void ModelStore::open_adapter(const std::shared_ptr<const Definition>& definition, const HubCallbacks& callbacks) {
+void ModelStore::round_base(const Mix* mix, const NoticeCallback& on_notice) {
+  mix_ = mix;
+  if (mix == nullptr) {
+    read_base_ = rounded_weights(*source_, {});
+    return;
+  }
+  if (const Family& family = architecture().family(); family.has_setting("quant")) {
+    refuse("a {} has low-bit formats of its own: use {} in place of {}", family.title, option("quant", "int8"),
+           mix->name);
+  }
+  BlockTypes held = architecture().blocks();
+  BlockTypes types = block_types(architecture(), *mix);
+  if (types.empty()) refuse("{} has no matrix whose rows are whole blocks of {}", quote_path(base_path_), mix->name);
+  const auto is_rounded_twice = [&](const auto& type) {
+    return held.contains(type.first) && held.at(type.first) != type.second;
+  };
+  if (const int64_t count = std::ranges::count_if(types, is_rounded_twice); count > 0) {
+    notify(on_notice, "{} rounds {} of {} a second time, which adds to the first error", mix->name,
+           counted(count, "tensor"), quote_path(base_path_));
+  }
+  types.merge(held);
+  architecture_ = architecture().with_blocks(std::move(types));
+  parameters_ = parameters_of(architecture());
+  read_base_ = rounded_weights(*source_, architecture().blocks());
+}
+
+void ModelStore::round_as_trained(std::string_view trained_on, const Mix* mix, const NoticeCallback& on_notice) {
+  if (trained_on.empty()) return round_base(mix, on_notice);
+  const std::string_view name = trained_on.substr(1, trained_on.find(kPartMark, 1) - 1);
+  round_base(mix != nullptr ? mix : find_mix(name), on_notice);
+  if (rounding() == trained_on) return;
+  if (mix == nullptr) {
+    refuse("{} was trained on blocks of {} that this whelp does not make; {} runs it on other blocks",
+           quote_path(path_), quote(name), option("quant", mix_ != nullptr ? name : "q8_0"));
+  }
+  notify(on_notice, "{} was trained on other blocks, of {}, so it may do worse on these", quote_path(path_),
+         quote(name));
+}
+
+void ModelStore::open_adapter(const std::shared_ptr<const Definition>& definition, const Mix* mix,
+                              const HubCallbacks& callbacks) {
   auto adapter = std::make_unique<Adapter>(path_);
-  const auto trained_on = adapter->metadata().find(kBaseFingerprintKey);
-  const bool knows_base = trained_on != adapter->metadata().end();
+  const bool knows_base = adapter->metadata().contains(kBaseFingerprintKey);
+  const std::string trained_on = knows_base ? adapter->metadata().at(kBaseFingerprintKey) : "";
+  const std::string checksum = trained_on.substr(0, trained_on.find(kPartMark));
   // Weights beside an adapter are either its base or the two merged. A fingerprint tells which; without one, the base
   // that the adapter names gives the right model in both cases.
   const bool has_weights = has_model_weights(path_);
   if (!has_weights || !knows_base) locate_base(adapter->base_name(), callbacks);
   open_base(definition, callbacks.on_notice);
-  if (knows_base && trained_on->second != base_fingerprint()) {
+  if (knows_base && checksum != weights_checksum()) {
     if (!has_weights) {
       refuse(
           "{} was trained on other weights than {} now holds; point base_model_name_or_path in its {} to the old ones",
@@ -142,12 +193,13 @@ void ModelStore::open_adapter(const std::shared_ptr<const Definition>& definitio
     notify(callbacks.on_notice,
            "the adapter in {} is left out: the weights beside it are not its base, so they count as merged",
            quote_path(path_));
-    return;
+    return round_base(mix, callbacks.on_notice);
   }
+  round_as_trained(trained_on.substr(checksum.size()), mix, callbacks.on_notice);
   if (const auto& multimodal = architecture().family().multimodal) {
     adapter->keep_to_text_model(*multimodal, callbacks.on_notice);
   }
-  architecture_ = adapter->lay_over(with_trained_context(architecture(), adapter->metadata()), *source_);
+  architecture_ = adapter->lay_over(with_trained_context(architecture(), adapter->metadata()), read_base_);
   parameters_ = parameters_of(architecture());
   adapter_ = std::move(adapter);
 }
@@ -155,7 +207,7 @@ void ModelStore::open_adapter(const std::shared_ptr<const Definition>& definitio
 void ModelStore::locate_base(const std::string& name, const HubCallbacks& callbacks) {
   try {
     base_path_ = locate(name, callbacks);
-    if (!exists_here(base_path_)) refuse("there is no folder {}", quote_path(base_path_));
+    if (!exists_here(base_path_)) refuse("there is no file or folder {}", quote_path(base_path_));
     if (Adapter::is_in(base_path_) && !has_model_weights(base_path_)) {
       refuse("{} is an adapter too; merge it with {}", quote_path(base_path_),
              command("export", {option("format", "hf")}));
@@ -169,12 +221,14 @@ void ModelStore::locate_base(const std::string& name, const HubCallbacks& callba
   base_name_ = lasting_name(name);
 }
 
-const TensorSource& ModelStore::tensors() const {
-  if (adapter_) return *adapter_;
-  return *source_;
+std::string ModelStore::base_fingerprint() const { return weights_checksum() + rounding(); }
+
+std::string ModelStore::rounding() const {
+  if (mix_ == nullptr) return "";
+  return fmt::format("{0}{1}{0}{2}", kPartMark, mix_->name, rounding_fingerprint(*source_, architecture().base()));
 }
 
-std::string ModelStore::base_fingerprint() const {
+std::string ModelStore::weights_checksum() const {
   std::vector<StoredWeight> weights;
   std::vector<std::span<const std::byte>> parts;
   for (const Parameter& parameter : parameters_of(architecture().base())) {

@@ -26,6 +26,14 @@ HostTensor gather_rows(const TensorView& table, std::span<const int32_t> tokens)
   return rows;
 }
 
+HostTensor without_rows(const TensorView& table, std::span<const int32_t> tokens) {
+  HostTensor result{table.type, {table.bytes.begin(), table.bytes.end()}};
+  const int64_t row_bytes = table.type.row_bytes();
+  // A block of zero bytes has a scale and an offset of 0.
+  for (const int32_t token : tokens) std::fill_n(&result.bytes[token * row_bytes], row_bytes, std::byte{});
+  return result;
+}
+
 void replace_rows(HostTensor& table, std::span<const int32_t> tokens, const TensorView& rows) {
   const int64_t width = table.type.columns();
   for (int64_t row = 0; row < std::ssize(tokens); ++row) {

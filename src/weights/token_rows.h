@@ -12,6 +12,8 @@ HostTensor read_token_table(const Runtime& runtime, const Parameter& table, std:
 
 /// In f32.
 HostTensor gather_rows(const TensorView& table, std::span<const int32_t> tokens);
+/// Of floats or blocks, with zeros in these rows.
+HostTensor without_rows(const TensorView& table, std::span<const int32_t> tokens);
 void replace_rows(HostTensor& table, std::span<const int32_t> tokens, const TensorView& rows);
 
 }  // namespace whelp

@@ -84,6 +84,12 @@ def test_the_profile_has_the_output_head_of_the_labelled_tokens(finetune):
     assert chunks == {128: 1, 64: 1, 32: 1}
 
 
+def test_qlora_reads_blocks(finetune):
+    flags = ("--lora", 4, "--context", 64, "--batch-size", 2, "--profile")
+    floats, blocks = finetune(*flags), finetune(*flags, "--quant", "q4_k_m")
+    assert calls(floats, "dequantize_blocks") == 0 < calls(blocks, "dequantize_blocks")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -93,6 +99,7 @@ def test_the_profile_has_the_output_head_of_the_labelled_tokens(finetune):
         (("--context", 64, "--row-length", 65), "--row-length"),
         (("--lora", -1), "lora"),
         (("--quant", "int8"), "--precision fp8"),
+        (("--quant", "q4_k_m"), "--lora"),
         (("--max-memory", 1e-5), "--max-memory"),
     ],
 )

@@ -7,6 +7,7 @@
 #include "support/bad_input.h"
 #include "support/models.h"
 #include "support/paper_device.h"
+#include "weights/gguf_mix.h"
 
 namespace whelp::testing {
 namespace {
@@ -23,6 +24,18 @@ constexpr LlamaConfig kQwen3Small{.family = LlamaConfig::Family::qwen3,
                                   .width = 1024,
                                   .hidden = 3072,
                                   .tied = true};
+
+constexpr LlamaConfig larger_qwen3(int64_t width, int64_t hidden, bool tied) {
+  LlamaConfig sizes = kQwen3Small;
+  sizes.layers = 36;
+  sizes.heads = 32;
+  sizes.width = width;
+  sizes.hidden = hidden;
+  sizes.tied = tied;
+  return sizes;
+}
+constexpr LlamaConfig kFourBillion = larger_qwen3(2560, 9728, true);
+constexpr LlamaConfig kEightBillion = larger_qwen3(4096, 12288, false);
 
 /// A run on packed chats that is only planned.
 struct Problem {
@@ -90,17 +103,24 @@ TEST(Fitting, KeepsTheLimitsAndLosesNoSpeedToMoreMemory) {
 }
 
 TEST(Fitting, FitsPublishedModelsOnSmallCards) {
-  LlamaConfig four_billion = kQwen3Small;
-  four_billion.layers = 36;
-  four_billion.heads = 32;
-  four_billion.width = 2560;
-  four_billion.hidden = 9728;
   for (const auto& [sizes, sequences, length, gibibytes] :
-       {std::tuple{four_billion, 8, 2048, 16}, {kQwen3Small, 8, 2048, 6}, {kQwen3Small, 1, 32768, 12}}) {
+       {std::tuple{kFourBillion, 8, 2048, 16}, {kQwen3Small, 8, 2048, 6}, {kQwen3Small, 1, 32768, 12}}) {
     Problem problem(sizes, true, sequences, length);
     const RunPlans plans = problem.fit({gibibytes * kGiB, 4 * kGiB});
     EXPECT_LE(plans.memory().total, gibibytes * kGiB);
     EXPECT_GT(problem.seconds(problem.freely()) / problem.seconds(plans), 0.75);
+  }
+}
+
+TEST(Fitting, FitsQloraOnALaptopsCard) {
+  for (const auto& [sizes, bytes] : {std::pair{kEightBillion, 13 * kGiB / 2}, {kFourBillion, 7 * kGiB / 2}}) {
+    Problem problem(sizes, true, 8, 2048);
+    problem.settings.model = "./trained";
+    problem.settings.sample_every = 100;
+    EXPECT_TRUE(refuses([&, limit = bytes] { problem.fit({limit, 4 * kGiB}); }, {"q4_k_m"}));
+    const BlockTypes types = block_types(*problem.model, *find_mix("q4_k_m"));
+    problem.model = std::make_shared<Architecture>(problem.model->with_blocks(types));
+    EXPECT_LE(problem.fit({bytes, 4 * kGiB}).memory().total, bytes);
   }
 }
 

@@ -1,15 +1,16 @@
 #include "api/bench/finetune.h"
 
 #include <algorithm>
-#include <list>
 
 #include "api/bench/chats.h"
+#include "api/bench/random_weights.h"
 #include "api/bench/shapes.h"
 #include "api/bench/step.h"
 #include "api/open_device.h"
 #include "core/error.h"
 #include "core/mentions.h"
 #include "distributed/process_group.h"
+#include "io/messages.h"
 #include "models/loss.h"
 #include "train/config/lora_settings.h"
 #include "train/config/settings_table.h"
@@ -17,18 +18,18 @@
 #include "train/run/memory_fitting.h"
 #include "train/step/rank_setup.h"
 #include "train/step/step.h"
+#include "weights/gguf_mix.h"
 #include "weights/weights.h"
 
 namespace whelp {
 namespace {
 
 constexpr int64_t kUsualTokensPerStep = 16'384;
-/// As most models are published.
-constexpr DType kStoredType = DType::bf16;
 
 Settings finetune_settings(const BenchOptions& options, const nn::Sizes& shape) {
-  if (!options.quant.empty()) {
-    refuse("the workload finetune takes no {}; for 8-bit weights, use {}", option("quant"), option("precision", "fp8"));
+  if (!options.quant.empty() && find_mix(options.quant) == nullptr) {
+    refuse("for the workload finetune, {} takes {}, not {}; for 8-bit floats, use {}", option("quant"), mix_names(),
+           quote(options.quant), option("precision", "fp8"));
   }
   const int64_t usual_context = std::min(std::max(kLongestTuningContext, options.row_length), shape.context);
   const int64_t context = options.context != 0 ? options.context : usual_context;
@@ -41,6 +42,7 @@ Settings finetune_settings(const BenchOptions& options, const nn::Sizes& shape) 
   given["batch_size"] =
       options.batch_size != 0 ? options.batch_size : std::max<int64_t>(kUsualTokensPerStep / context, 1);
   if (!options.lora_modules.empty()) given["lora_modules"] = options.lora_modules;
+  if (!options.quant.empty()) given["quant"] = options.quant;
   if (!options.optimizer.empty()) given["optimizer"] = options.optimizer;
   Settings settings = tuning_settings(check_settings(given));
   if (context > shape.context) refuse("context is {}, but the model has positions for only {}", context, shape.context);
@@ -61,49 +63,6 @@ RunPlans plan_run(Device& device, Precision precision, const Architecture& model
   const RankSetup rank = set_up_rank(alone, device);
   return fit_to_memory(device, model, settings, config,
                        {memory_budget(rank.available_bytes, settings), rank.host_bytes}, on_notice);
-}
-
-/// A prime, so that a matrix's rows differ.
-constexpr int64_t kPeriod = 1'000'003;
-/// Random attention makes a row's tokens ever more alike, until all choose the same few experts. With embeddings so
-/// large they stay apart, and spread about evenly, as in a trained model.
-constexpr float kRoutedEmbeddingDeviation = 8;
-
-/// Random numbers that repeat, with room for the parameter from any place in their first period.
-HostTensor series_for(const Parameter& parameter, float deviation, const Random& random) {
-  HostTensor period = HostTensor::zeros({DType::f32, {kPeriod}});
-  random.fill_normal(period.as<float>(), 0, deviation);
-  period = period.to(kStoredType);
-
-  const int64_t periods = count_elements({&parameter, 1}) / kPeriod + 2;
-  HostTensor series{{kStoredType, {periods * kPeriod}}};
-  series.bytes.reserve(series.type.bytes());
-  for (int64_t i = 0; i < periods; ++i)
-    series.bytes.insert(series.bytes.end(), period.bytes.begin(), period.bytes.end());
-  return series;
-}
-
-/// Stands in for a model's files. Sampling billions of numbers would take longer than the benchmark, so each matrix is
-/// a stretch of one short series that repeats.
-void load_random_weights(Runtime& runtime, std::span<const Parameter> parameters, uint64_t seed) {
-  const auto elements = [](const Parameter& parameter) { return count_elements({&parameter, 1}); };
-  const Parameter& largest = *std::ranges::max_element(parameters, {}, elements);
-  Random random(seed);
-  const HostTensor series = series_for(largest, largest.init.deviation, random);
-  const bool has_router = std::ranges::any_of(parameters, &Parameter::is_router);
-
-  std::list<HostTensor> constants;
-  load_weights(runtime, parameters, [&](const Parameter& parameter) -> TensorView {
-    const TensorType type{kStoredType, stored_shape(parameter)};
-    if (parameter.init.deviation == 0) {
-      return constants.emplace_back(HostTensor::from(type, std::vector<double>(type.elements(), parameter.init.mean)));
-    }
-    if (has_router && parameter.is_embedding) {
-      constants.push_back(series_for(parameter, kRoutedEmbeddingDeviation, random.fork("embedding")));
-      return {type, TensorView(constants.back()).elements(0, type.elements()).bytes};
-    }
-    return {type, TensorView(series).elements(random.below(kPeriod), type.elements()).bytes};
-  });
 }
 
 /// A weight costs two operations for a token forward, two for its input's gradient and, if it trains, two for its own.
@@ -141,8 +100,9 @@ BenchResult bench_finetune(const BenchOptions& options, const NoticeCallback& on
 
   std::vector<Parameter> base = parameters_of(model);
   std::vector<Parameter> adapter;
+  if (const Mix* mix = find_mix(settings.quant)) model = model.with_blocks(block_types(model, *mix));
   if (settings.lora > 0) {
-    const LoraConfig lora = lora_config(settings, model, frozen_dtype(kStoredType, precision, device->info()));
+    const LoraConfig lora = lora_config(settings, model, frozen_dtype(kRandomWeightsType, precision, device->info()));
     model = model.with_lora(lora);
     base.clear();
     for (const Parameter& parameter : parameters_of(model)) (parameter.trainable ? adapter : base).push_back(parameter);

@@ -11,6 +11,7 @@
 #include "models/registry.h"
 #include "train/config/settings_file.h"
 #include "train/config/settings_table.h"
+#include "weights/gguf_mix.h"
 
 namespace whelp {
 namespace {
@@ -48,6 +49,18 @@ void refuse_foreign(const Settings& settings) {
            other.title, family_of(settings).title,
            kind_of(other) == other.model_type ? option("model", other.presets.small)
                                               : option("architecture", other.model_type));
+  }
+}
+
+void check_blocks(const Settings& settings, const Family& family) {
+  if (find_mix(settings.quant) == nullptr) return;
+  if (family.has_setting("quant")) {
+    refuse("a {} has low-bit formats of its own: use {} in place of {}", family.title, option("quant", "int8"),
+           settings.quant);
+  }
+  if (settings.lora == 0) {
+    refuse("{} freezes the model, so it needs {}; to train all the weights, leave it out and round them with {}",
+           option("quant", settings.quant), option("lora", Placeholder{"RANK"}), command("export"));
   }
 }
 
@@ -97,6 +110,7 @@ void check_preset_suits(std::string_view preset, std::string_view own, std::stri
 }
 
 bool is_foreign(std::string_view setting, const Settings& settings) {
+  if (setting == "quant" && find_mix(settings.quant) != nullptr) return false;
   return std::ranges::any_of(families(), [&](const Family& family) { return takes(family, setting); }) &&
          !takes(family_of(settings), setting);
 }
@@ -124,6 +138,7 @@ void derive_sizes(Settings& settings) {
 void check_architecture(const Settings& settings) {
   refuse_foreign(settings);
   const Family family = family_of(settings);
+  check_blocks(settings, family);
   if (family.check_settings) family.check_settings(model_settings(settings), !settings.has_base());
   check_chunks(settings);
 }

@@ -41,8 +41,8 @@ void check_lora(const Settings& settings) {
   }
   if (!settings.has_base()) {
     refuse(
-        "lora adapts a trained model, and a preset starts from random weights: give {} a folder or a name on the hub, "
-        "or leave out {}",
+        "lora adapts a trained model, and a preset starts from random weights: give {} a folder, a GGUF file or a "
+        "name on the hub, or leave out {}",
         option("model"), option("lora"));
   }
 }

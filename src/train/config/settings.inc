@@ -10,7 +10,7 @@
 // A setting that only one model family has is declared in that family's file.
 
 WHELP_GROUP("Model")
-WHELP_SETTING(std::string, model, "", "A trained model's folder or hub name, or a preset, which starts from scratch",
+WHELP_SETTING(std::string, model, "", "A model's folder, GGUF file or hub name, or a preset, which starts from scratch",
               .range = {1, 4096}, .shapes_data = true,
               .details = "Without it, a preset is chosen for the size of the data and for the device.")
 WHELP_SETTING(std::string, architecture, default_architecture(), "The model family, if model does not say",
@@ -23,6 +23,10 @@ WHELP_SETTING(int64_t, context, 1, "Context length: the tokens in a sequence", .
               .details = "Each split of a text needs one token more. For fine-tuning on rows, the default holds all of "
                          "them up to 2,048 tokens and, above that, 99% of them, if the model and the memory allow.")
 WHELP_SETTING(double, dropout, 0, "Dropout probability", .range = kFraction)
+WHELP_SETTING(std::string, quant, "float", "With lora, the blocks that the model is frozen in; for BDH, its own format",
+              .choices = {"float", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "int8", "ternary", "binary"},
+              .details = "Blocks such as `q4_k_m` make it [QLoRA](fine-tuning.md#qlora). The last three are the "
+                         "formats that BDH's neuron matrices are trained for.")
 
 WHELP_GROUP("Recurrent models")
 WHELP_SETTING(bool, carry_state, false, "Take each sequence in chunks, so that memory does not grow with the context",

@@ -62,7 +62,10 @@ std::vector<Setting> make_table() {
 #define WHELP_SETTING(type, field, initial, ...) WHELP_DEVICE_SETTING(field, __VA_ARGS__)
 #include "train/config/settings.inc"
 
-  const std::vector<Setting> of_families = family_rows();
+  std::vector<Setting> of_families = family_rows();
+  // A family may declare one of the others again, to give it a meaning of its own.
+  std::erase_if(of_families,
+                [&](const Setting& own) { return std::ranges::count(table, own.name, &Setting::name) > 0; });
   const auto after_model = std::ranges::find_if(table, [&](const Setting& row) { return row.group != table[0].group; });
   table.insert(after_model, of_families.begin(), of_families.end());
   const Settings defaults;

@@ -55,7 +55,8 @@ fs::path fetch(const std::string& model, const HubName& name, const HubCallbacks
   cache_alone.offline = true;
   try {
     if (is_commit(name.revision)) {
-      if (fs::path snapshot = locate_model(model, ModelFiles::all, {}, cache_alone); is_whole(snapshot))
+      if (fs::path snapshot = locate_model(model, ModelFiles::all, {}, cache_alone);
+          !name.tag.empty() || is_whole(snapshot))
         return snapshot;
     }
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the hub may have it
@@ -101,7 +102,7 @@ std::string name_some(const std::set<int32_t>& tokens, const Tokenizer& tokenize
 }  // namespace
 
 BaseModel BaseModel::open(const std::string& model, const fs::path& out, const HubCallbacks& callbacks,
-                          const std::shared_ptr<const Definition>& definition) {
+                          const std::shared_ptr<const Definition>& definition, const Mix* mix) {
   BaseModel base;
   base.name_ = quote_path(model);
   std::error_code ignored;
@@ -113,7 +114,7 @@ BaseModel BaseModel::open(const std::string& model, const fs::path& out, const H
              base.name_, fmt::join(preset_names(), ", "), option("out"));
     }
     path = fetch(model, *name, callbacks);
-    base.address_ = fmt::format("{}@{}", name->repository, path.filename().string());
+    base.address_ = pinned_name(*name, path);
   }
   if (fs::equivalent(path, out, ignored)) {
     refuse("{0} is both {1} and {2}, and training would overwrite it: choose another {2}", base.name_, option("model"),
@@ -124,7 +125,7 @@ BaseModel BaseModel::open(const std::string& model, const fs::path& out, const H
            base.name_, command("export", model, {option("format", "hf"), option("out", "merged")}),
            option("resume", true), option("steps"));
   }
-  const ModelStore& folder = base.folder_.emplace(path, callbacks, definition);
+  const ModelStore& folder = base.folder_.emplace(path, callbacks, definition, mix);
   if (!folder.architecture().family().takes_lora && folder.is_packed()) {
     refuse("{} is packed, and lacks the float weights that training needs: use the folder that it was exported from",
            base.name_);
@@ -234,7 +235,7 @@ std::vector<int32_t> BaseModel::tokens_to_train(const Settings& settings, const 
   }
   for (const Parameter& table : parameters_of(*architecture_)) {
     if (!is_token_table(table)) continue;
-    for (const int32_t id : indistinct_rows(folder().stored_weight(table), used)) unlearned.insert(id);
+    for (const int32_t id : indistinct_rows(exact_table(table), used)) unlearned.insert(id);
   }
   if (!unlearned.empty()) {
     notify(on_notice, "the model has never learned {}, so {} of the embedding and the head train {}",
@@ -251,10 +252,13 @@ std::shared_ptr<const Architecture> BaseModel::architecture_for(const Settings& 
     refuse("{} is packed, and lacks the float weights that training all of it needs: add {}, or use its master weights",
            name_, option("lora", 16));
   }
+  if (settings.lora > 0 && has_blocks() && frozen_dtype == DType::e4m3) {
+    refuse("fp8 would round the blocks of {} again: use {}", name_, option("precision", "bf16"));
+  }
   SettingValues changes = model_settings(settings);
   if (!architecture_->family().carries_state) changes["context"] = std::max(positions(), settings.context);
   Architecture model = architecture_->with(changes).with_trainable_tokens(tokens);
-  if (settings.lora == 0) model = model.with_narrow_embeddings(false);
+  if (settings.lora == 0) model = model.with_narrow_embeddings(false).with_blocks({});
   for (const int32_t token : tokens) {
     if (token < 0 || token >= model.vocabulary()) refuse("the run trains token {}, which {} lacks", token, name_);
   }
@@ -265,18 +269,12 @@ std::shared_ptr<const Architecture> BaseModel::architecture_for(const Settings& 
 void BaseModel::load_constants(Runtime& runtime, const Architecture& model) const {
   const std::span<const int32_t> tokens = model.trainable_tokens();
   if (!tokens.empty()) write_token_selector(runtime, model.vocabulary(), tokens);
-  std::vector<Parameter> streamed;
-  for (const Parameter& parameter : parameters_of(model)) {
-    if (is_in_checkpoints(parameter, model)) continue;
-    if (tokens.empty() || !is_token_table(parameter)) {
-      streamed.push_back(parameter);
-      continue;
-    }
-    HostTensor table = folder().weight(parameter);
-    replace_rows(table, tokens, HostTensor::zeros({DType::f32, {std::ssize(tokens), table.type.columns()}}));
-    write_weight(runtime, parameter, table);
-  }
-  load_weights(runtime, streamed);
+  std::vector<Parameter> constants = parameters_of(model);
+  std::erase_if(constants, [&](const Parameter& parameter) { return is_in_checkpoints(parameter, model); });
+  load_weights(runtime, constants, [&](const Parameter& parameter) -> StoredWeight {
+    if (tokens.empty() || !is_token_table(parameter)) return folder().stored_weight(parameter);
+    return without_rows(folder().stored_weight(parameter), tokens);
+  });
 }
 
 void BaseModel::load_start(Runtime& runtime, const Architecture& model, uint64_t seed) const {
@@ -286,18 +284,14 @@ void BaseModel::load_start(Runtime& runtime, const Architecture& model, uint64_t
     if (is_in_checkpoints(parameter, model))
       (model.lora() || is_token_rows(parameter) ? added : own).push_back(parameter);
   }
-  load_weights(runtime, own);
+  load_weights(runtime, own, [&](const Parameter& parameter) { return folder().stored_weight(parameter); });
   initialize_weights(runtime, added, seed);
 
   const std::span<const int32_t> tokens = model.trainable_tokens();
   for (const Parameter& table : parameters_of(model)) {
     if (tokens.empty() || table.trainable || !is_token_table(table)) continue;
-    write_weight(runtime, token_rows_of(table, std::ssize(tokens)), gather_rows(folder().stored_weight(table), tokens));
+    write_weight(runtime, token_rows_of(table, std::ssize(tokens)), gather_rows(exact_table(table), tokens));
   }
-}
-
-void BaseModel::load_weights(Runtime& runtime, std::span<const Parameter> parameters) const {
-  whelp::load_weights(runtime, parameters, [&](const Parameter& one) { return folder().stored_weight(one); });
 }
 
 const ModelStore& BaseModel::folder() const {

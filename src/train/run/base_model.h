@@ -20,10 +20,10 @@ inline bool is_in_checkpoints(const Parameter& parameter, const Architecture& mo
 /// The trained model that a run starts from, where the setting `model` names no preset.
 class BaseModel {
  public:
-  /// `model` is a folder or a name on the hub. Refuses what is no model that can be trained, and the folder that the
-  /// run writes to.
+  /// `model` is a folder, a GGUF file or a name on the hub, and is rounded to `mix`. Refuses what is no model that can
+  /// be trained, and the folder that the run writes to.
   static BaseModel open(const std::string& model, const std::filesystem::path& out, const HubCallbacks& callbacks,
-                        const std::shared_ptr<const Definition>& definition = {});
+                        const std::shared_ptr<const Definition>& definition = {}, const Mix* mix = nullptr);
   /// What keep() left in a run's folder. It has no weights: those are in the run's checkpoints.
   static BaseModel kept_in(const std::filesystem::path& out, const std::shared_ptr<const Definition>& definition = {});
 
@@ -35,9 +35,10 @@ class BaseModel {
   [[nodiscard]] const std::string& address() const { return address_; }
   /// bf16 or f16 if its files hold every matrix so, and else f32.
   [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] bool has_blocks() const { return !architecture_->blocks().empty(); }
   /// See ModelStore::carried.
   [[nodiscard]] std::vector<TensorToWrite> carried() const;
-  /// Differs if any weight does.
+  /// Differs if any weight does, or its rounding.
   [[nodiscard]] std::string fingerprint() const;
 
   /// The preset of the same sizes, if there is one.
@@ -68,8 +69,8 @@ class BaseModel {
 
   /// The template's end-of-turn tokens that are not EOS tokens.
   [[nodiscard]] std::vector<int32_t> other_turn_ends() const;
-  /// `parameters` are some of the model's own.
-  void load_weights(Runtime& runtime, std::span<const Parameter> parameters) const;
+  /// Before any rounding, whose noise would set equal rows apart.
+  [[nodiscard]] StoredWeight exact_table(const Parameter& table) const { return folder().stored_parts(table).front(); }
   [[nodiscard]] const ModelStore& folder() const;
 
   /// Quoted, for messages.

@@ -162,8 +162,15 @@ class MemoryFitter {
   std::optional<PriceLine> offloading_;
 };
 
+/// What would make the weights take less, as the end of a list.
+Phrase lighter_weights(const Architecture& model, const Settings& settings) {
+  if (!settings.has_base() || !model.family().takes_lora || !model.blocks().empty()) return "";
+  const Phrase blocks = option("quant", "q4_k_m");
+  return model.lora() ? phrase(", or {}", blocks) : phrase(", or {}, perhaps with {}", option("lora", 16), blocks);
+}
+
 [[noreturn]] void refuse_to_fit(const TrainMemory& need, int64_t budget, const Device& device,
-                                const Settings& settings) {
+                                const Architecture& model, const Settings& settings) {
   refuse(
       "the model does not fit in memory: even one sequence at a time needs {} (weights {}, gradients {}, optimizer {}, "
       "activations {}), and {} has {}{}; use a smaller model or {}{}",
@@ -173,9 +180,7 @@ class MemoryFitter {
       settings.carry_state                ? option("chunk")
       : family_of(settings).carries_state ? phrase("{}, or {}", option("context"), option("carry_state", true))
                                           : option("context"),
-      settings.has_base() && settings.lora == 0 && family_of(settings).takes_lora
-          ? phrase(", or {}", option("lora", 16))
-          : "");
+      lighter_weights(model, settings));
 }
 
 }  // namespace
@@ -200,7 +205,7 @@ RunPlans fit_to_memory(Device& device, const Architecture& model, const Settings
       if (fitter.shrink_logits_to(logit_bytes)) plans = fitter.search(1, most);
     }
   }
-  if (!fitter.fits(plans)) refuse_to_fit(plans.memory(), limits.device_bytes, device, settings);
+  if (!fitter.fits(plans)) refuse_to_fit(plans.memory(), limits.device_bytes, device, model, settings);
 
   if (plans.sequences() < config.micro_batch.sequences) {
     notify(on_notice, "batches of {} do not fit {}: each {} takes its {} sequences in {} batches of {}",

@@ -44,6 +44,18 @@ std::vector<Parameter> parameters_if(const Architecture& model, bool trainable) 
   return parameters;
 }
 
+std::string describe_blocks(std::span<const Parameter> parameters) {
+  double bits = 0;
+  double weights = 0;
+  for (const Parameter& parameter : parameters) {
+    if (!parameter.is_kept_as_blocks()) continue;
+    const TensorType blocks{*parameter.kept_as, parameter.shape_of_blocks()};
+    bits += 8 * static_cast<double>(blocks.bytes());
+    weights += static_cast<double>(blocks.elements());
+  }
+  return fmt::format("frozen in {:.1f} bits", bits / weights);
+}
+
 std::vector<int32_t> tokens_to_train(const PlannedRun& run, const NoticeCallback& on_notice) {
   if (run.checkpoint) return run.checkpoint->state().trainable_tokens;
   if (run.base == nullptr || !run.data.has_rows()) return {};
@@ -198,7 +210,7 @@ TrainPlan PlannedRun::summary() const {
       .model = settings.model,
       .device = device.info().id,
       .precision = fmt::to_string(config.precision()),
-      .quant = describe_low_bits(settings),
+      .quant = model->blocks().empty() ? describe_low_bits(settings) : describe_blocks(frozen),
       .parameters = count_elements(trained) + count_elements(frozen),
       .trainable_parameters = count_elements(trained),
       .vocabulary = model->vocabulary(),

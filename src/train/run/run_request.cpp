@@ -22,6 +22,10 @@ namespace {
 
 Family::Presets default_presets(const SettingValues& given) { return family_named(architecture_in(given)).presets; }
 
+const Mix* mix_in(const SettingValues& values) {
+  return values.contains("quant") ? find_mix(setting_in<std::string>(values, "quant")) : nullptr;
+}
+
 /// On fewer, the large preset only learns the text by heart.
 constexpr int64_t kLargePresetTokens = 500'000;
 
@@ -113,7 +117,7 @@ Settings RunRequest::start_anew(const RunFolder& folder, const HubCallbacks& hub
     return preset_settings(model, given_);
   }
 
-  const BaseModel& base = base_.emplace(BaseModel::open(model, folder.path(), hub, definition_));
+  const BaseModel& base = base_.emplace(BaseModel::open(model, folder.path(), hub, definition_, mix_in(given_)));
   const SettingValues values = base.under(given_);
   if (family_named(architecture_in(values)).is_fine_tuned) return tuning_settings(values);
   base_preset_ = base.own_preset().value_or(default_presets(values).small);
@@ -133,7 +137,7 @@ Settings RunRequest::resume(const RunFolder& folder, const HubCallbacks& hub) {
   auto& model = std::get<std::string>(values["model"]);
   const bool needs_base = stored.lora > 0 || !folder.has_checkpoints();
   if (!needs_base || names_same_snapshot(model, stored.model)) model = stored.model;
-  base_.emplace(needs_base ? BaseModel::open(model, folder.path(), hub, definition_)
+  base_.emplace(needs_base ? BaseModel::open(model, folder.path(), hub, definition_, mix_in(values))
                            : BaseModel::kept_in(folder.path(), definition_));
   if (!needs_base && stored_->plain_template) forget_chat_template(base_->tokenizer());
   return settings_from(base_->under(values));
@@ -194,6 +198,12 @@ RunSpec RunRequest::settle(const TrainingData& data, bool on_gpu, const FitsMemo
   if (stored_) {
     const std::string expected = migration_ ? migration_->migrate(spec, data, on_notice) : stored_->fingerprint;
     check_same_inputs(spec, data, expected);
+  }
+  if (base_ && base_->has_blocks() && settings.lora == 0) {
+    notify(
+        on_notice,
+        "training all of {} starts from its dequantized weights, which keep their rounding errors; {} keeps its blocks",
+        quote_path(settings.model), option("lora", 16));
   }
   if (!base_preset_.empty()) {
     notify(on_notice,
