@@ -19,8 +19,8 @@ struct BlockView {
   DType dtype;
 };
 
-/// Rows rounded to 8 bits for one type of blocks, with a scale for each group of its weights. A row is four arrays,
-/// each filled up with zeros.
+/// Rows rounded to 8 bits for one type of blocks, with a scale for each group of its weights. Zeros fill the last
+/// vector of its codes.
 class RoundedRows {
  public:
   /// The extra line keeps rows out of each other's sets in the cache.
