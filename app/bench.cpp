@@ -93,17 +93,19 @@ ExitStatus run_bench(const Arguments& arguments) {
 Command bench_command() {
   return {
       .name = "bench",
-      .summary = "Time fine-tuning, a preset's training step, the optimizer alone, or decoding",
-      .positionals = {{"WORKLOAD", "finetune; a preset, such as gpt2-char or bdh-tiny; optimizer; or decode"}},
+      .summary = "Time fine-tuning, a preset's training step, the optimizer, decoding or prefill",
+      .positionals = {{"WORKLOAD", "finetune; a preset, such as gpt2-char or bdh-tiny; optimizer; decode; or prefill"}},
       .flags = with_device_flags({
           {"model", "SHAPE",
-           fmt::format("It gets random weights. For finetune: {}, or a config.json [qwen3-0.6b]. For decode: a preset "
-                       "[gpt2-124m]",
+           fmt::format("For finetune: {}, or a config.json [qwen3-0.6b]. For decode and prefill: such a shape, a "
+                       "preset, or a model's path [gpt2-124m]. All but the last get random weights",
                        fmt::join(finetune_shapes(), ", "))},
           {"batch-size", "N",
            "Sequences in a step; by default the preset's, for finetune 16,384 tokens, and for decode 1"},
           {"optimizer", "NAME", "adamw, sgd, adagrad, lamb or muon; by default the preset's"},
-          {"quant", "FORMAT", "For BDH: train for int8, ternary or binary weights. For decode: int8"},
+          {"quant", "FORMAT",
+           "For BDH: train for int8, ternary or binary weights. For finetune, decode and prefill: blocks, such as "
+           "q4_k_m. For the last two also int8"},
           {"recompute", "", "Gradient checkpointing for every layer"},
           {"profile", "", "Show each operation's time beside its floor"},
           {"lora", "N", "Train an adapter of this rank; 0 trains all the weights", "Fine-tuning"},
@@ -115,7 +117,7 @@ Command bench_command() {
       }),
       .examples = {"whelp bench finetune --model qwen3-0.6b --lora 16", "whelp bench gpt2-124m --profile",
                    "whelp bench bdh-25m --quant ternary", "whelp bench optimizer",
-                   "whelp bench decode --model smollm2-135m --quant int8"},
+                   "whelp bench decode --model smollm2-135m --quant int8", "whelp bench prefill --model model.gguf"},
       .run = run_bench};
 }
 

@@ -1,6 +1,6 @@
-"""Another engine on `whelp bench decode`'s workload. Prints one JSON object, with that command's keys.
+"""Another engine on `whelp bench decode` or `prefill`. Prints one JSON object, with that command's keys.
 
-The weights are random, so nothing is downloaded. A step is a round's time, the prompt's included, over its new tokens.
+A preset's weights are random, so nothing is downloaded. A step is a round's time over its new tokens, or its prompt's.
 transformers decodes greedily on CUDA with a static cache, which it compiles. llama.cpp runs on the CPU under
 llama-bench, which feeds it random tokens and so spends no time on sampling; it counts with or without flash attention,
 whichever is faster.
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 PROMPT_TOKENS, NEW_TOKENS = 16, 256
+PREFILL_TOKENS = 512
 CONFIGS: dict[str, dict[str, Any]] = {
     "gpt2-124m": {"model_type": "gpt2"},
     "smollm2-135m": {
@@ -37,8 +38,8 @@ def random_model(name: str) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def figures(peer: str, mode: str, precision: str, rounds: list[float]) -> dict[str, Any]:
-    return {"name": peer, "mode": mode, "precision": precision, "step_ms": 1e3 * statistics.median(rounds) / NEW_TOKENS}
+def figures(peer: str, mode: str, precision: str, rounds: list[float], tokens: int) -> dict[str, Any]:
+    return {"name": peer, "mode": mode, "precision": precision, "step_ms": 1e3 * statistics.median(rounds) / tokens}
 
 
 def time_transformers(args: argparse.Namespace) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def time_transformers(args: argparse.Namespace) -> dict[str, Any]:
         return time.perf_counter() - start
 
     rounds = [seconds() for _ in range(7)][2:]  # two to compile and warm up
-    return figures(f"transformers {transformers.__version__}", "static cache", "bf16", rounds)
+    return figures(f"transformers {transformers.__version__}", "static cache", "bf16", rounds, NEW_TOKENS)
 
 
 def make_gguf(args: argparse.Namespace) -> Path:
@@ -72,25 +73,31 @@ def make_gguf(args: argparse.Namespace) -> Path:
 
 
 def time_llama_cpp(args: argparse.Namespace) -> dict[str, Any]:
-    workload = ["-p", "0", "-n", "0", "-pg", f"{PROMPT_TOKENS},{NEW_TOKENS}", "-r", "5"]
-    settings = ["-t", str(args.threads), "-ngl", "0", "-dev", "none", "-fa", "0,1"]
-    command = [args.llama_bench, "-m", str(make_gguf(args)), *workload, *settings, "-o", "json"]
+    if args.workload == "prefill":
+        tokens, workload = PREFILL_TOKENS, ["-p", str(PREFILL_TOKENS), "-n", "0"]
+    else:
+        tokens, workload = NEW_TOKENS, ["-p", "0", "-n", "0", "-pg", f"{PROMPT_TOKENS},{NEW_TOKENS}"]
+    gguf = make_gguf(args) if args.format else args.model
+    settings = ["-t", str(args.threads), "-ngl", "0", "-dev", "none", "-fa", "0,1", "-r", "5"]
+    command = [args.llama_bench, "-m", str(gguf), *workload, *settings, "-o", "json"]
     tests = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     best = min(tests, key=lambda test: statistics.median(test["samples_ns"]))
     mode = "flash attention" if best["flash_attn"] else ""
-    return figures("llama.cpp", mode, args.format, [sample / 1e9 for sample in best["samples_ns"]])
+    rounds = [sample / 1e9 for sample in best["samples_ns"]]
+    return figures("llama.cpp", mode, args.format or "the same file", rounds, tokens)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=CONFIGS)
+    parser.add_argument("model", help=f"{', '.join(CONFIGS)}, or for llama.cpp a GGUF file")
     peers = parser.add_subparsers(required=True)
     transformers = peers.add_parser("transformers")
     transformers.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     transformers.add_argument("--batch-size", type=int, default=1)
     transformers.set_defaults(measure=time_transformers)
     llama_cpp = peers.add_parser("llama.cpp")
-    llama_cpp.add_argument("--format", choices=("f16", "q8_0"), required=True)
+    llama_cpp.add_argument("--workload", choices=("decode", "prefill"), default="decode")
+    llama_cpp.add_argument("--format", help="for a preset: the type of its file, such as f16 or q4_k_m")
     llama_cpp.add_argument("--threads", type=int, required=True)
     llama_cpp.add_argument("--whelp", type=Path, required=True, help="the program, which writes the GGUF file")
     llama_cpp.add_argument("--llama-bench", required=True)

@@ -43,7 +43,7 @@ class Side:
 @dataclass(frozen=True)
 class Row:
     workload: str
-    model: str | None  # of the workloads `finetune` and `decode`
+    model: str | None  # of the workloads `finetune`, `decode` and `prefill`
     options: list[str]  # whelp's flags, other than those that have a field
     batch_size: int | None  # for `finetune`, in tokens
     hardware: str

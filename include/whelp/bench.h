@@ -15,7 +15,7 @@ namespace whelp {
 class Definition;
 
 struct BenchOptions {
-  /// A preset's name, "finetune", "optimizer" or "decode".
+  /// A preset's name, "finetune", "optimizer", "decode" or "prefill". The last takes the options of "decode".
   std::string workload;
   DeviceChoice device;
   /// 0 means the preset's, for "finetune" the sequences of 16,384 tokens, and for "decode" one sequence.
@@ -24,10 +24,12 @@ struct BenchOptions {
   bool profile = false;
   /// As train() takes it; empty means the preset's.
   std::string optimizer;
-  /// For BDH: "int8", "ternary" or "binary"; empty means floats. For "decode": as in ModelOptions.
+  /// For BDH: "int8", "ternary" or "binary"; empty means floats. For "finetune": blocks, such as "q4_k_m". For
+  /// "decode" and "prefill": as in ModelOptions.
   std::string quant;
   /// For "finetune": one of finetune_shapes(), or the config.json of a model, or its folder; empty
-  /// means qwen3-0.6b. For "decode": a preset; empty means gpt2-124m.
+  /// means qwen3-0.6b. For "decode": one of those shapes, a preset, or a model's path, which has a slash or ends in
+  /// .gguf; empty means gpt2-124m.
   std::string model;
 
   // For "finetune" alone. The first four are as train() takes them.
@@ -95,8 +97,10 @@ struct BenchResult {
 /// labels.
 /// The workload "optimizer" is an Optimizer's step alone, on gpt2-124m's parameters: unscaling, clipping, the update
 /// and, in a 16-bit precision, the copy of the weights.
-/// The workload "decode" generates as a Model does, with random weights: 256 greedy tokens after a new prompt of 16.
+/// The workload "decode" generates as a Model does: 256 greedy tokens after a new prompt of 16.
 /// A step gives each sequence one token, and bears its share of the prompts' time.
+/// The workload "prefill" gives the first token after a new prompt of 512, or of the context if that is less. A step is
+/// the share of one token of each prompt.
 BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice = {});
 
 /// The published models whose sizes the workload "finetune" knows.

@@ -67,7 +67,7 @@ def bench(
     deterministic: bool = False,
     portable: bool = False,
 ) -> BenchResult:
-    """Times "finetune", a preset's training step, "optimizer" or "decode", as `whelp bench` does.
+    """Times "finetune", a preset's training step, "optimizer", "decode" or "prefill", as `whelp bench` does.
 
     With a preset, `definition` is timed at its sizes.
     """

@@ -65,6 +65,14 @@ def test_bench_decode_counts_every_sequence_and_profiles_a_step(whelp, model):
         assert all(row["floor_ms"] > 0 for row in figures["profile"])
 
 
+def test_bench_times_prefill_and_decoding_in_blocks(whelp):
+    flags = ("--model", "llama-tiny", "--quant", "q4_k_m", "--device", "cpu")
+    prefill = whelp.json("bench", "prefill", *flags)
+    assert prefill["tokens_per_s"] == pytest.approx(1e3 / prefill["step_ms"])
+    profile = whelp.json("bench", "decode", *flags, "--profile")["profile"]
+    assert any(row["operation"].startswith("embedding q8_0") for row in profile)
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -72,6 +80,8 @@ def test_bench_decode_counts_every_sequence_and_profiles_a_step(whelp, model):
         (("decode", "--model", "gpt2-tiny", "--batch-size", 65), "64"),
         (("decode", "--model", "gpt2-tiny", "--quant", "ternary"), "ternary"),
         (("decode", "--recompute"), "--recompute"),
+        (("decode", "--model", "absent.gguf"), "absent.gguf"),
+        (("prefill", "--profile"), "--profile"),
         (("gpt2-tiny", "--model", "gpt2-char"), "--model"),
     ],
 )

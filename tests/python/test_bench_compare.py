@@ -99,6 +99,15 @@ def test_fine_tuning_counts_real_tokens_alone(stubs):
     assert "`decode gpt2-124m`" in decoding
 
 
+def test_both_sides_read_the_same_gguf_file(stubs):
+    stubs.compare("decode", "prefill", "--device", "cpu", "--model", "/models/m.gguf", "--llama-bench", "timer")
+    assert [(row["workload"], row["model"]) for row in stubs.rows()] == [("decode", "m.gguf"), ("prefill", "m.gguf")]
+    *_, ours, theirs = stubs.calls()
+    assert ours.startswith("whelp prefill")
+    assert "--model /models/m.gguf" in ours
+    assert theirs.startswith("peer /models/m.gguf llama.cpp --workload prefill --threads")
+
+
 def test_rows_share_the_peers_processes(stubs):
     text = stubs.compare("gpt2-124m", "--rounds", 3, "--peer-rounds", 1).stdout
     assert [call.split()[0] for call in stubs.calls()] == ["whelp"] * 2 + ["peer"] + ["whelp"] * 4

@@ -78,9 +78,10 @@ BenchResult bench(const BenchOptions& options, const NoticeCallback& on_notice) 
     refuse("{}, {}, {}, {} and {} are for the workload finetune: leave them out", option("lora"),
            option("lora_modules"), option("max_memory"), option("context"), option("row_length"));
   }
-  if (options.workload == "decode") return bench_decode(options, on_notice);
+  if (options.workload == "decode" || options.workload == "prefill") return bench_decode(options, on_notice);
   if (!options.model.empty()) {
-    refuse("{} is for the workloads finetune and decode; to time a preset's training, name it alone", option("model"));
+    refuse("{} is for the workloads finetune, decode and prefill; to time a preset's training, name it alone",
+           option("model"));
   }
   SettingValues overrides{{"recompute", options.recompute}, {"precision", options.device.precision}};
   if (options.batch_size != 0) overrides["batch_size"] = options.batch_size;

@@ -4,6 +4,7 @@
 
 namespace whelp {
 
+/// The workloads "decode" and "prefill".
 BenchResult bench_decode(const BenchOptions& options, const NoticeCallback& on_notice);
 
 }  // namespace whelp
