@@ -65,12 +65,13 @@ def test_bench_decode_counts_every_sequence_and_profiles_a_step(whelp, model):
         assert all(row["floor_ms"] > 0 for row in figures["profile"])
 
 
-def test_bench_times_prefill_and_decoding_in_blocks(whelp):
-    flags = ("--model", "llama-tiny", "--quant", "q4_k_m", "--device", "cpu")
-    prefill = whelp.json("bench", "prefill", *flags)
-    assert prefill["tokens_per_s"] == pytest.approx(1e3 / prefill["step_ms"])
-    profile = whelp.json("bench", "decode", *flags, "--profile")["profile"]
-    assert any(row["operation"].startswith("embedding q8_0") for row in profile)
+def test_bench_prefill_holds_the_blocks_that_it_is_asked_for(whelp):
+    four, eight = (
+        whelp.json("bench", "prefill", "--model", "llama-tiny", "--quant", quant, "--device", "cpu", "--threads", 1)
+        for quant in ("q4_0", "q8_0")
+    )
+    assert four["tokens_per_s"] == pytest.approx(1e3 / four["step_ms"])
+    assert four["peak_gib"] < eight["peak_gib"]
 
 
 @pytest.mark.parametrize(
