@@ -61,7 +61,8 @@ Case matmul_case(DType type, int64_t m, int64_t n, int64_t k, bool is_head) {
           }};
 }
 
-/// A step or a prefill, as the number of rows says.
+/// A step or a prefill, as the number of rows says. A result needs several sums: one alone may cancel, and leave only
+/// the rounding of its weights.
 Case decoding_case(DType type, const std::vector<int64_t>& row_counts, int64_t n, int64_t k) {
   return {fmt::format("decoding_{}_{}x{}", type, n, k), [=](Trial& t) {
             const Value matrix = matrix_of(t, type, n, k);
@@ -146,7 +147,7 @@ Cases block_matmul_cases(std::span<const DType> types) {
     const int64_t block = block_of(type);
     cases.insert(cases.end(),
                  {matmul_case(type, 19, 37, k, false), matmul_case(type, 4, 72, block, true),
-                  decoding_case(type, {1, 2, 3, 9, 16, 35}, 17, k), decoding_case(type, {1, 7}, 1, 3 * block),
+                  decoding_case(type, {1, 2, 3, 9, 16, 35}, 17, k), decoding_case(type, {7, 15}, 1, 3 * block),
                   decoding_case(type, {1, 4, 18}, 100, 9 * block), decoding_case(type, {150}, 68, block),
                   experts_case(type, 1, 12, k, true), experts_case(type, 2, 16, block, false),
                   experts_case(type, 21, 16, k, true), experts_case(type, 21, 12, block, false)});

@@ -8,8 +8,9 @@
 
 // A GEMV on GGUF's blocks. In 16 bits a warp has a tile of 16 rows, and takes 256 columns of it in a step: it copies
 // their bytes to shared memory, decodes them into registers, and multiplies on the tensor cores. So the weights are
-// rounded as for a Matmul, and x is not. Large matrices are bound by memory and by about four instructions for each
-// weight. Small ones are bound by latency, so the first step is decoded before the kernel waits for x.
+// rounded as for a Matmul, and x is not. Large matrices are bound by memory or, where that is as fast as an H100's, by
+// the five or six instructions for each weight. Small ones are bound by latency, so the first step is decoded before
+// the kernel waits for x.
 
 namespace whelp::cuda {
 namespace {
@@ -26,8 +27,6 @@ constexpr int kMostStepBytes = bytes_of(DType::q8_0, kStepColumns) + kChunkBytes
 constexpr int kMostWarps = 16;
 /// Less than a block may have on sm_86 and sm_89.
 constexpr int kMostSharedBytes = 96 << 10;
-/// Up to so many tokens, each block norms them again. More get a kernel for that.
-constexpr int kMostNormedTokens = 2;
 
 template <typename T>
 using Problem = GemvProblem<T, std::byte>;
@@ -56,9 +55,6 @@ struct Arguments {
   Problem<T> problem;
   Staging staging;
 };
-
-/// Of the normed tokens in shared memory.
-constexpr int staged_length(int k) { return k + 8; }
 
 /// A step's weights, as A operands.
 using StepWeights = mma::Fragment[kRuns][kRun / 4];
@@ -153,7 +149,7 @@ __global__ void norm_kernel(const Problem<T> p) {
   write_normed(p, blockIdx.x, static_cast<T*>(p.y) + int64_t{blockIdx.x} * p.k);
 }
 
-/// Every warp has at least one step.
+/// Every warp has at least one step. A norm is for a single token.
 template <typename T>
 __global__ __launch_bounds__(kMostWarps* kWarp, 1) void gemv_kernel(const __grid_constant__ Arguments<T> arguments) {
   extern __shared__ uint4 shared_chunks[];  // NOLINT(*-non-const-global-variables): each block has its own
@@ -193,14 +189,11 @@ __global__ __launch_bounds__(kMostWarps* kWarp, 1) void gemv_kernel(const __grid
     if (step == split) {
       await_earlier_kernels();
       if (p.normed) {
-#pragma unroll 1
-        for (int token = 0; token < tokens; ++token) write_normed(p, token, normed + token * staged_length(p.k));
+        write_normed(p, 0, normed);
         __syncthreads();
       }
     }
-    const T* const x =
-        p.normed ? normed + min(lane / 4, tokens - 1) * staged_length(p.k) : p.x_of(first_token + lane / 4);
-    multiply(sums[0], weights, x, step, p.k);
+    multiply(sums[0], weights, p.normed ? normed : p.x_of(first_token + lane / 4), step, p.k);
     if (tokens > kMmaTokens) multiply(sums[1], weights, p.x_of(first_token + kMmaTokens + lane / 4), step, p.k);
   }
 
@@ -252,11 +245,15 @@ struct Teams {
   int tiles, k_splits;
 };
 
+/// A multiprocessor holds kMostWarps. Tiles are split until all have that many, since one warp's steps are slow.
 Teams teams_for(const Context& context, int64_t tiles, int64_t steps, const Staging& staging) {
-  const int64_t most = std::min<int64_t>(kMostWarps / 2, kMostSharedBytes / staging.warp_bytes());
+  const int64_t fitting = kMostSharedBytes / staging.warp_bytes();
+  const int64_t most = std::min<int64_t>(tiles <= context.multiprocessors ? kMostWarps : kMostWarps / 2, fitting);
   const int64_t wanted = std::clamp<int64_t>(kMostWarps * context.multiprocessors / tiles, 1, most);
   const auto k_splits = static_cast<int>(ceil_div(steps, ceil_div(steps, wanted)));
-  return {std::max(4 / k_splits, 1), k_splits};
+  // Small blocks spread most evenly, and larger ones norm x less often.
+  const int warps = k_splits == 1 || k_splits == steps ? 4 : 8;
+  return {std::max(warps / k_splits, 1), k_splits};
 }
 
 template <typename T>
@@ -267,12 +264,14 @@ Launch launch_with(const Context& context, Problem<T> p, Staging staging, Teams 
   int64_t shared_bytes = warps * staging.warp_bytes();
   Launch norm;
   if (p.normed) {
-    const int64_t normed_bytes = int64_t{sizeof(T)} * p.tokens * staged_length(p.k);
-    if (p.tokens <= kMostNormedTokens && shared_bytes + normed_bytes <= kMostSharedBytes) {
+    // Each block norms one token again. For more, a kernel of their own is faster.
+    const int64_t normed_bytes = int64_t{sizeof(T)} * p.k;
+    if (p.tokens == 1 && shared_bytes + normed_bytes <= kMostSharedBytes) {
       shared_bytes += normed_bytes;
     } else {
       Problem<T> only_norm = p;
-      p.x = static_cast<T*>(only_norm.y = scratch);
+      only_norm.y = scratch;
+      p.x = scratch;
       p.normed = false;
       norm = overlapping_launcher(context, norm_kernel<T>, {p.tokens, kGemvWarps * kWarp}, only_norm);
     }

@@ -15,7 +15,7 @@ namespace {
 
 using Op = op::QuantizedMatmul;
 
-constexpr int64_t kMostGemvRows = 64;
+constexpr int64_t kMostGemvRows = 48;
 /// Enough tiles to fill the chip several times.
 constexpr int64_t kMostSlabBytes = Op::kMostScratchBytes / 2;
 /// A slab has a multiple of so many rows, which keeps its part of every operand aligned as a whole tensor is.
