@@ -253,7 +253,7 @@ HostTensor ModelStore::merged_weight(const Parameter& parameter) const {
 }
 
 void ModelStore::load_weights(Runtime& runtime) const {
-  whelp::load_weights(runtime, parameters_, [this](const Parameter& parameter) { return stored_weight(parameter); });
+  whelp::load_weights(runtime, parameters_, [this](const Parameter& parameter) { return weight_to_load(parameter); });
 }
 
 }  // namespace whelp

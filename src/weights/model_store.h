@@ -57,6 +57,10 @@ class ModelStore {
   [[nodiscard]] StoredWeight stored_weight(const Parameter& parameter) const {
     return adapter_ ? adapter_->read(parameter) : read_base_(parameter);
   }
+  /// For a runtime that keeps this model's blocks. It leaves the rounding to load_weights, which is faster at it.
+  [[nodiscard]] StoredWeight weight_to_load(const Parameter& parameter) const {
+    return parameter.is_kept_as_blocks() ? source_->read(parameter) : stored_weight(parameter);
+  }
   /// Of a parameter of the base, before any rounding: see TensorSource::read_parts.
   [[nodiscard]] std::vector<StoredWeight> stored_parts(const Parameter& parameter) const {
     return source_->read_parts(parameter);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
+#include <future>
 #include <utility>
 
 #include "core/error.h"
@@ -124,6 +126,31 @@ std::optional<DType> kept_blocks(const Runtime& runtime, const Parameter& parame
   return found->second.dtype;
 }
 
+/// Rounds a few matrices at once, so that the cores stay busy while one is allocated or copied to the device.
+class RoundingQueue {
+ public:
+  explicit RoundingQueue(Runtime& runtime) : runtime_(&runtime) {}
+
+  void add(const Parameter& matrix, const StoredWeight& weights, DType type) {
+    if (jobs_.size() == kMostJobs) write_oldest();
+    jobs_.emplace_back(kept_name(matrix), std::async(std::launch::async, blocks_of, matrix, weights, type));
+  }
+  void finish() {
+    while (!jobs_.empty()) write_oldest();
+  }
+
+ private:
+  static constexpr size_t kMostJobs = 3;
+
+  void write_oldest() {
+    runtime_->write(jobs_.front().first, jobs_.front().second.get());
+    jobs_.pop_front();
+  }
+
+  Runtime* runtime_;
+  std::deque<std::pair<VariableName, std::future<HostTensor>>> jobs_;
+};
+
 }  // namespace
 
 HostTensor converted(HostTensor tensor, DType dtype) {
@@ -209,16 +236,20 @@ void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const
   // The parts of a stack share a scale in fp8, so those are written together.
   std::vector<StoredWeight> waiting;
   std::map<VariableName, TensorView> in_fp8;
+  RoundingQueue rounding(runtime);
   for (const Parameter& parameter : parameters) {
     StoredWeight stored = read(parameter);
     if (parameter.is_of_experts()) stored.type.shape = parameter.shape;
     const DType type = stored.type.dtype;
-    if (type == kept_blocks(runtime, parameter)) {
+    const std::optional<DType> kept = kept_blocks(runtime, parameter);
+    if (type == kept) {
       runtime.map_or_write(kept_name(parameter), stored, stored.owner());
       continue;
     }
     if (is_blocks(type) && !lies_as_floats(parameter, type)) stored = floats_of(parameter, stored);
-    if (stored.scales) {
+    if (kept) {
+      rounding.add(parameter, stored, *kept);
+    } else if (stored.scales) {
       write_codes(runtime, parameter, stored, *stored.scales);
     } else if (runtime.variables().contains(frozen_scale_name(parameter.name))) {
       const VariableName name = kept_name(parameter);
@@ -233,6 +264,7 @@ void load_weights(Runtime& runtime, std::span<const Parameter> parameters, const
       write_weight(runtime, parameter, transpose(stored, parameter.matrices(), parameter.shape));
     }
   }
+  rounding.finish();
   write_in_fp8(runtime, in_fp8);
 }
 

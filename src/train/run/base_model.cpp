@@ -272,7 +272,7 @@ void BaseModel::load_constants(Runtime& runtime, const Architecture& model) cons
   std::vector<Parameter> constants = parameters_of(model);
   std::erase_if(constants, [&](const Parameter& parameter) { return is_in_checkpoints(parameter, model); });
   load_weights(runtime, constants, [&](const Parameter& parameter) -> StoredWeight {
-    if (tokens.empty() || !is_token_table(parameter)) return folder().stored_weight(parameter);
+    if (tokens.empty() || !is_token_table(parameter)) return folder().weight_to_load(parameter);
     return without_rows(folder().stored_weight(parameter), tokens);
   });
 }
