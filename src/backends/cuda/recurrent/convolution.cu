@@ -81,8 +81,9 @@ struct Filter {
 
   [[nodiscard]] __device__ Floats<N> outputs(int reach) const {
     Floats<N> y = sums(reach);
+    if (!silu) return y;
 #pragma unroll
-    for (int i = 0; i < N; ++i) y[i] = silu ? silu_gate(y[i], 1) : y[i];
+    for (int i = 0; i < N; ++i) y[i] = silu_gate(y[i], 1);
     return y;
   }
 
@@ -102,30 +103,35 @@ template <int N, int kRows, int kSpan>
 struct Tile {
   template <typename T>
   __device__ explicit Tile(const Problem<T>& p) {
-    __shared__ int of_rows[kRows];
+    __shared__ int all_reaches[kRows];
+    __shared__ int64_t all_starts[kRows];
     const auto across = static_cast<unsigned>(ceil_div(p.channels, N * kThreads));
     span = blockIdx.x / across;
     first = span * kSpan - kHalo;
     channel = (int64_t{blockIdx.x % across} * kThreads + threadIdx.x) * N;
-    if (threadIdx.x < kRows) of_rows[threadIdx.x] = p.reach(first + threadIdx.x);
+    if (threadIdx.x < kRows) {
+      all_reaches[threadIdx.x] = p.reach(first + threadIdx.x);
+      all_starts[threadIdx.x] = std::clamp<int64_t>(first + threadIdx.x, 0, p.tokens - 1) * p.channels;
+    }
     __syncthreads();
-    reaches = of_rows;
+    reaches = all_reaches;
+    starts = all_starts;
   }
 
   static Geometry geometry(const Operand& x) {
     return {static_cast<unsigned>(ceil_div(x.rows(), kSpan) * ceil_div(x.columns(), N * kThreads)), kThreads};
   }
 
-  /// Rows that do not exist give zeros.
+  /// A row that does not exist gives the nearest that does, which no token sees. So no load waits for a condition.
   template <typename T>
-  __device__ void fetch_batch(const T* matrix, int64_t channels, int row, Vector<T, N> (&batch)[kBatch]) const {
-    const T* source = matrix + (first + row) * channels + channel;
+  __device__ void fetch_batch(const T* matrix, int row, Vector<T, N> (&batch)[kBatch]) const {
 #pragma unroll
-    for (int r = 0; r < kBatch; ++r) batch[r] = reaches[row + r] < 0 ? Vector<T, N>{} : fetch<N>(source + r * channels);
+    for (int r = 0; r < kBatch; ++r) batch[r] = fetch<N>(matrix + channel + starts[row + r]);
   }
 
   int64_t span, first, channel;
   const int* reaches;
+  const int64_t* starts;
 };
 
 template <int N>
@@ -142,7 +148,7 @@ __global__ void __launch_bounds__(kThreads) forward_kernel(const Problem<T> p) {
 #pragma unroll 1
   for (int row = 0; row < kForwardRows; row += kBatch) {
     Vector<T, N> x[kBatch];
-    tile.fetch_batch(p.x, p.channels, row, x);
+    tile.fetch_batch(p.x, row, x);
 #pragma unroll
     for (int r = 0; r < kBatch; ++r, y += p.channels) {
       filter.push(cast<float>(x[r]));
@@ -168,19 +174,21 @@ __global__ void __launch_bounds__(kThreads)
   for (int row = 0; row < kBackwardRows; row += kBatch) {
     Vector<T, N> x[kBatch];
     Vector<T, N> dy[kBatch];
-    tile.fetch_batch(p.x, p.channels, row, x);
-    tile.fetch_batch(all_dy, p.channels, row, dy);
+    tile.fetch_batch(p.x, row, x);
+    tile.fetch_batch(all_dy, row, dy);
 #pragma unroll
     for (int r = 0; r < kBatch; ++r, dx += p.channels) {
       filter.push(cast<float>(x[r]));
       const int reach = tile.reaches[row + r];
-      const Floats<N> sums = filter.sums(reach);
       Floats<N> dsums = cast<float>(dy[r]);
+      if (filter.silu) {
+        const Floats<N> sums = filter.sums(reach);
 #pragma unroll
-      for (int i = 0; i < N; ++i) dsums[i] = filter.silu ? silu_gate_gradients(dsums[i], sums[i], 1).dgate : dsums[i];
+        for (int i = 0; i < N; ++i) dsums[i] = silu_gate_gradients(dsums[i], sums[i], 1).dgate;
+      }
 
       const bool learns = kLearns && row + r >= kHalo && row + r < kHalo + kBackwardSpan;
-      if (learns) dbias += dsums;
+      if (learns && reach >= 0) dbias += dsums;
 #pragma unroll
       for (int back = kHalo; back >= 0; --back) {
         drows[back] = back > 0 ? drows[back - 1] : Floats<N>{};
