@@ -8,6 +8,8 @@ import { showNeurons } from "./neurons.js";
 
 const [slider, heads] = [byId("layer-choice"), byId("heads")];
 let subject = "";
+// The slider goes through these, as a hybrid model's other layers have no attention.
+let layers = [];
 
 function headButton(head) {
   const input = element("input", { type: "radio", name: "head", value: head, "aria-label": `Head ${head}` });
@@ -25,12 +27,14 @@ const load = latestOnly("inspect/layer", byId("layer"), (reply) => {
 
 export function showLayer(text) {
   subject = text;
-  return load({ text, layer: slider.valueAsNumber, head: Number(heads.querySelector(":checked")?.value ?? 0) });
+  const head = Number(heads.querySelector(":checked")?.value ?? 0);
+  return load({ text, layer: layers[slider.valueAsNumber], head });
 }
 
-export function setUpLayers(count) {
-  slider.max = count - 1;
-  slider.oninput = () => (byId("layer-number").textContent = slider.value);
+export function setUpLayers(numbers) {
+  layers = numbers;
+  slider.max = layers.length - 1;
+  slider.oninput = () => (slider.ariaValueText = byId("layer-number").textContent = layers[slider.valueAsNumber]);
   slider.onchange = heads.onchange = () => {
     report();
     showLayer(subject).catch(report);

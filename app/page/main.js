@@ -28,9 +28,10 @@ async function start() {
   const [model, { data: listed }] = await Promise.all([request("inspect/model"), request("v1/models")]);
   const name = listed[0].id;
   introduce(name, model);
-  setUpLayers(model.layers);
+  setUpLayers(model.attention_layers);
 
-  const views = ["playground", "surprise", "attention"];
+  const views = ["playground", "surprise"];
+  if (model.attention_layers.length > 0) views.push("attention");
   if (model.has_neurons) views.push("neurons");
   if (model.is_run) views.push("training");
 

@@ -154,6 +154,7 @@ json inspect_model(const Model& model) {
           {"vocabulary", info.vocabulary},
           {"context", info.context},
           {"layers", info.layers},
+          {"attention_layers", info.attention_layers},
           {"can_chat", info.can_chat},
           {"has_neurons", info.has_neurons},
           {"sampling", describe(info.sampling)},

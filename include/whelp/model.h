@@ -57,8 +57,10 @@ struct ModelInfo {
   int64_t vocabulary = 0;
   /// The model's own, or ModelOptions::context.
   int64_t context = 0;
-  /// Those with attention, as trace() counts them.
+  /// As trace() counts them.
   int layers = 0;
+  /// Those that trace() takes. The others are recurrent.
+  std::vector<int> attention_layers;
   /// Its traces show neurons firing.
   bool has_neurons = false;
   /// It has a chat template, or an EOS token with which whelp's plain one works.

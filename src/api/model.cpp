@@ -41,12 +41,15 @@ void check_sequence(const std::vector<int32_t>& ids, const ModelInfo& model) {
 ModelInfo describe(const ModelStore& store, const ChosenDevice& chosen, const Inference& inference) {
   const Architecture& model = store.architecture();
   const Tokenizer& tokenizer = store.tokenizer();
+  const std::vector<int> attending = layers_with_attention(model);
+  const int until_last_attending = attending.empty() ? 0 : attending.back() + 1;
   return {.architecture = model.family().model_type,
           .family = model.family().title,
           .parameters = count_elements(store.parameters()),
           .vocabulary = tokenizer.size(),
           .context = inference.context(),
-          .layers = static_cast<int>(memory_of(model).layers.size()),
+          .layers = std::max(until_last_attending, memory_of(model).has_pooled_state() ? model.sizes().layers : 0),
+          .attention_layers = attending,
           .has_neurons = has_neuron_layers(evaluation_graph(model, {})),
           .can_chat = tokenizer.chat_template() || !tokenizer.roles().ends.empty(),
           .path = store.path(),

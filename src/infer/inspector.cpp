@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
+#include <ranges>
 #include <tuple>
 
 #include "core/error.h"
@@ -11,6 +13,7 @@
 #include "infer/evaluator.h"
 #include "infer/reservation.h"
 #include "models/loss.h"
+#include "nn/limits.h"
 #include "weights/weights.h"
 
 namespace whelp {
@@ -35,19 +38,46 @@ std::vector<float> token_losses(Executable& executable, const Batch& batch) {
   return losses;
 }
 
-/// In a hybrid model only some layers have attention, and their scopes say which.
-const Tap& tap_of_layer(const Architecture& model, std::span<const Tap> taps, int layer) {
-  if (layer < std::ssize(taps) && !memory_of(model).has_pooled_state()) return taps[layer];
-  std::vector<std::string_view> scopes;
-  for (const Tap& tap : taps) {
-    if (('.' + tap.scope + '.').find(fmt::format(".{}.", layer)) != std::string::npos) return tap;
-    scopes.push_back(tap.scope);
+/// The first part of a scope that is a number, as in "model.layers.3.self_attn".
+std::optional<int> number_in(std::string_view scope) {
+  for (const auto part : std::views::split(scope, '.')) {
+    const char* const end = part.data() + part.size();
+    int number = 0;
+    const auto [stop, error] = std::from_chars(part.data(), end, number);
+    if (error == std::errc{} && stop == end && number >= 0 && number < kMaxLayers) return number;
   }
-  if (scopes.empty()) refuse("the model has no attention to trace");
-  refuse("layer {} has no attention to trace; these have: {}", layer, fmt::join(scopes, ", "));
+  return std::nullopt;
+}
+
+/// Of each tap. In a hybrid model only some layers have attention, and their scopes say which.
+std::vector<int> layers_of(const Architecture& model, std::span<const Tap> taps) {
+  std::vector<int> layers;
+  const bool is_hybrid = memory_of(model).has_pooled_state();
+  for (const Tap& tap : taps) {
+    const int next = layers.empty() ? 0 : layers.back() + 1;
+    layers.push_back(is_hybrid ? std::max(next, number_in(tap.scope).value_or(0)) : next);
+  }
+  return layers;
+}
+
+Pass begin_plain_pass(Graph& graph, const Architecture& model, const PassShape& shape) {
+  per_token_input(graph, port::kTokens, shape);
+  return begin_pass(model, shape, per_token_input(graph, port::kPositions, shape));
+}
+
+std::vector<Tap> taps_of(Graph& graph, const Architecture& model, Pass pass) {
+  std::vector<Tap> taps;
+  pass.taps = &taps;
+  std::ignore = model.logits(Scope(pass), graph[graph.inputs.at(port::kTokens)]);
+  return taps;
 }
 
 }  // namespace
+
+std::vector<int> layers_with_attention(const Architecture& model) {
+  Graph graph;
+  return layers_of(model, taps_of(graph, model, begin_plain_pass(graph, model, {})));
+}
 
 Inspector::Inspector(Runtime weights, const Architecture& model, DType precision, WeightForm form)
     : runtime_(std::move(weights)), model_(&model), precision_(precision), form_(form) {}
@@ -114,9 +144,7 @@ std::vector<std::vector<float>> Inspector::logprobs(std::span<const std::vector<
 }
 
 Pass Inspector::begin_probe(Graph& graph, size_t tokens) const {
-  const PassShape shape{.length = padded_length(tokens), .precision = precision_};
-  per_token_input(graph, port::kTokens, shape);
-  return begin_pass(*model_, shape, per_token_input(graph, port::kPositions, shape));
+  return begin_plain_pass(graph, *model_, {.length = padded_length(tokens), .precision = precision_});
 }
 
 Inspector::Outputs Inspector::probe(Graph graph, std::span<const int32_t> tokens) {
@@ -158,13 +186,15 @@ Inspector::Outputs Inspector::activations(std::span<const int32_t> tokens, std::
 }
 
 Inspector::Tapped Inspector::tap(std::span<const int32_t> tokens, int layer) {
-  std::vector<Tap> taps;
   Graph graph;
-  Pass pass = begin_probe(graph, tokens.size());
-  pass.taps = &taps;
-  std::ignore = model_->logits(Scope(pass), graph[graph.inputs.at(port::kTokens)]);
+  const std::vector<Tap> taps = taps_of(graph, *model_, begin_probe(graph, tokens.size()));
+  const std::vector<int> layers = layers_of(*model_, taps);
+  const auto place = std::ranges::find(layers, layer);
+  if (layers.empty()) refuse("the model has no attention to trace");
+  if (place == layers.end())
+    refuse("layer {} has no attention to trace; these have: {}", layer, fmt::join(layers, ", "));
 
-  const Tap& found = tap_of_layer(*model_, taps, layer);
+  const Tap& found = taps[place - layers.begin()];
   const auto name = [&](const char* part) { return fmt::format("{} of layer {}", part, layer); };
   for (const auto& [part, value] :
        {std::pair{"qkv", found.qkv}, {"excitation", found.excitation}, {"keys", found.keys}}) {

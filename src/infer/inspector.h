@@ -13,6 +13,9 @@
 
 namespace whelp {
 
+/// Those that Inspector::tap takes, in rising order.
+std::vector<int> layers_with_attention(const Architecture& model);
+
 /// Runs a model over whole texts, with no KV cache, for those who study it. It keeps its plans from call to call, and
 /// their lengths are powers of two, so that a loop over texts compiles few.
 class Inspector {

@@ -33,7 +33,9 @@ def test_a_server_that_reuses_states_gives_a_fresh_ones_log_probabilities(tmp_pa
             assert likeliest[:3] == pytest.approx(expected, abs=1e-4)
         assert server.ask("/inspect/layer", {"text": "wolf", "layer": 1, "head": 0}).status == 200
         refusal = error_of(server.ask("/inspect/layer", {"text": "wolf", "layer": 0, "head": 0}), 400)
-        assert "model.layers.1.self_attn" in refusal["message"]
+        assert refusal["message"].endswith("these have: 1")
+        described = json.loads(server.ask("/inspect/model").text)
+        assert (described["layers"], described["attention_layers"]) == (model.config.num_hidden_layers, [1])
 
 
 def test_a_chat_goes_on_from_a_snapshot_when_the_template_rewrites_its_history(whelp, tmp_path):
