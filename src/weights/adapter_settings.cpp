@@ -97,6 +97,13 @@ void read_fused_rank(const json& file, double alpha, LoraConfig& config) {
   }
 }
 
+/// PEFT has named its version since 0.18, and changed the layout in 0.19.1.
+bool swaps_expert_factors(const json& version) {
+  if (!version.is_string()) return true;
+  const auto& name = version.get_ref<const std::string&>();
+  return name.starts_with("0.18.") || name.starts_with("0.19.0");
+}
+
 std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
 
 /// Short names, as in "q_proj", if they choose the same modules. PEFT would take the name of a part of the experts'
@@ -139,9 +146,7 @@ LoraConfig read_lora(const json& file, const Modules& stored) {
   config.scale = scale_of(file, alpha, config.rank);
   config.modules = adapted_modules(file, stored);
   read_fused_rank(file, alpha, config);
-  // PEFT has named its version since 0.18.
-  const json& version = member(file, "peft_version");
-  config.swaps_expert_factors = !version.is_string() || version.get<std::string>().starts_with("0.18.");
+  config.swaps_expert_factors = swaps_expert_factors(member(file, "peft_version"));
   return config;
 }
 
@@ -150,7 +155,7 @@ void describe_targets(json& config, const LoraConfig& lora, std::span<const Para
   for (const Parameter& parameter : base_parameters) {
     if ((parameter.is_of_experts() || parameter.is_router) && modules.erase(module_of(parameter)) > 0) {
       config["target_parameters"].push_back(parameter.name);
-      config["peft_version"] = lora.swaps_expert_factors ? "0.18.0" : "0.19.0";
+      config["peft_version"] = lora.swaps_expert_factors ? "0.18.0" : "0.19.1";
     }
   }
   config["target_modules"] = short_targets(modules, base_parameters);

@@ -115,7 +115,7 @@ def test_an_adapter_from_peft_is_applied_and_merged(whelp, base, tmp_path, targe
 
 @torch.no_grad()
 def with_experts_adapted(model, factors, scale):
-    """As peft computes from 0.19 on."""
+    """As peft computes from 0.19.1 on."""
     for index, layer in enumerate(model.model.layers):
         experts = layer.mlp.experts
         for wrapper, weight in [("experts.base_layer", experts.gate_up_proj), ("experts", experts.down_proj)]:
@@ -131,6 +131,20 @@ def test_an_adapter_is_for_todays_peft_by_default(whelp, base, run):
     model = with_experts_adapted(load(base), load_file(run.out / "adapter_model.safetensors"), scale=2)
     assert (logits_of(model, some_ids()) - logits_of(load(base), some_ids())).abs().max() > 0.1
     assert_same_logits(whelp, run.out, model)
+
+
+def test_only_the_version_tells_the_layout_for_square_matrices(whelp, new_run):
+    base, run = new_run("base", architecture="qwen3_moe", expert_hidden=32, steps=1, warmup=0), new_run(**tuning.UNSET)
+    whelp(*base.args())
+    settings = {"model": base.out, "lora": 2, "lora_modules": "down_proj", "lora_layout": "peft-0.18", "lr": 0.05}
+    whelp(*run.args(**ONE_STEP | settings))
+
+    def logits(version):
+        edit(run.out / "adapter_config.json", peft_version=version)
+        with package.load(run.out, device=DEVICE, precision="f32") as model:
+            return model.logits([1, 2, 3]).tolist()
+
+    assert logits(...) == logits("0.18.1") == logits("0.19.0") != logits("0.19.1") == logits("0.22.0")
 
 
 def test_gate_up_may_have_the_doubled_rank_that_peft_gives_it(whelp, base, run):

@@ -23,7 +23,7 @@ ANSWERS = {
 # Of the settings that Run starts from, those that a base model or the defaults for fine-tuning decide.
 UNSET = dict.fromkeys(("layers", "heads", "width", "context", "batch_size", "steps", "lr", "warmup"))
 # In which the peft that is installed reads an adapter of experts.
-LORA_LAYOUT = "peft-0.18" if peft.__version__.startswith("0.18.") else "peft-0.19"
+LORA_LAYOUT = "peft-0.18" if peft.__version__.startswith(("0.18.", "0.19.0")) else "peft-0.19"
 
 
 def chat(question, answer=None):

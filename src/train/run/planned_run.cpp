@@ -133,7 +133,7 @@ void check_experts(const PlannedRun& run, const NoticeCallback& on_notice) {
     refuse("router_aux_loss_coef is for a mixture of experts, and the model has none: leave it out");
   }
   if (run.model->lora() && has_experts(run.trained) && run.settings.lora_layout.empty()) {
-    notify(on_notice, "the experts' adapter is for peft 0.19 and later; for an earlier one, use {}",
+    notify(on_notice, "the experts' adapter is for peft 0.19.1 and later; for an earlier one, use {}",
            option("lora_layout", "peft-0.18"));
   }
 }
