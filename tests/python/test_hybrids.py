@@ -6,9 +6,10 @@ import pytest
 import torch
 import whelp as package
 from conftest import DEVICE
-from families import BOS, F32, assert_same_logits, edit, load, new_model, some_ids
+from families import BOS, F32, FAMILIES, assert_same_logits, edit, load, new_model, save_tokenizer, some_ids
 from safetensors.torch import load_file
 from serving import error_of, serve
+from transformers import AutoModelForCausalLM
 from whelp import nn
 
 HYBRIDS = ["lfm2", "qwen3_5_text"]
@@ -74,6 +75,17 @@ def test_what_whelp_would_compute_otherwise_is_refused_by_name(whelp, tmp_path, 
     new_model(kind, tmp_path)
     edit(tmp_path / "config.json", **changes)
     assert cause in whelp.refusal("generate", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer_type"),
+    [("lfm2", "conv"), ("qwen3_5_text", "linear_attention"), *((kind, "full_attention") for kind in HYBRIDS)],
+)
+def test_a_gguf_of_one_kind_of_layer_is_refused_since_llama_cpp_aborts(whelp, tmp_path, kind, layer_type):
+    config = FAMILIES[kind].config(num_hidden_layers=2, layer_types=[layer_type] * 2)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    assert "only one kind" in whelp.refusal("export", tmp_path, "--format", "gguf", "--out", tmp_path / "model.gguf")
 
 
 def test_from_scratch_heads_begin_with_long_memories_that_weight_decay_spares(whelp, new_run):

@@ -67,6 +67,9 @@ nn::Logits logits(const Config& config, const nn::Scope& root) {
 
 GgufLayout gguf(const Config& config) {
   if (config.convolution.bias) refuse_gguf("lfm2", "conv_bias");
+  if (std::ranges::count(config.convolves, config.convolves.front()) == config.layers) {
+    refuse_gguf("lfm2", "layer_types of only one kind");
+  }
   GgufLayout layout = transformer_gguf("lfm2", config);
   std::vector<int32_t> kv_heads;
   for (const bool convolves : config.convolves) kv_heads.push_back(convolves ? 0 : config.kv_heads);

@@ -81,6 +81,7 @@ std::vector<int64_t> tiled_heads(const DeltaNet& net, int64_t head_size, int64_t
 /// llama.cpp knows only how many layers there are for each that has full attention.
 int64_t attention_interval(const DeltaNet& net) {
   const int64_t interval = std::ranges::find(net.layers, false) - net.layers.begin() + 1;
+  if (interval == 1 || interval > std::ssize(net.layers)) refuse_gguf(kGgufName, "layer_types of only one kind");
   for (int64_t layer = 0; layer < std::ssize(net.layers); ++layer) {
     if (net.layers[layer] != ((layer + 1) % interval != 0)) refuse_gguf(kGgufName, "layer_types that do not repeat");
   }
