@@ -274,3 +274,11 @@ def test_wrong_requests_are_refused(browser, server, route, body, message):
         )
         assert reply.status == 400
         assert message in reply.json()["error"]["message"]
+
+
+def test_the_attention_view_of_a_hybrid_opens_at_a_layer_that_attends(browser, tmp_path):
+    new_model("qwen3_5_text", tmp_path)
+    with serve(tmp_path) as server, visit(browser, server) as page:
+        assert "attention" in read(page, "attention", "a wolf")
+        expect(page.locator("#layer-number")).to_have_text("1")
+        expect(page.locator("#facts")).to_contain_text("2 layers")
