@@ -35,6 +35,7 @@ std::string Multimodal::key_of(std::string_view name) const {
 
 json Multimodal::completed(json config) const {
   for (const char* key : {"quantization_config", "auto_map"}) expect_setting(config, key, {nullptr, json::object()});
+  expect_setting(config, "is_causal", {true, nullptr});
   json& text = config[kTextConfigKey];
   if (!text.is_object()) refuse("{} must describe the text model, and cannot be {}", kTextConfigKey, excerpt(text));
   // Published checkpoints have it in either place, and the outer one counts.

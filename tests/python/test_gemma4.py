@@ -15,6 +15,8 @@ from families import (
     GEMMA4_ROPES,
     PROPORTIONAL,
     assert_close,
+    assert_same_logits,
+    edit,
     generate,
     greedy,
     load,
@@ -29,6 +31,7 @@ from safetensors.torch import load_file, save_file
 
 KIND = "gemma4_text"
 TABLE = "model.embed_tokens_per_layer.weight"
+FULL_HEADS = {"1": {"head_dim": 16}, "3": {"head_dim": 16}}
 
 
 def new_run(tmp_path, name="run", **settings):
@@ -60,6 +63,20 @@ def test_heads_of_the_published_sizes_with_biases(whelp, tmp_path):
     ids = save_tokenizer(tmp_path).encode("Once upon a time").ids
     assert_close(probe(whelp, tmp_path, some_ids()), with_gradients(model, some_ids()))
     assert generate(whelp, tmp_path, "Once upon a time")["ids"] == greedy(model, ids).tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "listed"),
+    [(KIND, FULL_HEADS), (f"{KIND}-large", {"00": {"head_dim": 8}, "01": {"head_dim": 16, "num_key_value_heads": 1}})],
+)
+def test_heads_that_are_listed_by_layer_are_read_and_saved_as_every_version_reads_them(whelp, tmp_path, kind, listed):
+    base, copy = tmp_path / "base", tmp_path / "copy"
+    model = new_model(kind, base)
+    edit(base / "config.json", global_head_dim=..., num_global_key_value_heads=..., per_layer_config=listed)
+    assert_same_logits(whelp, base, model)
+    whelp("export", base, "--format", "hf", "--out", copy)
+    assert "per_layer_config" not in json.loads((copy / "config.json").read_text())
+    assert_same_logits(whelp, base, load(copy))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -121,6 +138,11 @@ def test_what_would_be_computed_otherwise_is_refused_by_name(whelp, tmp_path):
         ("hidden_size_per_layer_input", 1 << 20),
         ("vocab_size_per_layer_input", 100),
         ("per_layer_config", {"1": {"head_dim": 16}}),
+        ("per_layer_config", FULL_HEADS | {"0": {"head_dim": 16}}),
+        ("per_layer_config", FULL_HEADS | {"0": {"sliding_window": 3}}),
+        ("per_layer_config", FULL_HEADS | {"4": {}}),
+        ("per_layer_config", FULL_HEADS | {"last": {}}),
+        ("per_layer_config", FULL_HEADS | {"0": 1}),
         ("rope_scaling", {"rope_type": "linear", "factor": 2.0}),
         ("rope_parameters", GEMMA4_ROPES | {"sliding_attention": PROPORTIONAL}),
         ("rope_parameters", GEMMA4_ROPES | {"full_attention": PROPORTIONAL | {"rope_type": "yarn"}}),

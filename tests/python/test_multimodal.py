@@ -246,6 +246,8 @@ def test_what_is_not_understood_is_refused_by_name(whelp, tmp_path):
     config = config_in(tmp_path)
     cases = [
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"is_causal": False}, "is_causal"),
+        ({"text_config": config["text_config"] | {"per_layer_config": {"0": {"skip": ["mlp"]}}}}, "per_layer_config"),
         ({"tie_word_embeddings": "yes"}, "tie_word_embeddings"),
         ({"text_config": None}, "text_config"),
         ({"text_config": config["text_config"] | {"model_type": "llama"}}, 'only "gemma3_text" there'),

@@ -3,6 +3,7 @@
 // the keys and values of earlier ones.
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <map>
 #include <numbers>
@@ -10,6 +11,8 @@
 
 #include "core/error.h"
 #include "graph/ops.h"
+#include "io/json.h"
+#include "io/messages.h"
 #include "models/config_values.h"
 #include "models/families/shared/transformer.h"
 #include "nn/family_layers.h"
@@ -18,6 +21,7 @@ namespace whelp::family {
 namespace {
 
 constexpr const char* kActivation = "gelu_pytorch_tanh";
+constexpr const char* kPerLayer = "per_layer_config";
 
 struct Config : TransformerConfig {
   /// Of full attention.
@@ -186,16 +190,51 @@ void read_attention(ConfigReader& file, Config& config) {
   config.windows.back() = 0;  // whatever layer_types says, as in transformers
   // With "vision", only an image's tokens see later ones.
   file.expect("use_bidirectional_attention", {nullptr, "vision"});
-  file.expect("per_layer_config", {nullptr});
+}
 
-  config.full_head_size = file.size("global_head_dim", file.from_scratch() ? config.head_size : 512);
+struct Heads {
+  int64_t size;
+  int kv_heads;
+  bool operator==(const Heads&) const = default;
+};
+
+/// Each layer's, or none if the file does not list them.
+std::vector<Heads> read_listed_heads(ConfigReader& file, const Config& config) {
+  file.ignore(kPerLayer);
+  const nlohmann::json& listed = member(file.file(), kPerLayer);
+  if (listed.is_null()) return {};
+  if (!listed.is_object()) refuse("{} cannot be {}", kPerLayer, excerpt(listed));
+  std::vector heads(config.layers, Heads{config.head_size, config.kv_heads});
+  for (const auto& item : listed.items()) {
+    const std::string& key = item.key();
+    size_t layer = heads.size();
+    const char* end = std::from_chars(key.data(), key.data() + key.size(), layer).ptr;
+    if (end != key.data() + key.size() || layer >= heads.size()) refuse("{} has no layer {}", kPerLayer, quote(key));
+    check_keys(item.value(), kPerLayer, {}, {"head_dim", "num_key_value_heads"});
+    heads[layer] = {read_size(item.value(), "head_dim", config.head_size),
+                    read_size(item.value(), "num_key_value_heads", config.kv_heads)};
+  }
+  return heads;
+}
+
+// Later versions of transformers list these sizes for each layer. whelp writes the two keys, which every version reads.
+void read_full_heads(ConfigReader& file, Config& config) {
+  const std::vector<Heads> listed = read_listed_heads(file, config);
+  const Heads usual = listed.empty() ? Heads{512, config.kv_heads} : listed.back();
+  config.full_head_size = file.size("global_head_dim", file.from_scratch() ? config.head_size : usual.size);
   check_range("global_head_dim", config.full_head_size, op::Attention::kMaxHeadSize);
   if (config.full_head_size % 2 != 0) refuse("global_head_dim must be even, not {}", config.full_head_size);
   config.keys_are_values = file.flag("attention_k_eq_v", false);
   constexpr const char* kFullHeads = "num_global_key_value_heads";
-  config.full_kv_heads = config.keys_are_values ? file.optional_size(kFullHeads, config.kv_heads) : config.kv_heads;
+  config.full_kv_heads = config.keys_are_values ? file.optional_size(kFullHeads, usual.kv_heads) : config.kv_heads;
   if (config.full_kv_heads == 0 || config.heads % config.full_kv_heads != 0) {
     refuse("{} must divide the {} heads, and cannot be {}", kFullHeads, config.heads, config.full_kv_heads);
+  }
+  for (int layer = 0; layer < std::ssize(listed); ++layer) {
+    const TransformerConfig own = config.of_layer(layer);
+    if (listed[layer] == Heads{own.head_size, own.kv_heads}) continue;
+    refuse("{} must give layer {} a head_dim of {} and {} KV heads: whelp has one size for each type of layer",
+           kPerLayer, layer, own.head_size, own.kv_heads);
   }
 }
 
@@ -240,6 +279,7 @@ ModelSpec read(ConfigReader& file) {
                                         .proportional_rope = true})};
   config.soft_cap = read_soft_cap(file);
   read_attention(file, config);
+  read_full_heads(file, config);
   read_sharing(file, config);
   read_per_layer_embeddings(file, config);
   // Without the key, transformers would pad with token 0, and not train it.

@@ -52,7 +52,8 @@ void refuse_the_unread(const ConfigReader& file, int64_t context) {
   expect("is_causal", {true, nullptr});
   expect("use_sliding_window", {false, nullptr});
   expect("sliding_window", {nullptr, context});
-  for (const char* key : {"attention_chunk_size", "pruned_heads", "quantization_config", "auto_map"}) {
+  for (const char* key :
+       {"attention_chunk_size", "pruned_heads", "quantization_config", "auto_map", "per_layer_config"}) {
     expect(key, {nullptr, json::object()});
   }
   for (const json& type : member(file.file(), "layer_types")) {
