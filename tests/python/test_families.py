@@ -11,6 +11,7 @@ from conftest import REPOSITORY, Run
 from families import (
     BOS,
     DEVICES,
+    END,
     EOS,
     FAMILIES,
     assert_close,
@@ -27,6 +28,7 @@ from families import (
     some_ids,
     with_gradients,
 )
+from serving import serve
 
 MODEL_TYPES = sorted({family.model_type for family in FAMILIES.values()})
 BUILT_IN = sorted(path.stem for path in (REPOSITORY / "src" / "models" / "families").glob("*.cpp"))
@@ -64,6 +66,21 @@ def test_decoding_from_the_kv_cache_gives_the_greedy_tokens(whelp, tmp_path, kin
     long_prompt = ("a long prompt, " * 68)[: model.config.max_position_embeddings - 16]
     for prompt in ["", "Once </s> upon", long_prompt]:
         assert generate(whelp, tmp_path, prompt)["ids"] == greedy(model, tokenizer.encode(prompt).ids).tolist()
+
+
+@pytest.mark.parametrize("kind", MODEL_TYPES)
+def test_each_step_of_decoding_has_the_log_probability_of_an_uncached_pass_on_every_back_end(tmp_path, kind):
+    model, prompt = new_model(kind, tmp_path), some_ids(1, 10)[0].tolist()
+    ids, expected = list(prompt), []
+    for _ in range(12):
+        scores = model(torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(-1)[: END + 1]
+        ids.append(scores.argmax().item())
+        expected.append(scores.max().item())
+    body = {"prompt": prompt, "max_tokens": 12, "temperature": 0, "logprobs": 1, "ignore_eos": True}
+    for device in DEVICES:
+        with serve(tmp_path, "--device", device, "--precision", "f32", "--context", 64) as server:
+            [choice] = json.loads(server.ask("/v1/completions", body).text)["choices"]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=2e-4), device
 
 
 @pytest.mark.parametrize("kind", MODEL_TYPES)
