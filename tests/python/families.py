@@ -206,12 +206,27 @@ def logits_of(model, ids):
     return model(ids[:, :-1]).logits.flatten(0, 1)
 
 
+def with_experts_as_in_whelp(factors, experts):
+    """peft names their factors after its wrappers, and in its B the experts are the innermost dimension."""
+    wrappers = {"experts.base_layer.": "experts.gate_up_proj.", "experts.lora_": "experts.down_proj.lora_"}
+    for name, factor in factors.items():
+        for theirs, ours in wrappers.items():
+            if theirs in name:
+                name = name.replace(theirs, ours)
+                if "lora_A" in name:
+                    factor = factor.unflatten(0, (experts, -1))
+                else:
+                    factor = factor.unflatten(1, (-1, experts)).movedim(2, 0)
+        yield name, factor
+
+
 def with_gradients(model, ids):
     logits = logits_of(model, ids)
     torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten()).backward()
     trained = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     plain = {name.removeprefix("base_model.model.").replace(".default", ""): grad for name, grad in trained.items()}
-    return {"logits": logits} | {f"gradient.{name}": grad for name, grad in plain.items()}
+    named = with_experts_as_in_whelp(plain, getattr(model.config, "num_experts", 0))
+    return {"logits": logits} | {f"gradient.{name}": grad for name, grad in named}
 
 
 def assert_close(actual, expected):

@@ -3,6 +3,7 @@
 test_packed_rows.py does so for two families on every back end, at sizes that the fused kernels take.
 """
 
+import peft
 import pytest
 import transformers
 import tuning
@@ -19,6 +20,9 @@ def test_twenty_steps_of_lora_follow_peft_with_rows_packed_or_alone(whelp, tmp_p
     new_model(kind, tmp_path / "base")
     chats = tuning.write_chats(tmp_path / "chats.jsonl")
     settings = tuning.UNSET | SETTINGS | {"model": tmp_path / "base"}
+    if kind == "qwen3_moe-odd" and peft.__version__.startswith(("0.19.", "0.20.", "0.21.")):
+        # These take the names of a dense layer's matrices for the experts'.
+        settings["lora_modules"] = "q_proj,k_proj,v_proj,o_proj,gate_up_proj"
     untrained, packed, alone = (Run(chats, tmp_path / name, settings) for name in ("untrained", "packed", "alone"))
     whelp(*untrained.args(steps=1, lr=1e-30))
     whelp(*packed.args(batch_size=2))
