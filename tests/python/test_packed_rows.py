@@ -67,7 +67,10 @@ def write_model(folder, family):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if "norm" in name:
-            torch.nn.init.uniform_(parameter, 0.5, 1.5)
+            start = parameter.mean().item()  # 0 where the gain is 1 + the weight
+            torch.nn.init.uniform_(parameter, start - 0.5, start + 0.5)
+        if "dt_bias" in name:
+            torch.nn.init.uniform_(parameter, -6, -2)  # from transformers' 1, no state outlasts a few tokens
     model.to(torch.bfloat16).save_pretrained(folder)
     return write_tokenizer(folder)
 
