@@ -206,18 +206,14 @@ def logits_of(model, ids):
     return model(ids[:, :-1]).logits.flatten(0, 1)
 
 
-def with_experts_as_in_whelp(factors, experts):
-    """peft names their factors after its wrappers, and in its B the experts are the innermost dimension."""
-    wrappers = {"experts.base_layer.": "experts.gate_up_proj.", "experts.lora_": "experts.down_proj.lora_"}
-    for name, factor in factors.items():
-        for theirs, ours in wrappers.items():
-            if theirs in name:
-                name = name.replace(theirs, ours)
-                if "lora_A" in name:
-                    factor = factor.unflatten(0, (experts, -1))
-                else:
-                    factor = factor.unflatten(1, (-1, experts)).movedim(2, 0)
-        yield name, factor
+def as_in_whelp(name, tensor, config):
+    """peft names the experts' factors after its wrappers, and in its B the experts are the innermost dimension."""
+    if ".experts." not in name or ".lora_" not in name:
+        return name, tensor
+    name = name.replace("experts.lora_", "experts.down_proj.lora_").replace("base_layer", "gate_up_proj")
+    if "lora_A" in name:
+        return name, tensor.unflatten(0, (config.num_experts, -1))
+    return name, tensor.unflatten(1, (-1, config.num_experts)).movedim(2, 0)
 
 
 def with_gradients(model, ids):
@@ -225,7 +221,7 @@ def with_gradients(model, ids):
     torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten()).backward()
     trained = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     plain = {name.removeprefix("base_model.model.").replace(".default", ""): grad for name, grad in trained.items()}
-    named = with_experts_as_in_whelp(plain, getattr(model.config, "num_experts", 0))
+    named = (as_in_whelp(name, grad, model.config) for name, grad in plain.items())
     return {"logits": logits} | {f"gradient.{name}": grad for name, grad in named}
 
 
