@@ -69,8 +69,11 @@ Architecture Architecture::with(const SettingValues& settings) const {
   ConfigReader file(whole.is_null() ? config_json() : multimodal()->text_config(whole), settings);
   ModelSpec spec = family().read(file);
   for (const auto& item : file.written().items()) {
-    const bool is_changed = item.value().is_number() && item.value() != member(base_->config, item.key());
-    if (is_changed && !whole.is_null()) whole[kTextConfigKey][item.key()] = item.value();
+    if (whole.is_null() || item.value() == member(base_->config, item.key())) continue;
+    if (item.value().is_number()) whole[kTextConfigKey][item.key()] = item.value();
+    if (item.value().is_object()) {
+      refuse("the model's {} would change with its context: add original_max_position_embeddings there", item.key());
+    }
   }
   Architecture changed = *this;
   changed.base_ = Architecture(family(), std::move(spec), file, std::move(whole)).base_;

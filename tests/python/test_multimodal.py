@@ -176,6 +176,14 @@ def test_a_longer_context_is_saved_in_the_text_config(whelp, tmp_path):
     assert load(run.out).config.text_config.max_position_embeddings == 96
 
 
+def test_a_longer_context_does_not_move_yarn(whelp, tmp_path):
+    new_checkpoint("qwen3_5", tmp_path / "base")
+    text = config_in(tmp_path / "base")["text_config"]
+    text["rope_parameters"] |= {"rope_type": "yarn", "factor": 2.0}
+    edit(tmp_path / "base" / "config.json", text_config=text | {"max_position_embeddings": 64})
+    assert "original_max_position_embeddings" in whelp.refusal(*new_run(tmp_path, context=96).args())
+
+
 @pytest.mark.parametrize("model_type", CHECKPOINTS)
 def test_an_adapter_from_peft_runs_without_its_part_in_the_towers(whelp, tmp_path, model_type):
     base = new_checkpoint(model_type, tmp_path / "base")
