@@ -5,24 +5,22 @@ test_packed_rows.py does so for two families on every back end, at sizes that th
 
 import peft
 import pytest
+import torch
 import transformers
 import tuning
 from conftest import Run
 from families import FAMILIES, new_model
+from test_bitnet import new_bitnet
+from test_longrope import new_phi
 
 STEPS, LR = 20, 0.002
 SETTINGS = {"context": 128, "val": 0, "warmup": 0, "schedule": "constant", "weight_decay": 0, "precision": "f32"}
 SETTINGS |= {"steps": STEPS, "eval_every": STEPS, "lr": LR, "lora": 4, "lora_layout": tuning.LORA_LAYOUT}
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_twenty_steps_of_lora_follow_peft_with_rows_packed_or_alone(whelp, tmp_path, kind):
-    new_model(kind, tmp_path / "base")
+def follow_peft(whelp, tmp_path, with_norms=True, **more):
     chats = tuning.write_chats(tmp_path / "chats.jsonl")
-    settings = tuning.UNSET | SETTINGS | {"model": tmp_path / "base"}
-    if kind == "qwen3_moe-odd" and peft.__version__.startswith(("0.19.", "0.20.", "0.21.")):
-        # These take the names of a dense layer's matrices for the experts'.
-        settings["lora_modules"] = "q_proj,k_proj,v_proj,o_proj,gate_up_proj"
+    settings = tuning.UNSET | SETTINGS | {"model": tmp_path / "base"} | more
     untrained, packed, alone = (Run(chats, tmp_path / name, settings) for name in ("untrained", "packed", "alone"))
     whelp(*untrained.args(steps=1, lr=1e-30))
     whelp(*packed.args(batch_size=2))
@@ -33,6 +31,26 @@ def test_twenty_steps_of_lora_follow_peft_with_rows_packed_or_alone(whelp, tmp_p
     assert losses[-1] < losses[0] - 0.1
     for run in (packed, alone):
         assert tuning.figures(run) == pytest.approx(losses, rel=1e-3)
-        assert tuning.figures(run, "grad_norm") == pytest.approx(norms, rel=5e-3)
+        assert not with_norms or tuning.figures(run, "grad_norm") == pytest.approx(norms, rel=5e-3)
     for key in ("loss", "grad_norm"):
         assert tuning.figures(packed, key)[0] == pytest.approx(tuning.figures(alone, key)[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_twenty_steps_of_lora_follow_peft_with_rows_packed_or_alone(whelp, tmp_path, kind):
+    new_model(kind, tmp_path / "base")
+    # These versions take the names of a dense layer's matrices for the experts'.
+    is_confused = kind == "qwen3_moe-odd" and peft.__version__.startswith(("0.19.", "0.20.", "0.21."))
+    follow_peft(whelp, tmp_path, lora_modules="q_proj,k_proj,v_proj,o_proj,gate_up_proj" if is_confused else None)
+
+
+def test_so_do_rows_past_the_original_context_of_longrope(whelp, tmp_path):
+    new_phi(tmp_path / "base", original=16)
+    follow_peft(whelp, tmp_path)
+
+
+@torch.compiler.set_stance("force_eager")
+def test_so_does_a_bitnet_that_rounds(whelp, tmp_path):
+    """Some roundings fall the other way, and move a gradient's norm by 0.6%. test_bitnet.py compares the gradients."""
+    new_bitnet("online", tmp_path / "base")
+    follow_peft(whelp, tmp_path, with_norms=False)
