@@ -24,7 +24,7 @@ struct LoraConfig {
   std::set<std::string> modules;
   /// A type in which the frozen matrices are kept, where it is narrower than a pass's.
   std::optional<DType> frozen_dtype;
-  /// Up to 0.18, PEFT takes an expert's matrix for [inputs, outputs], so its files hold Bᵀ as A and Aᵀ as B.
+  /// Up to 0.19.0, PEFT takes an expert's matrix for [inputs, outputs], so its files hold Bᵀ as A and Aᵀ as B.
   bool swaps_expert_factors = false;
   /// The modules that have another rank, at the same scale. None of them is in a stack.
   std::map<std::string, int64_t> other_ranks;

@@ -45,6 +45,7 @@ std::vector<TensorToWrite> split_experts(const Parameter& parameter, const Tenso
   const TensorType type{whole.type.dtype, expert_part_shape(parameter)};
   const auto shared = std::make_shared<Shared>(Shared{whole.fetch, keys.size()});
   std::vector<TensorToWrite> parts;
+  parts.reserve(keys.size());
   for (int64_t index = 0; index < std::ssize(keys); ++index) {
     parts.push_back({keys[index], type, [=] {
                        if (shared->tensor.bytes.empty()) shared->tensor = shared->fetch();

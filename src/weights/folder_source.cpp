@@ -170,16 +170,18 @@ std::vector<TensorSource::Entry> FolderSource::entries_for(const Parameter& para
 }
 
 StoredWeight FolderSource::read(const Parameter& parameter) const {
-  if (is_split(parameter)) return joined_experts(parameter, read_parts(parameter));
-  const std::string key = key_of(parameter);
-  if (is_stored_as_codes(parameter)) return read_packed_ternary(parameter, view(key), view(ternary_scale_key(key)));
-  return view(key);
+  std::vector<StoredWeight> parts = read_parts(parameter);
+  return is_split(parameter) ? joined_experts(parameter, parts) : std::move(parts.front());
 }
 
 std::vector<StoredWeight> FolderSource::read_parts(const Parameter& parameter) const {
-  if (!is_split(parameter)) return {read(parameter)};
   std::vector<StoredWeight> parts;
-  for (const Entry& entry : entries_for(parameter)) parts.emplace_back(view(entry.key));
+  if (is_stored_as_codes(parameter)) {
+    const std::string key = key_of(parameter);
+    parts.emplace_back(read_packed_ternary(parameter, view(key), view(ternary_scale_key(key))));
+  } else {
+    for (const Entry& entry : entries_for(parameter)) parts.emplace_back(view(entry.key));
+  }
   return parts;
 }
 

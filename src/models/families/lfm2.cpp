@@ -72,6 +72,7 @@ GgufLayout gguf(const Config& config) {
   }
   GgufLayout layout = transformer_gguf("lfm2", config);
   std::vector<int32_t> kv_heads;
+  kv_heads.reserve(config.layers);
   for (const bool convolves : config.convolves) kv_heads.push_back(convolves ? 0 : config.kv_heads);
   layout.set("attention.head_count_kv", kv_heads);
   layout.set("shortconv.l_cache", int64_t{config.convolution.taps});

@@ -45,7 +45,7 @@ WHELP_SETTING(double, lora_alpha, 0, "The adapter is scaled by this over its ran
               .derived = [](const Settings& s) -> SettingValue { return 2 * static_cast<double>(s.lora); })
 WHELP_SETTING(std::string, lora_modules, "", "Target modules, as in q_proj,v_proj; by default all in the layers",
               .range = {1, 65536})
-WHELP_SETTING(std::string, lora_layout, "", "How the experts' adapter is saved; by default for peft 0.19 and later",
+WHELP_SETTING(std::string, lora_layout, "", "How the experts' adapter is saved; by default for peft 0.19.1 and later",
               .choices = {"peft-0.19", "peft-0.18"}, .details = "No layout loads in both. whelp reads either.")
 
 WHELP_GROUP("Data")

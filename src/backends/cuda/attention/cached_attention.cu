@@ -192,12 +192,14 @@ __global__ __launch_bounds__(kMostWarps* kWarp, 2 * kUsualPerLane / kPerLane) vo
 
 template <typename T>
 auto attend_kernel_for(int head_size) {
-  constexpr int N = kUsualPerLane;
+  constexpr int kRun = kUsualPerLane;
   const bool is_odd = vector_length(head_size) == 1;
-  if (head_size > N * kWarp) return is_odd ? attend_kernel<T, 1, kWarp, 2 * N> : attend_kernel<T, N, kWarp, 2 * N>;
+  if (head_size > kRun * kWarp) {
+    return is_odd ? attend_kernel<T, 1, kWarp, 2 * kRun> : attend_kernel<T, kRun, kWarp, 2 * kRun>;
+  }
   if (is_odd) return attend_kernel<T, 1, kWarp>;
-  if (head_size <= 8 * N) return attend_kernel<T, N, 8>;
-  return head_size <= 16 * N ? attend_kernel<T, N, 16> : attend_kernel<T, N, kWarp>;
+  if (head_size <= 8 * kRun) return attend_kernel<T, kRun, 8>;
+  return head_size <= 16 * kRun ? attend_kernel<T, kRun, 16> : attend_kernel<T, kRun, kWarp>;
 }
 
 }  // namespace

@@ -34,8 +34,10 @@ struct RopeArguments {
     const bool is_past = position >= original_context;
     const bool is_long = is_past || (lengths != nullptr && lengths[token] > original_context);
     TokenRope rope{is_long ? table + entries : table, position, scale};
-    if (is_past && for_queries)
-      rope.scale *= 1 + query_growth * __logf(static_cast<float>(1 + position / original_context));
+    if (is_past && for_queries) {
+      const int32_t contexts = position / original_context;
+      rope.scale *= 1 + query_growth * __logf(static_cast<float>(1 + contexts));
+    }
     return rope;
   }
 
