@@ -4,8 +4,8 @@ A step is forward, backward, clipping and fused AdamW on f32 weights. The rows a
 nothing for padding or packing. The first 30% of a row has no labels.
 
 `compiled` compiles each block and the loss, and runs the output head on the answers alone. `liger` and `unsloth` need
-those packages, and `unsloth` needs a model's whole folder. The others make random weights. transformers runs
-Qwen3.5 on flash-linear-attention if that is installed, and experts on PyTorch's grouped matmul.
+those packages, and `unsloth` needs a model's whole folder. The others make random weights. Qwen3.5
+needs flash-linear-attention, and experts run on PyTorch's grouped matmul.
 """
 
 import argparse
@@ -65,6 +65,16 @@ def shifted_convolution(x: Any, weight: Any, *_: Any, **__: Any) -> Any:
     return functional.silu(sum(rows[:, tap : tap + length] * weight[:, tap] for tap in range(taps))).transpose(1, 2)
 
 
+def use_fast_delta_net(modeling: Any) -> None:
+    """While it is compiled, transformers would take its own slow delta rule, even with flash-linear-attention there."""
+    rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    modeling.torch_chunk_gated_delta_rule = lambda *qkv, g, beta, **_: rule(
+        *qkv, g=g, beta=beta, use_qk_l2norm_in_kernel=True
+    )
+    if not importlib.util.find_spec("causal_conv1d"):
+        modeling.causal_conv1d_fn = shifted_convolution
+
+
 def unsloth_model(args: argparse.Namespace) -> Any:
     loader = importlib.import_module("unsloth").FastLanguageModel  # It patches the others, so it comes first.
     options = {"use_gradient_checkpointing": "unsloth" if args.recompute else False}
@@ -99,9 +109,8 @@ def make_loss(model: Any, args: argparse.Namespace) -> Callable[[Any], Any]:
         return lambda ids: model(input_ids=ids, labels=ids.masked_fill(is_prompt, -100), use_cache=False).loss
 
     base = model.get_base_model() if args.lora else model
-    modeling: Any = importlib.import_module(type(base).__module__)
-    if base.config.model_type == "qwen3_5_text" and not importlib.util.find_spec("causal_conv1d"):
-        modeling.causal_conv1d_fn = shifted_convolution
+    if base.config.model_type == "qwen3_5_text":
+        use_fast_delta_net(importlib.import_module(type(base).__module__))
     for layer in base.model.layers:
         layer.compile()
 

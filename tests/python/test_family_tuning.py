@@ -18,7 +18,7 @@ SETTINGS = {"context": 128, "val": 0, "warmup": 0, "schedule": "constant", "weig
 SETTINGS |= {"steps": STEPS, "eval_every": STEPS, "lr": LR, "lora": 4, "lora_layout": tuning.LORA_LAYOUT}
 
 
-def follow_peft(whelp, tmp_path, with_norms=True, **more):
+def follow_peft(whelp, tmp_path, loss_error=1e-3, norm_error=5e-3, **more):
     chats = tuning.write_chats(tmp_path / "chats.jsonl")
     settings = tuning.UNSET | SETTINGS | {"model": tmp_path / "base"} | more
     untrained, packed, alone = (Run(chats, tmp_path / name, settings) for name in ("untrained", "packed", "alone"))
@@ -30,8 +30,8 @@ def follow_peft(whelp, tmp_path, with_norms=True, **more):
     losses, norms = tuning.train_with_adamw(tuning.load(untrained.out, trainable=True), tokenizer, STEPS, LR)
     assert losses[-1] < losses[0] - 0.1
     for run in (packed, alone):
-        assert tuning.figures(run) == pytest.approx(losses, rel=1e-3)
-        assert not with_norms or tuning.figures(run, "grad_norm") == pytest.approx(norms, rel=5e-3)
+        assert tuning.figures(run) == pytest.approx(losses, rel=loss_error)
+        assert tuning.figures(run, "grad_norm") == pytest.approx(norms, rel=norm_error)
     for key in ("loss", "grad_norm"):
         assert tuning.figures(packed, key)[0] == pytest.approx(tuning.figures(alone, key)[0], rel=1e-4)
 
@@ -51,6 +51,9 @@ def test_so_do_rows_past_the_original_context_of_longrope(whelp, tmp_path):
 
 @torch.compiler.set_stance("force_eager")
 def test_so_does_a_bitnet_that_rounds(whelp, tmp_path):
-    """Some roundings fall the other way, and move a gradient's norm by 0.6%. test_bitnet.py compares the gradients."""
+    """Roundings fall either way: with weights that differ by 1e-6, peft's own runs are a third of these bounds apart.
+
+    test_bitnet.py compares the gradients exactly.
+    """
     new_bitnet("online", tmp_path / "base")
-    follow_peft(whelp, tmp_path, with_norms=False)
+    follow_peft(whelp, tmp_path, loss_error=3e-3, norm_error=6e-2)
