@@ -206,12 +206,23 @@ def logits_of(model, ids):
     return model(ids[:, :-1]).logits.flatten(0, 1)
 
 
+def as_in_whelp(name, tensor, config):
+    """peft names the experts' factors after its wrappers, and in its B the experts are the innermost dimension."""
+    if ".experts." not in name or ".lora_" not in name:
+        return name, tensor
+    name = name.replace("experts.lora_", "experts.down_proj.lora_").replace("base_layer", "gate_up_proj")
+    if "lora_A" in name:
+        return name, tensor.unflatten(0, (config.num_experts, -1))
+    return name, tensor.unflatten(1, (-1, config.num_experts)).movedim(2, 0)
+
+
 def with_gradients(model, ids):
     logits = logits_of(model, ids)
     torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten()).backward()
     trained = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
     plain = {name.removeprefix("base_model.model.").replace(".default", ""): grad for name, grad in trained.items()}
-    return {"logits": logits} | {f"gradient.{name}": grad for name, grad in plain.items()}
+    named = (as_in_whelp(name, grad, model.config) for name, grad in plain.items())
+    return {"logits": logits} | {f"gradient.{name}": grad for name, grad in named}
 
 
 def assert_close(actual, expected):
