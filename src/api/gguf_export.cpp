@@ -55,6 +55,7 @@ void tell_of_rounding_twice(const ModelStore& source, const Mix& mix, const Bloc
 /// Three levels hold only what was trained for them. The first rows of each matrix tell.
 void tell_of_ternary_loss(const ModelStore& source, const BlockTypes& wanted, const NoticeCallback& on_notice) {
   constexpr int64_t kSampledBlocks = 64;
+  const std::vector<float> evenly(block_of(DType::tq2_0), 1);
   double lost = 0;
   double total = 0;
   for (const Parameter& parameter : source.parameters()) {
@@ -63,7 +64,7 @@ void tell_of_ternary_loss(const ModelStore& source, const BlockTypes& wanted, co
     const int64_t count = std::min(stored.type.elements(), kSampledBlocks * block_of(DType::tq2_0));
     const TensorView sample = stored.elements(0, count);
     const std::vector<double> exact = sample.to(DType::f32).values();
-    const std::vector<double> rounded = round_to_blocks(sample, DType::tq2_0, parameter.name).values();
+    const std::vector<double> rounded = round_to_blocks(sample, DType::tq2_0, parameter.name, evenly).values();
     for (int64_t i = 0; i < count; ++i) {
       lost += (rounded[i] - exact[i]) * (rounded[i] - exact[i]);
       total += exact[i] * exact[i];

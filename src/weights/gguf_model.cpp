@@ -67,6 +67,11 @@ HostTensor gathered(const TensorView& weight, std::span<const int64_t> rows, std
 void write_in_form(TensorView weight, const GgufLayout::Module& form, DType dtype, const GgufTensor::Sink& sink) {
   if (weight.type.shape.size() == 1) weight.type.shape.push_back(1);
   const std::vector<int64_t> rows = form.rows_taken(weight.type.rows());
+  const bool is_kept = is_blocks(dtype) && weight.type.dtype == dtype;
+  // Of the whole parameter, as when it is loaded.
+  const std::vector<float> guessed = is_kept ? std::vector<float>{} : guess_importance(weight, dtype);
+  std::vector<float> importance = guessed;
+  if (!guessed.empty()) std::ranges::transform(form.columns, importance.begin(), [&](int64_t i) { return guessed[i]; });
   const size_t run = ceil_div(kRunWeights, weight.type.columns());
   for (size_t first = 0; first < rows.size(); first += run) {
     HostTensor part =
@@ -74,7 +79,7 @@ void write_in_form(TensorView weight, const GgufLayout::Module& form, DType dtyp
     if (form.offset != 0 || form.function) part = part.to(DType::f32);
     if (form.offset != 0) std::ranges::for_each(part.as<float>(), [&](float& value) { value += form.offset; });
     if (form.function) std::ranges::transform(part.as<float>(), part.as<float>().begin(), form.function);
-    if (part.type.dtype != dtype || !is_blocks(dtype)) part = round_to_blocks(part, dtype, form.name);
+    if (!is_kept) part = round_to_blocks(part, dtype, form.name, importance);
     sink(part.bytes);
   }
 }

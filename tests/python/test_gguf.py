@@ -168,6 +168,8 @@ CHANGES = {
     "gemma4_text": {"tie_word_embeddings": False},
     # q8_0 takes rows in blocks of 32.
     "qwen3_moe": {"moe_intermediate_size": 32},
+    # With six value heads, any rounding to q8_0 moves these random logits by up to 1.
+    "qwen3_5_text": {"linear_num_value_heads": 4},
     # LongRoPE has a factor for each pair of a head, and its attention factor comes from the longer context.
     "phi4-mini": {"rope_scaling": LONGROPE | FACTORS, "original_max_position_embeddings": 128},
 }
