@@ -112,11 +112,11 @@ class TileSearch {
         const bool turns = high[g] > -low[g] && -search_.lowest > search_.highest;
         plain[g] = std::max(high[g], -low[g]) / (turns ? search_.lowest : -search_.lowest);
       }
-      step_unit_[g] = plain[g] / search_.units;
-      offset_unit_[g] = plain[g] / 5;
+      units_.steps[g] = plain[g] / search_.units;
+      units_.offsets[g] = plain[g] / 5;
     }
     if (groups_ > 1) share_units(low);
-    for (int g = 0; g < kLanes; ++g) plain_units_[g] = rounded(plain[g] * inverse_of(step_unit_[g]));
+    for (int g = 0; g < kLanes; ++g) plain_units_[g] = rounded(plain[g] * inverse_of(units_.steps[g]));
   }
 
   /// The groups of a block have the same units, but for the sign.
@@ -125,23 +125,23 @@ class TileSearch {
       float step = 0;
       float depth = 0;
       for (int g = first; g < first + groups_; ++g) {
-        step = std::max(step, std::abs(step_unit_[g]));
+        step = std::max(step, std::abs(units_.steps[g]));
         depth = std::max(depth, -low[g]);
       }
       step = f16_at_least(step);
       depth = f16_at_least(depth / most_units(format_));
       for (int g = first; g < first + groups_; ++g) {
-        step_unit_[g] = step_unit_[g] < 0 ? -step : step;
-        offset_unit_[g] = -depth;
+        units_.steps[g] = units_.steps[g] < 0 ? -step : step;
+        units_.offsets[g] = -depth;
       }
     }
   }
 
   void try_multiples() {
-    steps_ = plain_units_;
-    offsets_.fill(0);
+    best_.steps = plain_units_;
+    best_.offsets.fill(0);
     if (search_.fewer_units + search_.more_units == 0) return;
-    errors_.fill(std::numeric_limits<float>::infinity());
+    best_.errors.fill(std::numeric_limits<float>::infinity());
     // The plain step comes first, so that it wins a tie.
     for (int change = 0; change <= search_.more_units; ++change) try_step(change);
     for (int change = -1; change >= -search_.fewer_units; --change) try_step(change);
@@ -150,51 +150,37 @@ class TileSearch {
   void try_step(int change) {
     const float most = groups_ > 1 ? most_units(format_) : std::numeric_limits<float>::max();
     const float least = groups_ > 1 ? 0 : -most;
-    PerGroup steps;
-    for (int g = 0; g < kLanes; ++g) steps[g] = clamped(plain_units_[g] + static_cast<float>(change), 0, most);
-    if (!format_.has_offsets) return keep_if_better(steps, {});
+    const Tile tile{values_, importance_, search_.lowest, search_.highest};
+    GroupScales candidate;
+    for (int g = 0; g < kLanes; ++g)
+      candidate.steps[g] = clamped(plain_units_[g] + static_cast<float>(change), 0, most);
+    if (!format_.has_offsets) return keep_if_better(tile, units_, candidate, best_);
     PerGroup centred;
     for (int g = 0; g < kLanes; ++g) {
-      centred[g] = rounded((middle_[g] - steps[g] * step_unit_[g] * search_.highest / 2) * inverse_of(offset_unit_[g]));
+      centred[g] = rounded((middle_[g] - candidate.steps[g] * units_.steps[g] * search_.highest / 2) *
+                           inverse_of(units_.offsets[g]));
     }
     for (int shift = -search_.offset_reach; shift <= search_.offset_reach; ++shift) {
-      PerGroup offsets;
-      for (int g = 0; g < kLanes; ++g) offsets[g] = clamped(centred[g] + static_cast<float>(shift), least, most);
-      keep_if_better(steps, offsets);
-    }
-  }
-
-  /// Both are in units.
-  void keep_if_better(const PerGroup& steps, const PerGroup& offsets) {
-    PerGroup step_sizes;
-    PerGroup offset_sizes;
-    for (int g = 0; g < kLanes; ++g) {
-      step_sizes[g] = steps[g] * step_unit_[g];
-      offset_sizes[g] = offsets[g] * offset_unit_[g];
-    }
-    const PerGroup errors =
-        rounding_error({values_, importance_, search_.lowest, search_.highest}, step_sizes, offset_sizes);
-    for (int g = 0; g < kLanes; ++g) {
-      const bool is_better = errors[g] < errors_[g];
-      steps_[g] = is_better ? steps[g] : steps_[g];
-      offsets_[g] = is_better ? offsets[g] : offsets_[g];
-      errors_[g] = is_better ? errors[g] : errors_[g];
+      for (int g = 0; g < kLanes; ++g)
+        candidate.offsets[g] = clamped(centred[g] + static_cast<float>(shift), least, most);
+      keep_if_better(tile, units_, candidate, best_);
     }
   }
 
   [[nodiscard]] BlockScales scales_of(int block) const {
     const int first = block * groups_;
     if (groups_ == 1) {
-      const F16 step = nearest_f16(steps_[first] * step_unit_[first]);
+      const F16 step = nearest_f16(best_.steps[first] * units_.steps[first]);
       if (!format_.has_offsets) return {step, {}, {1}, {}};
       // If all the weights are equal, there is no unit.
-      const float offset = step.value() == 0 ? middle_[first] : offsets_[first] * offset_unit_[first];
+      const float offset = step.value() == 0 ? middle_[first] : best_.offsets[first] * units_.offsets[first];
       return {step, nearest_f16(offset), {1}, {1}};
     }
-    BlockScales scales{F16::from(std::abs(step_unit_[first])), F16::from(-offset_unit_[first]), {}, {}};
+    BlockScales scales{F16::from(std::abs(units_.steps[first])), F16::from(-units_.offsets[first]), {}, {}};
     for (int g = 0; g < groups_; ++g) {
-      scales.steps[g] = static_cast<int8_t>(step_unit_[first + g] < 0 ? -steps_[first + g] : steps_[first + g]);
-      if (format_.has_offsets) scales.offsets[g] = static_cast<int8_t>(-offsets_[first + g]);
+      scales.steps[g] =
+          static_cast<int8_t>(units_.steps[first + g] < 0 ? -best_.steps[first + g] : best_.steps[first + g]);
+      if (format_.has_offsets) scales.offsets[g] = static_cast<int8_t>(-best_.offsets[first + g]);
     }
     return scales;
   }
@@ -206,9 +192,9 @@ class TileSearch {
   std::vector<PerGroup> values_, importance_;
   /// Halfway between a group's extremes.
   PerGroup middle_{};
-  PerGroup step_unit_{}, offset_unit_{}, plain_units_{};
-  /// The best so far, in units.
-  PerGroup steps_{}, offsets_{}, errors_{};
+  GroupScales units_;
+  PerGroup plain_units_{};
+  BestScales best_;
 };
 
 /// Puts the bits from `lowest_bit` on of each code, counted from `lowest_code`.

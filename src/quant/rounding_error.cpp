@@ -13,14 +13,15 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-PerGroup sum_errors(const Tile& tile, const PerGroup& steps, const PerGroup& offsets) {
+void try_candidate(const Tile& tile, const GroupScales& units, const GroupScales& candidate, BestScales& best) {
   const hn::CappedTag<float, std::tuple_size_v<PerGroup>> d;
   const auto lowest = hn::Set(d, tile.lowest);
   const auto highest = hn::Set(d, tile.highest);
-  PerGroup errors;
-  for (size_t first = 0; first < errors.size(); first += hn::Lanes(d)) {
-    const auto step = hn::LoadU(d, &steps[first]);
-    const auto offset = hn::LoadU(d, &offsets[first]);
+  for (size_t first = 0; first < best.errors.size(); first += hn::Lanes(d)) {
+    const auto steps = hn::LoadU(d, &candidate.steps[first]);
+    const auto offsets = hn::LoadU(d, &candidate.offsets[first]);
+    const auto step = steps * hn::LoadU(d, &units.steps[first]);
+    const auto offset = offsets * hn::LoadU(d, &units.offsets[first]);
     const auto inverse = hn::IfThenElseZero(hn::Abs(step) > hn::Set(d, kLeastStep), hn::Set(d, 1) / step);
     auto sum = hn::Zero(d);
     for (size_t i = 0; i < tile.values.size(); ++i) {
@@ -29,9 +30,11 @@ PerGroup sum_errors(const Tile& tile, const PerGroup& steps, const PerGroup& off
       const auto miss = value - step * code;
       sum = sum + miss * miss * hn::LoadU(d, &tile.importance[i][first]);
     }
-    hn::StoreU(sum, d, &errors[first]);
+    const auto is_better = sum < hn::LoadU(d, &best.errors[first]);
+    hn::StoreU(hn::IfThenElse(is_better, steps, hn::LoadU(d, &best.steps[first])), d, &best.steps[first]);
+    hn::StoreU(hn::IfThenElse(is_better, offsets, hn::LoadU(d, &best.offsets[first])), d, &best.offsets[first]);
+    hn::StoreU(hn::IfThenElse(is_better, sum, hn::LoadU(d, &best.errors[first])), d, &best.errors[first]);
   }
-  return errors;
 }
 
 }  // namespace
@@ -41,10 +44,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace whelp {
 
-HWY_EXPORT(sum_errors);
+HWY_EXPORT(try_candidate);
 
-PerGroup rounding_error(const Tile& tile, const PerGroup& steps, const PerGroup& offsets) {
-  return HWY_DYNAMIC_DISPATCH(sum_errors)(tile, steps, offsets);
+void keep_if_better(const Tile& tile, const GroupScales& units, const GroupScales& candidate, BestScales& best) {
+  HWY_DYNAMIC_DISPATCH(try_candidate)(tile, units, candidate, best);
 }
 
 }  // namespace whelp

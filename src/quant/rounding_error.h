@@ -17,8 +17,18 @@ struct Tile {
   float lowest, highest;
 };
 
-/// Each group's weighted squared error, if it is rounded to step · code + offset. Arithmetic bounds it. No lane reads
-/// another and nothing is fused, so every chip gives the same bits.
-PerGroup rounding_error(const Tile& tile, const PerGroup& steps, const PerGroup& offsets);
+/// A group is rounded to step · code + offset.
+struct GroupScales {
+  PerGroup steps{}, offsets{};
+};
+
+/// In units, with each group's weighted squared error.
+struct BestScales : GroupScales {
+  PerGroup errors{};
+};
+
+/// Gives the groups that have less error with them the candidate's multiples of the units. Arithmetic bounds it. No
+/// lane reads another and nothing is fused, so every chip gives the same bits.
+void keep_if_better(const Tile& tile, const GroupScales& units, const GroupScales& candidate, BestScales& best);
 
 }  // namespace whelp
