@@ -106,6 +106,7 @@ class Calibrator {
   HostTensor round_experts(const Site& site, const TensorView& matrices, DType type) {
     const Parameter& parameter = *site.matrices.front();
     const int64_t rows = matrices.type.rows() / parameter.experts.count;
+    const std::vector<float> guessed = guess_importance(matrices, type);
     HostTensor blocks{{type, matrices.type.shape}, {}};
     for (int64_t expert = 0; expert < parameter.experts.count; ++expert) {
       poll_();
@@ -114,7 +115,7 @@ class Calibrator {
       const int64_t tokens = std::ssize(inputs.rows);
       const HostTensor own =
           tokens < kLeastExpertTokens
-              ? round_to_blocks(matrix, type, parameter.name)
+              ? round_to_blocks(matrix, type, parameter.name, guessed)
               : ErrorFeedback(gram_of(inputs, parameter), tokens, block_of(type)).round(matrix, type, parameter.name);
       blocks.bytes.insert(blocks.bytes.end(), own.bytes.begin(), own.bytes.end());
     }
