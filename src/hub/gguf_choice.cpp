@@ -17,6 +17,11 @@ namespace {
 
 constexpr std::string_view kEnding = ".gguf";
 
+/// A tower, or a head that drafts tokens. They lie beside a model, and have its tags.
+bool is_companion(std::string_view name) {
+  return name.find("mmproj") != std::string_view::npos || name.starts_with("mtp-") || name.starts_with("eagle3-");
+}
+
 /// Each model's file or first shard, by its name in lowercase without folders, numbers and ending.
 std::multimap<std::string, std::string> models_among(std::span<const std::string> files) {
   std::multimap<std::string, std::string> models;
@@ -24,8 +29,7 @@ std::multimap<std::string, std::string> models_among(std::span<const std::string
     if (!file.ends_with(kEnding) || !is_plain_path(file)) continue;
     const std::string name = lower_case(std::filesystem::path(file).filename().string());
     const std::optional<GgufShard> shard = GgufShard::parse(name);
-    const bool is_tower = name.find("mmproj") != std::string::npos;
-    if (is_tower || (shard && shard->number != 1)) continue;
+    if (is_companion(name) || (shard && shard->number != 1)) continue;
     models.emplace(shard ? shard->stem : name.substr(0, name.size() - kEnding.size()), file);
   }
   return models;

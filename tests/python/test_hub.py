@@ -168,7 +168,7 @@ GGUFS = ["wolf-Q4_K_M.gguf", "wolf-UD-Q4_K_M.gguf", "wolf.f16.gguf", "wolf-BF16.
 
 
 def test_a_tag_chooses_a_gguf_file_or_its_shards(hub, locate, cache):
-    hub.files = {name: name.encode() for name in [*GGUFS, "../up-Q2_K.gguf"]}
+    hub.files = {name: name.encode() for name in [*GGUFS, "../up-Q2_K.gguf", "MTP/mtp-wolf-Q8_0.gguf"]}
     snapshot = cache / "models--den--wolf" / "snapshots" / COMMIT
     assert locate(f"{NAME}:q4_k_m") == snapshot / GGUFS[0]
     assert list(contents(snapshot)) == GGUFS[:1]
