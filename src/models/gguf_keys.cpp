@@ -36,6 +36,13 @@ json neutral_values() {
           {"rope.scaling.yarn_beta_slow", 1}};
 }
 
+/// Publishers leave a tower's keys in a file without its tensors, and older converters gave Qwen2 GPT-NeoX's
+/// use_parallel_residual. llama.cpp reads neither.
+bool is_idle(std::string_view key) {
+  return key.starts_with("vision.") || key.starts_with("audio.") || key.starts_with("mm.") ||
+         key == "use_parallel_residual";
+}
+
 /// One value also stands for a list that only repeats it.
 bool agree(const json& one, const json& other) {
   if (one.is_array() && other.is_array()) return std::ranges::equal(one, other, agree);
@@ -121,7 +128,7 @@ void GgufKeys::check(const GgufLayout& layout) const {
     own[key] = std::visit([](const auto& value) { return json(value); }, setting);
   }
   for (const auto& item : values_.items()) {
-    if (taken_.contains(item.key())) continue;
+    if (taken_.contains(item.key()) || is_idle(item.key())) continue;
     const std::string key = quote(architecture_ + '.' + item.key());
     if (!own.contains(item.key())) refuse("it sets {} to {}, which whelp cannot follow", key, excerpt(item.value()));
     if (!agree(item.value(), own[item.key()])) {

@@ -105,6 +105,10 @@ GgufSource::GgufSource(const std::filesystem::path& path) : file_(std::make_shar
   if (const auto type = file_->text("general.type"); type && type != "model") {
     refuse("{} is not a model: its general.type is {}", file_->name(), quote(*type));
   }
+  // The one setting outside the architecture's keys that changes what llama.cpp computes.
+  if (constexpr std::string_view kRotation = "prism.hadamard.version"; file_->values().contains(kRotation)) {
+    refuse("{} sets {}, so its matrices are rotated, which whelp cannot follow", file_->name(), quote(kRotation));
+  }
   try {
     config_ = config_from_gguf(keys_);
   } catch (const InputError& error) {

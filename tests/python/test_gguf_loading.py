@@ -194,9 +194,16 @@ def test_gemmas_norms_have_their_1_only_in_the_file(whelp, tmp_path, files):
 DEFAULTS = dict.fromkeys(["{}.vocab_size", "{}.attention.key_length", "{}.attention.value_length"], ...)
 SPARE = np.ones((8, 32))
 CONVERTED = {
-    "qwen2": (DEFAULTS | {"{}.rope.dimension_count": ..., "{}.rope.scaling.type": "none"}, {}),
+    "qwen2": (
+        DEFAULTS | {"{}.rope.dimension_count": ..., "{}.rope.scaling.type": "none", "{}.use_parallel_residual": True},
+        {},
+    ),
     "gemma4_text": ({"{}.attention.head_count_kv": 2}, {"blk.3.attn_k.weight": SPARE, "blk.3.attn_v.weight": SPARE}),
-    "gemma3_text": ({"{}.attention.sliding_window_pattern": [True, False, True]}, {}),
+    "gemma3_text": (
+        {"{}.attention.sliding_window_pattern": [True, False, True]}
+        | {"{}.mm.tokens_per_image": 256, "{}.vision.block_count": 27},
+        {},
+    ),
     "ministral3": (
         {"{}.rope.scaling.attn_factor": ..., "{}.rope.scaling.yarn_log_multiplier": 1.0}
         | {"{}.rope.scaling.yarn_beta_fast": 32.0},
@@ -235,6 +242,7 @@ def test_the_divisors_of_llama_3_give_its_settings(whelp, tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, "'mamba', but of GGUF files whelp runs only"),
         ({"general.type": "adapter"}, {}, "is not a model"),
+        ({"prism.hadamard.version": 1}, {}, "'prism.hadamard.version'"),
         ({"{}.expert_count": 8}, {}, "'llama.expert_count' is 8"),
         ({"{}.attention.clamp_kqv": 8.0}, {}, "'llama.attention.clamp_kqv'"),
         ({"{}.attention.causal": False}, {}, "'llama.attention.causal' is false"),
@@ -268,10 +276,21 @@ def test_scores_alone_give_llama_cpps_tokens(whelp, tmp_path):
 
 
 def test_ends_and_sampling_settings_come_with_the_file(whelp, tmp_path, files):
-    keys = {"tokenizer.ggml.eot_token_id": 258, "general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    keys = {"tokenizer.ggml.eot_token_id": 7, "general.sampling.temp": 0.6, "general.sampling.top_k": 20}
     whelp("export", edited(files("llama")[1], keys), "--format", "hf", "--out", tmp_path / "back")
     config = json.loads((tmp_path / "back" / "generation_config.json").read_text())
-    assert config.items() >= {"eos_token_id": [257, 258], "do_sample": True, "temperature": 0.6, "top_k": 20}.items()
+    assert config["eos_token_id"] == [257, 7, 258]
+    assert config.items() >= {"do_sample": True, "temperature": 0.6, "top_k": 20}.items()
+
+
+@pytest.mark.parametrize("name", ["<end_of_turn>", "<|tool_response>", "<|end|>"])
+def test_an_end_that_llama_cpp_knows_by_name_needs_no_key(whelp, tmp_path, files, name):
+    path = files("llama")[1]
+    tokens = gguf.GGUFReader(path).fields["tokenizer.ggml.tokens"].contents()
+    tokens[258] = name
+    keys = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eot_token_id": ...}
+    whelp("export", edited(path, keys), "--format", "hf", "--out", tmp_path / "back")
+    assert json.loads((tmp_path / "back" / "generation_config.json").read_text())["eos_token_id"] == [257, 258]
 
 
 def test_shards(whelp, tmp_path, files):

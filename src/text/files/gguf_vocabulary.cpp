@@ -28,6 +28,11 @@ constexpr auto kUnderstoodKeys = std::to_array<std::string_view>(
      "ggml.model", "ggml.normalizer.nfc", "ggml.pre", "ggml.scores", "ggml.suppress_tokens", "ggml.token_type",
      "ggml.token_type_count", "ggml.tokens", "huggingface.json"});
 
+/// Its converter keeps only one EOS token, so llama.cpp knows Phi's and Gemma's others by name too. Not all programs
+/// that read GGUF do, which is why they are not among those that a writer may leave out.
+constexpr auto kOtherKnownEnds =
+    std::to_array<std::string_view>({"<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"});
+
 /// RWKV's vocabularies write bytes as Python does.
 std::string unescaped(std::string_view text) {
   std::string bytes;
@@ -229,10 +234,12 @@ class VocabularyReader {
       if (id >= 0 && std::ranges::count(roles.ends, id) == 0) roles.ends.push_back(id);
     };
     for (const char* key : kGgufEndKeys) add_end(role(key, roles.ends.empty() ? "</s>" : "").value_or(-1));
-    for (const std::string_view token : kGgufKnownEnds) {
+    const auto add_by_name = [&](std::string_view token) {
       add_end(id_of(token));
       if (id_of(token) >= 0) kinds_[id_of(token)] = TokenKind::kSpecial;
-    }
+    };
+    std::ranges::for_each(kGgufKnownEnds, add_by_name);
+    std::ranges::for_each(kOtherKnownEnds, add_by_name);
 
     bpe::AddedToken first;
     bpe::AddedToken last;
