@@ -119,9 +119,9 @@ def wide_model(kind, sizes):
     return model.eval()
 
 
-def score_in_llama_cpp(scratch, *model, context=32, chunks=4):
+def score_in_llama_cpp(scratch, *model, context=32, chunks=4, text=TEXT):
     """Its chunks of the text, and the loss on their second halves. What it prints can be lost when it exits."""
-    (scratch / "text.txt").write_bytes(TEXT.encode())
+    (scratch / "text.txt").write_bytes(text.encode())
     flags = ("-f", scratch / "text.txt", "-c", context, "-b", context, "--chunks", chunks, "-t", 1)
     flags += ("--no-escape", "--no-warmup")
     llama_cpp("llama-perplexity", *model, *flags, "--kl-divergence-base", scratch / "scores")
@@ -291,6 +291,21 @@ def test_an_end_that_llama_cpp_knows_by_name_needs_no_key(whelp, tmp_path, files
     keys = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eot_token_id": ...}
     whelp("export", edited(path, keys), "--format", "hf", "--out", tmp_path / "back")
     assert json.loads((tmp_path / "back" / "generation_config.json").read_text())["eos_token_id"] == [257, 258]
+
+
+def test_a_gap_between_ids_stays_one(whelp, tmp_path):
+    """As in Phi-4-mini, whose file could otherwise not be compared with its folder."""
+    folder = tmp_path / "model"
+    model = new_model("llama", folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["added_tokens"][-1]["id"] += 2
+    tokenizer["model"]["vocab"] |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    path = as_gguf(whelp, model, folder)
+    whelp("export", path, "--format", "hf", "--out", tmp_path / "back")
+    assert Tokenizer.from_file(str(tmp_path / "back" / "tokenizer.json")).get_vocab() == tokenizer["model"]["vocab"]
+    assert ids_of(whelp, path, "a wolf<|end|>", tmp_path)[-1] == 260
+    assert whelp.json("eval", path, tmp_path / "text.txt", "--against", folder, *F32)["kl_divergence"] < 1e-5
 
 
 def test_shards(whelp, tmp_path, files):

@@ -132,8 +132,9 @@ class VocabularyReader {
       if (type < 1 || type > kGgufTokenKinds.size()) damaged("token {} has the type {}", kinds_.size(), type);
       kinds_.push_back(kGgufTokenKinds[static_cast<size_t>(type) - 1]);
     }
-    // These only fill the embedding's spare rows.
-    while (!tokens.empty() && tokens.back().starts_with(fmt::format("[PAD{}]", tokens.size() - 1))) {
+    // These only fill the embedding's spare rows, and the gaps between ids.
+    const auto is_filler = [&](size_t id) { return tokens[id].starts_with(fmt::format("[PAD{}]", id)); };
+    while (!tokens.empty() && is_filler(tokens.size() - 1)) {
       tokens.pop_back();
       kinds_.pop_back();
     }
@@ -142,6 +143,7 @@ class VocabularyReader {
     model_.tokens.reserve(tokens.size());
     ids_.reserve(tokens.size());
     for (int32_t id = 0; id < std::ssize(tokens); ++id) {
+      if (kinds_[id] == TokenKind::kUnused && is_filler(id)) tokens[id] = {};
       if (tokens[id].size() > kLongestToken) damaged("token {} has over {} bytes", id, kLongestToken);
       const std::string& token =
           model_.tokens.emplace_back(style_ == "rwkv" ? unescaped(tokens[id]) : std::string(tokens[id]));
