@@ -42,13 +42,14 @@ void tell_of_rounding_twice(const ModelStore& source, const Mix& mix, const Bloc
     merged += is_adapted(source, parameter) ? 1 : 0;
     changed += held.at(parameter.name) != wanted.at(parameter.name) ? 1 : 0;
   }
-  if (changed > 0) {
+  // An adapter that was trained on blocks would gain nothing from the float model.
+  if (merged > 0) {
+    notify(on_notice, "rounding the merged weights again can erase a small update; {} keeps it exactly",
+           option("format", "gguf-lora"));
+  } else if (changed > 0) {
     notify(on_notice,
            "{} rounds {} a second time, which adds to the first error; the float model would give a better file",
            mix.name, counted(changed, "tensor"));
-  } else if (merged > 0) {
-    notify(on_notice, "rounding the merged weights again can erase a small update; {} keeps it exactly",
-           option("format", "gguf-lora"));
   }
 }
 

@@ -7,6 +7,7 @@
 #include "api/evaluation.h"
 #include "api/inference.h"
 #include "core/error.h"
+#include "core/mentions.h"
 #include "infer/tracer.h"
 #include "io/messages.h"
 #include "nn/neuron_layers.h"
@@ -20,6 +21,9 @@ namespace {
 ChosenDevice open_device_for(const Architecture& model, const DeviceChoice& choice, const ModelOptions& options,
                              const NoticeCallback& on_notice) {
   check_model_options(options, model);
+  if (options.quant == "int8" && !model.blocks().empty()) {
+    notify(on_notice, "the model keeps its blocks, so {} rounds only its other matrices", option("quant", "int8"));
+  }
   ChosenDevice chosen = open_device(choice, on_notice);
   if (chosen.precision.fp8) notify(on_notice, "fp8 is for training steps: the model runs in bf16");
   return chosen;
@@ -164,7 +168,8 @@ Array Model::weight(std::string_view name) const {
   if (found == parameters.end())
     refuse("the model has no weight {}; weight_names lists those that it has", quote(name));
   const StoredWeight stored = impl_->store.stored_weight(*found);
-  return stored.scales ? to_array(to_stored_layout(*found, floats_of(*found, stored))) : to_array(stored);
+  const bool is_coded = stored.scales || is_blocks(stored.type.dtype);
+  return is_coded ? to_array(to_stored_layout(*found, floats_of(*found, stored))) : to_array(stored);
 }
 
 std::vector<std::string> Model::activation_names() const {

@@ -72,7 +72,7 @@ void write_gguf_adapter(const std::filesystem::path& path, const Architecture& m
   metadata.add_float("adapter.lora.alpha", 0);
 
   std::vector<GgufTensor> tensors;
-  const auto add = [&](std::string name, Shape shape, const Parameter& factor, auto in_form) {
+  const auto add = [&](std::string name, Shape shape, const Parameter& factor, const auto& in_form) {
     tensors.push_back({std::move(name), {DType::f32, std::move(shape)}, [=, &read](const GgufTensor::Sink& sink) {
                          const std::vector<float> values = in_form(converted(read(factor), DType::f32));
                          sink(std::as_bytes(std::span(values)));

@@ -64,7 +64,9 @@ HostTensor gathered(const TensorView& weight, std::span<const int64_t> rows, std
 }
 
 /// `weight` has a row for each output. It goes in runs of rows, since one table may take gigabytes.
-void write_in_form(TensorView weight, const GgufLayout::Module& form, DType dtype, const GgufTensor::Sink& sink) {
+void write_in_form(const TensorView& tensor, const GgufLayout::Module& form, DType dtype,
+                   const GgufTensor::Sink& sink) {
+  TensorView weight = tensor;
   if (weight.type.shape.size() == 1) weight.type.shape.push_back(1);
   const std::vector<int64_t> rows = form.rows_taken(weight.type.rows());
   const bool is_kept = is_blocks(dtype) && weight.type.dtype == dtype;
@@ -84,19 +86,23 @@ void write_in_form(TensorView weight, const GgufLayout::Module& form, DType dtyp
   }
 }
 
-/// Gives a parameter with a row for each output and its columns in their own order. It reads each once, however many
-/// tensors in a row are made of it.
+bool has_file_columns(const Parameter& parameter, DType dtype) {
+  return is_blocks(dtype) && parameter.columns_of_blocks(dtype).stride > 1;
+}
+
+/// Gives a parameter with a row for each output. Its columns are in their own order, unless it has blocks of the wanted
+/// type in that of the file. It reads each once, however many tensors in a row are made of it.
 class WeightsByOutput {
  public:
   explicit WeightsByOutput(const StoredWeights& read) : read_(&read) {}
 
-  const StoredWeight& of(const Parameter& parameter) {
+  const StoredWeight& of(const Parameter& parameter, DType wanted) {
     if (name_ == parameter.name) return *weight_;
     weight_.reset();
     weight_ = (*read_)(parameter);
     if (const DType dtype = weight_->type.dtype; !is_blocks(dtype)) {
       if (parameter.hidden == HiddenLayout::inputs_by_outputs) weight_ = transposed(*weight_);
-    } else if (parameter.columns_of_blocks(dtype).stride > 1) {
+    } else if (dtype != wanted && has_file_columns(parameter, dtype)) {
       weight_ = floats_of(parameter, *weight_);
     }
     name_ = parameter.name;
@@ -194,7 +200,10 @@ double write_gguf_model(const std::filesystem::path& path, const Architecture& m
       const TensorType type{blocks.contains(parameter.name) ? blocks.at(parameter.name) : float_type_of(form, shape),
                             shape};
       tensors.push_back({form.name, type, [=, &weights](const auto& sink) {
-                           write_in_form(weights.of(parameter), form, type.dtype, sink);
+                           const StoredWeight& weight = weights.of(parameter, type.dtype);
+                           GgufLayout::Module remaining = form;
+                           if (has_file_columns(parameter, weight.type.dtype)) remaining.columns.clear();
+                           write_in_form(weight, remaining, type.dtype, sink);
                          }});
     }
   }

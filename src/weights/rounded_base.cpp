@@ -12,7 +12,7 @@ namespace whelp {
 
 StoredWeights rounded_weights(const TensorSource& source, BlockTypes types) {
   return [&source, types = std::move(types)](const Parameter& parameter) -> StoredWeight {
-    const StoredWeight stored = source.read(parameter);
+    StoredWeight stored = source.read(parameter);
     const auto wanted = types.find(parameter.name);
     if (wanted == types.end() || wanted->second == stored.type.dtype) return stored;
     if (is_blocks(stored.type.dtype)) return blocks_of(parameter, floats_of(parameter, stored), wanted->second);

@@ -35,6 +35,16 @@ def rounded(whelp, folder, mix="q4_k_m"):
     return path
 
 
+def rounded_by_llama_cpp(whelp, folder):
+    path = folder.with_suffix(".theirs.gguf")
+    llama_cpp("llama-quantize", rounded(whelp, folder, "f16"), path, "Q4_K_M", 1)
+    return path
+
+
+def bytes_in(path):
+    return {name: data.tobytes() for name, data in tensors_in(path).items()}
+
+
 def loss_of(whelp, model, data, *flags):
     return whelp.json("eval", model, data, *F32, *flags)["loss"]
 
@@ -106,6 +116,18 @@ def test_rounding_while_loading_gives_the_blocks_of_an_export(whelp, qlora, base
     assert texts[0] == texts[1]
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_5_text", "qwen3_moe"])
+def test_weights_in_blocks_are_read_as_transformers_lays_them_out(whelp, tmp_path, kind):
+    """Their blocks are transposed, have their columns in another order, or join the experts."""
+    folder = write_model(tmp_path / "floats", kind)
+    path = rounded_by_llama_cpp(whelp, folder)
+    with api.load(folder, device="cpu") as exact:
+        for source, quant in [(path, None), (folder, "q4_k_m")]:
+            with api.load(source, quant=quant, device="cpu") as model:
+                for name in model.weights:
+                    np.testing.assert_allclose(model.weights[name], exact.weights[name], atol=0.04, err_msg=name)
+
+
 def test_a_run_resumes_on_its_own_blocks(whelp, qlora, base):
     whole, broken = (qlora(base, name, quant="q4_0", steps=4, save_every=2) for name in ("whole", "broken"))
     for run in (whole, broken):
@@ -135,11 +157,11 @@ def test_a_small_update_survives_as_an_adapter_and_merged_into_floats(whelp, tau
     assert report["loss"] < loss_of(whelp, tmp_path / "plain.gguf", chats)
 
 
-def losses(whelp, adapter, scratch):
+def losses(whelp, adapter, scratch, text=TEXT):
     """On the same tokens: whelp's, llama.cpp's, and llama.cpp's without the adapter."""
     report = whelp.json("export", adapter, "--format", "gguf-lora", "--out", scratch / "adapter.gguf")
-    _, untuned = score_in_llama_cpp(scratch, "-m", report["base"])
-    ids, theirs = score_in_llama_cpp(scratch, "-m", report["base"], "--lora", report["path"])
+    _, untuned = score_in_llama_cpp(scratch, "-m", report["base"], text=text)
+    ids, theirs = score_in_llama_cpp(scratch, "-m", report["base"], "--lora", report["path"], text=text)
     ids[:, 0] = BOS
     chunks, context = ids.shape
     logits = probe(whelp, adapter, ids, "cpu", "logits")["logits"].view(chunks, context - 1, -1)
@@ -163,18 +185,26 @@ def test_the_adapter_has_whelps_loss_in_llama_cpp(whelp, new_run, tmp_path, kind
 
 
 def test_an_export_brings_the_base_that_was_rounded_while_loading(whelp, taught, file, tmp_path):
-    ours, theirs, _ = losses(whelp, taught.out, tmp_path)
+    facts = "".join(f"user: {question} assistant: {answer}" for question, answer in tuning.ANSWERS.items())
+    ours, theirs, untuned = losses(whelp, taught.out, tmp_path, facts)
     assert theirs == pytest.approx(ours, rel=0.003)
-    written, expected = tensors_in(tmp_path / "adapter.base.gguf"), tensors_in(file)
-    assert {name: data.tobytes() for name, data in written.items()} == {
-        name: data.tobytes() for name, data in expected.items()
-    }
+    assert theirs < untuned - 0.05
+    assert bytes_in(tmp_path / "adapter.base.gguf") == bytes_in(file)
     assert "FROM ./adapter.base.gguf\nADAPTER ./adapter.gguf\n" in (tmp_path / "Modelfile").read_text()
     (tmp_path / "adapter.gguf").unlink()
     with pytest.raises(api.InputError, match=r"adapter\.base\.gguf' exists already"):
         api.export(taught.out, tmp_path / "adapter.gguf", format="gguf-lora")
     exported = api.export(taught.out, tmp_path / "adapter.gguf", format="gguf-lora", force=True)
     assert exported.base == tmp_path / "adapter.base.gguf"
+
+
+def test_a_base_that_is_written_again_keeps_blocks_whose_columns_are_reordered(whelp, qlora, tmp_path):
+    path = rounded_by_llama_cpp(whelp, write_model(tmp_path / "floats", "qwen3_5_text"))
+    (tmp_path / "own.jinja").write_text(tuning.TEMPLATE + "{# not the file's #}")
+    run = qlora(path, steps=1, chat_template=tmp_path / "own.jinja")
+    whelp(*run.args())
+    whelp("export", run.out, "--format", "gguf-lora", "--out", tmp_path / "adapter.gguf")
+    assert bytes_in(tmp_path / "adapter.base.gguf") == bytes_in(path)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["tied", "untied"])
@@ -199,6 +229,7 @@ def test_a_base_model_in_blocks_learns_to_stop(whelp, qlora, chats, tmp_path, fa
 
 def test_an_adapter_refuses_other_blocks_unless_they_are_named(whelp, taught, chats):
     assert "trained on other blocks" in whelp("eval", taught.out, chats, "--quant", "q8_0", *F32).stderr
+    assert "keeps its blocks" in whelp("eval", taught.out, chats, "--quant", "int8", *F32).stderr
     own = fingerprint(taught.out)
     try:
         rewrite(taught.out, base_fingerprint=own[:-8] + "0" * 8)
@@ -228,6 +259,7 @@ def test_training_all_of_a_file_starts_from_its_dequantized_weights(whelp, qlora
 
 def test_refusals_name_their_cause(whelp, qlora, base, file, taught, verse, tmp_path):
     assert "--lora" in whelp.refusal(*qlora(base, quant="q4_k_m", lora=None, lora_layout=None).args())
+    assert "--quant q8_0" in whelp.refusal(*qlora(base, quant="int8").args())
     assert "--quant q4_k_m" in whelp.refusal(*qlora(base, max_memory=1e-4).args())
     assert "--quant int8" in whelp.refusal("train", verse, "--model", "bdh-tiny", "--quant", "q4_0", "--out", tmp_path)
     out = ("--format", "gguf-lora", "--out", tmp_path / "a.gguf")

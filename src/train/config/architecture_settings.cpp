@@ -53,7 +53,11 @@ void refuse_foreign(const Settings& settings) {
 }
 
 void check_blocks(const Settings& settings, const Family& family) {
-  if (find_mix(settings.quant) == nullptr) return;
+  if (find_mix(settings.quant) == nullptr) {
+    if (settings.lora == 0 || family.has_setting("quant") || !is_set("quant", settings)) return;
+    refuse("{} is for BDH; to freeze a {} in few bits, use {} or {}", option("quant", settings.quant), family.title,
+           option("quant", "q8_0"), option("quant", "q4_k_m"));
+  }
   if (family.has_setting("quant")) {
     refuse("a {} has low-bit formats of its own: use {} in place of {}", family.title, option("quant", "int8"),
            settings.quant);
@@ -136,9 +140,9 @@ void derive_sizes(Settings& settings) {
 }
 
 void check_architecture(const Settings& settings) {
-  refuse_foreign(settings);
   const Family family = family_of(settings);
   check_blocks(settings, family);
+  refuse_foreign(settings);
   if (family.check_settings) family.check_settings(model_settings(settings), !settings.has_base());
   check_chunks(settings);
 }
