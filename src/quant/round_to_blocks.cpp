@@ -22,6 +22,8 @@ namespace {
 constexpr int64_t kTaskWeights = 1 << 16;
 /// More would add much error, and only a block that rounding has ruined needs it.
 constexpr float kMostStretch = 0.05F;
+/// The columns of fewer rows differ by chance.
+constexpr int64_t kLeastTellingRows = 32;
 
 /// The least squared error shrinks weights, by 0.6% in q4_k, and that adds up over the layers as noise does not. This
 /// stretches a block's units until its error is at right angles to its weights.
@@ -124,11 +126,12 @@ void check_weights(std::span<const float> weights, DType type, std::string_view 
 
 std::vector<float> guess_importance(const TensorView& matrix, DType type) {
   if (!is_blocks(type) || type == DType::q8_0) return {};
+  std::vector<float> importance(matrix.type.columns(), 1);
+  if (matrix.type.rows() < kLeastTellingRows) return importance;
   const ColumnSizes sizes(matrix);
   const double usual_largest = mean_of(sizes.largest);
   const double usual_sum = mean_of(sizes.sums);
   const auto fourth_power = [](double x) { return x * x * x * x; };
-  std::vector<float> importance(sizes.sums.size());
   for (size_t i = 0; i < importance.size(); ++i) {
     const double outlying = usual_largest > 0 ? sizes.largest[i] / (2 * usual_largest) : 0;
     const double small = std::min(usual_sum / static_cast<double>(sizes.sums[i] + 1), 2.0);
