@@ -21,7 +21,7 @@ StoredWeights rounded_weights(const TensorSource& source, BlockTypes types) {
 }
 
 std::string rounding_fingerprint(const TensorSource& source, const Architecture& model) {
-  constexpr int64_t kSampledWeights = 4096;
+  constexpr int64_t kSampledWeights = 8192;
   uint32_t checksum = 0;
   for (const Parameter& parameter : parameters_of(model)) {
     if (!parameter.is_kept_as_blocks()) continue;
