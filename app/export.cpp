@@ -8,6 +8,8 @@
 #include "commands.h"
 #include "console.h"
 #include "device_flags.h"
+#include "system.h"
+#include "whelp/error.h"
 
 namespace whelp::app {
 namespace {
@@ -56,10 +58,19 @@ ExitStatus run_export(const Arguments& arguments) {
                               .out = arguments.path("out").value_or(""),
                               .quant = arguments.text("quant").value_or(""),
                               .force = arguments.on("force"),
+                              .should_stop = interrupted,
                               .calibrate = {data.begin(), data.end()},
                               .device = device_choice(arguments)};
   const bool json = arguments.on("json");
-  const Exported result = export_model(arguments.list("MODEL").front(), options, print_notice);
+  // An exit at once would leave a hidden part of the file, which may be gigabytes.
+  if (options.format.starts_with("gguf")) defer_interrupts();
+  Exported result;
+  try {
+    result = export_model(arguments.list("MODEL").front(), options, print_notice);
+  } catch (const Error&) {
+    if (!interrupted()) throw;
+    return kInterrupted;
+  }
   if (json) {
     print_json(json_of(result));
   } else {

@@ -1,5 +1,7 @@
 """`whelp export --calibrate`, and the calibration of a tuned run on its own data."""
 
+import signal
+
 import families
 import pytest
 import torch
@@ -162,6 +164,14 @@ def test_a_tuned_run_takes_its_own_data_while_that_is_at_hand(whelp, llama, tmp_
     chats.unlink()
     assert "not at hand (cannot find" in whelp(*export).stderr
     assert out.read_bytes() == plain
+
+
+def test_an_interrupt_leaves_no_part_of_the_file(start, llama, verse, tmp_path):
+    process = start("export", llama, *FOUR_BITS, "--out", tmp_path / "model.gguf", "--calibrate", verse)
+    assert any(b"calibrating on" in line for line in process.stderr)
+    process.send_signal(signal.SIGINT)
+    left = {130: [], 0: ["Modelfile", "model.gguf"]}[process.wait()]  # it may have been quicker than the signal
+    assert sorted(path.name for path in tmp_path.iterdir()) == left
 
 
 def test_refuses_bad_data_and_leaves_nothing(whelp, llama, tmp_path):
