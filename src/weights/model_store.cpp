@@ -14,6 +14,7 @@
 #include "io/messages.h"
 #include "models/registry.h"
 #include "nn/limits.h"
+#include "quant/block_matmuls.h"
 #include "text/files/tokenizer_settings.h"
 #include "weights/folder_source.h"
 #include "weights/generation_config.h"
@@ -253,7 +254,12 @@ HostTensor ModelStore::merged_weight(const Parameter& parameter) const {
 }
 
 void ModelStore::load_weights(Runtime& runtime) const {
-  whelp::load_weights(runtime, parameters_, [this](const Parameter& parameter) { return weight_to_load(parameter); });
+  whelp::load_weights(runtime, parameters_, [&](const Parameter& parameter) {
+    // A plan that holds floats in the place of blocks must get the rounded values too.
+    const auto kept = runtime.variables().find(kept_name(parameter));
+    const bool holds_blocks = kept != runtime.variables().end() && is_blocks(kept->second.dtype);
+    return holds_blocks ? weight_to_load(parameter) : stored_weight(parameter);
+  });
 }
 
 }  // namespace whelp
