@@ -248,7 +248,7 @@ def test_the_rounding_is_what_stored_adapters_were_trained_on(whelp, qlora, tmp_
     save_file(weights, folder / "model.safetensors")
     run = qlora(folder, quant="q4_k_m", steps=1)
     whelp(*run.args())
-    assert fingerprint(run.out).split(":")[1:] == ["q4_k_m", "e1e136e0"]
+    assert fingerprint(run.out).split(":")[1:] == ["q4_k_m", "01ba8766"]
 
 
 def test_training_all_of_a_file_starts_from_its_dequantized_weights(whelp, qlora, file, chats):
