@@ -12,6 +12,7 @@
 #include <span>
 
 #include "device/registry.h"
+#include "quant/block_matmuls.h"
 #include "train/step/step.h"
 #include "weights/model_store.h"
 #include "weights/weights.h"
@@ -38,6 +39,7 @@ Batch batch_at(const HostTensor& ids, int64_t step) {
 HostTensor logits_of(Device& device, const ModelStore& store, const HostTensor& ids) {
   Graph graph;
   graph.output(port::kLogits, add_logits(graph, store.architecture(), shape_of(ids)));
+  use_blocks(graph, BlockUse::scoring);
   use_low_bit_matmuls(graph, CodeSource::weights);
   const Plan plan(device, std::move(graph));
   Runtime runtime(device);
