@@ -43,13 +43,17 @@ bool is_idle(std::string_view key) {
          key == "use_parallel_residual";
 }
 
-/// One value also stands for a list that only repeats it.
-bool agree(const json& one, const json& other) {
-  if (one.is_array() && other.is_array()) return std::ranges::equal(one, other, agree);
-  if (other.is_array()) return std::ranges::all_of(other, [&](const json& entry) { return agree(one, entry); });
-  if (one.is_array()) return std::ranges::all_of(one, [&](const json& entry) { return agree(entry, other); });
+bool are_close(const json& one, const json& other) {
   if (!one.is_number() || !other.is_number_float()) return one == other;
   return std::abs(one.get<double>() - other.get<double>()) <= kTolerance * std::abs(other.get<double>());
+}
+
+/// One value also stands for a list that only repeats it.
+bool agree(const json& one, const json& other) {
+  if (one.is_array() && other.is_array()) return std::ranges::equal(one, other, are_close);
+  if (other.is_array()) return std::ranges::all_of(other, [&](const json& entry) { return are_close(one, entry); });
+  if (one.is_array()) return std::ranges::all_of(one, [&](const json& entry) { return are_close(entry, other); });
+  return are_close(one, other);
 }
 
 }  // namespace

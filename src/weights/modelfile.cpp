@@ -67,7 +67,7 @@ std::vector<std::string> gaps(const ChatTemplate& jinja, std::span<const ChatMes
 /// Learns it from two chats, and checks it on others.
 std::optional<Framing> framing_of(const ChatTemplate& jinja) {
   const std::vector<std::string> gap = gaps(jinja, sample_chat(true, 1));
-  const Framing framing{gaps(jinja, sample_chat(false, 0)).front(), gap[0], gap[1], gap[2], gap[3], gap[4]};
+  Framing framing{gaps(jinja, sample_chat(false, 0)).front(), gap[0], gap[1], gap[2], gap[3], gap[4]};
   for (const bool has_system : {false, true}) {
     for (const int answers : {0, 3}) {
       const std::vector<ChatMessage> chat = sample_chat(has_system, answers);
