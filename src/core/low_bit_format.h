@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 namespace whelp {
 
 /// How a row of low-bit weights lies in memory: as blocks of one size. A weight is scale · code + offset.
 struct LowBitLayout {
-  std::string_view name;
+  /// Not a string_view: nvcc silently drops a kernel's code that takes the length of a literal.
+  const char* name = "";
   /// Of a code.
   int bits = 8;
   /// The weights in a block.

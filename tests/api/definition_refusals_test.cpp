@@ -79,7 +79,7 @@ TEST(DefinitionMistakes, Attention) {
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {2, 1}), "16 wide, not 32 and 32");
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {32}), "must be even");
   EXPECT_BODY_REFUSED(causal_attention(root, x, x, x, {2, 2, 0, -1}), "rotary_base must");
-  EXPECT_BODY_REFUSED(causal_attention(root, linear(root / "a", x, 900), {}), "size must be from 1 to 256, not 300");
+  EXPECT_BODY_REFUSED(causal_attention(root, linear(root / "a", x, 1800), {}), "size must be from 1 to 512, not 600");
 }
 
 TEST(DefinitionMistakes, Numbers) {

@@ -7,8 +7,7 @@
 #include "core/blocks.h"
 
 // Decodes the blocks of core/blocks.h, four codes to an instruction. A kernel takes their type at run time and calls
-// visit_blocks around its decoding alone, so that the rest of it is compiled once. format_of and what calls it must be
-// evaluated at compile time here: nvcc silently drops code that calls it on the device.
+// visit_blocks around its decoding alone, so that the rest of it is compiled once.
 
 namespace whelp::cuda {
 namespace blocks {
