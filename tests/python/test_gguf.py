@@ -74,6 +74,13 @@ class Exported:
             assert (result["path"], result["bytes"]) == (str(path), path.stat().st_size)
         return path
 
+    def rounded(self, quant):
+        """The reference with a file's weights. test_gguf_mixes.py bounds how far those are from the source's."""
+        if quant == "f16":
+            return self.reference
+        self.whelp("export", self.file(quant), "--format", "hf", "--out", self.scratch / quant)
+        return AutoModelForCausalLM.from_pretrained(self.scratch / quant, dtype=torch.float32).eval()
+
     def piece(self, index):
         token, decoder = self.tokenizer.id_to_token(index), self.tokenizer.decoder
         if isinstance(decoder, decoders.ByteLevel):
@@ -81,14 +88,15 @@ class Exported:
         return bytes.fromhex(token[3:5]) if token.startswith("<0x") else token.replace("▁", " ").encode()
 
     @torch.no_grad()
-    def is_greedy(self, ids, text, margin):
+    def is_greedy(self, model, ids, text, margin):
         """Whether `text` can follow `ids` in tokens that are each within `margin` of transformers' best."""
         if not text:
             return True
-        logits = self.reference(torch.tensor([ids])).logits[0, -1]
+        logits = model(torch.tensor([ids])).logits[0, -1]
         near = (logits >= logits.max() - margin).nonzero().flatten().tolist()
         return any(
-            text.startswith(self.piece(index)) and self.is_greedy([*ids, index], text[len(self.piece(index)) :], margin)
+            text.startswith(self.piece(index))
+            and self.is_greedy(model, [*ids, index], text[len(self.piece(index)) :], margin)
             for index in near
         )
 
@@ -111,8 +119,8 @@ class Exported:
         greedy = ("--prompt", prompt, "--temperature", 0, "--max-tokens", TOKENS)
         ours = b"".join(map(self.piece, self.whelp.json("generate", self.folder, *greedy, *DEVICE)["ids"]))
         if theirs != ours:
-            assert self.is_greedy(start, ours, NEAR_TIE["f16"]), (ours, theirs)
-            assert self.is_greedy(start, theirs, NEAR_TIE[quant]), (ours, theirs)
+            assert self.is_greedy(self.reference, start, ours, NEAR_TIE["f16"]), (ours, theirs)
+            assert self.is_greedy(self.rounded(quant), start, theirs, NEAR_TIE[quant]), (ours, theirs)
         return theirs
 
 
@@ -168,8 +176,6 @@ CHANGES = {
     "gemma4_text": {"tie_word_embeddings": False},
     # q8_0 takes rows in blocks of 32.
     "qwen3_moe": {"moe_intermediate_size": 32},
-    # With six value heads, any rounding to q8_0 moves these random logits by up to 1.
-    "qwen3_5_text": {"linear_num_value_heads": 4},
     # LongRoPE has a factor for each pair of a head, and its attention factor comes from the longer context.
     "phi4-mini": {"rope_scaling": LONGROPE | FACTORS, "original_max_position_embeddings": 128},
 }
