@@ -38,9 +38,9 @@ class GgufReading : public testing::Test {
     return open_raw(file);
   }
 
-  GgufFile open_raw(std::string_view file) { return GgufFile(folder_.write("a.gguf", file)); }
+  GgufFile open_raw(std::string_view file) { return GgufFile(folder.write("a.gguf", file)); }
 
-  TempFolder folder_;
+  TempFolder folder;
 };
 
 TEST_F(GgufReading, GivesKeysAndTensors) {

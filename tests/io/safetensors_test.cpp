@@ -108,7 +108,8 @@ TEST(Safetensors, RefusesOffsetsThatDoNotAddUp) {
 
 TEST(Safetensors, RefusesAnUnknownTypeOnlyWhenItIsRead) {
   const TempFolder folder;
-  const SafetensorsFile file(folder.write("m", file_of(R"({"a":{"dtype":"BOOL","shape":[2],"data_offsets":[0,2]}})", 2)));
+  const SafetensorsFile file(
+      folder.write("m", file_of(R"({"a":{"dtype":"BOOL","shape":[2],"data_offsets":[0,2]}})", 2)));
   EXPECT_TRUE(refuses([&] { return file.read("a"); }, {"'a'", "'BOOL'"}));
 }
 

@@ -7,13 +7,13 @@
 namespace whelp::cuda {
 namespace {
 
-constexpr int N = 8;
+constexpr int kRun = 8;
 constexpr int kLanes = 16;
 constexpr int kThreads = 256;
 constexpr int kTeams = kThreads / kLanes;
 /// The heads that a team takes in turn in the backward pass, so that the weight has few partial sums.
 constexpr int kTurns = 8;
-static_assert(!op::GatedNorm::takes((kLanes + 1) * N));
+static_assert(!op::GatedNorm::takes((kLanes + 1) * kRun));
 
 template <typename T>
 struct Problem {
@@ -40,14 +40,14 @@ struct Problem {
 struct Share {
   template <typename T>
   __device__ Share(const Problem<T>& p, int64_t head)
-      : column(threadIdx.x % kLanes * N), at(head * p.size + column), exists(column < p.size && at < p.elements) {}
+      : column(threadIdx.x % kLanes * kRun), at(head * p.size + column), exists(column < p.size && at < p.elements) {}
 
   template <typename T>
-  [[nodiscard]] __device__ Floats<N> of(const T* tensor) const {
-    return exists ? load<N>(tensor + at) : Floats<N>{};
+  [[nodiscard]] __device__ Floats<kRun> of(const T* tensor) const {
+    return exists ? load<kRun>(tensor + at) : Floats<kRun>{};
   }
-  [[nodiscard]] __device__ Floats<N> of_weight(const float* weight) const {
-    return exists ? load<N>(weight + column) : Floats<N>{};
+  [[nodiscard]] __device__ Floats<kRun> of_weight(const float* weight) const {
+    return exists ? load<kRun>(weight + column) : Floats<kRun>{};
   }
 
   int column;
@@ -56,10 +56,10 @@ struct Share {
 };
 
 /// Over a head.
-__device__ float mean_product(const Floats<N>& a, const Floats<N>& b, int size) {
+__device__ float mean_product(const Floats<kRun>& a, const Floats<kRun>& b, int size) {
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < N; ++i) sum += a[i] * b[i];
+  for (int i = 0; i < kRun; ++i) sum += a[i] * b[i];
   return __fdividef(lanes_sum<kLanes>(sum), static_cast<float>(size));
 }
 
@@ -67,29 +67,29 @@ template <typename T>
 __global__ void forward_kernel(const Problem<T> p) {
   await_earlier_kernels();
   const Share share(p, thread_in_grid() / kLanes);
-  Floats<N> values = share.of(p.x);
-  const Floats<N> gate = share.of(p.gate);
-  const Floats<N> weight = share.of_weight(p.weight);
+  Floats<kRun> values = share.of(p.x);
+  const Floats<kRun> gate = share.of(p.gate);
+  const Floats<kRun> weight = share.of_weight(p.weight);
   const float scale = rsqrtf(mean_product(values, values, p.size) + p.epsilon);
 #pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = silu_gate(gate[i], values[i] * scale * weight[i]);
+  for (int i = 0; i < kRun; ++i) values[i] = silu_gate(gate[i], values[i] * scale * weight[i]);
   if (share.exists) store(p.result + share.at, values);
 }
 
 template <typename T>
 __global__ void backward_kernel(const Problem<T> p, const T* dy, T* dgate, float* weight_parts) {
   const unsigned team = threadIdx.x / kLanes;
-  Floats<N> dweight{};
+  Floats<kRun> dweight{};
 #pragma unroll 1
   for (int turn = 0; turn < kTurns; ++turn) {
     const Share share(p, (int64_t{blockIdx.x} * kTurns + turn) * kTeams + team);
-    Floats<N> normal = share.of(p.x);
-    Floats<N> gate = share.of(p.gate);
-    Floats<N> gradient = share.of(dy);
-    const Floats<N> weight = share.of_weight(p.weight);
+    Floats<kRun> normal = share.of(p.x);
+    Floats<kRun> gate = share.of(p.gate);
+    Floats<kRun> gradient = share.of(dy);
+    const Floats<kRun> weight = share.of_weight(p.weight);
     const float scale = rsqrtf(mean_product(normal, normal, p.size) + p.epsilon);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < kRun; ++i) {
       normal[i] *= share.exists ? scale : 0;
       const SiluGateGradients both = silu_gate_gradients(gradient[i], gate[i], normal[i] * weight[i]);
       gate[i] = both.dgate;
@@ -98,19 +98,19 @@ __global__ void backward_kernel(const Problem<T> p, const T* dy, T* dgate, float
     }
     const float along = mean_product(gradient, normal, p.size);
 #pragma unroll
-    for (int i = 0; i < N; ++i) gradient[i] = scale * (gradient[i] - along * normal[i]);
+    for (int i = 0; i < kRun; ++i) gradient[i] = scale * (gradient[i] - along * normal[i]);
     if (!share.exists) continue;
     store(p.result + share.at, gradient);
     store(dgate + share.at, gate);
   }
   if (weight_parts == nullptr) return;
 
-  __shared__ Floats<N> of_teams[kTeams][kLanes];
+  __shared__ Floats<kRun> of_teams[kTeams][kLanes];
   of_teams[team][threadIdx.x % kLanes] = dweight;
   __syncthreads();
   if (threadIdx.x >= p.size) return;
   float sum = 0;
-  for (const auto& sums : of_teams) sum += sums[threadIdx.x / N][threadIdx.x % N];
+  for (const auto& sums : of_teams) sum += sums[threadIdx.x / kRun][threadIdx.x % kRun];
   weight_parts[int64_t{blockIdx.x} * p.size + threadIdx.x] = sum;
 }
 
